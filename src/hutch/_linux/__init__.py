@@ -1,0 +1,1 @@
+"""Namespaces, mounts, cgroups and seccomp. The import rule of `hutch._guest` holds here too."""

@@ -1,0 +1,1 @@
+"""Plain values: policies, results, events, errors and languages."""
