@@ -1,0 +1,170 @@
+"""The system calls that a sandbox refuses, as seccomp programs ready to install.
+
+A known call that no table names is allowed without a look at its arguments, so the kernel caches
+the answer and never runs the filter for it. Constants are spelled out because they are Linux's,
+whatever system builds the filter; they are the same on every supported machine.
+"""
+
+import os
+from collections.abc import Mapping
+from functools import cache
+
+from hutch._linux import bpf
+from hutch._linux.bpf import (
+    ALLOW,
+    Decision,
+    argument,
+    fail,
+    if_any_bit,
+    if_equal,
+    if_null,
+    if_one_of,
+)
+from hutch._linux.syscall_numbers import AUDIT_ARCH, numbers
+
+MACHINES = frozenset(AUDIT_ARCH)
+THIS_MACHINE = os.uname().machine
+
+# Each key holds the names of one or more calls, separated by spaces.
+Rules = Mapping[str, Decision]
+
+PRETEND = fail(0)
+REFUSE = fail(1)  # EPERM
+ABSENT = fail(38)  # ENOSYS: programs fall back to what they do on an older kernel
+_NO_SUCH_PROTOCOL = fail(93)  # EPROTONOSUPPORT
+_NO_SUCH_FAMILY = fail(97)  # EAFNOSUPPORT
+
+_GUEST = 1  # its process, its only thread and its process group
+_CLONE_NEW_NAMESPACES = 0x7E020000
+_TIOCSTI, _TIOCLINUX = 0x5412, 0x541C
+_AF_UNIX, _AF_INET, _AF_INET6, _AF_NETLINK = 1, 2, 10, 16
+_NETLINK_ROUTE = 0
+_PER_LINUX32, _UNAME26, _ADDR_NO_RANDOMIZE, _QUERY_PERSONALITY = 0x8, 0x20000, 0x40000, 0xFFFFFFFF
+_PRIO_USER, _IOPRIO_WHO_USER = 2, 3
+_RLIMIT_CORE = 4
+_O_CREAT, _O_TMPFILE = 0o100, 0o20000000  # the latter without its O_DIRECTORY bit
+_S_ISUID, _S_ISGID = 0o4000, 0o2000
+
+# Its operations bypass seccomp altogether. libuv and others turn to threads when it is absent.
+_IO_URING: Rules = {"io_uring_setup io_uring_enter io_uring_register": ABSENT}
+
+_KERNEL_SURFACE: Rules = {
+    # Mounts
+    "mount umount2 pivot_root mount_setattr": REFUSE,
+    "fsopen fsconfig fsmount fspick move_mount open_tree open_tree_attr": REFUSE,
+    "statmount listmount": ABSENT,
+    "open_by_handle_at": REFUSE,
+    # Namespaces. clone3 keeps its flags in memory, where a filter cannot see them.
+    "unshare setns": REFUSE,
+    "clone": if_any_bit(argument(0), _CLONE_NEW_NAMESPACES, REFUSE, ALLOW),
+    "clone3 listns": ABSENT,
+    # Large subsystems that ordinary programs do without
+    "add_key request_key keyctl": REFUSE,
+    "bpf perf_event_open userfaultfd fanotify_init": REFUSE,
+    "kcmp pidfd_getfd process_madvise": REFUSE,
+    "lsm_get_self_attr lsm_set_self_attr lsm_list_modules": ABSENT,
+    **_IO_URING,
+    # Running the machine
+    "init_module finit_module delete_module kexec_load kexec_file_load": REFUSE,
+    "reboot swapon swapoff acct syslog quotactl quotactl_fd vhangup": REFUSE,
+    "settimeofday clock_settime sethostname setdomainname": REFUSE,
+    "iopl ioperm modify_ldt": REFUSE,
+    # Obsolete
+    "uselib ustat sysfs _sysctl lookup_dcookie nfsservctl": ABSENT,
+    "create_module get_kernel_syms query_module": ABSENT,
+    # Typing into a terminal that someone else reads
+    "ioctl": if_one_of(argument(1), (_TIOCSTI, _TIOCLINUX), REFUSE, ALLOW),
+    # getaddrinfo and getifaddrs list addresses over routing netlink.
+    "socket socketpair": if_equal(
+        argument(0),
+        _AF_NETLINK,
+        if_equal(argument(2), _NETLINK_ROUTE, ALLOW, _NO_SUCH_PROTOCOL),
+        if_one_of(argument(0), (_AF_UNIX, _AF_INET, _AF_INET6), ALLOW, _NO_SUCH_FAMILY),
+    ),
+    # Debuggers and sanitizers turn address randomisation off.
+    "personality": if_any_bit(
+        argument(0),
+        0xFFFFFFFF & ~(_PER_LINUX32 | _UNAME26 | _ADDR_NO_RANDOMIZE),
+        if_equal(argument(0), _QUERY_PERSONALITY, ALLOW, REFUSE),
+        ALLOW,
+    ),
+}
+
+
+def _unless_guest(index: int, otherwise: Decision = ALLOW) -> Decision:
+    return if_equal(argument(index), _GUEST, REFUSE, otherwise)
+
+
+def _keep_core_limit(index: int) -> Decision:
+    # Only a limit of exactly 1 keeps a core from the host's handler, so it must not even fall to 0.
+    # Programs that turn cores off often treat a failure as fatal, hence the pretence.
+    return if_equal(argument(index), _RLIMIT_CORE, PRETEND, ALLOW)
+
+
+# The guest has the code's user id, so the kernel would let the code starve it.
+_GUARD: Rules = {
+    "sched_setaffinity sched_setscheduler sched_setparam sched_setattr": _unless_guest(0),
+    "migrate_pages move_pages": _unless_guest(0),
+    "setpriority": if_equal(argument(0), _PRIO_USER, REFUSE, _unless_guest(1)),
+    "ioprio_set": if_equal(argument(0), _IOPRIO_WHO_USER, REFUSE, _unless_guest(1)),
+    "prlimit64": if_null(2, ALLOW, _unless_guest(0, _keep_core_limit(1))),
+    "setrlimit": _keep_core_limit(0),
+}
+
+
+def _plain_mode(index: int) -> Decision:
+    return if_any_bit(argument(index), _S_ISUID | _S_ISGID, REFUSE, ALLOW)
+
+
+def _plain_mode_if_creating(flags: int) -> Decision:
+    # Otherwise the mode is unused, and its register may hold anything.
+    return if_any_bit(argument(flags), _O_CREAT | _O_TMPFILE, _plain_mode(flags + 1), ALLOW)
+
+
+# `nosuid` holds only inside: on the host, such a file would run with the caller's rights.
+# mkdir needs no rule, because the kernel drops these bits from its mode.
+_NO_SETUID_FILES: Rules = {
+    "chmod fchmod creat mknod": _plain_mode(1),
+    "fchmodat fchmodat2 mknodat": _plain_mode(2),
+    "open": _plain_mode_if_creating(1),
+    "openat": _plain_mode_if_creating(2),
+    "openat2": ABSENT,  # its mode is in memory
+    **_IO_URING,
+}
+
+
+@cache
+def default_filter(
+    *, host_writable: bool, host_network: bool, machine: str = THIS_MACHINE
+) -> bytes:
+    """The filter for a sandbox without a profile of its own.
+
+    `host_network` changes no rule: the same socket families are needed on either network.
+    """
+    return build(machine, _KERNEL_SURFACE, _GUARD, _NO_SETUID_FILES if host_writable else {})
+
+
+@cache
+def guard_filter(*, host_writable: bool, machine: str = THIS_MACHINE) -> bytes:
+    """The rules that hutch itself depends on, which hold under any profile or none."""
+    return build(machine, _GUARD, _NO_SETUID_FILES if host_writable else {})
+
+
+def build(machine: str, *tables: Rules) -> bytes:
+    """Assemble tables of rules. Where two name the same call, the later one wins.
+
+    Whatever could get around a rule under another number is closed. Unknown numbers, which include
+    x32's and those of future calls, are absent. A call through another table (i386, 32-bit Arm)
+    kills the process, which could not even exit otherwise.
+    """
+    known = numbers(machine)
+    cases: dict[int, Decision] = dict.fromkeys(known.values(), ALLOW)
+    for table in tables:
+        for names, decision in table.items():
+            for name in names.split():
+                if name in known:
+                    cases[known[name]] = decision
+                elif not any(name in numbers(other) for other in MACHINES):
+                    raise ValueError(f"no system call is named {name!r}")
+    by_number = bpf.switch(bpf.NUMBER, cases, ABSENT)
+    return bpf.assemble(if_equal(bpf.ARCH, AUDIT_ARCH[machine], by_number, bpf.KILL_PROCESS))
