@@ -1,0 +1,171 @@
+"""The fields of a policy that let something in: host paths, variables and the network."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Literal
+
+from hutch._model.errors import PolicyError
+from hutch._model.frozen_map import FrozenMap
+from hutch._model.spelling import quote
+
+Network = bool | Literal["host"] | tuple[str, ...]
+
+_LABEL_CHARACTERS = frozenset("abcdefghijklmnopqrstuvwxyz0123456789-_")
+
+
+class Environment(FrozenMap):
+    """Variables for the code. Their values are often secrets, so no repr or error shows them."""
+
+    def __repr__(self) -> str:
+        return "{" + ", ".join(f"{name!r}: ..." for name in self) + "}"
+
+
+def parse_env(value: object) -> Environment:
+    if not isinstance(value, Mapping):
+        raise PolicyError(f"env must map names to text; got {type(value).__name__}")
+    for name, text in value.items():
+        if not isinstance(name, str) or not name or not _is_c_string(name):
+            raise PolicyError(f"env name {quote(name)} must be non-empty text without NUL")
+        if "=" in name:
+            start = quote(name.partition("=")[0] + "=...")
+            raise PolicyError(f"env name {start} holds '='; give the name and the value apart")
+        if not isinstance(text, str):
+            raise PolicyError(
+                f"env value of {quote(name)} must be text, in quotes; got {type(text).__name__}"
+            )
+        if not _is_c_string(text):
+            raise PolicyError(
+                f"env value of {quote(name)} holds a NUL or a character that cannot be encoded"
+            )
+    return Environment(value)
+
+
+def parse_shown_paths(value: object, field: str, base: str = "") -> FrozenMap:
+    """Return `read` or `write` as {inside: host}. Relative host paths start at `base`."""
+    if isinstance(value, Mapping):
+        pairs = [(inside, host_path(host, field, base)) for inside, host in value.items()]
+    else:
+        hosts = [host_path(host, field, base) for host in as_list(value, field, "paths")]
+        pairs = [(host, host) for host in hosts]
+    shown: dict[str, str] = {}
+    for spelled, host in pairs:
+        inside = _inside_path(spelled, field)
+        if shown.setdefault(inside, host) != host:
+            raise PolicyError(
+                f"{field} shows both {quote(shown[inside])} and {quote(host)} "
+                f"at {quote(inside)}; keep one"
+            )
+    return FrozenMap(shown)
+
+
+def parse_hide(value: object) -> tuple[str, ...]:
+    patterns = []
+    for entry in as_list(value, "hide", "paths"):
+        text = _path_text(entry, "hide")
+        if not os.path.isabs(text) and not _leads_below(text):
+            raise PolicyError(
+                f"hide path {quote(text)} must lie within the shown folders, without '..'; "
+                "or give an absolute host path"
+            )
+        patterns.append(_normalise(text))
+    return tuple(dict.fromkeys(patterns))
+
+
+def parse_network(value: object) -> Network:
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, str) and value == "host":
+        return "host"
+    # Lone text is not a list of one here: "none" and "false" would pass for host names.
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+        raise PolicyError(
+            f"network={quote(value)} must be False, True, 'host' "
+            "or a list of hosts, such as ['api.example.org']"
+        )
+    return tuple(dict.fromkeys(map(_allowed_host, value))) or False
+
+
+def host_path(value: object, field: str, base: str = "") -> str:
+    """Return an absolute, normalised path. `base` defaults to the current folder."""
+    return _normalise(os.path.abspath(os.path.join(base, _path_text(value, field))))
+
+
+def as_list(value: object, field: str, of: str) -> list[object]:
+    """Return the entries of a list field, where one entry may stand alone."""
+    if isinstance(value, str | os.PathLike):
+        return [value]
+    if isinstance(value, bytes | Mapping) or not isinstance(value, Iterable):
+        raise PolicyError(f"{field}={quote(value)} must be a list of {of}")
+    return list(value)
+
+
+def _inside_path(value: object, field: str) -> str:
+    text = _path_text(value, field)
+    path = _normalise(text)
+    if path == "/":
+        raise PolicyError(
+            f"{field} cannot replace the sandbox's '/'; "
+            "name the folders that the code needs, or map them as {inside: host}"
+        )
+    if not os.path.isabs(path) and not _leads_below(text):
+        raise PolicyError(
+            f"{field} path {quote(text)} must lie below the workspace, without '..'; "
+            "or give an absolute path"
+        )
+    return path
+
+
+def _path_text(value: object, field: str) -> str:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    # Empty text is usually an unset variable, and would otherwise mean the current folder.
+    if not isinstance(text, str) or not text or not _is_c_string(text):
+        raise PolicyError(f"{field} path {quote(value)} must be non-empty text without NUL")
+    return os.path.expanduser(text)
+
+
+def _normalise(path: str) -> str:
+    normal = os.path.normpath(path)
+    return normal[1:] if normal.startswith("//") else normal  # normpath keeps two leading slashes
+
+
+def _leads_below(relative: str) -> bool:
+    return os.pardir not in relative.split("/") and os.path.normpath(relative) != os.curdir
+
+
+def _is_c_string(text: str) -> bool:
+    try:
+        return b"\0" not in os.fsencode(text)
+    except UnicodeEncodeError:
+        return False
+
+
+def _allowed_host(entry: object) -> str:
+    if isinstance(entry, str) and entry.isascii():
+        spelled = entry.strip().lower()
+        host, colon, port = spelled.rpartition(":")
+        if not colon or spelled.endswith("]"):
+            valid = _is_host(spelled)
+        else:
+            valid = _is_host(host) and _is_port(port)
+        if valid:
+            return spelled
+    raise PolicyError(
+        f"network entry {quote(entry)} is not a host; write it without a scheme or path, "
+        "as in 'api.example.org', '*.example.com' or 'db.test:5432'"
+    )
+
+
+def _is_host(host: str) -> bool:
+    if host.startswith("[") and host.endswith("]"):
+        import ipaddress
+
+        try:
+            return ipaddress.IPv6Address(host[1:-1]).scope_id is None
+        except ValueError:
+            return False
+    labels = host.removeprefix("*.").split(".")
+    return all(0 < len(label) < 64 and _LABEL_CHARACTERS.issuperset(label) for label in labels)
+
+
+def _is_port(port: str) -> bool:
+    return port.isdigit() and len(port) <= 5 and 0 < int(port) < 2**16

@@ -1,0 +1,313 @@
+"""What sandboxed code may use and reach."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack
+
+from hutch._model.access import (
+    Environment,
+    Network,
+    parse_env,
+    parse_hide,
+    parse_network,
+    parse_shown_paths,
+)
+from hutch._model.errors import PolicyError
+from hutch._model.frozen_map import FrozenMap
+from hutch._model.limits import SMALLEST_SIZES, UNLIMITED, Limits, Unlimited, parse_limit
+from hutch._model.security import Security, parse_security
+from hutch._model.sizes import format_size, parse_size
+from hutch._model.spelling import quote, unknown
+
+__all__ = [
+    "FIELDS",
+    "ISOLATION_RANK",
+    "UNLIMITED",
+    "Limits",
+    "Policy",
+    "PolicyOptions",
+    "Unlimited",
+    "resolve_policy",
+]
+
+ISOLATION_RANK: dict[str, int] = {"none": 0, "process": 1, "container": 2, "vm": 3, "wasm": 3}
+
+_Path = str | os.PathLike[str]
+_NoLimit = Unlimited | Literal["unlimited"]
+# Mapping is invariant in its key, so no one type admits both dict[str, ...] and dict[Path, ...].
+_ShownPaths = _Path | Iterable[_Path] | Mapping[Any, _Path]
+
+
+class PolicyOptions(TypedDict, total=False):
+    """The fields of a policy as keywords. None means "not given"."""
+
+    timeout: float | _NoLimit | None
+    cpu_time: float | _NoLimit | None
+    cpus: float | _NoLimit | None
+    memory: int | str | Unlimited | None
+    disk: int | str | Unlimited | None
+    processes: int | _NoLimit | None
+    open_files: int | _NoLimit | None
+    max_output: int | str | Unlimited | None
+    on_output_limit: Literal["truncate", "kill"] | None
+    max_file: int | str | Unlimited | None
+    network: bool | Literal["host"] | Iterable[str] | None
+    read: _ShownPaths | None
+    write: _ShownPaths | None
+    hide: _Path | Iterable[_Path] | None
+    env: Mapping[str, str] | None
+    isolation: str | None
+    security: Security | Mapping[str, object] | None
+
+
+_DEFAULTS: dict[str, Any] = {
+    "timeout": 30,
+    "cpu_time": None,
+    "cpus": 1,
+    "memory": 256 * 2**20,
+    "disk": 64 * 2**20,
+    "processes": 100,
+    "open_files": 1024,
+    "max_output": 2**20,
+    "on_output_limit": "truncate",
+    "max_file": 128 * 2**20,
+    "network": False,
+    "read": FrozenMap({}),
+    "write": FrozenMap({}),
+    "hide": (),
+    "env": Environment({}),
+    "isolation": None,
+    "security": Security(),
+}
+
+_PRESETS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "strict": {
+        "timeout": 10,
+        "cpu_time": 5,
+        "cpus": 0.5,
+        "memory": 64 * 2**20,
+        "disk": 16 * 2**20,
+        "processes": 16,
+        "open_files": 64,
+        "max_output": 64 * 2**10,
+        "on_output_limit": "kill",
+        "max_file": 5 * 2**20,
+        "isolation": "container",
+    },
+    "workstation": {
+        "timeout": 600,
+        "cpus": UNLIMITED,
+        "memory": 4 * 2**30,
+        "disk": 10 * 2**30,
+        "processes": 1024,
+    },
+}
+
+FIELDS: tuple[str, ...] = tuple(_DEFAULTS)
+
+
+@dataclass(frozen=True, init=False, repr=False, eq=False)
+class Policy:
+    """The limits and permissions of a sandbox.
+
+    Durations are seconds. Sizes are bytes, or text such as "256m". None means "not given", and
+    `hutch.UNLIMITED` removes a limit.
+
+    A policy remembers which fields were given: a backend must enforce those or refuse to run,
+    whereas it may leave out a default. Policies that differ in this are not equal.
+    """
+
+    timeout: float | Unlimited
+    cpu_time: float | Unlimited | None
+    cpus: float | Unlimited
+    memory: int | Unlimited
+    disk: int | Unlimited
+    processes: int | Unlimited
+    open_files: int | Unlimited
+    max_output: int | Unlimited
+    on_output_limit: Literal["truncate", "kill"]
+    max_file: int | Unlimited
+    network: Network
+    read: Mapping[str, str]
+    write: Mapping[str, str]
+    hide: tuple[str, ...]
+    env: Mapping[str, str]
+    isolation: str | None
+    security: Security
+
+    if TYPE_CHECKING:  # attributes, but not fields of the dataclass
+        _given: frozenset[str]
+        _limits: Limits
+        _identity: tuple[object, ...]
+
+    def __init__(self, **options: Unpack[PolicyOptions]) -> None:
+        changes = _parse_options(options)
+        self._fill(_DEFAULTS | changes, frozenset(changes))
+
+    @classmethod
+    def strict(cls) -> Self:
+        """Return tight limits for short snippets, on a backend of at least container strength."""
+        return cls._preset("strict")
+
+    @classmethod
+    def workstation(cls) -> Self:
+        """Return roomy limits for builds and data work."""
+        return cls._preset("workstation")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a TOML policy file. Its relative host paths start at the file's folder."""
+        from hutch._model.policy_file import in_file, read_policy_file
+
+        if not isinstance(path, str | os.PathLike):
+            raise PolicyError(f"policy file {quote(path)} must be a path")
+        path = os.path.expanduser(os.fsdecode(path))
+        table = read_policy_file(path, top_level_keys=(*FIELDS, "preset"))
+        folder = os.path.dirname(os.path.abspath(path))
+        try:
+            preset = cls._preset(_parse_choice(table.pop("preset", "default"), "preset", _PRESETS))
+            return preset._derive(_parse_options(table, ("preset", "version"), folder))
+        except PolicyError as error:
+            raise in_file(path, str(error)) from None
+
+    def replace(self, **options: Unpack[PolicyOptions]) -> Self:
+        """Return a policy with these fields changed. `env` merges; everything else replaces."""
+        return self._derive(_parse_options(options))
+
+    @classmethod
+    def _preset(cls, name: str) -> Self:
+        values = _PRESETS[name]
+        # A preset's limits may be left out like any default, but its isolation is a demand.
+        return cls._from_parsed(_DEFAULTS | values, frozenset(values.keys() & {"isolation"}))
+
+    @classmethod
+    def _from_parsed(cls, values: dict[str, Any], given: frozenset[str]) -> Self:
+        policy = cls.__new__(cls)
+        policy._fill(values, given)
+        return policy
+
+    def _derive(self, changes: dict[str, Any]) -> Self:
+        if not changes:
+            return self
+        values = self._values() | changes
+        if "env" in changes and self.env:
+            values["env"] = Environment({**self.env, **changes["env"]})
+        return self._from_parsed(values, self._given.union(changes))
+
+    def _fill(self, values: dict[str, Any], given: frozenset[str]) -> None:
+        for inside in values["write"]:
+            if inside in values["read"]:
+                raise PolicyError(
+                    f"{quote(inside)} is in both read and write; keep one (write allows reading)"
+                )
+        limits = [None if values[name] is UNLIMITED else values[name] for name in Limits._fields]
+        self.__dict__.update(
+            values,
+            _given=given,
+            _limits=Limits._make(limits),
+            _identity=(given, *values.values()),
+        )
+
+    def _values(self) -> dict[str, Any]:
+        return {name: self.__dict__[name] for name in FIELDS}
+
+    def __eq__(self, other: object) -> bool:
+        return self._identity == other._identity if isinstance(other, Policy) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def __repr__(self) -> str:
+        shown = (
+            f"{name}={_show(value, name)}"
+            for name, value in self._values().items()
+            if name in self._given or value != _DEFAULTS[name]
+        )
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+_DEFAULT_POLICY = Policy._preset("default")
+
+
+def resolve_policy(
+    policy: Policy | str | os.PathLike[str] | None,
+    overrides: Mapping[str, object],
+    *,
+    also_known: Iterable[str] = (),
+) -> Policy:
+    """Combine an entry point's `policy=` with the fields that it was given as keywords.
+
+    `also_known` holds the entry point's own keywords, as suggestions for a misspelled one.
+    """
+    if policy is None:
+        policy = _DEFAULT_POLICY
+    elif not isinstance(policy, Policy):
+        policy = _find_policy(policy)
+    return policy._derive(_parse_options(overrides, also_known)) if overrides else policy
+
+
+def _find_policy(source: object) -> Policy:
+    if isinstance(source, str):
+        if source in _PRESETS:
+            return Policy._preset(source)
+        if source.isalpha() and not os.path.isfile(source):
+            raise unknown("policy preset", source, _PRESETS)
+    if isinstance(source, str | os.PathLike):
+        return Policy.load(source)
+    # Only the type: a dict passed by mistake may hold the secrets of `env`.
+    raise PolicyError(
+        "policy must be a hutch.Policy, a preset's name or the path of a TOML file; "
+        f"got {type(source).__name__}"
+    )
+
+
+def _parse_options(
+    options: Mapping[str, object], also_known: Iterable[str] = (), base: str = ""
+) -> dict[str, Any]:
+    """Check and normalise the fields that are given. Relative host paths start at `base`."""
+    changes = {}
+    for name, value in options.items():
+        if name not in _DEFAULTS:
+            others = [other for other in also_known if other != name]
+            raise unknown("option" if others else "policy field", name, [*FIELDS, *others])
+        if value is not None:
+            changes[name] = _parse_field(value, name, base)
+    return changes
+
+
+def _parse_field(value: object, name: str, base: str) -> object:
+    match name:
+        case "on_output_limit":
+            return _parse_choice(value, name, ("truncate", "kill"))
+        case "isolation":
+            return _parse_choice(value, name, ISOLATION_RANK)
+        case "network":
+            return parse_network(value)
+        case "read" | "write":
+            return parse_shown_paths(value, name, base)
+        case "hide":
+            return parse_hide(value)
+        case "env":
+            return parse_env(value)
+        case "security":
+            return parse_security(value, base)
+        case _:
+            return parse_limit(value, name)
+
+
+def _parse_choice(value: object, name: str, choices: Iterable[str]) -> str:
+    if not isinstance(value, str):
+        raise PolicyError(f"{name}={quote(value)} must be one of {', '.join(map(repr, choices))}")
+    if value not in choices:
+        raise unknown(name, value, choices)
+    return value
+
+
+def _show(value: object, name: str) -> str:
+    if name in SMALLEST_SIZES and isinstance(value, int):
+        text = format_size(value)
+        if parse_size(text, name) == value:
+            return repr(text)
+    return repr(value)

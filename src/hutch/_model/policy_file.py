@@ -1,0 +1,72 @@
+"""Reading the TOML form of a policy. The fields' values are checked by `Policy`."""
+
+from collections.abc import Collection
+from typing import Any
+
+from hutch._model.errors import PolicyError
+from hutch._model.sizes import format_size
+from hutch._model.spelling import missing_path, quote
+
+FORMAT_VERSION = 1
+_LARGEST_FILE = 2**20
+
+
+def read_policy_file(path: str, top_level_keys: Collection[str]) -> dict[str, Any]:
+    """Return the file's table, without `version`. Every error names the file."""
+    try:
+        with open(path, "rb") as file:
+            content = file.read(_LARGEST_FILE + 1)
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        raise missing_path("policy file", path) from None
+    except OSError as error:
+        raise in_file(path, f"cannot be read: {error.strerror}") from None
+    try:
+        table = _parse(content)
+        _check_version(table.pop("version", FORMAT_VERSION))
+        _refuse_swallowed_keys(table, top_level_keys)
+    except PolicyError as error:
+        raise in_file(path, str(error)) from None
+    return table
+
+
+def in_file(path: str, problem: str) -> PolicyError:
+    return PolicyError(f"policy file {quote(path)}: {problem}")
+
+
+def _parse(content: bytes) -> dict[str, Any]:
+    import tomllib
+
+    if len(content) > _LARGEST_FILE:
+        raise PolicyError(f"larger than {format_size(_LARGEST_FILE)}; is this the right file?")
+    try:
+        return tomllib.loads(content.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise PolicyError("not UTF-8 text; save it as UTF-8") from None
+    except ValueError as error:
+        raise PolicyError(f"not valid TOML: {error}") from None
+    except RecursionError:
+        raise PolicyError("nested too deeply; is this the right file?") from None
+
+
+def _check_version(version: object) -> None:
+    if not isinstance(version, int) or isinstance(version, bool) or version < 1:
+        raise PolicyError(
+            f"version={quote(version)} is not valid; write version = {FORMAT_VERSION}"
+        )
+    if version > FORMAT_VERSION:
+        raise PolicyError(
+            f"version {quote(version)} is newer than this hutch reads ({FORMAT_VERSION}); "
+            "upgrade hutch"
+        )
+
+
+def _refuse_swallowed_keys(table: dict[str, Any], top_level_keys: Collection[str]) -> None:
+    # In TOML, a `memory = "64m"` added at the end of the file joins the last table. In [env] it
+    # would pass for a variable, and the limit would silently stay as it was.
+    for heading in ("env", "security"):
+        section = table.get(heading)
+        for key in section if isinstance(section, dict) else ():
+            if key in top_level_keys:
+                raise PolicyError(
+                    f"{key!r} is inside [{heading}]; move it above the file's first [table]"
+                )
