@@ -10,51 +10,52 @@ import ctypes
 import gc
 import os
 import sys
-from _operator import methodcaller
+from _operator import call, methodcaller
 
 from hutch._guest import warm_exit
 from hutch._guest.warm_exit import capi
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Generator
+    from collections.abc import Callable
     from functools import partial
-    from importlib.machinery import SourceFileLoader
-    from types import ModuleType
-    from typing import NoReturn, Self
+    from typing import NoReturn
 else:
-    from _frozen_importlib_external import SourceFileLoader
     from _functools import partial
 
-    ModuleType = type(sys)
-
-_PY_FILE_INPUT = 257
 # How many of the C calls between the interpreter's exit handler and the script count as recursion.
-_CALLS_UNDER_SCRIPT = 4
-_REHEARSAL = b"import sys\ndef f(x):\n    return x + 1\ny = print(f(1), 'a', file=sink)\n"
-
-capi.fopen.restype = capi.fmemopen.restype = capi.PyThreadState_Get.restype = ctypes.c_void_p
+_CALLS_UNDER_SCRIPT = 5
+_REHEARSAL = b"text = str(1)\nprint(end='')\n"
 
 _kept_alive: list[object] = []
+_module_count = 0
+_rehearsed = False
 
 
 def prepare(startup_modules: set[str], preload: list[str]) -> None:
     """Hide hutch from the import system and load `preload`. Call it after hutch's last import."""
+    global _module_count
     gc.disable()  # a collection writes to every object's page, which a fork must then copy
-    _hide_own_folder()
     _hide_own_modules(startup_modules)
+    _hide_own_folders()
     for name in preload:
         __import__(name)
-    warm_exit.flush_streams()
-    capi.fflush(None)
-    warm_exit.note_template_modules()
+    _reseed()  # for what it imports
+    _module_count = len(sys.modules)
+    warm_exit.prepare(preloaded=bool(preload))
+    for function in (capi.fdopen, capi.fmemopen):
+        function.restype = ctypes.c_void_p
+    capi.realpath.restype = ctypes.c_char_p
+    capi.Py_LeaveRecursiveCall.restype = None
     gc.collect()
-    _dry_run()  # fills the caches that every fork would otherwise fill for itself
+    _dry_run()  # flushes the streams, and fills caches that each fork would fill for itself
     gc.freeze()
 
 
 def rehearse() -> None:
     """Reseed what the template seeded, and take the run's page faults before anyone waits."""
+    global _rehearsed
+    _rehearsed = True
     _reseed()
     _dry_run()
 
@@ -65,25 +66,23 @@ def run_as_main(script: str, args: list[str], import_path: list[str]) -> NoRetur
     This raises a SystemExit that must reach the interpreter: the script runs once the callers'
     frames have unwound. Their objects stay alive.
     """
+    if not _rehearsed:
+        _reseed()
+    _hide_late_imports()
     path = os.path.join(os.getcwd(), script)
-    stream = capi.fopen(os.fsencode(path), b"rbe")
-    if not stream:
-        reason = f"[Errno {ctypes.get_errno()}] {os.strerror(ctypes.get_errno())}"
-        print(f"{sys.orig_argv[0]}: can't open file {path!r}: {reason}", file=sys.stderr)
-        os._exit(2)
+    stream = _open(path)
     sys.argv[:] = sys.orig_argv[1:] = [script, *args]
     sys.path[:] = _search_path(path, import_path)
     sys.path_importer_cache[path] = None
 
-    gc.freeze()  # from here on, whatever the collector can see belongs to the code
-    sys.modules["__main__"] = _new_main(path)
-    if "__mp_main__" in sys.modules:  # a preloaded multiprocessing's alias
-        sys.modules["__mp_main__"] = sys.modules["__main__"]
     handover = _Handover()
-    handover.run = _frameless(_Script(stream, sys.modules["__main__"]), warm_exit.conclude)
+    handover.run = _runner(stream, path, warm_exit.stop_tracing, warm_exit.after_script)
     _kept_alive.append(handover)  # its traceback holds the callers' frames
+    gc.freeze()  # from here on, whatever the collector can see belongs to the code
+    _replace_main()
     for _ in range(_CALLS_UNDER_SCRIPT):
         capi.Py_LeaveRecursiveCall()
+    warm_exit.before_script()
     gc.enable()
     raise handover
 
@@ -92,78 +91,36 @@ class _Handover(SystemExit):
     """Runs the script when the interpreter, with no frame left, asks for the exit code.
 
     A frame under the script would show in stack traces, in warnings and in the recursion depth,
-    so only callables written in C stand between the two.
+    so only callables written in C may stand between the two.
     """
 
     run: Callable[[], object]
     code = property(methodcaller("run"))
 
 
-class _Call(partial):  # type: ignore[type-arg]
-    """A call after which the code's trace and profile functions see nothing: the rest is ours."""
-
-    __del__ = staticmethod(
-        partial(capi.PyThreadState_EnterTracing, ctypes.c_void_p(capi.PyThreadState_Get()))
-    )
-
-
-class _Script:
-    """An endless iterator whose `close` runs a C stream through the interpreter's own parser."""
-
-    def __init__(self, stream: int, main: ModuleType, call: type[partial[object]] = _Call) -> None:
-        self.stream = ctypes.c_void_p(stream)
-        self.main = main
-        self.call = call
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> None:
-        return None
-
-    @property
-    def close(self) -> Callable[[], object]:
-        names = ctypes.py_object(vars(self.main))
-        path = os.fsencode(vars(self.main)["__file__"])
-        return self.call(
-            capi.PyRun_FileExFlags, self.stream, path, _PY_FILE_INPUT, names, names, True, None
-        )
-
-
-def _frameless(
-    script: _Script, conclude: Callable[[ModuleType, list[BaseException]], object]
+def _runner(
+    stream: int, path: str, between: Callable[[], object], after: Callable[[int], object]
 ) -> Callable[[], object]:
-    """Return a C callable that runs `script`, then hands what it raised to `conclude`.
+    """Return a C callable that runs the script, calls `between`, and returns `after(result)`.
 
-    Closing a generator calls its delegate's `close` while the generator's own frame is still off
-    the stack, and throws any exception into it: a `try` that the script cannot see.
+    The function is the one behind `python SCRIPT`, so decoding, syntax errors, tracebacks and
+    `sys.excepthook` are the real thing.
     """
-    raised: list[BaseException] = []
-
-    def catch(script: _Script) -> Generator[None]:
-        try:
-            yield from script
-        except BaseException as error:
-            warm_exit.drop_first_frame(error)
-            # `close` throws a GeneratorExit of its own when the script raised nothing.
-            if error.__traceback__ or not isinstance(error, GeneratorExit):
-                raised.append(error)
-
-    def finish(_: None) -> object:
-        catcher.clear()
-        return conclude(main.pop(), raised)
-
-    # In lists, so that nothing here keeps them alive afterwards.
-    catcher, main = [catch(script)], [script.main]
-    next(catcher[0])
-    return partial(next, map(finish, map(methodcaller("close"), catcher)))
+    run = partial(
+        capi.PyRun_SimpleFileExFlags, ctypes.c_void_p(stream), os.fsencode(path), True, None
+    )
+    results = map(call, [run]), map(call, [between])
+    return partial(next, map(lambda result, _: after(result), *results))
 
 
-def _hide_own_folder() -> None:
-    own = sys.path.pop(0)
-    for folder in list(sys.path_importer_cache):
-        if folder not in sys.path and f"{folder}/".startswith(f"{own}/"):
-            del sys.path_importer_cache[folder]
+def _open(path: str) -> int:
+    """Return the script as a C stream, or fail as the interpreter does."""
+    try:
+        return int(capi.fdopen(os.open(path, os.O_RDONLY), b"rb"))
+    except OSError as error:
+        reason = f"[Errno {error.errno}] {error.strerror}"
+        print(f"{sys.orig_argv[0]}: can't open file {path!r}: {reason}", file=sys.stderr)
+        os._exit(2)
 
 
 def _hide_own_modules(startup_modules: set[str]) -> None:
@@ -175,22 +132,39 @@ def _hide_own_modules(startup_modules: set[str]) -> None:
     for name in names:
         if name not in startup_modules or name in after_site:
             _kept_alive.append(sys.modules.pop(name))
+    _kept_alive.append(sys.modules["__main__"])
+
+
+def _hide_late_imports() -> None:
+    """Some built-in functions import when they are called: `os.wait4` loads `resource`."""
+    while len(sys.modules) > _module_count:
+        _kept_alive.append(sys.modules.popitem())
+
+
+def _hide_own_folders() -> None:
+    del sys.path[0]
+    in_use = set(sys.path)
+    for module in sys.modules.values():
+        in_use.update(getattr(module, "__path__", ()))
+    for folder in sys.path_importer_cache.keys() - in_use:
+        del sys.path_importer_cache[folder]
 
 
 def _search_path(script: str, import_path: list[str]) -> list[str]:
+    real_path = os.fsdecode(capi.realpath(os.fsencode(script), None) or script)
     entries = dict.fromkeys([*map(os.path.abspath, import_path), *sys.path])
-    return [os.path.dirname(os.path.realpath(script)), *entries]
+    return [os.path.dirname(real_path), *entries]
 
 
-def _new_main(path: str) -> ModuleType:
-    """The template's `__main__` will not do: it is frozen, so its cycles would never be freed."""
-    main = ModuleType("__main__")
-    names = vars(main)
-    names["__loader__"] = SourceFileLoader("__main__", path)
+def _replace_main() -> None:
+    """Clearing the old `__main__` will not do: once frozen, its cycles would never be freed."""
+    main = type(sys)("__main__")
     if sys.version_info < (3, 14):
-        names["__annotations__"] = {}
-    names.update(__builtins__=sys.modules["builtins"], __file__=path, __cached__=None)
-    return main
+        main.__annotations__ = {}
+    vars(main)["__builtins__"] = sys.modules["builtins"]
+    sys.modules["__main__"] = main
+    if "__mp_main__" in sys.modules:  # a preloaded multiprocessing's alias
+        sys.modules["__mp_main__"] = main
 
 
 def _reseed() -> None:
@@ -208,14 +182,11 @@ def _reseed() -> None:
 
 def _dry_run() -> None:
     """Go through the motions of a run, leaving nothing that the code could see."""
-    path = os.path.join(os.getcwd(), "main.py")
+    _hide_late_imports()
+    path = os.path.join("/", ".")
     _search_path(path, [])
-    main = _new_main(path)
-    vars(main)["sink"] = _Sink
+    gc.freeze()
+    _replace_main()
     stream = capi.fmemopen(_REHEARSAL, ctypes.c_size_t(len(_REHEARSAL)), b"rb")
-    _frameless(_Script(stream, main, partial), lambda main, raised: vars(main).clear())()
+    _runner(stream, path, bool, bool)()
     warm_exit.rehearse()
-
-
-class _Sink:
-    write = len

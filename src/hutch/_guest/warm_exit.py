@@ -3,186 +3,208 @@
 The interpreter's own finalisation joins threads, runs `atexit` and frees the code's objects. Left
 to itself it would go on to free the template's, copying nearly every page of the fork to do so.
 Two tripwires in `sys`, which finalisation drops at known points, prevent that: the first takes the
-template's modules out of its way, and the second exits once the code's modules are gone.
+template's modules out of its way, and the second exits once the code's modules are gone. When
+finalisation has nothing to do it is skipped, and when the short way could change the outcome it
+runs to its end.
 """
 
 from __future__ import annotations
 
+import builtins
 import ctypes
 import gc
 import sys
-from _io import StringIO, TextIOWrapper
+from _io import BufferedReader, BufferedWriter, BytesIO, FileIO, StringIO, TextIOWrapper
 from _signal import SIGINT  # type: ignore[import-not-found]
 from _weakref import ref
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from types import ModuleType
+    from functools import partial
+    from typing import Any
+else:
+    from _functools import partial
+
+# The functions below run after the code, which may have replaced any built-in.
+globals()["__builtins__"] = vars(builtins).copy()
 
 # The interpreter's C functions and libc's, called with the GIL held.
-capi = ctypes.PyDLL(None, use_errno=True)
+capi = ctypes.PyDLL(None)
+capi.PyThreadState_Get.restype = capi.PyType_GetSlot.restype = ctypes.c_void_p
 
+# Keeps this module from a trace or profile function that the code left on.
+stop_tracing = partial(capi.PyThreadState_EnterTracing, ctypes.c_void_p(capi.PyThreadState_Get()))
+
+_PY_TP_FINALIZE = 80
+_system_exit_code = vars(SystemExit)["code"]
 _template_modules: dict[str, object] = {}
-_exiting_main: list[ModuleType] = []
+_preloaded = False
+_script_started = False
 
 
-def note_template_modules() -> None:
+def prepare(*, preloaded: bool) -> None:
     """Record the modules loaded so far as the ones to leave standing at exit."""
+    global _preloaded
+    _preloaded = preloaded
     _template_modules.update(sys.modules)
     for name in ("__main__", "__mp_main__"):
         _template_modules.pop(name, None)
+    capi.exit.restype = None
+    capi.fflush(None)
+    _watch_system_exit()
 
 
 def rehearse() -> None:
-    """Touch the pages that finalisation writes to."""
-    _template_modules.copy()
-    vars(sys.modules["builtins"]).copy()
-    _streams_are_flushed()
-    capi.fflush(None)
-    capi.exit  # noqa: B018 - the first look-up of a C function is the slow one
+    """Touch the pages that exiting writes to."""
+    if _preloaded:
+        _template_modules.copy()
+    _finalisation_is_invisible()
 
 
-def conclude(main: ModuleType, raised: list[BaseException]) -> object:
-    """Do what the interpreter does after a script, and return the `SystemExit.code` to end with.
-
-    This empties `raised`, so that the failed frames' objects are freed when they would be.
-    """
-    flush_streams()
-    error = raised.pop() if raised else None
-    interrupted = _is_interrupt(error)
-    code: object = 0
-    if error is not None and not isinstance(error, SystemExit):
-        code = 1
-        error = _report(error)
-    if isinstance(error, SystemExit):
-        code, interrupted = error.code, False
-        _exiting_main.append(main)  # the interpreter exits while it still holds the module
-    else:
-        vars(main).pop("__file__", None)
-        vars(main).pop("__cached__", None)
-    if interrupted:
-        code = 128 + SIGINT
-    # Finalisation resets this name just before it starts on the modules.
-    vars(sys)["__interactivehook__"] = _Tripwire(_spare_template, _status(code), interrupted)
-    return code
+def before_script() -> None:
+    """From now on, a SystemExit that ends the process is the code's."""
+    global _script_started
+    _script_started = True
 
 
-def flush_streams() -> None:
-    """Flush, ignoring failure: finalisation tries again, and reports it."""
-    for name in ("stderr", "stdout"):
-        try:
-            getattr(sys, name).flush()
-        except BaseException:
-            pass
+def after_script(result: int) -> int:
+    """Return the exit code for a script that ended without SystemExit."""
+    if result == 0:
+        return _finish(0)
+    kind = getattr(sys, "last_type", object)
+    if kind is KeyboardInterrupt or (
+        sys.version_info >= (3, 14) and issubclass(kind, KeyboardInterrupt)
+    ):
+        capi["__cxa_atexit"](capi["raise"], ctypes.c_void_p(SIGINT), None)  # die of the signal
+        return _finish(128 + SIGINT)
+    return _finish(1)
 
 
-def drop_first_frame(error: BaseException) -> None:
-    """Take the frame that caught `error` out of its traceback."""
-    if error.__traceback__:
-        BaseException.with_traceback(error, error.__traceback__.tb_next)
+def _watch_system_exit() -> None:
+    """On SystemExit the interpreter keeps the exit code to itself; learn it as it is read."""
+
+    def read(request: SystemExit) -> object:
+        code = _system_exit_code.__get__(request)
+        if _script_started and sys._getframe().f_back is None:
+            stop_tracing()
+            if code is not None and not isinstance(code, int):
+                _set_tripwire(1)  # the interpreter has yet to print the message
+            elif abs(code or 0) < 2**31:
+                _finish(int(code or 0))
+        return code
+
+    (attributes,) = gc.get_referents(vars(SystemExit))  # the dictionary behind the read-only view
+    attributes["code"] = property(read, _system_exit_code.__set__, _system_exit_code.__delete__)
+    capi.PyType_Modified(ctypes.py_object(SystemExit))
+    if sys.version_info < (3, 12):
+        vars(sys)["exit"] = partial(_exit_with_instance, sys.exit)
 
 
-def _is_interrupt(error: BaseException | None) -> bool:
-    if sys.version_info >= (3, 14):
-        return isinstance(error, KeyboardInterrupt)
-    return type(error) is KeyboardInterrupt
-
-
-def _status(code: object) -> int:
-    if not isinstance(code, int):
-        return 0 if code is None else 1
-    return code & 0xFF if -sys.maxsize - 1 <= code <= sys.maxsize else 0xFF
-
-
-def _report(error: BaseException) -> SystemExit | None:
-    """Show an uncaught exception as PyErr_Print does. Return the hook's SystemExit, if any."""
-    details = (type(error), error, error.__traceback__)
-    sys.last_type, sys.last_value, sys.last_traceback = details
-    if sys.version_info >= (3, 12):
-        sys.last_exc = error
-    if not hasattr(sys, "excepthook"):
-        _display("sys.excepthook is missing\n", error)
-        return None
+def _exit_with_instance(real_exit: Callable[..., object], *args: object) -> None:
+    """Unless it is caught, 3.11's `sys.exit` makes no exception whose `code` could be read."""
     try:
-        sys.excepthook(*details)
-    except SystemExit as request:
-        return request
-    except BaseException as failure:
-        drop_first_frame(failure)
-        _display("Error in sys.excepthook:\n", failure)
-        _display("\nOriginal exception was:\n", error)
-    return None
-
-
-def _display(heading: str, error: BaseException) -> None:
-    capi.PySys_WriteStderr(heading.encode())
-    capi.PyErr_Display(*map(ctypes.py_object, (type(error), error)), None)
+        real_exit(*args)
+    except BaseException as request:
+        request.__traceback__ = None
+        raise
 
 
 class _Tripwire:
-    """Calls a function when it is dropped."""
+    """Calls a function with the exit code when it is dropped."""
 
-    def __init__(self, function: Callable[..., None], *args: object) -> None:
+    def __init__(self, function: Callable[[Any], None], status: int | None) -> None:
         self.function = function
-        self.args = args
+        self.status = status
 
     def __del__(self) -> None:
-        self.function(*self.args)
+        self.function(self.status)
 
 
-def _spare_template(status: int, interrupted: bool) -> None:
-    """Runs after threads, `atexit` and the flush that decides on exit code 120."""
-    if interrupted:  # die of the signal, however the process reaches exit()
-        capi.signal(SIGINT, None)
-        capi["__cxa_atexit"](capi["raise"], ctypes.c_void_p(SIGINT), None)
-    known_status = status if _streams_are_flushed() else None
+def _finish(status: int) -> int:
+    if _finalisation_is_invisible():
+        capi.exit(status)
+    return _set_tripwire(status)
+
+
+def _set_tripwire(status: int) -> int:
+    # Finalisation resets this name just before it starts on the modules.
+    vars(sys)["__interactivehook__"] = _Tripwire(_spare_template, status)
+    return status
+
+
+def _spare_template(status: int) -> None:
+    """Runs after threads, `atexit` and the flush whose failure makes the exit code 120."""
+    flushed = _streams_are_flushed()
     for name in _template_modules:
         sys.modules.pop(name, None)
     # `sys` is emptied after every other module, starting with its private names.
-    vars(sys)["_exit"] = _Tripwire(_exit_early, known_status)
+    vars(sys)["_exit"] = _Tripwire(_exit_early, status if flushed else None)
 
 
 def _exit_early(status: int | None) -> None:
-    """Exit, unless the rest of finalisation could still make a difference."""
-    if _finalisers_remain():
+    if _awaits_finaliser(gc.get_objects()):  # say, an unflushed file that the template holds
         _tear_down_template()
     elif _streams_are_flushed() and status is not None:
         capi.exit(status)
 
 
+def _finalisation_is_invisible() -> bool:
+    """Whether finalising would run nothing. Freeing an extension's object might run anything."""
+    imported = _preloaded or len(sys.modules) != len(_template_modules) + 1
+    if imported or "atexit" in sys.modules or "threading" in sys.modules:
+        return False
+    objects = gc.get_objects()
+    watched = any(type(each) is ref and each.__callback__ for each in objects)
+    return not watched and not _awaits_finaliser(objects) and _streams_are_flushed()
+
+
+def _awaits_finaliser(objects: list[Any]) -> bool:
+    kinds = {id(kind): kind for kind in map(type, objects)}
+    for harmless in (_Tripwire, BytesIO, StringIO, dict, list, tuple):
+        kinds.pop(id(harmless), None)
+    finalisable = {
+        key
+        for key, kind in kinds.items()
+        if capi.PyType_GetSlot(ctypes.py_object(kind), _PY_TP_FINALIZE)
+    }
+    return bool(finalisable) and any(
+        id(type(each)) in finalisable and not gc.is_finalized(each) and not _is_closed_file(each)
+        for each in objects
+    )
+
+
+def _is_closed_file(candidate: Any) -> bool:
+    try:
+        kinds = (TextIOWrapper, BufferedReader, BufferedWriter, FileIO)
+        return any(type(candidate) is kind for kind in kinds) and candidate.closed
+    except ValueError:  # detached
+        return True
+
+
 def _streams_are_flushed() -> bool:
     """Flush the standard streams, and say whether that surely worked."""
-    for name in ("stdout", "stderr"):
+    for name in ("stdout", "stderr", "__stdout__", "__stderr__"):
         stream = getattr(sys, name, None)
-        if stream is None:
+        if stream is None or _is_closed_file(stream):
             continue
         if type(stream) not in (TextIOWrapper, StringIO):
             return False  # the code's own class would notice an extra call
         try:
-            if not stream.closed:
-                stream.flush()
+            stream.flush()
         except (OSError, ValueError):
             return False
     return True
 
 
-def _finalisers_remain() -> bool:
-    """Whether the template still holds something of the code's, such as an unflushed file."""
-    survivors = gc.get_objects()
-    kinds = {kind for kind in set(map(type, survivors)) if hasattr(kind, "__del__")} - {_Tripwire}
-    return any(type(each) in kinds and not gc.is_finalized(each) for each in survivors)
-
-
 def _tear_down_template() -> None:
     """Give the template's modules the treatment that they were spared."""
     modules = [ref(each) for each in _template_modules.values() if type(each) is type(sys)]
-    spared = (sys, _template_modules["builtins"])
     _template_modules.clear()
     gc.unfreeze()
     gc.collect()
     for reference in reversed(modules):
-        if (module := reference()) is not None and module not in spared:
+        if (module := reference()) is not None and module not in (sys, builtins):
             names = vars(module)
             for name in [name for name in names if name != "__builtins__"]:
                 names[name] = None
