@@ -104,10 +104,15 @@ class Cgroup:
         try:
             if self._is_empty():
                 return True
+            # A process needs the CPU in order to die, and a spent quota keeps it waiting.
+            if self._quota is not None:
+                write(self._quota[0], self._NO_QUOTA)
+                self._quota = None
             self._signal_all()
-            if not self._signalled:
-                self._signalled = True
-                self._unthrottle()
+            if not self._signalled and self._parent and (quota := self._parent._quota):
+                # Other commands live on under that quota. Writing it again refills it, once.
+                write(*quota)
+            self._signalled = True
             return self._is_empty()
         except OSError as error:
             if error.errno not in _REMOVED:
@@ -207,14 +212,6 @@ class Cgroup:
             for pidfd in pidfds.values():
                 if pidfd is not None:
                     os.close(pidfd)
-
-    def _unthrottle(self) -> None:
-        """A process needs the CPU in order to die, and a spent quota can keep it waiting."""
-        if self._quota is not None:
-            write(self._quota[0], self._NO_QUOTA)
-        elif self._parent is not None and self._parent._quota and not self._parent._signalled:
-            # Other commands live on under this quota. Writing it again refills it, just once.
-            write(*self._parent._quota)
 
 
 class CgroupV1(Cgroup):
