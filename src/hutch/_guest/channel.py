@@ -1,0 +1,136 @@
+"""The guest's end of the channel to the host, and the exchanges that share it."""
+
+from __future__ import annotations
+
+import _socket
+from _struct import iter_unpack
+
+from hutch._guest import wire
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from hutch._guest.loop import Loop
+    from hutch._guest.wire import Message
+
+_SMALL_READ = 16 * 1024
+_MAX_DESCRIPTORS = 253  # the kernel's limit for one message
+_ANCILLARY_SIZE = _socket.CMSG_SPACE(4 * _MAX_DESCRIPTORS)
+
+
+def receive_with_descriptors(sock: _socket.socket, size: int) -> tuple[bytes, list[int]]:
+    data, ancillary, _, _ = sock.recvmsg(size, _ANCILLARY_SIZE, _socket.MSG_CMSG_CLOEXEC)
+    return data, [fd for _, _, packed in ancillary for (fd,) in iter_unpack("i", packed)]
+
+
+class Channel:
+    def __init__(
+        self, loop: Loop, sock: _socket.socket, on_request: Callable[[int, Message], None]
+    ) -> None:
+        self.open = True
+        self.exchanges: dict[int, Exchange] = {}
+        self.outbox = wire.Outbox()
+        self._loop = loop
+        self._socket = sock
+        self._on_request = on_request
+        self._decoder = wire.Decoder(wire.MAX_REQUEST)
+        self._descriptors: list[int] = []
+        sock.setblocking(False)
+        loop.on_readable(sock.fileno(), self._read)
+
+    def take_descriptors(self, count: int) -> list[int]:
+        """Descriptors arrive in the order of the requests that they belong to, and no later."""
+        taken, self._descriptors = self._descriptors[:count], self._descriptors[count:]
+        if len(taken) != count:
+            raise wire.ProtocolError("a request came without its descriptors")
+        return taken
+
+    def flush(self) -> None:
+        try:
+            while self.outbox:
+                self.outbox.advance(self._socket.sendmsg(self.outbox.peek()))
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            self.open = False
+        self._loop.on_writable(self._socket.fileno(), self.flush if self.outbox else None)
+
+    def _read(self) -> None:
+        try:
+            size = self._decoder.missing + _SMALL_READ
+            data, descriptors = receive_with_descriptors(self._socket, size)
+        except BlockingIOError:
+            return
+        except ConnectionError:
+            data, descriptors = b"", []
+        self.open = bool(data)
+        self._descriptors += descriptors
+        for kind, number, payload in self._decoder.feed(data):
+            if kind == wire.REQUEST:
+                self._on_request(number, wire.decode(payload))
+            elif exchange := self.exchanges.get(number):  # it may have just ended
+                exchange.dispatch(kind, payload)
+
+
+class Exchange:
+    """One request, from its first frame to its reply."""
+
+    def __init__(self, channel: Channel, number: int) -> None:
+        self.channel = channel
+        self.number = number
+        self.window = wire.WINDOW
+        self._used = 0
+        channel.exchanges[number] = self
+
+    @property
+    def open(self) -> bool:
+        return self.number in self.channel.exchanges
+
+    def dispatch(self, kind: int, payload: bytes) -> None:
+        try:
+            if kind == wire.CREDIT:
+                self.window += wire.decode_credit(payload)
+                self.resume()
+            elif kind != wire.NOTE:
+                self.receive(kind, payload)
+            elif (note := wire.decode(payload))["do"] == "abandon":
+                self.abandon()
+                self.reply({})
+            else:
+                self.obey(note)
+        except OSError as error:
+            self.fail(error)
+
+    def receive(self, kind: int, payload: bytes) -> None:
+        raise wire.ProtocolError(f"this exchange takes no frame of kind {kind}")
+
+    def obey(self, note: Message) -> None:
+        raise wire.ProtocolError(f"this exchange cannot {note['do']}")
+
+    def resume(self) -> None:
+        """The window has grown."""
+
+    def abandon(self) -> None:
+        """Give up, and leave nothing half done."""
+
+    def send(self, kind: int, payload: bytes) -> None:
+        self.window -= wire.cost(payload)
+        self.channel.outbox.put(kind, self.number, payload, urgent=False)
+
+    def used(self, payload: bytes) -> None:
+        """Let the host send more."""
+        self._used += wire.cost(payload)
+        if self._used >= wire.CHUNK:
+            credit = wire.encode_credit(self._used)
+            self.channel.outbox.put(wire.CREDIT, self.number, credit, urgent=True)
+            self._used = 0
+
+    def reply(self, message: Message, kind: int = wire.REPLY) -> None:
+        if self.channel.exchanges.pop(self.number, None):
+            self.send(kind, wire.encode(message))
+
+    def fail(self, error: OSError) -> None:
+        self.abandon()
+        failure = {"errno": error.errno, "message": error.strerror, "path": error.filename}
+        self.reply(failure, wire.FAILURE)

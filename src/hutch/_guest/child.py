@@ -1,0 +1,214 @@
+"""A command's process: forked and confined ahead of need, then told what to become.
+
+    guest ── [keeper ──] child
+
+The keeper is there only where nothing else can tell whose a process is. It is a subreaper, so
+whatever the command leaves behind stays below it.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import _socket
+import errno
+import os
+import resource
+import termios
+
+from hutch._guest import libc, warm, wire
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
+
+    from hutch._guest.wire import Message
+
+SIDE_FD = 3
+CANNOT_RUN = 126
+NOT_FOUND = 127
+
+_ALL_DESCRIPTORS = 2**31 - 1
+
+
+class Child:
+    """The guest's handle on the process. Each `int` but `pid` is a descriptor of the guest's."""
+
+    def __init__(self, request: Message, entrances: list[int], *, kept: bool) -> None:
+        self.outputs: dict[int, int] = {}
+        if request["terminal"]:
+            master, slave = os.openpty()
+            termios.tcsetwinsize(master, request["terminal"])
+            self.stdin, self.outputs[wire.DATA] = os.dup(master), master
+            streams = [slave, os.dup(slave), os.dup(slave)]
+        else:
+            stdin, self.stdin = os.pipe()
+            self.outputs[wire.DATA], stdout = os.pipe()
+            self.outputs[wire.STDERR], stderr = os.pipe()
+            streams = [stdin, stdout, stderr]
+        self.side = None
+        if request["side"]:
+            ours, theirs = _socket.socketpair()
+            self.side = ours.detach()
+            self.outputs[wire.SIDE] = os.dup(self.side)
+            streams.append(theirs.detach())
+        orders, self.orders = os.pipe()
+        self.reports, reports = os.pipe()
+        self.pid = os.fork()
+        if self.pid == 0:
+            _live(request, streams, orders, reports, entrances, kept)
+        for fd in (*streams, orders, reports):
+            os.close(fd)
+        for fd in (self.stdin, self.orders, self.reports, *self.outputs.values()):
+            os.set_blocking(fd, False)
+
+    def discard(self) -> None:
+        for fd in (self.stdin, self.side, self.orders, self.reports, *self.outputs.values()):
+            if fd is not None:
+                os.close(fd)
+
+
+def ending(status: int, usage: resource.struct_rusage) -> Message:
+    code = os.waitstatus_to_exitcode(status)
+    return {
+        "exit_code": code if code >= 0 else 128 - code,
+        "cpu_time": usage.ru_utime + usage.ru_stime,
+        "peak_memory": usage.ru_maxrss * 1024,
+    }
+
+
+def _live(
+    request: Message,
+    streams: list[int],
+    orders: int,
+    reports: int,
+    entrances: list[int],
+    kept: bool,
+) -> NoReturn:
+    try:
+        _signal.set_wakeup_fd(-1)
+        _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
+        if kept:
+            _fork_keeper(reports)
+        for entrance in entrances:
+            os.write(entrance, b"0")
+        _take_streams(streams, bool(request["terminal"]))
+        _close_all_but(len(streams), orders, reports)
+        _detach_from_guest(request)
+    except Exception as error:
+        _report(reports, {"failure": str(error)})
+        os._exit(1)
+    os.close(reports)  # first: from here on the code's other processes can reach into this one
+    try:
+        libc.prctl(libc.PR_SET_DUMPABLE, 1)
+        _volunteer_for_oom_killer()
+        if request["rehearse"]:
+            warm.rehearse()
+        _obey(_await_order(orders))
+    except OSError as error:
+        name = f"{error.filename}: " if error.filename else ""
+        os.write(2, os.fsencode(f"hutch: {name}{error.strerror}\n"))
+    except Exception:
+        pass  # the guest has gone, or memory has run out
+    os._exit(CANNOT_RUN)
+
+
+def _report(reports: int, message: Message) -> None:
+    os.write(reports, wire.encode(message) + b"\n")
+
+
+def _fork_keeper(reports: int) -> None:
+    """Returns in the child. This process stays, reaping, until nothing is left below it."""
+    libc.prctl(libc.PR_SET_CHILD_SUBREAPER, 1)
+    main = os.fork()
+    if main == 0:
+        return
+    _close_all_but(0, reports)
+    try:
+        _report(reports, {"pid": main})
+        while True:
+            pid, status, usage = os.wait4(-1, 0)
+            if pid == main:
+                _report(reports, ending(status, usage))
+    except OSError:
+        os._exit(0)
+
+
+def _take_streams(streams: list[int], terminal: bool) -> None:
+    if terminal:
+        os.login_tty(os.dup(streams[0]))
+        libc.prctl(libc.PR_SET_CHILD_SUBREAPER, 1)  # a shell keeps what its commands leave behind
+    else:
+        os.setsid()
+    for number, fd in enumerate(streams):
+        os.dup2(fd, number)
+
+
+def _close_all_but(first: int, *kept: int) -> None:
+    for fd in sorted(kept):
+        os.closerange(first, fd)
+        first = fd + 1
+    os.closerange(first, _ALL_DESCRIPTORS)
+
+
+def _detach_from_guest(request: Message) -> None:
+    _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
+    _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
+    if open_files := request["open_files"]:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, open_files))
+
+
+def _volunteer_for_oom_killer() -> None:
+    fd = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
+    os.write(fd, b"1000")
+    os.close(fd)
+
+
+def _await_order(orders: int) -> Message:
+    pieces = [os.read(orders, 4096)]
+    while pieces[-1] and not pieces[-1].endswith(b"\n"):
+        pieces.append(os.read(orders, 65536))
+    os.close(orders)
+    return wire.decode(b"".join(pieces)[:-1])
+
+
+def _obey(order: Message) -> NoReturn:
+    os.chdir(order["cwd"])
+    for name, value in order["rlimits"]:
+        resource.setrlimit(name, (value, value))
+    if order["profile"]:
+        libc.install_filter(bytes.fromhex(order["profile"]))
+    if script := order["warm"]:
+        _replace_environment(order["env"])
+        _signal.signal(_signal.SIGINT, _signal.default_int_handler)
+        warm.run_as_main(script["path"], script["args"], script["import_path"])
+    _signal.signal(_signal.SIGPIPE, _signal.SIG_DFL)
+    _signal.signal(_signal.SIGXFSZ, _signal.SIG_DFL)
+    _execute(order["argv"], order["env"])
+
+
+def _replace_environment(env: dict[str, str]) -> None:
+    for name in _INHERITED.keys() - env.keys():
+        del os.environ[name]
+    for name, value in env.items():
+        if _INHERITED.get(name) != value:
+            os.environ[name] = value
+
+
+_INHERITED = dict(os.environ)  # the template's: mostly what the code gets, so little must change
+
+
+def _execute(argv: list[str], env: dict[str, str]) -> NoReturn:
+    """As `os.execvpe`, which would import a module on the way."""
+    program = argv[0]
+    if "/" not in program:
+        candidates = (f"{folder or '.'}/{program}" for folder in env.get("PATH", "").split(":"))
+        runnable = (path for path in candidates if os.access(path, os.X_OK))
+        program = next((path for path in runnable if not os.path.isdir(path)), "")
+    try:
+        if program:
+            os.execve(program, argv, env)
+    except OSError as error:
+        if error.errno != errno.ENOENT:
+            raise
+    os.write(2, os.fsencode(f"hutch: {argv[0]}: command not found\n"))
+    os._exit(NOT_FOUND)

@@ -1,0 +1,270 @@
+"""One command, from its process standing by to its exit.
+
+REQUEST        fork the process
+DATA…          the script, if there is one
+NOTE start     what to run
+DATA… END      standard input          →  DATA, STDERR, SIDE
+NOTE …         signal, kill, resize    →  REPLY, after the last of the output
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import os
+import resource
+import termios
+from time import monotonic
+
+from hutch._guest import processes, wire
+from hutch._guest.channel import Exchange
+from hutch._guest.child import CANNOT_RUN, Child
+from hutch._guest.pipes import Inlet, open_outlets
+from hutch._guest.unpack import write_all
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from hutch._guest.pipes import Outlet
+    from hutch._guest.server import Guest
+    from hutch._guest.watchdog import Tally
+    from hutch._guest.wire import Message
+
+_KILLED = 128 + _signal.SIGKILL
+_END_OF_FILE_KEY = b"\x04"
+_RETRY = 0.001
+
+
+class Command(Exchange):
+    def __init__(self, guest: Guest, number: int, request: Message) -> None:
+        super().__init__(guest.channel, number)
+        self._guest = guest
+        self._request = request
+        self._entrances = guest.channel.take_descriptors(request["entrances"])
+        self._script: list[bytes] = []
+        self._inlets: dict[int, Inlet] = {}
+        self._outlets: list[Outlet] = []
+        self._temporary: str | None = None
+        self._ending: Message | None = None
+        self._killed = False
+        self._marked: set[int] = set()
+        self._started_at = self._duration = 0.0
+        self.started = False
+        self.evidence: set[str] = set()
+        self.tally: Tally | None = None
+        self._fork()
+
+    def _fork(self) -> None:
+        self._child = Child(self._request, self._entrances, kept=self._guest.uses_keepers)
+        self.pid = self._main = self._child.pid
+        self._ending = None
+        self._guest.children[self.pid] = self
+        self._guest.loop.on_readable(self._child.reports, self._read_reports)
+        self._reports_open = True
+
+    @property
+    def standing_by(self) -> bool:
+        return self.open and not self.started
+
+    def receive(self, kind: int, payload: bytes) -> None:
+        if not self.started:
+            self._script.append(payload)
+            self.used(payload)
+        elif kind != wire.END:
+            self._inlets[kind].write(payload)
+        elif self._request["terminal"]:
+            self._inlets[wire.DATA].write(_END_OF_FILE_KEY)
+        else:
+            self._inlets[wire.DATA].finish()
+
+    def obey(self, note: Message) -> None:
+        match note["do"]:
+            case "start":
+                self._start(note)
+            case "kill":
+                self.kill()
+            case "signal" if self._ending is None:
+                self._read_reports()
+                processes.send_signal(-self._main, note["number"])
+            case "resize" if (terminal := self._inlets[wire.DATA].fd) is not None:
+                termios.tcsetwinsize(terminal, note["size"])
+            case "mark":
+                self._marked = set(processes.pids())
+            case "kill_unmarked":
+                self._kill_unmarked()
+
+    def resume(self) -> None:
+        for outlet in self._outlets:
+            outlet.resume()
+
+    def abandon(self) -> None:
+        if self.started:
+            self.kill()
+        else:
+            self._discard_child()
+            self._close_entrances()
+
+    def kill(self, evidence: str | None = None) -> None:
+        """End the command and all below it. In a cgroup, the host ends what has got away."""
+        if self._killed or self._ending is not None:
+            return
+        self._killed = True
+        if evidence:
+            self.evidence.add(evidence)
+        if not self.started:
+            self.abandon()
+            self._end({"exit_code": _KILLED, "cpu_time": 0, "peak_memory": 0})
+            return
+        self._guest.watchdog.look()  # the last chance to see what it has used
+        self._read_reports()
+        for target in (-self._main, self.pid):
+            processes.send_signal(target)
+
+    def reaped(self, ending: Message) -> None:
+        """The guest's own child has ended: the command's process, or its keeper."""
+        self._read_reports()
+        self._ended(ending)
+
+    def _start(self, note: Message) -> None:
+        guest = self._guest
+        guest.reap()
+        if self._ending is not None:  # another command killed it as it stood by
+            self._discard_child()
+            self._fork()
+        if not self.open:
+            return
+        try:
+            self._write_script(note["script"], note["temporary"])
+        except OSError as error:  # the code has filled or closed the folder, so this is a result
+            self.send(wire.STDERR, f"hutch: cannot write the script: {error.strerror}\n".encode())
+            self.abandon()
+            self._end({"exit_code": CANNOT_RUN, "cpu_time": 0, "peak_memory": 0})
+            return
+        self.started = True
+        self._started_at = monotonic()
+        order = note["order"]
+        order["profile"] = guest.profile
+        order["rlimits"] = []
+        if note["watch"]:
+            self.tally = guest.watchdog.watch(self, note["watch"])
+            if self.tally.task_limit:
+                order["rlimits"].append((resource.RLIMIT_NPROC, self.tally.task_limit))
+        if guest.disk.closed_to_writes():
+            order["rlimits"].append((resource.RLIMIT_FSIZE, 0))
+        self._connect(wire.encode(order) + b"\n", note["stdin"])
+        if note["timeout"]:
+            guest.loop.call_later(note["timeout"], self._time_out)
+        guest.disk.changed()
+
+    def _write_script(self, path: str | None, temporary: bool) -> None:
+        if path is None:
+            return
+        if temporary:
+            os.mkdir(os.path.dirname(path))
+            self._temporary = path
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
+        try:
+            for piece in self._script:
+                write_all(fd, piece)
+        finally:
+            self._script.clear()
+            os.close(fd)
+
+    def _connect(self, order: bytes, stdin: bool) -> None:
+        loop, child = self._guest.loop, self._child
+        self._inlets = {wire.DATA: Inlet(loop, child.stdin, self.used)}
+        if not stdin and not self._request["terminal"]:
+            self._inlets[wire.DATA].close()
+        self._inlets[wire.NOTE] = Inlet(loop, child.orders)
+        self._inlets[wire.NOTE].write(order)
+        if not self._guest.alone:  # another command may have stopped it as it stood by
+            for pid in {self.pid, self._main}:
+                processes.send_signal(pid, _signal.SIGCONT)
+        if child.side is not None:
+            self._inlets[wire.SIDE] = Inlet(loop, child.side, self.used)
+        self._outlets = open_outlets(loop, child.outputs, self)
+        self._close_entrances()
+
+    def _time_out(self) -> None:
+        self._guest.reap()
+        self.kill("timeout")
+
+    def _read_reports(self) -> None:
+        while self._reports_open:
+            try:
+                lines = os.read(self._child.reports, 4096)
+            except BlockingIOError:
+                return
+            if not lines:
+                self._stop_reading_reports()
+            for report in map(wire.decode, lines.splitlines()):
+                if "failure" in report:
+                    self.fail(OSError(None, f"a command could not be set up: {report['failure']}"))
+                elif "pid" in report:
+                    self._main = report["pid"]
+                else:
+                    self._ended(report)
+
+    def _stop_reading_reports(self) -> None:
+        if self._reports_open:
+            self._guest.loop.on_readable(self._child.reports, None)
+            self._reports_open = False
+
+    def _kill_unmarked(self) -> None:
+        table = processes.scan()
+        new = [pid for pid, found in table.items() if found.parent == self._main]
+        for pid in processes.descendants(table, set(new) - self._marked):
+            processes.send_signal(pid)
+
+    def _ended(self, ending: Message) -> None:
+        if self._ending is not None:
+            return
+        self._ending = ending
+        if self.started:
+            self._duration = monotonic() - self._started_at
+            self._guest.loop.cancel(self._time_out)
+            if self.tally and ending["exit_code"]:
+                self._guest.watchdog.look(just_ended=self)
+            self._finish()
+
+    def _finish(self) -> None:
+        assert self._ending is not None
+        if (self._killed or self._guest.alone) and not self._guest.kill_strays():
+            self._guest.loop.call_later(_RETRY, self._finish)
+            return
+        for outlet in self._outlets:
+            outlet.drain()
+        for inlet in self._inlets.values():
+            inlet.close()
+        self._stop_reading_reports()
+        os.close(self._child.reports)
+        self._end(self._ending)
+        for outlet in self._outlets:
+            outlet.close() if self._request["terminal"] else outlet.resume()
+
+    def _end(self, ending: Message) -> None:
+        disk = self._guest.disk
+        disk.changed()
+        if ending["exit_code"] and disk.full():
+            self.evidence.add("disk_limit")
+        self._remove_script()
+        if self.tally:
+            ending = self.tally.settle(ending)
+        details = {"duration": self._duration, "evidence": [*self.evidence], "killed": self._killed}
+        self.reply(ending | details)
+
+    def _remove_script(self) -> None:
+        if self._temporary:
+            try:
+                os.unlink(self._temporary)
+                os.rmdir(os.path.dirname(self._temporary))
+            except OSError:
+                pass  # the code has put something there
+
+    def _discard_child(self) -> None:
+        self._stop_reading_reports()
+        self._child.discard()
+        if self._guest.children.pop(self.pid, None):
+            processes.send_signal(self.pid)
+
+    def _close_entrances(self) -> None:
+        while self._entrances:
+            os.close(self._entrances.pop())

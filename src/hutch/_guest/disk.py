@@ -1,0 +1,162 @@
+"""How much of `disk` is used: asked of the file system in memory, counted on the host's disk."""
+
+from __future__ import annotations
+
+import errno
+import os
+from time import monotonic, process_time
+
+from hutch._guest import processes
+from hutch._guest.files import empty
+from hutch._guest.paths import Root, failure, walk
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+
+    from hutch._guest.loop import Loop
+    from hutch._guest.wire import Message
+
+SHARED_MEMORY = "/dev/shm"  # always in memory; with a disk in memory, a part of it
+BLOCK = 4096  # the least that an entry counts for, which bounds the number of inodes
+_TURN = 0.005
+_SHORTEST_REST = 0.05
+_REST_PER_WORK = 4
+
+
+class Disk:
+    """A file system in memory, whose size the kernel enforces."""
+
+    def __init__(self, settings: Message) -> None:
+        self._folders: list[str] = settings["folders"]
+        self._foreign: list[str] = settings["foreign"]  # the host's, mounted within them
+        self._skip = {(status.st_dev, status.st_ino) for status in map(os.lstat, self._foreign)}
+
+    def used(self) -> int:
+        return self.in_memory()
+
+    def last_used(self) -> int:
+        """As `used`, but never slow."""
+        return self.used()
+
+    def in_memory(self) -> int:
+        status = os.statvfs(SHARED_MEMORY)
+        return (status.f_blocks - status.f_bfree) * status.f_frsize
+
+    def full(self) -> bool:
+        status = os.statvfs(SHARED_MEMORY)
+        return status.f_bavail == 0 or status.f_favail == 0
+
+    def closed_to_writes(self) -> bool:
+        """Whether a new command must be kept from writing, since the kernel would let it."""
+        return False
+
+    def counts(self, path: str) -> bool:
+        def within(folders: list[str]) -> bool:
+            return any(f"{path}/".startswith(f"{folder}/") for folder in folders)
+
+        return within(self._folders) and not within(self._foreign)
+
+    def reserve(self, size: int) -> None:
+        """Account for what the guest is about to write, or raise ENOSPC."""
+
+    def changed(self) -> None:
+        """Something may have been written, or is about to be."""
+
+    def clear(self) -> None:
+        for folder in (*self._folders, SHARED_MEMORY):
+            os.chmod(folder, 0o755)
+            with Root([folder]) as root, root.find(".") as place:
+                for _ in empty(place, self._skip):
+                    pass
+
+
+class WatchedDisk(Disk):
+    """Folders on the host's disk, counted over and over while the code runs."""
+
+    def __init__(
+        self,
+        settings: Message,
+        loop: Loop,
+        is_busy: Callable[[], bool],
+        on_overflow: Callable[[], None],
+    ) -> None:
+        super().__init__(settings)
+        self._limit: float = settings["limit"] or float("inf")
+        self._loop = loop
+        self._is_busy = is_busy
+        self._on_overflow = on_overflow
+        self._count: Iterator[int] | None = None
+        self._total = 0
+        self._work = 0.0
+        self._again = False
+        self._used = self.used() if settings["limit"] else 0
+
+    def used(self) -> int:
+        self._used = sum(self._sizes())
+        return self._used
+
+    def last_used(self) -> int:
+        return self._used
+
+    def full(self) -> bool:
+        return self._used > self._limit
+
+    def closed_to_writes(self) -> bool:
+        return self.full() and self.used() > self._limit
+
+    def reserve(self, size: int) -> None:
+        if self._used + size > self._limit and self.used() + size > self._limit:
+            raise failure(errno.ENOSPC)
+        self._used += size
+
+    def changed(self) -> None:
+        if self._limit != float("inf"):
+            self._again = self._count is not None  # a count under way may have passed the change
+            self._take_turn()
+
+    def _take_turn(self) -> None:
+        self._loop.cancel(self._take_turn)
+        if self._count is None:
+            self._count, self._total, self._work = self._sizes(), 0, 0.0
+        started, end_of_turn = process_time(), monotonic() + _TURN
+        finished = True
+        for size in self._count:
+            self._total += size
+            if monotonic() > end_of_turn:
+                finished = False
+                break
+        self._work += process_time() - started
+        # What is over the limit and shrinking is being cleaned up: let that go on.
+        if self._total > max(self._limit, self._used):
+            self._used = self._total
+            self._on_overflow()
+        if not finished:
+            self._loop.call_later(0, self._take_turn)
+            return
+        self._count, self._used = None, self._total
+        if self._again or self._is_busy():
+            self._again = False
+            self._loop.call_later(max(_SHORTEST_REST, _REST_PER_WORK * self._work), self._take_turn)
+
+    def _sizes(self) -> Iterator[int]:
+        seen = set()
+        try:
+            for status in self._files():
+                identity = (status.st_dev, status.st_ino)
+                yield 0 if identity in seen else max(status.st_blocks * 512, BLOCK)
+                if status.st_nlink != 1:
+                    seen.add(identity)
+        except OSError:
+            # Nested too deep, or closed again as fast as it was opened: it could hold anything.
+            yield 0 if self._limit == float("inf") else int(self._limit) + 1
+
+    def _files(self) -> Iterator[os.stat_result]:
+        devices = set()
+        for folder in self._folders:
+            with Root([]) as root, root.find(folder) as place:
+                devices.add(place.stat().st_dev)
+                for visit in walk(place.folder, place.name, closed="force", skip=self._skip):
+                    yield visit[3]
+        for process in processes.scan().values():
+            yield from (file for file in process.unlinked_files() if file.st_dev in devices)

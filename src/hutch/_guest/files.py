@@ -1,0 +1,180 @@
+"""File operations, done with the code's own rights."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from time import monotonic, time_ns
+
+from hutch._guest import wire
+from hutch._guest.channel import Exchange
+from hutch._guest.paths import Place, Root, failure, open_file, walk
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Container, Generator
+
+    from hutch._guest.channel import Channel
+    from hutch._guest.loop import Loop
+    from hutch._guest.wire import Message
+
+    # Yields frames to send, or None to let others have a turn. Returns the reply.
+    Steps = Generator[tuple[int, bytes] | None, None, Message | None]
+
+_TURN = 0.005
+_CLOCK_TICK_NS = 10_000_000  # file times may come from a clock this coarse
+_TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlink"}
+
+
+class Operation(Exchange):
+    """Runs one of `OPERATIONS` in short turns, as fast as the host takes its frames."""
+
+    def __init__(self, channel: Channel, number: int, loop: Loop, request: Message) -> None:
+        super().__init__(channel, number)
+        self._loop = loop
+        self._path = request["path"]
+        self._steps = self._perform(request)
+        self.resume()
+
+    def _perform(self, request: Message) -> Steps:
+        with Root(request["root"]) as root:
+            return (yield from OPERATIONS[request["op"]](root, request))
+
+    def resume(self) -> None:
+        end_of_turn = monotonic() + _TURN
+        try:
+            while self.window > 0:
+                if frame := next(self._steps):
+                    self.send(*frame)
+                if monotonic() > end_of_turn:
+                    self._loop.call_later(0, self.resume)
+                    return
+        except StopIteration as finished:
+            self.reply(finished.value or {})
+        except OSError as error:
+            self.fail(OSError(error.errno, error.strerror, self._path))
+
+    def abandon(self) -> None:
+        self._loop.cancel(self.resume)
+        self._steps.close()
+
+
+def _describe(folder: int, name: str, path: str, status: os.stat_result) -> Message:
+    kind = _TYPES.get(stat.S_IFMT(status.st_mode), "other")
+    try:
+        target = os.readlink(name, dir_fd=folder) if kind == "symlink" else None
+    except OSError:
+        kind, target = "other", None  # gone since, or one of the kernel's that may not be read
+    return {
+        "path": path,
+        "type": kind,
+        "size": status.st_size,
+        "mtime": status.st_mtime,
+        "mode": stat.S_IMODE(status.st_mode),
+        "target": target,
+        "version": f"{status.st_ino}.{status.st_ctime_ns}",
+    }
+
+
+def _content(fd: int, limit: int | None = None) -> Steps:
+    try:
+        size = os.fstat(fd).st_size
+        sent = 0
+        while limit is None or max(size, sent) <= limit:
+            # Stopping at the size first seen keeps a growing file from being read for ever.
+            chunk = os.read(fd, min(wire.CHUNK, size - sent) if size else wire.CHUNK)
+            if not chunk:
+                return None
+            sent += len(chunk)
+            yield wire.DATA, chunk
+        raise failure(errno.EFBIG)
+    finally:
+        os.close(fd)
+
+
+def _read(root: Root, request: Message) -> Steps:
+    with root.find(request["path"]) as place:
+        fd = open_file(place.folder, place.name)
+    return (yield from _content(fd, request["limit"]))
+
+
+def _stat(root: Root, request: Message) -> Steps:
+    yield None
+    with root.find(request["path"], follow=request["follow"]) as place:
+        return _describe(place.folder, place.name, request["path"], place.stat())
+
+
+def _list(root: Root, request: Message) -> Steps:
+    newest = 0
+    with root.find(request["path"]) as place:
+        for visit in walk(place.folder, place.name, depth=request["depth"], closed="skip"):
+            newest = max(newest, visit[3].st_ctime_ns)
+            yield wire.ENTRY, wire.encode(_describe(*visit))
+    # Until the clock ticks, a change could leave a file's version as it is.
+    return {"settles_in": min(max(newest + _CLOCK_TICK_NS - time_ns(), 0), _CLOCK_TICK_NS) / 1e9}
+
+
+def _pack(root: Root, request: Message) -> Steps:
+    """A file or a whole folder, with contents. The first entry is the thing itself."""
+    with root.find(request["path"]) as place:
+        status = place.stat()
+        yield from _pack_entry(place.folder, place.name, "", status)
+        if stat.S_ISDIR(status.st_mode):
+            for visit in walk(place.folder, place.name):
+                yield from _pack_entry(*visit)
+    return None
+
+
+def _pack_entry(folder: int, name: str, path: str, status: os.stat_result) -> Steps:
+    yield wire.ENTRY, wire.encode(_describe(folder, name, path, status))
+    if stat.S_ISREG(status.st_mode):
+        yield from _content(open_file(folder, name))
+    return None
+
+
+def _move(root: Root, request: Message) -> Steps:
+    yield None
+    with root.find(request["path"], follow=False) as old:
+        old.stat()  # before any folder is made for it
+        with root.find(request["to"], follow=False, make_parents=True) as new:
+            os.rename(old.name, new.name, src_dir_fd=old.folder, dst_dir_fd=new.folder)
+    return None
+
+
+def _remove(root: Root, request: Message) -> Steps:
+    with root.find(request["path"], follow=False) as place:
+        if place.name == ".":
+            raise failure(errno.EBUSY, "This folder itself cannot be removed")
+        status = place.stat()
+        if stat.S_ISDIR(status.st_mode) and request["recursive"]:
+            yield from empty(place)
+        _remove_one(place.folder, place.name, status)
+    return None
+
+
+def empty(place: Place, keep: Container[tuple[int, int]] = ()) -> Steps:
+    """Remove all that a folder holds, but for `keep` and the folders that lead to it."""
+    visits = walk(place.folder, place.name, closed="force", folders_last=True, skip=keep)
+    for folder, name, _, status in visits:
+        try:
+            _remove_one(folder, name, status)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
+                raise
+        yield None
+    return None
+
+
+def _remove_one(folder: int, name: str, status: os.stat_result) -> None:
+    (os.rmdir if stat.S_ISDIR(status.st_mode) else os.unlink)(name, dir_fd=folder)
+
+
+OPERATIONS: dict[str, Callable[[Root, Message], Steps]] = {
+    "read": _read,
+    "stat": _stat,
+    "list": _list,
+    "pack": _pack,
+    "move": _move,
+    "remove": _remove,
+}

@@ -1,0 +1,57 @@
+"""The C library, for the calls that `os` lacks."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+PR_GET_DUMPABLE = 3
+PR_SET_DUMPABLE = 4
+PR_SET_SECCOMP = 22
+PR_CAPBSET_DROP = 24
+PR_SET_CHILD_SUBREAPER = 36
+PR_SET_NO_NEW_PRIVS = 38
+PR_CAP_AMBIENT = 47
+
+_SECCOMP_MODE_FILTER = 2
+_INSTRUCTION_SIZE = 8
+
+_libc = ctypes.PyDLL(None, use_errno=True)
+
+
+def function(name: str, arity: int, *leading: int, symbol: str | None = None) -> Callable[..., int]:
+    """A C function of integers and byte strings that raises `OSError` when it returns -1."""
+    native = _libc[symbol or name]
+    native.argtypes = [ctypes.c_void_p] * (len(leading) + arity)  # takes both, at full width
+    native.restype = ctypes.c_int
+    get_errno = ctypes.get_errno
+
+    def call(*arguments: object) -> int:
+        result: int = native(*leading, *arguments)
+        if result == -1:
+            number = get_errno()
+            raise OSError(number, f"{name}: {os.strerror(number)}")
+        return result
+
+    return call
+
+
+_prctl = function("prctl", 5)
+
+
+class _Filter(ctypes.Structure):
+    _fields_ = (("length", ctypes.c_ushort), ("instructions", ctypes.c_char_p))
+
+
+def prctl(option: int, first: object = 0, second: object = 0) -> int:
+    return _prctl(option, first, second, 0, 0)
+
+
+def install_filter(program: bytes) -> None:
+    """Put this process and all that it starts under a seccomp program."""
+    described = _Filter(len(program) // _INSTRUCTION_SIZE, program)
+    prctl(PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, ctypes.byref(described))

@@ -1,0 +1,216 @@
+"""Finding and walking files while hostile code rearranges them.
+
+Paths are followed one name at a time, each from the descriptor of the folder before it. The
+kernel never follows a link for us, so a link swapped in meanwhile leads nowhere, and neither do
+the guest's own descriptors under /proc.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Container, Generator
+
+    Visit = tuple[int, str, str, os.stat_result]
+
+OUTSIDE = 0  # in place of an errno: the path leaves its root
+MAX_DEPTH = 256
+
+_MAX_LINKS = 40
+_PASS_THROUGH = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
+_LIST = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+
+
+def failure(number: int, message: str = "") -> OSError:
+    return OSError(number, message or os.strerror(number))
+
+
+class Place:
+    """A name in an open folder. The name need not exist."""
+
+    def __init__(self, folder: int, name: str) -> None:
+        self.folder = folder
+        self.name = name
+
+    def __enter__(self) -> Place:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self.folder)
+
+    def stat(self) -> os.stat_result:
+        return os.stat(self.name, dir_fd=self.folder, follow_symlinks=False)
+
+
+class Root:
+    """A folder that paths may not leave. Each of `chain` is found within the one before it."""
+
+    def __init__(self, chain: list[str]) -> None:
+        self._fd = os.open("/", _PASS_THROUGH)
+        self._names: list[str] = []
+        for path in chain:
+            try:
+                with self.find(path) as place:
+                    inner = os.open(place.name, _PASS_THROUGH, dir_fd=place.folder)
+            finally:
+                self.close()
+            self._fd = inner
+            self._names = _split(os.path.normpath(os.path.join("/", *self._names, path)))
+
+    def __enter__(self) -> Root:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+    def find(self, path: str, *, follow: bool = True, make_parents: bool = False) -> Place:
+        """Where `path` leads. Links are followed, the last one only if `follow` is set."""
+        trail = [os.dup(self._fd)]
+        try:
+            pending = self._relative(path, trail)
+            links = 0
+            while pending:
+                name = pending.pop()
+                if name == "..":
+                    if len(trail) > 1:
+                        os.close(trail.pop())
+                    elif self._names:
+                        raise OSError(OUTSIDE, "outside")
+                    continue
+                target = _read_link(trail[-1], name) if pending or follow else None
+                if target is not None:
+                    links += 1
+                    if links > _MAX_LINKS:
+                        raise failure(errno.ELOOP)
+                    pending += self._relative(target, trail)
+                elif not pending:
+                    return Place(trail.pop(), name)
+                elif len(trail) > MAX_DEPTH:
+                    raise failure(errno.ENAMETOOLONG)
+                else:
+                    trail.append(_enter(trail[-1], name, make_parents))
+            return Place(trail.pop(), ".")
+        finally:
+            for fd in trail:
+                os.close(fd)
+
+    def _relative(self, path: str, trail: list[int]) -> list[str]:
+        """The names to follow, last first. An absolute path takes the trail back to the root."""
+        names = _split(path)
+        if path.startswith("/"):
+            if names[: len(self._names)] != self._names:
+                raise OSError(OUTSIDE, "outside")
+            del names[: len(self._names)]
+            while len(trail) > 1:
+                os.close(trail.pop())
+        return names[::-1]
+
+
+def _split(path: str) -> list[str]:
+    return [name for name in path.split("/") if name not in ("", ".")]
+
+
+def _read_link(folder: int, name: str) -> str | None:
+    try:
+        return os.readlink(name, dir_fd=folder)
+    except OSError as error:
+        if error.errno in (errno.EINVAL, errno.ENOENT):
+            return None
+        raise
+
+
+def _enter(folder: int, name: str, make: bool) -> int:
+    try:
+        return os.open(name, _PASS_THROUGH, dir_fd=folder)
+    except FileNotFoundError:
+        if not make:
+            raise
+    try:
+        os.mkdir(name, dir_fd=folder)
+    except FileExistsError:
+        pass
+    return os.open(name, _PASS_THROUGH, dir_fd=folder)
+
+
+def open_file(folder: int, name: str) -> int:
+    """Open a regular file for reading. A FIFO or a device is refused without waiting on it."""
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+    fd = os.open(name, flags, dir_fd=folder)
+    mode = os.fstat(fd).st_mode
+    if stat.S_ISREG(mode):
+        return fd
+    os.close(fd)
+    raise failure(errno.EISDIR) if stat.S_ISDIR(mode) else failure(errno.EINVAL, "Not a plain file")
+
+
+def walk(
+    folder: int,
+    name: str,
+    *,
+    depth: int | None = None,
+    closed: str = "raise",
+    folders_last: bool = False,
+    skip: Container[tuple[int, int]] = (),
+    _prefix: str = "",
+) -> Generator[Visit]:
+    """Yield (open folder, name, relative path, status) for what lies below a folder.
+
+    `closed` says what to do about a folder that may not be read: "raise", "skip" it, or "force" it
+    open for the visit. What has its (device, inode) in `skip` is left out.
+    """
+    if _prefix.count("/") >= MAX_DEPTH:
+        raise failure(errno.ENAMETOOLONG, f"Folders are nested more than {MAX_DEPTH} deep")
+    needed = stat.S_IRWXU if folders_last else stat.S_IRUSR | stat.S_IXUSR
+    mode = _force_open(folder, name, needed) if closed == "force" else None
+    fd = os.open(name, _LIST, dir_fd=folder)
+    try:
+        for child in sorted(os.listdir(fd)):
+            try:
+                status = os.stat(child, dir_fd=fd, follow_symlinks=False)
+                if (status.st_dev, status.st_ino) in skip:
+                    continue
+                is_folder = stat.S_ISDIR(status.st_mode)
+                visit = (fd, child, _prefix + child, status)
+                if not (is_folder and folders_last):
+                    yield visit
+                if is_folder and depth != 1:
+                    yield from walk(
+                        fd,
+                        child,
+                        depth=depth and depth - 1,
+                        closed=closed,
+                        folders_last=folders_last,
+                        skip=skip,
+                        _prefix=f"{_prefix}{child}/",
+                    )
+                if is_folder and folders_last:
+                    yield visit
+            except (FileNotFoundError, NotADirectoryError):
+                continue  # the code removed or replaced it meanwhile
+            except PermissionError:
+                if closed != "skip":
+                    raise
+    finally:
+        if mode is not None:
+            os.fchmod(fd, mode)
+        os.close(fd)
+
+
+def _force_open(folder: int, name: str, needed: int) -> int | None:
+    """Give the owner the `needed` rights to a folder. Returns the mode to put back, if any."""
+    fd = os.open(name, _PASS_THROUGH, dir_fd=folder)
+    try:
+        mode = os.fstat(fd).st_mode & 0o1777
+        if mode & needed == needed:
+            return None
+        os.chmod(f"/proc/self/fd/{fd}", mode | needed)  # fchmod refuses a descriptor of this kind
+        return mode
+    finally:
+        os.close(fd)

@@ -1,0 +1,160 @@
+"""The guest: a sandbox's first process. It serves the host until the channel closes."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import os
+import resource
+
+from hutch._guest import files, processes, wire
+from hutch._guest.channel import Channel, Exchange
+from hutch._guest.child import ending
+from hutch._guest.command import Command
+from hutch._guest.disk import Disk, WatchedDisk
+from hutch._guest.loop import Loop
+from hutch._guest.unpack import Unpacking
+from hutch._guest.watchdog import Watchdog
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import _socket
+    from typing import NoReturn
+
+    from hutch._guest.wire import Message
+
+# The kernel drops the signals that a namespace's first process has no handler for. Blocking the
+# rest covers the handlers that Python and preloaded modules install.
+_BLOCKED = _signal.valid_signals() - {_signal.SIGCHLD}
+
+
+class Guest:
+    def __init__(self, sock: _socket.socket, settings: Message) -> None:
+        self.alone: bool = settings["alone"]  # one command at a time, and nothing outlives it
+        self.uses_keepers: bool = not self.alone and not settings["cgroups"]
+        self.profile: str | None = settings["profile"]
+        self.children: dict[int, Command] = {}
+        self.loop = Loop()
+        self.channel = Channel(self.loop, sock, self._on_request)
+        self.watchdog = Watchdog(self)
+        disk = settings["disk"]
+        self.disk = (
+            Disk(disk)
+            if disk["in_memory"]
+            else WatchedDisk(disk, self.loop, self._is_busy, self._on_disk_overflow)
+        )
+
+    def serve(self) -> NoReturn:
+        # No `finally` here or below: a warm child leaves through these frames to run its script.
+        try:
+            self._listen_for_children()
+            while self.channel.open:
+                self.loop.turn()
+                self.channel.flush()
+            for exchange in list(self.channel.exchanges.values()):
+                if isinstance(exchange, Unpacking):
+                    exchange.abandon()
+        except Exception as error:
+            last_words = wire.encode({"message": _explain(error)})
+            self.channel.outbox.put(wire.FAILURE, 0, last_words, urgent=True)
+            self.channel.flush()
+        os._exit(0)  # the kernel ends every other process in the namespace
+
+    def reap(self) -> bool:
+        """Collect the children that have ended. False once there is no child at all."""
+        ended = []
+        try:
+            while (waited := os.wait4(-1, os.WNOHANG))[0]:
+                ended.append((self.children.pop(waited[0], None), ending(*waited[1:])))
+            remaining = True
+        except ChildProcessError:
+            remaining = False
+        for _, how in ended:
+            self.watchdog.reaped(how)
+        for command, how in ended:
+            if command:
+                command.reaped(how)
+        return remaining
+
+    def kill_strays(self) -> bool:
+        """Kill what belongs to no command. True once there is no such process."""
+        if self.alone:
+            if remaining := self.reap():
+                processes.send_signal(-1)
+            return not remaining
+        if not self.uses_keepers:
+            return True  # each belongs to a cgroup, which the host sees to
+        table = processes.scan()
+        own = os.getpid()
+        strays = [pid for pid in table if table[pid].parent == own and pid not in self.children]
+        for pid in processes.descendants(table, strays):
+            processes.send_signal(pid)
+        for pid in strays:
+            processes.send_signal(-pid)  # a whole group at once outruns a chain of forks
+        return not strays
+
+    def _listen_for_children(self) -> None:
+        self._wakeups, notifier = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, _BLOCKED)
+        _signal.signal(_signal.SIGCHLD, lambda *_: None)
+        _signal.set_wakeup_fd(notifier, warn_on_full_buffer=False)
+        self.loop.on_readable(self._wakeups, self._on_child_signal)
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+    def _on_child_signal(self) -> None:
+        os.read(self._wakeups, 4096)
+        self.reap()
+        if self.uses_keepers:
+            self.kill_strays()  # the code may have killed its keeper to escape the watchdog
+
+    def _on_request(self, number: int, request: Message) -> None:
+        try:
+            match request["op"]:
+                case "command":
+                    Command(self, number, request)
+                case "unpack":
+                    Unpacking(self.channel, number, self.disk, request)
+                case "measure":
+                    reading = self._measure(request)
+                    Exchange(self.channel, number).reply(reading)
+                case "reset":
+                    self._reset()
+                    Exchange(self.channel, number).reply({})
+                case _:
+                    files.Operation(self.channel, number, self.loop, request)
+        except OSError as error:
+            Exchange(self.channel, number).fail(error)
+
+    def _measure(self, request: Message) -> Message:
+        command = self.channel.exchanges.get(request["command"])
+        reading = self.watchdog.reading(command.tally if isinstance(command, Command) else None)
+        disk = self.disk.used() if request["exact"] else self.disk.last_used()
+        return reading | {"disk": disk, "disk_full": self.disk.full()}
+
+    def _reset(self) -> None:
+        processes.send_signal(-1)
+        while self.reap():
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
+        self.disk.clear()
+
+    def _commands(self) -> list[Command]:
+        return [each for each in self.channel.exchanges.values() if isinstance(each, Command)]
+
+    def _is_busy(self) -> bool:
+        waiting = sum(command.standing_by for command in self.children.values())
+        return len(processes.pids()) > waiting * (1 + self.uses_keepers)
+
+    def _on_disk_overflow(self) -> None:
+        for command in self._commands():
+            if command.started:
+                command.kill("disk_limit")
+        processes.send_signal(-1)  # there is no telling which process wrote
+
+
+def _explain(error: Exception) -> str:
+    places = []
+    entry = error.__traceback__
+    while entry:
+        places.append(f"{entry.tb_frame.f_code.co_name}:{entry.tb_lineno}")
+        entry = entry.tb_next
+    return f"{error!r} in {' > '.join(places)}"
