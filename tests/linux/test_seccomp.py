@@ -66,7 +66,7 @@ def errors(program, *calls):
 
 
 def default(host_writable=True):
-    return seccomp.default_filter(host_writable=host_writable, host_network=False)
+    return seccomp.default_filter(host_writable=host_writable)
 
 
 DENIED = [

@@ -38,7 +38,7 @@ def interpret(program, number, arch=0, args=()):
 
 
 def default(machine, host_writable=True):
-    return seccomp.default_filter(host_writable=host_writable, host_network=False, machine=machine)
+    return seccomp.default_filter(host_writable=host_writable, machine=machine)
 
 
 def guard(machine, host_writable=True):

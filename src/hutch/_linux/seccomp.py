@@ -134,13 +134,8 @@ _NO_SETUID_FILES: Rules = {
 
 
 @cache
-def default_filter(
-    *, host_writable: bool, host_network: bool, machine: str = THIS_MACHINE
-) -> bytes:
-    """The filter for a sandbox without a profile of its own.
-
-    `host_network` changes no rule: the same socket families are needed on either network.
-    """
+def default_filter(*, host_writable: bool, machine: str = THIS_MACHINE) -> bytes:
+    """The filter for a sandbox without a profile of its own."""
     return build(machine, _KERNEL_SURFACE, _GUARD, _NO_SETUID_FILES if host_writable else {})
 
 

@@ -64,7 +64,7 @@ def parse_limit(value: object, field: str) -> float | Unlimited:
         return _parse_count(value, field)
     if field == "cpus":
         return _parse_cpus(value)
-    return _parse_duration(value, field)
+    return parse_duration(value, field)
 
 
 def _parse_bytes(value: object, field: str) -> int:
@@ -97,7 +97,7 @@ def _parse_cpus(value: object) -> float:
     )
 
 
-def _parse_duration(value: object, field: str) -> float:
+def parse_duration(value: object, field: str) -> float:
     seconds = _as_number(value)
     if seconds is None:
         raise PolicyError(

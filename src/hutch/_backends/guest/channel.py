@@ -1,0 +1,222 @@
+"""The host's end of the channel to a guest. Whatever arrives on it is hostile."""
+
+import asyncio
+import contextlib
+import os
+import socket
+from array import array
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from hutch._backends import reactor
+from hutch._guest import wire
+from hutch._model.errors import BackendError, HutchError, SandboxClosedError
+
+Message = dict[str, Any]
+
+_READ = 64 * 1024
+_PATIENCE = 120.0  # how long a guest may leave the host waiting without a word
+
+
+class GuestLost(SandboxClosedError):
+    """The guest broke down in a way that the code may have caused."""
+
+
+class Channel:
+    def __init__(self, sock: socket.socket, on_end: Callable[[], object]) -> None:
+        self.error: HutchError | None = None
+        self._loop = asyncio.get_running_loop()
+        self._socket = sock
+        self._on_end = on_end
+        self._decoder = wire.Decoder(wire.MAX_ANSWER)
+        self._outbox = wire.Outbox()
+        self._descriptors: list[int] = []
+        self._exchanges: dict[int, Exchange] = {}
+        self._last_number = 0
+        self._blocked = False
+        sock.setblocking(False)
+        self._loop.add_reader(sock.fileno(), self._read)
+
+    def open(self, request: Message, descriptors: Sequence[int] = ()) -> "Exchange":
+        """Begin an exchange. The descriptors go with it, and are closed here."""
+        self._descriptors += descriptors
+        if self.error:
+            self._close_descriptors()
+            raise self.fresh_error()
+        self._last_number = self._last_number % 0xFFFFFFFF + 1
+        exchange = self._exchanges[self._last_number] = Exchange(self, self._last_number)
+        self.put(wire.REQUEST, exchange.number, wire.encode(request), urgent=True)
+        return exchange
+
+    def put(self, kind: int, number: int, payload: bytes | memoryview, *, urgent: bool) -> None:
+        """Frames that are put in one turn of the loop go out in one write."""
+        if self.error is None:
+            if not self._outbox:
+                self._loop.call_soon(self.flush)
+            self._outbox.put(kind, number, payload, urgent)
+
+    def flush(self) -> None:
+        try:
+            while self._outbox and self.error is None:
+                self._outbox.advance(self._write(self._outbox.peek()))
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            self._outbox = wire.Outbox()  # reading will find the guest's last words, or the end
+        except OSError as error:
+            self.end(BackendError(f"cannot reach the sandbox: {error.strerror}; start a new one"))
+        if self.error is None and self._blocked != bool(self._outbox):
+            self._blocked = not self._blocked
+            if self._blocked:
+                self._loop.add_writer(self._socket.fileno(), self.flush)
+            else:
+                self._loop.remove_writer(self._socket.fileno())
+
+    def lose(self, reason: str) -> None:
+        reactor.log.warning("a sandbox was lost: %s", reason)
+        self.end(GuestLost(f"the sandbox was lost: {reason}; start a new one"))
+
+    def end(self, error: HutchError) -> None:
+        """Close the channel, on which the guest exits, and fail all that is under way."""
+        if self.error:
+            return
+        self.error = error
+        self._loop.remove_reader(self._socket.fileno())
+        if self._blocked:
+            self._loop.remove_writer(self._socket.fileno())
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)  # also for a copy in a forked child
+        self._socket.close()
+        self._close_descriptors()
+        exchanges, self._exchanges = self._exchanges, {}
+        for exchange in exchanges.values():
+            exchange.conclude(None)
+        self._on_end()
+
+    def fresh_error(self) -> HutchError:
+        """A copy to raise, so that tracebacks do not pile up on one object."""
+        assert self.error
+        return type(self.error)(*self.error.args)
+
+    def _write(self, buffers: list[bytes | memoryview]) -> int:
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", self._descriptors))]
+        sent = self._socket.sendmsg(
+            buffers, rights if self._descriptors else [], socket.MSG_NOSIGNAL
+        )
+        self._close_descriptors()
+        return sent
+
+    def _close_descriptors(self) -> None:
+        while self._descriptors:
+            os.close(self._descriptors.pop())
+
+    def _read(self) -> None:
+        try:
+            data = self._socket.recv(self._decoder.missing + _READ)  # drops any descriptors
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            self.end(BackendError("the sandbox was ended from outside; start a new one"))
+            return
+        try:
+            for frame in self._decoder.feed(data):
+                self._dispatch(*frame)
+        except wire.ProtocolError as error:
+            self.lose(str(error))
+
+    def _dispatch(self, kind: int, number: int, payload: bytes) -> None:
+        if (kind, number) == (wire.FAILURE, 0):
+            raise wire.ProtocolError(f"its guest failed with {payload[:1000]!r}")
+        exchange = self._exchanges.get(number)
+        if exchange is None:
+            if kind != wire.CREDIT:
+                raise wire.ProtocolError("its guest spoke out of turn")
+        elif kind in (wire.REPLY, wire.FAILURE):
+            outcome = kind == wire.REPLY, wire.decode(payload)
+            self._exchanges.pop(number).conclude(outcome)
+        else:
+            exchange.deliver(kind, payload)
+
+
+class Exchange:
+    """One request, from its first frame to its reply."""
+
+    def __init__(self, channel: Channel, number: int) -> None:
+        self.number = number
+        self.outcome: asyncio.Future[tuple[bool, Message] | None] = channel._loop.create_future()
+        """Whether it succeeded, and the reply. None if the channel ended first."""
+        self._channel = channel
+        self._frames: deque[tuple[int, bytes]] = deque()
+        self._window = wire.WINDOW
+        self._unreturned = 0  # what the guest has spent of its window
+        self._used = 0  # the part of that which has been read
+        self._waiters: list[asyncio.Future[bool]] = []
+
+    def note(self, message: Message, *, urgent: bool = False) -> None:
+        self.put(wire.NOTE, wire.encode(message), urgent=urgent)
+
+    def put(self, kind: int, payload: bytes | memoryview = b"", *, urgent: bool = False) -> None:
+        if not self.outcome.done():
+            self._channel.put(kind, self.number, payload, urgent=urgent)
+
+    async def send(self, kind: int, data: bytes, *, patient: bool = False) -> None:
+        """Send bulk data as the window allows. It is dropped once the exchange is over."""
+        view = memoryview(data)
+        for start in range(0, len(view), wire.CHUNK):
+            while self._window <= 0 and not self.outcome.done():
+                await self._change(patient)
+            piece = view[start : start + wire.CHUNK]
+            self._window -= wire.cost(piece)
+            self.put(kind, piece)
+
+    async def receive(self, *, patient: bool = False) -> tuple[int, bytes] | None:
+        """The next bulk frame, or None once the exchange is over."""
+        while not self._frames:
+            if self.outcome.done():
+                return None
+            await self._change(patient)
+        frame = self._frames.popleft()
+        self._used += wire.cost(frame[1])
+        if self._used >= wire.CHUNK:
+            self.put(wire.CREDIT, wire.encode_credit(self._used), urgent=True)
+            self._unreturned -= self._used
+            self._used = 0
+        return frame
+
+    def abandon(self) -> None:
+        self.note({"do": "abandon"}, urgent=True)
+
+    def deliver(self, kind: int, payload: bytes) -> None:
+        if kind == wire.CREDIT:
+            self._window += wire.decode_credit(payload)
+            if self._window > wire.WINDOW:
+                raise wire.ProtocolError("its guest gave credit for more than it was sent")
+        else:
+            self._unreturned += wire.cost(payload)
+            if self._unreturned > wire.WINDOW + wire.OVERDRAFT:
+                raise wire.ProtocolError("its guest sent more than it was allowed to")
+            self._frames.append((kind, payload))
+        self._wake()
+
+    def conclude(self, outcome: tuple[bool, Message] | None) -> None:
+        self.outcome.set_result(outcome)
+        self._wake()
+
+    def _wake(self, in_time: bool = True) -> None:
+        waiters, self._waiters = self._waiters, []
+        for waiter in waiters:
+            reactor.settle(waiter, in_time)
+
+    async def _change(self, patient: bool) -> None:
+        loop = self._channel._loop
+        self._waiters.append(waiter := loop.create_future())
+        timer = None if patient else loop.call_later(_PATIENCE, self._wake, False)
+        try:
+            if not await waiter:
+                self._channel.lose("its guest stopped answering")
+        finally:
+            if timer:
+                timer.cancel()

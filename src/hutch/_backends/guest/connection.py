@@ -1,0 +1,154 @@
+"""A sandbox's operations, carried out by its guest."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterable
+
+from hutch._backends import reactor
+from hutch._backends.guest import replies, requests
+from hutch._backends.guest.channel import Channel
+from hutch._backends.guest.launch import Launch
+from hutch._backends.guest.process import GuestProcess
+from hutch._guest import wire
+from hutch._model.errors import BackendError, FileTooLargeError, SandboxClosedError
+from hutch._model.operations import Command, Entry, Reading, Root
+from hutch._model.spelling import quote
+
+_PLAIN = Command((), "")
+_LARGEST_LISTING = 256 * 2**20  # of JSON: over a million entries
+_LONGEST_SETTLING = 0.05
+
+
+class GuestConnection:
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        self._destruction: asyncio.Task[None] | None = None
+        self._channel = Channel(launch.socket, self._destroy)
+        self._standby: GuestProcess | None = None
+        try:
+            self._stand_by(rehearse=launch.single_use and launch.starts_warm({}))
+        except BackendError as error:
+            self._channel.end(error)
+            raise
+
+    @property
+    def workdir(self) -> str:
+        return self._launch.workdir
+
+    @property
+    def shell(self) -> str:
+        return self._launch.shell
+
+    @property
+    def alive(self) -> bool:
+        return self._channel.error is None
+
+    async def start(self, command: Command) -> GuestProcess:
+        launch, script = self._launch, command.script
+        if not self.alive:
+            raise self._channel.fresh_error()
+        warm = False
+        if script:
+            warm = command.argv[0] == "python" and launch.starts_warm(command.env)
+            warm = warm and script.path.endswith(command.argv[1])
+            command = command._replace(argv=(launch.locate(command.argv[0]), *command.argv[1:]))
+        if self._standby and not (command.terminal or command.side or command.allowance):
+            process, self._standby = self._standby, None
+        else:
+            process = self._prepare(command, rehearse=False)
+        await process.start(command, {**launch.env, **command.env}, warm=warm)
+        if not launch.single_use and self.alive:
+            try:
+                self._stand_by(rehearse=warm)
+            except BackendError as error:  # the next command will try again, and report it
+                reactor.log.debug("no process could be prepared: %s", error)
+        return process
+
+    def _stand_by(self, *, rehearse: bool) -> None:
+        self._standby = self._standby or self._prepare(_PLAIN, rehearse=rehearse)
+
+    def _prepare(self, shape: Command, *, rehearse: bool) -> GuestProcess:
+        try:
+            return GuestProcess(self._channel, self._launch, shape, rehearse=rehearse)
+        except OSError as error:
+            raise BackendError(f"cannot prepare a command's cgroup: {error}") from error
+
+    async def read(self, root: Root, path: str, limit: int | None) -> AsyncGenerator[bytes]:
+        request = {"op": "read", "root": root, "path": path, "limit": limit}
+        with requests.exchanging(self._channel, request) as exchange:
+            size = 0
+            while frame := await exchange.receive():
+                size += len(frame[1])
+                if frame[0] != wire.DATA or not frame[1] or (limit is not None and size > limit):
+                    raise wire.ProtocolError("its guest sent more than the file")
+                yield frame[1]
+            await requests.reply(self._channel, exchange)
+
+    async def pack(self, root: Root, path: str) -> AsyncGenerator[Entry | bytes]:
+        request = {"op": "pack", "root": root, "path": path}
+        with requests.exchanging(self._channel, request) as exchange:
+            while frame := await exchange.receive():
+                kind, payload = frame
+                yield (
+                    payload
+                    if kind == wire.DATA and payload
+                    else replies.entry(wire.decode(payload))
+                )
+            await requests.reply(self._channel, exchange)
+
+    async def unpack(self, root: Root, items: AsyncIterable[Entry | bytes]) -> None:
+        with requests.exchanging(self._channel, {"op": "unpack", "root": root}) as exchange:
+            async for item in items:
+                if exchange.outcome.done():
+                    break
+                if isinstance(item, Entry):
+                    await exchange.send(wire.ENTRY, wire.encode(vars(item)))
+                else:
+                    await exchange.send(wire.DATA, item)
+            exchange.put(wire.END)
+            await requests.reply(self._channel, exchange)
+
+    async def stat(self, root: Root, path: str, *, follow: bool) -> Entry:
+        request = {"op": "stat", "root": root, "path": path, "follow": follow}
+        with requests.exchanging(self._channel, request) as exchange:
+            return replies.entry(await requests.reply(self._channel, exchange))
+
+    async def list(
+        self, root: Root, path: str, depth: int | None, *, settle: bool = False
+    ) -> list[Entry]:
+        entries = []
+        request = {"op": "list", "root": root, "path": path, "depth": depth}
+        with requests.exchanging(self._channel, request) as exchange:
+            size = 0
+            while frame := await exchange.receive():
+                size += len(frame[1])
+                if size > _LARGEST_LISTING:
+                    raise FileTooLargeError(f"{quote(path)} holds too much to list; list a part")
+                entries.append(replies.entry(wire.decode(frame[1])))
+            reply = await requests.reply(self._channel, exchange)
+            if settle and (delay := replies.field(reply, "settles_in", float, int)):
+                await asyncio.sleep(min(delay, _LONGEST_SETTLING))
+        return entries
+
+    async def move(self, root: Root, path: str, to: str) -> None:
+        await requests.ask(self._channel, {"op": "move", "root": root, "path": path, "to": to})
+
+    async def remove(self, root: Root, path: str, *, recursive: bool) -> None:
+        request = {"op": "remove", "root": root, "path": path, "recursive": recursive}
+        await requests.ask(self._channel, request)
+
+    async def measure(self, *, quick: bool = False) -> Reading:
+        meter = self._launch.meter
+        reading = await requests.measure(self._channel, meter, None, quick=quick)
+        waiting = bool(meter and self._standby)
+        return reading._replace(processes=max(reading.processes - waiting, 0))
+
+    async def reset(self) -> None:
+        await requests.ask(self._channel, {"op": "reset"})
+
+    async def close(self) -> None:
+        self._channel.end(SandboxClosedError("the sandbox was closed; start a new one"))
+        assert self._destruction
+        await asyncio.shield(self._destruction)
+
+    def _destroy(self) -> None:
+        self._destruction = reactor.background(self._launch.destroy())

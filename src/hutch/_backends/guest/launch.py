@@ -1,0 +1,52 @@
+"""What a launcher hands over once it has started a guest."""
+
+import socket
+from collections.abc import Mapping
+from typing import Protocol
+
+from hutch._model.operations import Allowance
+from hutch._model.policy import Limits
+
+
+class Meter(Protocol):
+    """A cgroup, as the host sees it. Its figures outrank the guest's."""
+
+    def open_entrances(self) -> list[int]: ...
+    def mark(self) -> None: ...
+    def cpu_time(self) -> float: ...
+    def memory(self) -> int: ...
+    def peak_memory(self) -> int | None: ...
+    def process_count(self) -> int: ...
+    def oom_kills(self) -> int: ...
+    def refused_forks(self) -> int: ...
+    def kill(self) -> bool: ...
+
+
+class Launch(Protocol):
+    socket: socket.socket
+    workdir: str
+    shell: str
+    env: Mapping[str, str]
+    """What every command's environment starts from."""
+    limits: Limits
+    """Only the limits of the whole sandbox count here, and `open_files`."""
+    single_use: bool
+
+    @property
+    def meter(self) -> Meter | None:
+        """The whole sandbox's. Without one, the guest's watchdog holds the limits."""
+
+    def new_meter(self, allowance: Allowance | None) -> Meter | None:
+        """For one command."""
+
+    def release(self, meter: Meter) -> None:
+        """That command has ended, though what it started may run on."""
+
+    def locate(self, program: str) -> str:
+        """The path of a language's program. Raises `BackendUnavailableError` if there is none."""
+
+    def starts_warm(self, env: Mapping[str, str]) -> bool:
+        """Whether a fork of the guest can stand in for `python` under these added variables."""
+
+    async def destroy(self) -> None:
+        """The channel has closed. End whatever is left, and remove what it used."""

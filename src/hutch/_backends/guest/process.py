@@ -1,0 +1,188 @@
+"""A command in a guest, and the deadlines that the host keeps for it."""
+
+import asyncio
+import os
+import time
+from collections.abc import Mapping
+from typing import Literal
+
+from hutch._backends.guest import replies, requests
+from hutch._backends.guest.channel import Channel, GuestLost, Message
+from hutch._backends.guest.launch import Launch, Meter
+from hutch._guest import wire
+from hutch._model.operations import Command, Exit, Output, Reading, Stream
+from hutch._model.result import Status, Usage
+
+_STREAMS: dict[int, Stream] = {wire.DATA: "stdout", wire.STDERR: "stderr", wire.SIDE: "side"}
+_KILLED = 137
+_GRACE = 1.0  # past `timeout`, by when the guest should have acted by itself
+_TIME_TO_DIE = 10.0
+_SHORTEST_CPU_CHECK = 0.005
+_CORES = os.cpu_count() or 1
+
+
+class GuestProcess:
+    """Made ahead of need, when the guest forks its process. `start` then says what to run."""
+
+    def __init__(self, channel: Channel, launch: Launch, shape: Command, *, rehearse: bool) -> None:
+        self._channel = channel
+        self._launch = launch
+        self._loop = asyncio.get_running_loop()
+        self._meter = launch.new_meter(shape.allowance)
+        entrances = self._meter.open_entrances() if self._meter else []
+        request = {
+            "op": "command",
+            "entrances": len(entrances),
+            "terminal": shape.terminal,
+            "side": shape.side,
+            "open_files": launch.limits.open_files,
+            "rehearse": rehearse,
+        }
+        self._exchange = channel.open(request, entrances)
+        self._evidence: set[Status] = set()
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._exit: asyncio.Future[Exit] = self._loop.create_future()
+        self._killed = False
+        self._cpu_before = self._started_at = 0.0
+
+    async def start(self, command: Command, env: Mapping[str, str], *, warm: bool) -> None:
+        script = command.script
+        try:
+            await self._exchange.send(wire.DATA, script.content if script else b"")
+        except asyncio.CancelledError:
+            self._exchange.abandon()
+            raise
+        order: Message = {"argv": command.argv, "env": env, "cwd": command.cwd, "warm": None}
+        if warm:
+            import_path = env["PYTHONPATH"].split(":") if env.get("PYTHONPATH") else []
+            _, path, *args = command.argv
+            order["warm"] = {"path": path, "args": args, "import_path": import_path}
+        if self._meter:
+            self._meter.mark()
+            self._cpu_before = self._meter.cpu_time()
+        self._exchange.note(
+            {
+                "do": "start",
+                "order": order,
+                "script": script and script.path,
+                "temporary": script and script.temporary,
+                "stdin": command.stdin,
+                "timeout": command.timeout,
+                "watch": None if self._meter else self._limits_to_watch(command),
+            }
+        )
+        self._channel.flush()
+        self._started_at = time.monotonic()
+        self._exchange.outcome.add_done_callback(self._on_outcome)
+        if command.timeout:
+            self._arm("timeout", command.timeout + _GRACE, self._stop, Status.TIMEOUT)
+        if command.cpu_time and self._meter:
+            self._check_cpu(self._meter, command.cpu_time)
+
+    async def read(self) -> Output | Exit:
+        while frame := await self._exchange.receive(patient=True):
+            if frame[0] in _STREAMS:
+                return Output(_STREAMS[frame[0]], frame[1])
+        return self._exit.result() if self._exit.done() else await asyncio.shield(self._exit)
+
+    async def write(self, data: bytes, stream: Literal["stdin", "side"] = "stdin") -> None:
+        await self._exchange.send(wire.SIDE if stream == "side" else wire.DATA, data, patient=True)
+
+    def close_stdin(self) -> None:
+        self._exchange.put(wire.END)
+
+    def signal(self, number: int) -> None:
+        self._exchange.note({"do": "signal", "number": number})
+
+    def resize(self, rows: int, columns: int) -> None:
+        self._exchange.note({"do": "resize", "size": (rows, columns)})
+
+    def mark(self) -> None:
+        self._exchange.note({"do": "mark"})
+
+    def kill_unmarked(self) -> None:
+        self._exchange.note({"do": "kill_unmarked"})
+
+    def kill(self) -> None:
+        if not self._killed and not self._exchange.outcome.done():
+            self._killed = True
+            self._exchange.note({"do": "kill"}, urgent=True)
+            self._arm("death", _TIME_TO_DIE, self._channel.lose, "a command would not end")
+            if self._meter:
+                self._meter.kill()
+
+    async def measure(self) -> Reading:
+        reading = await requests.measure(
+            self._channel, self._meter, self._exchange.number, quick=True
+        )
+        return reading._replace(cpu_time=reading.cpu_time - self._cpu_before)
+
+    def _limits_to_watch(self, command: Command) -> Message:
+        limits = command.allowance or self._launch.limits
+        return {
+            "memory": limits.memory,
+            "processes": limits.processes,
+            "cpu_time": command.cpu_time,
+            "separate": command.allowance is not None,
+        }
+
+    def _arm(self, name: str, delay: float, *call: object) -> None:
+        self._timers[name] = self._loop.call_later(delay, *call)  # type: ignore[arg-type]
+
+    def _stop(self, why: Status) -> None:
+        if not self._exchange.outcome.done():
+            self._evidence.add(why)
+            self.kill()
+
+    def _check_cpu(self, meter: Meter, limit: float) -> None:
+        if self._exchange.outcome.done():
+            return
+        left = limit - (meter.cpu_time() - self._cpu_before)
+        if left <= 0:
+            self._stop(Status.CPU_LIMIT)
+        else:  # it cannot be used up any sooner than this
+            self._arm("cpu", max(left / _CORES, _SHORTEST_CPU_CHECK), self._check_cpu, meter, limit)
+
+    def _on_outcome(self, _: object) -> None:
+        try:
+            ended = self._reported_exit()
+            meter = self._meter
+            if meter and self._channel.error is None:
+                if self._killed and not meter.kill():
+                    self._wait_for_stragglers()
+                    return
+                ended = self._metered(ended, meter)
+                self._launch.release(meter)
+            self._exit.set_result(ended._replace(evidence=ended.evidence | self._evidence))
+        except Exception as error:
+            self._exit.set_exception(error)
+            self._exit.exception()  # nobody need be reading
+        for timer in self._timers.values():
+            timer.cancel()
+
+    def _wait_for_stragglers(self) -> None:
+        if "death" not in self._timers:
+            self._arm("death", _TIME_TO_DIE, self._channel.lose, "a command would not end")
+        self._arm("stragglers", 0.001, self._on_outcome, None)
+
+    def _reported_exit(self) -> Exit:
+        if outcome := self._exchange.outcome.result():
+            succeeded, reply = outcome
+            try:
+                if not succeeded:
+                    raise replies.failure(reply | {"errno": None})
+                self._killed |= replies.field(reply, "killed", bool)
+                return replies.exit(reply)
+            except wire.ProtocolError as error:
+                self._channel.lose(str(error))
+        if not isinstance(self._channel.error, GuestLost):
+            raise self._channel.fresh_error()
+        duration = time.monotonic() - self._started_at
+        return Exit(_KILLED, duration, Usage(), frozenset({Status.SANDBOX_LOST}))
+
+    def _metered(self, ended: Exit, meter: Meter) -> Exit:
+        if ended.exit_code and meter.oom_kills():
+            self._evidence.add(Status.MEMORY_LIMIT)
+        if ended.exit_code and meter.refused_forks():
+            self._evidence.add(Status.PROCESS_LIMIT)
+        return ended._replace(usage=Usage(meter.cpu_time() - self._cpu_before, meter.peak_memory()))

@@ -1,0 +1,84 @@
+"""Reading a guest's replies, none of whose fields can be taken on trust."""
+
+import errno
+import os
+from typing import Any, get_args
+
+from hutch._backends.guest.channel import Message
+from hutch._guest.wire import ProtocolError
+from hutch._model.errors import BackendError, FileTooLargeError, PathError
+from hutch._model.operations import Entry, EntryType, Exit, Reading
+from hutch._model.result import Status, Usage
+from hutch._model.spelling import quote
+
+_OUTSIDE = 0
+_LARGEST = 2**63
+_EVIDENCE = (
+    Status.TIMEOUT,
+    Status.CPU_LIMIT,
+    Status.MEMORY_LIMIT,
+    Status.DISK_LIMIT,
+    Status.PROCESS_LIMIT,
+)
+
+
+def field(message: Message, name: str, *kinds: type | None) -> Any:
+    value = message.get(name)
+    if (None if value is None else type(value)) not in kinds:
+        raise ProtocolError(f"its guest sent a bad {name}")
+    if isinstance(value, int | float) and not -_LARGEST <= value <= _LARGEST:
+        raise ProtocolError(f"its guest sent a {name} that is out of range")
+    return value
+
+
+def entry(message: Message) -> Entry:
+    if (kind := field(message, "type", str)) not in get_args(EntryType):
+        raise ProtocolError("its guest sent a bad type")
+    return Entry(
+        path=field(message, "path", str),
+        type=kind,
+        size=field(message, "size", int),
+        mtime=field(message, "mtime", float, int),
+        mode=field(message, "mode", int) & 0o7777,
+        target=field(message, "target", str if kind == "symlink" else None),
+        version=field(message, "version", str),
+    )
+
+
+def exit(message: Message) -> Exit:
+    if not 0 <= (exit_code := field(message, "exit_code", int)) <= 255:
+        raise ProtocolError("its guest sent a bad exit_code")
+    claimed = field(message, "evidence", list)
+    return Exit(
+        exit_code,
+        field(message, "duration", float, int),
+        Usage(field(message, "cpu_time", float, int), field(message, "peak_memory", int)),
+        frozenset(status for status in _EVIDENCE if status in claimed),
+    )
+
+
+def reading(message: Message) -> Reading:
+    counts = ("memory", "peak_memory", "processes", "disk", "oom_kills", "refused_forks")
+    return Reading(
+        cpu_time=field(message, "cpu_time", float, int),
+        disk_full=field(message, "disk_full", bool),
+        **{name: field(message, name, int) for name in counts},
+    )
+
+
+def failure(message: Message) -> Exception:
+    number = field(message, "errno", int, None)
+    path = field(message, "path", str, None)
+    text = field(message, "message", str)[:200]
+    if number == _OUTSIDE:
+        return PathError(
+            f"{quote(path)} leads out of the workspace, or the folder given to files.under(); "
+            "files.under('/') reaches all that the code can"
+        )
+    if number == errno.EFBIG:
+        return FileTooLargeError(
+            f"{quote(path)} is larger than max_file; raise that, or use iter_bytes or download"
+        )
+    if number not in errno.errorcode:
+        return BackendError(f"the sandbox failed: {quote(text)}; start a new one")
+    return OSError(number, text if text.isprintable() else os.strerror(number), path)

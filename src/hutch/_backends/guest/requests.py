@@ -1,0 +1,61 @@
+"""Asking a guest for something, and turning what comes back into values and errors."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from hutch._backends.guest import replies
+from hutch._backends.guest.channel import Channel, Exchange, Message
+from hutch._backends.guest.launch import Meter
+from hutch._guest.wire import ProtocolError
+from hutch._model.operations import Reading
+
+
+@contextmanager
+def exchanging(channel: Channel, request: Message) -> Iterator[Exchange]:
+    """An exchange that is given up if the block is left early. Nonsense costs the sandbox."""
+    exchange = channel.open(request)
+    try:
+        yield exchange
+    except ProtocolError as error:
+        channel.lose(str(error))
+        raise channel.fresh_error() from None
+    finally:
+        exchange.abandon()
+
+
+async def reply(channel: Channel, exchange: Exchange) -> Message:
+    if await exchange.receive():
+        raise ProtocolError("its guest sent data that was not asked for")
+    outcome = exchange.outcome.result()
+    if outcome is None:
+        raise channel.fresh_error()
+    succeeded, message = outcome
+    if not succeeded:
+        raise replies.failure(message)
+    return message
+
+
+async def ask(channel: Channel, request: Message) -> None:
+    with exchanging(channel, request) as exchange:
+        await reply(channel, exchange)
+
+
+async def measure(
+    channel: Channel, meter: Meter | None, command: int | None, *, quick: bool
+) -> Reading:
+    request = {"op": "measure", "command": command, "exact": not quick}
+    with exchanging(channel, request) as exchange:
+        reading = replies.reading(await reply(channel, exchange))
+    if meter is None:
+        return reading
+    try:
+        return reading._replace(
+            cpu_time=meter.cpu_time(),
+            memory=meter.memory(),
+            peak_memory=meter.peak_memory(),
+            processes=meter.process_count(),
+            oom_kills=meter.oom_kills(),
+            refused_forks=meter.refused_forks(),
+        )
+    except FileNotFoundError:  # it has just ended
+        return reading

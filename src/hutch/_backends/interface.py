@@ -1,0 +1,104 @@
+"""The seam between sandboxes and backends. Every method is called on hutch's own event loop."""
+
+from collections.abc import AsyncGenerator, AsyncIterable, Mapping
+from typing import Literal, Protocol, runtime_checkable
+
+from hutch._model.operations import Command, Entry, Exit, Output, Reading, Root, Spec
+
+
+class Process(Protocol):
+    """A running command. The backend holds it to its `timeout` and `cpu_time`, read or not."""
+
+    async def read(self) -> Output | Exit:
+        """The next output, and in the end the exit. While nobody reads, the command is held up."""
+
+    async def write(self, data: bytes, stream: Literal["stdin", "side"] = "stdin") -> None:
+        """Waits while the command does not read. Drops the data once it has ended."""
+
+    def close_stdin(self) -> None: ...
+
+    def signal(self, number: int) -> None:
+        """Signal its process group."""
+
+    def kill(self) -> None:
+        """End it and all that it started, detached or not. An `Exit` follows in bounded time."""
+
+    def resize(self, rows: int, columns: int) -> None: ...
+
+    def mark(self) -> None:
+        """For a command on a terminal: remember which processes exist."""
+
+    def kill_unmarked(self) -> None:
+        """For a command on a terminal: end what it has started since `mark`."""
+
+    async def measure(self) -> Reading: ...
+
+
+class Connection(Protocol):
+    """An open sandbox.
+
+    File operations raise the built-in `OSError`s, and `PathError` for a path that leaves its root.
+    Once the sandbox has gone, everything raises `BackendError`, or `SandboxClosedError` if `close`
+    or the code itself ended it.
+    """
+
+    @property
+    def workdir(self) -> str: ...
+
+    @property
+    def shell(self) -> str:
+        """The program that runs command strings: bash where there is one."""
+
+    @property
+    def alive(self) -> bool: ...
+
+    async def start(self, command: Command) -> Process: ...
+
+    def read(self, root: Root, path: str, limit: int | None) -> AsyncGenerator[bytes]:
+        """A plain file's content. Raises `FileTooLargeError` past `limit`."""
+
+    def pack(self, root: Root, path: str) -> AsyncGenerator[Entry | bytes]:
+        """An entry with an empty path for `path` itself, then all below, each with its content."""
+
+    async def unpack(self, root: Root, items: AsyncIterable[Entry | bytes]) -> None:
+        """Write entries, making their parents. A file appears whole or not at all."""
+
+    async def stat(self, root: Root, path: str, *, follow: bool) -> Entry: ...
+
+    async def list(
+        self, root: Root, path: str, depth: int | None, *, settle: bool = False
+    ) -> list[Entry]:
+        """With `settle`, returns only once a change to any entry would alter its `version`."""
+
+    async def move(self, root: Root, path: str, to: str) -> None: ...
+
+    async def remove(self, root: Root, path: str, *, recursive: bool) -> None: ...
+
+    async def measure(self, *, quick: bool = False) -> Reading:
+        """With `quick`, a figure that is slow to find may be a little old."""
+
+    async def reset(self) -> None:
+        """End every process, and remove every file that is not the host's."""
+
+    async def close(self) -> None:
+        """Returns once no process is left. May be called again."""
+
+
+@runtime_checkable
+class Backend(Protocol):
+    """A way to contain code. Register a class under the `hutch.backends` entry point to name it."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def isolation(self) -> str: ...
+
+    async def check(self, spec: Spec) -> Mapping[str, str]:
+        """Return what it cannot enforce here, each with the reason and the fix.
+
+        The keys are policy fields, "filesystem", and the fields of `Spec`. Raises
+        `BackendUnavailableError`, with the reason and the fix, if it cannot run here at all.
+        """
+
+    async def open(self, spec: Spec) -> Connection: ...

@@ -1,0 +1,1 @@
+"""Linux namespaces, cgroups and seccomp, with warm start."""

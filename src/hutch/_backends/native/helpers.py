@@ -1,0 +1,113 @@
+"""Starting a broker and its template. Nothing here waits for them, or needs an event loop."""
+
+import fcntl
+import os
+import socket
+import sys
+from functools import cache
+
+import hutch
+from hutch._backends.forks import Descriptor, closed_on_fork
+from hutch._backends.native.recipe import SCRATCH, Recipe
+from hutch._linux import cgroup_tree, messages
+from hutch._linux.cgroup_tree import CgroupTree
+
+_BOOT = "import sys; sys.path.append(sys.argv[1]); from hutch._linux.broker import main; main()"
+_LAST_DESCRIPTOR = 4
+_ALL_SIGNALS = range(1, 32)
+_SEND_TIMEOUT = 30
+
+
+class Helpers:
+    """The two processes, and the caller's ends of their sockets."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.plan = recipe.plan()
+        self.cgroups = CgroupTree.claim()
+        scope = None if self.cgroups else cgroup_tree.scope_command()
+        if scope and self._spawn(scope):
+            self.cgroups = CgroupTree.in_scope(self.pid)
+        else:
+            self._spawn([])
+        paths, locks = (self.cgroups.paths, self.cgroups.locks) if self.cgroups else ([], [])
+        own = {"owner": os.getpid(), "root": is_host_root(), "cgroups": paths}
+        settings = {"preload": recipe.preload, "scratch": SCRATCH, "view": self.plan["view"]}
+        try:
+            messages.send(self.broker, self.plan | own, locks)
+            messages.send(self.template, settings)
+        except ConnectionError:
+            pass  # whoever waits for the template will find out why
+        finally:
+            for lock in locks:
+                os.close(lock)
+
+    def close(self) -> None:
+        """The broker then ends the template and every sandbox of it."""
+        for each in (self.broker, self.template, self.stderr):
+            each.close()
+
+    def _spawn(self, scope: list[str]) -> bool:
+        """In a scope, wait to see whether systemd lets the broker start."""
+        self.broker, broker = map(closed_on_fork, socket.socketpair())
+        self.template, template = map(closed_on_fork, socket.socketpair())
+        self.stderr, stderr = map(Descriptor, os.pipe())
+        for sock in (self.broker, self.template):
+            sock.settimeout(_SEND_TIMEOUT)
+        # Pipes, though nothing reads or writes them: Python sets its streams up by their kind.
+        theirs: list[Descriptor | socket.socket] = [self.stderr, stderr, stderr, template, broker]
+        # Copies above the numbers that they are to get, so that none is overwritten first.
+        copies = [fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, _LAST_DESCRIPTOR + 1) for each in theirs]
+        package_parent = os.path.dirname(os.path.dirname(os.path.abspath(hutch.__file__)))
+        argv = [*scope, sys.executable, "-I", "-S", "-X", "utf8", "-c", _BOOT, package_parent]
+        needed = cgroup_tree.SCOPE_ENVIRONMENT if scope else ()
+        try:
+            self.pid = os.posix_spawnp(
+                argv[0],
+                argv,
+                {name: os.environ[name] for name in needed if name in os.environ},
+                file_actions=[(os.POSIX_SPAWN_DUP2, fd, place) for place, fd in enumerate(copies)],
+                setsid=True,
+                setsigmask=(),
+                setsigdef=_ALL_SIGNALS,
+            )
+        finally:
+            for fd in copies:
+                os.close(fd)
+            for each in theirs[2:]:
+                each.close()
+        self.greeted = bool(scope) and self._await_greeting()
+        return self.greeted
+
+    def _await_greeting(self) -> bool:
+        try:
+            messages.receive(self.broker)
+        except (EOFError, TimeoutError):
+            self.close()
+            os.kill(self.pid, 9)
+            os.waitpid(self.pid, 0)
+            return False
+        return True
+
+
+@cache
+def _root_is_mapped_alone() -> bool:
+    with open("/proc/self/uid_map") as file:
+        ranges = [line.split() for line in file]
+    return len(ranges) == 1 and ranges[0][1] != "0" and ranges[0][2] == "1"
+
+
+def is_host_root() -> bool:
+    """The root of a user namespace with no other user in it is an ordinary user in disguise."""
+    return os.geteuid() == 0 and not _root_is_mapped_alone()
+
+
+_started_early: dict[Recipe, Helpers] = {}
+
+
+def start_early(recipe: Recipe) -> None:
+    """Let the helpers start while a short-lived caller is still importing the rest of hutch."""
+    _started_early[recipe] = Helpers(recipe)
+
+
+def start(recipe: Recipe) -> Helpers:
+    return _started_early.pop(recipe, None) or Helpers(recipe)

@@ -1,0 +1,121 @@
+"""From a spec to the plan by which a guest confines itself."""
+
+import resource
+from typing import Any, NamedTuple
+
+from hutch._backends.host_folders import HostFolders
+from hutch._backends.native.recipe import SCRATCH
+from hutch._backends.native.template import Template
+from hutch._backends.native.view import HOSTNAME, within
+from hutch._linux import seccomp
+from hutch._model.errors import PolicyError
+from hutch._model.operations import DEFAULT_WORKDIR, Spec
+from hutch._model.policy import Limits
+from hutch._model.security import CAPABILITIES, Security
+
+DISK_PLACE = "/dev/shm"  # a tree that is to go here is the folder that holds the sandbox's disk
+
+_LARGEST_IN_MEMORY = 256 * 2**20
+_BLOCK = 4096
+_SPARE_INODES = 64
+_DEFAULT_SHARED_MEMORY = 2**30
+_TERMINALS = 64  # all sandboxes draw on one pool of the host's
+
+
+class Shape(NamedTuple):
+    """All that is fixed when a sandbox starts. Any sandbox of a shape can serve for it."""
+
+    limits: Limits
+    security: Security
+    workdir: str
+    single_use: bool
+    warm: bool
+
+    @classmethod
+    def of(cls, spec: Spec) -> "Shape":
+        limits = spec.policy._limits._replace(
+            timeout=None, cpu_time=None, max_output=None, max_file=None
+        )
+        if limits.open_files and limits.open_files > most_open_files():
+            limits = limits._replace(open_files=None)  # a default, which is then not enforced
+        return cls(limits, spec.policy.security, spec.workdir, spec.single_use, spec.warm)
+
+    @property
+    def fits_in_memory(self) -> bool:
+        return self.limits.disk is not None and self.limits.disk <= _LARGEST_IN_MEMORY
+
+
+def most_open_files() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+
+
+def make_plan(
+    template: Template, shape: Shape, host: HostFolders, trees: list[str]
+) -> dict[str, Any]:
+    """`trees` are the places of the mounts that come with the plan: the host's, and hutch's own."""
+    security, view = shape.security, template.view
+    foreign = [folder.inside for folder in host.shown]
+    wanted = [shape.workdir, *SCRATCH, *([] if security.read_only_root else ["/"])]
+    counted = [folder for folder in dict.fromkeys(wanted) if not within(folder, foreign)]
+    # What the view has in these places, such as a virtual environment in /tmp, is shown again.
+    over = [*(folder for folder in counted if folder != "/"), *foreign]
+    covered = [tree["target"] for tree in view["trees"] if within(tree["target"], over)]
+    covered = [path for path in covered if path not in foreign]
+    own_root = bool(foreign) or shape.workdir != DEFAULT_WORKDIR or not security.read_only_root
+    _check_workdir(shape.workdir, view)
+    guest_filter, profile = _filters(security, any(each.writable for each in host.shown))
+    return {
+        "trees": trees,
+        "covered": covered,
+        "covered_links": {path: to for path, to in view["links"].items() if within(path, over)},
+        "own_root": own_root,
+        "disk": {
+            "folders": [folder for folder in counted if folder not in trees],
+            "tmpfs": _tmpfs_options(shape.limits, in_memory=DISK_PLACE not in trees),
+        },
+        "protected": host.protected,
+        "hidden": host.hidden,
+        "ptys": _TERMINALS,
+        "hostname": HOSTNAME,
+        "host_network": template.recipe.host_network,
+        "user": template.recipe.user,
+        "capabilities": [CAPABILITIES.index(name) for name in security.capabilities],
+        "no_new_privileges": security.no_new_privileges,
+        "filter": guest_filter.hex(),
+        "guest": {
+            "alone": shape.single_use,
+            "cgroups": template.cgroups is not None,
+            "profile": profile.hex(),
+            "disk": {
+                "in_memory": DISK_PLACE not in trees,
+                "limit": shape.limits.disk,
+                "folders": counted,
+                "foreign": [path for path in (*foreign, *covered) if within(path, counted)],
+            },
+        },
+    }
+
+
+def _check_workdir(workdir: str, view: dict[str, Any]) -> None:
+    needed = [*(tree["target"] for tree in view["trees"]), "/proc", "/dev", "/etc", "/sys"]
+    if within(workdir, needed) or workdir in ("/usr", "/run", "/bin", "/lib"):
+        raise PolicyError(f"workdir={workdir!r} is one of the system's folders; choose another")
+
+
+def _tmpfs_options(limits: Limits, *, in_memory: bool) -> dict[str, int]:
+    """The whole disk, or else just /dev/shm."""
+    shared = limits.memory // 2 if limits.memory else _DEFAULT_SHARED_MEMORY
+    size = limits.disk if in_memory and limits.disk else shared
+    return {"size": size, "nr_inodes": size // _BLOCK + _SPARE_INODES}
+
+
+def _filters(security: Security, host_writable: bool) -> tuple[bytes, bytes]:
+    """The guest's filter, which all inherit, and the one that only commands get on top."""
+    if security.seccomp_profile is None:
+        return seccomp.default_filter(host_writable=host_writable), b""
+    guard = seccomp.guard_filter(host_writable=host_writable)
+    if security.seccomp_profile == "unconfined":
+        return guard, b""
+    from hutch._linux.seccomp_profile import compile_profile
+
+    return guard, compile_profile(security.seccomp_profile, security.capabilities)

@@ -1,0 +1,136 @@
+"""The caller's side of a running template and its broker."""
+
+import socket
+import asyncio
+import contextlib
+import os
+from typing import Any
+
+from hutch._backends import reactor
+from hutch._backends.forks import Descriptor
+from hutch._backends.native import helpers
+from hutch._backends.native.diagnosis import explain
+from hutch._backends.native.recipe import Recipe
+from hutch._linux import messages
+from hutch._model.errors import BackendError, BackendUnavailableError, PolicyError
+from hutch._model.spelling import quote
+
+_START_TIMEOUT = 300  # a large preload on a cold disk
+_ANSWER_TIMEOUT = 60
+_LAUNCHES_AT_ONCE = 16  # few enough that the template's socket never fills
+
+
+class Template:
+    def __init__(self, recipe: Recipe, started: helpers.Helpers) -> None:
+        self.recipe = recipe
+        self.view = started.plan["view"]
+        self.env = started.plan["env"]
+        self.cgroups = started.cgroups
+        self.alive = True
+        self.sandboxes = 0
+        self.launching = asyncio.Semaphore(_LAUNCHES_AT_ONCE)
+        self._helpers = started
+        self._broker_turn = asyncio.Lock()
+        self._scratch: tuple[str, Descriptor] | None = None
+
+    @classmethod
+    async def start(cls, recipe: Recipe) -> "Template":
+        try:
+            template = cls(recipe, await reactor.in_thread(helpers.start, recipe))
+        except OSError as error:
+            raise BackendError(f"cannot start hutch's helper process: {error}") from error
+        try:
+            await template._await_ready()
+        except BaseException:
+            template.close()
+            raise
+        asyncio.get_running_loop().add_reader(template._helpers.template.fileno(), template.close)
+        return template
+
+    async def _await_ready(self) -> None:
+        started = self._helpers
+        try:
+            if not started.greeted:
+                await receive(started.broker, _ANSWER_TIMEOUT)
+            answer, _ = await receive(started.template, _START_TIMEOUT)
+        except EOFError:
+            await reactor.readable(started.stderr.fileno(), 1)
+            os.set_blocking(started.stderr.fileno(), False)
+            said = b""
+            with contextlib.suppress(BlockingIOError):
+                said = os.read(started.stderr.fileno(), 65536)
+            last = said.decode(errors="replace").strip().rpartition("\n")[2]
+            raise BackendError(
+                f"hutch's helper process ended as it started: {quote(last)}"
+            ) from None
+        if "preload" in answer:
+            raise PolicyError(
+                f"preload failed with {quote(answer['preload'])}; "
+                f"check the name, and install it for {self.recipe.python.executable}"
+            )
+        if "unavailable" in answer:
+            raise BackendUnavailableError(explain(answer["unavailable"]))
+
+    def fork(self, channel: socket.socket) -> None:
+        """Have a guest forked that listens on `channel`."""
+        try:
+            messages.send(self._helpers.template, {}, [channel.fileno()])
+        except OSError:
+            self.close()
+            raise EOFError from None
+
+    async def open_trees(self, sources: list[dict[str, Any]], adopt: list[str]) -> list[int]:
+        """Mounts of host folders. The broker will remove the `adopt` folders when it ends."""
+        async with self._broker_turn:
+            try:
+                messages.send(self._helpers.broker, {"sources": sources, "folders": adopt})
+                answer, trees = await receive(self._helpers.broker, _ANSWER_TIMEOUT)
+            except (OSError, EOFError, BackendError):
+                self.close()
+                raise EOFError from None
+        if "error" in answer:
+            raise PolicyError(
+                f"cannot show {quote(answer['path'])} in a sandbox: {answer['error']}"
+            )
+        return trees
+
+    async def scratch_folder(self) -> str:
+        """Where this template's sandboxes keep what is too large for memory."""
+        from hutch._backends import storage
+        from hutch._linux import claims
+
+        def claim() -> tuple[str, Descriptor]:
+            parent = storage.folder("scratch")
+            claims.sweep(parent, claims.remove_tree)
+            path, lock = claims.claim(parent)
+            return path, Descriptor(lock)
+
+        async with self._broker_turn:
+            fresh = self._scratch is None or not os.path.isdir(self._scratch[0])
+            if fresh or self._scratch is None:
+                self._scratch = await reactor.in_thread(claim)
+        if fresh:
+            await self.open_trees([], adopt=[self._scratch[0]])
+        return self._scratch[0]
+
+    def close(self) -> None:
+        if self.alive:
+            self.alive = False
+            asyncio.get_running_loop().remove_reader(self._helpers.template.fileno())
+            reactor.background(self._wind_up())
+
+    async def _wind_up(self) -> None:
+        with contextlib.suppress(OSError):
+            self._helpers.broker.shutdown(socket.SHUT_RDWR)
+        async with self._broker_turn:
+            self._helpers.close()
+        with contextlib.suppress(ChildProcessError):  # the caller may reap its children itself
+            await reactor.in_thread(os.waitpid, self._helpers.pid, 0)
+        if self._scratch:
+            self._scratch[1].close()
+
+
+async def receive(sock: socket.socket, timeout: float) -> tuple[dict[str, Any], list[int]]:
+    if not await reactor.readable(sock.fileno(), timeout):
+        raise BackendError(f"hutch's helper process gave no answer in {timeout} s; try again")
+    return messages.receive(sock)

@@ -1,0 +1,143 @@
+"""Choosing the backend that will hold a sandbox."""
+
+import importlib
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+from hutch._backends.interface import Backend
+from hutch._model.errors import BackendUnavailableError, PolicyError
+from hutch._model.operations import Spec
+from hutch._model.policy import ISOLATION_RANK, Policy
+from hutch._model.spelling import quote, unknown
+
+Choice = str | Backend | Sequence[str | Backend] | None
+
+_BUILT_IN = {"native": "hutch._backends.native.backend:Native"}
+_AUTOMATIC = ("native",)
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    """Whether a backend can run here. If not, `reason` gives the cause and the fix."""
+
+    name: str
+    isolation: str
+    available: bool
+    reason: str | None
+
+
+class Selected(NamedTuple):
+    backend: Backend
+    enforced: frozenset[str]
+
+
+def candidates(choice: Choice) -> list[Backend]:
+    """The backends that `backend=` names, in order."""
+    if choice is None:
+        choice = os.environ.get("HUTCH_BACKEND") or "auto"
+    several = choice if isinstance(choice, list | tuple) else [choice]
+    if not several:
+        raise PolicyError("backend=[] names no backend; name one, or leave it out")
+    return [backend for each in several for backend in _expand(each)]
+
+
+def _expand(choice: object) -> Iterator[Backend]:
+    if isinstance(choice, str):
+        yield from map(_named, _AUTOMATIC if choice == "auto" else [choice])
+    elif isinstance(choice, Backend) and not isinstance(choice, type):
+        yield choice
+    else:
+        raise PolicyError(f"backend={quote(choice)} must be a name, a backend, or a list of those")
+
+
+@cache
+def _named(name: str) -> Backend:
+    known = _BUILT_IN if name in _BUILT_IN else _registered()
+    if name not in known:
+        raise unknown("backend", name, ["auto", *known])
+    module, _, attribute = known[name].partition(":")
+    try:
+        backend: Backend = getattr(importlib.import_module(module), attribute)()
+    except ImportError as error:
+        raise BackendUnavailableError(f"backend {name} cannot be loaded: {error}") from error
+    return backend
+
+
+def _registered() -> dict[str, str]:
+    from importlib.metadata import entry_points
+
+    plugged = {entry.name: entry.value for entry in entry_points(group="hutch.backends")}
+    return _BUILT_IN | {name: plugged[name] for name in sorted(plugged.keys() - _BUILT_IN)}
+
+
+async def select(backends: list[Backend], spec: Spec) -> Selected:
+    """The first that can run here and enforces all that the caller asked for."""
+    reasons = {}
+    refused = False
+    for backend in backends:
+        try:
+            return Selected(backend, await _enforced_by(backend, spec))
+        except _Refusal as refusal:
+            reasons[backend.name], refused = str(refusal), True
+        except BackendUnavailableError as error:
+            reasons[backend.name] = str(error)
+    rows = "".join(f"\n  {name}  {reason}" for name, reason in reasons.items())
+    if not refused:
+        raise BackendUnavailableError(f"no backend can run here.{rows}")
+    summary = "; ".join(f"{name} {reason}" for name, reason in reasons.items())
+    able = [name for name in _BUILT_IN if name not in reasons and await _accepts(name, spec)]
+    raise PolicyError(f"{summary}. Use backend={able[0]!r}" if able else summary)
+
+
+class _Refusal(Exception):
+    """The backend works, but not for this policy."""
+
+
+async def _enforced_by(backend: Backend, spec: Spec) -> frozenset[str]:
+    policy = spec.policy
+    if policy.isolation and ISOLATION_RANK[backend.isolation] < ISOLATION_RANK[policy.isolation]:
+        raise _Refusal(f"isolates as {backend.isolation!r}, below isolation={policy.isolation!r}")
+    gaps = await backend.check(spec)
+    restrictions = _restrictions(policy)
+    for name, reason in gaps.items():
+        asked = name in policy._given and (
+            name in restrictions or name not in policy._limits._fields
+        )
+        if asked or (name in Spec._fields and getattr(spec, name)):
+            raise _Refusal(f"cannot provide {name}=: {reason}")
+    return restrictions.difference(gaps)
+
+
+async def _accepts(name: str, spec: Spec) -> bool:
+    try:
+        await _enforced_by(_named(name), spec)
+    except (_Refusal, BackendUnavailableError):
+        return False
+    return True
+
+
+@lru_cache(maxsize=64)
+def _restrictions(policy: Policy) -> frozenset[str]:
+    """The fields that hold the code back. A limit that was removed does not."""
+    limits = {name for name, value in policy._limits._asdict().items() if value is not None}
+    limits |= {name for name in ("read", "write", "hide", "isolation") if getattr(policy, name)}
+    limits |= {"on_output_limit"} if "max_output" in limits else set()
+    limits |= set() if policy.network == "host" else {"network"}
+    return frozenset(limits | {"filesystem", "env", "security"})
+
+
+async def describe_all() -> list[BackendInfo]:
+    found = []
+    for name in _registered():
+        isolation, reason = "none", None
+        try:
+            backend = _named(name)
+            isolation = backend.isolation
+            await backend.check(Spec(Policy()))
+        except BackendUnavailableError as error:
+            reason = str(error)
+        found.append(BackendInfo(name, isolation, reason is None, reason))
+    return found

@@ -1,0 +1,126 @@
+"""Turning a fork of the template into a sandbox's first process."""
+
+from __future__ import annotations
+
+import _socket
+import os
+import stat
+
+from hutch._guest import libc
+from hutch._linux import mounts, namespaces, root
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from hutch._guest.wire import Message
+
+_HIDDEN_IN_PROC = (
+    *("acpi", "asound", "bus", "driver", "fs", "irq", "scsi"),
+    *("cmdline", "config.gz", "interrupts", "kallsyms", "kcore", "key-users", "keys"),
+    *("latency_stats", "sched_debug", "sysrq-trigger", "timer_list", "timer_stats"),
+)
+_MASKS = [
+    (os.fsencode(root.BLANK_FOLDER if os.path.isdir(path) else root.BLANK_FILE), os.fsencode(path))
+    for path in (f"/proc/{name}" for name in _HIDDEN_IN_PROC)
+    if os.path.exists(path)
+]
+_OWN_NAMESPACES = namespaces.IPC | namespaces.UTS | namespaces.CGROUP
+_STAGE = "/dev/shm"  # where the disk is mounted while its folders are shared out
+
+
+def confine(plan: Message, trees: list[int], view: Message) -> None:
+    """The order matters."""
+    # The mount namespace belongs to the template's user namespace, where the code has no rights.
+    namespaces.unshare(namespaces.MOUNT)
+    _build_files(plan, trees, view)
+    settings = _mask_proc()
+    network = 0 if plan["host_network"] else namespaces.NETWORK
+    namespaces.enter_user_namespace(_OWN_NAMESPACES | network, plan["user"])
+    namespaces.write_setting("user/max_user_namespaces", "0", settings)
+    os.close(settings)
+    _socket.sethostname(plan["hostname"])
+    if network:
+        namespaces.raise_loopback()
+    _drop_privileges(plan)  # last: its filter forbids the calls above
+    _verify(plan)
+
+
+def _build_files(plan: Message, trees: list[int], view: Message) -> None:
+    """The template's root serves as it is, unless the plan needs places that it lacks."""
+    shown = dict(zip(plan["trees"], trees, strict=True))
+    shown |= {path: mounts.clone(path) for path in plan["covered"]}
+    proc = root.new_proc()
+    shown |= _share_out_disk(plan["disk"], shown.pop(_STAGE, None))
+    shown["/dev/pts"] = mounts.create("devpts", mounts.NO_EXEC, ptmxmode="666", max=plan["ptys"])
+    own_root = None
+    if plan["own_root"]:
+        own_root = shown.pop("/", None) or root.new_root()
+        system = [tree["target"] for tree in view["trees"]] + root.DEVICES
+        copied = {path: mounts.clone(path) for path in system if os.path.exists(path)}
+        contents = root.read_copies(view)
+        mounts.become_root(own_root)
+        root.furnish(view, copied, contents)
+    else:
+        mounts.detach("/proc")
+    mounts.attach(proc, "/proc")
+    for target in sorted(shown):  # outer ones first
+        mounts.attach(shown[target], target)
+    root.make_links(plan["covered_links"])
+    if own_root is not None:
+        os.close(own_root) if "/" in plan["disk"]["folders"] else root.seal(own_root)
+    for path in plan["protected"]:
+        mounts.attach(mounts.restrict(mounts.clone(path), mounts.READ_ONLY), path)
+    for path in plan["hidden"]:
+        blank = root.BLANK_FOLDER if stat.S_ISDIR(os.lstat(path).st_mode) else root.BLANK_FILE
+        mounts.attach(mounts.restrict(mounts.clone(blank), mounts.READ_ONLY), path)
+
+
+def _share_out_disk(disk: Message, on_host: int | None) -> dict[str, int]:
+    """One file system, so that one size holds for all of its folders, as a mount for each."""
+    in_memory = mounts.create("tmpfs", mounts.NO_DEVICES, **disk["tmpfs"])
+    folders = list(disk["folders"])
+    shares = {}
+    if on_host is None:
+        folders.append(_STAGE)
+    else:
+        shares[_STAGE] = in_memory
+    mounts.attach(in_memory if on_host is None else on_host, _STAGE)
+    for number, folder in enumerate(folders):
+        os.mkdir(f"{_STAGE}/{number}")
+        shares[folder] = mounts.clone(f"{_STAGE}/{number}")
+    return shares  # the one for _STAGE will cover the whole
+
+
+def _mask_proc() -> int:
+    """Returns a way into /proc/sys that stays writable."""
+    for blank, path in _MASKS:
+        mounts.bind(blank, path)
+    settings = os.open("/proc/sys", os.O_PATH)
+    mounts.attach(mounts.restrict(mounts.clone("/proc/sys"), mounts.READ_ONLY), "/proc/sys")
+    return settings
+
+
+def _drop_privileges(plan: Message) -> None:
+    program = bytes.fromhex(plan["filter"])
+    namespaces.limit_bounding_set(plan["capabilities"])
+    if plan["no_new_privileges"]:
+        libc.prctl(libc.PR_SET_NO_NEW_PRIVS, 1)
+    libc.install_filter(program)  # without no_new_privs, this takes a capability
+    namespaces.hold_capabilities(plan["capabilities"])
+    libc.prctl(libc.PR_SET_DUMPABLE, 0)
+
+
+def _verify(plan: Message) -> None:
+    fd = os.open("/proc/self/status", os.O_RDONLY)
+    status = os.read(fd, 16384)
+    os.close(fd)
+    held = sum(1 << capability for capability in plan["capabilities"])
+    expected = [b"NSpid:\t1", b"Seccomp:\t2"]
+    expected += [b"Cap%s:\t%016x" % (name, held) for name in (b"Eff", b"Prm", b"Bnd")]
+    expected += [b"NoNewPrivs:\t1"] if plan["no_new_privileges"] else []
+    for line in expected:
+        if b"\n%s\n" % line not in status:
+            raise OSError(None, f"a restriction did not take effect: expected {line.decode()!r}")
+    if libc.prctl(libc.PR_GET_DUMPABLE):
+        raise OSError(None, "the guest stayed dumpable")
+    if "/" not in plan["disk"]["folders"] and not os.statvfs("/").f_flag & os.ST_RDONLY:
+        raise OSError(None, "the root stayed writable")

@@ -1,0 +1,67 @@
+"""Building a root file system from a view: the mounts, links and small files that it is to hold."""
+
+from __future__ import annotations
+
+import os
+
+from hutch._linux import mounts
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from hutch._guest.wire import Message
+
+DEVICES = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"]
+
+_DEVICE_LINKS = {
+    "/dev/fd": "/proc/self/fd",
+    "/dev/stdin": "/proc/self/fd/0",
+    "/dev/stdout": "/proc/self/fd/1",
+    "/dev/stderr": "/proc/self/fd/2",
+    "/dev/ptmx": "pts/ptmx",
+}
+# An empty file and an empty folder, to lay over what must not be seen.
+BLANK_FILE = "/run/hutch/blank"
+BLANK_FOLDER = "/sys"
+
+
+def new_proc() -> int:
+    """The kernel allows this only while another /proc is in sight."""
+    return mounts.create("proc", mounts.NO_DEVICES | mounts.NO_EXEC)
+
+
+def new_root() -> int:
+    return mounts.create("tmpfs", mounts.NO_DEVICES, mode="755")
+
+
+def read_copies(view: Message) -> dict[str, bytes]:
+    """Small files are copied, not mounted: each mount adds to the cost of every sandbox."""
+    contents = {path: text.encode() for path, text in view["texts"].items()}
+    for path in view["copies"]:
+        with open(path, "rb") as file:
+            contents[path] = file.read()
+    return contents
+
+
+def furnish(view: Message, trees: dict[str, int], contents: dict[str, bytes]) -> None:
+    """Fill the new, empty root that this process stands in."""
+    for folder in ("/proc", "/dev/pts", "/dev/shm", BLANK_FOLDER, *view["folders"]):
+        os.makedirs(folder, exist_ok=True)
+    for path, content in (contents | {BLANK_FILE: b""}).items():
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(path, "wb") as file:
+            file.write(content)
+    make_links(view["links"] | _DEVICE_LINKS)
+    for target in sorted(trees):
+        mounts.attach(trees[target], target)
+
+
+def make_links(links: dict[str, str]) -> None:
+    for path, target in links.items():
+        if not os.path.lexists(path):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            os.symlink(target, path)
+
+
+def seal(root: int) -> None:
+    mounts.restrict(root, mounts.READ_ONLY, below=False)
+    os.close(root)

@@ -1,0 +1,116 @@
+"""The table of languages: how source text becomes a command."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hutch._model.errors import PolicyError
+from hutch._model.spelling import quote, unknown
+
+
+@dataclass(frozen=True)
+class Language:
+    """How to run one language. In a command, `{script}` and `{binary}` stand for those paths.
+
+    Args:
+        name: What `language=` calls it.
+        suffixes: Its files' endings, with the dot. Code given as text gets the first.
+        run: The command that runs the script, or the binary.
+        compile: The command that turns the script into the binary, if it needs one.
+        aliases: Other names for it.
+        import_variable: The variable that tells it where to look for the workspace's modules.
+        run_elsewhere: Takes the place of `run` for a script that is kept out of the workspace.
+    """
+
+    name: str
+    suffixes: Sequence[str]
+    run: Sequence[str]
+    compile: Sequence[str] = ()
+    aliases: Sequence[str] = ()
+    import_variable: str | None = None
+    run_elsewhere: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        for field in ("suffixes", "run", "compile", "aliases", "run_elsewhere"):
+            words = getattr(self, field)
+            if not isinstance(words, list | tuple) or not all(isinstance(w, str) for w in words):
+                raise PolicyError(f"{field}={quote(words)} must be a list of strings")
+            object.__setattr__(self, field, tuple(words))
+        if not self.run or not self.suffixes or not all(s.startswith(".") for s in self.suffixes):
+            raise PolicyError(f"language {quote(self.name)} needs `run`, and suffixes like '.rb'")
+
+    @property
+    def program(self) -> str:
+        """What must be installed."""
+        return (self.compile or self.run)[0]
+
+
+# Node resolves `require` from the script's own folder, so this gives it a name in the workspace.
+_NODE_LOADER = """\
+const [, source] = process.argv, Module = require("module"), main = new Module(".");
+main.filename = process.argv[1] = require("path").resolve(require("path").basename(source));
+main.paths = module.paths, process.mainModule = main, process.execArgv = [];
+main._compile(require("fs").readFileSync(source, "utf8"), main.filename);"""
+
+_TABLE: dict[str, Language] = {}
+
+
+def register_language(language: Language) -> None:
+    """Add a language, or replace the one of the same name."""
+    if not isinstance(language, Language):
+        raise PolicyError(f"{quote(language)} must be a hutch.Language")
+    _TABLE[language.name] = language
+
+
+def languages() -> tuple[Language, ...]:
+    """Return the languages that `language=` accepts."""
+    return tuple(_TABLE.values())
+
+
+def find_language(name: str) -> Language:
+    names = {alias.lower(): each for each in languages() for alias in (each.name, *each.aliases)}
+    if not isinstance(name, str) or name.lower() not in names:
+        raise unknown("language", name, names)
+    return names[name.lower()]
+
+
+def language_of(path: str) -> Language:
+    suffixes = {suffix.lower(): each for each in languages() for suffix in each.suffixes}
+    suffix = os.path.splitext(path)[1].lower()
+    if suffix not in suffixes:
+        problem = unknown("suffix", suffix, suffixes)
+        raise PolicyError(f"{quote(path)} needs its language named, for it has an {problem}")
+    return suffixes[suffix]
+
+
+for _language in (
+    Language("python", [".py"], ["python", "{script}"], import_variable="PYTHONPATH"),
+    Language(
+        "node",
+        [".js", ".mjs", ".cjs"],
+        ["node", "{script}"],
+        aliases=["javascript", "js"],
+        run_elsewhere=["node", "-e", f"{{{_NODE_LOADER}}}", "{script}"],
+    ),
+    Language("bash", [".sh", ".bash"], ["bash", "{script}"], aliases=["sh"]),
+    Language(
+        "deno",
+        [".ts", ".mts"],
+        ["deno", "run", "--allow-all", "--quiet", "{script}"],
+        aliases=["typescript", "ts"],
+    ),
+    Language(
+        "c",
+        [".c"],
+        ["{binary}"],
+        ["cc", "-O2", "-pipe", "-pthread", "-I.", "-o", "{binary}", "{script}", "-lm"],
+    ),
+    Language(
+        "cpp",
+        [".cpp", ".cc", ".cxx"],
+        ["{binary}"],
+        ["c++", "-O2", "-pipe", "-pthread", "-std=gnu++20", "-I.", "-o", "{binary}", "{script}"],
+        aliases=["c++"],
+    ),
+):
+    register_language(_language)

@@ -1,0 +1,113 @@
+"""The values that pass between a sandbox and its backend."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from hutch._model.frozen_map import FrozenMap
+from hutch._model.policy import Policy
+from hutch._model.result import Status, Usage
+
+DEFAULT_WORKDIR = "/workspace"
+
+Stream = Literal["stdout", "stderr", "side"]
+EntryType = Literal["file", "directory", "symlink", "other"]
+Root = tuple[str, ...]
+"""A folder that paths may not leave: an absolute path, then folders each within the last."""
+
+
+class Spec(NamedTuple):
+    """All that a backend needs in order to open a sandbox. Host paths are absolute."""
+
+    policy: Policy
+    workdir: str = DEFAULT_WORKDIR
+    project: str | None = None
+    workspace: str | None = None
+    image: str | None = None
+    python: str | None = None
+    preload: tuple[str, ...] = ()
+    warm: bool = True
+    single_use: bool = False
+    """Commands run one at a time, and whatever one leaves running is ended with it."""
+
+
+class Script(NamedTuple):
+    """Source to write at `path` before the command starts."""
+
+    language: str
+    path: str
+    content: bytes
+    temporary: bool
+    """Its folder is made for it, and both are removed afterwards."""
+
+
+class Allowance(NamedTuple):
+    """What one command may use in place of the sandbox's limits. Compilers get one."""
+
+    memory: int
+    processes: int
+
+
+class Command(NamedTuple):
+    argv: tuple[str, ...]
+    cwd: str
+    env: Mapping[str, str] = FrozenMap({})
+    """On top of the backend's own: PATH, HOME and the like."""
+    timeout: float | None = None
+    cpu_time: float | None = None
+    stdin: bool = False
+    script: Script | None = None
+    terminal: tuple[int, int] | None = None
+    """Rows and columns. All three standard streams are then one terminal, read as "stdout"."""
+    side: bool = False
+    """Whether descriptor 3 is a socket to the host."""
+    allowance: Allowance | None = None
+
+
+class Output(NamedTuple):
+    stream: Stream
+    data: bytes
+
+
+class Exit(NamedTuple):
+    exit_code: int
+    duration: float
+    usage: Usage
+    evidence: frozenset[Status]
+    """The limits that the kernel or the backend saw the command meet."""
+
+
+class Reading(NamedTuple):
+    """Live figures of a sandbox or a command. `disk` is always the sandbox's."""
+
+    cpu_time: float
+    memory: int
+    peak_memory: int | None
+    processes: int
+    disk: int
+    disk_full: bool
+    oom_kills: int
+    refused_forks: int
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A file, folder or link in a sandbox.
+
+    Attributes:
+        path: Where it is, in the form that `files` takes.
+        type: "file", "directory", "symlink" or "other".
+        size: Bytes.
+        mtime: When it was last changed, in seconds since the epoch.
+        mode: Its permission bits.
+        target: What a link points to.
+        version: Changes whenever the file does.
+    """
+
+    path: str
+    type: EntryType
+    size: int = 0
+    mtime: float | None = None
+    mode: int | None = None
+    target: str | None = None
+    version: str = ""
