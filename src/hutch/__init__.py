@@ -1,1 +1,101 @@
-"""Run code that an AI agent wrote, without trusting it."""
+"""Run code that an AI agent wrote, without trusting it.
+
+    >>> import hutch
+    >>> hutch.run("print(6 * 7)").stdout
+    '42\\n'
+
+Each name is loaded when it is first used, so that importing hutch costs next to nothing.
+"""
+
+__version__ = "0.1.0"
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from hutch._backends.interface import Backend as Backend
+    from hutch._backends.selection import BackendInfo as BackendInfo
+    from hutch._model.errors import (
+        BackendError as BackendError,
+        BackendUnavailableError as BackendUnavailableError,
+        CommandError as CommandError,
+        CommandTimeoutError as CommandTimeoutError,
+        FileTooLargeError as FileTooLargeError,
+        HutchError as HutchError,
+        PathError as PathError,
+        PolicyError as PolicyError,
+        PoolTimeoutError as PoolTimeoutError,
+        SandboxClosedError as SandboxClosedError,
+        WorkspaceBusyError as WorkspaceBusyError,
+    )
+    from hutch._model.events import (
+        CommandFinished as CommandFinished,
+        CommandStarted as CommandStarted,
+        Event as Event,
+        FileWritten as FileWritten,
+        LimitReached as LimitReached,
+        LimitWarning as LimitWarning,
+        SandboxClosed as SandboxClosed,
+        SandboxCreated as SandboxCreated,
+        SandboxUsage as SandboxUsage,
+        StreamEvent as StreamEvent,
+    )
+    from hutch._model.languages import (
+        Language as Language,
+        languages as languages,
+        register_language as register_language,
+    )
+    from hutch._model.operations import Entry as Entry
+    from hutch._model.policy import UNLIMITED as UNLIMITED, Policy as Policy
+    from hutch._model.result import Result as Result, Status as Status, Usage as Usage
+    from hutch._model.security import Security as Security
+    from hutch._sandbox.files import AsyncFiles as AsyncFiles, Files as Files
+    from hutch._sandbox.once import (
+        arun as arun,
+        arun_file as arun_file,
+        backends as backends,
+        run as run,
+        run_file as run_file,
+    )
+    from hutch._sandbox.sandbox import AsyncSandbox as AsyncSandbox, Sandbox as Sandbox
+    from hutch._sandbox.spawned import AsyncProcess as AsyncProcess, Process as Process
+else:
+    _MODULES = {
+        "_model.errors": (
+            "HutchError PolicyError BackendUnavailableError BackendError SandboxClosedError "
+            "WorkspaceBusyError PoolTimeoutError PathError FileTooLargeError CommandError "
+            "CommandTimeoutError"
+        ),
+        "_model.policy": "Policy UNLIMITED",
+        "_model.security": "Security",
+        "_model.result": "Result Status Usage",
+        "_model.languages": "Language languages register_language",
+        "_model.operations": "Entry",
+        "_model.events": (
+            "Event SandboxCreated CommandStarted CommandFinished FileWritten LimitWarning "
+            "LimitReached SandboxClosed StreamEvent SandboxUsage"
+        ),
+        "_backends.interface": "Backend",
+        "_backends.selection": "BackendInfo",
+        "_sandbox.once": "run arun run_file arun_file backends",
+        "_sandbox.sandbox": "Sandbox AsyncSandbox",
+        "_sandbox.files": "Files AsyncFiles",
+        "_sandbox.spawned": "Process AsyncProcess",
+        "_sandbox.shell": "Shell AsyncShell",
+        "_sandbox.pool": "Pool AsyncPool PoolStats",
+        "_backends.docker.backend": "Docker",
+    }
+    _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
+    _SUBMODULES = ("testing", "workspaces")
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name: str) -> object:
+        from importlib import import_module
+
+        if name in _SUBMODULES:
+            return import_module(f"hutch.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'hutch' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"hutch.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, *_SUBMODULES, "__version__"]

@@ -1,0 +1,1 @@
+"""Sandboxes: written once as coroutines on hutch's own loop, behind two thin facades."""

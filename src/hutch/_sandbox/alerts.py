@@ -1,0 +1,86 @@
+"""Telling a sandbox's hook when a command nears a limit, and when it meets one."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+
+from hutch._backends import reactor
+from hutch._backends.interface import Connection
+from hutch._model.errors import HutchError
+from hutch._model.events import LimitReached, LimitWarning
+from hutch._model.policy import Policy
+from hutch._model.result import Result, Status
+from hutch._sandbox.core import Core
+
+_THRESHOLD = 0.8
+_INTERVAL = 0.05
+_FIELDS = {
+    Status.TIMEOUT: "timeout",
+    Status.CPU_LIMIT: "cpu_time",
+    Status.MEMORY_LIMIT: "memory",
+    Status.DISK_LIMIT: "disk",
+    Status.PROCESS_LIMIT: "processes",
+    Status.OUTPUT_LIMIT: "max_output",
+}
+
+
+class Alerts:
+    """Each limit is warned of at most once for a command."""
+
+    def __init__(
+        self,
+        core: Core,
+        connection: Connection,
+        cpu_time: Callable[[], Awaitable[float]],
+        policy: Policy,
+        command_id: int,
+    ) -> None:
+        self._core = core
+        self._connection = connection
+        self._cpu_time = cpu_time
+        self._limits = policy._limits
+        self._command_id = command_id
+        self._warned: set[str] = set()
+        self._looking: asyncio.Task[None] | None = None
+
+    async def watch(self) -> None:
+        while True:
+            await asyncio.sleep(_INTERVAL)
+            self._looking = reactor.background(self._look(running=True))
+            await asyncio.shield(self._looking)  # a warning is never dropped half way
+
+    async def check(self, limit: str, current: float | None) -> None:
+        maximum = getattr(self._limits, limit)
+        if maximum and current and current >= _THRESHOLD * maximum and limit not in self._warned:
+            self._warned.add(limit)
+            await self._core.emit(
+                LimitWarning,
+                command_id=self._command_id,
+                limit=limit,
+                current=current,
+                maximum=maximum,
+            )
+
+    async def conclude(self, result: Result) -> None:
+        """A quick command can pass the threshold between two looks."""
+        if self._looking:
+            await self._looking
+        await self._look(running=False)
+        await self.check("cpu_time", result.usage.cpu_time)
+        if result.oom_killed:  # the peak alone will not do: it counts cached files
+            await self.check("memory", result.usage.peak_memory)
+        if result.status == Status.PROCESS_LIMIT:
+            await self.check("processes", self._limits.processes)
+        reached = [_FIELDS.get(result.status), "max_output" if result.truncated else None]
+        for limit in dict.fromkeys(filter(None, reached)):
+            await self._core.emit(
+                LimitReached, command_id=self._command_id, limit=limit, status=result.status
+            )
+
+    async def _look(self, *, running: bool) -> None:
+        with contextlib.suppress(HutchError):  # the command itself will report that
+            now = await self._connection.measure(quick=True)
+            for limit in ("memory", "disk", "processes"):
+                await self.check(limit, getattr(now, limit))
+            if running and self._limits.cpu_time:
+                await self.check("cpu_time", await self._cpu_time())

@@ -1,0 +1,91 @@
+"""Bringing back the files that a command made or changed."""
+
+import posixpath
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from itertools import takewhile
+
+from hutch._backends.interface import Connection
+from hutch._model.access import as_list
+from hutch._model.errors import FileTooLargeError, PathError, PolicyError, SandboxClosedError
+from hutch._model.operations import Entry
+from hutch._model.spelling import quote
+from hutch._sandbox.download import is_plain_path
+from hutch._sandbox.options import inside_path
+
+Pattern = tuple[str, ...]
+
+# Whatever the code has done to its files, it must not cause an exception.
+_THE_CODES_DOING = (OSError, PathError, FileTooLargeError, SandboxClosedError)
+
+
+def parse_patterns(value: object) -> list[Pattern]:
+    patterns = []
+    for entry in as_list(value or (), "collect", "patterns"):
+        text = posixpath.normpath(inside_path(entry, "collect pattern"))
+        if text.startswith("/") or text.split("/")[0] == "..":
+            raise PolicyError(f"collect pattern {quote(entry)} must be relative to the workspace")
+        patterns.append(tuple(text.split("/")))
+    return patterns
+
+
+def matches(pattern: Pattern, path: str) -> bool:
+    """As a glob: `*` stays within a name, and `**` stands for any number of them."""
+    names = path.split("/")
+    reached = {0}  # how many of the names the pattern so far can account for
+    for part in pattern:
+        if part == "**" and reached:
+            reached = set(range(min(reached), len(names) + 1))
+        else:
+            reached = {n + 1 for n in reached if n < len(names) and fnmatchcase(names[n], part)}
+    return len(names) in reached
+
+
+class Collector:
+    def __init__(self, connection: Connection, patterns: list[Pattern]) -> None:
+        self._connection = connection
+        self._root = (connection.workdir,)
+        self._patterns = patterns
+        self._before: dict[str, Entry] = {}
+
+    async def look_before(self) -> None:
+        self._before, _ = await self._matching(settle=True)
+
+    async def fetch(
+        self, room: int | None, ignored: Iterable[str]
+    ) -> tuple[dict[str, bytes], tuple[str, ...]]:
+        """The new files, up to `room` bytes in all, and the names of the rest."""
+        after, skipped = await self._matching(settle=False)
+        files = {}
+        for path in sorted(after.keys() - set(ignored)):
+            if after[path] == self._before.get(path):
+                continue
+            try:
+                content = [chunk async for chunk in self._connection.read(self._root, path, room)]
+            except _THE_CODES_DOING:
+                skipped.append(path)
+                continue
+            files[path] = b"".join(content)
+            room = None if room is None else room - len(files[path])
+        return files, tuple(skipped)
+
+    async def _matching(self, *, settle: bool) -> tuple[dict[str, Entry], list[str]]:
+        """The matching files, and the patterns whose folders could not be searched."""
+        found, failed = {}, []
+        for pattern in self._patterns:
+            fixed = list(takewhile(lambda part: not set(part) & set("*?["), pattern[:-1]))
+            depth = None if "**" in pattern else len(pattern) - len(fixed)
+            try:
+                entries = await self._connection.list(
+                    self._root, "/".join(fixed), depth, settle=settle
+                )
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            except _THE_CODES_DOING:
+                failed.append("/".join(pattern))
+                continue
+            for entry in entries:
+                path = "/".join([*fixed, entry.path])
+                if entry.type == "file" and is_plain_path(path) and matches(pattern, path):
+                    found[path] = entry
+        return found, failed

@@ -1,0 +1,62 @@
+"""The ways to run something in a sandbox and wait for it."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterable
+from typing import Unpack
+
+from hutch._backends import reactor
+from hutch._model.events import StreamEvent
+from hutch._model.result import Result
+from hutch._sandbox.core import Core
+from hutch._sandbox.execution import StreamName
+from hutch._sandbox.jobs import Job, JobOptions, carry_out, parse_job
+from hutch._sandbox.options import Content, StrPath
+from hutch._sandbox.programs import CommandLine, parse_command_line, program_from_text
+
+
+async def exec(core: Core, command: CommandLine, **options: Unpack[JobOptions]) -> Result:
+    """Run a command to its end: a program and its arguments, or a string for the shell."""
+    return await carry_out(core, parse_job(parse_command_line(command), core.policy, options))
+
+
+async def run(
+    core: Core,
+    code: Content,
+    language: str | None = None,
+    *,
+    args: Iterable[StrPath] | None = None,
+    **options: Unpack[JobOptions],
+) -> Result:
+    """Run source code, Python unless `language` says otherwise, in a process of its own."""
+    program = program_from_text(code, language or "python", args)
+    return await carry_out(core, parse_job(program, core.policy, options))
+
+
+def stream(
+    core: Core, command: CommandLine, **options: Unpack[JobOptions]
+) -> AsyncGenerator[StreamEvent]:
+    """Yield a command's output as it comes, and then its result. Leaving early ends it."""
+    return stream_job(core, parse_job(parse_command_line(command), core.policy, options))
+
+
+async def stream_job(core: Core, job: Job) -> AsyncGenerator[StreamEvent]:
+    events: asyncio.Queue[StreamEvent | None] = asyncio.Queue()
+    room = asyncio.Semaphore(1)  # so that a slow reader slows the command
+
+    async def listen(stream: StreamName, text: str, data: bytes) -> None:
+        if job.listener:
+            await job.listener(stream, text, data)
+        await room.acquire()
+        events.put_nowait(StreamEvent(stream, text, data))
+
+    await core.start()
+    task = reactor.background(carry_out(core, job._replace(listener=listen)))
+    task.add_done_callback(lambda _: events.put_nowait(None))
+    try:
+        while event := await events.get():
+            room.release()
+            yield event
+    finally:
+        task.cancel()
+        await reactor.within(None, task)
+    yield StreamEvent("exit", result=task.result())

@@ -1,0 +1,158 @@
+"""Writing what a sandbox sent onto the host. Every name, link and mode in it is hostile."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterable, Sequence
+from typing import BinaryIO
+
+from hutch._backends import reactor
+from hutch._model.errors import FileTooLargeError, PathError
+from hutch._model.operations import Entry
+from hutch._model.sizes import format_size
+from hutch._model.spelling import quote
+from hutch._sandbox.upload import BATCH, Item, weigh
+
+
+def is_plain_path(path: str) -> bool:
+    """Whether a path from a guest stays below whatever folder it is joined to."""
+    return "\0" not in path and not {"", ".", ".."} & set(path.split("/"))
+
+
+async def save(items: AsyncIterable[Item], target: str, room: int | None) -> list[str]:
+    """Write a packed file or folder at `target`. Returns the paths that were left out."""
+    writer = _Writer(target)
+    batch: list[Item] = []
+    weight = total = 0
+    writing = None
+
+    async def write(items: Sequence[Item | None]) -> None:
+        nonlocal writing
+        writing = reactor.background(reactor.in_thread(writer.take, items))
+        await asyncio.shield(writing)
+
+    try:
+        async for item in items:
+            batch.append(item)
+            weight += weigh(item)
+            total += 1 if isinstance(item, Entry) else len(item)
+            if room is not None and total > room:  # sparse files and hard links can do that
+                raise FileTooLargeError(
+                    f"the download is larger than {format_size(room)}; raise max_file to allow it"
+                )
+            if weight >= BATCH:
+                await write(batch)
+                batch, weight = [], 0
+        await write([*batch, None])
+    finally:
+        if writing:
+            await reactor.within(None, writing)
+        writer.close()
+    return writer.left_out
+
+
+class _Writer:
+    """Goes from folder to folder by descriptor, and follows no link below the target."""
+
+    def __init__(self, target: str) -> None:
+        self.left_out: list[str] = []
+        self._target = target
+        self._top: int | None = None
+        self._draft: tuple[BinaryIO, int, str, str, Entry] | None = None
+
+    def take(self, items: Sequence[Item | None]) -> None:
+        """None comes last."""
+        for item in items:
+            if not isinstance(item, bytes):
+                self._commit()
+                if item:
+                    self._begin(item)
+            elif self._draft:
+                self._draft[0].write(item)
+
+    def close(self) -> None:
+        if self._draft:
+            file, folder, draft, _, _ = self._draft
+            with contextlib.suppress(OSError):
+                os.unlink(draft, dir_fd=folder)
+                file.close()
+            os.close(folder)
+        if self._top is not None:
+            os.close(self._top)
+
+    def _begin(self, entry: Entry) -> None:
+        if self._top is None:
+            self._begin_top(entry)
+        elif not is_plain_path(entry.path):
+            raise PathError(f"the sandbox sent the name {quote(entry.path)}, which is not safe")
+        elif entry.type == "other" or (entry.type == "symlink" and _leads_out(entry)):
+            self.left_out.append(entry.path)
+        elif entry.type == "directory":
+            os.close(self._descend(entry.path.split("/")))
+        else:
+            *parents, name = entry.path.split("/")
+            self._create(self._descend(parents), name, entry)
+
+    def _begin_top(self, entry: Entry) -> None:
+        if entry.type not in ("file", "directory"):
+            raise PathError("only a plain file or a folder can be downloaded")
+        is_folder = entry.type == "directory"
+        folder, name = (self._target, "") if is_folder else os.path.split(self._target)
+        os.makedirs(folder, exist_ok=True)
+        fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        if is_folder:
+            self._top = fd
+        else:
+            self._top = os.open(os.devnull, os.O_RDONLY)  # nothing can lie below a file
+            self._create(fd, name, entry)
+
+    def _descend(self, names: list[str]) -> int:
+        assert self._top is not None
+        fd = os.dup(self._top)
+        for name in names:
+            try:
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(name, dir_fd=fd)
+                inner = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=fd)
+            except NotADirectoryError:
+                path = os.path.join(self._target, *names)
+                raise PathError(
+                    f"{quote(path)} is or lies behind a link or a file; move that"
+                ) from None
+            finally:
+                os.close(fd)
+            fd = inner
+        return fd
+
+    def _create(self, folder: int, name: str, entry: Entry) -> None:
+        draft = f".hutch-{os.urandom(8).hex()}"
+        try:
+            if entry.target is None:
+                mode = 0o777 if (entry.mode or 0) & 0o100 else 0o666
+                fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder)
+                self._draft = (open(fd, "wb"), os.dup(folder), draft, name, entry)  # noqa: SIM115
+            else:
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(name, dir_fd=folder)
+                os.symlink(entry.target, name, dir_fd=folder)
+        finally:
+            os.close(folder)
+
+    def _commit(self) -> None:
+        if self._draft:
+            file, folder, draft, name, entry = self._draft
+            file.close()
+            if entry.mtime is not None:
+                with contextlib.suppress(OverflowError):
+                    os.utime(draft, (entry.mtime, entry.mtime), dir_fd=folder)
+            os.rename(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+            self._draft = None
+            os.close(folder)
+
+
+def _leads_out(link: Entry) -> bool:
+    """`..` may only come first: after another link, it could go anywhere."""
+    names = [name for name in (link.target or "").split("/") if name not in ("", ".")]
+    ups = names.count("..")
+    is_absolute = not link.target or link.target.startswith("/") or "\0" in link.target
+    return is_absolute or names[:ups] != [".."] * ups or ups > link.path.count("/")

@@ -1,0 +1,147 @@
+"""A command or a program as the caller asked for it, and carrying it out in a sandbox."""
+
+import contextlib
+import dataclasses
+import posixpath
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from hutch._backends.interface import Connection, Process
+from hutch._model.errors import HutchError, PolicyError
+from hutch._model.operations import Command
+from hutch._model.policy import Policy
+from hutch._model.result import Result
+from hutch._model.spelling import quote
+from hutch._sandbox import programs
+from hutch._sandbox.collect import Collector, Pattern, parse_patterns
+from hutch._sandbox.core import Core, check_callback
+from hutch._sandbox.errands import in_caller
+from hutch._sandbox.execution import Cancel, Execution, Listener, StreamName, follow
+from hutch._sandbox.options import StrPath, host_provides_workspace
+from hutch._sandbox.programs import CommandLimits, Program, Steps
+from hutch._sandbox.sources import Source, check_source
+
+JOB_OPTIONS = ("stdin", "cancel", "collect", "on_stdout", "on_stderr")
+
+
+class JobOptions(CommandLimits, total=False):
+    """The keywords of one command. None means "not given"."""
+
+    cwd: StrPath | None
+    stdin: Source | None
+    cancel: Cancel | None
+    collect: StrPath | Iterable[StrPath] | None
+    on_stdout: Callable[[str], object] | None
+    on_stderr: Callable[[str], object] | None
+
+
+class Job(NamedTuple):
+    what: Program | str | tuple[str, ...]
+    policy: Policy
+    cwd: StrPath | None
+    stdin: Source | None
+    cancel: Cancel | None
+    patterns: list[Pattern]
+    listener: Listener | None
+    on_start: Callable[[Process, Execution], None] | None = None
+    """Takes charge of standard input, which is then left open."""
+
+
+def parse_job(
+    what: Program | str | tuple[str, ...], policy: Policy, options: Mapping[str, Any]
+) -> Job:
+    get = options.get
+    own = (*JOB_OPTIONS, "cwd")
+    limits = {name: value for name, value in options.items() if name not in own}
+    stdin, cancel = get("stdin"), get("cancel")
+    if stdin is not None:
+        check_source(stdin, "stdin", in_background=True)
+    if cancel is not None and not hasattr(cancel, "is_set"):
+        raise PolicyError(f"cancel={quote(cancel)} must be a threading.Event")
+    return Job(
+        what,
+        programs.command_policy(policy, limits, own),
+        get("cwd"),
+        stdin,
+        cancel,
+        parse_patterns(get("collect")),
+        _listener({"stdout": get("on_stdout"), "stderr": get("on_stderr")}),
+    )
+
+
+def _listener(callbacks: dict[str, Callable[[str], object] | None]) -> Listener | None:
+    for stream, callback in callbacks.items():
+        check_callback(callback, f"on_{stream}")
+
+    async def listen(stream: StreamName, text: str, _: bytes) -> None:
+        if text and (callback := callbacks[stream]):
+            await in_caller(callback, text)
+
+    return listen if any(callbacks.values()) else None
+
+
+def script_goes_in_workspace(core: Core) -> bool:
+    spec = core.setup.spec
+    return spec.single_use and not spec.workspace and not host_provides_workspace(spec)
+
+
+async def carry_out(core: Core, job: Job) -> Result:
+    async with core.use() as connection:
+        steps = _steps(core, connection, job)
+        collector = Collector(connection, job.patterns) if job.patterns else None
+        if collector:
+            await collector.look_before()
+        try:
+            execution, result = await _perform(core, connection, job, steps)
+        finally:
+            if steps.litter:
+                with contextlib.suppress(OSError, HutchError):
+                    await connection.remove(("/",), steps.litter, recursive=True)
+        if collector:
+            script = steps.run.script
+            own = [posixpath.relpath(script.path, core.workdir)] if script else []
+            files, skipped = await collector.fetch(job.policy._limits.max_file, own)
+            result = dataclasses.replace(result, files=files, files_skipped=skipped)
+        await execution.announce(result)
+    return result
+
+
+def _steps(core: Core, connection: Connection, job: Job) -> Steps:
+    base = programs.base_command(job.policy, connection.workdir, job.cwd)
+    base = base._replace(stdin=job.stdin is not None or job.on_start is not None)
+    if isinstance(job.what, Program):
+        in_workspace = script_goes_in_workspace(core)
+        return programs.steps_for_program(base, job.what, in_workspace=in_workspace)
+    return programs.steps_for_command(base, job.what, connection.shell)
+
+
+async def _perform(
+    core: Core, connection: Connection, job: Job, steps: Steps
+) -> tuple[Execution, Result]:
+    if steps.compile:
+        # Only a failed compiler is heard: its warnings are not the program's output.
+        quiet = job._replace(stdin=None, listener=None, on_start=None)
+        execution, result = await _run(core, connection, quiet, steps.compile)
+        if not result.ok:
+            if job.listener:
+                await job.listener("stderr", result.stderr, result.stderr_bytes)
+            return execution, result
+        await execution.announce(result)
+    return await _run(core, connection, job, steps.run)
+
+
+async def _run(
+    core: Core, connection: Connection, job: Job, command: Command
+) -> tuple[Execution, Result]:
+    process = await connection.start(command)
+
+    async def cpu_time() -> float:
+        return (await process.measure()).cpu_time
+
+    execution = Execution(
+        core, connection, job.policy, stop=process.kill, cpu_time=cpu_time, listener=job.listener
+    )
+    if job.on_start:
+        job.on_start(process, execution)
+    label = command.argv if isinstance(job.what, Program) else job.what
+    return execution, await follow(process, execution, label, job.stdin, job.cancel)

@@ -1,0 +1,176 @@
+"""Checking what a caller asks of a sandbox, before anything starts. No event loop is needed."""
+
+import os
+import posixpath
+import re
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from hutch._model.access import as_list, host_path
+from hutch._model.errors import PathError, PolicyError
+from hutch._model.operations import DEFAULT_WORKDIR, Spec
+from hutch._model.policy import FIELDS, Policy, PolicyOptions, resolve_policy
+from hutch._model.spelling import missing_path, quote
+
+if TYPE_CHECKING:
+    from hutch._backends.selection import Choice
+
+StrPath = str | os.PathLike[str]
+Content = str | bytes | bytearray | memoryview
+
+_LONGEST_PATH = 4096
+
+
+class SetupOptions(PolicyOptions, total=False):
+    """The keywords that `run` and `Sandbox` share. None means "not given"."""
+
+    policy: Policy | StrPath | None
+    backend: "Choice"
+    image: str | None
+    python: StrPath | None
+    preload: Iterable[str] | None
+    warm: bool | None
+    files: Mapping[Any, Content | os.PathLike[str]] | None
+    directories: Iterable[StrPath] | None
+    workdir: StrPath | None
+    project: StrPath | None
+    workspace: str | None
+
+
+_OWN = tuple(SetupOptions.__annotations__.keys() - set(FIELDS))
+
+
+class _OutsideError(PolicyError, PathError):
+    """A bad argument, and also a path that leaves the workspace."""
+
+
+class Setup(NamedTuple):
+    spec: Spec
+    backend: "Choice"
+    files: dict[str, bytes | str]
+    """Content, or the host path to copy."""
+    directories: tuple[str, ...]
+
+
+def parse_setup(
+    options: Mapping[str, Any], also_known: Iterable[str], *, single_use: bool
+) -> Setup:
+    get = options.get
+    fields = {name: value for name, value in options.items() if name not in _OWN}
+    policy = resolve_policy(get("policy"), fields, also_known=(*_OWN, *also_known))
+    project = _project(get("project"))
+    spec = Spec(
+        policy,
+        workdir=_workdir(get("workdir")) or project or DEFAULT_WORKDIR,
+        project=project,
+        workspace=_typed(get("workspace"), str, "workspace", "a name"),
+        image=_typed(get("image"), str, "image", "an image's name"),
+        python=_python(get("python")),
+        preload=_modules(get("preload")),
+        warm=_typed(get("warm"), bool, "warm", "True or False") is not False,
+        single_use=single_use,
+    )
+    if spec.workspace is not None and host_provides_workspace(spec):
+        raise PolicyError("workspace= and a host folder both claim the workspace; keep one")
+    directories = as_list(get("directories") or (), "directories", "paths")
+    return Setup(
+        spec,
+        get("backend"),
+        _files(get("files"), spec.workdir),
+        tuple(_seeded_path(path, spec.workdir) for path in directories),
+    )
+
+
+def host_provides_workspace(spec: Spec) -> bool:
+    shown = (*spec.policy.read, *spec.policy.write)
+    return bool(spec.project) or any(f"{spec.workdir}/".startswith(f"{path}/") for path in shown)
+
+
+def inside_path(value: object, what: str = "path") -> str:
+    """A path in a sandbox, as text."""
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(path, str) or not is_c_string(path) or len(path) > _LONGEST_PATH:
+        raise PolicyError(
+            f"{what} {quote(value)} must be text of at most {_LONGEST_PATH} characters, without NUL"
+        )
+    return path
+
+
+def is_c_string(text: str) -> bool:
+    try:
+        return b"\0" not in text.encode(errors="surrogateescape")
+    except UnicodeEncodeError:
+        return False
+
+
+def to_bytes(content: Content) -> bytes:
+    # Half a surrogate pair, which a model's JSON can hold, is the code's problem, not an exception.
+    return content.encode(errors="surrogatepass") if isinstance(content, str) else bytes(content)
+
+
+def _typed(value: Any, kind: type, field: str, description: str) -> Any:
+    if value is not None and not isinstance(value, kind):
+        raise PolicyError(f"{field}={quote(value)} must be {description}")
+    return value
+
+
+def _project(value: object) -> str | None:
+    if value is None:
+        return None
+    path = host_path(value, "project")
+    if not os.path.exists(path):
+        raise missing_path("project", path)
+    if not os.path.isdir(path):
+        raise PolicyError(f"project {quote(path)} must be a folder")
+    return os.path.realpath(path)
+
+
+def _workdir(value: object) -> str | None:
+    if value is None:
+        return None
+    path = inside_path(value, "workdir")
+    if not path.startswith("/") or not (path := posixpath.normpath(path).lstrip("/")):
+        raise PolicyError(f"workdir={quote(value)} must be an absolute path below /, like '/app'")
+    return f"/{path}"
+
+
+def _python(value: object) -> str | None:
+    """A bare name is looked up on PATH, unless it is a folder here, such as `.venv`."""
+    if value is None:
+        return None
+    is_name = isinstance(value, str) and value and os.sep not in value and not os.path.isdir(value)
+    return inside_path(value, "python") if is_name else host_path(value, "python")
+
+
+def _modules(value: object) -> tuple[str, ...]:
+    names = as_list(value or (), "preload", "module names")
+    for name in names:
+        if not isinstance(name, str) or not re.fullmatch(r"\w+(\.\w+)*", name):
+            raise PolicyError(f"preload entry {quote(name)} must be a module's name, like 'pandas'")
+    return tuple(map(str, names))
+
+
+def _seeded_path(value: object, workdir: str) -> str:
+    path = posixpath.normpath(posixpath.join(workdir, inside_path(value)))
+    if not f"{path}/".startswith(f"{workdir}/"):
+        raise _OutsideError(f"{quote(value)} lies outside the workspace; give a relative path")
+    return path[len(workdir) + 1 :] or "."
+
+
+def _files(value: object, workdir: str) -> dict[str, bytes | str]:
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping):
+        raise PolicyError("files must map each path to its text, its bytes or a Path to copy")
+    files: dict[str, bytes | str] = {}
+    for name, source in value.items():
+        path = _seeded_path(name, workdir)
+        if isinstance(source, Content):
+            files[path] = to_bytes(source)
+        elif not isinstance(source, os.PathLike):
+            raise PolicyError(f"files[{quote(name)}] must be text, bytes or a Path to copy")
+        elif os.path.exists(host := host_path(source, "files")):
+            files[path] = host
+        else:
+            raise missing_path("file", host)
+    return files

@@ -1,0 +1,166 @@
+"""From what a caller wants run to the commands that a backend starts."""
+
+import os
+import posixpath
+import stat
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypedDict
+
+from hutch._model.errors import PolicyError
+from hutch._model.languages import Language, find_language, language_of
+from hutch._model.limits import Unlimited
+from hutch._model.operations import Allowance, Command, Script
+from hutch._model.policy import FIELDS, Policy, resolve_policy
+from hutch._model.spelling import missing_path, quote, unknown
+from hutch._sandbox.options import Content, StrPath, inside_path, is_c_string, to_bytes
+
+MAX_CODE = 16 * 2**20
+
+_COMPILER = Allowance(memory=2**30, processes=32)
+_COMPILE_TIMEOUT = 60
+_LONGEST_ARGUMENT = 2**17 - 1  # the kernel's limit
+_ALL_ARGUMENTS = 2**20  # with the environment; the kernel takes about twice this
+
+CommandLine = str | Sequence[StrPath]
+
+
+class CommandLimits(TypedDict, total=False):
+    """The policy fields that one command may set for itself."""
+
+    env: Mapping[str, str] | None
+    timeout: float | Unlimited | None
+    cpu_time: float | Unlimited | None
+    max_output: int | str | Unlimited | None
+    on_output_limit: Literal["truncate", "kill"] | None
+
+
+class Program(NamedTuple):
+    """Source code, and the name of its file."""
+
+    language: Language
+    name: str
+    source: bytes
+    args: tuple[str, ...]
+
+
+class Steps(NamedTuple):
+    run: Command
+    compile: Command | None = None
+    litter: str | None = None
+    """A folder to remove afterwards."""
+
+
+def command_policy(policy: Policy, limits: Mapping[str, Any], own: Iterable[str]) -> Policy:
+    for name in limits.keys() - CommandLimits.__annotations__.keys():
+        if name in FIELDS:
+            raise PolicyError(f"{name}= holds for the whole sandbox; give it when creating that")
+        raise unknown("option", name, [*CommandLimits.__annotations__, *own])
+    return resolve_policy(policy, limits)
+
+
+def program_from_text(
+    code: object, language: str, args: object, name: str | None = None
+) -> Program:
+    if not isinstance(code, Content):
+        hint = "; use run_file for a file" if isinstance(code, os.PathLike) else ""
+        raise PolicyError(f"code must be text or bytes, not {type(code).__name__}{hint}")
+    if len(code) > MAX_CODE or len(source := to_bytes(code)) > MAX_CODE:
+        raise PolicyError("the code is larger than 16 MiB; pass its data through files= instead")
+    found = find_language(language)
+    name = name or f"main{found.suffixes[0]}"
+    if found.compile and not name.endswith(tuple(found.suffixes)):
+        name += found.suffixes[0]  # a compiler goes by the suffix
+    return Program(found, name, source, _arguments(() if args is None else args, "args"))
+
+
+def program_from_file(
+    path: StrPath, content: object, language: str | None, args: object
+) -> Program:
+    text = inside_path(path, "script")
+    source = _read_script(text) if content is None else content
+    name = os.path.basename(text)
+    if name in ("", ".", ".."):
+        raise PolicyError(f"script {quote(text)} must name a file")
+    return program_from_text(source, language or language_of(text).name, args, name)
+
+
+def _read_script(path: str) -> bytes:
+    try:
+        if stat.S_ISDIR(os.stat(path).st_mode):
+            raise PolicyError(f"script {quote(path)} is a folder; name the file to run")
+        with open(path, "rb") as file:
+            return file.read(MAX_CODE + 1)
+    except PermissionError:
+        raise PolicyError(f"script {quote(path)} may not be read; check its permissions") from None
+    except OSError:
+        raise missing_path("script", path) from None
+
+
+def _arguments(value: Any, what: str) -> tuple[str, ...]:
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+        raise PolicyError(f"{what}={quote(value)} must be a list of strings")
+    words = tuple(os.fspath(word) if isinstance(word, os.PathLike) else word for word in value)
+    for word in words:
+        if not isinstance(word, str) or not is_c_string(word):
+            raise PolicyError(f"{quote(word)} in {what} must be a string, without NUL")
+    return words
+
+
+def parse_command_line(command: object) -> str | tuple[str, ...]:
+    if isinstance(command, str):
+        return _arguments([command], "the command")[0]
+    if not (words := _arguments(command, "command")):
+        raise PolicyError("the command is empty; name a program to run")
+    return words
+
+
+def base_command(policy: Policy, workdir: str, cwd: StrPath | None) -> Command:
+    folder = workdir if cwd is None else posixpath.join(workdir, inside_path(cwd, "cwd"))
+    return Command((), folder, policy.env, policy._limits.timeout, policy._limits.cpu_time)
+
+
+def steps_for_command(base: Command, command: str | tuple[str, ...], shell: str) -> Steps:
+    if not isinstance(command, str):
+        return Steps(_fitting(base._replace(argv=command)))
+    if len(to_bytes(command)) > _LONGEST_ARGUMENT:
+        return steps_for_program(base, program_from_text(command, "bash", ()), in_workspace=False)
+    return Steps(_fitting(base._replace(argv=(shell, "-c", command))))
+
+
+def steps_for_program(base: Command, program: Program, *, in_workspace: bool) -> Steps:
+    """Out of the workspace, the script can neither replace a file there nor be left behind."""
+    language = program.language
+    compiled = bool(language.compile)
+    folder = f"/tmp/hutch-{os.urandom(4).hex()}"
+    env, template = base.env, language.run
+    if in_workspace and not compiled:
+        path = posixpath.join(base.cwd, program.name)
+        shown = f"./{program.name}" if program.name.startswith("-") else program.name
+    else:
+        path = shown = f"{folder}/{program.name}"
+        template = language.run_elsewhere or template
+        if variable := language.import_variable:
+            env = {**env, variable: ":".join(filter(None, [base.cwd, env.get(variable)]))}
+    script = Script(language.name, path, program.source, temporary=path.startswith(folder))
+
+    def fill(words: Sequence[str]) -> tuple[str, ...]:
+        binary = f"{folder}/{program.name}.out"
+        return tuple(word.replace("{binary}", binary).replace("{script}", shown) for word in words)
+
+    run = _fitting(base._replace(argv=fill(template) + program.args, env=env))
+    if not compiled:
+        return Steps(run._replace(script=script))
+    argv = fill(language.compile)
+    compile = Command(argv, base.cwd, env, _COMPILE_TIMEOUT, script=script, allowance=_COMPILER)
+    return Steps(run, compile, folder)
+
+
+def _fitting(command: Command) -> Command:
+    words = [*command.argv, *(f"{name}={value}" for name, value in command.env.items())]
+    sizes = [len(word.encode(errors="surrogateescape")) for word in words]
+    if max(sizes) > _LONGEST_ARGUMENT or sum(sizes) + 9 * len(sizes) > _ALL_ARGUMENTS:
+        raise PolicyError(
+            "the arguments and environment are too long (128 KiB each, 1 MiB in all); "
+            "pass the data through stdin= or a file"
+        )
+    return command

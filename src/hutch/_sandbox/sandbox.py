@@ -1,0 +1,112 @@
+"""`Sandbox` and `AsyncSandbox`."""
+
+import weakref
+from typing import Any, Self, Unpack
+
+from hutch._model.policy import Policy
+from hutch._sandbox import commands, errands, facade
+from hutch._sandbox.core import Core, SandboxOptions
+from hutch._sandbox.files import AsyncFiles, Files, FilesCore
+from hutch._sandbox.spawned import AsyncProcess, Process, spawn
+
+
+class _Sandbox(facade.Facade[Core]):
+    def __init__(self, **options: Unpack[SandboxOptions]) -> None:
+        self._core = Core.lasting(options)
+        weakref.finalize(self, _close_forgotten, self._core).atexit = False
+
+    @property
+    def id(self) -> str:
+        return self._core.id
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return self._core.metadata
+
+    @property
+    def policy(self) -> Policy:
+        return self._core.policy
+
+    @property
+    def workdir(self) -> str:
+        """Where commands start, as the code sees it."""
+        return self._core.workdir
+
+    @property
+    def backend(self) -> str | None:
+        """The backend's name, once the sandbox has started."""
+        return self._core.backend
+
+    @property
+    def closed(self) -> bool:
+        return self._core.closed
+
+    def __repr__(self) -> str:
+        state = "closed" if self.closed else f"on {self.backend}" if self.backend else "not started"
+        return f"<hutch.{type(self).__name__} {self.id!r} {state}>"
+
+
+def _close_forgotten(core: Core) -> None:
+    if core.backend and not core.closed:
+        errands.clean_up(core.close(), wait=False)
+
+
+class Sandbox(_Sandbox):
+    """A place where commands share files. It starts on first use and ends at `close()`.
+
+    Besides `policy=` and any of a policy's fields, it takes:
+
+    Args:
+        files: What the workspace starts with: text or bytes as content, a `Path` to copy.
+        directories: Folders to make in the workspace.
+        workdir: Where the workspace is; /workspace unless given.
+        project: A host folder to be the workspace, live and at its own path.
+        workspace: The name of a workspace that outlasts the sandbox.
+        backend, image, python, preload, warm: As for `hutch.run`.
+        id, metadata: For the caller's own use.
+        ttl: Seconds from its start until it closes by itself.
+        idle_timeout: Seconds with nothing running until it closes by itself.
+        on_event: Called with each `hutch.Event`.
+    """
+
+    start = facade.blocking(Core.start)
+    close = facade.blocking(Core.close)
+    usage = facade.blocking(Core.usage)
+    exec = facade.blocking(commands.exec)
+    run = facade.blocking(commands.run)
+    stream = facade.blocking_iterator(commands.stream)
+    spawn = facade.blocking_handle(spawn, Process)
+
+    @property
+    def files(self) -> Files:
+        return Files._over(FilesCore(self._core), self)
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncSandbox(_Sandbox):
+    """`Sandbox`, with `async with`, `await` and `async for`. Callbacks may be async too."""
+
+    start = facade.awaitable(Core.start)
+    close = facade.awaitable(Core.close)
+    usage = facade.awaitable(Core.usage)
+    exec = facade.awaitable(commands.exec)
+    run = facade.awaitable(commands.run)
+    stream = facade.async_iterator(commands.stream)
+    spawn = facade.awaitable_handle(spawn, AsyncProcess)
+
+    @property
+    def files(self) -> AsyncFiles:
+        return AsyncFiles._over(FilesCore(self._core), self)
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

@@ -1,0 +1,46 @@
+"""Reading the bytes that a caller supplies, in whichever form."""
+
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable
+from functools import partial
+from typing import IO, Any
+
+from hutch._backends import reactor
+from hutch._model.errors import PolicyError
+from hutch._sandbox.errands import in_caller
+from hutch._sandbox.options import Content, to_bytes
+
+Source = Content | IO[Any] | Iterable[Content] | AsyncIterable[Content]
+
+_READ = 2**20
+
+
+def check_source(source: object, what: str, *, in_background: bool = False) -> None:
+    accepted = isinstance(source, Content | Iterable) or hasattr(source, "read")
+    if not accepted and (in_background or not isinstance(source, AsyncIterable)):
+        raise PolicyError(
+            f"{what} must be text, bytes, a file object or an iterable of text or bytes, "
+            f"not {type(source).__name__}"
+        )
+
+
+async def chunks(source: Source) -> AsyncGenerator[bytes]:
+    """Files are read on a thread. An iterable may belong to the caller's, so that advances it."""
+    if isinstance(source, Content):
+        yield to_bytes(source)
+    elif isinstance(source, AsyncIterable):
+        pieces = aiter(source)
+        while (piece := await in_caller(anext, pieces, None)) is not None:
+            yield _checked(piece)
+    elif read := getattr(source, "read1", None) or getattr(source, "read", None):
+        while piece := await reactor.in_thread(read, _READ):
+            yield _checked(piece)
+    else:
+        advance = partial(next, iter(source), None)
+        while (piece := await in_caller(advance)) is not None:
+            yield _checked(piece)
+
+
+def _checked(piece: object) -> bytes:
+    if not isinstance(piece, Content):
+        raise PolicyError(f"a stream must yield text or bytes, not {type(piece).__name__}")
+    return to_bytes(piece)

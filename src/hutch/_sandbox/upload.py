@@ -1,0 +1,98 @@
+"""Reading the host's files, and the caller's content, to send into a sandbox."""
+
+import os
+import stat
+from collections.abc import AsyncGenerator, Generator, Iterator
+
+from hutch._backends import reactor
+from hutch._model.errors import FileTooLargeError, PolicyError
+from hutch._model.operations import Entry
+from hutch._model.sizes import format_size
+from hutch._model.spelling import quote
+from hutch._sandbox.options import Setup
+
+Item = Entry | bytes
+
+BATCH = 2**20
+_ENTRY_WEIGHT = 4096
+
+
+async def seed_items(setup: Setup) -> AsyncGenerator[Item]:
+    for path in setup.directories:
+        yield Entry(path, "directory")
+    for path, source in setup.files.items():
+        if isinstance(source, bytes):
+            check_whole_file(path, len(source), setup.spec.policy._limits.max_file)
+            yield Entry(path, "file")
+            yield source
+        else:
+            async for item in host_items(source, path):
+                yield item
+
+
+def check_whole_file(path: str, size: int, max_file: int | None) -> None:
+    if max_file is not None and size > max_file:
+        raise FileTooLargeError(
+            f"{quote(path)} is larger than max_file ({format_size(max_file)}); "
+            "raise that, or pass a stream or a Path"
+        )
+
+
+async def host_items(source: str, path: str) -> AsyncGenerator[Item]:
+    """A host file or folder, to be written at `path`. Links within a folder stay links."""
+    items = _read_tree(source, path)
+    while batch := await reactor.in_thread(_take_batch, items):
+        for item in batch:
+            yield item
+
+
+def weigh(item: Item) -> int:
+    return _ENTRY_WEIGHT if isinstance(item, Entry) else len(item)
+
+
+def _take_batch(items: Iterator[Item]) -> list[Item]:
+    batch, weight = [], 0
+    for item in items:
+        batch.append(item)
+        if (weight := weight + weigh(item)) >= BATCH:
+            break
+    return batch
+
+
+def _read_tree(source: str, path: str) -> Generator[Item]:
+    mode = os.stat(source).st_mode
+    if stat.S_ISREG(mode):
+        yield from _read_file(os.path.realpath(source), path)
+        return
+    if not stat.S_ISDIR(mode):
+        raise PolicyError(f"{quote(source)} is neither a plain file nor a folder")
+    yield Entry(path, "directory")
+    # By descriptor, as the folder may be one that a sandbox is changing.
+    real = os.path.realpath(source)
+    for parent, folders, files, fd in os.fwalk(real, onerror=_reraise):
+        inside = path + parent[len(real) :]
+        for name in (*folders, *files):
+            mode = os.lstat(name, dir_fd=fd).st_mode
+            if stat.S_ISREG(mode):
+                yield from _read_file(name, f"{inside}/{name}", fd)
+            elif stat.S_ISDIR(mode):
+                yield Entry(f"{inside}/{name}", "directory")
+            elif stat.S_ISLNK(mode):
+                yield Entry(f"{inside}/{name}", "symlink", target=os.readlink(name, dir_fd=fd))
+
+
+def _reraise(error: OSError) -> None:
+    raise error
+
+
+def _read_file(name: str, path: str, folder: int | None = None) -> Generator[Item]:
+    fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+    try:
+        status = os.fstat(fd)
+        yield Entry(path, "file", mtime=status.st_mtime, mode=status.st_mode & 0o755 | 0o600)
+        left = status.st_size
+        while left > 0 and (chunk := os.read(fd, min(left, BATCH))):
+            left -= len(chunk)
+            yield chunk
+    finally:
+        os.close(fd)
