@@ -1,0 +1,26 @@
+import os
+
+import pytest
+
+import hutch
+
+
+def require_backend(name):
+    """Skip without the backend. CI lists in HUTCH_TEST_REQUIRE those that must not be skipped."""
+    (info,) = (each for each in hutch.backends() if each.name == name)
+    if not info.available:
+        required = name in os.environ.get("HUTCH_TEST_REQUIRE", "").split(",")
+        (pytest.fail if required else pytest.skip)(f"{name} is not available: {info.reason}")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_home(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HUTCH_HOME", str(tmp_path_factory.mktemp("hutch-home")))
+        patch.delenv("HUTCH_BACKEND", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def native(_private_home):
+    require_backend("native")
