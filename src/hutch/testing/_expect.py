@@ -1,0 +1,61 @@
+"""Assertions for the checks, which cannot use `assert`: `python -O` drops it."""
+
+import reprlib
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from hutch._model.result import Result
+from hutch._sandbox.sandbox import Sandbox
+
+PATIENCE = 20
+"""Seconds allowed for what should happen at once, even on a loaded machine."""
+
+COUNT_SLEEPERS = "cat /proc/[0-9]*/cmdline 2>/dev/null | tr '\\0' ' ' | grep -o 'sleep %s ' | wc -l"
+
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 600
+_brief.maxlist = _brief.maxtuple = _brief.maxdict = _brief.maxset = 30
+
+
+def expect(condition: object, failure: str) -> None:
+    if not condition:
+        raise AssertionError(failure)
+
+
+def same(actual: object, expected: object) -> None:
+    if actual != expected:
+        raise AssertionError(f"got {_brief.repr(actual)}, expected {_brief.repr(expected)}")
+
+
+def contains(text: str, part: str) -> None:
+    expect(part in text, f"{part!r} is not in {_brief.repr(text)}")
+
+
+def ended(result: Result, status: str, stdout: str | None = None) -> None:
+    """It has this status and, if that is given, exactly this output."""
+    if result.status != status:
+        raise AssertionError(f"expected {status}, got {result!r}\n{result.stderr[-2000:]}")
+    if stdout is not None:
+        same(result.stdout, stdout)
+
+
+@contextmanager
+def raises(*kinds: type[BaseException]) -> Iterator[None]:
+    try:
+        yield
+    except kinds:
+        return
+    raise AssertionError(f"no {' or '.join(kind.__name__ for kind in kinds)} was raised")
+
+
+def eventually(condition: Callable[[], object], failure: str) -> None:
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        expect(time.monotonic() < deadline, failure)
+        time.sleep(0.02)
+
+
+def sleepers(box: Sandbox, seconds: int) -> int:
+    """How many processes in the sandbox run `sleep SECONDS`. Odd numbers tell them apart."""
+    return int(box.exec(COUNT_SLEEPERS % f"[{str(seconds)[0]}]{str(seconds)[1:]}").check().stdout)

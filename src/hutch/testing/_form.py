@@ -1,0 +1,129 @@
+"""What a check is, and the backend under test as a check sees it."""
+
+import asyncio
+import inspect
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+from unittest import SkipTest
+
+from hutch._backends import selection
+from hutch._model.errors import PolicyError
+from hutch._model.languages import find_language
+from hutch._model.policy import FIELDS
+from hutch._model.result import Result
+from hutch._sandbox import once
+from hutch._sandbox.errands import wait_for
+from hutch._sandbox.options import Content, SetupOptions, parse_setup
+from hutch._sandbox.sandbox import AsyncSandbox, Sandbox
+
+_SETUP = {*SetupOptions.__annotations__, *FIELDS}
+
+
+class Skipped(SkipTest):
+    """The backend declares that it lacks what a check needs. Test runners report it as a skip."""
+
+
+class Subject:
+    """Opens sandboxes on the backend under test. Options that it refuses skip the check."""
+
+    def __init__(self, options: Mapping[str, Any], cleanup: ExitStack) -> None:
+        self._options = options
+        self._cleanup = cleanup
+
+    def options(self, **options: Any) -> dict[str, Any]:
+        """The keywords for a sandbox or a run: the check's own on top of the caller's."""
+        self._enforced(options)
+        return {**self._options, **options}
+
+    def sandbox(self, **options: Any) -> Sandbox:
+        """A sandbox that is closed when the check ends, if not before."""
+        box = Sandbox(**self.options(**options))
+        self._cleanup.callback(box.close)
+        return box
+
+    def async_sandbox(self, **options: Any) -> AsyncSandbox:
+        return AsyncSandbox(**self.options(**options))
+
+    def run(self, code: Content, language: str | None = None, **options: Any) -> Result:
+        return once.run(code, language, **self.options(**options))
+
+    def host_folder(self) -> Path:
+        """An empty folder of the caller's, removed when the check ends."""
+        folder = tempfile.TemporaryDirectory(prefix="hutch-check-")
+        return Path(self._cleanup.enter_context(folder)).resolve()
+
+    def needs_enforced(self, *names: str) -> None:
+        """Skip unless these are in `result.enforced` under the default policy."""
+        if missing := sorted(set(names) - self._enforced({})):
+            raise Skipped(f"the backend does not enforce {', '.join(missing)}")
+
+    def needs_language(self, language: str) -> None:
+        self.needs_program(find_language(language).program)
+
+    def needs_program(self, program: str) -> None:
+        with self.sandbox() as box:
+            found = box.exec(f"command -v {program} || echo missing").check()
+        if found.stdout == "missing\n":
+            raise Skipped(f"the sandbox has no {program}")
+
+    def _enforced(self, options: Mapping[str, Any]) -> frozenset[str]:
+        # Asking the backend apart keeps a PolicyError of any other cause from passing for a skip.
+        shared = {k: v for k, v in {**self._options, **options}.items() if k in _SETUP}
+        setup = parse_setup(shared, (), single_use=False)
+        backends = selection.candidates(setup.backend)
+        try:
+            return wait_for(selection.select(backends, setup.spec)).enforced
+        except PolicyError as refusal:
+            raise Skipped(str(refusal)) from None
+
+
+Body = Callable[[Subject], object]
+
+
+class Check:
+    """One behaviour. Call it with a backend and any options that its sandboxes need.
+
+    Attributes:
+        name: The behaviour, such as "timeout_ends_detached_children".
+        slow: Whether it takes minutes.
+    """
+
+    def __init__(self, body: Body, *, slow: bool) -> None:
+        self.name: str = body.__name__
+        self.slow = slow
+        self._body = body
+
+    def __call__(self, backend: selection.Choice, **options: Any) -> None:
+        """Raise `AssertionError` if the backend behaves wrongly, or `Skipped` with the reason."""
+        try:
+            with ExitStack() as cleanup:
+                outcome = self._body(Subject({**options, "backend": backend}, cleanup))
+                if inspect.iscoroutine(outcome):
+                    asyncio.run(outcome)
+        except (AssertionError, Skipped):
+            raise
+        except Exception as error:
+            raise AssertionError(f"{type(error).__name__}: {error}") from error
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"<hutch.testing.Check {self.name}>"
+
+
+REGISTERED: defaultdict[str, list[Check]] = defaultdict(list)
+"""Each module's checks, in the order of its source."""
+
+
+def check(body: Body) -> None:
+    """Register a function, blocking or async, as the check of its name."""
+    REGISTERED[body.__module__].append(Check(body, slow=False))
+
+
+def slow_check(body: Body) -> None:
+    REGISTERED[body.__module__].append(Check(body, slow=True))
