@@ -1,0 +1,260 @@
+"""Persistent workspaces: what a backend that keeps its own provides, and the folders on this host.
+
+workspaces/NAME/                 locked by its one user
+workspaces/NAME/manifest.json    out of the code's reach
+workspaces/NAME/files/
+workspaces/.transit/             those being made or removed, swept after a crash
+"""
+
+import contextlib
+import errno
+import fcntl
+import json
+import os
+import re
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from tarfile import TarInfo
+from typing import IO, Protocol, runtime_checkable
+
+from hutch._backends import storage
+from hutch._backends.forks import Descriptor
+from hutch._linux import claims
+from hutch._model.errors import BackendError, PolicyError, WorkspaceBusyError
+from hutch._model.spelling import quote, unknown
+
+_VERSION = 1
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+
+
+@dataclass(frozen=True)
+class WorkspaceInfo:
+    """A persistent workspace.
+
+    Attributes:
+        name: What `workspace=` calls it.
+        backend: Where it is kept.
+        created: Seconds since the epoch, or None if that cannot be read.
+        busy: Whether a sandbox has it open.
+    """
+
+    name: str
+    backend: str
+    created: float | None
+    busy: bool
+
+
+class Archive(Protocol):
+    def add(self, member: TarInfo, content: IO[bytes] | None = None) -> None:
+        """Takes any member, named from the workspace's top, and leaves out what is unsafe.
+
+        It blocks, so call it on a thread.
+        """
+
+
+@runtime_checkable
+class WorkspaceKeeper(Protocol):
+    """What a backend adds if it keeps workspaces itself. Called on hutch's own event loop.
+
+    Each raises `BackendUnavailableError` if it cannot be reached, and does so cheaply: every
+    listing asks. A name is one that it has just listed. One in use raises `busy(name)`.
+    """
+
+    @property
+    def name(self) -> str: ...
+
+    async def list_workspaces(self) -> list[WorkspaceInfo]: ...
+
+    async def export_workspace(self, name: str, archive: Archive) -> None: ...
+
+    async def remove_workspace(self, name: str) -> None: ...
+
+
+def check_name(name: object) -> str:
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise PolicyError(
+            f"workspace name {quote(name)} must be up to 128 letters, digits, '_', '.' and '-', "
+            "starting with a letter or a digit"
+        )
+    return name
+
+
+def busy(name: str) -> WorkspaceBusyError:
+    return WorkspaceBusyError(
+        f"workspace {quote(name)} is in use; close the sandbox that has it open, and try again"
+    )
+
+
+class Lease:
+    """The sole use of a workspace, until `release` or the end of this process."""
+
+    def __init__(self, folder: str, lock: Descriptor) -> None:
+        self.folder = folder
+        self.files = f"{folder}/files"
+        self._lock = lock
+
+    def release(self) -> None:
+        _unlock(self._lock)
+
+
+def lease(name: str, *, create: bool = True) -> Lease:
+    """Take a workspace on this host. Blocks."""
+    check_name(name)
+    with _own_failures(f"open workspace {quote(name)}"):
+        held = _take(name, create=create)
+        try:
+            _check_manifest(name, held.folder)
+        except BaseException:
+            held.release()
+            raise
+        return held
+
+
+def stored() -> list[tuple[str, float | None, bool]]:
+    """The name of each workspace on this host, when it was made, and whether it is in use."""
+    found = []
+    with _own_failures("list workspaces"):
+        for name in _names():
+            folder = f"{_store()}/{name}"
+            with contextlib.suppress(FileNotFoundError), _turn():
+                if lock := _try_lock(folder):
+                    _unlock(lock)
+                created = _manifest(folder).get("created")
+                found.append((name, created if isinstance(created, float) else None, not lock))
+    return found
+
+
+def remove(name: str) -> None:
+    """Remove a workspace on this host, even a damaged one. Blocks."""
+    check_name(name)
+    with _own_failures(f"remove workspace {quote(name)}"):
+        held = _take(name, create=False)
+        try:
+            _refuse_newer(name, _manifest(held.folder))
+            with _in_transit() as holder:
+                os.rename(held.folder, f"{holder}/old")
+        finally:
+            held.release()
+
+
+def _store() -> str:
+    return storage.folder("workspaces")
+
+
+def _names() -> list[str]:
+    with os.scandir(_store()) as entries:
+        folders = [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
+    return sorted(filter(_NAME.fullmatch, folders))
+
+
+def _take(name: str, *, create: bool) -> Lease:
+    folder = f"{_store()}/{name}"
+    while True:
+        try:
+            with _turn():
+                lock = _try_lock(folder)
+        except FileNotFoundError:
+            if not create:
+                raise unknown("workspace", name, _names()) from None
+            _make(folder)
+            continue
+        if lock is None:
+            raise busy(name)
+        return Lease(folder, lock)
+
+
+def _make(folder: str) -> None:
+    with _in_transit() as holder:
+        os.mkdir(new := f"{holder}/new", 0o700)
+        os.mkdir(f"{new}/files")
+        with open(f"{new}/manifest.json", "x", encoding="utf-8") as manifest:
+            json.dump({"version": _VERSION, "created": time.time()}, manifest)
+            manifest.flush()
+            os.fsync(manifest.fileno())
+        try:
+            os.rename(new, folder)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # another got there first
+                raise
+
+
+@contextlib.contextmanager
+def _in_transit() -> Iterator[str]:
+    """A folder that goes, with all that is in it, even if this process is killed."""
+    os.makedirs(transit := f"{_store()}/.transit", 0o700, exist_ok=True)
+    claims.sweep(transit, claims.remove_tree)
+    holder, claim = claims.claim(transit)
+    with contextlib.closing(Descriptor(claim)):
+        try:
+            yield holder
+        finally:
+            claims.remove_tree(holder)
+
+
+@contextlib.contextmanager
+def _turn() -> Iterator[None]:
+    """Locks are tried in turn, so that a listing's look at one never passes for a user."""
+    turn = Descriptor(os.open(_store(), _FOLDER))
+    try:
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        yield
+    finally:
+        _unlock(turn)
+
+
+def _try_lock(folder: str) -> Descriptor | None:
+    lock = Descriptor(os.open(folder, _FOLDER))
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if not os.path.samestat(os.fstat(lock.fileno()), os.lstat(folder)):
+            raise FileNotFoundError  # its last user removed it
+    except BaseException as error:
+        lock.close()
+        if isinstance(error, BlockingIOError):
+            return None
+        raise
+    return lock
+
+
+def _unlock(lock: Descriptor) -> None:
+    if lock.fileno() >= 0:
+        fcntl.flock(lock, fcntl.LOCK_UN)  # a child that was forked just now may still have a copy
+        lock.close()
+
+
+def _manifest(folder: str) -> dict[str, object]:
+    """Empty if it is damaged."""
+    try:
+        with open(f"{folder}/manifest.json", "rb") as file:
+            manifest = json.load(file)
+    except (FileNotFoundError, ValueError):
+        return {}
+    return manifest if isinstance(manifest, dict) else {}
+
+
+def _check_manifest(name: str, folder: str) -> None:
+    manifest = _manifest(folder)
+    _refuse_newer(name, manifest)
+    if manifest.get("version") != _VERSION or not os.path.isdir(f"{folder}/files"):
+        raise BackendError(
+            f"workspace {quote(name)} is damaged; save what you need from {quote(folder)}, "
+            f"then run `hutch workspace remove {name}`"
+        )
+
+
+def _refuse_newer(name: str, manifest: dict[str, object]) -> None:
+    if isinstance(version := manifest.get("version"), int) and version > _VERSION:
+        raise BackendError(
+            f"workspace {quote(name)} has layout version {version}, and this hutch knows only "
+            f"version {_VERSION}; upgrade hutch"
+        )
+
+
+@contextlib.contextmanager
+def _own_failures(action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise BackendError(f"cannot {action}: {error}; check HUTCH_HOME") from error
