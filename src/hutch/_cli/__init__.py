@@ -1,0 +1,106 @@
+"""The `hutch` command.
+
+Each command is a module here with `add_arguments(parser)` and `run(args) -> int`, imported only
+when it is named. A `HutchError` or an `OSError` out of `run` becomes one line and status 125.
+"""
+
+import gc
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+import hutch
+from hutch._cli import statuses
+from hutch._cli.parser import Parser, UsageError, did_you_mean
+from hutch._cli.streams import fill_closed_descriptors, say, write
+from hutch._model.errors import HutchError
+
+COMMANDS = {
+    "run": "Run a script or a snippet in a fresh sandbox.",
+    "exec": "Run a command in a fresh sandbox.",
+    "shell": "Open a terminal in a sandbox.",
+    "workspace": "List, export and remove persistent workspaces.",
+    "image": "Manage the images that sandboxes start from.",
+}
+
+_ALLOCATIONS_PER_COLLECTION = 100_000  # imports make many objects and next to no garbage
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Carry out `argv` and return its status. With none, be the program, and end the process."""
+    if argv is not None:
+        return _carry_out(list(argv))
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    fill_closed_descriptors()
+    # Sandboxes end with their owner, so taking the interpreter apart would only cost time.
+    os._exit(_carry_out(sys.argv[1:]))
+
+
+def _carry_out(argv: list[str]) -> int:
+    try:
+        try:
+            return _dispatch(argv)
+        finally:
+            if sys.stdout:
+                sys.stdout.flush()
+    except KeyboardInterrupt:
+        return statuses.INTERRUPTED
+    except BrokenPipeError:
+        return statuses.PIPE_CLOSED
+    except (HutchError, OSError) as error:
+        say(str(error))
+    except Exception as error:  # left to Python, status 1 would pass for the code's own
+        if os.environ.get("HUTCH_TRACEBACK"):
+            sys.excepthook(type(error), error, error.__traceback__)
+        say(f"internal error: {error!r}; set HUTCH_TRACEBACK=1 for the details, and report it")
+    return statuses.HUTCH_FAILED
+
+
+def _dispatch(argv: list[str]) -> int:
+    match argv:
+        case ["-h" | "--help", *_] | ["help"]:
+            write(1, _overview().encode())
+            return 0
+        case ["--version", *_]:
+            write(1, f"hutch {hutch.__version__}\n".encode())
+            return 0
+        case ["help", name, *_]:
+            return _run_command(name, ["--help"])
+        case [name, *rest]:
+            return _run_command(name, rest)
+    raise UsageError(f"name a command: {', '.join(COMMANDS)}; see `hutch --help`")
+
+
+def _run_command(name: str, argv: list[str]) -> int:
+    if name not in COMMANDS:
+        raise _not_a_command(name)
+    command = import_module(f"{__name__}.{name}")
+    parser = Parser(prog=f"hutch {name}", description=COMMANDS[name])
+    command.add_arguments(parser)
+    try:
+        args = parser.read(argv)
+    except SystemExit:  # how argparse ends after --help
+        return 0
+    status: int = command.run(args)
+    return status
+
+
+def _not_a_command(word: str) -> UsageError:
+    if word.startswith("-"):
+        advice = did_you_mean(word, ["--help", "--version"]) or "flags go after the command"
+        return UsageError(f"unknown flag {word.partition('=')[0]!r}; {advice}")
+    advice = did_you_mean(word, COMMANDS) or f"choose from {', '.join(COMMANDS)}"
+    if os.path.isfile(word):
+        advice = "to run that file, put `run` before it"
+    return UsageError(f"unknown command {word!r}; {advice}")
+
+
+def _overview() -> str:
+    rows = "".join(f"  {name:<11}{summary}\n" for name, summary in COMMANDS.items())
+    return (
+        "usage: hutch COMMAND [FLAGS]\n\n"
+        "Run code that an AI agent wrote, without trusting it.\n\n"
+        f"commands:\n{rows}\n"
+        "`hutch COMMAND --help` lists a command's flags. `hutch --version` prints the version.\n"
+    )

@@ -1,0 +1,43 @@
+"""How a result reads at the command line: an exit status, and a line about the limit."""
+
+from hutch._cli import statuses
+from hutch._cli.policy_flags import flag_for
+from hutch._model.limits import SMALLEST_SIZES
+from hutch._model.policy import Policy
+from hutch._model.result import Result, Status
+from hutch._model.sizes import format_size
+
+_STATUSES = {
+    Status.TIMEOUT: statuses.TIMED_OUT,
+    Status.MEMORY_LIMIT: statuses.OUT_OF_MEMORY,
+    Status.SANDBOX_LOST: statuses.HUTCH_FAILED,
+}
+_LIMITS = {
+    Status.TIMEOUT: ("timeout", "timed out after {} s"),
+    Status.CPU_LIMIT: ("cpu_time", "used up its {} s of CPU time"),
+    Status.MEMORY_LIMIT: ("memory", "ran out of memory at {}"),
+    Status.DISK_LIMIT: ("disk", "filled its disk of {}"),
+    Status.PROCESS_LIMIT: ("processes", "reached its limit of {} processes and threads"),
+    Status.OUTPUT_LIMIT: ("max_output", "wrote more than {} of output"),
+}
+
+
+def exit_status(result: Result) -> int:
+    return _STATUSES.get(result.status, result.exit_code)
+
+
+def explain(result: Result, policy: Policy, *, cut: bool) -> str | None:
+    """Which limit the code met, and the flag that raises it. `cut` says that output was lost."""
+    if result.status == Status.SANDBOX_LOST:
+        return "the sandbox ended before the code did"
+    if result.status in _LIMITS:
+        field, event = _LIMITS[result.status]
+    elif cut:
+        field, event = "max_output", "wrote more than {}, so the middle of its output was cut"
+    else:
+        return None
+    limit = getattr(policy._limits, field)
+    if limit is None:
+        return f"the code ended with {result.status}, at a limit of the host's own"
+    shown = format_size(limit) if field in SMALLEST_SIZES else limit
+    return f"the code {event.format(shown)}; raise {flag_for(field)} if it needs more"

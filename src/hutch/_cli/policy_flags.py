@@ -1,0 +1,192 @@
+"""The flags that describe a sandbox, and the keywords that they stand for.
+
+Values are only converted here. They are checked where the API's are, with the same errors.
+"""
+
+import argparse
+import dataclasses
+import os
+from typing import Any
+
+from hutch._cli.parser import UsageError
+from hutch._model.access import host_path
+from hutch._model.policy import ISOLATION_RANK, resolve_policy
+from hutch._model.security import Security
+from hutch._model.spelling import quote
+
+_LIMITS = {
+    "timeout": ("SECONDS", "wall-clock time for each command (default 30)"),
+    "cpu_time": ("SECONDS", "CPU time for each command (no limit by default)"),
+    "cpus": ("N", "share of the processors (default 1)"),
+    "memory": ("SIZE", "memory in use (default 256m)"),
+    "disk": ("SIZE", "workspace and temporary files (default 64m)"),
+    "processes": ("N", "processes and threads (default 100)"),
+    "open_files": ("N", "open files in each process (default 1024)"),
+    "max_output": ("SIZE", "cut each stream to its head and tail (default 1m with --json)"),
+    "max_file": ("SIZE", "files that are read or written whole (default 128m)"),
+}
+_AS_GIVEN = (
+    *_LIMITS,
+    *("on_output_limit", "isolation", "hide", "policy", "image", "python", "warm"),
+    *("project", "workspace", "workdir"),
+)
+_NETWORK_WORDS: dict[str, bool | str] = {
+    **dict.fromkeys(("none", "false", "off", "no"), False),
+    **dict.fromkeys(("public", "true", "on", "yes"), True),
+    "host": "host",
+}
+
+
+def flag_for(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def add_policy_flags(parser: argparse.ArgumentParser) -> None:
+    _add_sandbox_flags(parser)
+    _add_limit_flags(parser)
+    _add_access_flags(parser)
+    _add_security_flags(parser)
+
+
+def _add_sandbox_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the sandbox").add_argument
+    add("--policy", metavar="PRESET|FILE", help="strict, workstation or a TOML file; flags win")
+    add("--backend", metavar="NAME,...", help="tried in order (default $HUTCH_BACKEND, or auto)")
+    add("--isolation", metavar="LEVEL", help=f"the lowest accepted: {', '.join(ISOLATION_RANK)}")
+    add("--image", help="a container image to run in")
+    add("--project", metavar="FOLDER", help="a host folder to be the workspace, live and writable")
+    add("--workspace", metavar="NAME", help="a workspace that outlasts the sandbox")
+    add("--workdir", metavar="PATH", help="where the workspace is (default /workspace)")
+    add("--file", metavar="HOST[:INSIDE]", action="append", help="copy this into the workspace")
+    add("--python", metavar="PATH", help="another interpreter, or a virtual environment")
+    add("--preload", metavar="MODULE,...", action="append", help="import these before the code")
+    add("--no-warm", dest="warm", action="store_const", const=False, help="do not fork Python")
+
+
+def _add_limit_flags(parser: argparse.ArgumentParser) -> None:
+    about = "Sizes are bytes, or like 256m and 1.5g. `unlimited` removes a limit."
+    add = parser.add_argument_group("limits", about).add_argument
+    for field, (metavar, meaning) in _LIMITS.items():
+        add(flag_for(field), metavar=metavar, type=_number_if_one, help=meaning)
+    add("--on-output-limit", metavar="ACTION", help="truncate (the default) or kill")
+
+
+def _add_access_flags(parser: argparse.ArgumentParser) -> None:
+    about = "The code gets nothing of the host's unless these, which may be repeated, let it in."
+    add = parser.add_argument_group("access", about).add_argument
+    for flag, metavar, meaning in (
+        ("--network", "WHICH", "none (the default), public, host, or the hosts to allow"),
+        ("--read", "HOST[:INSIDE]", "show a host path, read-only"),
+        ("--write", "HOST[:INSIDE]", "show a host path, writable"),
+        ("--hide", "PATH", "keep a path within those out of sight, such as .env"),
+        ("--env", "NAME[=VALUE]", "set a variable; a name alone passes on its value here"),
+    ):
+        add(flag, metavar=metavar, action="append", help=meaning)
+
+
+def _add_security_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("security").add_argument
+    add("--user", metavar="UID[:GID]", help="who the code runs as")
+    add("--capability", dest="capabilities", metavar="NAME", action="append", help="keep this one")
+    add("--seccomp-profile", metavar="FILE", help="a profile in Docker's format, or `unconfined`")
+    for flag, field, meaning in (
+        ("--writable-root", "read_only_root", "let the code write to its root file system"),
+        ("--allow-new-privileges", "no_new_privileges", "honour set-uid programs"),
+    ):
+        add(flag, dest=field, action="store_const", const=False, help=meaning)
+
+
+def sandbox_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The keywords for `hutch.Sandbox` or `hutch.run`. What was not given is left out."""
+    options = {name: getattr(args, name) for name in _AS_GIVEN}
+    options |= {
+        "backend": None if args.backend is None else _backend(args.backend),
+        "preload": args.preload and _split_commas(args.preload),
+        "files": args.file and _files(args.file),
+        "network": args.network and _network(_split_commas(args.network)),
+        "read": args.read and _shown(args.read, "read"),
+        "write": args.write and _shown(args.write, "write"),
+        "env": args.env and dict(map(_variable, args.env)),
+    }
+    if changes := _security_changes(args):
+        # Each flag changes one field, and leaves the others as the policy has them.
+        policy = options["policy"] = resolve_policy(args.policy, {})
+        options["security"] = dataclasses.replace(policy.security, **changes)
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _number_if_one(text: str) -> float | str:
+    for kind in (int, float):
+        try:
+            return kind(text)
+        except ValueError:
+            continue
+    return text
+
+
+def _split_commas(values: list[str]) -> list[str]:
+    return [word.strip() for value in values for word in value.split(",")]
+
+
+def _backend(text: str) -> str | list[str]:
+    return _split_commas([text]) if "," in text else text
+
+
+def _network(words: list[str]) -> bool | str | list[str]:
+    for word in words:
+        if word.lower() in _NETWORK_WORDS:
+            if len(words) > 1:
+                raise UsageError(f"--network {word} must stand alone; give it or a list of hosts")
+            return _NETWORK_WORDS[word.lower()]
+    return words
+
+
+def _variable(entry: str) -> tuple[str, str]:
+    name, has_value, value = entry.partition("=")
+    if has_value:
+        return name, value
+    if name not in os.environ:
+        raise UsageError(f"--env {quote(name)} is not set here; export it, or give NAME=VALUE")
+    return name, os.environ[name]
+
+
+def _places(entries: list[str], field: str) -> list[tuple[str | None, str]]:
+    """Each HOST[:INSIDE] as (inside, host). A path that exists is taken whole, colons and all."""
+    places: list[tuple[str | None, str]] = []
+    for entry in entries:
+        host, colon, inside = entry.rpartition(":")
+        if not colon or os.path.lexists(entry):
+            places.append((None, host_path(entry, field)))
+        elif inside in ("ro", "rw"):
+            raise UsageError(f"leave ':{inside}' out; --read is read-only and --write is not")
+        else:
+            places.append((inside, host_path(host, field)))
+    return places
+
+
+def _by_inside(pairs: list[tuple[str, str]], flag: str) -> dict[str, str]:
+    hosts: dict[str, str] = {}
+    for inside, host in pairs:
+        if hosts.setdefault(inside, host) != host:
+            raise UsageError(
+                f"{flag} puts both {quote(hosts[inside])} and {quote(host)} at {quote(inside)}; "
+                "give one another place, as HOST:INSIDE"
+            )
+    return hosts
+
+
+def _shown(entries: list[str], field: str) -> dict[str, str]:
+    pairs = [(inside or host, host) for inside, host in _places(entries, field)]
+    return _by_inside(pairs, flag_for(field))
+
+
+def _files(entries: list[str]) -> dict[str, os.PathLike[str]]:
+    from pathlib import Path
+
+    pairs = [(inside or os.path.basename(host), host) for inside, host in _places(entries, "file")]
+    return {inside: Path(host) for inside, host in _by_inside(pairs, "--file").items()}
+
+
+def _security_changes(args: argparse.Namespace) -> dict[str, Any]:
+    given = {field.name: getattr(args, field.name) for field in dataclasses.fields(Security)}
+    return {name: value for name, value in given.items() if value is not None}

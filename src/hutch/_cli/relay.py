@@ -1,0 +1,53 @@
+"""Passing the code's output on to this process's own streams."""
+
+import os
+
+from hutch._cli import streams
+from hutch._model.policy import Policy
+from hutch._model.result import Result
+from hutch._sandbox.errands import in_caller
+from hutch._sandbox.execution import StreamName
+
+_DESCRIPTORS = {"stdout": 1, "stderr": 2}
+_ROOM_FOR_MARK = 32  # what the head of a cut stream may give up to the mark that shows the cut
+
+
+class Relay:
+    """Every byte goes out as it comes, unless the policy asks for a cap.
+
+    The default `max_output` guards a caller's memory, which a pipe does not need. Under a cap, the
+    part that is sure to be in the result goes out live, and the rest of the result at the end.
+    """
+
+    def __init__(self, policy: Policy) -> None:
+        limit = policy._limits.max_output
+        asked = "max_output" in policy._given or policy.on_output_limit == "kill"
+        self._live = max(0, limit // 2 - _ROOM_FOR_MARK) if asked and limit is not None else None
+        self._sent = dict.fromkeys(_DESCRIPTORS, 0)
+        self._mid_line = False
+        self._one_screen = os.path.sameopenfile(1, 2)
+        self.capped = self._live is not None
+        # With no limit the result would hold a copy of everything, which nobody reads.
+        self.overrides = {"max_output": 0, "on_output_limit": "truncate"} if limit is None else {}
+
+    async def listen(self, stream: StreamName, _: str, data: bytes) -> None:
+        if self._live is not None:
+            data = data[: self._live - self._sent[stream]]
+        if data:
+            await in_caller(self._send, stream, data)
+
+    def finish(self, result: Result) -> None:
+        if self.capped:
+            self._send("stdout", result.stdout_bytes[self._sent["stdout"] :])
+            self._send("stderr", result.stderr_bytes[self._sent["stderr"] :])
+
+    def end_line(self) -> None:
+        """Let what hutch has to say start on a line of its own."""
+        if self._mid_line:
+            self._send("stderr", b"\n")
+
+    def _send(self, stream: StreamName, data: bytes) -> None:
+        streams.write(_DESCRIPTORS[stream], data)
+        self._sent[stream] += len(data)
+        if data and (stream == "stderr" or self._one_screen):
+            self._mid_line = not data.endswith(b"\n")

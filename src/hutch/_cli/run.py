@@ -1,0 +1,39 @@
+"""`hutch run`."""
+
+import argparse
+import os
+
+from hutch._cli import one_shot
+from hutch._cli.parser import UsageError
+from hutch._cli.streams import Input
+from hutch._model.languages import languages
+from hutch._sandbox.programs import MAX_CODE, program_from_file, program_from_text
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "hutch run [FLAGS] (FILE | -c CODE | -) [--] [ARGUMENT...]"
+    parser.add_argument("-c", "--code", help="the code itself; `-` for FILE reads it from stdin")
+    names = ", ".join(language.name for language in languages())
+    parser.add_argument("--language", metavar="NAME", help=f"{names} (default: by suffix)")
+    one_shot.add_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    language = "python" if args.language is None else args.language
+    if args.code is not None:
+        code = os.fsencode(args.code)  # the bytes that were typed, whatever their encoding
+        return one_shot.run(program_from_text(code, language, args.words), args, Input())
+    if not args.words:
+        raise UsageError("nothing to run; give a FILE, -c CODE, or - to read the code from stdin")
+    path, *arguments = args.words
+    if path == "-":
+        return one_shot.run(program_from_text(_read_code(), language, arguments), args, None)
+    return one_shot.run(program_from_file(path, None, args.language, arguments), args, Input())
+
+
+def _read_code() -> bytes:
+    """Stops a byte past the most that is accepted, so that endless input is refused too."""
+    source, code = Input(), bytearray()
+    while len(code) <= MAX_CODE and (piece := source.read(2**16)):
+        code += piece
+    return bytes(code)

@@ -1,0 +1,58 @@
+"""This process's standard streams, used without Python's buffers and their locks."""
+
+import contextlib
+import errno
+import os
+import select
+import sys
+
+
+def fill_closed_descriptors() -> None:
+    """Otherwise a socket could be given number 1, and with it the code's output."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
+
+
+def write(fd: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(fd, rest) :]
+        except BlockingIOError:  # whoever shares the stream has made it non-blocking
+            select.select([], [fd], [])
+        except OSError as error:
+            raise OSError(error.errno, f"cannot write the output: {error.strerror}") from None
+
+
+def say(message: str) -> None:
+    """Put one line on stderr, escaped so that nothing quoted in it can drive a terminal."""
+    line = " ".join(part.strip() for part in message.splitlines())
+    shown = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
+    if sys.stderr:
+        with contextlib.suppress(OSError):
+            print(f"hutch: {shown}", file=sys.stderr, flush=True)
+
+
+class Input:
+    """Standard input, as it comes. Where it cannot be had at all, it is empty."""
+
+    def __init__(self) -> None:
+        self._terminal = os.isatty(0)
+
+    def read(self, size: int) -> bytes:
+        if self._terminal:
+            import signal
+
+            # A job in the background then gets EIO, rather than being stopped.
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTIN])
+        while True:
+            try:
+                return os.read(0, size)
+            except BlockingIOError:
+                select.select([0], [], [])
+            except OSError as error:
+                # nohup leaves a standard input that is open only for writing.
+                if self._terminal or error.errno == errno.EBADF:
+                    return b""
+                raise OSError(error.errno, f"cannot read the input: {error.strerror}") from None
