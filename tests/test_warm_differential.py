@@ -4,11 +4,14 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from warm_programs import PROGRAMS
 
 import hutch
+
+pytestmark = pytest.mark.usefixtures("native")
 
 # With a module preloaded the process takes another way out, so these run that way too.
 ENDINGS = [
@@ -39,14 +42,16 @@ def run_plainly(program, folder):
         input=program.stdin,
         capture_output=True,
         cwd=folder,
-        env={"LANG": "C.UTF-8"},
+        env={"LANG": "C.UTF-8", "HOME": str(folder / "home")},
         timeout=60,
         # A shell ignores SIGINT in background jobs, and Python would inherit that.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     here = os.fsencode(folder.resolve())
+    # An editable install puts this checkout on the path, and a sandbox keeps that out of sight.
+    checkout = b", %r" % str(Path(__file__).resolve().parents[1] / "src")
     return {
-        "stdout": done.stdout.replace(here, b"/workspace"),
+        "stdout": done.stdout.replace(here, b"/workspace").replace(checkout, b""),
         "stderr": done.stderr.replace(here, b"/workspace"),
         "exit_code": done.returncode if done.returncode >= 0 else 128 - done.returncode,
     }

@@ -16,6 +16,7 @@ import resource
 import termios
 
 from hutch._guest import libc, warm, wire
+from hutch._guest.farewell import Farewell
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,7 +34,8 @@ _ALL_DESCRIPTORS = 2**31 - 1
 class Child:
     """The guest's handle on the process. Each `int` but `pid` is a descriptor of the guest's."""
 
-    def __init__(self, request: Message, entrances: list[int], *, kept: bool) -> None:
+    def __init__(self, request: Message, entrances: list[int], *, kept: bool, alone: bool) -> None:
+        self.farewell = Farewell() if alone and request["rehearse"] else None
         self.outputs: dict[int, int] = {}
         if request["terminal"]:
             master, slave = os.openpty()
@@ -55,7 +57,7 @@ class Child:
         self.reports, reports = os.pipe()
         self.pid = os.fork()
         if self.pid == 0:
-            _live(request, streams, orders, reports, entrances, kept)
+            _live(request, streams, orders, reports, entrances, kept, self.farewell)
         for fd in (*streams, orders, reports):
             os.close(fd)
         for fd in (self.stdin, self.orders, self.reports, *self.outputs.values()):
@@ -68,7 +70,7 @@ class Child:
 
 
 def ending(status: int, usage: resource.struct_rusage) -> Message:
-    code = os.waitstatus_to_exitcode(status)
+    code = 0 if os.WIFSTOPPED(status) else os.waitstatus_to_exitcode(status)
     return {
         "exit_code": code if code >= 0 else 128 - code,
         "cpu_time": usage.ru_utime + usage.ru_stime,
@@ -83,6 +85,7 @@ def _live(
     reports: int,
     entrances: list[int],
     kept: bool,
+    farewell: Farewell | None,
 ) -> NoReturn:
     try:
         _signal.set_wakeup_fd(-1)
@@ -103,7 +106,9 @@ def _live(
         _volunteer_for_oom_killer()
         if request["rehearse"]:
             warm.rehearse()
-        _obey(_await_order(orders))
+        if farewell:
+            farewell.claim()
+        _obey(_await_order(orders), farewell)
     except OSError as error:
         name = f"{error.filename}: " if error.filename else ""
         os.write(2, os.fsencode(f"hutch: {name}{error.strerror}\n"))
@@ -171,7 +176,7 @@ def _await_order(orders: int) -> Message:
     return wire.decode(b"".join(pieces)[:-1])
 
 
-def _obey(order: Message) -> NoReturn:
+def _obey(order: Message, farewell: Farewell | None) -> NoReturn:
     os.chdir(order["cwd"])
     for name, value in order["rlimits"]:
         resource.setrlimit(name, (value, value))
@@ -180,7 +185,8 @@ def _obey(order: Message) -> NoReturn:
     if script := order["warm"]:
         _replace_environment(order["env"])
         _signal.signal(_signal.SIGINT, _signal.default_int_handler)
-        warm.run_as_main(script["path"], script["args"], script["import_path"])
+        before_exit = farewell.say if farewell else None
+        warm.run_as_main(script["path"], script["args"], script["import_path"], before_exit)
     _signal.signal(_signal.SIGPIPE, _signal.SIG_DFL)
     _signal.signal(_signal.SIGXFSZ, _signal.SIG_DFL)
     _execute(order["argv"], order["env"])

@@ -15,7 +15,7 @@ import resource
 import termios
 from time import monotonic
 
-from hutch._guest import processes, wire
+from hutch._guest import pages, processes, wire
 from hutch._guest.channel import Exchange
 from hutch._guest.child import CANNOT_RUN, Child
 from hutch._guest.pipes import Inlet, open_outlets
@@ -44,16 +44,19 @@ class Command(Exchange):
         self._outlets: list[Outlet] = []
         self._temporary: str | None = None
         self._ending: Message | None = None
-        self._killed = False
+        self._killed = self._frozen = False
         self._marked: set[int] = set()
         self._started_at = self._duration = 0.0
         self.started = False
         self.evidence: set[str] = set()
         self.tally: Tally | None = None
         self._fork()
+        if guest.alone:  # it costs memory, which sandboxes that last and idle have less to spare of
+            guest.loop.call_later(pages.IDLE, pages.take_faults)
 
     def _fork(self) -> None:
-        self._child = Child(self._request, self._entrances, kept=self._guest.uses_keepers)
+        kept, alone = self._guest.uses_keepers, self._guest.alone
+        self._child = Child(self._request, self._entrances, kept=kept, alone=alone)
         self.pid = self._main = self._child.pid
         self._ending = None
         self._guest.children[self.pid] = self
@@ -123,8 +126,16 @@ class Command(Exchange):
         self._read_reports()
         self._ended(ending)
 
+    def stopped(self, ending: Message) -> None:
+        exit_code = self._child.farewell.exit_code() if self._child.farewell else None
+        if exit_code is not None and not self._killed:
+            processes.send_signal(-1, _signal.SIGSTOP)
+            self._frozen = True
+            self._ended(ending | {"exit_code": exit_code})
+
     def _start(self, note: Message) -> None:
         guest = self._guest
+        guest.loop.cancel(pages.take_faults)
         guest.reap()
         if self._ending is not None:  # another command killed it as it stood by
             self._discard_child()
@@ -227,7 +238,8 @@ class Command(Exchange):
 
     def _finish(self) -> None:
         assert self._ending is not None
-        if (self._killed or self._guest.alone) and not self._guest.kill_strays():
+        must_be_empty = self._killed or (self._guest.alone and not self._frozen)
+        if must_be_empty and not self._guest.kill_strays():
             self._guest.loop.call_later(_RETRY, self._finish)
             return
         for outlet in self._outlets:

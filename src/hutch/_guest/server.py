@@ -61,9 +61,12 @@ class Guest:
 
     def reap(self) -> bool:
         """Collect the children that have ended. False once there is no child at all."""
-        ended = []
+        ended, stopped = [], []
         try:
-            while (waited := os.wait4(-1, os.WNOHANG))[0]:
+            while (waited := os.wait4(-1, os.WNOHANG | os.WUNTRACED))[0]:
+                if os.WIFSTOPPED(waited[1]):
+                    stopped.append((self.children.get(waited[0]), ending(*waited[1:])))
+                    continue
                 ended.append((self.children.pop(waited[0], None), ending(*waited[1:])))
             remaining = True
         except ChildProcessError:
@@ -73,6 +76,9 @@ class Guest:
         for command, how in ended:
             if command:
                 command.reaped(how)
+        for command, how in stopped:
+            if command:
+                command.stopped(how)
         return remaining
 
     def kill_strays(self) -> bool:

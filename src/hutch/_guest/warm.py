@@ -60,11 +60,14 @@ def rehearse() -> None:
     _dry_run()
 
 
-def run_as_main(script: str, args: list[str], import_path: list[str]) -> NoReturn:
+def run_as_main(
+    script: str, args: list[str], import_path: list[str], before_exit: Callable[[int], None] | None
+) -> NoReturn:
     """Become `python SCRIPT ARGS...`, with `import_path` standing for PYTHONPATH.
 
     This raises a SystemExit that must reach the interpreter: the script runs once the callers'
-    frames have unwound. Their objects stay alive.
+    frames have unwound. Their objects stay alive. `before_exit` may get the exit code when only
+    the exit itself is left.
     """
     if not _rehearsed:
         _reseed()
@@ -82,7 +85,8 @@ def run_as_main(script: str, args: list[str], import_path: list[str]) -> NoRetur
     _replace_main()
     for _ in range(_CALLS_UNDER_SCRIPT):
         capi.Py_LeaveRecursiveCall()
-    warm_exit.before_script()
+    warm_exit.before_script(before_exit)
+    ctypes.set_errno(0)
     gc.enable()
     raise handover
 

@@ -36,11 +36,15 @@ capi.PyThreadState_Get.restype = capi.PyType_GetSlot.restype = ctypes.c_void_p
 # Keeps this module from a trace or profile function that the code left on.
 stop_tracing = partial(capi.PyThreadState_EnterTracing, ctypes.c_void_p(capi.PyThreadState_Get()))
 
+_run_c_exit_handlers = capi["__cxa_finalize"]
+
+_IS_GLIBC = hasattr(capi, "gnu_get_libc_version")
 _PY_TP_FINALIZE = 80
 _system_exit_code = vars(SystemExit)["code"]
 _template_modules: dict[str, object] = {}
 _preloaded = False
 _script_started = False
+_before_exit: Callable[[int], None] | None = None
 
 
 def prepare(*, preloaded: bool) -> None:
@@ -62,10 +66,11 @@ def rehearse() -> None:
     _finalisation_is_invisible()
 
 
-def before_script() -> None:
+def before_script(before_exit: Callable[[int], None] | None) -> None:
     """From now on, a SystemExit that ends the process is the code's."""
-    global _script_started
+    global _script_started, _before_exit
     _script_started = True
+    _before_exit = before_exit if _IS_GLIBC else None  # musl runs exit handlers only in exit()
 
 
 def after_script(result: int) -> int:
@@ -123,7 +128,7 @@ class _Tripwire:
 
 def _finish(status: int) -> int:
     if _finalisation_is_invisible():
-        capi.exit(status)
+        _leave(status)
     return _set_tripwire(status)
 
 
@@ -146,7 +151,15 @@ def _exit_early(status: int | None) -> None:
     if _awaits_finaliser(gc.get_objects()):  # say, an unflushed file that the template holds
         _tear_down_template()
     elif _streams_are_flushed() and status is not None:
-        capi.exit(status)
+        _leave(status)
+
+
+def _leave(status: int) -> None:
+    if _before_exit:
+        _run_c_exit_handlers(None)
+        capi.fflush(None)
+        _before_exit(status)
+    capi.exit(status)
 
 
 def _finalisation_is_invisible() -> bool:

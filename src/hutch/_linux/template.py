@@ -10,7 +10,7 @@ import _socket
 import os
 import resource
 
-from hutch._guest import warm
+from hutch._guest import pages, warm
 from hutch._guest.server import Guest
 from hutch._linux import messages, mounts, namespaces
 from hutch._linux.confine import confine
@@ -30,6 +30,7 @@ def main(startup_modules: set[str]) -> NoReturn:
     caller = _socket.socket(fileno=_CALLER_FD)
     os.set_inheritable(_CALLER_FD, False)
     settings, _ = messages.receive(caller)
+    pages.note_regions()
     try:
         _preload(startup_modules, settings)
     except BaseException as error:

@@ -16,6 +16,7 @@ from hutch._sandbox.options import Content, SetupOptions, StrPath, parse_setup
 from hutch._sandbox.programs import Program, program_from_file, program_from_text
 from hutch._sandbox.sources import Source
 
+_TEARDOWN_DELAY = 0.001  # so that the caller has its result before this takes the processor
 _OWN = (*JOB_OPTIONS, "language", "args")
 
 
@@ -105,9 +106,11 @@ async def run_once(
     try:
         return await carry_out(core, job._replace(listener=listener or job.listener))
     finally:
-        closing = reactor.background(core.close())
-        if core.setup.spec.workspace:  # the caller may want it again at once
-            await closing
+        spec = core.setup.spec
+        if spec.workspace or spec.project or spec.policy.write:  # the caller may use those at once
+            await core.close()
+        else:
+            reactor.loop().call_later(_TEARDOWN_DELAY, lambda: reactor.background(core.close()))
 
 
 def _check_room(core: Core, program: Program) -> None:

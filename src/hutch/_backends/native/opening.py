@@ -59,7 +59,6 @@ async def _open(template: Template, spec: Spec) -> GuestConnection:
         task = reactor.background(_launch_to_order(template, shape, spec))
     else:
         task = warehouse.take(template, shape)
-        reactor.loop().call_later(0.002, warehouse.restock, template, shape)
     try:
         return task.result() if task.done() else await asyncio.shield(task)
     except asyncio.CancelledError:

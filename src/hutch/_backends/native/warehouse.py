@@ -13,6 +13,7 @@ from hutch._backends.native.template import Template
 
 _MOST_TEMPLATES = 6
 _MOST_SHAPES = 4
+_RESTOCK_DELAY = 0.03  # by when a short run is over, and no longer needs the processor
 _SPARES = 2  # one to hand out while the other is being replaced
 
 _templates: dict[Recipe, asyncio.Task[Template]] = {}
@@ -32,14 +33,18 @@ async def template_for(recipe: Recipe) -> Template:
 def take(template: Template, shape: Shape) -> asyncio.Task[GuestConnection]:
     """A spare sandbox if there is one, or else a new one."""
     ready = _spares.get((template, shape))
-    while ready:
+    task = None
+    while ready and task is None:
         task = ready.popleft()
-        if not task.done() or (not task.exception() and task.result().alive):
-            return task
-    return reactor.background(_launch(template, shape))
+        if task.done() and (task.exception() or not task.result().alive):
+            task = None
+    task = task or reactor.background(_launch(template, shape))
+    in_demand = ready is not None and not ready
+    reactor.loop().call_later(0 if in_demand else _RESTOCK_DELAY, _restock, template, shape)
+    return task
 
 
-def restock(template: Template, shape: Shape) -> None:
+def _restock(template: Template, shape: Shape) -> None:
     ready = _spares[template, shape] = _spares.pop((template, shape), deque())
     while template.alive and len(ready) < _SPARES:
         ready.append(reactor.background(_launch(template, shape)))
