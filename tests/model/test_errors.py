@@ -36,8 +36,7 @@ def test_traceback_shows_the_public_name(error_type):
 
 
 @pytest.mark.parametrize("error_type", ERRORS)
-def test_error_survives_pickling_under_its_public_name(error_type, monkeypatch):
-    monkeypatch.setattr(hutch, error_type.__name__, error_type, raising=False)
+def test_error_survives_pickling_under_its_public_name(error_type):
     error = make(error_type)
     error.add_note("while grading")
     copy = pickle.loads(pickle.dumps(error))

@@ -1,0 +1,146 @@
+"""The host's side of the channel, against a guest that the test plays."""
+
+import socket
+import struct
+import threading
+
+import pytest
+
+import hutch
+from hutch._backends.guest import channel, process
+from hutch._backends.guest.connection import GuestConnection
+from hutch._guest import wire
+
+EXIT = {"exit_code": 0, "cpu_time": 0, "peak_memory": 0, "duration": 0, "evidence": [], "killed": False}  # fmt: skip
+FILE = {"path": "", "type": "file", "size": 0, "mtime": 0, "mode": 0o644, "target": None, "version": ""}  # fmt: skip
+
+
+def frame(kind, number, payload=b""):
+    payload = wire.encode(payload) if isinstance(payload, dict) else payload
+    return struct.pack("!BII", kind, number, len(payload)) + payload
+
+
+class Impostor:
+    """A backend whose guest answers a start, or a file request, with `answer(number)`."""
+
+    name = "impostor"
+    isolation = "none"
+    workdir, shell, env, meter, single_use = "/workspace", "sh", {}, None, True  # noqa: RUF012
+    limits = hutch.Policy()._limits
+
+    def __init__(self, answer):
+        self.answer = answer
+        self.destroyed = threading.Event()
+
+    async def check(self, spec):
+        return {}
+
+    async def open(self, spec):
+        self.socket, theirs = socket.socketpair()
+        threading.Thread(target=self._play, args=[theirs], daemon=True).start()
+        return GuestConnection(self)
+
+    def _play(self, sock):
+        decoder = wire.Decoder(wire.MAX_REQUEST)
+        with sock:
+            try:
+                while data := sock.recv(65536):
+                    for kind, number, payload in decoder.feed(data):
+                        asked = kind == wire.REQUEST and wire.decode(payload)["op"] != "command"
+                        if asked or (kind == wire.NOTE and wire.decode(payload)["do"] == "start"):
+                            if (answer := self.answer(number)) is None:
+                                return
+                            sock.sendall(answer)
+            except ConnectionError:
+                pass
+
+    def new_meter(self, allowance):
+        return None
+
+    def starts_warm(self, env):
+        return False
+
+    async def destroy(self):
+        self.destroyed.set()
+
+
+def test_honest_answer_gives_a_result():
+    guest = Impostor(lambda n: frame(wire.DATA, n, b"hi") + frame(wire.REPLY, n, EXIT))
+    with hutch.Sandbox(backend=guest) as box:
+        assert box.exec(["true"]).check().stdout == "hi"
+
+
+NONSENSE = {
+    "garbage": lambda n: b"\xff" * 64,
+    "huge frame": lambda n: struct.pack("!BII", wire.DATA, n, 2**31),
+    "stranger's exchange": lambda n: frame(wire.DATA, n + 7, b"x"),
+    "unearned credit": lambda n: frame(wire.CREDIT, n, wire.encode_credit(2**20)),
+    "reply that is not JSON": lambda n: frame(wire.REPLY, n, b"{"),
+    "exit code as text": lambda n: frame(wire.REPLY, n, EXIT | {"exit_code": "0"}),
+    "impossible exit code": lambda n: frame(wire.REPLY, n, EXIT | {"exit_code": 256}),
+    "impossible duration": lambda n: frame(wire.REPLY, n, EXIT | {"duration": 10**400}),
+    "last words": lambda n: frame(wire.FAILURE, 0, {"message": "\x1b[2J"}),
+}
+
+
+@pytest.mark.parametrize("name", NONSENSE)
+def test_nonsense_costs_the_sandbox_and_is_a_result(name):
+    guest = Impostor(NONSENSE[name])
+    box = hutch.Sandbox(backend=guest)
+    assert box.exec(["true"]).status == "sandbox_lost"
+    assert guest.destroyed.wait(10)
+    with pytest.raises(hutch.SandboxClosedError, match="lost"):
+        box.exec(["true"])
+
+
+def test_guest_cannot_claim_that_the_caller_cancelled():
+    lie = EXIT | {"exit_code": 1, "evidence": ["cancelled", {}]}
+    with hutch.Sandbox(backend=Impostor(lambda n: frame(wire.REPLY, n, lie))) as box:
+        assert box.exec(["true"]).status == "error"
+
+
+def test_guest_that_ignores_its_window_is_cut_off():
+    guest = Impostor(lambda n: frame(wire.DATA, n, bytes(wire.CHUNK)) * 200)
+    events = hutch.Sandbox(backend=guest).stream(["true"])
+    next(events)
+    assert guest.destroyed.wait(10)
+    *output, last = events
+    assert sum(len(event.data) for event in output) <= 2 * wire.WINDOW + wire.OVERDRAFT
+    assert last.result.status == "sandbox_lost"
+
+
+def test_silent_guest_cannot_outlast_the_timeout(monkeypatch):
+    monkeypatch.setattr(process, "_TIME_TO_DIE", 0.1)
+    guest = Impostor(lambda n: b"")
+    assert hutch.Sandbox(backend=guest).exec(["true"], timeout=0.1).status == "timeout"
+    assert guest.destroyed.wait(10)
+
+
+def test_silent_guest_cannot_hang_a_file_operation(monkeypatch):
+    monkeypatch.setattr(channel, "_PATIENCE", 0.1)
+    with pytest.raises(hutch.SandboxClosedError, match="stopped answering"):
+        hutch.Sandbox(backend=Impostor(lambda n: b"")).files.read_bytes("a")
+
+
+def test_guest_that_vanishes_is_an_error_and_never_a_result():
+    with pytest.raises(hutch.BackendError, match="ended from outside"):
+        hutch.Sandbox(backend=Impostor(lambda n: None)).exec(["true"])
+
+
+def test_file_cannot_be_longer_than_max_file():
+    guest = Impostor(lambda n: frame(wire.DATA, n, bytes(2000)) + frame(wire.REPLY, n, {}))
+    with pytest.raises(hutch.SandboxClosedError):
+        hutch.Sandbox(backend=guest, max_file=1000).files.read_bytes("a")
+
+
+@pytest.mark.parametrize("name", ["../escaped", "a/../../escaped", "{outside}/escaped"])
+def test_download_refuses_names_that_leave_the_target(name, tmp_path):
+    entries = [FILE | {"type": "directory"}, FILE | {"path": name.format(outside=tmp_path)}]
+
+    def answer(number):
+        sent = b"".join(frame(wire.ENTRY, number, entry) for entry in entries)
+        return sent + frame(wire.REPLY, number, {})
+
+    with hutch.Sandbox(backend=Impostor(answer)) as box, pytest.raises(hutch.PathError):
+        box.files.download("a", tmp_path / "target")
+    assert [path.name for path in tmp_path.iterdir()] == ["target"]
