@@ -28,6 +28,7 @@ _CALLS_UNDER_SCRIPT = 5
 _REHEARSAL = b"text = str(1)\nprint(end='')\n"
 
 _kept_alive: list[object] = []
+_unseen_folders: list[str] = []
 _module_count = 0
 _rehearsed = False
 
@@ -38,6 +39,7 @@ def prepare(startup_modules: set[str], preload: list[str]) -> None:
     gc.disable()  # a collection writes to every object's page, which a fork must then copy
     _hide_own_modules(startup_modules)
     _hide_own_folders()
+    _note_unseen_folders()
     for name in preload:
         __import__(name)
     _reseed()  # for what it imports
@@ -154,9 +156,25 @@ def _hide_own_folders() -> None:
         del sys.path_importer_cache[folder]
 
 
+def _note_unseen_folders() -> None:
+    """`site` has skipped the projects of editable installs, which a policy may yet show."""
+    for folder in sys.path:
+        names = os.listdir(folder) if folder.endswith("-packages") and os.path.isdir(folder) else []
+        for name in sorted(name for name in names if name.endswith(".pth")):
+            try:
+                with open(f"{folder}/{name}", "rb") as file:
+                    lines = map(os.fsdecode, file.read().splitlines())
+            except OSError:
+                continue
+            _unseen_folders.extend(
+                line for line in lines if line.startswith("/") and not os.path.exists(line)
+            )
+
+
 def _search_path(script: str, import_path: list[str]) -> list[str]:
     real_path = os.fsdecode(capi.realpath(os.fsencode(script), None) or script)
-    entries = dict.fromkeys([*map(os.path.abspath, import_path), *sys.path])
+    now_seen = [folder for folder in _unseen_folders if os.access(folder, os.F_OK)]
+    entries = dict.fromkeys([*map(os.path.abspath, import_path), *sys.path, *now_seen])
     return [os.path.dirname(real_path), *entries]
 
 

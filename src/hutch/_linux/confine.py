@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import _socket
 import os
-import stat
 
 from hutch._guest import libc
 from hutch._linux import mounts, namespaces, root
@@ -65,13 +64,16 @@ def _build_files(plan: Message, trees: list[int], view: Message) -> None:
     for target in sorted(shown):  # outer ones first
         mounts.attach(shown[target], target)
     root.make_links(plan["covered_links"])
-    if own_root is not None:
-        os.close(own_root) if "/" in plan["disk"]["folders"] else root.seal(own_root)
+    if own_root is not None and "/" in plan["disk"]["folders"]:
+        os.close(own_root)
+    elif own_root is not None:
+        root.seal(own_root)
+    for folder, paths in plan["pinned"].items():
+        root.pin(folder, paths)
     for path in plan["protected"]:
         mounts.attach(mounts.restrict(mounts.clone(path), mounts.READ_ONLY), path)
     for path in plan["hidden"]:
-        blank = root.BLANK_FOLDER if stat.S_ISDIR(os.lstat(path).st_mode) else root.BLANK_FILE
-        mounts.attach(mounts.restrict(mounts.clone(blank), mounts.READ_ONLY), path)
+        root.blank_out(path)
 
 
 def _share_out_disk(disk: Message, on_host: int | None) -> dict[str, int]:

@@ -12,7 +12,7 @@ import resource
 
 from hutch._guest import pages, warm
 from hutch._guest.server import Guest
-from hutch._linux import messages, mounts, namespaces
+from hutch._linux import messages, mounts, namespaces, root
 from hutch._linux.confine import confine
 
 TYPE_CHECKING = False
@@ -70,7 +70,7 @@ def _preload(startup_modules: set[str], settings: Message) -> None:
     """Modules may write caches as they load. Those are gone before the first fork."""
     scratch = settings["scratch"] if settings["preload"] else []
     for folder in scratch:
-        mounts.attach(mounts.create("tmpfs", mounts.NO_DEVICES), folder)
+        root.cover(folder, settings["view"])
     warm.prepare(startup_modules, settings["preload"])
     for folder in scratch:
         mounts.detach(folder)

@@ -37,7 +37,9 @@ _MISPLACED = (errno.EROFS, errno.ENOTDIR, errno.EINVAL, errno.EEXIST)
 class NativeLaunch:
     def __init__(self, template: Template, shape: Shape, lease: "Lease | None" = None) -> None:
         self.workdir = shape.workdir
-        self.shell = "bash" if "bash" in dict(template.recipe.programs) else "/bin/sh"
+        self._programs = dict(template.recipe.programs)
+        self._warm = shape.warm
+        self.shell = "bash" if "bash" in self._programs else "/bin/sh"
         self.limits = shape.limits
         self.single_use = shape.single_use
         self.env: Mapping[str, str] = thread_pools(shape.limits.cpus) | template.env
@@ -50,7 +52,7 @@ class NativeLaunch:
         self._separate: list[Cgroup] = []
         self._lingering: list[Cgroup] = []
 
-    async def start(self, host: HostFolders, project: str | None = None) -> None:
+    async def start(self, host: HostFolders) -> None:
         """Raises `EOFError` if the template has gone. Must not be cancelled."""
         self._template.sandboxes += 1
         try:
@@ -63,9 +65,15 @@ class NativeLaunch:
             if isinstance(error, OSError):
                 raise BackendError(f"cannot start a sandbox: {error}") from error
             raise
-        if project:
-            own = [f"{self.workdir}/{part}" for part in (".venv/bin", "node_modules/.bin")]
-            self.env = {**self.env, "PATH": ":".join([*own, self.env["PATH"]])}
+
+    def adopt_project(self, project: str, *, its_python: bool) -> None:
+        """Put the project's own programs first. With `its_python`, scripts run on that too."""
+        own = [f"{self.workdir}/{part}" for part in (".venv/bin", "node_modules/.bin")]
+        self.env = {**self.env, "PATH": ":".join([*own, self.env["PATH"]])}
+        is_callers = os.path.dirname(self._programs["python"]) == own[0]
+        if its_python and not is_callers and os.path.exists(f"{project}/.venv/bin/python"):
+            self._programs["python"] = f"{own[0]}/python"
+            self._warm = False
 
     async def _start(self, host: HostFolders) -> None:
         template = self._template
@@ -138,15 +146,14 @@ class NativeLaunch:
         self._lingering = [cgroup for cgroup in self._lingering if not cgroup.remove()]
 
     def locate(self, program: str) -> str:
-        for name, path in self._template.recipe.programs:
-            if name == program:
-                return path
+        if program in self._programs:
+            return self._programs[program]
         raise BackendUnavailableError(
             f"{quote(program)} is not on the PATH of the process that calls hutch; install it"
         )
 
     def starts_warm(self, env: Mapping[str, str]) -> bool:
-        return self._shape.warm and self._template.recipe.starts_warm(env)
+        return self._warm and self._template.recipe.starts_warm(env)
 
     async def destroy(self) -> None:
         try:

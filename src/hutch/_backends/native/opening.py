@@ -74,5 +74,7 @@ async def _launch_to_order(template: Template, shape: Shape, spec: Spec) -> Gues
 
         lease = await reactor.in_thread(workspaces.lease, spec.workspace)
     launch = NativeLaunch(template, shape, lease)
-    await launch.start(host, spec.project)
+    if spec.project:
+        launch.adopt_project(spec.project, its_python=spec.python is None)
+    await launch.start(host)
     return GuestConnection(launch)

@@ -42,6 +42,8 @@ class Recipe(NamedTuple):
     preload: tuple[str, ...]
     user: tuple[int, int]
     host_network: bool
+    project_python: tuple[str, ...] = ()
+    """What the project's virtual environment is built on."""
 
     @property
     def guest_python(self) -> runtimes.Python:
@@ -61,7 +63,7 @@ class Recipe(NamedTuple):
 
     def plan(self) -> dict[str, Any]:
         """What the broker needs in order to start the template."""
-        paths = [*self.python.paths, *self.guest_python.paths]
+        paths = [*self.python.paths, *self.guest_python.paths, *self.project_python]
         for _, program in self.programs:
             paths += runtimes.program_paths(program)
         links = {name: path for name, path in self.programs if "/" not in name}
@@ -86,7 +88,12 @@ class Recipe(NamedTuple):
 
 
 def recipe_for(spec: Spec) -> Recipe:
-    return _recipe(spec, os.environ.get("PATH", os.defpath), languages())
+    recipe = _recipe(spec, os.environ.get("PATH", os.defpath), languages())
+    if spec.project:  # not cached: its environment may be rebuilt
+        paths = runtimes.project_python(spec.project)
+        more = tuple(path for path in paths if path not in recipe.python.paths)
+        return recipe._replace(project_python=more)
+    return recipe
 
 
 def thread_pools(cpus: float | None) -> dict[str, str]:
