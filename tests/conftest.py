@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import support_users
 
 import hutch
 
@@ -24,3 +25,15 @@ def _private_home(tmp_path_factory):
 @pytest.fixture(scope="session")
 def native(_private_home):
     require_backend("native")
+
+
+@pytest.fixture(scope="session")
+def ordinary_user(native):
+    with support_users.ordinary() as user:
+        yield user
+
+
+@pytest.fixture(scope="session")
+def delegated_user(ordinary_user):
+    with support_users.delegated(ordinary_user) as user:
+        yield user
