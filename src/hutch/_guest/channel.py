@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _socket
+import os
 from _struct import iter_unpack
 
 from hutch._guest import wire
@@ -24,20 +25,32 @@ def receive_with_descriptors(sock: _socket.socket, size: int) -> tuple[bytes, li
     return data, [fd for _, _, packed in ancillary for (fd,) in iter_unpack("i", packed)]
 
 
+class Pipes:
+    """In place of a socket, for a host that can only reach the guest's standard streams."""
+
+    def __init__(self, incoming: int, outgoing: int) -> None:
+        self.incoming = incoming
+        self.outgoing = outgoing
+
+
 class Channel:
     def __init__(
-        self, loop: Loop, sock: _socket.socket, on_request: Callable[[int, Message], None]
+        self, loop: Loop, link: _socket.socket | Pipes, on_request: Callable[[int, Message], None]
     ) -> None:
         self.open = True
         self.exchanges: dict[int, Exchange] = {}
         self.outbox = wire.Outbox()
         self._loop = loop
-        self._socket = sock
+        self._socket = None if isinstance(link, Pipes) else link
+        self._ends = link if isinstance(link, Pipes) else Pipes(link.fileno(), link.fileno())
         self._on_request = on_request
         self._decoder = wire.Decoder(wire.MAX_REQUEST)
         self._descriptors: list[int] = []
-        sock.setblocking(False)
-        loop.on_readable(sock.fileno(), self._read)
+        for fd in (self._ends.incoming, self._ends.outgoing):
+            os.set_blocking(fd, False)
+        if self._socket:
+            self._socket.setblocking(False)  # which also drops any timeout of Python's
+        loop.on_readable(self._ends.incoming, self._read)
 
     def take_descriptors(self, count: int) -> list[int]:
         """Descriptors arrive in the order of the requests that they belong to, and no later."""
@@ -49,17 +62,20 @@ class Channel:
     def flush(self) -> None:
         try:
             while self.outbox:
-                self.outbox.advance(self._socket.sendmsg(self.outbox.peek()))
+                self.outbox.advance(os.writev(self._ends.outgoing, self.outbox.peek()))
         except BlockingIOError:
             pass
         except ConnectionError:
             self.open = False
-        self._loop.on_writable(self._socket.fileno(), self.flush if self.outbox else None)
+        self._loop.on_writable(self._ends.outgoing, self.flush if self.outbox else None)
 
     def _read(self) -> None:
         try:
             size = self._decoder.missing + _SMALL_READ
-            data, descriptors = receive_with_descriptors(self._socket, size)
+            if self._socket:
+                data, descriptors = receive_with_descriptors(self._socket, size)
+            else:
+                data, descriptors = os.read(self._ends.incoming, size), []
         except BlockingIOError:
             return
         except ConnectionError:

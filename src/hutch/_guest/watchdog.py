@@ -66,6 +66,9 @@ class Watchdog:
         guest.loop.call_later(_SHORTEST_REST, self._patrol)
         return self._tallies[-1]
 
+    def before_fork(self) -> None:
+        """The guest is about to fork a command's process, and perhaps its keeper."""
+
     def reaped(self, ending: Message) -> None:
         if self._tallies and self._guest.alone:
             self._tallies[-1].reaped_cpu += ending["cpu_time"]
@@ -123,6 +126,10 @@ class Watchdog:
             rest = max(_SHORTEST_REST, _REST_PER_WORK * (process_time() - started))
             self._guest.loop.call_later(rest, self._patrol)
 
+    def _most_in_use(self) -> float:
+        """A bound on the code's memory, for kernels whose figures count shared pages twice."""
+        return float("inf")
+
     def _hold_memory(self, tallies: list[Tally], elsewhere: int) -> None:
         """Kill the largest processes until the rest fit, as the kernel would."""
         limit = tallies[0].limits["memory"] or float("inf")
@@ -135,8 +142,8 @@ class Watchdog:
             sizes = [
                 each.memory() + extra for (each, _), extra in zip(members, hidden, strict=True)
             ]
-        total = sum(sizes) + elsewhere
-        self._peak_memory = max(self._peak_memory, total)
+        total = min(sum(sizes) + elsewhere, self._most_in_use())
+        self._peak_memory = max(self._peak_memory, int(total))
         ranked = sorted(zip(sizes, members, strict=True), key=lambda pair: pair[0])
         for tally in tallies:
             own = sum(size for size, (_, owner) in ranked if owner is tally)

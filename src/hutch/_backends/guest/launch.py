@@ -1,9 +1,10 @@
 """What a launcher hands over once it has started a guest."""
 
 import socket
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
+from hutch._model.errors import HutchError
 from hutch._model.operations import Allowance
 from hutch._model.policy import Limits
 
@@ -23,6 +24,8 @@ class Meter(Protocol):
 
 
 class Launch(Protocol):
+    """Subclass it, for the methods that most launchers can leave as they are."""
+
     socket: socket.socket
     workdir: str
     shell: str
@@ -38,6 +41,14 @@ class Launch(Protocol):
 
     def new_meter(self, allowance: Allowance | None) -> Meter | None:
         """For one command."""
+
+    async def make_room(self, allowances: Sequence[Allowance]) -> None:
+        """A command is about to start. These will be in use on top of the sandbox's limits."""
+        return
+
+    def why_ended(self) -> HutchError | None:
+        """The channel has closed without last words. None means that it was ended from outside."""
+        return None
 
     def release(self, meter: Meter) -> None:
         """That command has ended, though what it started may run on."""
