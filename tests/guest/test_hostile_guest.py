@@ -9,6 +9,7 @@ import pytest
 import hutch
 from hutch._backends.guest import channel, process
 from hutch._backends.guest.connection import GuestConnection
+from hutch._backends.guest.launch import Launch
 from hutch._guest import wire
 
 EXIT = {"exit_code": 0, "cpu_time": 0, "peak_memory": 0, "duration": 0, "evidence": [], "killed": False}  # fmt: skip
@@ -20,7 +21,7 @@ def frame(kind, number, payload=b""):
     return struct.pack("!BII", kind, number, len(payload)) + payload
 
 
-class Impostor:
+class Impostor(Launch):
     """A backend whose guest answers a start, or a file request, with `answer(number)`."""
 
     name = "impostor"

@@ -26,7 +26,10 @@ class Process(Protocol):
     def resize(self, rows: int, columns: int) -> None: ...
 
     def mark(self) -> None:
-        """For a command on a terminal: remember which processes exist."""
+        """For a command on a terminal: remember which processes exist, and drop unread input.
+
+        The terminal then reads whole lines, echoes nothing and leaves output as it is.
+        """
 
     def kill_unmarked(self) -> None:
         """For a command on a terminal: end what it has started since `mark`."""
@@ -44,6 +47,10 @@ class Connection(Protocol):
 
     @property
     def workdir(self) -> str: ...
+
+    @property
+    def tmpdir(self) -> str:
+        """The code's folder for temporary files. It is /tmp only where a backend can mount."""
 
     @property
     def shell(self) -> str:

@@ -28,7 +28,10 @@ SIDE_FD = 3
 CANNOT_RUN = 126
 NOT_FOUND = 127
 
+NO_PROCESS = 2**22  # above any id that the kernel gives out
+
 _ALL_DESCRIPTORS = 2**31 - 1
+_NEVER_STARTED = {"exit_code": CANNOT_RUN, "cpu_time": 0, "peak_memory": 0}
 
 
 class Child:
@@ -37,8 +40,10 @@ class Child:
     def __init__(self, request: Message, entrances: list[int], *, kept: bool, alone: bool) -> None:
         self.farewell = Farewell() if alone and request["rehearse"] else None
         self.outputs: dict[int, int] = {}
+        self.terminal = None
         if request["terminal"]:
             master, slave = os.openpty()
+            self.terminal = os.dup(slave)  # unread input can be dropped only from this end
             termios.tcsetwinsize(master, request["terminal"])
             self.stdin, self.outputs[wire.DATA] = os.dup(master), master
             streams = [slave, os.dup(slave), os.dup(slave)]
@@ -55,7 +60,11 @@ class Child:
             streams.append(theirs.detach())
         orders, self.orders = os.pipe()
         self.reports, reports = os.pipe()
-        self.pid = os.fork()
+        try:
+            self.pid = os.fork()
+        except BlockingIOError:  # the code holds every process that is allowed, so this is a result
+            self.pid = NO_PROCESS
+            _report(reports, _NEVER_STARTED)
         if self.pid == 0:
             _live(request, streams, orders, reports, entrances, kept, self.farewell)
         for fd in (*streams, orders, reports):
@@ -64,7 +73,8 @@ class Child:
             os.set_blocking(fd, False)
 
     def discard(self) -> None:
-        for fd in (self.stdin, self.side, self.orders, self.reports, *self.outputs.values()):
+        own = (self.stdin, self.side, self.terminal, self.orders, self.reports)
+        for fd in (*own, *self.outputs.values()):
             if fd is not None:
                 os.close(fd)
 
@@ -98,7 +108,8 @@ def _live(
         _close_all_but(len(streams), orders, reports)
         _detach_from_guest(request)
     except Exception as error:
-        _report(reports, {"failure": str(error)})
+        refused = isinstance(error, BlockingIOError)
+        _report(reports, _NEVER_STARTED if refused else {"failure": str(error)})
         os._exit(1)
     os.close(reports)  # first: from here on the code's other processes can reach into this one
     try:

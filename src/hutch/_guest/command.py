@@ -15,9 +15,9 @@ import resource
 import termios
 from time import monotonic
 
-from hutch._guest import pages, processes, wire
+from hutch._guest import pages, processes, terminal, wire
 from hutch._guest.channel import Exchange
-from hutch._guest.child import CANNOT_RUN, Child
+from hutch._guest.child import CANNOT_RUN, NO_PROCESS, Child
 from hutch._guest.pipes import Inlet, open_outlets
 from hutch._guest.unpack import write_all
 
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 _KILLED = 128 + _signal.SIGKILL
 _END_OF_FILE_KEY = b"\x04"
 _RETRY = 0.001
+_KILL_ROUNDS = 20
 
 
 class Command(Exchange):
@@ -56,10 +57,12 @@ class Command(Exchange):
 
     def _fork(self) -> None:
         kept, alone = self._guest.uses_keepers, self._guest.alone
+        self._guest.watchdog.before_fork()
         self._child = Child(self._request, self._entrances, kept=kept, alone=alone)
         self.pid = self._main = self._child.pid
         self._ending = None
-        self._guest.children[self.pid] = self
+        if self.pid != NO_PROCESS:
+            self._guest.children[self.pid] = self
         self._guest.loop.on_readable(self._child.reports, self._read_reports)
         self._reports_open = True
 
@@ -87,10 +90,11 @@ class Command(Exchange):
             case "signal" if self._ending is None:
                 self._read_reports()
                 processes.send_signal(-self._main, note["number"])
-            case "resize" if (terminal := self._inlets[wire.DATA].fd) is not None:
-                termios.tcsetwinsize(terminal, note["size"])
+            case "resize" if (master := self._inlets[wire.DATA].fd) is not None:
+                termios.tcsetwinsize(master, note["size"])
             case "mark":
                 self._marked = set(processes.pids())
+                self._reset_terminal()
             case "kill_unmarked":
                 self._kill_unmarked()
 
@@ -220,10 +224,20 @@ class Command(Exchange):
             self._reports_open = False
 
     def _kill_unmarked(self) -> None:
-        table = processes.scan()
-        new = [pid for pid, found in table.items() if found.parent == self._main]
-        for pid in processes.descendants(table, set(new) - self._marked):
-            processes.send_signal(pid)
+        killed: set[int] = set()
+        for _ in range(_KILL_ROUNDS):  # one may fork between being seen and being killed
+            table = processes.scan()
+            new = {pid for pid, found in table.items() if found.parent == self._main} - self._marked
+            if not (found_now := set(processes.descendants(table, new)) - killed):
+                return
+            for pid in found_now:
+                processes.send_signal(pid)
+            killed |= found_now
+
+    def _reset_terminal(self) -> None:
+        if self._child.terminal is not None:
+            self._inlets[wire.DATA].discard()
+            terminal.make_plain(self._child.terminal)
 
     def _ended(self, ending: Message) -> None:
         if self._ending is not None:
@@ -248,6 +262,8 @@ class Command(Exchange):
             inlet.close()
         self._stop_reading_reports()
         os.close(self._child.reports)
+        if self._child.terminal is not None:
+            os.close(self._child.terminal)
         self._end(self._ending)
         for outlet in self._outlets:
             outlet.close() if self._request["terminal"] else outlet.resume()

@@ -38,6 +38,14 @@ class Inlet:
         self._finished = True
         self._flush()
 
+    def discard(self) -> None:
+        """Drop what has not been written yet."""
+        while self._queue:
+            data = self._queue.popleft()
+            if self._on_used:
+                self._on_used(data)
+        self._offset = 0
+
     def close(self) -> None:
         if self.fd is not None:
             self._loop.on_writable(self.fd, None)

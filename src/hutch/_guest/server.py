@@ -7,7 +7,7 @@ import os
 import resource
 
 from hutch._guest import files, processes, wire
-from hutch._guest.channel import Channel, Exchange
+from hutch._guest.channel import Channel, Exchange, Pipes
 from hutch._guest.child import ending
 from hutch._guest.command import Command
 from hutch._guest.disk import Disk, WatchedDisk
@@ -28,7 +28,7 @@ _BLOCKED = _signal.valid_signals() - {_signal.SIGCHLD}
 
 
 class Guest:
-    def __init__(self, sock: _socket.socket, settings: Message) -> None:
+    def __init__(self, sock: _socket.socket | Pipes, settings: Message) -> None:
         self.alone: bool = settings["alone"]  # one command at a time, and nothing outlives it
         self.uses_keepers: bool = not self.alone and not settings["cgroups"]
         self.profile: str | None = settings["profile"]

@@ -29,6 +29,8 @@ class Spec(NamedTuple):
     warm: bool = True
     single_use: bool = False
     """Commands run one at a time, and whatever one leaves running is ended with it."""
+    language: str | None = None
+    """The language of the one program that it is opened for, if that is known."""
 
 
 class Script(NamedTuple):

@@ -43,7 +43,8 @@ class _Errand(Generic[_T]):
         self._loop.call_soon_threadsafe(self._begin, work, context=contextvars.Context())
 
     def cancel(self) -> None:
-        self._loop.call_soon_threadsafe(lambda: self.task.cancel())
+        # A turn later, so that the work has begun: a `close` that has begun goes on to its end.
+        self._loop.call_soon_threadsafe(self._loop.call_soon, lambda: self.task.cancel())
 
     def _begin(self, work: Coroutine[Any, Any, _T]) -> None:
         _current.set(self)
@@ -120,6 +121,10 @@ def clean_up(work: Coroutine[Any, Any, object], *, wait: bool) -> None:
         wait_for(work)
     else:
         reactor.call_soon(reactor.background, work)
+
+
+def has_caller() -> bool:
+    return _current.get() is not None
 
 
 def caller_loop() -> asyncio.AbstractEventLoop | None:

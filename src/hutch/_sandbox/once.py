@@ -99,7 +99,10 @@ async def run_once(
     listener: Listener | None = None,
 ) -> Result:
     shared = {name: value for name, value in options.items() if name not in JOB_OPTIONS}
-    core = Core(parse_setup(shared, _OWN, single_use=True), {})
+    setup = parse_setup(shared, _OWN, single_use=True)
+    if isinstance(what, Program):
+        setup = setup._replace(spec=setup.spec._replace(language=what.language.name))
+    core = Core(setup, {})
     job = parse_job(what, core.policy, {name: options.get(name) for name in JOB_OPTIONS})
     if isinstance(what, Program):
         _check_room(core, what)

@@ -12,6 +12,7 @@ from typing import Any
 from hutch._backends import reactor
 from hutch._guest import wire
 from hutch._model.errors import BackendError, HutchError, SandboxClosedError
+from hutch._model.result import Status
 
 Message = dict[str, Any]
 
@@ -22,13 +23,27 @@ _PATIENCE = 120.0  # how long a guest may leave the host waiting without a word
 class GuestLost(SandboxClosedError):
     """The guest broke down in a way that the code may have caused."""
 
+    status = Status.SANDBOX_LOST
+
+
+class GuestOutOfMemory(GuestLost):
+    """The kernel ended the whole sandbox, rather than one of the code's processes."""
+
+    status = Status.MEMORY_LIMIT
+
 
 class Channel:
-    def __init__(self, sock: socket.socket, on_end: Callable[[], object]) -> None:
+    def __init__(
+        self,
+        sock: socket.socket,
+        on_end: Callable[[], object],
+        why_ended: Callable[[], HutchError | None] = lambda: None,
+    ) -> None:
         self.error: HutchError | None = None
         self._loop = asyncio.get_running_loop()
         self._socket = sock
         self._on_end = on_end
+        self._why_ended = why_ended
         self._decoder = wire.Decoder(wire.MAX_ANSWER)
         self._outbox = wire.Outbox()
         self._descriptors: list[int] = []
@@ -119,7 +134,8 @@ class Channel:
         except OSError:
             data = b""
         if not data:
-            self.end(BackendError("the sandbox was ended from outside; start a new one"))
+            from_outside = BackendError("the sandbox was ended from outside; start a new one")
+            self.end(self._why_ended() or from_outside)
             return
         try:
             for frame in self._decoder.feed(data):

@@ -10,7 +10,7 @@ from hutch._backends.guest.launch import Launch
 from hutch._backends.guest.process import GuestProcess
 from hutch._guest import wire
 from hutch._model.errors import BackendError, FileTooLargeError, SandboxClosedError
-from hutch._model.operations import Command, Entry, Reading, Root
+from hutch._model.operations import Allowance, Command, Entry, Reading, Root
 from hutch._model.spelling import quote
 
 _PLAIN = Command((), "")
@@ -22,7 +22,8 @@ class GuestConnection:
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
         self._destruction: asyncio.Task[None] | None = None
-        self._channel = Channel(launch.socket, self._destroy)
+        self._channel = Channel(launch.socket, self._destroy, launch.why_ended)
+        self._allowances: dict[GuestProcess, Allowance] = {}
         self._standby: GuestProcess | None = None
         try:
             self._stand_by(rehearse=launch.single_use and launch.starts_warm({}))
@@ -33,6 +34,10 @@ class GuestConnection:
     @property
     def workdir(self) -> str:
         return self._launch.workdir
+
+    @property
+    def tmpdir(self) -> str:
+        return self._launch.env.get("TMPDIR", "/tmp")
 
     @property
     def shell(self) -> str:
@@ -51,10 +56,14 @@ class GuestConnection:
             warm = command.argv[0] == "python" and launch.starts_warm(command.env)
             warm = warm and script.path.endswith(command.argv[1])
             command = command._replace(argv=(launch.locate(command.argv[0]), *command.argv[1:]))
+        self._allowances = {each: own for each, own in self._allowances.items() if not each.ended}
+        await launch.make_room([*self._allowances.values(), *filter(None, [command.allowance])])
         if self._standby and not (command.terminal or command.side or command.allowance):
             process, self._standby = self._standby, None
         else:
             process = self._prepare(command, rehearse=False)
+        if command.allowance:
+            self._allowances[process] = command.allowance
         await process.start(command, {**launch.env, **command.env}, warm=warm)
         if not launch.single_use and self.alive:
             try:

@@ -79,6 +79,10 @@ class GuestProcess:
         if command.cpu_time and self._meter:
             self._check_cpu(self._meter, command.cpu_time)
 
+    @property
+    def ended(self) -> bool:
+        return self._exchange.outcome.done()
+
     async def read(self) -> Output | Exit:
         while frame := await self._exchange.receive(patient=True):
             if frame[0] in _STREAMS:
@@ -178,7 +182,7 @@ class GuestProcess:
         if not isinstance(self._channel.error, GuestLost):
             raise self._channel.fresh_error()
         duration = time.monotonic() - self._started_at
-        return Exit(_KILLED, duration, Usage(), frozenset({Status.SANDBOX_LOST}))
+        return Exit(_KILLED, duration, Usage(), frozenset({self._channel.error.status}))
 
     def _metered(self, ended: Exit, meter: Meter) -> Exit:
         if ended.exit_code and meter.oom_kills():

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from hutch._backends import reactor
 from hutch._backends.forks import Descriptor, closed_on_fork
-from hutch._backends.guest.launch import Meter
+from hutch._backends.guest.launch import Launch, Meter
 from hutch._backends.host_folders import HostFolders
 from hutch._backends.native.helpers import is_host_root
 from hutch._backends.native.plan import DISK_PLACE, Shape, make_plan
@@ -34,7 +34,9 @@ _SOCKET_BUFFER = 2**20
 _MISPLACED = (errno.EROFS, errno.ENOTDIR, errno.EINVAL, errno.EEXIST)
 
 
-class NativeLaunch:
+class NativeLaunch(Launch):
+    meter: Cgroup | None = None
+
     def __init__(self, template: Template, shape: Shape, lease: "Lease | None" = None) -> None:
         self.workdir = shape.workdir
         self._programs = dict(template.recipe.programs)
@@ -43,7 +45,6 @@ class NativeLaunch:
         self.limits = shape.limits
         self.single_use = shape.single_use
         self.env: Mapping[str, str] = thread_pools(shape.limits.cpus) | template.env
-        self.meter: Cgroup | None = None
         self._template = template
         self._shape = shape
         self._lease = lease
