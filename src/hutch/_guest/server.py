@@ -18,6 +18,7 @@ from hutch._guest.watchdog import Watchdog
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import _socket
+    from collections.abc import Callable
     from typing import NoReturn
 
     from hutch._guest.wire import Message
@@ -28,14 +29,19 @@ _BLOCKED = _signal.valid_signals() - {_signal.SIGCHLD}
 
 
 class Guest:
-    def __init__(self, sock: _socket.socket | Pipes, settings: Message) -> None:
+    def __init__(
+        self,
+        sock: _socket.socket | Pipes,
+        settings: Message,
+        watchdog: Callable[[Guest], Watchdog] = Watchdog,
+    ) -> None:
         self.alone: bool = settings["alone"]  # one command at a time, and nothing outlives it
         self.uses_keepers: bool = not self.alone and not settings["cgroups"]
         self.profile: str | None = settings["profile"]
         self.children: dict[int, Command] = {}
         self.loop = Loop()
         self.channel = Channel(self.loop, sock, self._on_request)
-        self.watchdog = Watchdog(self)
+        self.watchdog = watchdog(self)
         disk = settings["disk"]
         self.disk = (
             Disk(disk)
