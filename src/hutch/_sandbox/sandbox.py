@@ -7,6 +7,7 @@ from hutch._model.policy import Policy
 from hutch._sandbox import commands, errands, facade
 from hutch._sandbox.core import Core, SandboxOptions
 from hutch._sandbox.files import AsyncFiles, Files, FilesCore
+from hutch._sandbox.shell import AsyncShell, Shell, shell
 from hutch._sandbox.spawned import AsyncProcess, Process, spawn
 
 
@@ -76,6 +77,7 @@ class Sandbox(_Sandbox):
     run = facade.blocking(commands.run)
     stream = facade.blocking_iterator(commands.stream)
     spawn = facade.blocking_handle(spawn, Process)
+    shell = facade.blocking_handle(shell, Shell)
 
     @property
     def files(self) -> Files:
@@ -99,6 +101,7 @@ class AsyncSandbox(_Sandbox):
     run = facade.awaitable(commands.run)
     stream = facade.async_iterator(commands.stream)
     spawn = facade.awaitable_handle(spawn, AsyncProcess)
+    shell = facade.awaitable_handle(shell, AsyncShell)
 
     @property
     def files(self) -> AsyncFiles:

@@ -1,0 +1,160 @@
+"""One bash process: starting it, putting questions to it, and bringing it back to its prompt."""
+
+import asyncio
+import contextlib
+import itertools
+import posixpath
+import re
+import signal
+from collections.abc import Awaitable, Callable
+
+from hutch._backends import reactor
+from hutch._backends.interface import Connection, Process
+from hutch._model.errors import BackendError
+from hutch._model.operations import Command, Exit, Output
+from hutch._model.policy import Policy
+from hutch._sandbox import shell_script
+
+_ANSWER = re.compile(rb"(started|idle) (\d{1,18})(?: (\d{1,3}))?")
+_LONGEST_ANSWER = 64
+_ASK_AGAIN = 0.25
+
+
+class Bash:
+    """All that it says is the code's word. At worst that spoils the code's own result."""
+
+    def __init__(
+        self, process: Process, policy: Policy, on_output: Callable[[bytes], Awaitable[None]]
+    ) -> None:
+        self.process = process
+        self.started = False
+        """Whether the latest command has begun."""
+        self.status: int | None = None
+        """The answer to the latest question."""
+        self._script = shell_script.Script(policy._limits.open_files)
+        self._on_output = on_output
+        self._numbers = itertools.count(1)
+        self._number = 0
+        self._partial = b""
+        self._news = asyncio.Event()
+        self._sending = asyncio.Lock()
+        self._restoring: asyncio.Task[None] | None = None
+        self.exit = reactor.background(self._listen())
+        self.exit.add_done_callback(lambda _: self._news.set())
+
+    @classmethod
+    async def start(
+        cls,
+        connection: Connection,
+        policy: Policy,
+        size: tuple[int, int],
+        on_output: Callable[[bytes], Awaitable[None]],
+    ) -> "Bash":
+        program = connection.shell
+        if posixpath.basename(program) != "bash":
+            raise BackendError("shell() needs bash in the sandbox; install it there, or use exec()")
+        script = shell_script.Script(policy._limits.open_files)
+        argv = (program, "-c", script.launch, "bash")
+        env = {**shell_script.ENVIRONMENT, **policy.env}
+        command = Command(argv, connection.workdir, env, stdin=True, terminal=size, side=True)
+        bash = cls(await connection.start(command), policy, on_output)
+        bash.process.mark()
+        await bash._send(b"\n" + script.setup)
+        return bash
+
+    async def submit(self, command: str, stdin: str | None) -> None:
+        """Start a command, which has ended when `status` is set."""
+        self._new_question()
+        line = shell_script.command_line(self._number, command, stdin)
+        # Twice, because an interrupt that comes just too late costs bash a line.
+        await self._send(line + shell_script.question(self._number) * 2)
+
+    async def ask_again(self) -> None:
+        await self._send(shell_script.question(self._number))
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        """Also returns once bash has ended."""
+        while not condition() and not self.exit.done():
+            self._news.clear()
+            await self._news.wait()
+
+    async def until_idle(self) -> None:
+        await self.until(lambda: self.status is not None)
+
+    async def get_ready(self, patience: float) -> bool:
+        """Put the terminal in order for a command. False if bash has ended, or had to be."""
+        self._new_question()
+        self.process.mark()
+        if await self._insist(patience, lambda: self.process.signal(signal.SIGCONT)):
+            return True
+        await self.retire()
+        return False
+
+    async def abort(self, patience: float) -> None:
+        """End the command and all that it started. If bash will not give it up, end bash."""
+        if not await self._insist(patience, self._interrupt):
+            await self.retire()
+        self.process.kill_unmarked()
+
+    async def retire(self) -> None:
+        """End bash and its latest command, but not the jobs of earlier ones."""
+        self.process.signal(signal.SIGSTOP)  # once it has gone, its children cannot be told apart
+        self.process.kill_unmarked()
+        self.process.signal(signal.SIGKILL)
+        await reactor.within(None, self.exit)
+
+    async def kill(self) -> None:
+        self.process.kill()
+        await reactor.within(None, self.exit)
+
+    def _interrupt(self) -> None:
+        # Bash first, or it would go on to the next line when its child dies.
+        for number in (shell_script.ABORT, signal.SIGINT, signal.SIGCONT):
+            self.process.signal(number)
+        self.process.kill_unmarked()
+
+    async def _insist(self, patience: float, nudge: Callable[[], object]) -> bool:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                while self.status is None and not self.exit.done():
+                    nudge()
+                    with contextlib.suppress(TimeoutError):
+                        async with asyncio.timeout(_ASK_AGAIN):
+                            await self.ask_again()
+                            await self.until_idle()
+        return self.status is not None
+
+    def _new_question(self) -> None:
+        self._number, self.started, self.status = next(self._numbers), False, None
+
+    async def _send(self, lines: bytes) -> None:
+        async with self._sending:
+            await self.process.write(lines, "side")
+
+    async def _listen(self) -> Exit:
+        while isinstance(item := await self.process.read(), Output):
+            if item.stream != "side":
+                await self._on_output(item.data)
+                continue
+            *lines, rest = (self._partial + item.data).split(b"\n")
+            self._partial = rest[:_LONGEST_ANSWER]
+            for line in lines:
+                self._hear(line)
+        return item
+
+    def _hear(self, line: bytes) -> None:
+        if line == b"restarted":
+            if self._restoring is None or self._restoring.done():
+                self._restoring = reactor.background(self._restore())
+        elif (answer := _ANSWER.fullmatch(line)) and int(answer[2]) == self._number:
+            if answer[1] == b"started":
+                self.started = True
+            elif self.status is None:
+                self.status = int(answer[3] or 0) % 256
+            self._news.set()
+
+    async def _restore(self) -> None:
+        script = self._script
+        await self._send(
+            b"\n" + script.setup + script.restore + shell_script.question(self._number)
+        )

@@ -1,0 +1,177 @@
+r"""The part of a shell that runs in bash, and the lines that the host sends to it.
+
+Bash is interactive, for only then does it outlive an interrupt or an error. What it takes for its
+keyboard is the side channel, and its prompts and job notices go to /dev/null. Commands alone get
+the terminal. Bash answers on the side channel, a line at a time:
+
+    started N       command N has begun, and may now be interrupted
+    idle N STATUS   the answer to question N: nothing runs, and the last command ended so
+    restarted       bash has replaced itself, and needs `setup` again
+"""
+
+import re
+import signal
+from string import Template
+
+from hutch._sandbox.options import to_bytes
+
+ABORT = signal.SIGURG
+"""Makes bash give up its command even if that traps SIGINT. Other programs ignore it."""
+
+ENVIRONMENT = {"TERM": "dumb", "PAGER": "cat", "GIT_PAGER": "cat", "MANPAGER": "cat"}
+
+_HIGHEST_DESCRIPTOR = 62  # far from those that scripts use, and below those of `<(...)`
+_SPECIAL = re.compile(rb"[^ -~]|['\\!]")
+
+
+class _Template(Template):
+    delimiter = "%%"
+
+
+_BASH = "--norc --noprofile --noediting +o history +H -i"
+
+# It waits for a line, because bash remembers the terminal's modes as it finds them.
+_LAUNCH = f'read -r <&3; exec "$0" {_BASH} %%side<&3 %%input<&0 %%errors>&2 0<&3 3<&- 2>/dev/null'
+
+# Builtins are called through `builtin`, as the code may define functions of the same names.
+_SETUP = r"""
+builtin unset HISTFILE MAILCHECK
+builtin set -E
+__hutch_status=0 __hutch_options= __hutch_bash=$BASH
+
+# A command runs as PROMPT_COMMAND: there, and only there, bash keeps quiet about jobs.
+# The first line of the eval gives back `$?` and the options that hutch's own lines run without.
+# Setting LINENO makes error messages count from the command's first line.
+__hutch_run='\builtin unset PROMPT_COMMAND; {
+    \builtin eval "{ __hutch_begin && \\builtin :; } 2>/dev/null"$'\''\n'\''"$__hutch_command${0:LINENO=0,0:0}"
+    { __hutch_status=$?; __hutch_pause; } >/dev/null 2>&1
+    \command exec %%errors>&2
+} <&%%input 2>&%%errors; __hutch_check_keyboard'
+
+# The code may have closed the copy from which bash restores its standard input.
+__hutch_check_keyboard() {
+    { builtin :; } 9<&0 && [[ ! -t 0 ]] && builtin return
+    command exec 2>/dev/null && command exec <&%%side || builtin exit "$__hutch_status"
+}
+
+__hutch_accept() {
+    __hutch_command=$2 __hutch_previous=$__hutch_status __hutch_status=130 __hutch_stdin=$3
+    command exec %%side<&0 %%output>&1
+    { builtin :; } <&%%input 2>&%%errors || command exec %%input<>/dev/tty %%errors>&%%input
+    __hutch_number=$1
+}
+
+__hutch_begin() {
+    builtin unset __hutch_command
+    builtin echo "started $__hutch_number" >&%%side
+    if [[ -n $__hutch_stdin ]] && ! command exec <"$__hutch_stdin"; then
+        builtin echo "hutch: cannot make a pipe for stdin= in /tmp" >&%%errors
+        __hutch_status=126
+        __hutch_abort
+    fi
+    __hutch_paused=
+    [[ -z $__hutch_options ]] || builtin set "-$__hutch_options"
+    builtin return "$__hutch_previous"
+}
+
+__hutch_pause() {
+    [[ -n ${__hutch_paused-} ]] || __hutch_options=${-//[^aevx]}
+    builtin set +aevx
+    builtin export -n __hutch_status __hutch_options
+    builtin unset TMOUT PROMPT_COMMAND
+    __hutch_paused=1
+}
+
+__hutch_answer() {
+    builtin enable : echo eval exec kill printf return set trap unset
+    __hutch_pause
+    builtin echo "idle $1 $__hutch_status" >&0
+}
+
+__hutch_abort() {
+    __hutch_pause
+    builtin trap - INT
+    builtin kill -INT $$
+    builtin :  # a trap forgets an interrupt that comes during its last command
+}
+
+# Under `set -e`, give up the command just before bash would exit.
+__hutch_on_error() {
+    [[ $- == *e* && $BASHPID == "$$" ]] || builtin return 0
+    __hutch_status=$1
+    __hutch_abort
+}
+
+# Under `set -e` a bad expansion or a syntax error ends bash with no ERR trap, and nothing can stop
+# it. So it hands its state to a new bash in the same process.
+__hutch_on_exit() {
+    [[ $- == *e* && $BASHPID == "$$" ]] || builtin return 0
+    # `exit` is meant. Some versions have by now gone back to the line that submitted it.
+    [[ $2 =~ ^((builtin|command)\ )?exit($|\ )|__hutch_run ]] && builtin return 0
+    __hutch_status=$1
+    __hutch_pause
+    __hutch_state=$(__hutch_describe)
+    builtin echo restarted >&%%side
+    builtin exec "$__hutch_bash" %%flags %%state<<<"$__hutch_state" <&%%side >&%%output
+}
+
+__hutch_describe() {
+    IFS=$'\n'
+    for __hutch_name in $(builtin compgen -v); do
+        case $__hutch_name in
+            IFS | BASH* | FUNCNAME | GROUPS | DIRSTACK | LINENO | *RANDOM | EPOCH* | _) ;;
+            *) builtin declare -p "$__hutch_name" ;;
+        esac
+    done
+    builtin shopt -p
+    builtin declare -f
+    builtin alias -p
+    builtin set +o
+    builtin trap -p ERR
+}
+
+builtin readonly -f $(builtin compgen -A function __hutch_)
+builtin trap '{ __hutch_abort; } 2>/dev/null' URG
+builtin trap '{ __hutch_on_error $?; } 2>/dev/null' ERR
+builtin trap '{ __hutch_on_exit $? "$BASH_COMMAND"; } 2>/dev/null' EXIT
+"""
+
+_RESTORE = "builtin source /dev/fd/%%state; command exec %%state<&-\n"
+
+# In POSIX mode `unset` is found ahead of any function.
+_RECLAIM_BUILTIN = (
+    rb"__hutch_sane=; \builtin printf -v __hutch_sane 1 >/dev/null; [[ $__hutch_sane ]] || "
+    rb"{ POSIXLY_CORRECT=1; \unset -f builtin; \unset POSIXLY_CORRECT; }; "
+)
+
+
+class Script:
+    """The text for one bash, whose own descriptors must lie below its limit of open files."""
+
+    def __init__(self, open_files: int | None) -> None:
+        top = min(_HIGHEST_DESCRIPTOR + 1, open_files or _HIGHEST_DESCRIPTOR + 1)
+        names = ("side", "input", "output", "errors", "state")
+        values = {name: str(top - place) for place, name in enumerate(names, 1)} | {"flags": _BASH}
+        self.launch = _Template(_LAUNCH).substitute(values)
+        self.setup = _Template(_SETUP).substitute(values).encode()
+        self.restore = _Template(_RESTORE).substitute(values).encode()
+
+
+def command_line(number: int, command: str, stdin: str | None) -> bytes:
+    if all(line.lstrip(" \t")[:1] in ("", "#") for line in command.split("\n")):
+        command = r"\builtin :"  # or it would pass on the status of the one before
+    return (
+        b"__hutch_accept %d %b %b; " % (number, _quoted(command), _quoted(stdin or ""))
+        # PROMPT_COMMAND may have been made read-only.
+        + rb'\builtin printf -v PROMPT_COMMAND %s "$__hutch_run" || \builtin eval "$__hutch_run"'
+        + b"\n"
+    )
+
+
+def question(number: int) -> bytes:
+    """Bash reads it only when nothing runs. It begins by ending any line that was cut short."""
+    return b"\n%b__hutch_answer %d\n" % (_RECLAIM_BUILTIN, number)
+
+
+def _quoted(text: str) -> bytes:
+    return b"$'%b'" % _SPECIAL.sub(lambda found: b"\\x%02x" % found[0][0], to_bytes(text))
