@@ -27,6 +27,10 @@ _CLOCK_TICK_NS = 10_000_000  # file times may come from a clock this coarse
 _TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlink"}
 
 
+class _EntryError(OSError):
+    """Names an entry below the path that was asked for."""
+
+
 class Operation(Exchange):
     """Runs one of `OPERATIONS` in short turns, as fast as the host takes its frames."""
 
@@ -53,7 +57,8 @@ class Operation(Exchange):
         except StopIteration as finished:
             self.reply(finished.value or {})
         except OSError as error:
-            self.fail(OSError(error.errno, error.strerror, self._path))
+            path = error.filename if isinstance(error, _EntryError) else self._path
+            self.fail(OSError(error.errno, error.strerror, path))
 
     def abandon(self) -> None:
         self._loop.cancel(self.resume)
@@ -78,25 +83,25 @@ def _describe(folder: int, name: str, path: str, status: os.stat_result) -> Mess
 
 
 def _content(fd: int, limit: int | None = None) -> Steps:
-    try:
-        size = os.fstat(fd).st_size
-        sent = 0
-        while limit is None or max(size, sent) <= limit:
-            # Stopping at the size first seen keeps a growing file from being read for ever.
-            chunk = os.read(fd, min(wire.CHUNK, size - sent) if size else wire.CHUNK)
-            if not chunk:
-                return None
-            sent += len(chunk)
-            yield wire.DATA, chunk
-        raise failure(errno.EFBIG)
-    finally:
-        os.close(fd)
+    size = os.fstat(fd).st_size
+    sent = 0
+    while limit is None or max(size, sent) <= limit:
+        # Stopping at the size first seen keeps a growing file from being read for ever.
+        chunk = os.read(fd, min(wire.CHUNK, size - sent) if size else wire.CHUNK)
+        if not chunk:
+            return None
+        sent += len(chunk)
+        yield wire.DATA, chunk
+    raise failure(errno.EFBIG)
 
 
 def _read(root: Root, request: Message) -> Steps:
     with root.find(request["path"]) as place:
         fd = open_file(place.folder, place.name)
-    return (yield from _content(fd, request["limit"]))
+    try:
+        return (yield from _content(fd, request["limit"]))
+    finally:
+        os.close(fd)
 
 
 def _stat(root: Root, request: Message) -> Steps:
@@ -122,15 +127,27 @@ def _pack(root: Root, request: Message) -> Steps:
         yield from _pack_entry(place.folder, place.name, "", status)
         if stat.S_ISDIR(status.st_mode):
             for visit in walk(place.folder, place.name):
-                yield from _pack_entry(*visit)
+                try:
+                    yield from _pack_entry(*visit)
+                except FileNotFoundError:
+                    continue  # the code removed it meanwhile
+                except OSError as error:
+                    path = os.path.join(request["path"], visit[2])
+                    raise _EntryError(error.errno, error.strerror, path) from None
     return None
 
 
 def _pack_entry(folder: int, name: str, path: str, status: os.stat_result) -> Steps:
-    yield wire.ENTRY, wire.encode(_describe(folder, name, path, status))
-    if stat.S_ISREG(status.st_mode):
-        yield from _content(open_file(folder, name))
-    return None
+    entry = wire.ENTRY, wire.encode(_describe(folder, name, path, status))
+    if not stat.S_ISREG(status.st_mode):
+        yield entry
+        return None
+    fd = open_file(folder, name)  # first, so that a file which has gone is never announced
+    try:
+        yield entry
+        return (yield from _content(fd))
+    finally:
+        os.close(fd)
 
 
 def _move(root: Root, request: Message) -> Steps:

@@ -39,9 +39,8 @@ class Draft:
         self._mtime = mtime
         self._name = _draft_name()
         try:
-            if mode is None:
-                mode = self._mode_to_keep()
-            self._fd = os.open(self._name, _CREATE, mode & 0o777, dir_fd=place.folder)
+            self._mode = (self._mode_to_keep() if mode is None else mode) & 0o777
+            self._fd = os.open(self._name, _CREATE, self._mode, dir_fd=place.folder)
         except OSError:
             os.close(place.folder)
             raise
@@ -61,6 +60,8 @@ class Draft:
     def commit(self) -> None:
         folder = self._place.folder
         try:
+            if self._mode & 0o022:  # which the umask took away
+                os.fchmod(self._fd, self._mode)
             if self._mtime is not None:
                 os.utime(self._fd, (self._mtime, self._mtime))
             os.rename(self._name, self._place.name, src_dir_fd=folder, dst_dir_fd=folder)

@@ -44,8 +44,6 @@ async def stream_job(core: Core, job: Job) -> AsyncGenerator[StreamEvent]:
     room = asyncio.Semaphore(1)  # so that a slow reader slows the command
 
     async def listen(stream: StreamName, text: str, data: bytes) -> None:
-        if job.listener:
-            await job.listener(stream, text, data)
         await room.acquire()
         events.put_nowait(StreamEvent(stream, text, data))
 
@@ -55,6 +53,8 @@ async def stream_job(core: Core, job: Job) -> AsyncGenerator[StreamEvent]:
     try:
         while event := await events.get():
             room.release()
+            if job.listener and event.kind != "exit":  # here, where the caller is waiting
+                await job.listener(event.kind, event.text, event.data)
             yield event
     finally:
         task.cancel()

@@ -128,7 +128,7 @@ class _Writer:
         draft = f".hutch-{os.urandom(8).hex()}"
         try:
             if entry.target is None:
-                mode = 0o777 if (entry.mode or 0) & 0o100 else 0o666
+                mode = 0o666 if entry.mode is None else entry.mode & 0o755 | 0o600
                 fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder)
                 self._draft = (open(fd, "wb"), os.dup(folder), draft, name, entry)  # noqa: SIM115
             else:

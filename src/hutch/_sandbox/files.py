@@ -2,6 +2,7 @@
 
 import builtins
 import dataclasses
+import errno
 import os
 import posixpath
 from collections.abc import AsyncGenerator, AsyncIterable
@@ -10,8 +11,10 @@ from typing import Self
 
 from hutch._backends.reactor import log
 from hutch._model.access import host_path
+from hutch._model.errors import PolicyError
 from hutch._model.events import FileWritten
 from hutch._model.operations import Entry, Root
+from hutch._model.spelling import quote
 from hutch._sandbox import download, facade
 from hutch._sandbox.core import Core
 from hutch._sandbox.options import Content, StrPath, host_provides_workspace, inside_path, to_bytes
@@ -40,12 +43,16 @@ class FilesCore:
         """
         name = inside_path(path)
         check_source(content, "content")
+        if mode is not None and (not isinstance(mode, int) or mode & ~0o777):
+            raise PolicyError(f"mode={quote(mode)} must be permission bits, such as 0o755")
+        if name.endswith("/"):
+            raise IsADirectoryError(errno.EISDIR, "A final slash names a folder", name)
         if isinstance(content, Content):
             content = to_bytes(content)
             check_whole_file(name, len(content), self._core.policy._limits.max_file)
 
         async def items() -> AsyncGenerator[Item]:
-            yield Entry(name, "file", mode=None if mode is None else mode & 0o777)
+            yield Entry(name, "file", mode=mode)
             async for chunk in chunks(content):
                 yield chunk
 
@@ -101,9 +108,15 @@ class FilesCore:
         await self._unpack(items())
 
     async def move(self, path: StrPath, to: StrPath) -> None:
-        """Rename a file or folder, making the new name's parents and replacing a file there."""
+        """Rename a file or folder, making the new name's parents and replacing a file there.
+
+        It goes into `to` if that ends with a slash.
+        """
+        old, new = inside_path(path), inside_path(to)
+        if new.endswith("/"):
+            new += posixpath.basename(old.rstrip("/"))
         async with self._core.use() as connection:
-            await connection.move(self._root, inside_path(path), inside_path(to))
+            await connection.move(self._root, old, new)
 
     async def remove(self, path: StrPath, *, recursive: bool = True) -> None:
         """Remove a file, a link, or a folder with all that it holds."""

@@ -1,6 +1,6 @@
 """Reading the bytes that a caller supplies, in whichever form."""
 
-from collections.abc import AsyncGenerator, AsyncIterable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
 from functools import partial
 from typing import IO, Any
 
@@ -12,11 +12,13 @@ from hutch._sandbox.options import Content, to_bytes
 Source = Content | IO[Any] | Iterable[Content] | AsyncIterable[Content]
 
 _READ = 2**20
+_END = object()
 
 
 def check_source(source: object, what: str, *, in_background: bool = False) -> None:
     accepted = isinstance(source, Content | Iterable) or hasattr(source, "read")
-    if not accepted and (in_background or not isinstance(source, AsyncIterable)):
+    accepted = accepted or (isinstance(source, AsyncIterable) and not in_background)
+    if not accepted or isinstance(source, Mapping):  # which would give only its keys
         raise PolicyError(
             f"{what} must be text, bytes, a file object or an iterable of text or bytes, "
             f"not {type(source).__name__}"
@@ -29,14 +31,14 @@ async def chunks(source: Source) -> AsyncGenerator[bytes]:
         yield to_bytes(source)
     elif isinstance(source, AsyncIterable):
         pieces = aiter(source)
-        while (piece := await in_caller(anext, pieces, None)) is not None:
+        while (piece := await in_caller(anext, pieces, _END)) is not _END:
             yield _checked(piece)
     elif read := getattr(source, "read1", None) or getattr(source, "read", None):
         while piece := await reactor.in_thread(read, _READ):
             yield _checked(piece)
     else:
-        advance = partial(next, iter(source), None)
-        while (piece := await in_caller(advance)) is not None:
+        advance = partial(next, iter(source), _END)
+        while (piece := await in_caller(advance)) is not _END:
             yield _checked(piece)
 
 

@@ -1,6 +1,7 @@
 """A command that runs on in the background."""
 
 import asyncio
+import math
 import signal
 from typing import Any, Unpack
 
@@ -26,6 +27,14 @@ async def spawn(core: Core, command: CommandLine, **options: Unpack[JobOptions])
     spawned = ProcessCore(core, command, options)
     await spawned.started()
     return spawned
+
+
+def _patience(timeout: object) -> float | None:
+    if timeout is None or timeout is UNLIMITED:
+        return None
+    if not isinstance(timeout, int | float) or math.isnan(timeout):
+        raise PolicyError(f"timeout={quote(timeout)} must be a number of seconds")
+    return timeout
 
 
 class ProcessCore:
@@ -66,7 +75,7 @@ class ProcessCore:
         Returns "" if `timeout` runs out or it has ended. Only the latest `max_output` is kept.
         """
         try:
-            async with asyncio.timeout(timeout):
+            async with asyncio.timeout(_patience(timeout)):
                 while not self._unread and not self._task.done():
                     self._news.clear()
                     await self._news.wait()
@@ -104,7 +113,7 @@ class ProcessCore:
 
     async def wait(self, timeout: float | None = None) -> Result:
         """Return its result. Raises `TimeoutError`, and leaves it running, after `timeout`."""
-        if not await reactor.within(timeout, self._task):
+        if not await reactor.within(_patience(timeout), self._task):
             raise TimeoutError(f"the command is still running after {timeout} s; kill() ends it")
         return self._task.result()
 
