@@ -14,6 +14,7 @@ import pytest
 
 import hutch
 from hutch._linux.claims import remove_cgroups
+from hutch.testing._expect import eventually
 
 PYTHON = "/usr/bin/python3"  # root's own interpreter may lie where nobody else can enter
 
@@ -84,7 +85,11 @@ def delegated(user):
         cgroups = []
         for parent in set(own.values()):
             cgroups.append(Path(tempfile.mkdtemp(prefix="delegated-", dir=parent)))
-            cleanup.callback(remove_cgroups, str(cgroups[-1]))
+            cleanup.callback(_remove_once_empty, cgroups[-1])
             for name in (".", "cgroup.procs", "tasks"):
                 os.chown(cgroups[-1] / name, user.uid, user.uid)
         yield replace(user, cgroups=tuple(cgroups))
+
+
+def _remove_once_empty(cgroup):
+    eventually(lambda: remove_cgroups(str(cgroup)), f"processes outlived their caller in {cgroup}")

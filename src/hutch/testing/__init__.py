@@ -13,7 +13,15 @@ from hutch.testing._form import REGISTERED, Check, Skipped
 
 __all__ = ["Check", "Skipped", "checks"]
 
-_TOPICS = ("runs",)
+_TOPICS = (
+    "runs",
+    "programs",
+    "limits",
+    "containment",
+    "commands",
+    "files",
+    "hostile_files",
+)
 
 
 def checks(*, slow: bool = False) -> list[Check]:

@@ -11,8 +11,6 @@ from hutch._sandbox.sandbox import Sandbox
 PATIENCE = 20
 """Seconds allowed for what should happen at once, even on a loaded machine."""
 
-COUNT_SLEEPERS = "cat /proc/[0-9]*/cmdline 2>/dev/null | tr '\\0' ' ' | grep -o 'sleep %s ' | wc -l"
-
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 600
 _brief.maxlist = _brief.maxtuple = _brief.maxdict = _brief.maxset = 30
@@ -57,5 +55,6 @@ def eventually(condition: Callable[[], object], failure: str) -> None:
 
 
 def sleepers(box: Sandbox, seconds: int) -> int:
-    """How many processes in the sandbox run `sleep SECONDS`. Odd numbers tell them apart."""
-    return int(box.exec(COUNT_SLEEPERS % f"[{str(seconds)[0]}]{str(seconds)[1:]}").check().stdout)
+    """How many processes in the sandbox are `sleep SECONDS`. The number tells them apart."""
+    listing = box.exec("for file in /proc/[0-9]*/cmdline; do cat $file; echo; done").check()
+    return listing.stdout.split("\n").count(f"sleep\0{seconds}\0")

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import shlex
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -66,7 +67,7 @@ class Subject:
 
     def needs_program(self, program: str) -> None:
         with self.sandbox() as box:
-            found = box.exec(f"command -v {program} || echo missing").check()
+            found = box.exec(f"command -v {shlex.quote(program)} || echo missing").check()
         if found.stdout == "missing\n":
             raise Skipped(f"the sandbox has no {program}")
 

@@ -1,0 +1,255 @@
+"""Checks that hogs meet their limits. Each hog stops by itself, should its limit fail."""
+
+import tracemalloc
+
+from hutch.testing._expect import PATIENCE, contains, ended, eventually, expect, same, sleepers
+from hutch.testing._form import Subject, check
+
+_MEBIBYTE = 2**20
+
+_HOLD = """
+import time
+print("so far", flush=True)
+held = []
+for _ in range({}):
+    held.append(b"x" * 2**20)
+time.sleep({})
+"""
+_SPIN = "import time\nwhile time.process_time() < {}: pass"
+_FILL = """
+import time
+with open({!r}, "wb", buffering=0) as file:
+    for _ in range({}):
+        file.write(b"x" * 2**20)
+time.sleep({})
+"""
+
+
+@check
+def a_memory_hog_is_ended_and_the_sandbox_survives(subject: Subject) -> None:
+    box = subject.sandbox(memory="64m", files={"kept": "text"})
+    bystander = box.spawn(["cat"])
+    result = box.run(_HOLD.format(512, PATIENCE))
+    ended(result, "memory_limit", "so far\n")
+    same((result.oom_killed, result.exit_code), (True, 137))
+    ended(box.exec("cat kept; exit 137"), "error", "text")
+    same(bystander.poll(), None)
+    ended(subject.run(_HOLD.format(512, PATIENCE), memory="64m"), "memory_limit", "so far\n")
+
+
+@check
+def memory_counts_all_processes_together(subject: Subject) -> None:
+    code = f"""
+import os, time
+for _ in range(6):
+    if not os.fork():
+        held = b"x" * 30 * 2**20
+        time.sleep({PATIENCE})
+        os._exit(0)
+raise SystemExit(os.wait()[1] != 0)
+"""
+    ended(subject.run(code, memory="96m"), "memory_limit")
+
+
+@check
+def shared_memory_counts_as_memory(subject: Subject) -> None:
+    for fill in (
+        "file = mmap.mmap(-1, 2**28)",
+        "file = open(os.memfd_create('hog'), 'wb')",
+    ):
+        code = f"import mmap, os, time\n{fill}\nfor _ in range(256): file.write(b'x' * 2**20)\n"
+        ended(subject.run(f"{code}time.sleep({PATIENCE})", memory="64m"), "memory_limit")
+
+
+@check
+def address_space_does_not_count_as_memory(subject: Subject) -> None:
+    code = "import mmap, time; kept = mmap.mmap(-1, 2**30, mmap.MAP_PRIVATE); time.sleep(0.2)"
+    ended(subject.run(code, memory="64m"), "ok")
+
+
+@check
+def a_cpu_hog_is_ended(subject: Subject) -> None:
+    deaf = "import signal; signal.signal(signal.SIGXCPU, signal.SIG_IGN)\n"
+    result = subject.run(deaf + _SPIN.format(PATIENCE), cpu_time=0.5, timeout=100)
+    ended(result, "cpu_limit")
+    used = result.usage.cpu_time
+    expect(used is None or 0.4 < used < 5, f"it was ended after {used} s of CPU time")
+
+
+@check
+def cpu_time_counts_children_and_not_waiting(subject: Subject) -> None:
+    box = subject.sandbox(cpu_time=0.5, timeout=100)
+    box.files.write("spin.py", _SPIN.format(0.2))
+    ended(box.exec("for _ in $(seq 30); do python spin.py; done"), "cpu_limit")
+    ended(box.exec("sleep 0.7"), "ok")
+
+
+@check
+def cpus_slows_a_hog(subject: Subject) -> None:
+    result = subject.run(_SPIN.format(0.4), cpus=0.25, timeout=100)
+    ended(result, "ok")
+    expect(result.duration > 0.8, f"0.4 s of work on a quarter of a CPU took {result.duration} s")
+
+
+@check
+def a_fork_bomb_is_held_and_the_sandbox_survives(subject: Subject) -> None:
+    code = """
+import os, time
+for _ in range(8):  # 256 processes
+    try:
+        os.fork()
+    except OSError:
+        pass
+os.write(1, b".")
+os.execvp("sleep", ["sleep", "91"])
+"""
+    box = subject.sandbox(processes=20)
+    result = box.run(code, timeout=2)
+    ended(result, "timeout")
+    expect(1 < len(result.stdout) <= 20, f"{len(result.stdout)} processes ran")
+    same(sleepers(box, 91), 0)
+
+
+@check
+def processes_counts_exactly_the_codes_processes_and_threads(subject: Subject) -> None:
+    for start in (
+        "os.fork() or (time.sleep(60), os._exit(0))",
+        "threading.Thread(target=time.sleep, args=[60], daemon=True).start()",
+    ):
+        code = f"""
+import os, threading, time
+try:
+    for _ in range(200):
+        {start}
+        os.write(1, b".")
+finally:
+    time.sleep(0.4)  # where only a watchdog counts them, it has to see them
+"""
+        ended(subject.run(code, processes=10), "process_limit", "." * 9)
+        ended(subject.sandbox(processes=10).run(code), "process_limit", "." * 9)
+
+
+@check
+def orphans_are_reaped(subject: Subject) -> None:
+    box = subject.sandbox(processes=100, timeout=100)
+    result = box.exec("for _ in $(seq 500); do (true &) || exit; done")
+    ended(result, "ok")
+    eventually(lambda: box.usage().processes == 0, "orphans are left")
+    ended(box.exec("echo hi | cat"), "ok", "hi\n")
+
+
+@check
+def open_files_cannot_be_raised(subject: Subject) -> None:
+    code = """
+import os, resource
+_, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+try:
+    for _ in range(200):
+        last = os.dup(1)
+except OSError:
+    print(last)
+"""
+    ended(subject.run(code, open_files=64), "ok", "63\n")
+
+
+@check
+def a_full_disk_is_reported_and_can_be_cleared(subject: Subject) -> None:
+    box = subject.sandbox(disk="8m")
+    for path in ("big", "/tmp/big"):
+        ended(box.run(_FILL.format(path, 64, PATIENCE)), "disk_limit")
+        ended(box.exec(["rm", path]), "ok")
+        ended(box.exec("echo hi > small; cat small; exit 1"), "error", "hi\n")
+
+
+@check
+def file_operations_can_clear_a_full_disk(subject: Subject) -> None:
+    box = subject.sandbox(disk="8m")
+    ended(box.exec("head -c 64M /dev/zero > big && sleep 20"), "disk_limit")
+    same([entry.path for entry in box.files.list()], ["big"])
+    box.files.remove("big")
+    ended(box.run("print(1)"), "ok", "1\n")
+
+
+@check
+def disk_counts_the_workspace_and_temporary_files_together(subject: Subject) -> None:
+    box = subject.sandbox(disk="8m")
+    ended(box.run(_FILL.format("first", 5, 0)), "ok")
+    ended(box.run(_FILL.format("/tmp/second", 5, PATIENCE)), "disk_limit")
+
+
+@check
+def empty_files_fill_the_disk_too(subject: Subject) -> None:
+    code = f"import time\nfor n in range(100_000): open(str(n), 'w')\ntime.sleep({PATIENCE})"
+    ended(subject.run(code, disk="4m", timeout=100), "disk_limit")
+
+
+@check
+def a_large_disk_is_not_memory_and_is_limited_too(subject: Subject) -> None:
+    box = subject.sandbox(disk="260m", memory="64m", timeout=100)
+    ended(box.run(_FILL.format("first", 128, 0)), "ok")
+    ended(box.run(_FILL.format("/tmp/second", 256, PATIENCE)), "disk_limit")
+    ended(box.exec("rm first /tmp/second"), "ok")
+    ended(box.run(_FILL.format("third", 1, 0)), "ok")
+
+
+@check
+def an_output_flood_leaves_the_caller_small(subject: Subject) -> None:
+    box = subject.sandbox(max_output="64k")
+    box.start()
+    tracemalloc.start()
+    try:
+        result = box.exec("echo first; yes", timeout=2)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    ended(result, "timeout")
+    same((result.truncated, result.stdout[:8]), (True, "first\ny\n"))
+    contains(result.stdout, "bytes cut")
+    expect(len(result.stdout_bytes) <= 2**16, f"{len(result.stdout_bytes)} bytes were kept")
+    expect(peak < 20 * _MEBIBYTE, f"the caller grew by {peak} bytes")
+
+
+@check
+def long_output_keeps_its_head_and_tail_on_each_stream(subject: Subject) -> None:
+    box = subject.sandbox(max_output=1000)
+    result = box.exec("seq 100000; echo short >&2")
+    ended(result, "ok")
+    same((result.stdout[:4], result.stdout[-7:], result.stderr), ("1\n2\n", "100000\n", "short\n"))
+    result = box.run("print('x' * 999)")
+    same((result.stdout, result.truncated), ("x" * 999 + "\n", False))
+
+
+@check
+def an_output_flood_can_end_the_command(subject: Subject) -> None:
+    box = subject.sandbox(max_output="64k", on_output_limit="kill")
+    for command in ("yes", "yes >&2"):
+        ended(box.exec(command), "output_limit")
+
+
+@check
+def a_command_that_copes_with_a_limit_is_ok(subject: Subject) -> None:
+    box = subject.sandbox(memory="64m", files={"hog.py": _HOLD.format(512, PATIENCE)})
+    ended(box.exec("python hog.py; echo $?"), "ok", "so far\n137\n")
+
+
+@check
+def usage_is_per_command(subject: Subject) -> None:
+    box = subject.sandbox()
+    heavy = box.run(_HOLD.format(100, 0.2) + _SPIN.format(0.5)).check().usage
+    light = box.exec(["true"]).check().usage
+    if heavy.cpu_time is not None and light.cpu_time is not None:
+        expect(light.cpu_time < 0.3 < heavy.cpu_time, f"{heavy}, then {light}")
+    if heavy.peak_memory is not None and light.peak_memory is not None:
+        expect(light.peak_memory < 90 * _MEBIBYTE < heavy.peak_memory, f"{heavy}, then {light}")
+
+
+@check
+def a_limit_is_blamed_only_on_the_command_that_met_it(subject: Subject) -> None:
+    box = subject.sandbox(memory="64m", processes=10)
+    bystander = box.spawn("read line; exit 1")
+    ended(box.run(_HOLD.format(512, PATIENCE)), "memory_limit")
+    forks = "import os, time\nfor _ in range(50): os.fork() or (time.sleep(60), os._exit(0))"
+    ended(box.run(f"import atexit, os; atexit.register(os.wait)\n{forks}", timeout=1), "timeout")
+    bystander.close_stdin()
+    ended(bystander.wait(PATIENCE), "error")
