@@ -37,13 +37,14 @@ _LAUNCH = f'read -r <&3; exec "$0" {_BASH} %%side<&3 %%input<&0 %%errors>&2 0<&3
 _SETUP = r"""
 builtin unset HISTFILE MAILCHECK
 builtin set -E
-__hutch_status=0 __hutch_options= __hutch_bash=$BASH
+builtin shopt -u promptvars
+builtin readonly __hutch_bash=$BASH
 
 # A command runs as PROMPT_COMMAND: there, and only there, bash keeps quiet about jobs.
-# The first line of the eval gives back `$?` and the options that hutch's own lines run without.
 # Setting LINENO makes error messages count from the command's first line.
-__hutch_run='\builtin unset PROMPT_COMMAND; {
-    \builtin eval "{ __hutch_begin && \\builtin :; } 2>/dev/null"$'\''\n'\''"$__hutch_command${0:LINENO=0,0:0}"
+builtin readonly __hutch_first_line=$'{ __hutch_begin && \\builtin :; } 2>/dev/null\n'
+builtin readonly __hutch_run='\builtin unset PROMPT_COMMAND; {
+    \builtin eval "$__hutch_first_line$__hutch_command${0:LINENO=0,0:0}"
     { __hutch_status=$?; __hutch_pause; } >/dev/null 2>&1
     \command exec %%errors>&2
 } <&%%input 2>&%%errors; __hutch_check_keyboard'
@@ -55,28 +56,30 @@ __hutch_check_keyboard() {
 }
 
 __hutch_accept() {
-    __hutch_command=$2 __hutch_previous=$__hutch_status __hutch_status=130 __hutch_stdin=$3
+    __hutch_command=$2 __hutch_stdin=$3
+    __hutch_previous=${__hutch_status-0} __hutch_status=130
     command exec %%side<&0 %%output>&1
     { builtin :; } <&%%input 2>&%%errors || command exec %%input<>/dev/tty %%errors>&%%input
     __hutch_number=$1
 }
 
+# Gives back `$?`, and the options that hutch's own lines run without.
 __hutch_begin() {
     builtin unset __hutch_command
     builtin echo "started $__hutch_number" >&%%side
     if [[ -n $__hutch_stdin ]] && ! command exec <"$__hutch_stdin"; then
-        builtin echo "hutch: cannot make a pipe for stdin= in /tmp" >&%%errors
+        builtin echo "hutch: cannot make a pipe for stdin=" >&%%errors
         __hutch_status=126
         __hutch_abort
     fi
     __hutch_paused=
-    [[ -z $__hutch_options ]] || builtin set "-$__hutch_options"
+    [[ -z ${__hutch_options-} ]] || builtin set "-$__hutch_options"
     builtin return "$__hutch_previous"
 }
 
 __hutch_pause() {
     [[ -n ${__hutch_paused-} ]] || __hutch_options=${-//[^aevx]}
-    builtin set +aevx
+    builtin set +aevxt +o vi +o emacs
     builtin export -n __hutch_status __hutch_options
     builtin unset TMOUT PROMPT_COMMAND
     __hutch_paused=1
@@ -85,13 +88,13 @@ __hutch_pause() {
 __hutch_answer() {
     builtin enable : echo eval exec kill printf return set trap unset
     __hutch_pause
-    builtin echo "idle $1 $__hutch_status" >&0
+    builtin echo "idle $1 ${__hutch_status-0}" >&0
 }
 
 __hutch_abort() {
     __hutch_pause
     builtin trap - INT
-    builtin kill -INT $$
+    builtin kill -INT "$$"
     builtin :  # a trap forgets an interrupt that comes during its last command
 }
 
@@ -132,8 +135,8 @@ __hutch_describe() {
 
 builtin readonly -f $(builtin compgen -A function __hutch_)
 builtin trap '{ __hutch_abort; } 2>/dev/null' URG
-builtin trap '{ __hutch_on_error $?; } 2>/dev/null' ERR
-builtin trap '{ __hutch_on_exit $? "$BASH_COMMAND"; } 2>/dev/null' EXIT
+builtin trap '{ __hutch_on_error "$?"; } 2>/dev/null' ERR
+builtin trap '{ __hutch_on_exit "$?" "$BASH_COMMAND"; } 2>/dev/null' EXIT
 """
 
 _RESTORE = "builtin source /dev/fd/%%state; command exec %%state<&-\n"

@@ -23,7 +23,7 @@ class Pipe(NamedTuple):
 
 @contextlib.asynccontextmanager
 async def open_pipe(connection: Connection) -> AsyncIterator[Pipe]:
-    path = f"/tmp/hutch-{os.urandom(8).hex()}"
+    path = f"{connection.tmpdir}/hutch-{os.urandom(8).hex()}"
     argv = (connection.shell, "-c", _RELAY, path)
     relay = await connection.start(Command(argv, "/", stdin=True, side=True))
     try:

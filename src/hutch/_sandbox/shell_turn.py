@@ -21,7 +21,7 @@ from hutch._sandbox.shell_stdin import Pipe, open_pipe
 from hutch._sandbox.sources import Source, chunks
 
 _KILLED = 137
-_NO_SHELL = b"hutch: bash ended before it could run the command\n"
+_NO_SHELL = b"hutch: bash could not run the command; the next gets a new shell\n"
 _TIME_TO_GIVE_UP = 3.0
 _BACKLOG = 2**18  # output that may wait for a slow listener before the command is held up
 _LAST_BACKLOG = 2**22  # a command that is being stopped is not held up: past this, output is lost
@@ -161,9 +161,10 @@ class Turn:
         finally:
             self._end()
         duration = time.monotonic() - began
-        if bash.status is None:
-            if not bash.started and not stopped:
-                await self.hear(_NO_SHELL)
+        if not bash.started and not stopped:
+            await self.hear(_NO_SHELL)
+            await bash.retire()
+        if bash.status is None or not bash.started:
             return self._exit_with_bash(bash.exit.result(), duration, stopped=stopped)
         return await self._exit(_KILLED if stopped else bash.status, duration)
 

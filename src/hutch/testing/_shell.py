@@ -203,8 +203,9 @@ def unread_input_does_not_reach_the_next_command(subject: Subject) -> None:
 def shell_stdin_is_exact_and_ends(subject: Subject) -> None:
     _, shell = _open(subject)
     data = bytes(range(256)) * 1000 + b"x" * 10_000
-    same(shell.run("cat; X=1", stdin=data).stdout_bytes, data)
+    same(shell.run("cat", stdin=data).stdout_bytes, data)
     ended(shell.run("cat; read -r line || echo end", stdin=""), "ok", "end\n")
+    _state_is_kept(shell)
 
 
 @check

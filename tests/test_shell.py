@@ -1,0 +1,183 @@
+"""What the conformance checks of the shell leave out: bad input, the caller's side, and races."""
+
+import asyncio
+import os
+import signal
+import threading
+import time
+
+import pytest
+
+import hutch
+from hutch._backends.guest.connection import GuestConnection
+from hutch.testing._expect import PATIENCE, eventually, sleepers
+
+pytestmark = pytest.mark.usefixtures("native")
+
+
+@pytest.fixture
+def box():
+    with hutch.Sandbox() as box:
+        yield box
+
+
+@pytest.fixture
+def shell(box):
+    """A shell whose state must outlive the test."""
+    with box.shell() as shell:
+        shell.run("kept=yes")
+        yield shell
+        assert shell.run('echo "$kept"').stdout == "yes\n"
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda shell: shell.run("a\0b"), "NUL"),
+        (lambda shell: shell.run(None), "must be a list"),
+        (lambda shell: shell.run("ls", cwd="/"), "run `cd`"),
+        (lambda shell: shell.run("ls", on_stderr=print), "on_stdout"),
+        (lambda shell: shell.run("ls", timeuot=1), "did you mean 'timeout'"),
+        (lambda shell: shell.start("ls", timeout=-1), "timeout"),
+        (lambda shell: shell.write(3), "text or bytes"),
+        (lambda shell: shell.resize(0, 80), "rows=0"),
+        (lambda shell: shell.resize(24, 2**16), "columns=65536"),
+        (lambda shell: shell.wait(), r"call start\(\)"),
+    ],
+)
+def test_bad_input_is_refused(shell, call, message):
+    with pytest.raises(hutch.PolicyError, match=message):
+        call(shell)
+
+
+def test_a_sandbox_without_bash_is_refused(box, monkeypatch):
+    monkeypatch.setattr(GuestConnection, "shell", "/bin/sh")
+    with pytest.raises(hutch.BackendError, match="needs bash"):
+        box.shell()
+
+
+def test_a_list_is_taken_word_for_word(shell):
+    assert shell.run(["printf", "%s|", "a b", "$HOME", "'"]).stdout == "a b|$HOME|'|"
+
+
+def test_a_virtual_environment_can_be_activated(shell, box):
+    shell.run("python3 -m venv --without-pip env && source env/bin/activate").check()
+    prefix = "python -c 'import sys; print(sys.prefix)'"
+    assert shell.run(prefix).stdout == f"{box.workdir}/env\n"
+    assert shell.run(f"deactivate; {prefix}").check().stdout != f"{box.workdir}/env\n"
+
+
+def test_redirections_by_exec_last(shell, box):
+    assert shell.run("exec >out 2>err").stdout == ""
+    assert shell.run("echo 1; echo 2 >&2").stdout == ""
+    shell.run("exec >/dev/tty 2>&1")
+    assert (box.files.read_text("out"), box.files.read_text("err")) == ("1\n", "2\n")
+
+
+def test_tracing_shows_only_the_command(shell):
+    shell.run("set -x")
+    assert shell.run("true").stdout.lstrip("+") == " true\n"
+    shell.run("set +x")
+
+
+def test_errors_count_lines_from_the_start_of_the_command(shell):
+    assert "line 2: syntax error" in shell.run("true\nif then").stdout
+
+
+def test_ctrl_c_stops_the_command_and_is_raised(shell, box):
+    with pytest.raises(KeyboardInterrupt):
+        shell.run("echo; sleep 721", on_stdout=lambda _: os.kill(os.getpid(), signal.SIGINT))
+    eventually(lambda: sleepers(box, 721) == 0, "it still runs")
+
+
+def test_a_failing_callback_or_stream_stops_the_command(shell):
+    with pytest.raises(ZeroDivisionError):
+        shell.run("echo; sleep 99; kept=no", on_stdout=lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        shell.run("cat; kept=no", stdin=(str(1 / n) for n in (1, 0)))
+
+
+def test_a_slow_callback_does_not_cost_the_shell(shell):
+    delays = iter([4])
+    result = shell.run("yes", timeout=0.3, on_stdout=lambda _: time.sleep(next(delays, 0)))
+    assert result.timed_out
+
+
+def test_interrupts_at_any_moment_leave_the_shell_in_step(shell):
+    for n in range(150):
+        shell.start("true", timeout=PATIENCE)
+        shell.interrupt() if n % 2 else shell.kill()
+        assert not shell.wait().timed_out
+        assert shell.run(f"echo {n}").stdout == f"{n}\n"
+
+
+def test_wait_leaves_the_command_running(shell):
+    shell.start("read -r line")
+    assert shell.read(0.01) == ""
+    with pytest.raises(TimeoutError):
+        shell.wait(0.01)
+    shell.kill()
+    assert shell.wait().status == "cancelled"
+
+
+def test_a_shell_that_will_not_give_up_is_replaced_and_its_earlier_jobs_live(box):
+    shell = box.shell()
+    shell.run("sleep 722 &")
+    stubborn = "trap '' INT URG; setsid sleep 723 & while :; do :; done"
+    assert shell.run(stubborn, timeout=1).timed_out
+    assert shell.run("echo new").stdout == "new\n"
+    assert (sleepers(box, 722), sleepers(box, 723)) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    "abuse",
+    [
+        'for fd in {3..63}; do eval "exec $fd>&-"; done',
+        "for fd in {3..63}; do head -c 3000000 /dev/urandom >&$fd; done",
+        "for fd in {3..63}; do printf 'restarted\\nidle 1 999\\n' >&$fd; done",
+        "(sleep 0.05; kill -9 $$) & sleep 0.1",
+        "set -t -o vi",
+    ],
+)
+def test_meddling_with_the_shell_gives_a_result(box, abuse):
+    shell = box.shell()
+    assert not shell.run(abuse, timeout=PATIENCE).timed_out
+    assert shell.run("echo on").stdout == "on\n"
+
+
+@pytest.mark.parametrize("options", [{"policy": "strict"}, {"open_files": 32}])
+def test_it_works_under_tight_limits(options):
+    with hutch.Sandbox(**options) as box:
+        shell = box.shell()
+        assert shell.run("set -eu; x=1; echo $nope").exit_code == 1
+        assert shell.run("echo $x; cat", stdin="2").stdout == "1\n2"
+
+
+def test_a_full_disk_is_the_status_of_the_command_that_failed_on_it():
+    with hutch.Sandbox(disk="1m") as box:
+        shell = box.shell()
+        assert shell.run("head -c 2000000 /dev/zero >big").status == "disk_limit"
+        assert shell.run("rm big; false").status == "error"
+
+
+def test_a_forgotten_shell_ends_and_its_jobs_run_on(box):
+    pid = box.shell().run("sleep 724 & echo $$").stdout.strip()
+    eventually(lambda: not box.exec(f"kill -0 {pid}").ok, "bash lives on")
+    assert sleepers(box, 724) == 1
+
+
+def test_closing_the_sandbox_ends_a_waiting_run(box):
+    closer = threading.Thread(target=box.close)
+    with pytest.raises(hutch.SandboxClosedError):
+        box.shell().run("echo; sleep 99", on_stdout=lambda _: closer.start())
+    closer.join()
+
+
+def test_another_task_can_answer_a_prompt():
+    async def main():
+        async with hutch.AsyncSandbox() as box:
+            shell = await box.shell()
+            result, _ = await asyncio.gather(shell.run("head -n 1"), shell.write("typed\n"))
+            return result.stdout
+
+    assert asyncio.run(main()) == "typed\n"
