@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import stat
 
 from hutch._linux import mounts
 
@@ -60,6 +61,33 @@ def make_links(links: dict[str, str]) -> None:
         if not os.path.lexists(path):
             os.makedirs(os.path.dirname(path), exist_ok=True)
             os.symlink(target, path)
+
+
+def cover(folder: str, view: Message) -> None:
+    """Lay an empty, writable folder over `folder`, keeping what the view shows within it."""
+    targets = [tree["target"] for tree in view["trees"]]
+    kept = {path: mounts.clone(path) for path in targets if path.startswith(f"{folder}/")}
+    mounts.attach(mounts.create("tmpfs", mounts.NO_DEVICES), folder)
+    for path, tree in kept.items():
+        mounts.attach(tree, path)
+    make_links({path: to for path, to in view["links"].items() if path.startswith(f"{folder}/")})
+
+
+def blank_out(path: str) -> None:
+    blank = BLANK_FOLDER if stat.S_ISDIR(os.lstat(path).st_mode) else BLANK_FILE
+    mounts.attach(mounts.restrict(mounts.clone(blank), mounts.READ_ONLY), path)
+
+
+def pin(folder: str, paths: list[str]) -> None:
+    """Keep `paths`, which lie in the mount at `folder`, from being renamed or removed.
+
+    The kernel refuses that for a mount point, even one that is out of sight. So the mounts go under
+    a second copy of the folder, where files can still be renamed into and out of those paths.
+    """
+    copy = mounts.clone(folder)
+    for path in sorted(paths, reverse=True):  # inner ones first
+        blank_out(path)
+    mounts.attach(copy, folder)
 
 
 def seal(root: int) -> None:

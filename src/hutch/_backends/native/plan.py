@@ -3,7 +3,7 @@
 import resource
 from typing import Any, NamedTuple
 
-from hutch._backends.host_folders import HostFolders
+from hutch._backends.host_folders import HostFolders, check_place
 from hutch._backends.native.recipe import SCRATCH
 from hutch._backends.native.template import Template
 from hutch._backends.native.view import HOSTNAME, within
@@ -61,18 +61,22 @@ def make_plan(
     over = [*(folder for folder in counted if folder != "/"), *foreign]
     covered = [tree["target"] for tree in view["trees"] if within(tree["target"], over)]
     covered = [path for path in covered if path not in foreign]
+    for path in covered:
+        check_place(path, host.shown)
+    links = {path: to for path, to in view["links"].items() if within(path, over)}
     own_root = bool(foreign) or shape.workdir != DEFAULT_WORKDIR or not security.read_only_root
     _check_workdir(shape.workdir, view)
     guest_filter, profile = _filters(security, any(each.writable for each in host.shown))
     return {
         "trees": trees,
         "covered": covered,
-        "covered_links": {path: to for path, to in view["links"].items() if within(path, over)},
+        "covered_links": {path: to for path, to in links.items() if not within(path, foreign)},
         "own_root": own_root,
         "disk": {
             "folders": [folder for folder in counted if folder not in trees],
             "tmpfs": _tmpfs_options(shape.limits, in_memory=DISK_PLACE not in trees),
         },
+        "pinned": _by_outermost_folder(host.pinned, foreign),
         "protected": host.protected,
         "hidden": host.hidden,
         "ptys": _TERMINALS,
@@ -94,6 +98,14 @@ def make_plan(
             },
         },
     }
+
+
+def _by_outermost_folder(paths: tuple[str, ...], folders: list[str]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for path in paths:
+        outermost = min(folder for folder in folders if within(path, [folder]))
+        groups.setdefault(outermost, []).append(path)
+    return groups
 
 
 def _check_workdir(workdir: str, view: dict[str, Any]) -> None:

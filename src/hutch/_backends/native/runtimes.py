@@ -6,13 +6,16 @@ import sys
 from functools import cache
 from typing import Any, NamedTuple
 
+from hutch._backends.host_folders import below, trace
 from hutch._model.errors import PolicyError
 from hutch._model.spelling import missing_path, quote
 
 # The parts of an installation that hold programs. The rest may be someone's project.
 _PARTS = ("bin", "lib", "lib64", "libexec", "include", "share", "pyvenv.cfg")
 _CONDA_PARTS = ("ssl", "etc/fonts", f"{os.uname().machine}-conda-linux-gnu")
+_ONLY_A_VENV = frozenset((*_PARTS, "etc", "man", ".gitignore", ".lock", "CACHEDIR.TAG"))
 _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
+_SCRIPTS = "../../../bin/"  # as a package's RECORD names them
 _SHIM_FOLDERS = ("/shims/", "/.volta/bin/")
 _PROBE_TIMEOUT = 30
 
@@ -113,6 +116,29 @@ def _describe(
     return Python(executable, tuple(paths), user_base if has_user_packages else None, forkable)
 
 
+def project_python(project: str) -> tuple[str, ...]:
+    """The installation that a project's `.venv` is built on.
+
+    An earlier sandbox could have changed the link. So nothing is run, and the link counts only if
+    it leads to an interpreter with its standard library, outside the project.
+    """
+    link = f"{project}/.venv/bin/python"
+    if not os.path.isfile(link):
+        return ()
+    *steps, executable = trace(link)
+    folder = os.path.dirname(executable)
+    prefix = os.path.dirname(folder)
+    if below(executable, project) or not _is_named_for_python(executable):
+        return ()
+    libraries = [path for path in _libraries(prefix) if os.path.exists(f"{path}/os.py")]
+    if os.path.basename(folder) != "bin" or not libraries:
+        return ()
+    # The name by which the environment knows it, which may have links of its own.
+    targets = [os.readlink(step) for step in steps if below(step, project) and os.path.islink(step)]
+    names = [path for path in targets if os.path.realpath(path) == executable and path[0] == "/"]
+    return (executable, *names, *(_installation(prefix) or libraries))
+
+
 def program_paths(program: str) -> list[str]:
     """A program that was found on PATH, and the installation that it is part of."""
     folder = os.path.dirname(os.path.realpath(program))
@@ -128,7 +154,34 @@ def _installation(prefix: str) -> list[str]:
     """Nothing if the prefix is a home folder, whose `share` and `bin` are a person's own."""
     home = os.path.realpath(os.path.expanduser("~"))
     is_venv = os.path.exists(f"{prefix}/pyvenv.cfg")
-    if os.path.realpath(prefix) in (home, f"{home}/.local") and not is_venv:
+    if is_venv and not _ONLY_A_VENV.issuperset(os.listdir(prefix)):
+        return _venv_among_other_files(prefix)
+    if os.path.realpath(prefix) in (home, f"{home}/.local"):
         return []
     parts = _PARTS + (_CONDA_PARTS if os.path.isdir(f"{prefix}/conda-meta") else ())
     return [path for part in parts if os.path.exists(path := os.path.join(prefix, part))]
+
+
+def _venv_among_other_files(prefix: str) -> list[str]:
+    """After `python -m venv .`, the project's own files may share `bin` and `lib` with it."""
+    import glob
+
+    libraries = _libraries(prefix)
+    names = {"pyvenv.cfg", *filter(_is_named_for_python, glob.glob("bin/py*", root_dir=prefix))}
+    for library in libraries:
+        for record in glob.glob(f"{glob.escape(library)}/site-packages/*.dist-info/RECORD"):
+            with open(record, errors="surrogateescape") as lines:
+                installed = (line.partition(",")[0] for line in lines)
+                names |= {f"bin/{os.path.basename(n)}" for n in installed if n.startswith(_SCRIPTS)}
+    return [*libraries, *(f"{prefix}/{name}" for name in sorted(names))]
+
+
+def _libraries(prefix: str) -> list[str]:
+    """Such as `lib/python3.12`."""
+    folders = filter(os.path.isdir, (f"{prefix}/lib", f"{prefix}/lib64"))
+    paths = (f"{folder}/{name}" for folder in folders for name in sorted(os.listdir(folder)))
+    return list(filter(_is_named_for_python, paths))
+
+
+def _is_named_for_python(path: str) -> bool:
+    return os.path.basename(path).rstrip("0123456789.t") in ("python", "pypy")

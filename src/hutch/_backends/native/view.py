@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import hutch
+from hutch._backends.host_folders import trace
 
 HOME = "/home/sandbox"
 HOSTNAME = "sandbox"
@@ -77,15 +78,8 @@ def _follow(paths: Iterable[str], links: dict[str, str]) -> set[str]:
     """The real paths of those that exist. The links met on the way are added to `links`."""
     found = set()
     for path in filter(os.path.exists, paths):
-        reached, pending = "/", path.split("/")[::-1]
-        while pending:
-            step = os.path.normpath(os.path.join(reached, pending.pop()))
-            if os.path.islink(step):
-                links[step] = target = os.readlink(step)
-                reached = "/" if target.startswith("/") else reached
-                pending += target.split("/")[::-1]
-            else:
-                reached = step
+        *steps, reached = trace(path)
+        links |= {step: os.readlink(step) for step in steps if os.path.islink(step)}
         found.add(reached)
     return found
 
