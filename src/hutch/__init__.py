@@ -84,7 +84,7 @@ else:
         "_backends.docker.backend": "Docker",
     }
     _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
-    _SUBMODULES = ("testing", "workspaces")
+    _SUBMODULES = ("protocol", "testing", "tools", "workspaces")
     __all__ = sorted(_HOMES)
 
     def __getattr__(name: str) -> object:

@@ -45,12 +45,27 @@ class Language:
         return (self.compile or self.run)[0]
 
 
-# Node resolves `require` from the script's own folder, so this gives it a name in the workspace.
+# Node resolves imports from the script's own folder, so this runs it under a name in the workspace.
 _NODE_LOADER = """\
-const [, source] = process.argv, Module = require("module"), main = new Module(".");
-main.filename = process.argv[1] = require("path").resolve(require("path").basename(source));
-main.paths = module.paths, process.mainModule = main, process.execArgv = [];
-main._compile(require("fs").readFileSync(source, "utf8"), main.filename);"""
+const Module = require("module"), path = require("path");
+const source = require("fs").readFileSync(process.argv[1], "utf8");
+const name = process.argv[1] = path.resolve(path.basename(process.argv[1]));
+process.execArgv = [];
+let isModule = name.endsWith(".mjs");
+try { require("vm").compileFunction(source); } catch { isModule = !name.endsWith(".cjs"); }
+if (isModule && Module.register) {
+  const url = require("url").pathToFileURL(name).href;
+  const hooks = `let own;
+    export const initialize = data => { own = data; };
+    export const resolve = (url, c, next) => url == own.url ? {url, shortCircuit: true} : next(url);
+    export const load = (url, c, next) => url == own.url ? own : next(url);`;
+  const data = {url, source, format: "module", shortCircuit: true};
+  Module.register(`data:text/javascript,${encodeURIComponent(hooks)}`, {data});
+  import(url);
+} else {
+  const main = process.mainModule = new Module(".");
+  Object.assign(main, {filename: name, paths: module.paths})._compile(source, name);
+}"""
 
 _TABLE: dict[str, Language] = {}
 

@@ -1,0 +1,29 @@
+"""The types that a backend of your own implements and exchanges. See docs/backends.md."""
+
+from hutch._backends.interface import Backend, Connection, Process
+from hutch._model.operations import (
+    Allowance,
+    Command,
+    Entry,
+    Exit,
+    Output,
+    Reading,
+    Root,
+    Script,
+    Spec,
+)
+
+__all__ = [
+    "Allowance",
+    "Backend",
+    "Command",
+    "Connection",
+    "Entry",
+    "Exit",
+    "Output",
+    "Process",
+    "Reading",
+    "Root",
+    "Script",
+    "Spec",
+]
