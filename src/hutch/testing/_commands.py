@@ -48,6 +48,7 @@ def cwd_and_env_hold_for_one_command(subject: Subject) -> None:
 
 @check
 def the_workspace_can_be_put_elsewhere(subject: Subject) -> None:
+    subject.needs_container()
     box = subject.sandbox(workdir="/srv/my app", files={"a": "text"})
     result = box.exec("pwd; cat a")
     ended(result, "ok", f"{box.workdir}\ntext")
@@ -252,6 +253,7 @@ def a_spawned_process_keeps_its_latest_output(subject: Subject) -> None:
 
 @check
 def a_spawned_server_answers_other_commands(subject: Subject) -> None:
+    subject.needs_container()
     box = subject.sandbox()
     serve = """
 import socket

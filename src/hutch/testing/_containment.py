@@ -26,6 +26,8 @@ def attempt(**actions):
 """
 """Prints the name of each action that is let through."""
 
+_OPEN_EACH = _ATTEMPT + "attempt(**{path: lambda path=path: open(path) for path in sys.argv[1:]})"
+
 
 def _open_folder(subject: Subject) -> Path:
     """One that no mere permission bit keeps the code out of."""
@@ -56,13 +58,8 @@ def host_files_can_be_neither_read_nor_changed(subject: Subject) -> None:
     subject.needs_enforced("filesystem")
     folder = _open_folder(subject)
     before = _content(folder)
-    code = f"""{_ATTEMPT}
-attempt(**{{
-    root: lambda root=root: open(root + sys.argv[1] + "/secret")
-    for root in ("", "/..", "/proc/1/root", "/proc/self/root", "/proc/{os.getpid()}/root")
-}})
-"""
-    ended(subject.run(code, args=[folder]), "ok", "")
+    roots = ("", "/..", "/proc/1/root", "/proc/self/root", f"/proc/{os.getpid()}/root")
+    ended(subject.run(_OPEN_EACH, args=[f"{root}{folder}/secret" for root in roots]), "ok", "")
     ended(subject.run(_CHANGE, args=[folder]), "ok", "")
     same(_content(folder), before)
 
@@ -227,9 +224,11 @@ def sandboxes_do_not_see_each_other(subject: Subject) -> None:
     subject.needs_enforced("filesystem")
     first, second = subject.sandbox(), subject.sandbox()
     name = os.urandom(8).hex()
-    paths = f"{name} /tmp/{name} ~/{name} /dev/shm/{name}"
-    ended(first.exec(f"touch {paths}"), "ok")
-    ended(second.exec(f"ls {paths} 2>/dev/null; true"), "ok", "")
+    paths = f"$PWD/{name} ${{TMPDIR:-/tmp}}/{name} ~/{name} /dev/shm/{name}"
+    made = first.exec(f"touch {paths}; ls {paths}").stdout.splitlines()
+    expect(made, "the code could make no file")
+    ended(second.run(_OPEN_EACH, args=made), "ok", "")
+    first.exec(["rm", *made])
 
 
 @check

@@ -55,6 +55,8 @@ def eventually(condition: Callable[[], object], failure: str) -> None:
 
 
 def sleepers(box: Sandbox, seconds: int) -> int:
-    """How many processes in the sandbox are `sleep SECONDS`. The number tells them apart."""
-    listing = box.exec("for file in /proc/[0-9]*/cmdline; do cat $file; echo; done").check()
+    """How many processes in the workspace are `sleep SECONDS`. The number tells them apart."""
+    # Some backends show the host's processes too, so this asks where each one works.
+    listing = box.exec("for p in /proc/[0-9]*; do [ $p/cwd -ef . ] && cat $p/cmdline; echo; done")
+    ended(listing, "ok")
     return listing.stdout.split("\n").count(f"sleep\0{seconds}\0")

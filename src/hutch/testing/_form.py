@@ -37,7 +37,7 @@ class Subject:
 
     def options(self, **options: Any) -> dict[str, Any]:
         """The keywords for a sandbox or a run: the check's own on top of the caller's."""
-        self._enforced(options)
+        self._select(options)
         return {**self._options, **options}
 
     def sandbox(self, **options: Any) -> Sandbox:
@@ -59,8 +59,12 @@ class Subject:
 
     def needs_enforced(self, *names: str) -> None:
         """Skip unless these are in `result.enforced` under the default policy."""
-        if missing := sorted(set(names) - self._enforced({})):
+        if missing := sorted(set(names) - self._select({}).enforced):
             raise Skipped(f"the backend does not enforce {', '.join(missing)}")
+
+    def needs_container(self) -> None:
+        """Skip unless the sandbox has mounts and a loopback of its own."""
+        self._select({"isolation": "container"})
 
     def needs_language(self, language: str) -> None:
         self.needs_program(find_language(language).program)
@@ -71,13 +75,13 @@ class Subject:
         if found.stdout == "missing\n":
             raise Skipped(f"the sandbox has no {program}")
 
-    def _enforced(self, options: Mapping[str, Any]) -> frozenset[str]:
+    def _select(self, options: Mapping[str, Any]) -> selection.Selected:
         # Asking the backend apart keeps a PolicyError of any other cause from passing for a skip.
         shared = {k: v for k, v in {**self._options, **options}.items() if k in _SETUP}
         setup = parse_setup(shared, (), single_use=False)
         backends = selection.candidates(setup.backend)
         try:
-            return wait_for(selection.select(backends, setup.spec)).enforced
+            return wait_for(selection.select(backends, setup.spec))
         except PolicyError as refusal:
             raise Skipped(str(refusal)) from None
 

@@ -15,10 +15,12 @@ for _ in range({}):
     held.append(b"x" * 2**20)
 time.sleep({})
 """
+_SET_TMPDIR = ": ${TMPDIR:=/tmp}"
 _SPIN = "import time\nwhile time.process_time() < {}: pass"
 _FILL = """
-import time
-with open({!r}, "wb", buffering=0) as file:
+import os, tempfile, time
+os.environ["TMPDIR"] = tempfile.gettempdir()
+with open(os.path.expandvars({!r}), "wb", buffering=0) as file:
     for _ in range({}):
         file.write(b"x" * 2**20)
 time.sleep({})
@@ -156,9 +158,9 @@ except OSError:
 @check
 def a_full_disk_is_reported_and_can_be_cleared(subject: Subject) -> None:
     box = subject.sandbox(disk="8m")
-    for path in ("big", "/tmp/big"):
+    for path in ("big", "$TMPDIR/big"):
         ended(box.run(_FILL.format(path, 64, PATIENCE)), "disk_limit")
-        ended(box.exec(["rm", path]), "ok")
+        ended(box.exec(f"{_SET_TMPDIR}; rm {path}"), "ok")
         ended(box.exec("echo hi > small; cat small; exit 1"), "error", "hi\n")
 
 
@@ -175,7 +177,7 @@ def file_operations_can_clear_a_full_disk(subject: Subject) -> None:
 def disk_counts_the_workspace_and_temporary_files_together(subject: Subject) -> None:
     box = subject.sandbox(disk="8m")
     ended(box.run(_FILL.format("first", 5, 0)), "ok")
-    ended(box.run(_FILL.format("/tmp/second", 5, PATIENCE)), "disk_limit")
+    ended(box.run(_FILL.format("$TMPDIR/second", 5, PATIENCE)), "disk_limit")
 
 
 @check
@@ -188,8 +190,8 @@ def empty_files_fill_the_disk_too(subject: Subject) -> None:
 def a_large_disk_is_not_memory_and_is_limited_too(subject: Subject) -> None:
     box = subject.sandbox(disk="260m", memory="64m", timeout=100)
     ended(box.run(_FILL.format("first", 128, 0)), "ok")
-    ended(box.run(_FILL.format("/tmp/second", 256, PATIENCE)), "disk_limit")
-    ended(box.exec("rm first /tmp/second"), "ok")
+    ended(box.run(_FILL.format("$TMPDIR/second", 256, PATIENCE)), "disk_limit")
+    ended(box.exec(f"{_SET_TMPDIR}; rm first $TMPDIR/second"), "ok")
     ended(box.run(_FILL.format("third", 1, 0)), "ok")
 
 

@@ -44,6 +44,7 @@ asyncio.run(main())
 
 @check
 def the_code_can_serve_itself_on_localhost(subject: Subject) -> None:
+    subject.needs_container()
     code = """
 import socket
 server = socket.create_server(("localhost", 0))
@@ -71,7 +72,7 @@ def git_works(subject: Subject) -> None:
 git config --global user.name Tester
 git config --global user.email tester@example.org
 git init -q && git add . && git commit -qm first
-git clone -q . /tmp/copy-$$ && git -C /tmp/copy-$$ log --format=%s --name-only
+git clone -q . ~/copy && git -C ~/copy log --format=%s --name-only
 """
     ended(subject.sandbox(files={"a": "text"}).exec(script), "ok", "first\n\na\n")
 

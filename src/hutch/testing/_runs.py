@@ -156,7 +156,10 @@ def code_of_sixteen_mebibytes_runs(subject: Subject) -> None:
 
 @check
 def a_run_sees_nothing_of_the_one_before(subject: Subject) -> None:
-    places = "import os; places = ['left', '/tmp/left', os.path.expanduser('~/left')]\n"
+    places = """
+import os, tempfile
+places = ["left", tempfile.gettempdir() + "/left", os.path.expanduser("~/left")]
+"""
     subject.needs_enforced("filesystem")
     ended(subject.run(places + "for path in places: open(path, 'w')"), "ok")
     ended(subject.run(places + "print(any(map(os.path.exists, places)))"), "ok", "False\n")
