@@ -15,8 +15,16 @@ from hutch._model.spelling import quote, unknown
 
 Choice = str | Backend | Sequence[str | Backend] | None
 
-_BUILT_IN = {"native": "hutch._backends.native.backend:Native"}
-_AUTOMATIC = ("native",)
+_BUILT_IN = {
+    "native": "hutch._backends.native.backend:Native",
+    "docker": "hutch._backends.docker.backend:Docker",
+    "gvisor": "hutch._backends.docker.backend:gvisor",
+}
+_AUTOMATIC = {
+    "native": _BUILT_IN["native"],
+    "docker": "hutch._backends.docker.backend:Unasked",
+    "gvisor": "hutch._backends.docker.backend:unasked_gvisor",
+}
 
 
 @dataclass(frozen=True)
@@ -45,8 +53,10 @@ def candidates(choice: Choice) -> list[Backend]:
 
 
 def _expand(choice: object) -> Iterator[Backend]:
-    if isinstance(choice, str):
-        yield from map(_named, _AUTOMATIC if choice == "auto" else [choice])
+    if isinstance(choice, str) and choice == "auto":
+        yield from map(_load, _AUTOMATIC, _AUTOMATIC.values())
+    elif isinstance(choice, str):
+        yield _named(choice)
     elif isinstance(choice, Backend) and not isinstance(choice, type):
         yield choice
     else:
@@ -58,7 +68,12 @@ def _named(name: str) -> Backend:
     known = _BUILT_IN if name in _BUILT_IN else _registered()
     if name not in known:
         raise unknown("backend", name, ["auto", *known])
-    module, _, attribute = known[name].partition(":")
+    return _load(name, known[name])
+
+
+@cache
+def _load(name: str, factory: str) -> Backend:
+    module, _, attribute = factory.partition(":")
     try:
         backend: Backend = getattr(importlib.import_module(module), attribute)()
     except ImportError as error:
@@ -75,31 +90,39 @@ def _registered() -> dict[str, str]:
 
 async def select(backends: list[Backend], spec: Spec) -> Selected:
     """The first that can run here and enforces all that the caller asked for."""
-    reasons = {}
-    refused = False
+    reasons: dict[str, Exception] = {}
+    refusals: dict[str, _Refusal] = {}
     for backend in backends:
         try:
             return Selected(backend, await _enforced_by(backend, spec))
         except _Refusal as refusal:
-            reasons[backend.name], refused = str(refusal), True
+            reasons[backend.name] = refusals[backend.name] = refusal
         except BackendUnavailableError as error:
-            reasons[backend.name] = str(error)
+            reasons[backend.name] = error
     rows = "".join(f"\n  {name}  {reason}" for name, reason in reasons.items())
-    if not refused:
+    # To be told that the others run no images is no help when the one that does is down.
+    if all(refusal.field == "image" for refusal in refusals.values()) and reasons != refusals:
         raise BackendUnavailableError(f"no backend can run here.{rows}")
-    summary = "; ".join(f"{name} {reason}" for name, reason in reasons.items())
-    able = [name for name in _BUILT_IN if name not in reasons and await _accepts(name, spec)]
-    raise PolicyError(f"{summary}. Use backend={able[0]!r}" if able else summary)
+    summary = "; ".join(f"{name} {refusal}" for name, refusal in refusals.items())
+    for name in _BUILT_IN:
+        if name not in refusals and await _accepts(name, spec):
+            raise PolicyError(f"{summary}. Use backend={name!r}")
+    raise PolicyError(summary)
 
 
 class _Refusal(Exception):
     """The backend works, but not for this policy."""
 
+    def __init__(self, reason: str, field: str) -> None:
+        super().__init__(reason)
+        self.field = field
+
 
 async def _enforced_by(backend: Backend, spec: Spec) -> frozenset[str]:
     policy = spec.policy
     if policy.isolation and ISOLATION_RANK[backend.isolation] < ISOLATION_RANK[policy.isolation]:
-        raise _Refusal(f"isolates as {backend.isolation!r}, below isolation={policy.isolation!r}")
+        reason = f"isolates as {backend.isolation!r}, below isolation={policy.isolation!r}"
+        raise _Refusal(reason, "isolation")
     gaps = await backend.check(spec)
     restrictions = _restrictions(policy)
     for name, reason in gaps.items():
@@ -107,14 +130,14 @@ async def _enforced_by(backend: Backend, spec: Spec) -> frozenset[str]:
             name in restrictions or name not in policy._limits._fields
         )
         if asked or (name in Spec._fields and getattr(spec, name)):
-            raise _Refusal(f"cannot provide {name}=: {reason}")
+            raise _Refusal(f"cannot provide {name}=: {reason}", name)
     return restrictions.difference(gaps)
 
 
 async def _accepts(name: str, spec: Spec) -> bool:
     try:
         await _enforced_by(_named(name), spec)
-    except (_Refusal, BackendUnavailableError):
+    except (_Refusal, BackendUnavailableError, PolicyError):
         return False
     return True
 

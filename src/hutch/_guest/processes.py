@@ -27,12 +27,12 @@ class Process:
             # Once the first thread has ended, only the others tell of the memory.
             for thread in _numbers(f"/proc/{pid}/task")[1:2]:
                 self.pid = thread
-                self.resident = _kilobytes(_read(f"/proc/{thread}/status"), b"VmRSS:")
+                self.resident = kilobytes(read(f"/proc/{thread}/status"), b"VmRSS:")
 
     def memory(self) -> int:
         """Its share of the memory that no file backs. Slower to find than `resident`."""
-        shares = _read(f"/proc/{self.pid}/smaps_rollup")
-        return _kilobytes(shares, b"Pss_Anon:", b"Pss_Shmem:") if shares else self.resident
+        shares = read(f"/proc/{self.pid}/smaps_rollup")
+        return kilobytes(shares, b"Pss_Anon:", b"Pss_Shmem:") if shares else self.resident
 
     def unlinked_files(self) -> Iterator[os.stat_result]:
         """Files that it holds open and that no folder lists, memory files among them."""
@@ -45,7 +45,7 @@ class Process:
                 yield status
 
 
-def _read(path: str) -> bytes:
+def read(path: str) -> bytes:
     """Empty if the process has gone, or keeps this to itself."""
     try:
         with open(path, "rb", buffering=0) as file:
@@ -61,18 +61,24 @@ def _numbers(folder: str) -> list[int]:
         return []
 
 
-def _kilobytes(table: bytes, *labels: bytes) -> int:
+def kilobytes(table: bytes, *labels: bytes) -> int:
     rows = (line.split() for line in table.splitlines() if line.startswith(labels))
     return 1024 * sum(int(row[1]) for row in rows)
 
 
 def pids() -> list[int]:
-    """All but the guest's own."""
-    return [pid for pid in _numbers("/proc") if pid != os.getpid()]
+    """All that are below the guest."""
+    if os.getpid() == 1:
+        return [pid for pid in _numbers("/proc") if pid != 1]
+    found = [os.getpid()]
+    for pid in found:  # without a PID namespace, /proc has the host's processes too
+        for thread in _numbers(f"/proc/{pid}/task"):
+            found += map(int, read(f"/proc/{pid}/task/{thread}/children").split())
+    return found[1:]
 
 
 def scan() -> dict[int, Process]:
-    found = ((pid, _read(f"/proc/{pid}/stat")) for pid in pids())
+    found = ((pid, read(f"/proc/{pid}/stat")) for pid in pids())
     return {pid: Process(pid, stat) for pid, stat in found if stat}
 
 
@@ -89,12 +95,24 @@ def descendants(table: dict[int, Process], ancestors: Iterable[int]) -> list[int
 
 def system_v_memory() -> int:
     """Shared memory segments that nothing has attached: they show under no process."""
-    rows = [line.split() for line in _read("/proc/sysvipc/shm").splitlines()[1:]]
+    if os.getpid() != 1:
+        return 0  # the segments would be the host's
+    rows = [line.split() for line in read("/proc/sysvipc/shm").splitlines()[1:]]
     return sum(int(row[14]) for row in rows if row[6] == b"0")
 
 
+def signal_all(number: int = SIGKILL) -> None:
+    """Without a PID namespace, one that is just being forked can be missed, so repeat this."""
+    if os.getpid() == 1:
+        send_signal(-1, number)
+        return
+    for pid in pids():
+        send_signal(-pid, number)  # a whole group at once outruns a chain of forks
+        send_signal(pid, number)
+
+
 def send_signal(pid: int, number: int = SIGKILL) -> None:
-    """Signal a process, a group (-pid) or all (-1), which may have ended already."""
+    """Signal a process or a group (-pid), which may have ended already."""
     try:
         os.kill(pid, number)
     except ProcessLookupError:

@@ -87,11 +87,13 @@ class Watchdog:
                 self._tallies.remove(tally)
                 continue
             below = processes.descendants(table, [command.pid])[1:]
+            tasks_before = sum(process.threads for process in tally.tree)
             tally.tree = [table[pid] for pid in (table if self._guest.alone else below)]
             tally.count_cpu(keeper)
             # By now its own process has gone, and its keeper may have.
             gone = 1 + (self._guest.uses_keepers and not keeper) if command is just_ended else 0
-            if tally.task_limit and tasks + gone >= tally.task_limit:
+            grew = sum(process.threads for process in tally.tree) > tasks_before
+            if tally.task_limit and tasks + gone >= tally.task_limit and (grew or gone):
                 tally.refused_forks += 1
                 command.evidence.add("process_limit")
 

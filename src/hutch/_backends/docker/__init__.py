@@ -1,0 +1,1 @@
+"""The `docker` and `gvisor` backends. Only `engine` imports aiodocker."""

@@ -1,0 +1,183 @@
+"""The `docker` and `gvisor` backends. Importing this costs little and needs no extra."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from hutch._model.errors import PolicyError
+from hutch._model.frozen_map import FrozenMap
+from hutch._model.operations import Spec
+from hutch._model.spelling import quote, unknown
+
+if TYPE_CHECKING:
+    from hutch._backends.interface import Connection
+    from hutch._backends.workspaces import Archive, WorkspaceInfo
+
+Pull = Literal["missing", "always", "never"]
+
+OFFICIAL_IMAGES = {
+    "python": "python:3.14-slim",
+    "bash": "python:3.14-slim",
+    "node": "node:lts-slim",
+    "deno": "denoland/deno:debian",
+    "c": "gcc:latest",
+    "cpp": "gcc:latest",
+}
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
+_IMAGE = re.compile(r"(?!.*(\.\.|//))[A-Za-z0-9\[][A-Za-z0-9_.:/@\[\]-]{0,511}")
+
+
+@dataclass(frozen=True, init=False)
+class Docker:
+    """Runs each sandbox in a container of a Docker engine.
+
+    Args:
+        socket: The engine's socket or URL. Found as the `docker` command finds it, unless given.
+        image: For sandboxes that name none. Otherwise the language picks an official image.
+        pull: When to fetch the image: if it is "missing", "always", or "never".
+        network: A network of the engine's for the containers to join. The code can reach all on it.
+        labels: Put on the containers, beside hutch's own.
+        runtime: An OCI runtime that the engine knows. "runsc" makes this the `gvisor` backend.
+    """
+
+    socket: str | None
+    image: str | None
+    pull: Pull
+    network: str | None
+    labels: Mapping[str, str]
+    runtime: str | None
+
+    def __init__(
+        self,
+        socket: str | os.PathLike[str] | None = None,
+        *,
+        image: str | None = None,
+        pull: Pull = "missing",
+        network: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        runtime: str | None = None,
+    ) -> None:
+        if pull not in (choices := ("missing", "always", "never")):
+            raise unknown("pull policy", pull, choices)
+        if network == "host":
+            raise PolicyError("the host's network is the policy's to give; pass it network='host'")
+        self.__dict__.update(
+            socket=_parse_socket(socket),
+            image=None if image is None else check_image(image),
+            pull=pull,
+            network=None if network == "none" else _parse_name(network, "network"),
+            labels=_parse_labels(labels),
+            runtime=_parse_name(runtime, "runtime"),
+        )
+
+    @classmethod
+    def python(cls, **options: Any) -> Self:
+        """Return a backend on the official Python image."""
+        return cls(**{"image": OFFICIAL_IMAGES["python"], **options})
+
+    @classmethod
+    def node(cls, **options: Any) -> Self:
+        """Return a backend on the official Node image."""
+        return cls(**{"image": OFFICIAL_IMAGES["node"], **options})
+
+    @classmethod
+    def deno(cls, **options: Any) -> Self:
+        """Return a backend on the official Deno image."""
+        return cls(**{"image": OFFICIAL_IMAGES["deno"], **options})
+
+    @property
+    def name(self) -> str:
+        return "gvisor" if "runsc" in (self.runtime or "") else "docker"
+
+    @property
+    def isolation(self) -> str:
+        return "vm" if self.name == "gvisor" else "container"
+
+    def _pull_for(self, spec: Spec) -> Pull:
+        return self.pull
+
+    async def check(self, spec: Spec) -> Mapping[str, str]:
+        from hutch._backends.docker import gaps
+
+        return await gaps.find(self, spec)
+
+    async def open(self, spec: Spec) -> "Connection":
+        from hutch._backends.docker import opening
+
+        return await opening.open_sandbox(self, spec)
+
+    async def list_workspaces(self) -> "list[WorkspaceInfo]":
+        from hutch._backends.docker import volumes
+
+        return await volumes.list_workspaces(self.socket)
+
+    async def export_workspace(self, name: str, archive: "Archive") -> None:
+        from hutch._backends.docker import volumes
+
+        await volumes.export_workspace(self.socket, name, archive)
+
+    async def remove_workspace(self, name: str) -> None:
+        from hutch._backends.docker import volumes
+
+        await volumes.remove_workspace(self.socket, name)
+
+
+def gvisor() -> Docker:
+    return Docker(runtime="runsc")
+
+
+class Unasked(Docker):
+    """What `auto` tries. Nobody expects the download of an image that they did not name."""
+
+    def _pull_for(self, spec: Spec) -> Pull:
+        return "never" if spec.image is None else self.pull
+
+
+def unasked_gvisor() -> Docker:
+    return Unasked(runtime="runsc")
+
+
+def image_for(backend: Docker, spec: Spec) -> str:
+    image = spec.image if spec.image is not None else backend.image
+    if image is not None:
+        return check_image(image)
+    language = spec.language or "python"
+    if language not in OFFICIAL_IMAGES:
+        raise PolicyError(f"no image is known for {quote(language)}; name one with image=")
+    return OFFICIAL_IMAGES[language]
+
+
+def check_image(image: object) -> str:
+    if not isinstance(image, str) or not _IMAGE.fullmatch(image):
+        raise PolicyError(f"image={quote(image)} must be an image's name, like 'python:3.14-slim'")
+    return image
+
+
+def _parse_socket(value: object) -> str | None:
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if path is None:
+        return None
+    if not isinstance(path, str) or not path or "\0" in path:
+        raise PolicyError(f"socket={quote(value)} must be a socket's path or an engine's URL")
+    return path if "://" in path else f"unix://{os.path.abspath(os.path.expanduser(path))}"
+
+
+def _parse_name(value: object, field: str) -> str | None:
+    if value is None or (isinstance(value, str) and _NAME.fullmatch(value)):
+        return value
+    raise PolicyError(f"{field}={quote(value)} must be the name of one of the engine's {field}s")
+
+
+def _parse_labels(labels: object) -> FrozenMap:
+    labels = {} if labels is None else labels
+    if not isinstance(labels, Mapping) or not all(
+        isinstance(text, str) for pair in labels.items() for text in pair
+    ):
+        raise PolicyError(f"labels={quote(labels)} must map text to text")
+    for name in labels:
+        if name.partition(".")[0] in ("hutch", ""):
+            raise PolicyError(f"label {quote(name)} is empty or one of hutch's own; rename it")
+    return FrozenMap(dict(labels))

@@ -1,0 +1,92 @@
+"""A container's attached stream, as the socket that a guest's connection wants."""
+
+import asyncio
+import contextlib
+import os
+import socket
+from collections.abc import Awaitable, Callable
+
+from hutch._backends import reactor
+from hutch._backends.docker.engine import Stream, descriptor_of, one_line
+from hutch._backends.forks import closed_on_fork
+from hutch._backends.guest.channel import Message
+from hutch._guest import wire
+
+_STDOUT = 1
+_LONGEST_GREETING = 2**20
+
+
+class Silent(Exception):
+    """The container ended before its guest had answered."""
+
+
+class Bridge:
+    """Each direction reads no more until it has passed on what it has, so nothing piles up."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._descriptor: int | None = descriptor_of(stream)
+        self._pumps: list[asyncio.Task[None]] = []
+        self.socket, self._own_end = map(closed_on_fork, socket.socketpair())
+        self._own_end.setblocking(False)
+        closed_on_fork(self)
+
+    async def greet(self, settings: Message) -> Message:
+        line, noise = b"", b""
+        with contextlib.suppress(OSError, AssertionError):  # how aiodocker meets a closed stream
+            await self._stream.write_in(wire.encode(settings) + b"\n")
+        while len(line) + len(noise) < _LONGEST_GREETING and (message := await self._read()):
+            if message[0] != _STDOUT:
+                noise += message[1]
+            elif (line := line + message[1]).endswith(b"\n"):
+                with contextlib.suppress(wire.ProtocolError):
+                    return wire.decode(line[:-1])
+        raise Silent(one_line((line + noise)[-400:].decode(errors="replace")))
+
+    def run(self, on_end: Callable[[], Awaitable[object]]) -> None:
+        """If the container ends first, the socket closes only after `on_end` has finished."""
+        self._pumps = [
+            reactor.background(self._inward()),
+            reactor.background(self._outward(on_end)),
+        ]
+
+    async def stop(self) -> None:
+        for pump in self._pumps:
+            pump.cancel()
+        await asyncio.gather(*self._pumps, return_exceptions=True)
+        self._descriptor = None
+        self.socket.close()
+        self._own_end.close()
+        with contextlib.suppress(OSError, AssertionError):
+            await self._stream.close()
+
+    def close(self) -> None:
+        """In a forked child. The number stays taken, since aiohttp's socket still has it."""
+        if self._descriptor is not None:
+            null = os.open(os.devnull, os.O_RDONLY)
+            os.dup2(null, self._descriptor, inheritable=False)
+            os.close(null)
+
+    async def _read(self) -> tuple[int, bytes] | None:
+        try:
+            if message := await self._stream.read_out():
+                return message
+        except Exception as error:  # any of aiohttp's, for a connection that broke
+            reactor.log.debug("a container's stream broke: %r", error)
+        self._descriptor = None
+        return None
+
+    async def _inward(self) -> None:
+        loop = asyncio.get_running_loop()
+        while data := await loop.sock_recv(self._own_end, wire.CHUNK):
+            await self._stream.write_in(data)
+
+    async def _outward(self, on_end: Callable[[], Awaitable[object]]) -> None:
+        loop = asyncio.get_running_loop()
+        while message := await self._read():
+            if message[0] == _STDOUT:
+                await loop.sock_sendall(self._own_end, message[1])
+        try:
+            await on_end()
+        finally:
+            self._own_end.shutdown(socket.SHUT_WR)

@@ -1,0 +1,51 @@
+"""This process's clients, and work that its sandboxes share."""
+
+import asyncio
+import os
+from collections.abc import Callable, Coroutine, Hashable
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from hutch._backends import reactor
+from hutch._backends.docker.endpoint import Endpoint
+from hutch._backends.docker.gaps import require_extra
+
+if TYPE_CHECKING:
+    from hutch._backends.docker.engine import Engine
+
+_T = TypeVar("_T")
+
+_tasks: dict[Hashable, asyncio.Task[Any]] = {}
+_of_parent: list[object] = []
+
+
+async def shared(key: Hashable, work: Callable[[], Coroutine[Any, Any, _T]], *, keep: bool) -> _T:
+    """Do `work` once for all who ask meanwhile. With `keep`, a success serves later ones too."""
+
+    def forget(task: asyncio.Task[_T]) -> None:
+        if not keep or task.cancelled() or task.exception():
+            del _tasks[key]
+
+    if key not in _tasks:
+        _tasks[key] = reactor.background(work())
+        _tasks[key].add_done_callback(forget)
+    result: _T = await asyncio.shield(_tasks[key])
+    return result
+
+
+async def engine_at(endpoint: Endpoint) -> "Engine":
+    async def connect() -> "Engine":
+        require_extra()
+        module = await reactor.in_thread(import_module, "hutch._backends.docker.engine")
+        engine: Engine = module.Engine(endpoint)
+        return engine
+
+    return await shared(endpoint, connect, keep=True)
+
+
+def _start_over() -> None:
+    _of_parent.append(_tasks.copy())  # freeing them would run their cleanup
+    _tasks.clear()
+
+
+os.register_at_fork(after_in_child=_start_over)

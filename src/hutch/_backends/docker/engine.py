@@ -1,0 +1,155 @@
+"""The client for an engine: aiodocker, with hutch's errors and the few calls that it lacks."""
+
+import asyncio
+import json
+import os
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import IO, Any
+
+import aiodocker
+import aiohttp
+from aiodocker.containers import DockerContainer as Container
+from aiodocker.stream import Stream
+from aiodocker.volumes import DockerVolume
+
+from hutch._backends import reactor
+from hutch._backends.docker import labels
+from hutch._backends.docker.endpoint import Endpoint, unreachable
+from hutch._model.errors import BackendError
+
+__all__ = ["Container", "Engine", "Refused", "Stream"]
+
+NOT_FOUND = 404
+CONFLICT = 409
+
+_NO_CONNECTION = 900  # aiodocker's own status
+_PATIENCE = 300  # for one request; pulls, builds and attached streams have no limit
+_PIECE = 256 * 1024
+
+
+class Refused(BackendError):
+    """The engine answered with an error."""
+
+    status = 0
+
+
+class Engine:
+    """One for each endpoint, for the life of the process."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        # No limit, as each sandbox holds a connection. No pool, for a forked child to inherit.
+        connector: aiohttp.BaseConnector
+        if endpoint.path:
+            url = "unix://localhost"
+            connector = aiohttp.UnixConnector(endpoint.path, limit=0, force_close=True)
+        else:
+            host, port = endpoint.address
+            host = f"[{host}]" if ":" in host else host
+            url = f"{'https' if endpoint.certificates else 'http'}://{host}:{port}"
+            connector = aiohttp.TCPConnector(ssl=endpoint.tls() or True, limit=0, force_close=True)
+        timeout = aiohttp.ClientTimeout(total=_PATIENCE)
+        self.api = aiodocker.Docker(url, connector=connector, timeout=timeout)
+        reactor.background(self._stay_alive())
+
+    async def _stay_alive(self) -> None:
+        """A timer ties this to the loop, which is never freed, neither at exit nor after a fork.
+
+        Freeing the session would print a warning, and in a child disturb its parent's connections.
+        """
+        while True:
+            await asyncio.sleep(86_400)
+
+    @contextmanager
+    def failing_to(self, action: str, *, ignoring: tuple[int, ...] = ()) -> Iterator[None]:
+        try:
+            yield
+        except aiodocker.DockerError as error:
+            if error.status == _NO_CONNECTION:
+                cause = getattr(error.__context__, "os_error", None)
+                raise unreachable(self.endpoint, cause) from None
+            if error.status not in ignoring:
+                refusal = Refused(f"the engine cannot {action}: {one_line(error.message)}")
+                refusal.status = error.status
+                raise refusal from None
+        except (aiohttp.ClientError, TimeoutError, ConnectionError) as error:
+            raise BackendError(f"the engine failed to {action}: {error!r}; see its log") from None
+
+    async def create(self, config: dict[str, Any], name: str | None = None) -> Container:
+        """A container with hutch's labels, which is swept up should this process die."""
+        name = name or f"hutch-{os.urandom(8).hex()}"
+        config = config | {"Labels": {**config.get("Labels", {}), **labels.of_container(name)}}
+        with self.failing_to("create a container"):
+            return await self.api.containers.create(config, name=name)
+
+    async def remove(self, container: Container) -> None:
+        """Returns once it has gone, with its anonymous volumes."""
+        with self.failing_to("remove a container", ignoring=(NOT_FOUND,)):
+            try:
+                await container.delete(force=True, v=True)
+            except aiodocker.DockerError as error:
+                if error.status != CONFLICT:  # which says that it is removing itself
+                    raise
+                await container.wait(condition="removed", timeout=_PATIENCE)
+
+    async def remove_volume(self, name: str) -> bool:
+        """False if a container has it, or it has gone already."""
+        with self.failing_to("remove a volume", ignoring=(CONFLICT, NOT_FOUND)):
+            await DockerVolume(self.api, name).delete()  # type: ignore[no-untyped-call]
+            return True
+        return False
+
+    @asynccontextmanager
+    async def holder(
+        self, image: str, mounts: list[dict[str, Any]], name: str | None = None
+    ) -> AsyncIterator[Container]:
+        """A container that is never started: the archive API reaches files only through one."""
+        host = {"Mounts": mounts, "NetworkMode": "none"}
+        container = await self.create({"Image": image, "Cmd": ["none"], "HostConfig": host}, name)
+        try:
+            yield container
+        finally:
+            await asyncio.shield(reactor.background(self.remove(container)))
+
+    async def upload(self, container: Container, folder: str, archive: IO[bytes]) -> None:
+        with self.failing_to(f"write to {folder}"):
+            await container.put_archive(folder, archive)  # type: ignore[no-untyped-call]
+
+    async def download(self, container: Container, path: str, into: IO[bytes]) -> bool:
+        """Save a path as a tar archive. False if there is no such path."""
+        with self.failing_to(f"read {path}", ignoring=(NOT_FOUND,)):
+            url = f"containers/{container.id}/archive"
+            async with self.api._query(url, params={"path": path}, timeout=None) as response:
+                async for piece in response.content.iter_chunked(_PIECE):
+                    into.write(piece)
+            into.seek(0)
+            return True
+        return False
+
+    async def update(self, container: Container, limits: dict[str, Any]) -> None:
+        with self.failing_to("change a container's limits"):
+            await self.api._query_json(f"containers/{container.id}/update", "POST", data=limits)
+
+    async def last_events(self, container: Container, patience: float) -> list[dict[str, Any]]:
+        """What has befallen a container that is ending, up to its removal."""
+        events = []
+        params = {"since": "1", "filters": json.dumps({"container": [container.id]})}
+        with suppress(aiodocker.DockerError, aiohttp.ClientError, TimeoutError):
+            async with self.api._query("events", params=params, timeout=patience) as response:
+                async for line in response.content:
+                    events.append(json.loads(line))
+                    if events[-1]["Action"] == "destroy":
+                        break
+        return events
+
+
+def descriptor_of(stream: Stream) -> int:
+    response = stream._resp
+    assert response and response.connection and response.connection.transport
+    return int(response.connection.transport.get_extra_info("socket").fileno())
+
+
+def one_line(text: str) -> str:
+    """Text from an engine, a registry or an image, made safe for a message."""
+    return "".join(each if each.isprintable() else "?" for each in " ".join(text.split())[:500])

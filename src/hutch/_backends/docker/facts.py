@@ -1,0 +1,61 @@
+"""What an engine says about itself."""
+
+import os
+import time
+from typing import Any, NamedTuple
+
+from hutch._backends.docker.endpoint import Endpoint, ask, unreachable
+from hutch._model.errors import BackendUnavailableError
+
+_FRESH_FOR = 10.0
+
+
+class Facts(NamedTuple):
+    machine: str
+    cores: int
+    runtimes: dict[str, list[str]]
+    """Each one's arguments."""
+    default_runtime: str
+    limits_memory: bool
+    limits_swap: bool
+    limits_cpu: bool
+    limits_tasks: bool
+    rootless: bool
+    """Its containers' root is the user who runs it."""
+    shares_files: bool
+    """It sees this host's files, and its user ids mean the same there."""
+
+
+_known: dict[Endpoint, tuple[float, Facts]] = {}
+
+
+async def facts_of(endpoint: Endpoint) -> Facts:
+    if endpoint not in _known or time.monotonic() > _known[endpoint][0]:
+        info = await ask(endpoint, "/info")
+        if not isinstance(info, dict) or "OSType" not in info:
+            raise unreachable(endpoint, ValueError())
+        if info["OSType"] != "linux":
+            raise BackendUnavailableError("the engine runs Windows containers; switch it to Linux")
+        _known[endpoint] = time.monotonic() + _FRESH_FOR, _read(endpoint, info)
+    return _known[endpoint][1]
+
+
+def _read(endpoint: Endpoint, info: dict[str, Any]) -> Facts:
+    options = " ".join(info.get("SecurityOptions") or ())
+    rootless = "name=rootless" in options
+    here = os.uname()
+    is_here = (info.get("Name"), info.get("KernelVersion")) == (here.nodename, here.release)
+    is_near = endpoint.path is not None and (is_here or "Desktop" in info["OperatingSystem"])
+    runtimes = info.get("Runtimes") or {}
+    return Facts(
+        machine=info["Architecture"],
+        cores=info["NCPU"],
+        runtimes={name: each.get("runtimeArgs") or [] for name, each in runtimes.items()},
+        default_runtime=info.get("DefaultRuntime") or "runc",
+        limits_memory=bool(info.get("MemoryLimit")),
+        limits_swap=bool(info.get("SwapLimit")),
+        limits_cpu=bool(info.get("CpuCfsQuota")),
+        limits_tasks=bool(info.get("PidsLimit")),
+        rootless=rootless,
+        shares_files=is_near and "name=userns" not in options,
+    )

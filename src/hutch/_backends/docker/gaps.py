@@ -1,0 +1,108 @@
+"""Whether an engine can hold a sandbox, and what it cannot enforce for it."""
+
+from importlib.util import find_spec
+
+from hutch._backends.docker import endpoint, users
+from hutch._backends.docker.backend import Docker, image_for
+from hutch._backends.docker.facts import Facts, facts_of
+from hutch._backends.host_folders import needs_host_folders
+from hutch._linux import seccomp
+from hutch._model.errors import BackendUnavailableError
+from hutch._model.operations import Spec
+from hutch._model.spelling import quote
+
+_NO_CONTROLLER = "the engine has no {} controller; a rootless one needs it delegated on cgroup v2"
+
+
+async def find(backend: Docker, spec: Spec) -> dict[str, str]:
+    where = endpoint.find(backend.socket)
+    facts = await facts_of(where)
+    require_extra()
+    _require_runtime(backend, facts)
+    if facts.machine not in seccomp.MACHINES:
+        raise BackendUnavailableError(f"the engine runs on {facts.machine}; use x86-64 or arm64")
+    image = image_for(backend, spec)
+    if backend._pull_for(spec) == "never" and not await endpoint.ask(
+        where, f"/images/{image}/json"
+    ):
+        raise absent(image)
+    found = {
+        "python": "the image has its own interpreter; leave python= out",
+        "preload": "each run starts the image's interpreter anew; leave preload= out",
+    }
+    if not facts.limits_cpu:
+        found["cpus"] = _NO_CONTROLLER.format("cpu")
+    if not facts.limits_tasks and not is_gvisor(backend, facts):
+        found["processes"] = _NO_CONTROLLER.format("pids")
+    if not spec.policy.security.read_only_root:
+        found["disk"] = "what is written to the root is not counted; keep read_only_root on"
+    if not facts.shares_files:
+        elsewhere = "the engine does not share this host's files; copy them in with files="
+        asked = [name for name in ("read", "write", "hide") if getattr(spec.policy, name)]
+        found |= dict.fromkeys([*asked, "project"], elsewhere)
+    if reason := _network_gap(backend, spec, facts):
+        found["network"] = reason
+    if reason := _security_gap(backend, spec, facts):
+        found["security"] = reason
+    return found
+
+
+def require_extra() -> None:
+    if find_spec("aiodocker") is None:
+        raise BackendUnavailableError("aiodocker is missing; run `pip install 'hutch[docker]'`")
+
+
+def absent(image: str) -> BackendUnavailableError:
+    return BackendUnavailableError(
+        f"the engine does not have the image {quote(image)}; run `docker pull {image}`, "
+        "or let hutch do so with backend=hutch.Docker(pull='missing')"
+    )
+
+
+def is_gvisor(backend: Docker, facts: Facts) -> bool:
+    return "runsc" in (backend.runtime or facts.default_runtime)
+
+
+def _require_runtime(backend: Docker, facts: Facts) -> None:
+    # The engine does not list the containerd shims that it can use, such as io.containerd.kata.v2.
+    if backend.runtime in (None, *facts.runtimes) or ".containerd." in str(backend.runtime):
+        return
+    if backend.runtime == "runsc":
+        raise BackendUnavailableError(
+            "runsc is not registered with the engine; install gVisor, "
+            "then run `sudo runsc install && sudo systemctl reload docker`"
+        )
+    raise BackendUnavailableError(
+        f"the engine has no runtime {quote(backend.runtime)}, only {', '.join(facts.runtimes)}; "
+        "add it to `runtimes` in daemon.json and reload the engine"
+    )
+
+
+def _network_gap(backend: Docker, spec: Spec, facts: Facts) -> str | None:
+    wanted = spec.policy.network
+    if is_gvisor(backend, facts):
+        arguments = "=".join(facts.runtimes.get(backend.runtime or facts.default_runtime, []))
+        if backend.network and "-network=none" in arguments:
+            raise BackendUnavailableError(
+                "runsc is registered with --network=none; remove that, or leave network= out"
+            )
+        if wanted == "host" and "-network=host" not in arguments:
+            return "gVisor has a network stack of its own; register runsc with --network=host"
+    if backend.network:
+        return f"the container joins the network {quote(backend.network)}; give one of the two"
+    if wanted not in (False, "host"):
+        return "it has no proxy to allow hosts through; use False or 'host'"
+    return None
+
+
+def _security_gap(backend: Docker, spec: Spec, facts: Facts) -> str | None:
+    security = spec.policy.security
+    if is_gvisor(backend, facts) and security.seccomp_profile not in (None, "unconfined"):
+        return "gVisor ignores an engine's seccomp profile; leave seccomp_profile out"
+    if not security.no_new_privileges and (spec.policy.write or spec.project):
+        return "only no_new_privileges keeps set-uid files out of a host folder; leave that on"
+    if security.user is None and needs_host_folders(spec):
+        owner = users.of_host_folders(spec, facts)
+        if owner and owner[0] == 0:
+            return "only root can use these host folders; say so with Security(user='root')"
+    return None

@@ -1,0 +1,61 @@
+"""The labels on what hutch makes, and telling from them whether its owner lives."""
+
+import hashlib
+import os
+import time
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+MARK = "hutch"  # its value is the version of these labels' format
+VERSION = "1"
+
+_NAME = "hutch.name"  # an image committed from a sandbox hands its labels on, but not the name
+_OWNER = "hutch.owner"
+_LONGEST_IDLE = 86_400
+
+
+def of_container(name: str) -> dict[str, str]:
+    owner = f"{_machine()} {os.getpid()} {_birth(os.getpid())}"
+    return {MARK: VERSION, _NAME: name, _OWNER: owner}
+
+
+def is_leftover(listed: dict[str, Any]) -> bool:
+    """For an entry of the engine's list of containers."""
+    labels = listed.get("Labels") or {}
+    if labels.get(MARK) != VERSION or f"/{labels.get(_NAME)}" not in listed["Names"]:
+        return False
+    match labels.get(_OWNER, "").split():
+        case [machine, pid, birth] if machine == _machine() and pid.isdigit():
+            return _birth(int(pid)) not in (birth, "unknown")
+        case [_, _, _]:  # there is no asking another machine, but no owner leaves one stopped
+            is_stopped = listed["State"] in ("created", "exited", "dead")
+            return is_stopped and time.time() - listed["Created"] > _LONGEST_IDLE
+    return False
+
+
+@cache
+def _machine() -> str:
+    """Names the space in which process ids have their meaning."""
+    try:
+        space = Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink(
+            "/proc/self/ns/pid"
+        )
+    except OSError:
+        space = os.uname().nodename
+    return hashlib.sha256(space.encode()).hexdigest()[:16]
+
+
+def _birth(pid: int) -> str | None:
+    """When a process started, since ids are reused. None if it has ended."""
+    try:
+        os.kill(pid, 0)
+    except (ProcessLookupError, OverflowError):
+        return None
+    except PermissionError:
+        pass
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return "unknown"
+    return None if fields[0] == b"Z" else fields[19].decode()

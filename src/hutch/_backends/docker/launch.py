@@ -1,0 +1,146 @@
+"""One container, from its creation to its removal."""
+
+import asyncio
+import io
+import tarfile
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from hutch._backends import reactor
+from hutch._backends.docker import runtime, volumes
+from hutch._backends.docker.bridge import Bridge
+from hutch._backends.docker.engine import Container, Engine, one_line
+from hutch._backends.docker.plan import Plan
+from hutch._backends.guest.channel import GuestLost, GuestOutOfMemory
+from hutch._backends.guest.launch import Launch
+from hutch._model.errors import BackendError, BackendUnavailableError, HutchError
+from hutch._model.operations import Allowance
+from hutch._model.spelling import quote
+
+_START_TIMEOUT = 120
+_TIME_TO_EXPLAIN = 8.0
+_OOM_TO_DEATH = 3 * 10**9  # nanoseconds; an earlier kill for memory was one of the code's processes
+_KILLED = "137"
+_ALSO_KNOWN_AS = {"python": "python3", "bash": "sh"}
+
+
+class DockerLaunch(Launch):
+    meter = None
+
+    def __init__(self, engine: Engine, plan: Plan) -> None:
+        self.workdir = plan.spec.workdir
+        self.limits = plan.limits
+        self.single_use = plan.spec.single_use
+        self._engine = engine
+        self._plan = plan
+        self._container: Container | None = None
+        self._bridge: Bridge | None = None
+        self._programs: dict[str, str | None] = {}
+        self._walls = plan.walls()
+        self._moving_walls = asyncio.Lock()
+        self._ending: HutchError | None = None
+
+    async def start(self) -> None:
+        """Raises `Silent` if the guest did not start. Must not be cancelled."""
+        try:
+            self._container = await volumes.create_container(
+                self._engine, self._plan.container(), self._plan.spec.workspace
+            )
+            await self._start(self._container)
+        except BaseException:
+            await self.destroy()
+            raise
+
+    async def _start(self, container: Container) -> None:
+        engine, plan = self._engine, self._plan
+        for place in plan.mounts.volumes:
+            await engine.upload(container, place, _folder_owned_by(*plan.user))
+        with engine.failing_to("start a container"):
+            stream = container.attach(stdin=True, stdout=True, stderr=True)
+            self._bridge = Bridge(await stream.__aenter__())
+            await container.start()
+            answer = await asyncio.wait_for(self._bridge.greet(plan.guest()), _START_TIMEOUT)
+        if "error" in answer:
+            raise BackendError(f"cannot confine a sandbox: {one_line(answer['error'])}")
+        self._programs = answer["programs"]
+        self.socket = self._bridge.socket
+        self.shell = self._programs["bash"] or self._programs["sh"] or "/bin/sh"
+        self.env = self._environment()
+        self._bridge.run(lambda: self._find_out_why(container))
+
+    def _environment(self) -> dict[str, str]:
+        env = self._plan.env()
+        folders = [env["PATH"]]
+        if self._plan.spec.project:
+            folders[:0] = (f"{self.workdir}/{part}" for part in (".venv/bin", "node_modules/.bin"))
+        if self._programs["python3"] and not self._programs.get("python"):
+            folders.append(runtime.STAND_INS)
+        return env | {"PATH": ":".join(folders)}
+
+    def new_meter(self, allowance: Allowance | None) -> None:
+        return None
+
+    def release(self, meter: object) -> None:
+        pass
+
+    def starts_warm(self, env: Mapping[str, str]) -> bool:
+        return False  # the guest's interpreter is not the image's
+
+    def locate(self, program: str) -> str:
+        if program not in self._programs:  # its language was registered after the start
+            return program
+        if path := self._programs[program] or self._programs.get(_ALSO_KNOWN_AS.get(program, "")):
+            return path
+        raise BackendUnavailableError(
+            f"the image {quote(self._plan.image.name)} has no {quote(program)}; "
+            "name one that has with image="
+        )
+
+    async def make_room(self, allowances: Sequence[Allowance]) -> None:
+        if not allowances and self._walls == self._plan.walls():
+            return
+        async with self._moving_walls:
+            if self._container and (walls := self._plan.walls(allowances)) != self._walls:
+                try:
+                    await self._engine.update(self._container, walls)
+                    self._walls = walls
+                except BackendError:
+                    if allowances:
+                        raise
+                    # It holds too much just now. The watchdog sees to that, and the next start.
+                    reactor.log.debug("a container's limits could not be lowered yet")
+
+    def why_ended(self) -> HutchError | None:
+        return self._ending
+
+    async def _find_out_why(self, container: Container) -> None:
+        self._ending = explain(await self._engine.last_events(container, _TIME_TO_EXPLAIN))
+
+    async def destroy(self) -> None:
+        if self._bridge:
+            await self._bridge.stop()
+        if self._container:
+            try:
+                await self._engine.remove(self._container)
+            except HutchError as error:  # with its stream closed, it ends and removes itself
+                reactor.log.debug("a container was left to itself: %s", error)
+
+
+def explain(events: list[dict[str, Any]]) -> HutchError | None:
+    """Why a container ended, from the engine's events. None if that was somebody's doing outside."""
+    last = {event["Action"]: event for event in events}
+    if "kill" in last or "die" not in last:
+        return None
+    if "oom" in last and last["die"]["timeNano"] - last["oom"]["timeNano"] < _OOM_TO_DEATH:
+        return GuestOutOfMemory("the sandbox ran out of memory; start a new one with more")
+    exit_code = last["die"]["Actor"]["Attributes"].get("exitCode")
+    if exit_code in (_KILLED, "0"):  # 0: it found its input closed
+        return None
+    return GuestLost(f"the sandbox was lost: it ended with code {exit_code}; start a new one")
+
+
+def _folder_owned_by(uid: int, gid: int) -> io.BytesIO:
+    """An archive that gives away the folder in which it is unpacked. A new volume is root's."""
+    member = tarfile.TarInfo("/")
+    member.type, member.mode, member.uid, member.gid = tarfile.DIRTYPE, 0o755, uid, gid
+    return io.BytesIO(member.tobuf() + bytes(2 * tarfile.BLOCKSIZE))

@@ -1,0 +1,111 @@
+"""A container's writable folders, and the host's folders in it."""
+
+import os
+from typing import Any, NamedTuple
+
+from hutch._backends.docker import labels, runtime
+from hutch._backends.docker.users import User
+from hutch._backends.host_folders import HostFolders, Shown, below
+from hutch._guest.disk import BLOCK, SHARED_MEMORY
+from hutch._model.errors import PolicyError
+from hutch._model.operations import Spec
+from hutch._model.spelling import quote
+
+HOME = "/home/sandbox"
+
+_LARGEST_IN_MEMORY = 256 * 2**20
+_DEFAULT_SHARED_MEMORY = 2**30
+_SPARE_INODES = 64
+_RESERVED = ("/proc", "/dev", "/sys", runtime.PLACE)
+_SYSTEM = ("/bin", "/etc", "/lib", "/lib64", "/sbin", "/usr", "/usr/bin", "/usr/lib", "/usr/local")
+
+
+class Mounts(NamedTuple):
+    tmpfs: dict[str, str]
+    others: list[dict[str, Any]]
+    volumes: list[str]
+    """The places of the volumes that must be given to the user."""
+    disk: dict[str, Any]
+    """The guest's settings."""
+
+
+def lay_out(
+    spec: Spec, host: HostFolders, user: User, image_volumes: list[str], workspace: str | None
+) -> Mounts:
+    """`workspace` is the name of a volume. The image's would be unbounded, so each is covered."""
+    limits = spec.policy._limits
+    foreign = [each.inside for each in host.shown]
+    for path in (spec.workdir, *foreign):
+        if _within(path, _RESERVED) or path == spec.workdir in _SYSTEM:
+            raise PolicyError(f"{quote(path)} is one of the system's folders; choose another place")
+    declared = [os.path.normpath(f"/{path.lstrip('/')}") for path in image_volumes]
+    own = [spec.workdir, "/tmp", HOME]
+    folders = [*dict.fromkeys([*(path for path in own if not _within(path, foreign)), *declared])]
+    folders = [path for path in folders if path not in foreign and not _within(path, _RESERVED)]
+    small = limits.disk if limits.disk and limits.disk <= _LARGEST_IN_MEMORY else None
+    volumes = [path for path in folders if not small or (workspace and path == spec.workdir)]
+    shared = small or (limits.memory // 2 if limits.memory else _DEFAULT_SHARED_MEMORY)
+    sizes = {path: small for path in folders if small and path not in volumes}
+    sizes[SHARED_MEMORY] = shared
+    tmpfs = {path: _tmpfs_options(size, user) for path, size in sizes.items()}
+    others = [_volume(path, workspace if path == spec.workdir else None) for path in volumes]
+    others += _host_mounts(host)
+    disk = {
+        "limit": limits.disk,
+        "folders": [*folders, SHARED_MEMORY] if small else folders,
+        "foreign": [path for path in foreign if _within(path, folders)],
+        "mounts_in_memory": [*tmpfs],
+    }
+    return Mounts(tmpfs, others, volumes, disk)
+
+
+def _within(path: str, folders: tuple[str, ...] | list[str]) -> bool:
+    return any(below(path, folder) is not None for folder in folders)
+
+
+def _tmpfs_options(size: int, user: User) -> str:
+    inodes = size // BLOCK + _SPARE_INODES
+    return f"exec,nosuid,nodev,size={size},nr_inodes={inodes},mode=755,uid={user[0]},gid={user[1]}"
+
+
+def _volume(place: str, name: str | None) -> dict[str, Any]:
+    options = {"NoCopy": True, "Labels": {labels.MARK: labels.VERSION}}
+    return {"Type": "volume", "Source": name or "", "Target": place, "VolumeOptions": options}
+
+
+def _host_mounts(host: HostFolders) -> list[dict[str, Any]]:
+    mounts = {each.inside: _bind(each.host, each.inside, each.writable) for each in host.shown}
+    for place in host.pinned:  # what is mounted on cannot be moved
+        if os.path.islink(source := _source(place, host.shown)):
+            raise PolicyError(
+                f"the link {quote(source)} leads to something guarded, and an engine cannot keep "
+                "the code from changing it; show its folder with read=, or remove the link"
+            )
+        mounts[place] = _bind(source, place, True)
+    for place in host.protected:
+        mounts[place] = _bind(_source(place, host.shown), place, False)
+    for place in host.hidden:
+        blank_folder = {"Type": "tmpfs", "Target": place, "ReadOnly": True}
+        is_folder = os.path.isdir(_source(place, host.shown))
+        mounts[place] = blank_folder if is_folder else _bind("/dev/null", place, False)
+    covered = [
+        place for place in mounts if any(below(place, hidden) for hidden in host.hidden)
+    ]  # no place could be made for these
+    return [mount for place, mount in mounts.items() if place not in covered]
+
+
+def _source(place: str, shown: list[Shown]) -> str:
+    *_, folder = (each for each in shown if below(place, each.inside) is not None)
+    return f"{folder.host}{below(place, folder.inside)}"
+
+
+def _bind(source: str, place: str, writable: bool) -> dict[str, Any]:
+    # Before version 25, an engine leaves the mounts within a read-only one writable.
+    options = {"NonRecursive": not writable}
+    return {
+        "Type": "bind",
+        "Source": source,
+        "Target": place,
+        "ReadOnly": not writable,
+        "BindOptions": options,
+    }

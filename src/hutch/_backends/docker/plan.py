@@ -1,0 +1,203 @@
+"""From a spec to a container's configuration, and to the settings of its guest."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from hutch._backends.docker import runtime
+from hutch._backends.docker.backend import Docker
+from hutch._backends.docker.facts import Facts
+from hutch._backends.docker.gaps import is_gvisor
+from hutch._backends.docker.images import Image
+from hutch._backends.docker.mounts import HOME, Mounts
+from hutch._backends.docker.users import User
+from hutch._backends.native.recipe import thread_pools
+from hutch._linux import seccomp
+from hutch._linux.bpf import ALLOW, argument, if_any_bit, if_equal, if_null
+from hutch._model.errors import PolicyError
+from hutch._model.languages import languages
+from hutch._model.operations import Allowance, Spec
+from hutch._model.policy import Limits
+from hutch._model.security import CAPABILITIES
+from hutch._model.spelling import quote
+
+_HOSTNAME = "sandbox"
+_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_TO_CHANGE_USER = ("SETUID", "SETGID", "SETPCAP")  # held only until the guest has done so
+_GUEST_FILES = 4096
+_CLONE_NEW_NAMESPACES = 0x7E020000
+
+# Headroom, so that `memory` and `processes` are the code's.
+_GUEST_MEMORY = 24 * 2**20
+_GVISOR_MEMORY = 128 * 2**20
+_TASKS_TO_START = 16  # the runtime's own threads, before it becomes the guest
+_TASKS_FOR_KEEPERS = 64
+_GVISOR_TASKS = 512
+_GVISOR_TASKS_EACH = 16  # on the host, each of its processes is several threads
+
+
+@dataclass(frozen=True)
+class Plan:
+    backend: Docker
+    spec: Spec
+    facts: Facts
+    image: Image
+    user: User
+    mounts: Mounts
+    runtime_mount: dict[str, Any]
+    profile: str | None
+
+    @property
+    def gvisor(self) -> bool:
+        return is_gvisor(self.backend, self.facts)
+
+    @property
+    def limits(self) -> Limits:
+        limits = self.spec.policy._limits
+        return limits if self.facts.limits_tasks or self.gvisor else limits._replace(processes=None)
+
+    @property
+    def _spare_tasks(self) -> int:
+        return _TASKS_TO_START if self.spec.single_use else _TASKS_FOR_KEEPERS
+
+    def env(self) -> dict[str, str]:
+        """What each command's environment starts from."""
+        defaults = {"PATH": _DEFAULT_PATH, "LANG": "C.UTF-8", **thread_pools(self.limits.cpus)}
+        return defaults | self.image.env | {"HOME": HOME}
+
+    def walls(self, allowances: Sequence[Allowance] = ()) -> dict[str, int]:
+        """The engine's limits on the guest and the code together."""
+        walls = {}
+        if self.limits.memory and self.facts.limits_memory:
+            memory = self.limits.memory + sum(each.memory for each in allowances)
+            walls["Memory"] = memory + _GUEST_MEMORY + self.gvisor * _GVISOR_MEMORY
+            walls["MemorySwap"] = walls["Memory"] if self.facts.limits_swap else -1
+        if self.limits.processes and self.facts.limits_tasks:
+            tasks = self.limits.processes + sum(each.processes for each in allowances)
+            tasks += 1 + self._spare_tasks
+            tasks = _GVISOR_TASKS + tasks * _GVISOR_TASKS_EACH if self.gvisor else tasks
+            walls["PidsLimit"] = min(tasks, 2**22)
+        return walls
+
+    def container(self) -> dict[str, Any]:
+        """Nothing of the policy's `env` is here: that goes to the guest, with each command."""
+        policy, security = self.spec.policy, self.spec.policy.security
+        changes_user = bool(security.capabilities) and self.user[0] != 0
+        network = "host" if policy.network == "host" else self.backend.network or "none"
+        host = {
+            "AutoRemove": True,
+            "Init": False,
+            "LogConfig": {"Type": "none"},  # the channel is not for the engine's disk
+            "Runtime": self.backend.runtime or "",
+            "NetworkMode": network,
+            "ExtraHosts": [f"{_HOSTNAME}:127.0.0.1"] if network in ("none", "host") else [],
+            "IpcMode": "private",
+            "ReadonlyRootfs": security.read_only_root,
+            "CapDrop": ["ALL"],
+            "CapAdd": [*security.capabilities, *(_TO_CHANGE_USER if changes_user else ())],
+            "SecurityOpt": self._security_options(),
+            "Tmpfs": self.mounts.tmpfs,
+            "Mounts": [self.runtime_mount, *self.mounts.others],
+            "Ulimits": self._ulimits(),
+            **self.walls(),
+        }
+        if self.limits.cpus and self.facts.limits_cpu:
+            host["NanoCpus"] = round(min(self.limits.cpus, self.facts.cores) * 1e9)
+        return {
+            "Image": self.image.id,
+            "Entrypoint": runtime.COMMAND,
+            "Cmd": [],
+            "Env": ["LC_ALL=C", "LD_PRELOAD", "LD_AUDIT"],  # a bare name removes the image's value
+            "User": "0:0" if changes_user else "{}:{}".format(*self.user),
+            "WorkingDir": "/",
+            "Hostname": _HOSTNAME,
+            "Healthcheck": {"Test": ["NONE"]},
+            "StopSignal": "SIGKILL",
+            "Labels": dict(self.backend.labels),
+            # The guest's input closes with the stream, however this process ends.
+            **dict.fromkeys(("OpenStdin", "StdinOnce", "AttachStdin", "AttachStdout"), True),
+            "HostConfig": host,
+        }
+
+    def guest(self) -> dict[str, Any]:
+        security = self.spec.policy.security
+        programs = {"python3", "bash", "sh", *(each.program for each in languages())}
+        return {
+            "user": self.user,
+            "capabilities": [CAPABILITIES.index(name) for name in security.capabilities],
+            "no_new_privileges": security.no_new_privileges,
+            "read_only_root": security.read_only_root,
+            "filters": [each.hex() for each in self._filters()],
+            "gvisor": self.gvisor,
+            "programs": sorted(programs),
+            "search_path": self.env()["PATH"],
+            "guest": {
+                "alone": self.spec.single_use,
+                "cgroups": False,
+                "profile": None,
+                "disk": self.mounts.disk,
+                "walls": {
+                    "tasks": None if self.gvisor else self.walls().get("PidsLimit"),
+                    "spare_tasks": self._spare_tasks,
+                    "own_kernel": self.gvisor,
+                },
+            },
+        }
+
+    def _security_options(self) -> list[str]:
+        options = ["no-new-privileges"] if self.spec.policy.security.no_new_privileges else []
+        return [*options, f"seccomp={self.profile}"] if self.profile else options
+
+    def _ulimits(self) -> list[dict[str, Any]]:
+        values = {"core": 1}  # the only limit at which the kernel starts no core handler
+        if self.limits.open_files:
+            values["nofile"] = max(self.limits.open_files, _GUEST_FILES)
+        return [{"Name": name, "Soft": most, "Hard": most} for name, most in values.items()]
+
+    def _filters(self) -> list[bytes]:
+        """On top of the engine's profile. Without no_new_privileges, none can be installed."""
+        security, machine = self.spec.policy.security, self.facts.machine
+        if not security.no_new_privileges:
+            return []
+        default = security.seccomp_profile is None
+        # gVisor implements the kernel's surface itself, so there is none to take away.
+        base = seccomp.default_filter if default and not self.gvisor else seccomp.guard_filter
+        host_writable = bool(self.spec.project or self.spec.policy.write)
+        return [
+            base(host_writable=host_writable, machine=machine),
+            _gvisor_filter(machine, default) if self.gvisor else _ballast_filter(machine),
+        ]
+
+
+@cache
+def _ballast_filter(machine: str) -> bytes:
+    """The id of any of the guest's threads would do to lower its limits."""
+    own_only = if_null(2, ALLOW, if_equal(argument(0), 0, ALLOW, seccomp.REFUSE))
+    return seccomp.build(machine, {"prlimit64": own_only})
+
+
+@cache
+def _gvisor_filter(machine: str, no_namespaces: bool) -> bytes:
+    """Unlike Linux, gVisor lets a first process be killed from within."""
+    spare_guest = if_equal(argument(0), 1, seccomp.PRETEND, ALLOW)
+    signals = {"kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo": spare_guest}
+    namespaces = {
+        "unshare setns": seccomp.REFUSE,
+        "clone": if_any_bit(argument(0), _CLONE_NEW_NAMESPACES, seccomp.REFUSE, ALLOW),
+        "clone3": seccomp.ABSENT,
+    }
+    return seccomp.build(machine, signals, namespaces if no_namespaces else {})
+
+
+def read_profile(profile: str | None) -> str | None:
+    """The engine takes a profile's text. Blocks."""
+    if profile in (None, "unconfined"):
+        return profile
+    try:
+        with open(str(profile), "rb") as file:
+            return json.dumps(json.load(file), separators=(",", ":"))
+    except (OSError, ValueError) as error:
+        reason = error.strerror if isinstance(error, OSError) else "it is not JSON"
+        raise PolicyError(f"seccomp_profile {quote(profile)} cannot be read: {reason}") from None

@@ -1,0 +1,164 @@
+"""The volume from which the guest runs, whatever the image holds. It is filled once and kept."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import io
+import os
+import subprocess
+import sys
+import tarfile
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import hutch
+from hutch._backends import reactor
+from hutch._backends.docker import images, labels, leftovers
+from hutch._backends.docker.backend import OFFICIAL_IMAGES, Pull
+from hutch._backends.docker.clients import shared
+from hutch._backends.docker.facts import Facts
+from hutch._model.errors import BackendError
+
+if TYPE_CHECKING:
+    from hutch._backends.docker.engine import Engine
+
+PLACE = "/.hutch"
+STAND_INS = f"{PLACE}/stand-ins"
+COMMAND = (
+    *(f"{PLACE}/loader", "--library-path", f"{PLACE}/libraries", f"{PLACE}/bin/python"),
+    *("-I", "-S", "-B", "-X", "utf8", "-c", "from hutch._guest.stdio import main; main()"),
+)
+
+_PACKAGE = Path(hutch.__file__).parent
+_PACKER = "_backends/docker/pack.py"
+_INSTALLATION = "hutch.runtime"
+_TURN_POLL = 0.1
+
+
+class Runtime:
+    def __init__(self, engine: Engine, facts: Facts, pull: Pull) -> None:
+        self._engine = engine
+        self._pull: Pull = "never" if pull == "never" else "missing"
+        self._packs_here = can_pack_here(facts)
+        python = (
+            f"{sys.version} {sys.base_prefix}" if self._packs_here else OFFICIAL_IMAGES["python"]
+        )
+        self._name = f"hutch-runtime-{_digest(python.encode(), _source_digest())}"
+        self._labels = {
+            labels.MARK: labels.VERSION,
+            _INSTALLATION: _digest(python.encode(), bytes(_PACKAGE)),
+        }
+
+    def mount(self, *, writable: bool = False) -> dict[str, Any]:
+        return {
+            "Type": "volume",
+            "Source": self._name,
+            "Target": PLACE,
+            "ReadOnly": not writable,
+            "VolumeOptions": {"NoCopy": True, "Labels": self._labels},
+        }
+
+    async def exists(self) -> bool:
+        """It may yet be half filled, which is too slow to find out before every start."""
+        with self._engine.failing_to("inspect a volume", ignoring=(404,)):
+            await self._engine.api.volumes.get(self._name)  # type: ignore[no-untyped-call]
+            return True
+        return False
+
+    async def fill(self, image: str) -> None:
+        """Unless it is full. Any `image` will do."""
+        await shared((self._engine, self._name), lambda: self._fill_in_turn(image), keep=False)
+
+    async def _fill_in_turn(self, image: str) -> None:
+        """The holder's name is the lock among processes."""
+        engine = self._engine
+        while True:
+            try:
+                async with engine.holder(image, [self.mount(writable=True)], self._name) as holder:
+                    if not await engine.download(holder, f"{PLACE}/complete", io.BytesIO()):
+                        await engine.upload(holder, PLACE, io.BytesIO(await self._pack()))
+                        await self._remove_outdated()
+                return
+            except BackendError as error:
+                if getattr(error, "status", None) != 409:
+                    raise
+            await leftovers.sweep(engine)
+            await asyncio.sleep(_TURN_POLL)
+
+    async def _pack(self) -> bytes:
+        if self._packs_here:
+            return await reactor.in_thread(_pack_here)
+        image = await images.obtain(self._engine, OFFICIAL_IMAGES["python"], self._pull)
+        return await _pack_in(self._engine, image.id)
+
+    async def _remove_outdated(self) -> None:
+        """Those that this installation made before an upgrade. The engine keeps any in use."""
+        with self._engine.failing_to("list volumes"):
+            own = {"label": f"{_INSTALLATION}={self._labels[_INSTALLATION]}"}
+            found = await self._engine.api.volumes.list(filters=own)  # type: ignore[no-untyped-call]
+        for name in {each["Name"] for each in found["Volumes"] or ()} - {self._name}:
+            await self._engine.remove_volume(name)
+
+
+def can_pack_here(facts: Facts) -> bool:
+    is_interpreter = bool(sys.executable) and not getattr(sys, "frozen", False)
+    is_alike = sys.platform == "linux" and os.uname().machine == facts.machine
+    return is_interpreter and is_alike and sys.implementation.name == "cpython"
+
+
+def _pack_here() -> bytes:
+    command = [sys.executable, "-I", "-S", "-B", str(_PACKAGE / _PACKER), str(_PACKAGE.parent)]
+    packed = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
+    if packed.returncode:
+        raise _cannot_pack(packed.stderr)
+    return packed.stdout
+
+
+async def _pack_in(engine: Engine, image: str) -> bytes:
+    sources = io.BytesIO()
+    with tarfile.open(fileobj=sources, mode="w") as archive:
+        for path in _sources():
+            archive.add(_PACKAGE / path, f"hutch/{path}")
+    sources.seek(0)
+    container = await engine.create(
+        {
+            "Image": image,
+            "Entrypoint": ["python3", "-I", "-S", "-B", f"/opt/hutch/{_PACKER}", "/opt"],
+            "User": "0",
+            "HostConfig": {"NetworkMode": "none", "LogConfig": {"Type": "none"}},
+        }
+    )
+    output = {1: bytearray(), 2: bytearray()}
+    try:
+        await engine.upload(container, "/opt", sources)
+        with engine.failing_to("pack the guest's runtime"):
+            async with container.attach(stdout=True, stderr=True) as stream:
+                await container.start()
+                while message := await stream.read_out():
+                    output[message.stream] += message.data
+            if (await container.wait())["StatusCode"]:
+                raise _cannot_pack(bytes(output[2]))
+    finally:
+        await engine.remove(container)
+    return bytes(output[1])
+
+
+def _cannot_pack(stderr: bytes) -> BackendError:
+    last_line = stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    return BackendError(f"cannot pack the guest's runtime: {last_line!r}; use another Python build")
+
+
+def _sources() -> list[str]:
+    guest = sorted(str(path.relative_to(_PACKAGE)) for path in _PACKAGE.glob("_guest/*.py"))
+    return ["__init__.py", "_linux/__init__.py", "_linux/namespaces.py", _PACKER, *guest]
+
+
+@cache
+def _source_digest() -> bytes:
+    return _digest(*((_PACKAGE / path).read_bytes() for path in _sources())).encode()
+
+
+def _digest(*parts: bytes) -> str:
+    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]

@@ -1,0 +1,148 @@
+"""Persistent workspaces, as named volumes.
+
+Whichever container uses one is named after it. The engine refuses a second of that name, so the
+lock holds among all of its clients, and goes with the container.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import json
+import os
+import re
+import tarfile
+import tempfile
+from datetime import datetime
+from typing import IO, TYPE_CHECKING, Any
+from urllib.parse import urlencode
+
+from hutch._backends import reactor
+from hutch._backends.docker import endpoint, labels, leftovers
+from hutch._backends.docker.clients import engine_at
+from hutch._backends.docker.users import User
+from hutch._backends.workspaces import Archive, WorkspaceInfo, busy, check_name
+from hutch._model.errors import BackendError
+from hutch._model.spelling import quote
+
+if TYPE_CHECKING:
+    from hutch._backends.docker.engine import Container, Engine
+
+_WORKSPACE = "hutch.workspace"
+_USER = "hutch.user"
+_PLACE = "workspace"
+
+
+def _volume_of(name: str) -> str:
+    """Each HUTCH_HOME has workspaces of its own, as it does on the host."""
+    home = os.environ.get("HUTCH_HOME")
+    home = home and os.path.realpath(os.path.expanduser(home))
+    scope = f".{hashlib.sha256(os.fsencode(home)).hexdigest()[:8]}" if home else ""
+    return f"hutch-workspace{scope}-{name}"
+
+
+async def provide(engine: Engine, name: str, user: User) -> tuple[str, User]:
+    """The volume, made if need be, and the user that it was made for."""
+    volume = _volume_of(check_name(name))
+    own = {labels.MARK: labels.VERSION, _WORKSPACE: name, _USER: "{}:{}".format(*user)}
+    with engine.failing_to("create a volume"):
+        made = await engine.api.volumes.create({"Name": volume, "Labels": own})  # type: ignore[no-untyped-call]
+        found = (await made.show())["Labels"] or {}
+    ids = re.fullmatch(r"(\d+):(\d+)", found.get(_USER, ""))
+    if found.get(labels.MARK) != labels.VERSION or not ids:
+        raise BackendError(
+            f"the volume {quote(volume)} was not made by this version of hutch; "
+            "upgrade hutch, or choose another name for the workspace"
+        )
+    return volume, (int(ids[1]), int(ids[2]))
+
+
+async def create_container(
+    engine: Engine, config: dict[str, Any], workspace: str | None
+) -> Container:
+    if workspace is None:
+        return await engine.create(config)
+    for _ in range(2):
+        try:
+            return await engine.create(config, _volume_of(workspace))
+        except BackendError as error:
+            if getattr(error, "status", None) != 409:
+                raise
+        await leftovers.sweep(engine)
+    raise busy(workspace)
+
+
+async def list_workspaces(socket: str | None) -> list[WorkspaceInfo]:
+    where = endpoint.find(socket)
+    query = urlencode({"filters": json.dumps({"label": [_WORKSPACE]})})
+    found = (await endpoint.ask(where, f"/volumes?{query}") or {}).get("Volumes") or []
+    own = {
+        name: each
+        for each in found
+        if each["Name"] == _volume_of(name := each["Labels"][_WORKSPACE])
+    }
+    containers = await endpoint.ask(where, "/containers/json?all=1") if own else None
+    held = {
+        name for each in containers or () if not labels.is_leftover(each) for name in each["Names"]
+    }
+    return [
+        WorkspaceInfo(name, "docker", _seconds(each.get("CreatedAt")), f"/{each['Name']}" in held)
+        for name, each in sorted(own.items())
+    ]
+
+
+def _seconds(moment: str | None) -> float | None:
+    try:
+        return datetime.fromisoformat(moment or "").timestamp()
+    except ValueError:
+        return None
+
+
+async def remove_workspace(socket: str | None, name: str) -> None:
+    engine = await engine_at(endpoint.find(socket))
+    await leftovers.sweep(engine)
+    if not await engine.remove_volume(_volume_of(name)):
+        raise busy(name)
+
+
+async def export_workspace(socket: str | None, name: str, archive: Archive) -> None:
+    engine = await engine_at(endpoint.find(socket))
+    image = await _empty_image(engine)  # the one that wrote the files may be long gone
+    mount = {"Type": "volume", "Source": _volume_of(name), "Target": f"/{_PLACE}", "ReadOnly": True}
+    config = {"Image": image, "Cmd": ["none"], "HostConfig": {"Mounts": [mount]}}
+    with tempfile.TemporaryFile() as saved:
+        try:
+            holder = await create_container(engine, config, name)
+            try:
+                await engine.download(holder, f"/{_PLACE}", saved)
+            finally:
+                await engine.remove(holder)
+        finally:
+            with engine.failing_to("remove an image", ignoring=(404, 409)):
+                await engine.api.images.delete(image)
+        await reactor.in_thread(_copy_members, saved, archive)
+
+
+async def _empty_image(engine: Engine) -> str:
+    with engine.failing_to("make an empty image"):
+        params = {"fromSrc": "-", "changes": f"LABEL {labels.MARK}={labels.VERSION}"}
+        empty = io.BytesIO(bytes(2 * tarfile.BLOCKSIZE))
+        async with engine.api._query("images/create", "POST", params=params, data=empty) as answer:
+            return str(json.loads((await answer.read()).splitlines()[-1])["status"])
+
+
+def _copy_members(saved: IO[bytes], archive: Archive) -> None:
+    with tarfile.open(fileobj=saved) as source:
+        for member in source:
+            if member.name == _PLACE:
+                continue
+            # A second name for a file becomes a copy, and is found by the names as they came.
+            content = source.extractfile(member) if member.isfile() or member.islnk() else None
+            copy = tarfile.TarInfo(member.name.removeprefix(f"{_PLACE}/"))
+            copy.mode, copy.mtime = member.mode, member.mtime
+            if content:
+                copy.size = content.seek(0, os.SEEK_END)
+                content.seek(0)
+            else:
+                copy.type, copy.linkname = member.type, member.linkname
+            archive.add(copy, content)

@@ -1,0 +1,114 @@
+"""The guest as a container's first process, with its standard streams for a channel.
+
+Before any frame, the host sends one line of settings and the guest answers with one line.
+"""
+
+from __future__ import annotations
+
+import os
+
+from hutch._guest import libc, wire
+from hutch._guest.channel import Pipes
+from hutch._guest.server import Guest
+from hutch._guest.split_disk import SplitDisk
+from hutch._guest.walls import WalledWatchdog
+from hutch._linux import namespaces
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
+
+    from hutch._guest.wire import Message
+
+_PR_SET_KEEPCAPS = 8
+_PR_GET_NO_NEW_PRIVS = 39
+_READ_KERNEL_LOG = 3
+
+
+class _WalledGuest(Guest):
+    def __init__(self, pipes: Pipes, settings: Message) -> None:
+        disk = settings["disk"]
+        plain = settings | {"disk": disk | {"in_memory": True}}  # which counts nothing as it starts
+        super().__init__(pipes, plain, lambda guest: WalledWatchdog(guest, settings["walls"]))
+        self.disk = SplitDisk(disk, self.loop, self._is_busy, self._on_disk_overflow)
+
+
+def main() -> NoReturn:
+    pipes = Pipes(os.dup(0), os.dup(1))
+    with open(0, "rb", closefd=False) as stdin:
+        plan = wire.decode(stdin.readline().rstrip(b"\n"))
+    try:
+        _confine(plan)
+        _verify(plan)
+        guest = _WalledGuest(pipes, plan["guest"])
+    except OSError as error:
+        os.write(1, wire.encode({"error": str(error) if error.errno else error.strerror}) + b"\n")
+        os._exit(1)
+    found = {program: _locate(program, plan["search_path"]) for program in plan["programs"]}
+    os.write(1, wire.encode({"programs": found}) + b"\n")
+    null = os.open("/dev/null", os.O_RDWR)
+    for fd in range(3):
+        os.dup2(null, fd)
+    os.close(null)
+    guest.serve()
+
+
+def _confine(plan: Message) -> None:
+    """What the engine cannot do itself. The order matters."""
+    uid, gid = plan["user"]
+    if os.geteuid() != uid:  # an engine gives capabilities to root alone
+        namespaces.limit_bounding_set(plan["capabilities"])
+        libc.prctl(_PR_SET_KEEPCAPS, 1)
+        os.setgroups([])
+        os.setresgid(gid, gid, gid)
+        os.setresuid(uid, uid, uid)
+        namespaces.hold_capabilities(plan["capabilities"])
+    for program in plan["filters"]:
+        libc.install_filter(bytes.fromhex(program))
+    libc.prctl(libc.PR_SET_DUMPABLE, 0)  # last: a change of user resets it
+
+
+def _verify(plan: Message) -> None:
+    with open("/proc/self/status", "rb") as file:
+        status = file.read()
+    held = sum(1 << capability for capability in plan["capabilities"])
+    root_is_read_only = not plan["read_only_root"] or _root_is_read_only()
+    claims = {
+        "the guest is the first process": os.getpid() == 1,
+        "the guest is not dumpable": not libc.prctl(libc.PR_GET_DUMPABLE),
+        "the user is as asked": [os.geteuid(), os.getegid()] == plan["user"],
+        "capabilities are dropped": all(
+            b"Cap%s:\t%016x" % (name, held) in status for name in (b"Eff", b"Bnd")
+        ),
+        "no_new_privileges": not plan["no_new_privileges"] or libc.prctl(_PR_GET_NO_NEW_PRIVS),
+        "the root is read-only": root_is_read_only,
+        "the code's folders are its own": all(
+            os.stat(folder).st_uid == os.geteuid() for folder in plan["guest"]["disk"]["folders"]
+        ),
+        "the kernel is gVisor's": not plan["gvisor"] or b"gVisor" in _kernel_log(),
+    }
+    for claim, holds in claims.items():
+        if not holds:
+            raise OSError(None, f"a restriction did not take effect: {claim}")
+
+
+def _root_is_read_only() -> bool:
+    with open("/proc/self/mounts", "rb") as mounts:  # gVisor's statvfs leaves the flag out
+        options = [fields[3] for fields in map(bytes.split, mounts) if fields[1] == b"/"]
+    return bool(options) and b"ro" in options[-1].split(b",")
+
+
+def _kernel_log() -> bytes:
+    buffer = bytes(4096)
+    try:
+        return buffer[: libc.function("klogctl", 3)(_READ_KERNEL_LOG, buffer, len(buffer))]
+    except OSError:
+        return b""
+
+
+def _locate(program: str, search_path: str) -> str | None:
+    for folder in search_path.split(":"):
+        path = os.path.join(folder, program)
+        if path.startswith("/") and os.path.isfile(path) and os.access(path, os.X_OK):
+            return path
+    return None

@@ -1,0 +1,144 @@
+"""The watchdog within a container, whose limits are one wall round the guest and the code."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import ctypes
+import os
+
+from hutch._guest import libc, processes
+from hutch._guest.watchdog import Watchdog
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from hutch._guest.command import Command
+    from hutch._guest.server import Guest
+    from hutch._guest.watchdog import Tally
+    from hutch._guest.wire import Message
+
+_CGROUP = "/sys/fs/cgroup"
+_OOM_KILLS = ("memory.events", "memory/memory.oom_control")  # version 2, then version 1
+_REFUSED_FORKS = ("pids.events", "pids/pids.events")
+_MOST_TASKS = ("pids.max", "pids/pids.max")
+_STACK = 256 * 1024  # address space; one page of it is ever used
+
+
+class WalledWatchdog(Watchdog):
+    """Takes the kernel's evidence from the container's cgroup, which it can read but not write."""
+
+    def __init__(self, guest: Guest, walls: Message) -> None:
+        super().__init__(guest)
+        self._headroom: int = walls["spare_tasks"]
+        self._ballast = None
+        # RLIMIT_NPROC is left for a kernel of the sandbox's own: it counts a user's every container.
+        if walls["tasks"] and _cgroup_file(_MOST_TASKS).strip() == b"%d" % walls["tasks"]:
+            self._ballast = _Ballast()
+        self._own_memory = _anonymous_memory() if walls["own_kernel"] else None
+        self._counts = _counts()
+        self._balance()
+
+    def watch(self, command: Command, limits: Message) -> Tally:
+        self.look()  # what has happened so far is not this command's doing
+        self._counts = self._counts if self._tallies else _counts()
+        self._balance()
+        return super().watch(command, limits | {"processes": None} if self._ballast else limits)
+
+    def before_fork(self) -> None:
+        self._balance(coming=2)
+
+    def reaped(self, ending: Message) -> None:
+        super().reaped(ending)
+        self._balance()
+
+    def look(self, just_ended: Command | None = None) -> None:
+        if not self._tallies:
+            return
+        before = {tally: _activity(tally) for tally in self._tallies}
+        earlier, self._counts = self._counts, _counts()
+        super().look(just_ended)
+        oom_kills, refused_forks = (now - then for now, then in zip(self._counts, earlier))  # noqa: B905
+        if not oom_kills and not refused_forks:
+            return
+        # The kernel does not say whose process it was. A command that has not stirred is innocent.
+        stirred = [
+            tally
+            for tally, activity in before.items()
+            if tally.command is just_ended or not tally.command.open or _activity(tally) != activity
+        ]
+        for tally in stirred or [max(before, key=lambda tally: len(tally.tree))]:
+            tally.oom_kills += oom_kills
+            tally.refused_forks += refused_forks
+            tally.command.evidence.update(["memory_limit"] if oom_kills else [])
+            tally.command.evidence.update(["process_limit"] if refused_forks else [])
+
+    def _most_in_use(self) -> float:
+        if self._own_memory is None:
+            return super()._most_in_use()
+        return _anonymous_memory() - self._own_memory
+
+    def _balance(self, coming: int = 0) -> None:
+        if self._ballast:
+            keepers = self._guest.children.values()
+            own = coming + sum(1 + each.standing_by for each in keepers)
+            self._ballast.resize(max(self._headroom - own * self._guest.uses_keepers, 0))
+
+
+class _Ballast:
+    """Idle threads that take up whatever the guest is not using of its headroom.
+
+    So the kernel refuses the code's forks at exactly `processes`, however many keepers there are.
+    They run no Python: each only waits on one semaphore.
+    """
+
+    def __init__(self) -> None:
+        self._size = 0
+        self._semaphore = ctypes.create_string_buffer(64)
+        self._attributes = ctypes.create_string_buffer(128)
+        libc.function("sem_init", 3)(self._semaphore, 0, 0)
+        libc.function("pthread_attr_init", 1)(self._attributes)
+        libc.function("pthread_attr_setstacksize", 2)(self._attributes, _STACK)
+        libc.function("pthread_attr_setdetachstate", 2)(self._attributes, 1)
+        self._wait = ctypes.PyDLL(None).sem_wait
+        self._create = libc.function("pthread_create", 4)
+        self._post = libc.function("sem_post", 1)
+
+    def resize(self, size: int) -> None:
+        if size > self._size:
+            self._grow(size)
+        elif size < self._size:
+            for _ in range(self._size - size):
+                self._post(self._semaphore)
+            self._size = size
+            while os.stat("/proc/self/task").st_nlink - 3 > size:  # less ".", ".." and the guest
+                os.sched_yield()
+
+    def _grow(self, size: int) -> None:
+        handle = ctypes.create_string_buffer(8)
+        mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, {_signal.SIGCHLD})  # it would end a wait
+        while self._size < size:
+            if self._create(handle, self._attributes, self._wait, self._semaphore):
+                break  # the code took the place while it was free; the next resize tries again
+            self._size += 1
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+
+
+def _activity(tally: Tally) -> object:
+    return tally.cpu_time, [(each.identity, each.threads, each.resident) for each in tally.tree]
+
+
+def _counts() -> tuple[int, int]:
+    """How often the kernel has killed for memory, and how often it has refused a fork."""
+    return _count(_OOM_KILLS, b"oom_kill"), _count(_REFUSED_FORKS, b"max")
+
+
+def _count(files: tuple[str, ...], label: bytes) -> int:
+    rows = map(bytes.split, _cgroup_file(files).splitlines())
+    return next((int(row[1]) for row in rows if row[0] == label), 0)
+
+
+def _cgroup_file(names: tuple[str, ...]) -> bytes:
+    return next(filter(None, (processes.read(f"{_CGROUP}/{name}") for name in names)), b"")
+
+
+def _anonymous_memory() -> int:
+    return processes.kilobytes(processes.read("/proc/meminfo"), b"AnonPages:")
