@@ -15,11 +15,11 @@ import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from tarfile import TarInfo
-from typing import IO, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
-from hutch._backends import storage
+from hutch._backends import reactor, storage
 from hutch._backends.forks import Descriptor
+from hutch._backends.workspace_archive import Archive as Archive
 from hutch._linux import claims
 from hutch._model.errors import BackendError, PolicyError, WorkspaceBusyError
 from hutch._model.spelling import quote, unknown
@@ -44,14 +44,6 @@ class WorkspaceInfo:
     backend: str
     created: float | None
     busy: bool
-
-
-class Archive(Protocol):
-    def add(self, member: TarInfo, content: IO[bytes] | None = None) -> None:
-        """Takes any member, named from the workspace's top, and leaves out what is unsafe.
-
-        It blocks, so call it on a thread.
-        """
 
 
 @runtime_checkable
@@ -106,14 +98,29 @@ def lease(name: str, *, create: bool = True) -> Lease:
         held = _take(name, create=create)
         try:
             _check_manifest(name, held.folder)
+            os.chmod(held.files, 0o755)  # the code may have closed it to the next sandbox
         except BaseException:
             held.release()
             raise
         return held
 
 
-def stored() -> list[tuple[str, float | None, bool]]:
-    """The name of each workspace on this host, when it was made, and whether it is in use."""
+class HostKeeper:
+    """The workspaces of the backends that mount a folder of this host's."""
+
+    name = "native"
+
+    async def list_workspaces(self) -> list[WorkspaceInfo]:
+        return await reactor.in_thread(_list)
+
+    async def export_workspace(self, name: str, archive: Archive) -> None:
+        await reactor.in_thread(_export, name, archive)
+
+    async def remove_workspace(self, name: str) -> None:
+        await reactor.in_thread(_remove, name)
+
+
+def _list() -> list[WorkspaceInfo]:
     found = []
     with _own_failures("list workspaces"):
         for name in _names():
@@ -122,13 +129,21 @@ def stored() -> list[tuple[str, float | None, bool]]:
                 if lock := _try_lock(folder):
                     _unlock(lock)
                 created = _manifest(folder).get("created")
-                found.append((name, created if isinstance(created, float) else None, not lock))
+                created = created if isinstance(created, float) else None
+                found.append(WorkspaceInfo(name, HostKeeper.name, created, busy=not lock))
     return found
 
 
-def remove(name: str) -> None:
-    """Remove a workspace on this host, even a damaged one. Blocks."""
-    check_name(name)
+def _export(name: str, archive: Archive) -> None:
+    held = lease(name, create=False)
+    try:
+        archive.add_folder(held.files)
+    finally:
+        held.release()
+
+
+def _remove(name: str) -> None:
+    """Even a damaged one. It is gone from its first step, however long the rest takes."""
     with _own_failures(f"remove workspace {quote(name)}"):
         held = _take(name, create=False)
         try:

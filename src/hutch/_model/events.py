@@ -6,6 +6,8 @@ from typing import ClassVar, Literal
 
 from hutch._model.result import Result, Status
 
+Reason = Literal["closed", "ttl", "idle_timeout", "lost", "released"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
@@ -67,7 +69,7 @@ class LimitReached(Event):
 @dataclass(frozen=True, kw_only=True)
 class SandboxClosed(Event):
     kind: ClassVar[str] = "sandbox.closed"
-    reason: Literal["closed", "ttl", "idle_timeout", "lost"]
+    reason: Reason
 
 
 @dataclass(frozen=True)

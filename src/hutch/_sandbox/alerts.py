@@ -69,8 +69,8 @@ class Alerts:
         await self.check("cpu_time", result.usage.cpu_time)
         if result.oom_killed:  # the peak alone will not do: it counts cached files
             await self.check("memory", result.usage.peak_memory)
-        if result.status == Status.PROCESS_LIMIT:
-            await self.check("processes", self._limits.processes)
+        if result.status in (Status.PROCESS_LIMIT, Status.DISK_LIMIT):
+            await self.check(_FIELDS[result.status], getattr(self._limits, _FIELDS[result.status]))
         reached = [_FIELDS.get(result.status), "max_output" if result.truncated else None]
         for limit in dict.fromkeys(filter(None, reached)):
             await self._core.emit(

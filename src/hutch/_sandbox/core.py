@@ -4,28 +4,30 @@ import asyncio
 import errno
 import itertools
 import os
+import traceback
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
-from typing import Any, Literal
+from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 from hutch._backends import reactor, selection
 from hutch._backends.interface import Connection
 from hutch._backends.reactor import log
-from hutch._model.errors import PolicyError, SandboxClosedError
-from hutch._model.events import Event, SandboxClosed, SandboxCreated, SandboxUsage
+from hutch._model.errors import HutchError, PolicyError, SandboxClosedError
+from hutch._model.events import Event, Reason, SandboxClosed, SandboxCreated, SandboxUsage
 from hutch._model.limits import UNLIMITED, Unlimited, parse_duration
 from hutch._model.spelling import quote
 from hutch._sandbox import errands
 from hutch._sandbox.options import Setup, SetupOptions, parse_setup
 from hutch._sandbox.upload import seed_items
 
-Reason = Literal["closed", "ttl", "idle_timeout", "lost"]
-
+_PATIENCE_WITH_HOOK = 2.0
+_PATIENCE_WITH_LAST_USER = 2.0
 _WHY_CLOSED = {
     "closed": "is closed",
     "ttl": "reached its ttl",
     "idle_timeout": "was idle for longer than its idle_timeout",
     "lost": "was lost",
+    "released": "was released to its pool",
 }
 
 
@@ -46,6 +48,10 @@ class Core:
     """Made on the caller's thread. All else happens on hutch's loop."""
 
     def __init__(self, setup: Setup, options: Mapping[str, Any]) -> None:
+        if setup.spec.workspace is not None:
+            from hutch._backends.workspaces import check_name
+
+            check_name(setup.spec.workspace)
         self.setup = setup
         self.policy = setup.spec.policy
         self.workdir = setup.spec.workdir
@@ -55,8 +61,11 @@ class Core:
         self.backend: str | None = None
         self.enforced: frozenset[str] = frozenset()
         self.command_ids = itertools.count(1)
-        self._ttl = _optional_duration(options.get("ttl"), "ttl")
-        self._idle_timeout = _optional_duration(options.get("idle_timeout"), "idle_timeout")
+        self.on_end: Callable[[Core, Core | None], object] | None = None
+        """Told once nothing of it runs any more, and of the sandbox that `reset` made of it."""
+        self._options = {**options, "metadata": dict(self.metadata)}
+        self._ttl = optional_duration(options.get("ttl"), "ttl")
+        self._idle_timeout = optional_duration(options.get("idle_timeout"), "idle_timeout")
         self._candidates = selection.candidates(setup.backend)
         self._pid = os.getpid()
         self._connection: Connection | None = None
@@ -64,16 +73,24 @@ class Core:
         self._timers: dict[Reason, asyncio.TimerHandle] = {}
         self._reason: Reason | None = None
         self._hook_loop: asyncio.AbstractEventLoop | None = None
+        self._begun = False
         self._busy = 0
+        self._at_rest: asyncio.Future[None] | None = None
+        self._teardown: asyncio.Task[None] | None = None
+        self._farewell: asyncio.Task[None] | None = None
 
     @classmethod
-    def lasting(cls, options: Mapping[str, Any]) -> "Core":
+    def lasting(cls, options: Mapping[str, Any], also_known: tuple[str, ...] = ()) -> "Core":
         for name, kind, what in (("id", str, "text"), ("metadata", Mapping, "a mapping")):
             if not isinstance(options.get(name), kind | None):
                 raise PolicyError(f"{name}={quote(options[name])} must be {what}")
         check_callback(options.get("on_event"), "on_event")
         shared = {name: value for name, value in options.items() if name not in _OWN}
-        return cls(parse_setup(shared, _OWN, single_use=False), options)
+        return cls(parse_setup(shared, (*_OWN, *also_known), single_use=False), options)
+
+    def sibling(self) -> "Core":
+        """Another with the same options, not yet started."""
+        return Core(self.setup._replace(backend=self._candidates), self._options)
 
     @property
     def closed(self) -> bool:
@@ -89,62 +106,37 @@ class Core:
         return os.getpid() != self._pid
 
     @asynccontextmanager
-    async def use(self) -> AsyncIterator[Connection]:
+    async def use(self, *, as_activity: bool = True) -> AsyncIterator[Connection]:
         """The connection, opened if need be. The sandbox is not idle until the block ends."""
         self._refuse_if_closed()
-        self._busy += 1
-        self._cancel_timer("idle_timeout")
+        as_activity = as_activity or not self._begun
+        if as_activity:
+            self.hold()
         try:
-            yield self._connection or await self._start()
+            yield (self._begun and self._connection) or await self._begin()
         except SandboxClosedError:
             self._refuse_if_closed()  # which knows why
             raise
         finally:
-            self._busy -= 1
             if self._connection and not self._connection.alive:
-                self._expire("lost")
-            elif self._connection and not self._busy:
-                self._set_timer("idle_timeout", self._idle_timeout)
+                self.expire("lost")
+            if as_activity:
+                self.let_go()
 
-    async def start(self) -> None:
-        """Start now, rather than on first use."""
-        async with self.use():
-            pass
+    def hold(self) -> None:
+        """It is not idle until `let_go`."""
+        self._busy += 1
+        self._cancel_timer("idle_timeout")
 
-    async def usage(self) -> SandboxUsage:
-        """Return what the sandbox is using now."""
-        async with self.use() as connection:
-            now = await connection.measure()
-        return SandboxUsage(now.cpu_time, now.memory, now.peak_memory, now.disk, now.processes)
+    def let_go(self) -> None:
+        self._busy -= 1
+        if self._begun and not self._busy:
+            self._set_timer("idle_timeout", self._idle_timeout)
+        if self._at_rest and not self._busy:
+            reactor.settle(self._at_rest, None)
 
-    async def reset(self) -> None:
-        """End every process, and put the files back as they were at the start."""
-        async with self.use() as connection:
-            await connection.reset()
-            await self._seed(connection)
-
-    async def close(self) -> None:
-        """End the sandbox and all that runs in it. Closing it again does nothing."""
-        await self._end("closed")
-
-    async def emit(self, kind: type[Event], **details: Any) -> None:
-        if self.hook is None:
-            return
-        self._hook_loop = errands.caller_loop() or self._hook_loop
-        event = kind(sandbox_id=self.id, **details)
-        try:
-            await errands.in_caller(self.hook, event, loop=self._hook_loop)
-        except Exception:
-            log.exception("on_event raised on %s in sandbox %r", kind.kind, self.id)
-
-    def _refuse_if_closed(self) -> None:
-        if self.belongs_to_parent:
-            raise SandboxClosedError("this sandbox belongs to the parent process; start a new one")
-        if self._reason:
-            why = _WHY_CLOSED[self._reason]
-            raise SandboxClosedError(f"sandbox {quote(self.id)} {why}; start a new one") from None
-
-    async def _start(self) -> Connection:
+    async def prepare(self) -> Connection:
+        """Open and seed it. Its clocks and its events begin only with its first use."""
         async with self._starting:
             self._refuse_if_closed()
             if self._connection:
@@ -159,9 +151,97 @@ class Core:
                 await connection.close()
                 raise
             self._connection, self.backend = connection, backend.name
+            return connection
+
+    async def start(self) -> None:
+        """Start now, rather than on first use."""
+        async with self.use():
+            pass
+
+    async def answers(self) -> bool:
+        """Whether a prepared sandbox is still there. `closed` may not have heard yet."""
+        if self._connection and not self.closed:
+            with suppress(HutchError, OSError):
+                await self._connection.stat((self.workdir,), ".", follow=False)
+        return not self.closed
+
+    async def usage(self) -> SandboxUsage:
+        """Return what the sandbox is using now. Asking does not put off `idle_timeout`."""
+        async with self.use(as_activity=False) as connection:
+            now = await connection.measure()
+        return SandboxUsage(now.cpu_time, now.memory, now.peak_memory, now.disk, now.processes)
+
+    async def close(self) -> None:
+        """End the sandbox and all that runs in it. Closing it again does nothing."""
+        if self.belongs_to_parent:
+            return
+        is_first = self._teardown is None
+        teardown = self._teardown or self._end("closed")
+        try:
+            await asyncio.shield(teardown)
+        except (Exception, asyncio.CancelledError):
+            if is_first:
+                self._farewell = reactor.background(self._announce_end())
+            raise
+        if is_first:
+            await self._announce_end()
+
+    def expire(self, reason: Reason, heir: "Core | None" = None) -> None:
+        """Close it in the background."""
+        if self._teardown is None:
+            self._end(reason, heir)
+            self._farewell = reactor.background(self._announce_end())
+
+    def reset(self) -> None:
+        """Close it to its user, and give `on_end` the same sandbox as it was at the start.
+
+        That one has a core of its own, so no handle on this one reaches it. If anything goes
+        wrong, there is none.
+        """
+        self.expire("released", self.sibling())
+
+    async def ended(self) -> None:
+        """Wait for what `expire` or `reset` began."""
+        if ending := self._farewell or self._teardown:
+            await reactor.within(None, ending)
+
+    async def emit(self, kind: type[Event], **details: Any) -> None:
+        if self.hook is None:
+            return
+        self._hook_loop = errands.caller_loop() or self._hook_loop
+        telling = self._tell(self.hook, kind(sandbox_id=self.id, **details))
+        if errands.has_caller():
+            await telling
+        else:  # the hook may be waiting for the very command that is waiting for it
+            await reactor.within(_PATIENCE_WITH_HOOK, reactor.background(telling))
+
+    async def _tell(self, hook: Callable[[Event], object], event: Event) -> None:
+        try:
+            await errands.in_caller(hook, event, loop=self._hook_loop)
+        except Exception as error:
+            # Without its message, which may quote the event: a command, or output with a secret.
+            log.error(
+                "on_event raised %s on %s in sandbox %r\n%s",
+                type(error).__name__,
+                event.kind,
+                self.id,
+                "".join(traceback.format_tb(error.__traceback__)).rstrip(),
+            )
+
+    def _refuse_if_closed(self) -> None:
+        if self.belongs_to_parent:
+            raise SandboxClosedError("this sandbox belongs to the parent process; start a new one")
+        if self._reason:
+            why = _WHY_CLOSED[self._reason]
+            raise SandboxClosedError(f"sandbox {quote(self.id)} {why}; start a new one") from None
+
+    async def _begin(self) -> Connection:
+        connection = await self.prepare()
+        if not self._begun:
+            self._begun = True
             self._set_timer("ttl", self._ttl)
-        log.debug("sandbox %r started on %s", self.id, self.backend)
-        await self.emit(SandboxCreated, backend=self.backend)
+            log.debug("sandbox %r started on %s", self.id, self.backend)
+            await self.emit(SandboxCreated, backend=self.backend)
         return connection
 
     async def _seed(self, connection: Connection) -> None:
@@ -177,35 +257,55 @@ class Core:
 
     def _set_timer(self, reason: Reason, seconds: float | None) -> None:
         if seconds is not None and self._reason is None:
-            self._timers[reason] = reactor.loop().call_later(seconds, self._expire, reason)
+            self._timers[reason] = reactor.loop().call_later(seconds, self.expire, reason)
 
     def _cancel_timer(self, reason: Reason) -> None:
         if timer := self._timers.pop(reason, None):
             timer.cancel()
 
-    def _expire(self, reason: Reason) -> None:
-        if self._reason is None:
-            self._reason = reason
-            reactor.background(self._wind_up(reason))
-
-    async def _end(self, reason: Reason) -> None:
-        if self.belongs_to_parent:
-            return
-        if self._reason is None:
-            self._reason = reason
-            await self._wind_up(reason)
-        elif self._connection:
-            await self._connection.close()
-
-    async def _wind_up(self, reason: Reason) -> None:
+    def _end(self, reason: Reason, heir: "Core | None" = None) -> asyncio.Task[None]:
+        """The teardown belongs to no caller, so that none can interrupt it."""
+        self._reason = "lost" if self.closed else reason
         for timer in list(self._timers):
             self._cancel_timer(timer)
-        async with self._starting:  # a start that is under way sees the reason and undoes itself
-            connection = self._connection
-        if connection:
-            await connection.close()
-            log.debug("sandbox %r ended: %s", self.id, reason)
-            await self.emit(SandboxClosed, reason=reason)
+        self._teardown = reactor.background(self._tear_down(heir))
+        return self._teardown
+
+    async def _tear_down(self, heir: "Core | None") -> None:
+        try:
+            async with self._starting:  # a start that is under way sees the reason and backs out
+                connection = self._connection
+            if connection and heir and await self._clean(connection):
+                heir._connection, self._connection = connection, None
+                heir.backend, heir.enforced = self.backend, self.enforced
+                heir.workdir = self.workdir
+            elif connection:
+                await connection.close()
+        finally:
+            if self.on_end:
+                self.on_end(self, heir if heir and heir._connection else None)
+
+    async def _clean(self, connection: Connection) -> bool:
+        try:
+            if self.busy:
+                # A call that is under way holds the connection, and could reach the next user.
+                self._at_rest = asyncio.get_running_loop().create_future()
+                await connection.reset()
+                if not await reactor.within(_PATIENCE_WITH_LAST_USER, self._at_rest):
+                    return False
+            await connection.reset()
+            await self._seed(connection)
+        except Exception as error:
+            log.debug("sandbox %r could not be reset: %s", self.id, type(error).__name__)
+            return False
+        return True
+
+    async def _announce_end(self) -> None:
+        assert self._teardown
+        await reactor.within(None, self._teardown)
+        if self._begun:
+            log.debug("sandbox %r ended: %s", self.id, self._reason)
+            await self.emit(SandboxClosed, reason=self._reason)
 
 
 def check_callback(value: object, name: str) -> None:
@@ -213,5 +313,5 @@ def check_callback(value: object, name: str) -> None:
         raise PolicyError(f"{name}={quote(value)} must be a function")
 
 
-def _optional_duration(value: object, name: str) -> float | None:
+def optional_duration(value: object, name: str) -> float | None:
     return None if value is None or value is UNLIMITED else parse_duration(value, name)

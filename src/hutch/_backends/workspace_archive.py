@@ -1,0 +1,263 @@
+"""Writing a tar that is safe to unpack, from files that hostile code made."""
+
+import contextlib
+import errno
+import io
+import os
+import posixpath
+import stat
+import tarfile
+import tempfile
+from collections.abc import Generator, Iterator
+from tarfile import TarFile, TarInfo
+from typing import IO, Any, NamedTuple
+
+from hutch._model.errors import PolicyError
+from hutch._model.spelling import missing_path, quote
+
+_COMPRESSIONS = {".tar": "", ".tar.gz": "gz", ".tgz": "gz", ".tar.bz2": "bz2", ".tar.xz": "xz"}
+_LONGEST_PATH = 4095  # longer ones cannot be unpacked, and their names alone could fill a disk
+_CHUNK = 2**20
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY
+_TYPES = {
+    stat.S_IFREG: tarfile.REGTYPE,
+    stat.S_IFDIR: tarfile.DIRTYPE,
+    stat.S_IFLNK: tarfile.SYMTYPE,
+}
+
+
+class Archive:
+    """Its methods block, so call them on a thread."""
+
+    def __init__(self, tar: TarFile) -> None:
+        self.left_out: list[str] = []
+        self._tar = tar
+        self._folders = {""}
+        self._files: set[str] = set()
+
+    def add(self, member: TarInfo, content: IO[bytes] | None = None) -> None:
+        """Take a member unless it is unsafe. It is named from the top, and follows its folder."""
+        if safe := self._vet(member):
+            self._tar.addfile(safe, content if safe.isreg() else None)
+
+    def add_folder(self, path: str) -> None:
+        """Take all that is below a folder of the host's."""
+        first_names: dict[int, str] = {}
+        with contextlib.closing(_walk(path)) as visits:
+            for folder, name, inside, status in visits:
+                member = TarInfo(inside)
+                member.type = _TYPES.get(stat.S_IFMT(status.st_mode), tarfile.FIFOTYPE)
+                member.mode, member.mtime = status.st_mode, status.st_mtime
+                if member.issym():
+                    member.linkname = os.readlink(name, dir_fd=folder)
+                elif member.isreg() and status.st_ino in first_names:
+                    member.type, member.linkname = tarfile.LNKTYPE, first_names[status.st_ino]
+                if not (safe := self._vet(member)):
+                    continue
+                if safe.isreg():
+                    self._add_file(safe, folder, name)
+                    if status.st_nlink > 1:
+                        first_names[status.st_ino] = inside
+                else:
+                    self._tar.addfile(safe)
+
+    def _vet(self, member: TarInfo) -> TarInfo | None:
+        """A copy with no owner, no special bit and no attribute, which its owner can read."""
+        name = posixpath.normpath(member.name)
+        if name == ".":
+            return None
+        safe = TarInfo(name)
+        safe.mtime = int(member.mtime)
+        safe.mode = member.mode & 0o755 | (0o700 if member.isdir() else 0o600)
+        if name == ".." or posixpath.dirname(name) not in self._folders or _is_too_long(name):
+            self.left_out.append(name)
+            return None
+        if member.isdir():
+            safe.type = tarfile.DIRTYPE
+            self._folders.add(name)
+        elif member.isreg():
+            safe.size = member.size
+            self._files.add(name)
+        elif member.issym() and _stays_inside(name, member.linkname):
+            safe.type, safe.linkname = tarfile.SYMTYPE, member.linkname
+        elif member.islnk() and (first := posixpath.normpath(member.linkname)) in self._files:
+            safe.type, safe.linkname = tarfile.LNKTYPE, first
+        else:
+            self.left_out.append(name)
+            return None
+        return safe
+
+    def _add_file(self, member: TarInfo, folder: int, name: str) -> None:
+        fd, mode = _open(folder, name, os.O_RDONLY | os.O_NONBLOCK, stat.S_IRUSR)
+        with open(fd, "rb") as file:
+            _put_back(fd, mode)
+            member.size = os.fstat(fd).st_size
+            extents = list(_extents(fd, member.size))
+            if sum(length for _, length in extents) == member.size:
+                os.lseek(fd, 0, os.SEEK_SET)
+                self._tar.addfile(member, file)
+            else:
+                self._add_sparse(member, fd, extents)
+
+    def _add_sparse(self, member: TarInfo, fd: int, extents: list[tuple[int, int]]) -> None:
+        """GNU's sparse format 1.0, which `tarfile` reads but does not write: a map, then data."""
+        extents = [*extents, (member.size, 0)]
+        numbers = [len(extents), *(number for extent in extents for number in extent)]
+        layout = "".join(f"{number}\n" for number in numbers).encode()
+        layout += bytes(-len(layout) % tarfile.BLOCKSIZE)
+        member.pax_headers = {
+            "GNU.sparse.major": "1",
+            "GNU.sparse.minor": "0",
+            "GNU.sparse.name": member.name,
+            "GNU.sparse.realsize": str(member.size),
+        }
+        member.name = f"GNUSparseFile.0/{len(self._files)}"
+        member.size = len(layout) + sum(length for _, length in extents)
+        self._tar.addfile(member, io.BufferedReader(_Extents(layout, fd, extents)))
+
+
+class _Extents(io.RawIOBase):
+    """Reads as `head`, and then the given parts of a file."""
+
+    def __init__(self, head: bytes, fd: int, extents: list[tuple[int, int]]) -> None:
+        self._rest = memoryview(head)
+        self._chunks = (
+            os.pread(fd, min(_CHUNK, start + length - offset), offset)
+            for start, length in extents
+            for offset in range(start, start + length, _CHUNK)
+        )
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        rest = self._rest or memoryview(next(self._chunks, b""))
+        count = min(len(buffer), len(rest))
+        buffer[:count], self._rest = rest[:count], rest[count:]
+        return count
+
+
+def check_target(path: str) -> str:
+    """Return the compression that `path` asks for."""
+    suffix = next((each for each in _COMPRESSIONS if path.lower().endswith(each)), None)
+    if os.path.isdir(path):
+        raise PolicyError(f"{quote(path)} is a folder; name a file, like 'workspace.tar.gz'")
+    if suffix is None:
+        raise PolicyError(f"{quote(path)} must end in one of {', '.join(_COMPRESSIONS)}")
+    if not os.path.isdir(folder := os.path.dirname(path)):
+        raise missing_path("folder", folder)
+    return _COMPRESSIONS[suffix]
+
+
+@contextlib.contextmanager
+def writing(path: str) -> Iterator[Archive]:
+    """The file appears whole at the end of the block, or not at all."""
+    mode: Any = f"w:{check_target(path)}"
+    fd, partial = tempfile.mkstemp(".partial", ".hutch-", os.path.dirname(path))
+    try:
+        with open(fd, "wb") as file:
+            with tarfile.open(path, mode, file, encoding="utf-8") as tar:
+                yield Archive(tar)
+            file.flush()
+            os.fsync(fd)
+        os.replace(partial, path)
+    except BaseException:
+        os.unlink(partial)
+        raise
+
+
+def _is_too_long(path: str) -> bool:
+    return len(os.fsencode(path)) > _LONGEST_PATH
+
+
+def _stays_inside(link: str, target: str) -> bool:
+    """A ".." after a name is refused, since that name may be another link."""
+    parts = [part for part in target.split("/") if part not in ("", ".")]
+    ups = parts.count("..")
+    return not target.startswith("/") and ".." not in parts[ups:] and ups <= link.count("/")
+
+
+def _extents(fd: int, size: int) -> Iterator[tuple[int, int]]:
+    """The start and length of each part of a file that is not a hole."""
+    end = 0
+    while end < size:
+        try:
+            start = os.lseek(fd, end, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno == errno.ENXIO:
+                return
+            raise
+        end = min(os.lseek(fd, start, os.SEEK_HOLE), size)
+        yield start, end - start
+
+
+class _Level(NamedTuple):
+    prefix: str
+    status: os.stat_result
+    names: list[str]
+    mode: int | None
+
+
+def _walk(top: str) -> Generator[tuple[int, str, str, os.stat_result]]:
+    """Yield (open folder, name, path from the top, status). One folder is open at a time."""
+    trail: list[_Level] = []
+    folder = -1
+
+    def descend(name: str, prefix: str) -> None:
+        nonlocal folder
+        inner, mode = _open(folder if trail else None, name, _FOLDER, stat.S_IRUSR | stat.S_IXUSR)
+        if trail:
+            os.close(folder)
+        folder = inner
+        trail.append(_Level(prefix, os.fstat(inner), [], mode))
+        trail[-1].names.extend(sorted(os.listdir(inner), reverse=True))
+
+    def ascend() -> None:
+        nonlocal folder
+        inner, mode = folder, trail.pop().mode
+        try:
+            if trail:
+                folder = os.open("..", _FOLDER, dir_fd=inner)
+            _put_back(inner, mode)
+        finally:
+            os.close(inner)
+        if trail and not os.path.samestat(os.fstat(folder), trail[-1].status):
+            trail.clear()
+            os.close(folder)
+            raise OSError(errno.EBUSY, "a folder moved while it was being read", top)
+
+    try:
+        descend(top, "")
+        while trail:
+            if not trail[-1].names:
+                ascend()
+                continue
+            name = trail[-1].names.pop()
+            path, status = trail[-1].prefix + name, os.lstat(name, dir_fd=folder)
+            yield folder, name, path, status
+            if stat.S_ISDIR(status.st_mode) and not _is_too_long(path):
+                descend(name, f"{path}/")
+    finally:
+        while trail:
+            ascend()
+
+
+def _open(folder: int | None, name: str, flags: int, needed: int) -> tuple[int, int | None]:
+    """Open what is no link, giving its owner the `needed` rights. Returns any mode to put back."""
+    pinned = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+    try:
+        mode = os.fstat(pinned).st_mode
+        if not stat.S_ISREG(mode) and not stat.S_ISDIR(mode):
+            raise OSError(errno.EBUSY, "it changed while it was being read", name)
+        itself = f"/proc/self/fd/{pinned}"  # by name, a link could take its place
+        if mode & needed == needed:
+            return os.open(itself, flags), None
+        os.chmod(itself, stat.S_IMODE(mode) | needed)
+        return os.open(itself, flags), stat.S_IMODE(mode)
+    finally:
+        os.close(pinned)
+
+
+def _put_back(fd: int, mode: int | None) -> None:
+    if mode is not None:
+        os.fchmod(fd, mode)

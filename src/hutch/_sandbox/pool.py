@@ -1,0 +1,233 @@
+"""`Pool` and `AsyncPool`."""
+
+import contextlib
+import os
+import weakref
+from collections.abc import AsyncIterator, Hashable, Iterator
+from typing import Any, Generic, Self, TypeVar, Unpack
+
+from hutch._backends import reactor
+from hutch._model.errors import PolicyError
+from hutch._model.limits import Unlimited
+from hutch._model.spelling import quote
+from hutch._sandbox.core import Core, SandboxOptions, optional_duration
+from hutch._sandbox.errands import await_for, clean_up, wait_for
+from hutch._sandbox.pool_core import Loan, PoolCore, PoolStats as PoolStats
+from hutch._sandbox.sandbox import AsyncSandbox, Sandbox
+
+_Box = TypeVar("_Box", Sandbox, AsyncSandbox)
+Timeout = float | Unlimited | None
+
+_DEFAULT_SIZE = 10
+_DEFAULT_IDLE_TIMEOUT = 60
+
+
+class _Pool(Generic[_Box]):
+    _box: type[_Box]
+
+    def __init__(
+        self,
+        size: int | None = None,
+        *,
+        reuse: bool | None = None,
+        **options: Unpack[SandboxOptions],
+    ) -> None:
+        size = _DEFAULT_SIZE if size is None else size
+        if options.get("idle_timeout") is None:
+            options["idle_timeout"] = _DEFAULT_IDLE_TIMEOUT
+        model = Core.lasting(options, also_known=("size", "reuse"))
+        _check(size, reuse, options)
+        idle_timeout = optional_duration(options["idle_timeout"], "idle_timeout")
+        # The cores refer to neither this nor a handle, so that forgetting either is noticed.
+        self._cores = {os.getpid(): PoolCore(model, size, idle_timeout, bool(reuse))}
+        self._loans: weakref.WeakKeyDictionary[_Box, list[Loan]] = weakref.WeakKeyDictionary()
+        weakref.finalize(self, _close_forgotten, self._cores).atexit = False
+
+    @property
+    def size(self) -> int:
+        return self._core.size
+
+    @property
+    def closed(self) -> bool:
+        return self._core.closed
+
+    def __repr__(self) -> str:
+        return f"<hutch.{type(self).__name__} of {self.size}{', closed' if self.closed else ''}>"
+
+    @property
+    def _core(self) -> PoolCore:
+        """A forked child starts afresh, and leaves its parent's sandboxes alone."""
+        if (pid := os.getpid()) not in self._cores:
+            self._cores.setdefault(pid, list(self._cores.values())[-1].sibling())
+        return self._cores[pid]
+
+    def _new_loan(self, key: Hashable) -> Loan:
+        try:
+            hash(key)
+        except TypeError:
+            raise PolicyError(
+                f"key must be hashable, like text or a number; got {type(key).__name__}"
+            ) from None
+        return Loan(self._core, key)
+
+    def _handle(self, loan: Loan) -> _Box:
+        assert loan.tenancy
+        box = self._box._over(loan.tenancy.core, self)
+        weakref.finalize(box, _give_back, loan, False).atexit = False
+        self._loans[box] = [loan]
+        loan.tenancy.moved_in = True
+        return box
+
+    def _take_loan(self, box: _Box, corrupted: object = False) -> Loan:
+        if not isinstance(corrupted, bool):
+            raise PolicyError(f"corrupted={quote(corrupted)} must be True or False")
+        if not isinstance(box, self._box) or box not in self._loans:
+            raise PolicyError(f"{quote(box)} is not from this pool; release what `acquire` gave")
+        try:
+            return self._loans[box].pop()  # in one step, as two threads may try
+        except IndexError:
+            raise PolicyError(
+                f"sandbox {quote(box.id)} was released already; release it once for each `acquire`"
+            ) from None
+
+
+class Pool(_Pool[Sandbox]):
+    """Sandboxes kept ready. It fills from its first use, and ends them all at `close()`.
+
+    Besides the keywords of `Sandbox`, it takes:
+
+    Args:
+        size: The most sandboxes that it holds, in use or not; 10 unless given.
+        idle_timeout: Seconds until unused sandboxes are closed; 60 unless given.
+        reuse: Reset a released sandbox for the next user, rather than replace it.
+    """
+
+    _box = Sandbox
+
+    def start(self) -> None:
+        """Begin to fill in the background now, rather than on first use."""
+        wait_for(self._core.start())
+
+    def acquire(self, *, key: Hashable = None, timeout: Timeout = None) -> Sandbox:
+        """Return a started sandbox, to be given to `release`. Callers are served in order.
+
+        The same `key` gets the same sandbox until that idles out. Raises `PoolTimeoutError` after
+        `timeout` seconds, or whatever kept a sandbox from starting.
+        """
+        loan = self._new_loan(key)
+        with _given_back_on_failure(loan):
+            wait_for(loan.pool.lend(loan, _parse_timeout(timeout)))
+            return self._handle(loan)
+
+    def release(self, box: Sandbox, corrupted: bool = False) -> None:
+        """Give a sandbox back. A `corrupted` one is closed, whatever `reuse` and its key."""
+        loan = self._take_loan(box, corrupted)
+        with _given_back_on_failure(loan, corrupted):
+            if not loan.pool.belongs_to_parent:
+                wait_for(loan.pool.release(loan, corrupted))
+
+    @contextlib.contextmanager
+    def sandbox(self, *, key: Hashable = None, timeout: Timeout = None) -> Iterator[Sandbox]:
+        """`acquire`, and `release` at the end of the block unless the block has done so."""
+        box = self.acquire(key=key, timeout=timeout)
+        try:
+            yield box
+        finally:
+            if self._loans[box]:
+                self.release(box)
+
+    def stats(self) -> PoolStats:
+        return wait_for(self._core.stats())
+
+    def close(self) -> None:
+        """End every sandbox, those in use too. Closing it again does nothing."""
+        wait_for(self._core.close())
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncPool(_Pool[AsyncSandbox]):
+    """`Pool`, with `async with` and `await`. It lends `AsyncSandbox`es."""
+
+    _box = AsyncSandbox
+
+    async def start(self) -> None:
+        await await_for(self._core.start())
+
+    async def acquire(self, *, key: Hashable = None, timeout: Timeout = None) -> AsyncSandbox:
+        loan = self._new_loan(key)
+        with _given_back_on_failure(loan):
+            await await_for(loan.pool.lend(loan, _parse_timeout(timeout)))
+            return self._handle(loan)
+
+    async def release(self, box: AsyncSandbox, corrupted: bool = False) -> None:
+        loan = self._take_loan(box, corrupted)
+        with _given_back_on_failure(loan, corrupted):
+            if not loan.pool.belongs_to_parent:
+                await await_for(loan.pool.release(loan, corrupted))
+
+    @contextlib.asynccontextmanager
+    async def sandbox(
+        self, *, key: Hashable = None, timeout: Timeout = None
+    ) -> AsyncIterator[AsyncSandbox]:
+        box = await self.acquire(key=key, timeout=timeout)
+        try:
+            yield box
+        finally:
+            if self._loans[box]:
+                await self.release(box)
+
+    async def stats(self) -> PoolStats:
+        return await await_for(self._core.stats())
+
+    async def close(self) -> None:
+        await await_for(self._core.close())
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+def _check(size: object, reuse: object, options: SandboxOptions) -> None:
+    if not isinstance(size, int) or isinstance(size, bool) or size < 1:
+        raise PolicyError(f"size={quote(size)} must be a whole number, 1 or more")
+    if not isinstance(reuse, bool | None):
+        raise PolicyError(f"reuse={quote(reuse)} must be True or False")
+    for name in ("workspace", "id"):
+        if size > 1 and options.get(name) is not None:
+            raise PolicyError(f"{name}= fits one sandbox at a time; leave it out, or set size=1")
+    if reuse and options.get("workspace") is not None:
+        raise PolicyError("reuse=True would clear the files that workspace= keeps; keep one")
+
+
+def _parse_timeout(timeout: Any) -> float | None:
+    is_zero = timeout == 0 and timeout is not False
+    return 0.0 if is_zero else optional_duration(timeout, "timeout")
+
+
+@contextlib.contextmanager
+def _given_back_on_failure(loan: Loan, corrupted: bool = False) -> Iterator[None]:
+    """An interruption can come just before the pool's work, or just after it."""
+    try:
+        yield
+    except BaseException:
+        _give_back(loan, corrupted)
+        raise
+
+
+def _give_back(loan: Loan, corrupted: bool) -> None:
+    if not loan.over and not loan.pool.belongs_to_parent:
+        reactor.call_soon(loan.pool.give_back, loan, corrupted)
+
+
+def _close_forgotten(cores: dict[int, PoolCore]) -> None:
+    if (core := cores.get(os.getpid())) and core.was_used and not core.closed:
+        clean_up(core.close(), wait=False)
