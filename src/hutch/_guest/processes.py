@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from _signal import SIGKILL  # type: ignore[import-not-found]
 
+from hutch._guest import orphans
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator
@@ -79,7 +81,11 @@ def pids() -> list[int]:
 
 def scan() -> dict[int, Process]:
     found = ((pid, read(f"/proc/{pid}/stat")) for pid in pids())
-    return {pid: Process(pid, stat) for pid, stat in found if stat}
+    table = {pid: Process(pid, stat) for pid, stat in found if stat}
+    for pid, process in table.items() if orphans.marks_matter else ():
+        if process.parent == 1 and (adopter := orphans.adopter_of(pid)) in table and adopter != pid:
+            process.parent = adopter
+    return table
 
 
 def descendants(table: dict[int, Process], ancestors: Iterable[int]) -> list[int]:

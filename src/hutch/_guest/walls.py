@@ -6,7 +6,7 @@ import _signal  # type: ignore[import-not-found]
 import ctypes
 import os
 
-from hutch._guest import libc, processes
+from hutch._guest import libc, orphans, processes
 from hutch._guest.watchdog import Watchdog
 
 TYPE_CHECKING = False
@@ -30,10 +30,11 @@ class WalledWatchdog(Watchdog):
         super().__init__(guest)
         self._headroom: int = walls["spare_tasks"]
         self._ballast = None
-        # RLIMIT_NPROC is left for a kernel of the sandbox's own: it counts a user's every container.
+        # RLIMIT_NPROC counts all of a user's containers, so it serves only on another kernel.
         if walls["tasks"] and _cgroup_file(_MOST_TASKS).strip() == b"%d" % walls["tasks"]:
             self._ballast = _Ballast()
         self._own_memory = _anonymous_memory() if walls["own_kernel"] else None
+        orphans.marks_matter = walls["own_kernel"]
         self._counts = _counts()
         self._balance()
 

@@ -127,7 +127,7 @@ class DockerLaunch(Launch):
 
 
 def explain(events: list[dict[str, Any]]) -> HutchError | None:
-    """Why a container ended, from the engine's events. None if that was somebody's doing outside."""
+    """Why a container ended, from the engine's events. None if it was ended from outside."""
     last = {event["Action"]: event for event in events}
     if "kill" in last or "die" not in last:
         return None
