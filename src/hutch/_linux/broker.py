@@ -33,6 +33,7 @@ _CLEANUP_TRIES = 200
 
 
 def main() -> NoReturn:
+    _leave_callers_session()
     os.closerange(BROKER_FD + 1, 2**31 - 1)
     os.set_inheritable(BROKER_FD, False)
     os.chdir("/")
@@ -53,6 +54,17 @@ def main() -> NoReturn:
     finally:
         leftovers.remove()
     os._exit(0)
+
+
+def _leave_callers_session() -> None:
+    """Neither the caller's terminal nor its signal settings may reach a sandbox."""
+    if os.getsid(0) != os.getpid():
+        os.setsid()
+    for number in _signal.valid_signals() - {_signal.SIGKILL, _signal.SIGSTOP}:
+        _signal.signal(number, _signal.SIG_IGN)  # discards a Ctrl-C that came in the meantime
+        if number != _signal.SIGPIPE:
+            _signal.signal(number, _signal.SIG_DFL)
+    _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
 
 
 def _report_failure(error: OSError) -> None:
@@ -155,6 +167,7 @@ class _Broker:
         new_root = root.new_root()
         mounts.become_root(new_root)
         root.furnish(plan["view"], trees, contents)
+        root.make_links(plan["view"]["last_links"])
         root.seal(new_root)
         namespaces.hold_capabilities(namespaces.all_capabilities())
         # Starting anew in here also makes /proc/self/exe a read-only file for every fork.

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from hutch._backends.host_folders import HostFolders, check_place
 from hutch._backends.native.recipe import SCRATCH
 from hutch._backends.native.template import Template
-from hutch._backends.native.view import HOSTNAME, within
+from hutch._backends.native.view import HOSTNAME, PACKAGE_PARENT, within
 from hutch._linux import seccomp
 from hutch._model.errors import PolicyError
 from hutch._model.operations import DEFAULT_WORKDIR, Spec
@@ -61,9 +61,14 @@ def make_plan(
     over = [*(folder for folder in counted if folder != "/"), *foreign]
     covered = [tree["target"] for tree in view["trees"] if within(tree["target"], over)]
     covered = [path for path in covered if path not in foreign]
+    if any(
+        within(path, ["/sys"]) for path in foreign
+    ):  # it stays empty, to lay over hidden folders
+        raise PolicyError("nothing can be shown at '/sys'; use {inside: host}")
     for path in covered:
         check_place(path, host.shown)
     links = {path: to for path, to in view["links"].items() if within(path, over)}
+    links |= view["last_links"]
     own_root = bool(foreign) or shape.workdir != DEFAULT_WORKDIR or not security.read_only_root
     _check_workdir(shape.workdir, view)
     guest_filter, profile = _filters(security, any(each.writable for each in host.shown))
@@ -110,7 +115,8 @@ def _by_outermost_folder(paths: tuple[str, ...], folders: list[str]) -> dict[str
 
 def _check_workdir(workdir: str, view: dict[str, Any]) -> None:
     needed = [*(tree["target"] for tree in view["trees"]), "/proc", "/dev", "/etc", "/sys"]
-    if within(workdir, needed) or workdir in ("/usr", "/run", "/bin", "/lib"):
+    needed += ["/bin", "/sbin", "/lib", "/lib32", "/lib64", PACKAGE_PARENT]
+    if within(workdir, needed) or workdir in ("/usr", "/run"):
         raise PolicyError(f"workdir={workdir!r} is one of the system's folders; choose another")
 
 

@@ -63,11 +63,17 @@ def build(
     trees.append(_tree(package, f"{PACKAGE_PARENT}/hutch", as_owner=True))
     links = {path: target for path, target in links.items() if not within(path, shown)}
     links |= {f"{PROGRAM_LINKS}/{name}": path for name, path in programs.items()}
-    links |= {"/etc/mtab": "/proc/self/mounts", "/var/tmp": "/tmp"}
+    links |= {"/etc/mtab": "/proc/self/mounts"}
     files = [f"/etc/{name}" for name in _ETC_FILES + (_ETC_NETWORK_FILES if host_network else ())]
     copies = [path for path in files if os.access(path, os.R_OK)]
-    texts = _generated_etc(*user)
-    return {"trees": trees, "links": links, "copies": copies, "texts": texts, "folders": [*folders]}
+    return {
+        "trees": trees,
+        "links": links,
+        "last_links": {"/var/tmp": "/tmp"},  # made only if nothing is shown in their place
+        "copies": copies,
+        "texts": _generated_etc(*user),
+        "folders": [*folders],
+    }
 
 
 def _tree(source: str, target: str, *, as_owner: bool) -> dict[str, Any]:
