@@ -21,6 +21,7 @@ _TOPICS = (
     "commands",
     "files",
     "hostile_files",
+    "shell",
 )
 
 
