@@ -25,7 +25,9 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, **options: Any) -> None:
         # An abbreviation would change its meaning, or fail, when a flag is added.
-        super().__init__(**{"allow_abbrev": False, "formatter_class": _FORMATTER} | options)
+        options.setdefault("allow_abbrev", False)
+        options.setdefault("formatter_class", _FORMATTER)
+        super().__init__(**options)
 
     def read(self, argv: list[str]) -> argparse.Namespace:
         passes_on = self.get_default("words") is not None

@@ -1,0 +1,65 @@
+"""Looking at this process and its descendants from outside hutch, and waiting for it to settle."""
+
+import asyncio
+import contextlib
+import os
+import threading
+from pathlib import Path
+
+from hutch._backends import reactor
+from hutch._sandbox.errands import wait_for
+
+MIB = 2**20
+
+
+def await_teardown():
+    """`run` returns before its sandbox is gone, and no public call waits for that."""
+
+    async def drain():
+        while pending := [task for task in reactor._tasks if not task.done()]:
+            await asyncio.wait(pending)
+
+    wait_for(drain())
+
+
+def memory_field(path, name):
+    """The bytes in one line of a file such as /proc/self/status."""
+    return int(_fields(path)[name].split()[0]) * 1024
+
+
+def family():
+    """The ids of this process and all its descendants."""
+    children = {}
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            parent = int(_fields(f"/proc/{pid}/status")["PPid"])
+            children.setdefault(parent, []).append(int(pid))
+    found = [os.getpid()]
+    for pid in found:
+        found += children.get(pid, [])
+    return found
+
+
+def proportional_size(pids):
+    total = 0
+    for pid in pids:
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # it has just ended
+            total += memory_field(f"/proc/{pid}/smaps_rollup", "Pss")
+    return total
+
+
+def context_switches(pids):
+    """By thread, for all but the one that asks."""
+    counts = {}
+    for pid in pids:
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            fields = _fields(thread / "status")
+            kinds = ("voluntary_ctxt_switches", "nonvoluntary_ctxt_switches")
+            counts[int(thread.name)] = sum(int(fields[kind]) for kind in kinds)
+    del counts[threading.get_native_id()]
+    return counts
+
+
+def _fields(path):
+    lines = Path(path).read_text(errors="replace").splitlines()
+    return dict(line.split(":", 1) for line in lines if ":" in line)
