@@ -80,6 +80,9 @@ else:
         "_sandbox.files": "Files AsyncFiles",
         "_sandbox.spawned": "Process AsyncProcess",
         "_sandbox.shell": "Shell AsyncShell",
+        "_model.cell": "Cell CellOutput CellError",
+        "_sandbox.interpreter": "Interpreter AsyncInterpreter",
+        "_sandbox.functions": "HostFunctions",
         "_sandbox.pool": "Pool AsyncPool PoolStats",
         "_backends.docker.backend": "Docker",
     }

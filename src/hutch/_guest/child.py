@@ -15,7 +15,7 @@ import os
 import resource
 import termios
 
-from hutch._guest import libc, warm, wire
+from hutch._guest import libc, orphans, warm, wire
 from hutch._guest.farewell import Farewell
 
 TYPE_CHECKING = False
@@ -134,7 +134,7 @@ def _report(reports: int, message: Message) -> None:
 
 def _fork_keeper(reports: int) -> None:
     """Returns in the child. This process stays, reaping, until nothing is left below it."""
-    libc.prctl(libc.PR_SET_CHILD_SUBREAPER, 1)
+    truly_adopts = orphans.adopt()
     main = os.fork()
     if main == 0:
         return
@@ -146,13 +146,15 @@ def _fork_keeper(reports: int) -> None:
             if pid == main:
                 _report(reports, ending(status, usage))
     except OSError:
+        if not truly_adopts:
+            orphans.outlive()
         os._exit(0)
 
 
 def _take_streams(streams: list[int], terminal: bool) -> None:
     if terminal:
         os.login_tty(os.dup(streams[0]))
-        libc.prctl(libc.PR_SET_CHILD_SUBREAPER, 1)  # a shell keeps what its commands leave behind
+        orphans.adopt()  # a shell keeps what its commands leave behind
     else:
         os.setsid()
     for number, fd in enumerate(streams):
@@ -161,9 +163,9 @@ def _take_streams(streams: list[int], terminal: bool) -> None:
 
 def _close_all_but(first: int, *kept: int) -> None:
     for fd in sorted(kept):
-        os.closerange(first, fd)
+        libc.closerange(first, fd)
         first = fd + 1
-    os.closerange(first, _ALL_DESCRIPTORS)
+    libc.closerange(first, _ALL_DESCRIPTORS)
 
 
 def _detach_from_guest(request: Message) -> None:

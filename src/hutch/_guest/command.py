@@ -141,7 +141,7 @@ class Command(Exchange):
         guest = self._guest
         guest.loop.cancel(pages.take_faults)
         guest.reap()
-        if self._ending is not None:  # another command killed it as it stood by
+        if self.open and self._ending is not None:  # another command killed it as it stood by
             self._discard_child()
             self._fork()
         if not self.open:

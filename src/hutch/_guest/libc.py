@@ -19,6 +19,7 @@ PR_CAP_AMBIENT = 47
 
 _SECCOMP_MODE_FILTER = 2
 _INSTRUCTION_SIZE = 8
+_MFD_CLOEXEC = 1
 
 _libc = ctypes.PyDLL(None, use_errno=True)
 
@@ -41,6 +42,10 @@ def function(name: str, arity: int, *leading: int, symbol: str | None = None) ->
 
 
 _prctl = function("prctl", 5)
+_pidfd_open = function("pidfd_open", 2, 434, symbol="syscall")
+_pidfd_send_signal = function("pidfd_send_signal", 4, 424, symbol="syscall")
+_close_range = function("close_range", 3, 436, symbol="syscall")
+_memfd_create = function("memfd_create", 2)
 
 
 class _Filter(ctypes.Structure):
@@ -55,3 +60,27 @@ def install_filter(program: bytes) -> None:
     """Put this process and all that it starts under a seccomp program."""
     described = _Filter(len(program) // _INSTRUCTION_SIZE, program)
     prctl(PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, ctypes.byref(described))
+
+
+# conda builds Python against a C library too old for `os` to have the next three.
+def pidfd_open(pid: int) -> int:
+    return _pidfd_open(pid, 0)
+
+
+def pidfd_send_signal(pidfd: int, number: int) -> None:
+    _pidfd_send_signal(pidfd, number, 0, 0)
+
+
+def memfd_create(name: str) -> int:
+    return _memfd_create(name.encode(), _MFD_CLOEXEC)
+
+
+def closerange(first: int, end: int) -> None:
+    """As `os.closerange`, which on such a build tries each number in turn, for most of an hour."""
+    try:
+        if first < end:
+            _close_range(first, end - 1, 0)
+    except OSError:  # an older kernel, or a filter
+        for fd in map(int, os.listdir("/proc/self/fd")):
+            if first <= fd < end:
+                os.closerange(fd, fd + 1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from time import process_time
 
-from hutch._guest import processes
+from hutch._guest import libc, processes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -160,7 +160,7 @@ class Watchdog:
 
 def _memory_files(holders: list[Process]) -> list[int]:
     """For each process, the size of the memfd files that it is the first to hold."""
-    probe = os.memfd_create("probe")
+    probe = libc.memfd_create("probe")
     device = os.fstat(probe).st_dev
     os.close(probe)
     seen: set[int] = set()

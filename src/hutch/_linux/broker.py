@@ -17,6 +17,7 @@ import os
 import select
 import time
 
+from hutch._guest import libc
 from hutch._linux import claims, messages, mounts, namespaces, root
 
 TYPE_CHECKING = False
@@ -34,7 +35,7 @@ _CLEANUP_TRIES = 200
 
 def main() -> NoReturn:
     _leave_callers_session()
-    os.closerange(BROKER_FD + 1, 2**31 - 1)
+    libc.closerange(BROKER_FD + 1, 2**31 - 1)
     os.set_inheritable(BROKER_FD, False)
     os.chdir("/")
     os.umask(0o022)
@@ -74,7 +75,7 @@ def _report_failure(error: OSError) -> None:
 def _serve(caller: _socket.socket, broker: _Broker, leftovers: _Leftovers, owner: int) -> None:
     watched = select.poll()
     # The owner's socket could live on in a process that it forked, so watch the owner itself too.
-    for fd in (caller.fileno(), os.pidfd_open(owner), os.pidfd_open(leftovers.template)):
+    for fd in (caller.fileno(), libc.pidfd_open(owner), libc.pidfd_open(leftovers.template)):
         watched.register(fd, select.POLLIN)
     os.close(TEMPLATE_FD)
     while [fd for fd, _ in watched.poll()] == [caller.fileno()]:

@@ -12,6 +12,7 @@ import re
 from collections.abc import Collection, Iterator
 from functools import cache
 
+from hutch._guest import libc
 from hutch._linux import bpf
 from hutch._linux.seccomp import ABSENT, THIS_MACHINE
 from hutch._linux.syscall_numbers import numbers
@@ -249,7 +250,7 @@ def _export(default: int, rules: list[_Rule]) -> bytes:
                     f"libseccomp rejects a rule for {name} ({os.strerror(-code)}); "
                     "look for two that contradict each other"
                 )
-        with open(os.memfd_create("seccomp"), "rb") as file:
+        with open(libc.memfd_create("seccomp"), "rb") as file:
             code = library.seccomp_export_bpf(context, file.fileno())
             file.seek(0)
             program = file.read()

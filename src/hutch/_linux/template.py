@@ -10,7 +10,7 @@ import _socket
 import os
 import resource
 
-from hutch._guest import pages, warm
+from hutch._guest import libc, pages, warm
 from hutch._guest.server import Guest
 from hutch._linux import messages, mounts, namespaces, root
 from hutch._linux.confine import confine
@@ -98,7 +98,7 @@ def _become_guest(channel: _socket.socket, view: Message) -> NoReturn:
             failure = {"error": error.strerror, "path": error.filename, "errno": error.errno}
             messages.send(channel, failure)
             os._exit(1)
-        itself = os.pidfd_open(os.getpid())
+        itself = libc.pidfd_open(os.getpid())
         messages.send(channel, {}, [itself])
         os.close(itself)
     except Exception:

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import signal
 import socket
 import sys
 from functools import cache
@@ -14,7 +15,8 @@ from hutch._linux.cgroup_tree import CgroupTree
 
 _BOOT = "import sys; sys.path.append(sys.argv[1]); from hutch._linux.broker import main; main()"
 _LAST_DESCRIPTOR = 4
-_ALL_SIGNALS = range(1, 32)
+# Held back until the broker has a session of its own, which not every posix_spawn can give it.
+_FROM_TERMINAL = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP)
 _SEND_TIMEOUT = 30
 
 
@@ -66,9 +68,7 @@ class Helpers:
                 argv,
                 {name: os.environ[name] for name in needed if name in os.environ},
                 file_actions=[(os.POSIX_SPAWN_DUP2, fd, place) for place, fd in enumerate(copies)],
-                setsid=True,
-                setsigmask=(),
-                setsigdef=_ALL_SIGNALS,
+                setsigmask=_FROM_TERMINAL,
             )
         finally:
             for fd in copies:

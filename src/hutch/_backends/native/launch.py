@@ -174,8 +174,10 @@ class NativeLaunch(Launch):
         if self.meter and not self.single_use:
             self.meter.kill()  # also lifts the CPU quota, which would slow their dying
         if not await reactor.readable(guest.fileno(), _TIME_TO_EXIT):
+            from hutch._guest import libc  # ctypes is slow to import, and this is rare
+
             with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(guest.fileno(), signal.SIGKILL)
+                libc.pidfd_send_signal(guest.fileno(), signal.SIGKILL)
             await reactor.readable(guest.fileno(), _START_TIMEOUT)
         guest.close()
 
