@@ -64,7 +64,7 @@ def _survey(backend: selection.Choice) -> _Found:
         return wait_for(_ask([_HOST], _other_keepers()))
     chosen = selection.candidates(backend)
     keepers = [each if isinstance(each, WorkspaceKeeper) else _HOST for each in chosen]
-    return wait_for(_ask([*{id(keeper): keeper for keeper in keepers}.values()], []))
+    return wait_for(_ask(keepers, []))
 
 
 def _other_keepers() -> builtins.list[WorkspaceKeeper]:
@@ -84,7 +84,11 @@ async def _ask(
         *(keeper.list_workspaces() for keeper in required), *map(_ask_briefly, optional)
     )
     pairs = zip((*required, *optional), answers, strict=True)
-    return [(keeper, info) for keeper, infos in pairs for info in infos]
+    found: dict[tuple[str, str], tuple[WorkspaceKeeper, WorkspaceInfo]] = {}
+    for keeper, infos in pairs:
+        for info in infos:  # backends may share a store, as those of one engine do
+            found.setdefault((info.backend, info.name), (keeper, info))
+    return [*found.values()]
 
 
 async def _ask_briefly(keeper: WorkspaceKeeper) -> builtins.list[WorkspaceInfo]:

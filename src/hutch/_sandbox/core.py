@@ -20,6 +20,7 @@ from hutch._sandbox import errands
 from hutch._sandbox.options import Setup, SetupOptions, parse_setup
 from hutch._sandbox.upload import seed_items
 
+_FRAMES_LOGGED = 5
 _PATIENCE_WITH_HOOK = 2.0
 _PATIENCE_WITH_LAST_USER = 2.0
 _WHY_CLOSED = {
@@ -220,12 +221,13 @@ class Core:
             await errands.in_caller(hook, event, loop=self._hook_loop)
         except Exception as error:
             # Without its message, which may quote the event: a command, or output with a secret.
+            frames = traceback.format_tb(error.__traceback__, limit=-_FRAMES_LOGGED)
             log.error(
                 "on_event raised %s on %s in sandbox %r\n%s",
                 type(error).__name__,
                 event.kind,
                 self.id,
-                "".join(traceback.format_tb(error.__traceback__)).rstrip(),
+                "".join(frames).rstrip(),
             )
 
     def _refuse_if_closed(self) -> None:
