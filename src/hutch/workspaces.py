@@ -6,6 +6,7 @@ Each function takes `backend=`, as a sandbox does. Without it, it looks wherever
 import asyncio
 import builtins
 import os
+from collections.abc import Sequence
 
 from hutch._backends import reactor, selection, workspace_archive
 from hutch._backends.workspaces import HostKeeper, WorkspaceInfo, WorkspaceKeeper, check_name
@@ -77,9 +78,7 @@ def _other_keepers() -> builtins.list[WorkspaceKeeper]:
     return [backend for backend in backends if isinstance(backend, WorkspaceKeeper)]
 
 
-async def _ask(
-    required: builtins.list[WorkspaceKeeper], optional: builtins.list[WorkspaceKeeper]
-) -> _Found:
+async def _ask(required: Sequence[WorkspaceKeeper], optional: Sequence[WorkspaceKeeper]) -> _Found:
     answers = await asyncio.gather(
         *(keeper.list_workspaces() for keeper in required), *map(_ask_briefly, optional)
     )
