@@ -62,6 +62,7 @@ class Core:
         self.backend: str | None = None
         self.enforced: frozenset[str] = frozenset()
         self.command_ids = itertools.count(1)
+        self.interpreters: dict[tuple[str, str], Any] = {}
         self.on_end: Callable[[Core, Core | None], object] | None = None
         """Told once nothing of it runs any more, and of the sandbox that `reset` made of it."""
         self._options = {**options, "metadata": dict(self.metadata)}
