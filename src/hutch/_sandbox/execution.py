@@ -123,12 +123,13 @@ async def follow(
     command: str | tuple[str, ...],
     stdin: Source | None,
     cancel: Cancel | None,
+    on_side: Callable[[bytes], Awaitable[None]] | None = None,
 ) -> Result:
     """See a process through to its end. If this is cancelled or fails, the process ends first."""
     feeding = None if stdin is None else reactor.background(_feed(process, stdin))
     try:
         await execution.begin(command, cancel)
-        result = await _drain(process, execution)
+        result = await _drain(process, execution, on_side)
     except (Exception, asyncio.CancelledError):
         execution.go_quiet()
         execution.stop(Status.CANCELLED)
@@ -143,10 +144,16 @@ async def follow(
     return result
 
 
-async def _drain(process: Process, execution: Execution) -> Result:
+async def _drain(
+    process: Process,
+    execution: Execution,
+    on_side: Callable[[bytes], Awaitable[None]] | None = None,
+) -> Result:
     while isinstance(item := await process.read(), Output):
         if item.stream != "side":
             await execution.add(item.stream, item.data)
+        elif on_side:
+            await on_side(item.data)
     return await execution.conclude(item)
 
 

@@ -1,5 +1,6 @@
 """A command or a program as the caller asked for it, and carrying it out in a sandbox."""
 
+import asyncio
 import contextlib
 import dataclasses
 import posixpath
@@ -10,12 +11,12 @@ from hutch._backends.interface import Connection, Process
 from hutch._model.errors import HutchError, PolicyError
 from hutch._model.operations import Command
 from hutch._model.policy import Policy
-from hutch._model.result import Result
+from hutch._model.result import Result, Status
 from hutch._model.spelling import quote
 from hutch._sandbox import programs
 from hutch._sandbox.collect import Collector, Pattern, parse_patterns
 from hutch._sandbox.core import Core, check_callback
-from hutch._sandbox.errands import in_caller
+from hutch._sandbox.errands import caller_loop, in_caller
 from hutch._sandbox.execution import Cancel, Execution, Listener, StreamName, follow
 from hutch._sandbox.options import StrPath, host_provides_workspace
 from hutch._sandbox.programs import CommandLimits, Program, Steps
@@ -45,6 +46,8 @@ class Job(NamedTuple):
     listener: Listener | None
     on_start: Callable[[Process, Execution], None] | None = None
     """Takes charge of standard input, which is then left open."""
+    loop: asyncio.AbstractEventLoop | None = None
+    """The caller's own, if it awaits."""
 
 
 def parse_job(
@@ -66,16 +69,18 @@ def parse_job(
         cancel,
         parse_patterns(get("collect")),
         _listener({"stdout": get("on_stdout"), "stderr": get("on_stderr")}),
+        loop=caller_loop(),
     )
 
 
 def _listener(callbacks: dict[str, Callable[[str], object] | None]) -> Listener | None:
     for stream, callback in callbacks.items():
         check_callback(callback, f"on_{stream}")
+    loop = caller_loop()  # a spawned command goes on after its caller has stopped waiting
 
     async def listen(stream: StreamName, text: str, _: bytes) -> None:
         if text and (callback := callbacks[stream]):
-            await in_caller(callback, text)
+            await in_caller(callback, text, loop=loop)
 
     return listen if any(callbacks.values()) else None
 
@@ -87,7 +92,7 @@ def script_goes_in_workspace(core: Core) -> bool:
 
 async def carry_out(core: Core, job: Job) -> Result:
     async with core.use() as connection:
-        steps = _steps(core, connection, job)
+        steps = await _steps(core, connection, job)
         collector = Collector(connection, job.patterns) if job.patterns else None
         if collector:
             await collector.look_before()
@@ -106,13 +111,19 @@ async def carry_out(core: Core, job: Job) -> Result:
     return result
 
 
-def _steps(core: Core, connection: Connection, job: Job) -> Steps:
+async def _steps(core: Core, connection: Connection, job: Job) -> Steps:
     base = programs.base_command(job.policy, connection.workdir, job.cwd)
     base = base._replace(stdin=job.stdin is not None or job.on_start is not None)
+    if functions := core.setup.functions:
+        from hutch._sandbox.functions_calls import provide
+
+        base = base._replace(env=await provide(connection, functions, base.env), side=True)
     if isinstance(job.what, Program):
         in_workspace = script_goes_in_workspace(core)
-        return programs.steps_for_program(base, job.what, in_workspace=in_workspace)
-    return programs.steps_for_command(base, job.what, connection.shell)
+        return programs.steps_for_program(
+            base, job.what, connection.tmpdir, in_workspace=in_workspace
+        )
+    return programs.steps_for_command(base, job.what, connection.shell, connection.tmpdir)
 
 
 async def _perform(
@@ -133,7 +144,9 @@ async def _perform(
 async def _run(
     core: Core, connection: Connection, job: Job, command: Command
 ) -> tuple[Execution, Result]:
-    process = await connection.start(command)
+    functions = core.setup.functions if command.side else None
+    # The backend's timeout could not stand still during a call.
+    process = await connection.start(command._replace(timeout=None) if functions else command)
 
     async def cpu_time() -> float:
         return (await process.measure()).cpu_time
@@ -144,4 +157,16 @@ async def _run(
     if job.on_start:
         job.on_start(process, execution)
     label = command.argv if isinstance(job.what, Program) else job.what
-    return execution, await follow(process, execution, label, job.stdin, job.cancel)
+    if not functions:
+        return execution, await follow(process, execution, label, job.stdin, job.cancel)
+    from hutch._sandbox.functions_calls import Calls
+    from hutch._sandbox.functions_clock import Clock
+
+    calls = Calls(functions, connection, process)
+    calls.allow(job.loop)
+    clock = Clock(job.policy, calls.waiting, cpu_time, lambda: execution.stop(Status.TIMEOUT))
+    try:
+        return execution, await follow(process, execution, label, job.stdin, job.cancel, calls.hear)
+    finally:
+        clock.cancel()
+        calls.give_up()

@@ -45,6 +45,7 @@ def run(code: Content, language: str | None = None, **options: Unpack[RunOptions
         collect: Glob patterns. The matching files that the code makes or changes are returned.
         cancel: A `threading.Event` that stops the code when it is set.
         on_stdout, on_stderr: Called with the text as it comes.
+        functions: The caller's functions by name, for `from host import name` in the code.
         backend: A name, a backend, or a list to try in order.
         python: Another interpreter, or a virtual environment.
         preload: Modules to import once, ahead of all runs.

@@ -3,7 +3,7 @@
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hutch._model.access import as_list, host_path
@@ -14,6 +14,7 @@ from hutch._model.spelling import missing_path, quote
 
 if TYPE_CHECKING:
     from hutch._backends.selection import Choice
+    from hutch._sandbox.functions import HostFunctions
 
 StrPath = str | os.PathLike[str]
 Content = str | bytes | bytearray | memoryview
@@ -35,6 +36,7 @@ class SetupOptions(PolicyOptions, total=False):
     workdir: StrPath | None
     project: StrPath | None
     workspace: str | None
+    functions: Mapping[str, Callable[..., Any]] | None
 
 
 _OWN = tuple(SetupOptions.__annotations__.keys() - set(FIELDS))
@@ -50,6 +52,7 @@ class Setup(NamedTuple):
     files: dict[str, bytes | str]
     """Content, or the host path to copy."""
     directories: tuple[str, ...]
+    functions: "HostFunctions | None" = None
 
 
 def parse_setup(
@@ -78,6 +81,7 @@ def parse_setup(
         get("backend"),
         _files(get("files"), spec.workdir),
         tuple(_seeded_path(path, spec.workdir) for path in directories),
+        _functions(get("functions")),
     )
 
 
@@ -148,6 +152,14 @@ def _modules(value: object) -> tuple[str, ...]:
         if not isinstance(name, str) or not re.fullmatch(r"\w+(\.\w+)*", name):
             raise PolicyError(f"preload entry {quote(name)} must be a module's name, like 'pandas'")
     return tuple(map(str, names))
+
+
+def _functions(value: Any) -> "HostFunctions | None":
+    if value is None:
+        return None
+    from hutch._sandbox.functions import HostFunctions
+
+    return (value if isinstance(value, HostFunctions) else HostFunctions(value)) or None
 
 
 def _seeded_path(value: object, workdir: str) -> str:

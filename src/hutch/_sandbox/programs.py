@@ -119,25 +119,30 @@ def base_command(policy: Policy, workdir: str, cwd: StrPath | None) -> Command:
     return Command((), folder, policy.env, policy._limits.timeout, policy._limits.cpu_time)
 
 
-def steps_for_command(base: Command, command: str | tuple[str, ...], shell: str) -> Steps:
+def steps_for_command(
+    base: Command, command: str | tuple[str, ...], shell: str, tmpdir: str
+) -> Steps:
     if not isinstance(command, str):
         return Steps(_fitting(base._replace(argv=command)))
     if len(to_bytes(command)) > _LONGEST_ARGUMENT:
-        return steps_for_program(base, program_from_text(command, "bash", ()), in_workspace=False)
+        return steps_for_program(
+            base, program_from_text(command, "bash", ()), tmpdir, in_workspace=False
+        )
     return Steps(_fitting(base._replace(argv=(shell, "-c", command))))
 
 
-def steps_for_program(base: Command, program: Program, *, in_workspace: bool) -> Steps:
+def steps_for_program(base: Command, program: Program, tmpdir: str, *, in_workspace: bool) -> Steps:
     """Out of the workspace, the script can neither replace a file there nor be left behind."""
     language = program.language
     compiled = bool(language.compile)
-    folder = f"/tmp/hutch-{os.urandom(4).hex()}"
+    folder = f"{tmpdir}/hutch-{os.urandom(4).hex()}"
     env, template = base.env, language.run
     if in_workspace and not compiled:
         path = posixpath.join(base.cwd, program.name)
         shown = f"./{program.name}" if program.name.startswith("-") else program.name
     else:
-        path = shown = f"{folder}/{program.name}"
+        # Under its usual name it would be imported in place of the workspace's own main.py.
+        path = shown = f"{folder}/{'__main__.py' if program.name == 'main.py' else program.name}"
         template = language.run_elsewhere or template
         if variable := language.import_variable:
             env = {**env, variable: ":".join(filter(None, [base.cwd, env.get(variable)]))}

@@ -1,0 +1,218 @@
+// Runs cells of JavaScript. Orders and reports both use descriptor 3.
+//
+// Cells go through the inspector, as in a browser's console. That gives top-level `await`, and
+// lets a cell declare a `const` again, without rewriting the code.
+"use strict";
+
+const fs = require("fs");
+const inspector = require("inspector");
+const { createRequire } = require("module");
+const net = require("net");
+const path = require("path");
+const util = require("util");
+const vm = require("vm");
+
+const { parse, stringify } = JSON;
+const { stdout, stderr } = process;
+const SIDE = 3;
+const HANDLE = Symbol.for("hutch.kernel");
+const LONGEST_ERROR = 50_000;
+const SIGNATURES = { "image/png": "89504e47", "image/jpeg": "ffd8ff", "image/gif": "47494638" };
+const BINARY = [...Object.keys(SIGNATURES), "image/webp", "application/pdf"];
+
+const socket = new net.Socket({ fd: SIDE });
+const session = new inspector.Session();
+const guarded = new vm.Script('globalThis[Symbol.for("hutch.kernel")].step()', __filename);
+const kernel = { step: null, caught: null, deliver: null, share };
+let order = null; // of the cell that is running
+
+function send(line) {
+  const bytes = Buffer.from(line);
+  for (let sent = 0; sent < bytes.length; ) sent += fs.writeSync(SIDE, bytes, sent);
+}
+
+function report(say, details) {
+  send(`\n${stringify({ say, cell: order?.cell, ...details })}\n`);
+}
+
+// For the `host` module, whose replies come on the same socket.
+function share(deliver) {
+  kernel.deliver = deliver;
+  return send;
+}
+
+function run(given) {
+  const mine = (order = given);
+  const finish = (describe) => {
+    if (order !== mine) return; // it was interrupted, and has ended later by itself
+    try {
+      report("done", describe());
+    } catch (error) {
+      report("done", failure(error));
+    }
+    order = null;
+  };
+  mine.fail = (error) => finish(() => failure(error));
+  kernel.step = () => {
+    report("began");
+    for (const [name, value] of Object.entries(mine.variables)) assign(name, value);
+    evaluate(withDynamicImports(mine.code), mine.cell, (thrown, value) => {
+      // From a fresh stack: an interrupt cannot then cut the report short.
+      setImmediate(() => (thrown ? mine.fail(value) : finish(() => success(value))));
+    });
+  };
+  try {
+    guarded.runInThisContext({ breakOnSigint: true, displayErrors: false });
+  } catch (error) {
+    mine.fail(error?.code === "ERR_SCRIPT_EXECUTION_INTERRUPTED" ? interruption() : error);
+  }
+}
+
+// By assignment, as a global property would be hidden by an earlier cell's `let`.
+function assign(name, value) {
+  vm.runInThisContext(`(...values) => { ${name} = values[0]; }`)(value);
+}
+
+function evaluate(code, cell, then) {
+  const expression = `${code}\n//# sourceURL=<cell-${cell}>`;
+  const request = { expression, replMode: true, awaitPromise: true, objectGroup: "cell" };
+  session.post("Runtime.evaluate", request, (error, answer) => {
+    if (error) return then(true, error.message.includes("terminated") ? interruption() : error);
+    const problem = answer.exceptionDetails;
+    const value = fetchValue(problem?.exception ?? answer.result);
+    if (value instanceof SyntaxError && problem && !value.stack.includes("<cell-")) {
+      const line = code.split("\n")[problem.lineNumber] ?? "";
+      value.stack = `<cell-${cell}>:${problem.lineNumber + 1}\n${line}\n${value}`;
+    }
+    then(Boolean(problem), value);
+  });
+}
+
+// From the inspector's description of a value to the value itself.
+function fetchValue({ objectId, unserializableValue, value }) {
+  if (unserializableValue) return vm.runInThisContext(unserializableValue);
+  if (!objectId) return value;
+  const functionDeclaration = '(it) => { globalThis[Symbol.for("hutch.kernel")].caught = it; }';
+  session.post("Runtime.callFunctionOn", { objectId, functionDeclaration, arguments: [{ objectId }] });
+  session.post("Runtime.releaseObjectGroup", { objectGroup: "cell" });
+  const { caught } = kernel;
+  kernel.caught = null;
+  return caught;
+}
+
+// Only a module may have `import` statements, and a module keeps its names to itself.
+function withDynamicImports(code) {
+  const statement = /^[ \t]*import\s*(?:([\w$\s,{}*]+?)\s*from\s*)?("[^"\n]+"|'[^'\n]+');?/gm;
+  if (!statement.test(code) || parses(code)) return code;
+  return code.replace(statement, (whole, names = "", source) => {
+    const named = /{([^]*)}/.exec(names)?.[1].replace(/\s+as\s+/g, ": ");
+    const namespace = /\*\s*as\s+([\w$]+)/.exec(names)?.[1];
+    const standard = /^[\w$]+/.exec(names)?.[0];
+    const targets = [named && `{${named}}`, namespace, standard && `{default: ${standard}}`];
+    const load = /^.host.$/.test(source) ? "({ default: host, ...host })" : `await import(${source})`;
+    const declarations = targets.filter(Boolean).map((target) => `var ${target} = ${load};`);
+    const text = declarations.join(" ").replace(/\n/g, " ") || `void ${load};`;
+    return text + "\n".repeat(whole.split("\n").length - 1);
+  });
+}
+
+function parses(code) {
+  try {
+    return Boolean(new vm.Script(`async () => {${code}\n}`));
+  } catch {
+    return false;
+  }
+}
+
+function success(value) {
+  if (value === undefined) return { exit_code: 0 };
+  const text = util.inspect(value, { depth: 4, maxStringLength: null });
+  const half = Math.ceil(order.max_text / 2) + 1;
+  if (text.length > 2 * half) {
+    const kept = text.slice(0, half) + text.slice(-half);
+    return { exit_code: 0, value: kept, value_cut: text.length - kept.length };
+  }
+  return { exit_code: 0, value: text, json: asJson(value) };
+}
+
+function asJson(value) {
+  try {
+    const json = stringify(value);
+    return json.length <= order.max_rich / 4 ? json : undefined;
+  } catch {
+    return undefined;
+  }
+}
+
+function failure(error) {
+  const short = (text) => String(text).slice(0, LONGEST_ERROR);
+  try {
+    if (!util.types.isNativeError(error) && !(error instanceof Error)) {
+      const message = short(typeof error === "string" ? error : util.inspect(error));
+      return { exit_code: 1, error: { name: "Error", message, traceback: `Uncaught ${message}\n` } };
+    }
+    const [name, message, traceback] = [error.name, error.message, usersLines(error)].map(short);
+    return { exit_code: 1, error: { name, message, traceback } };
+  } catch {
+    return { exit_code: 1, error: { name: "Error", message: "", traceback: "Error\n" } };
+  }
+}
+
+function usersLines(error) {
+  const lines = String(error.stack ?? error).split("\n");
+  const isFrame = (line) => /^\s+at /.test(line);
+  const last = lines.findLastIndex((line) => isFrame(line) && line.includes("<cell-"));
+  const kept = lines.filter((line, i) => !isFrame(line) || (i <= last && !line.includes(__filename)));
+  return `${kept.join("\n")}\n`;
+}
+
+function interruption() {
+  return Object.assign(new Error(), { name: "Interrupted", stack: "Interrupted" });
+}
+
+// Add a value to the cell's outputs: an image's bytes, data of the type given, or else text.
+function display(value, mime) {
+  if (!order) return;
+  const isBytes = ArrayBuffer.isView(value);
+  const bytes = isBytes && Buffer.from(value.buffer, value.byteOffset, value.byteLength);
+  const start = isBytes ? bytes.toString("hex", 0, 4) : "";
+  mime ??= Object.keys(SIGNATURES).find((each) => start.startsWith(SIGNATURES[each]));
+  let data = value;
+  if (isBytes && mime) data = bytes.toString(BINARY.includes(mime) ? "base64" : "utf8");
+  else if (typeof value !== "string") data = mime ? stringify(value) : util.inspect(value);
+  const fits = data.length <= (order.max_rich * 4) / 3;
+  report("output", fits ? { mime: mime ?? "text/plain", data } : {});
+}
+
+function onStrayError(error) {
+  if (order) order.fail(error);
+}
+
+function listen() {
+  let unread = [];
+  socket.setEncoding("utf8").on("data", (text) => {
+    const lines = text.split("\n");
+    unread.push(lines.shift());
+    for (const next of lines) {
+      const line = unread.join("");
+      unread = [next];
+      const message = line && parse(line);
+      if (message.call) kernel.deliver?.(message);
+      else if (message) run(message);
+    }
+  });
+  socket.on("close", () => process.exit(1));
+}
+
+// Output must have left the process by the time that a report says the cell is over.
+for (const stream of [stdout, stderr, socket]) stream._handle?.setBlocking?.(true);
+Object.defineProperty(globalThis, HANDLE, { value: kernel });
+globalThis.require = createRequire(path.resolve("cell.js"));
+globalThis.display = display;
+process.argv.length = 1;
+process.on("SIGINT", () => order?.fail(interruption()));
+process.on("uncaughtException", onStrayError);
+process.on("unhandledRejection", onStrayError);
+session.connect();
+listen();
+report("ready");
