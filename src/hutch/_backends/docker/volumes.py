@@ -134,15 +134,8 @@ async def _empty_image(engine: Engine) -> str:
 def _copy_members(saved: IO[bytes], archive: Archive) -> None:
     with tarfile.open(fileobj=saved) as source:
         for member in source:
-            if member.name == _PLACE:
-                continue
-            # A second name for a file becomes a copy, and is found by the names as they came.
-            content = source.extractfile(member) if member.isfile() or member.islnk() else None
-            copy = tarfile.TarInfo(member.name.removeprefix(f"{_PLACE}/"))
-            copy.mode, copy.mtime = member.mode, member.mtime
-            if content:
-                copy.size = content.seek(0, os.SEEK_END)
-                content.seek(0)
-            else:
-                copy.type, copy.linkname = member.type, member.linkname
-            archive.add(copy, content)
+            content = source.extractfile(member) if member.isfile() else None
+            member.name = f".{member.name.removeprefix(_PLACE)}"
+            if member.islnk():
+                member.linkname = f".{member.linkname.removeprefix(_PLACE)}"
+            archive.add(member, content)

@@ -1,0 +1,193 @@
+"""Containers end with their owners, and the reason for an early end is told truly."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tarfile
+
+import pytest
+from support_docker import BUSYBOX, RUN, backend, containers, docker, eventually, inspect, opened
+
+import hutch
+
+pytestmark = pytest.mark.usefixtures("engine")
+
+OPEN = f"""
+import hutch, os, sys, time
+labels = {{"test-run": {RUN!r}, "box": sys.argv[1]}}
+options = dict(backend=hutch.Docker(pull="never", labels=labels), image={BUSYBOX!r})
+"""
+
+
+@contextlib.contextmanager
+def owner(code):
+    """A process that has opened a sandbox and printed a line, that line, and the container."""
+    name = os.urandom(6).hex()
+    command = [sys.executable, "-c", OPEN + code, name]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        try:
+            line = process.stdout.readline()
+            (container,) = containers(f"box={name}")
+            yield process, line, container
+        finally:
+            process.kill()
+
+
+def exists(container):
+    return bool(docker("ps", "--all", "--quiet", "--filter", f"id={container}"))
+
+
+def scratch_volumes(container):
+    mounts = inspect(container)["Mounts"]
+    return {each["Name"] for each in mounts if each["Type"] == "volume" and each["RW"]}
+
+
+def volumes():
+    return set(docker("volume", "ls", "--quiet").split())
+
+
+def test_closing_removes_the_container_and_its_volumes():
+    with opened(image=BUSYBOX, disk="300m") as (_, container):
+        own = scratch_volumes(container)
+        assert own and own <= volumes()
+    assert not exists(container) and not own & volumes()
+
+
+def test_a_killed_owner_leaves_nothing_though_its_forked_child_lives():
+    code = """
+box = hutch.Sandbox(disk="300m", **options)
+box.spawn("sleep 600")
+if not os.fork():
+    print("forked", flush=True)
+sys.stdin.read()
+"""
+    with owner(code) as (process, _, container):
+        own = scratch_volumes(container)
+        process.kill()
+        eventually(lambda: not exists(container) and not own & volumes())
+
+
+def test_forks_and_exits_are_quiet_and_harmless():
+    code = """
+box = hutch.Sandbox(**options)
+box.start()
+if not os.fork():
+    print(hutch.run("echo child", "sh", **options).stdout, end="")
+    sys.exit()
+os.wait()
+print(box.exec("echo parent").stdout, end="")
+hutch.run("true", "sh", **options)
+"""
+    name = os.urandom(6).hex()
+    strict = ["-W", "error", "-W", "ignore:This process:DeprecationWarning"]
+    command = [sys.executable, *strict, "-c", OPEN + code, name]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.stdout, done.stderr, done.returncode) == ("child\nparent\n", "", 0)
+    eventually(lambda: not containers(f"box={name}"))
+
+
+def test_a_start_sweeps_the_leftovers_of_dead_owners_and_nothing_else():
+    code = "box = hutch.Sandbox(**options); box.start(); print(flush=True); sys.stdin.read()"
+    with owner(code) as (dead, _, leftover), owner(code) as (_, _, alive):
+        labels = inspect(leftover)["Config"]["Labels"]
+        # As one made from a commit of a sandbox would have.
+        inherited = [f"--label={name}={value}" for name, value in labels.items()]
+        stranger = docker("create", *inherited, BUSYBOX, "true")
+        try:
+            docker("pause", leftover)  # so that it cannot end by itself
+            dead.kill()
+            dead.wait()
+            hutch.run("true", "sh", backend=backend(image=BUSYBOX)).check()
+            assert [exists(each) for each in (leftover, alive, stranger)] == [False, True, True]
+        finally:
+            docker("rm", stranger)
+
+
+@pytest.mark.parametrize("how", ["kill", "stop", "rm --force", "signal"])
+def test_an_end_from_outside_is_a_backend_error(how):
+    with opened(image=BUSYBOX, memory="16m") as (box, container):
+        # An earlier kill for memory must not take the blame.
+        if how == "kill":
+            assert box.exec("head -c 200m /dev/zero | tail -c 199m").status == "memory_limit"
+        sleeper = box.spawn("sleep 600")
+        if how == "signal":
+            if os.geteuid() != 0:
+                pytest.skip("only root can signal a container's process")
+            os.kill(inspect(container)["State"]["Pid"], signal.SIGKILL)
+        else:
+            docker(*how.split(), container)
+        with pytest.raises(hutch.BackendError, match="from outside"):
+            sleeper.wait()
+
+
+@pytest.mark.parametrize("runtime", [None, "runsc"])
+def test_a_whole_container_that_runs_out_of_memory_is_a_memory_limit(runtime, request):
+    if runtime:
+        request.getfixturevalue("gvisor")
+    # Once the guest is killed or the wall is met, nothing inside is left to report it.
+    with opened({"runtime": runtime, "image": BUSYBOX}, memory=hutch.UNLIMITED) as (box, container):
+        docker("update", "--memory=100m", "--memory-swap=100m", container)
+        if not runtime:
+            if os.geteuid() != 0:
+                pytest.skip("only root can make the guest the kernel's first choice")
+            with open(f"/proc/{inspect(container)['State']['Pid']}/oom_score_adj", "w") as file:
+                file.write("1000")
+        result = box.exec("for n in . /tmp ~; do head -c 60m /dev/zero > $n/x & done; wait")
+        assert (result.status, result.oom_killed, box.closed) == ("memory_limit", True, True)
+
+
+def test_a_cancelled_start_leaves_no_container():
+    name = os.urandom(6).hex()
+
+    async def cancel_once_it_exists():
+        chosen = backend(image=BUSYBOX, labels={"box": name})
+        task = asyncio.create_task(hutch.arun("sleep 600", "sh", backend=chosen))
+        await asyncio.to_thread(eventually, lambda: containers(f"box={name}"))
+        task.cancel()
+        await asyncio.wait([task])
+
+    asyncio.run(cancel_once_it_exists())
+    eventually(lambda: not containers(f"box={name}"))
+
+
+def test_a_pool_hands_out_warm_containers_and_removes_them():
+    name = os.urandom(6).hex()
+    with hutch.Pool(size=2, backend=backend(image=BUSYBOX, labels={"box": name})) as pool:
+        eventually(lambda: len(containers(f"box={name}")) == 2)
+        for _ in range(3):
+            with pool.sandbox() as box:
+                assert box.exec("ls; touch used").check().stdout == ""
+    eventually(lambda: not containers(f"box={name}"))
+
+
+def test_a_workspace_is_a_volume_that_outlasts_its_container(tmp_path):
+    options = {"backend": backend(image=BUSYBOX), "workspace": "kept"}
+    before = volumes()
+    try:
+        with hutch.Sandbox(**options) as box:
+            box.exec("mkdir d; echo hi > d/a; ln d/a b; ln -s /etc/passwd out").check()
+            assert [(each.backend, each.busy) for each in hutch.workspaces.list()] == [
+                ("docker", True)
+            ]
+            for use in (
+                lambda: hutch.run("", "sh", **options),
+                lambda: hutch.workspaces.remove("kept"),
+                lambda: hutch.workspaces.export("kept", tmp_path / "kept.tar"),
+            ):
+                with pytest.raises(hutch.WorkspaceBusyError):
+                    use()
+        assert hutch.run("cat d/a; echo more >> b", "sh", **options).check().stdout == "hi\n"
+        full = hutch.run("head -c 30m /dev/zero > big; sleep 20", "sh", disk="8m", **options)
+        assert full.status == "disk_limit"
+        hutch.run("rm big", "sh", **options).check()
+        assert hutch.workspaces.export("kept", tmp_path / "kept.tar") == ["out"]
+        with tarfile.open(tmp_path / "kept.tar") as archive:
+            assert sorted(archive.getnames()) == ["b", "d", "d/a"]
+            assert archive.extractfile("d/a").read() == b"hi\nmore\n"
+    finally:
+        hutch.workspaces.remove("kept", backend="docker")
+    assert hutch.workspaces.list() == []
+    assert not [name for name in volumes() - before if name.endswith("-kept")]

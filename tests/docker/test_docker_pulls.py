@@ -1,0 +1,116 @@
+"""Pull policies and logins, against a registry of the tests' own on loopback."""
+
+import base64
+import json
+import os
+import pty
+import shutil
+import socket
+import subprocess
+import sys
+
+import pytest
+from support_docker import BUSYBOX, backend, derived, docker, eventually, unavailable
+
+import hutch
+
+pytestmark = pytest.mark.usefixtures("engine")
+
+USER, PASSWORD = "tester", "secret"
+PASSWORD_HASH = "$2b$04$0ulrMcDb/d1496uUyQ9NCO69AA0Q0iJ6hXfCQ/kiKiSJ0tiVfVFBm"  # bcrypt
+
+
+@pytest.fixture(scope="module")
+def registry(tmp_path_factory):
+    if not shutil.which("docker-registry"):
+        unavailable("docker", "docker-registry is not installed")
+    folder = tmp_path_factory.mktemp("registry")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    (folder / "passwords").write_text(f"{USER}:{PASSWORD_HASH}\n")
+    settings = {
+        "version": "0.1",
+        "storage": {"filesystem": {"rootdirectory": f"{folder}/data"}},
+        "http": {"addr": f"127.0.0.1:{port}"},
+        "auth": {"htpasswd": {"realm": "tests", "path": f"{folder}/passwords"}},
+    }
+    (folder / "config.yml").write_text(json.dumps(settings))
+
+    def listens():
+        with socket.socket() as client:
+            return client.connect_ex(("127.0.0.1", port)) == 0
+
+    command = ["docker-registry", "serve", folder / "config.yml"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            eventually(listens)
+            yield f"127.0.0.1:{port}"
+        finally:
+            server.terminate()
+
+
+@pytest.fixture
+def config(registry, tmp_path, monkeypatch):
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+    auth = base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()
+    (tmp_path / "config.json").write_text(json.dumps({"auths": {registry: {"auth": auth}}}))
+    return tmp_path / "config.json"
+
+
+@pytest.fixture
+def name(registry, config):
+    """An image that only the registry has."""
+    name = f"{registry}/team/{os.urandom(4).hex()}"
+    publish(name, "1")
+    yield name
+    for image in docker("images", "--quiet", name).split():
+        users = ["ps", "--all", "--quiet", "--filter", f"ancestor={image}"]
+        eventually(lambda users=users: not docker(*users))
+        docker("image", "rm", "--force", image)
+
+
+def publish(name, version):
+    held = docker("images", "--quiet", f"{name}:latest")
+    with derived(BUSYBOX, f"ENV VERSION={version}") as image:
+        docker("tag", image, name)
+        docker("push", name)
+        docker("tag", held, name) if held else docker("image", "rm", name)
+
+
+def version(name, pull):
+    return hutch.run("echo -n $VERSION", "sh", backend=backend(pull=pull), image=name).stdout
+
+
+def test_the_pull_policies(name):
+    with pytest.raises(hutch.BackendUnavailableError, match="docker pull"):
+        version(name, "never")
+    assert version(name, "missing") == "1"
+    publish(name, "2")
+    assert [version(name, pull) for pull in ("missing", "never", "always")] == ["1", "1", "2"]
+
+
+def test_the_login_is_needed_and_may_come_from_a_helper(name, registry, config, monkeypatch):
+    config.write_text("{}")
+    with pytest.raises(hutch.BackendError, match="docker login"):
+        version(name, "missing")
+    helper = config.with_name("docker-credential-tests")
+    login = json.dumps({"Username": USER, "Secret": PASSWORD})
+    # Slower than the timeout below, which a pull must not use up.
+    helper.write_text(
+        f"#!/bin/sh\n[ \"$1 $(cat)\" = 'get {registry}' ] && sleep 4 && echo '{login}'"
+    )
+    helper.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{config.parent}:{os.environ['PATH']}")
+    config.write_text(json.dumps({"credHelpers": {registry: "tests"}, "credsStore": "other"}))
+    assert hutch.run("true", "sh", backend=backend(pull="missing"), image=name, timeout=3).ok
+
+
+def test_progress_shows_on_a_terminal_only(name):
+    code = f"import hutch; hutch.run('', 'sh', backend=hutch.Docker(pull='always'), image={name!r})"
+    command = [sys.executable, "-c", code]
+    assert subprocess.run(command, capture_output=True, check=True).stderr == b""
+    master, slave = pty.openpty()
+    with open(master, "rb", buffering=0) as screen, open(slave, "wb") as terminal:
+        subprocess.run(command, stderr=terminal, check=True)
+        os.set_blocking(master, False)
+        assert f"pulling {name}".encode() in screen.read(4096)
