@@ -55,6 +55,9 @@ __hutch_check_keyboard() {
     command exec 2>/dev/null && command exec <&%%side || builtin exit "$__hutch_status"
 }
 
+# In one piece: interrupted before the line's end, bash would flush it to the terminal later.
+__hutch_say() { builtin printf %s "$1"$'\n'; }
+
 __hutch_accept() {
     __hutch_command=$2 __hutch_stdin=$3
     __hutch_previous=${__hutch_status-0} __hutch_status=130
@@ -66,7 +69,7 @@ __hutch_accept() {
 # Gives back `$?`, and the options that hutch's own lines run without.
 __hutch_begin() {
     builtin unset __hutch_command
-    builtin echo "started $__hutch_number" >&%%side
+    __hutch_say "started $__hutch_number" >&%%side
     if [[ -n $__hutch_stdin ]] && ! command exec <"$__hutch_stdin"; then
         builtin echo "hutch: cannot make a pipe for stdin=" >&%%errors
         __hutch_status=126
@@ -88,7 +91,7 @@ __hutch_pause() {
 __hutch_answer() {
     builtin enable : echo eval exec kill printf return set trap unset
     __hutch_pause
-    builtin echo "idle $1 ${__hutch_status-0}" >&0
+    __hutch_say "idle $1 ${__hutch_status-0}" >&0
 }
 
 __hutch_abort() {
@@ -114,7 +117,7 @@ __hutch_on_exit() {
     __hutch_status=$1
     __hutch_pause
     __hutch_state=$(__hutch_describe)
-    builtin echo restarted >&%%side
+    __hutch_say restarted >&%%side
     builtin exec "$__hutch_bash" %%flags %%state<<<"$__hutch_state" <&%%side >&%%output
 }
 
@@ -134,7 +137,9 @@ __hutch_describe() {
 }
 
 builtin readonly -f $(builtin compgen -A function __hutch_)
-builtin trap '{ __hutch_abort; } 2>/dev/null' URG
+# The interrupt takes effect after this trap. From within it, an ERR trap that it had broken into
+# would count as running for ever.
+builtin trap '{ __hutch_pause; } 2>/dev/null; \builtin trap - INT; \builtin kill -INT "$$"' URG
 builtin trap '{ __hutch_on_error "$?"; } 2>/dev/null' ERR
 builtin trap '{ __hutch_on_exit "$?" "$BASH_COMMAND"; } 2>/dev/null' EXIT
 """

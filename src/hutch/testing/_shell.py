@@ -73,6 +73,8 @@ def shell_survives_set_e_and_stops_at_the_failure(subject: Subject) -> None:
         ended(result, "error", "")
         same(result.exit_code, 1)
     ended(shell.run("false || echo caught"), "ok", "caught\n")
+    ended(shell.run("sleep 99", timeout=0.3), "timeout", "")
+    ended(shell.run("false"), "error", "")
     _state_is_kept(shell)
 
 
