@@ -1,0 +1,89 @@
+"""`hutch.validate`."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from hutch._model.errors import PolicyError
+from hutch._model.languages import find_language
+from hutch._model.spelling import quote
+from hutch._validate import javascript, python, shell
+from hutch._validate.findings import Rule, Validation
+from hutch._validate.report import Report, UncheckedError
+
+LONGEST_CODE = 2**20  # Python's tree can be a few hundred times the size of its source
+
+_DEEPEST = 4
+_READERS = {
+    "python": python.check,
+    "bash": shell.check,
+    "node": javascript.check,
+    "deno": javascript.check,
+}
+
+
+def validate(
+    code: str, language: str = "python", rules: Iterable[Rule] | None = None
+) -> Validation:
+    """Look for destructive patterns in Python, shell or JavaScript, without running it.
+
+    This is advice, not a boundary: code that means to get past it will. `rules` are added to the
+    built-in ones. Code that cannot be read to its end gets an issue of the rule "unchecked".
+    """
+    if not isinstance(code, str):
+        raise PolicyError(f"code must be text, not {type(code).__name__}")
+    name, added = find_language(language).name, parse_rules(rules, "rules")
+    if not can_check(name, added):
+        raise PolicyError(
+            f"there are no rules for {name}; only python, bash, node and deno have any"
+        )
+    own = [rule for rule in added if _applies(rule, name)]
+    report = Report(own)
+    if len(code) > LONGEST_CODE:
+        report.flag("unchecked", 1, f"not checked: it is longer than {LONGEST_CODE:,} characters")
+    else:
+        source = re.sub(r"\r\n?", "\n", code.removeprefix("\ufeff"))
+        _read(name, source, report, own, 0)
+        _search(source, report, own)
+    return Validation(report.issues)
+
+
+def parse_rules(rules: object, field: str) -> tuple[Rule, ...]:
+    given = () if rules is None else tuple(rules) if isinstance(rules, Iterable) else (rules,)
+    if not all(isinstance(rule, Rule) for rule in given):
+        raise PolicyError(f"{field}={quote(rules)} must be a list of hutch.Rule")
+    return given
+
+
+def can_check(language: str, rules: Sequence[Rule]) -> bool:
+    return language in _READERS or any(rule.pattern and _applies(rule, language) for rule in rules)
+
+
+def _applies(rule: Rule, language: str) -> bool:
+    return rule.languages is None or language in rule.languages
+
+
+def _read(language: str, source: str, report: Report, rules: Sequence[Rule], depth: int) -> None:
+    if language not in _READERS:
+        return
+    try:
+        if depth > _DEEPEST:
+            raise UncheckedError(1, "it holds code within code too many times over")
+        snippets = _READERS[language](source, report)
+    except UncheckedError as error:
+        report.flag("unchecked", error.line, f"not checked: {error}")
+        return
+    for snippet in snippets:
+        inner = Report(rules)
+        _read(snippet.language, snippet.code, inner, rules, depth + 1)
+        for issue in inner.issues:
+            line = snippet.line + (issue.line - 1 if snippet.in_place else 0)
+            report.flag(issue.rule, line, issue.message)
+
+
+def _search(source: str, report: Report, rules: Sequence[Rule]) -> None:
+    for rule in rules:
+        line, counted = 1, 0
+        for match in re.finditer(rule.pattern, source) if rule.pattern else ():
+            line += source.count("\n", counted, match.start())
+            counted = match.start()
+            report.flag(rule.name, line, rule.message)
