@@ -7,6 +7,8 @@ from hutch._model.policy import Policy
 from hutch._sandbox import commands, errands, facade
 from hutch._sandbox.core import Core, SandboxOptions
 from hutch._sandbox.files import AsyncFiles, Files, FilesCore
+from hutch._sandbox.functions import HostFunctions
+from hutch._sandbox.interpreter import AsyncInterpreter, Interpreter, interpreter
 from hutch._sandbox.shell import AsyncShell, Shell, shell
 from hutch._sandbox.spawned import AsyncProcess, Process, spawn
 
@@ -37,6 +39,11 @@ class _Sandbox(facade.Facade[Core]):
     def backend(self) -> str | None:
         """The backend's name, once the sandbox has started."""
         return self._core.backend
+
+    @property
+    def functions(self) -> HostFunctions:
+        """What the code may call, by name. Empty unless `functions=` was given."""
+        return self._core.setup.functions or HostFunctions({})
 
     @property
     def closed(self) -> bool:
@@ -78,6 +85,7 @@ class Sandbox(_Sandbox):
     stream = facade.blocking_iterator(commands.stream)
     spawn = facade.blocking_handle(spawn, Process)
     shell = facade.blocking_handle(shell, Shell)
+    interpreter = facade.blocking_handle(interpreter, Interpreter)
 
     @property
     def files(self) -> Files:
@@ -102,6 +110,7 @@ class AsyncSandbox(_Sandbox):
     stream = facade.async_iterator(commands.stream)
     spawn = facade.awaitable_handle(spawn, AsyncProcess)
     shell = facade.awaitable_handle(shell, AsyncShell)
+    interpreter = facade.awaitable_handle(interpreter, AsyncInterpreter)
 
     @property
     def files(self) -> AsyncFiles:
