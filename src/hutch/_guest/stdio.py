@@ -7,12 +7,11 @@ from __future__ import annotations
 
 import os
 
-from hutch._guest import libc, wire
+from hutch._guest import capabilities, libc, wire
 from hutch._guest.channel import Pipes
 from hutch._guest.server import Guest
 from hutch._guest.split_disk import SplitDisk
 from hutch._guest.walls import WalledWatchdog
-from hutch._linux import namespaces
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -57,12 +56,12 @@ def _confine(plan: Message) -> None:
     """What the engine cannot do itself. The order matters."""
     uid, gid = plan["user"]
     if os.geteuid() != uid:  # an engine gives capabilities to root alone
-        namespaces.limit_bounding_set(plan["capabilities"])
+        capabilities.limit_bounding_set(plan["capabilities"])
         libc.prctl(_PR_SET_KEEPCAPS, 1)
         os.setgroups([])
         os.setresgid(gid, gid, gid)
         os.setresuid(uid, uid, uid)
-        namespaces.hold_capabilities(plan["capabilities"])
+        capabilities.hold_capabilities(plan["capabilities"])
     for program in plan["filters"]:
         libc.install_filter(bytes.fromhex(program))
     libc.prctl(libc.PR_SET_DUMPABLE, 0)  # last: a change of user resets it

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from hutch._backends.docker.endpoint import Endpoint, ask, unreachable
 from hutch._model.errors import BackendUnavailableError
 
-_FRESH_FOR = 10.0
+_FRESH_FOR = 60.0
 
 
 class Facts(NamedTuple):
@@ -38,6 +38,10 @@ async def facts_of(endpoint: Endpoint) -> Facts:
             raise BackendUnavailableError("the engine runs Windows containers; switch it to Linux")
         _known[endpoint] = time.monotonic() + _FRESH_FOR, _read(endpoint, info)
     return _known[endpoint][1]
+
+
+def forget(endpoint: Endpoint) -> None:
+    _known.pop(endpoint, None)
 
 
 def _read(endpoint: Endpoint, info: dict[str, Any]) -> Facts:

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from hutch._backends.docker import endpoint, users
 from hutch._backends.docker.backend import Docker, image_for
-from hutch._backends.docker.facts import Facts, facts_of
+from hutch._backends.docker.facts import Facts, facts_of, forget
 from hutch._backends.host_folders import needs_host_folders
 from hutch._linux import seccomp
 from hutch._model.errors import BackendUnavailableError
@@ -18,7 +18,9 @@ async def find(backend: Docker, spec: Spec) -> dict[str, str]:
     where = endpoint.find(backend.socket)
     facts = await facts_of(where)
     require_extra()
-    _require_runtime(backend, facts)
+    if not _has_runtime(backend, facts):
+        forget(where)  # the caller may register it, and try again
+        raise _missing_runtime(backend, facts)
     if facts.machine not in seccomp.MACHINES:
         raise BackendUnavailableError(f"the engine runs on {facts.machine}; use x86-64 or arm64")
     image = image_for(backend, spec)
@@ -63,16 +65,18 @@ def is_gvisor(backend: Docker, facts: Facts) -> bool:
     return "runsc" in (backend.runtime or facts.default_runtime)
 
 
-def _require_runtime(backend: Docker, facts: Facts) -> None:
+def _has_runtime(backend: Docker, facts: Facts) -> bool:
     # The engine does not list the containerd shims that it can use, such as io.containerd.kata.v2.
-    if backend.runtime in (None, *facts.runtimes) or ".containerd." in str(backend.runtime):
-        return
+    return backend.runtime in (None, *facts.runtimes) or ".containerd." in str(backend.runtime)
+
+
+def _missing_runtime(backend: Docker, facts: Facts) -> BackendUnavailableError:
     if backend.runtime == "runsc":
-        raise BackendUnavailableError(
+        return BackendUnavailableError(
             "runsc is not registered with the engine; install gVisor, "
             "then run `sudo runsc install && sudo systemctl reload docker`"
         )
-    raise BackendUnavailableError(
+    return BackendUnavailableError(
         f"the engine has no runtime {quote(backend.runtime)}, only {', '.join(facts.runtimes)}; "
         "add it to `runtimes` in daemon.json and reload the engine"
     )

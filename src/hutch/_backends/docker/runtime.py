@@ -152,7 +152,7 @@ def _cannot_pack(stderr: bytes) -> BackendError:
 
 def _sources() -> list[str]:
     guest = sorted(str(path.relative_to(_PACKAGE)) for path in _PACKAGE.glob("_guest/*.py"))
-    return ["__init__.py", "_linux/__init__.py", "_linux/namespaces.py", _PACKER, *guest]
+    return ["__init__.py", _PACKER, *guest]
 
 
 @cache

@@ -1,0 +1,36 @@
+"""Giving up capabilities."""
+
+from __future__ import annotations
+
+import errno
+from _struct import pack
+
+from hutch._guest import libc
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Collection
+
+_CAPABILITY_VERSION = 0x20080522
+_AMBIENT_RAISE = 2
+
+_capset = libc.function("capset", 2)
+
+
+def limit_bounding_set(kept: Collection[int]) -> None:
+    for capability in range(64):
+        try:
+            if capability not in kept:
+                libc.prctl(libc.PR_CAPBSET_DROP, capability)
+        except OSError as error:
+            if error.errno == errno.EINVAL:  # past the last that this kernel knows
+                return
+            raise
+
+
+def hold_capabilities(kept: Collection[int]) -> None:
+    """Hold exactly these, here and in the programs that this process goes on to run."""
+    high, low = divmod(sum(1 << capability for capability in kept), 1 << 32)
+    _capset(pack("Ii", _CAPABILITY_VERSION, 0), pack("6I", low, low, low, high, high, high))
+    for capability in kept:
+        libc.prctl(libc.PR_CAP_AMBIENT, _AMBIENT_RAISE, capability)
