@@ -2,6 +2,7 @@
 
 import binascii
 import re
+from dataclasses import replace
 
 from hutch._model.cell import BINARY_TYPES, Cell, CellError, CellOutput
 from hutch._model.policy import Policy
@@ -45,7 +46,7 @@ class Report:
     def cell(self, result: Result, *, state_lost: bool) -> Cell:
         value, encoded = self._value(), self._ending.get("json")
         return Cell(
-            **vars(result) | {"truncated": result.truncated or self._truncated},
+            **vars(replace(result, truncated=result.truncated or self._truncated)),
             value=value,
             outputs=tuple(self._outputs),
             error=self._error() if self.exit_code else None,

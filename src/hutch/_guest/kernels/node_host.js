@@ -4,6 +4,7 @@
 
 const fs = require("fs");
 
+const { Buffer, JSON, Object, process } = globalThis; // a cell's declarations may hide these
 const SIDE = 3;
 const pending = new Map();
 const queue = [];
@@ -15,7 +16,7 @@ class HostError extends Error {
 }
 
 function connect() {
-  const kernel = globalThis[Symbol.for("hutch.kernel")];
+  const kernel = globalThis.$hutch;
   if (kernel) return kernel.share(deliver);
   if (!hasSocket()) {
     throw new HostError("this process cannot reach the host; it must inherit descriptor 3");

@@ -4,26 +4,32 @@
 // lets a cell declare a `const` again, without rewriting the code.
 "use strict";
 
+const { createHook } = require("async_hooks");
 const fs = require("fs");
 const inspector = require("inspector");
-const { createRequire } = require("module");
+const Module = require("module");
 const net = require("net");
 const path = require("path");
 const util = require("util");
 const vm = require("vm");
 
+// A cell's declarations may hide these.
+const { Buffer, Error, JSON, Math, Object, String, process } = globalThis;
 const { parse, stringify } = JSON;
 const { stdout, stderr } = process;
 const SIDE = 3;
-const HANDLE = Symbol.for("hutch.kernel");
 const LONGEST_ERROR = 50_000;
 const SIGNATURES = { "image/png": "89504e47", "image/jpeg": "ffd8ff", "image/gif": "47494638" };
 const BINARY = [...Object.keys(SIGNATURES), "image/webp", "application/pdf"];
+const IMPORT_CALL = /(?<![\w$.])import(?=\s*\()/g;
+const IMPORT_STATEMENT =
+  /(?<=^|;)[ \t]*import\s*(?:([\w$\s,{}*]{1,2000}?)\s*from\s*)?("[^"\n]+"|'[^'\n]+');?/gm;
 
 const socket = new net.Socket({ fd: SIDE });
 const session = new inspector.Session();
-const guarded = new vm.Script('globalThis[Symbol.for("hutch.kernel")].step()', __filename);
+const guarded = new vm.Script("$hutch.step()", __filename);
 const kernel = { step: null, caught: null, deliver: null, share };
+const timers = new Set(); // that the running cell has set
 let order = null; // of the cell that is running
 
 function send(line) {
@@ -51,14 +57,20 @@ function run(given) {
       report("done", failure(error));
     }
     order = null;
+    timers.clear();
   };
   mine.fail = (error) => finish(() => failure(error));
+  const succeed = (value) => finish(() => success(value));
   kernel.step = () => {
     report("began");
     for (const [name, value] of Object.entries(mine.variables)) assign(name, value);
-    evaluate(withDynamicImports(mine.code), mine.cell, (thrown, value) => {
+    evaluate(withoutImports(asExpression(mine.code)), mine.cell, (thrown, value) => {
       // From a fresh stack: an interrupt cannot then cut the report short.
-      setImmediate(() => (thrown ? mine.fail(value) : finish(() => success(value))));
+      process.nextTick(() => {
+        if (thrown) mine.fail(value);
+        else if (util.types.isPromise(value)) value.then(succeed, mine.fail);
+        else succeed(value);
+      });
     });
   };
   try {
@@ -70,7 +82,13 @@ function run(given) {
 
 // By assignment, as a global property would be hidden by an earlier cell's `let`.
 function assign(name, value) {
-  vm.runInThisContext(`(...values) => { ${name} = values[0]; }`)(value);
+  kernel.caught = value;
+  try {
+    vm.runInThisContext(`${name} = $hutch.caught`, { displayErrors: false });
+  } catch (error) {
+    if (error.name === "SyntaxError") throw error; // a reserved word
+    session.post("Runtime.evaluate", { expression: `const ${name} = $hutch.caught`, replMode: true });
+  }
 }
 
 function evaluate(code, cell, then) {
@@ -80,11 +98,11 @@ function evaluate(code, cell, then) {
     if (error) return then(true, error.message.includes("terminated") ? interruption() : error);
     const problem = answer.exceptionDetails;
     const value = fetchValue(problem?.exception ?? answer.result);
-    if (value instanceof SyntaxError && problem && !value.stack.includes("<cell-")) {
+    if (problem?.exception?.className === "SyntaxError" && !`${value.stack}`.includes("<cell-")) {
       const line = code.split("\n")[problem.lineNumber] ?? "";
       value.stack = `<cell-${cell}>:${problem.lineNumber + 1}\n${line}\n${value}`;
     }
-    then(Boolean(problem), value);
+    then(problem !== undefined, value);
   });
 }
 
@@ -92,7 +110,7 @@ function evaluate(code, cell, then) {
 function fetchValue({ objectId, unserializableValue, value }) {
   if (unserializableValue) return vm.runInThisContext(unserializableValue);
   if (!objectId) return value;
-  const functionDeclaration = '(it) => { globalThis[Symbol.for("hutch.kernel")].caught = it; }';
+  const functionDeclaration = "(it) => { $hutch.caught = it; }";
   session.post("Runtime.callFunctionOn", { objectId, functionDeclaration, arguments: [{ objectId }] });
   session.post("Runtime.releaseObjectGroup", { objectGroup: "cell" });
   const { caught } = kernel;
@@ -100,25 +118,51 @@ function fetchValue({ objectId, unserializableValue, value }) {
   return caught;
 }
 
-// Only a module may have `import` statements, and a module keeps its names to itself.
-function withDynamicImports(code) {
-  const statement = /^[ \t]*import\s*(?:([\w$\s,{}*]+?)\s*from\s*)?("[^"\n]+"|'[^'\n]+');?/gm;
-  if (!statement.test(code) || parses(code)) return code;
-  return code.replace(statement, (whole, names = "", source) => {
-    const named = /{([^]*)}/.exec(names)?.[1].replace(/\s+as\s+/g, ": ");
-    const namespace = /\*\s*as\s+([\w$]+)/.exec(names)?.[1];
-    const standard = /^[\w$]+/.exec(names)?.[0];
-    const targets = [named && `{${named}}`, namespace, standard && `{default: ${standard}}`];
-    const load = /^.host.$/.test(source) ? "({ default: host, ...host })" : `await import(${source})`;
-    const declarations = targets.filter(Boolean).map((target) => `var ${target} = ${load};`);
-    const text = declarations.join(" ").replace(/\n/g, " ") || `void ${load};`;
-    return text + "\n".repeat(whole.split("\n").length - 1);
-  });
+// The inspector can load no module, so `import` becomes a call of `$mport`.
+function withoutImports(code) {
+  if (!code.includes("import")) return code;
+  return rewrite(parses(code) ? code : rewrite(code, IMPORT_STATEMENT), IMPORT_CALL);
+}
+
+function rewrite(code, pattern) {
+  const matches = [...code.matchAll(pattern)];
+  const rewritten = (replacement) => {
+    let index = 0;
+    return code.replace(pattern, () => replacement(matches[index++]));
+  };
+  // It is only text, in a string or a comment, if nonsense in its place does no harm.
+  const isText = (it) => parses(rewritten((each) => (each === it ? "@" : asCall(each))));
+  return rewritten((each) => (isText(each) ? each[0] : asCall(each)));
+}
+
+function asCall([whole, names = "", source]) {
+  if (!source) return "$mport";
+  const named = /{([^]*)}/.exec(names)?.[1].replace(/\s+as\s+/g, ": ");
+  const namespace = /\*\s*as\s+([\w$]+)/.exec(names)?.[1];
+  const standard = /^[\w$]+/.exec(names)?.[0];
+  const targets = [named && `{${named}}`, namespace, standard && `{default: ${standard}}`];
+  const declarations = targets.filter(Boolean).map((it) => `const ${it} = await $mport(${source});`);
+  const text = declarations.join(" ").replace(/\n/g, " ") || `void (await $mport(${source}));`;
+  return text + "\n".repeat(whole.split("\n").length - 1);
+}
+
+// `import()`, as a file in the workspace would have it.
+function importer(filename) {
+  const file = new Module(filename);
+  file._compile("module.exports = (name) => import(name);", filename);
+  const hostModule = () => ({ default: globalThis.host, ...globalThis.host });
+  return async (name) => (name === "host" && globalThis.host ? hostModule() : file.exports(name));
+}
+
+// As in a console, `{a: 1}` is an object and not a block.
+function asExpression(code) {
+  return /^\s*{[^]*}\s*$/.test(code) && parses(`(${code})`) ? `(${code})` : code;
 }
 
 function parses(code) {
   try {
-    return Boolean(new vm.Script(`async () => {${code}\n}`));
+    new vm.Script(`async () => {${code}\n}`);
+    return true;
   } catch {
     return false;
   }
@@ -166,14 +210,18 @@ function usersLines(error) {
   return `${kept.join("\n")}\n`;
 }
 
+// Nothing can cancel an `await`, but a loop that sleeps ends with its timer.
 function interruption() {
+  for (const timer of timers) {
+    if (timer.hasRef()) (timer.refresh ? clearTimeout : clearImmediate)(timer);
+  }
   return Object.assign(new Error(), { name: "Interrupted", stack: "Interrupted" });
 }
 
 // Add a value to the cell's outputs: an image's bytes, data of the type given, or else text.
 function display(value, mime) {
   if (!order) return;
-  const isBytes = ArrayBuffer.isView(value);
+  const isBytes = util.types.isArrayBufferView(value);
   const bytes = isBytes && Buffer.from(value.buffer, value.byteOffset, value.byteLength);
   const start = isBytes ? bytes.toString("hex", 0, 4) : "";
   mime ??= Object.keys(SIGNATURES).find((each) => start.startsWith(SIGNATURES[each]));
@@ -182,6 +230,12 @@ function display(value, mime) {
   else if (typeof value !== "string") data = mime ? stringify(value) : util.inspect(value);
   const fits = data.length <= (order.max_rich * 4) / 3;
   report("output", fits ? { mime: mime ?? "text/plain", data } : {});
+}
+
+function noteTimer(_id, type, _trigger, timer) {
+  if (!order || (type !== "Timeout" && type !== "Immediate")) return;
+  if (timers.size % 1024 === 0) timers.forEach((each) => each._destroyed && timers.delete(each));
+  timers.add(timer);
 }
 
 function onStrayError(error) {
@@ -206,13 +260,15 @@ function listen() {
 
 // Output must have left the process by the time that a report says the cell is over.
 for (const stream of [stdout, stderr, socket]) stream._handle?.setBlocking?.(true);
-Object.defineProperty(globalThis, HANDLE, { value: kernel });
-globalThis.require = createRequire(path.resolve("cell.js"));
+Object.defineProperty(globalThis, "$hutch", { value: kernel });
+Object.defineProperty(globalThis, "$mport", { value: importer(path.resolve("cell.js")) });
+globalThis.require = Module.createRequire(path.resolve("cell.js"));
 globalThis.display = display;
 process.argv.length = 1;
 process.on("SIGINT", () => order?.fail(interruption()));
 process.on("uncaughtException", onStrayError);
 process.on("unhandledRejection", onStrayError);
+createHook({ init: noteTimer }).enable();
 session.connect();
 listen();
 report("ready");

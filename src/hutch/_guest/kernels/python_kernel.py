@@ -13,12 +13,16 @@ import _thread
 import builtins
 import os
 import sys
+from os import dup2, getpid, write
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from types import CodeType, ModuleType
     from typing import Any
+
+# A cell may mock a built-in, or a function of `os`, and leave it so.
+__builtins__ = dict(vars(builtins))
 
 _SIDE = 3
 _ALLOW_AWAIT = 0x2000
@@ -55,7 +59,7 @@ class Streams:
     """The standard streams, put back before each cell whatever the last one did to them."""
 
     def __init__(self) -> None:
-        self._descriptors = [os.open(os.devnull, os.O_RDONLY), os.dup(1), os.dup(2)]
+        self._descriptors = [os.open(os.devnull, os.O_RDWR), os.dup(1), os.dup(2)]
         self._files: dict[str, Any] = {}
         try:
             self._flush_c = _line_buffer_c_output()
@@ -63,8 +67,11 @@ class Streams:
             self._flush_c = lambda: None
 
     def restore(self) -> None:
+        for number in (1, 2):  # half a line from a thread is not the next cell's output
+            dup2(self._descriptors[0], number)
+        self.flush()
         for number, name in enumerate(("stdin", "stdout", "stderr")):
-            os.dup2(self._descriptors[number], number)
+            dup2(self._descriptors[number], number)
             setattr(sys, name, self._files.get(name))  # first: a wrapper closes it on being dropped
             if not _is_open(self._files.get(name)):
                 mode = "w" if number else "r"
@@ -74,9 +81,9 @@ class Streams:
                 setattr(sys, f"__{name}__", file)
 
     def flush(self) -> None:
-        for file in (sys.stdout, sys.stderr, self._files["stdout"], self._files["stderr"]):
+        for file in (*map(vars(sys).get, ("stdout", "stderr")), *self._files.values()):
             try:
-                file.flush()
+                file.flush()  # type: ignore[union-attr]
             except Exception:
                 pass
         self._flush_c()
@@ -142,7 +149,7 @@ class Kernel:
         self._orders = open(os.dup(0), "rb")  # noqa: SIM115
         self._side = os.dup(_SIDE)
         self._sending = _thread.RLock()
-        self._pid = os.getpid()
+        self._pid = getpid()
         self._streams = Streams()
         self._setup = self._next_order()
         self._own_path = sys.path[1:]
@@ -155,7 +162,7 @@ class Kernel:
 
     @property
     def forked(self) -> bool:
-        return os.getpid() != self._pid
+        return getpid() != self._pid
 
     def serve(self) -> None:
         self._become_a_session()
@@ -178,7 +185,7 @@ class Kernel:
         # Calls to the host's functions share the descriptor.
         with getattr(sys.modules.get("host"), "_hutch_sending", self._sending):
             while line:
-                line = line[os.write(self._side, line) :]
+                line = line[write(self._side, line) :]
 
     def flush(self) -> None:
         self._streams.flush()
