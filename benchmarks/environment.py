@@ -14,8 +14,8 @@ CHECKOUT = Path(__file__).resolve().parent.parent
 FOLDER = CHECKOUT / "benchmarks" / ".venv"
 PYTHON = FOLDER / "bin" / "python"
 
-PACKAGES = ("pandas",)
-PEERS = ("sandlock",)
+PACKAGES = ("pandas", "aiodocker")
+PEERS = ("sandlock", "llm-sandbox[docker]")
 
 
 def enter(script):

@@ -37,3 +37,8 @@ def ordinary_user(native):
 def delegated_user(ordinary_user):
     with support_users.delegated(ordinary_user) as user:
         yield user
+
+
+@pytest.fixture(scope="session")
+def landlock(_private_home):
+    require_backend("landlock")

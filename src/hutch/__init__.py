@@ -11,8 +11,16 @@ __version__ = "0.1.0"
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from hutch import (
+        protocol as protocol,
+        testing as testing,
+        tools as tools,
+        workspaces as workspaces,
+    )
+    from hutch._backends.docker.backend import Docker as Docker
     from hutch._backends.interface import Backend as Backend
     from hutch._backends.selection import BackendInfo as BackendInfo
+    from hutch._model.cell import Cell as Cell, CellError as CellError, CellOutput as CellOutput
     from hutch._model.errors import (
         BackendError as BackendError,
         BackendUnavailableError as BackendUnavailableError,
@@ -48,6 +56,11 @@ if TYPE_CHECKING:
     from hutch._model.result import Result as Result, Status as Status, Usage as Usage
     from hutch._model.security import Security as Security
     from hutch._sandbox.files import AsyncFiles as AsyncFiles, Files as Files
+    from hutch._sandbox.functions import HostFunctions as HostFunctions
+    from hutch._sandbox.interpreter import (
+        AsyncInterpreter as AsyncInterpreter,
+        Interpreter as Interpreter,
+    )
     from hutch._sandbox.once import (
         arun as arun,
         arun_file as arun_file,
@@ -55,8 +68,12 @@ if TYPE_CHECKING:
         run as run,
         run_file as run_file,
     )
+    from hutch._sandbox.pool import AsyncPool as AsyncPool, Pool as Pool, PoolStats as PoolStats
     from hutch._sandbox.sandbox import AsyncSandbox as AsyncSandbox, Sandbox as Sandbox
+    from hutch._sandbox.shell import AsyncShell as AsyncShell, Shell as Shell
     from hutch._sandbox.spawned import AsyncProcess as AsyncProcess, Process as Process
+    from hutch._validate.check import validate as validate
+    from hutch._validate.findings import Issue as Issue, Rule as Rule, Validation as Validation
 else:
     _MODULES = {
         "_model.errors": (
@@ -83,6 +100,8 @@ else:
         "_model.cell": "Cell CellOutput CellError",
         "_sandbox.interpreter": "Interpreter AsyncInterpreter",
         "_sandbox.functions": "HostFunctions",
+        "_validate.check": "validate",
+        "_validate.findings": "Issue Rule Validation",
         "_sandbox.pool": "Pool AsyncPool PoolStats",
         "_backends.docker.backend": "Docker",
     }

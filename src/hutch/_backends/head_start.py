@@ -1,7 +1,6 @@
 """Letting a backend get ready while a short-lived caller is still importing the rest of hutch."""
 
 import contextlib
-import sys
 from typing import TYPE_CHECKING
 
 from hutch._model.errors import HutchError
@@ -13,12 +12,10 @@ if TYPE_CHECKING:
 
 def begin(choice: "Choice", spec: Spec) -> None:
     """Only ever saves time: whatever fails here fails again, and is explained, on opening."""
-    if sys.platform != "linux" or spec.image:
-        return
+    from hutch._backends import selection
+
     with contextlib.suppress(HutchError, OSError):
-        from hutch._backends import selection
-
-        if selection.candidates(choice)[0].name == "native":
-            from hutch._backends.native import helpers, recipe
-
-            helpers.start_early(recipe.recipe_for(spec))
+        for backend in [] if spec.image else selection.candidates(choice):
+            start_early = getattr(backend, "start_early", None)
+            if start_early is None or start_early(spec):
+                return

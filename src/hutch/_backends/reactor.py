@@ -55,7 +55,8 @@ def background(work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
 def _retire(task: asyncio.Task[Any]) -> None:
     _tasks.discard(task)
     if not task.cancelled() and (error := task.exception()):
-        log.debug("background work failed: %r", error)
+        # Not its message, which may quote a command or its output.
+        log.debug("background work failed: %s", type(error).__name__)
 
 
 def settle(future: asyncio.Future[Any], value: object, error: BaseException | None = None) -> None:

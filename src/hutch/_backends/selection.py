@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hutch._backends.interface import Backend
 from hutch._model.errors import BackendUnavailableError, PolicyError
@@ -17,11 +17,13 @@ Choice = str | Backend | Sequence[str | Backend] | None
 
 _BUILT_IN = {
     "native": "hutch._backends.native.backend:Native",
+    "landlock": "hutch._backends.landlock.backend:Landlock",
     "docker": "hutch._backends.docker.backend:Docker",
     "gvisor": "hutch._backends.docker.backend:gvisor",
 }
 _AUTOMATIC = {
     "native": _BUILT_IN["native"],
+    "landlock": _BUILT_IN["landlock"],
     "docker": "hutch._backends.docker.backend:Unasked",
     "gvisor": "hutch._backends.docker.backend:unasked_gvisor",
 }
@@ -42,6 +44,16 @@ class Selected(NamedTuple):
     enforced: frozenset[str]
 
 
+class _Deferred:
+    """A candidate of `auto`, imported only if the ones before it will not do."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(_load(self.name, _AUTOMATIC[self.name]), attribute)
+
+
 def candidates(choice: Choice) -> list[Backend]:
     """The backends that `backend=` names, in order."""
     if choice is None:
@@ -54,7 +66,7 @@ def candidates(choice: Choice) -> list[Backend]:
 
 def _expand(choice: object) -> Iterator[Backend]:
     if isinstance(choice, str) and choice == "auto":
-        yield from map(_load, _AUTOMATIC, _AUTOMATIC.values())
+        yield from map(_Deferred, _AUTOMATIC)
     elif isinstance(choice, str):
         yield _named(choice)
     elif isinstance(choice, Backend) and not isinstance(choice, type):

@@ -22,6 +22,8 @@ COMMANDS = {
     "shell": "Open a terminal in a sandbox.",
     "workspace": "List, export and remove persistent workspaces.",
     "image": "Manage the images that sandboxes start from.",
+    "check": "Look for destructive patterns in a script, without running it.",
+    "mcp": "Serve a sandbox's tools to an MCP client.",
 }
 
 _ALLOCATIONS_PER_COLLECTION = 100_000  # imports make many objects and next to no garbage

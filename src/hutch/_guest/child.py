@@ -20,6 +20,7 @@ from hutch._guest.farewell import Farewell
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import NoReturn
 
     from hutch._guest.wire import Message
@@ -37,7 +38,15 @@ _NEVER_STARTED = {"exit_code": CANNOT_RUN, "cpu_time": 0, "peak_memory": 0}
 class Child:
     """The guest's handle on the process. Each `int` but `pid` is a descriptor of the guest's."""
 
-    def __init__(self, request: Message, entrances: list[int], *, kept: bool, alone: bool) -> None:
+    def __init__(
+        self,
+        request: Message,
+        entrances: list[int],
+        confine: Callable[[int], None] | None,
+        *,
+        kept: bool,
+        alone: bool,
+    ) -> None:
         self.farewell = Farewell() if alone and request["rehearse"] else None
         self.outputs: dict[int, int] = {}
         self.terminal = None
@@ -66,7 +75,7 @@ class Child:
             self.pid = NO_PROCESS
             _report(reports, _NEVER_STARTED)
         if self.pid == 0:
-            _live(request, streams, orders, reports, entrances, kept, self.farewell)
+            _live(request, streams, orders, reports, entrances, confine, kept, self.farewell)
         for fd in (*streams, orders, reports):
             os.close(fd)
         for fd in (self.stdin, self.orders, self.reports, *self.outputs.values()):
@@ -94,6 +103,7 @@ def _live(
     orders: int,
     reports: int,
     entrances: list[int],
+    confine: Callable[[int], None] | None,
     kept: bool,
     farewell: Farewell | None,
 ) -> NoReturn:
@@ -104,6 +114,8 @@ def _live(
             _fork_keeper(reports)
         for entrance in entrances:
             os.write(entrance, b"0")
+        if confine:
+            confine(streams[0])
         _take_streams(streams, bool(request["terminal"]))
         _close_all_but(len(streams), orders, reports)
         _detach_from_guest(request)
@@ -176,7 +188,10 @@ def _detach_from_guest(request: Message) -> None:
 
 
 def _volunteer_for_oom_killer() -> None:
-    fd = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
+    try:
+        fd = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
+    except PermissionError:
+        return  # under Landlock, where a guest that is killed takes nothing else with it
     os.write(fd, b"1000")
     os.close(fd)
 

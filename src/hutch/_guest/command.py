@@ -58,7 +58,8 @@ class Command(Exchange):
     def _fork(self) -> None:
         kept, alone = self._guest.uses_keepers, self._guest.alone
         self._guest.watchdog.before_fork()
-        self._child = Child(self._request, self._entrances, kept=kept, alone=alone)
+        confine = self._guest.confine_command
+        self._child = Child(self._request, self._entrances, confine, kept=kept, alone=alone)
         self.pid = self._main = self._child.pid
         self._ending = None
         if self.pid != NO_PROCESS:
@@ -133,7 +134,7 @@ class Command(Exchange):
     def stopped(self, ending: Message) -> None:
         exit_code = self._child.farewell.exit_code() if self._child.farewell else None
         if exit_code is not None and not self._killed:
-            processes.send_signal(-1, _signal.SIGSTOP)
+            processes.signal_all(_signal.SIGSTOP)
             self._frozen = True
             self._ended(ending | {"exit_code": exit_code})
 
@@ -167,7 +168,7 @@ class Command(Exchange):
         self._connect(wire.encode(order) + b"\n", note["stdin"])
         if note["timeout"]:
             guest.loop.call_later(note["timeout"], self._time_out)
-        guest.disk.changed()
+        guest.disk.watch()
 
     def _write_script(self, path: str | None, temporary: bool) -> None:
         if path is None:
@@ -270,7 +271,8 @@ class Command(Exchange):
 
     def _end(self, ending: Message) -> None:
         disk = self._guest.disk
-        disk.changed()
+        if ending["exit_code"] or not self._guest.alone:
+            disk.changed()
         if ending["exit_code"] and disk.full():
             self.evidence.add("disk_limit")
         self._remove_script()

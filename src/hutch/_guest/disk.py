@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from hutch._guest.loop import Loop
     from hutch._guest.wire import Message
 
-SHARED_MEMORY = "/dev/shm"  # always in memory; with a disk in memory, a part of it
+SHARED_MEMORY = "/dev/shm"  # in memory; with a disk in memory, a part of it
 BLOCK = 4096  # the least that an entry counts for, which bounds the number of inodes
 _TURN = 0.005
 _SHORTEST_REST = 0.05
@@ -29,6 +29,7 @@ class Disk:
 
     def __init__(self, settings: Message) -> None:
         self._folders: list[str] = settings["folders"]
+        self._shared_memory: str = settings.get("shared_memory", SHARED_MEMORY)
         self._foreign: list[str] = settings["foreign"]  # the host's, mounted within them
         self._skip = {(status.st_dev, status.st_ino) for status in map(os.lstat, self._foreign)}
 
@@ -40,11 +41,13 @@ class Disk:
         return self.used()
 
     def in_memory(self) -> int:
-        status = os.statvfs(SHARED_MEMORY)
+        if not self._shared_memory:
+            return 0
+        status = os.statvfs(self._shared_memory)
         return (status.f_blocks - status.f_bfree) * status.f_frsize
 
     def full(self) -> bool:
-        status = os.statvfs(SHARED_MEMORY)
+        status = os.statvfs(self._shared_memory)
         return status.f_bavail == 0 or status.f_favail == 0
 
     def closed_to_writes(self) -> bool:
@@ -61,14 +64,26 @@ class Disk:
         """Account for what the guest is about to write, or raise ENOSPC."""
 
     def changed(self) -> None:
-        """Something may have been written, or is about to be."""
+        """Something may have been written."""
+
+    def watch(self) -> None:
+        """A command is starting."""
 
     def clear(self) -> None:
-        for folder in (*self._folders, SHARED_MEMORY):
+        for folder in filter(None, [*self._folders, self._shared_memory]):
             os.chmod(folder, 0o755)
+            for name in _own_attributes(folder):
+                os.removexattr(folder, name)
             with Root([folder]) as root, root.find(".") as place:
                 for _ in empty(place, self._skip):
                     pass
+
+
+def _own_attributes(folder: str) -> list[str]:
+    try:
+        return [name for name in os.listxattr(folder) if name.startswith(("user.", "system."))]
+    except OSError:
+        return []  # its file system has none
 
 
 class WatchedDisk(Disk):
@@ -114,6 +129,10 @@ class WatchedDisk(Disk):
         if self._limit != float("inf"):
             self._again = self._count is not None  # a count under way may have passed the change
             self._take_turn()
+
+    def watch(self) -> None:
+        if self._limit != float("inf"):
+            self._loop.call_later(_SHORTEST_REST, self._take_turn)
 
     def _take_turn(self) -> None:
         self._loop.cancel(self._take_turn)

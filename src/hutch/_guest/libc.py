@@ -56,10 +56,18 @@ def prctl(option: int, first: object = 0, second: object = 0) -> int:
     return _prctl(option, first, second, 0, 0)
 
 
+def buffer(size: int) -> ctypes.Array[ctypes.c_char]:
+    """Zeroed memory for a function to write to."""
+    return ctypes.create_string_buffer(size)
+
+
+def describe_filter(program: bytes) -> object:
+    return ctypes.byref(_Filter(len(program) // _INSTRUCTION_SIZE, program))
+
+
 def install_filter(program: bytes) -> None:
     """Put this process and all that it starts under a seccomp program."""
-    described = _Filter(len(program) // _INSTRUCTION_SIZE, program)
-    prctl(PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, ctypes.byref(described))
+    prctl(PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, describe_filter(program))
 
 
 # conda builds Python against a C library too old for `os` to have the next three.

@@ -72,11 +72,20 @@ def pids() -> list[int]:
     """All that are below the guest."""
     if os.getpid() == 1:
         return [pid for pid in _numbers("/proc") if pid != 1]
-    found = [os.getpid()]
-    for pid in found:  # without a PID namespace, /proc has the host's processes too
-        for thread in _numbers(f"/proc/{pid}/task"):
-            found += map(int, read(f"/proc/{pid}/task/{thread}/children").split())
-    return found[1:]
+    found = children(os.getpid())  # without a PID namespace, /proc has the host's too
+    for pid in found:
+        found += children(pid)
+    return found
+
+
+def children(pid: int) -> list[int]:
+    lists = (read(f"/proc/{pid}/task/{task}/children") for task in _numbers(f"/proc/{pid}/task"))
+    return [int(child) for each in lists for child in each.split()]
+
+
+def parent_of(pid: int) -> int | None:
+    stat = read(f"/proc/{pid}/stat")
+    return int(stat.rpartition(b")")[2].split()[1]) if stat else None
 
 
 def scan() -> dict[int, Process]:
@@ -97,6 +106,11 @@ def descendants(table: dict[int, Process], ancestors: Iterable[int]) -> list[int
     for pid in found:
         found += children.pop(pid, ())
     return found
+
+
+def has_system_v_objects() -> bool:
+    tables = (read(f"/proc/sysvipc/{kind}") for kind in ("shm", "msg", "sem"))
+    return os.getpid() == 1 and any(table.count(b"\n") > 1 for table in tables)
 
 
 def system_v_memory() -> int:

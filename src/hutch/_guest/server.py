@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
+import errno
 import os
 import resource
+import time
 
 from hutch._guest import files, processes, wire
 from hutch._guest.channel import Channel, Exchange, Pipes
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
 # The kernel drops the signals that a namespace's first process has no handler for. Blocking the
 # rest covers the handlers that Python and preloaded modules install.
 _BLOCKED = _signal.valid_signals() - {_signal.SIGCHLD}
+_DYING = 0.0005
 
 
 class Guest:
@@ -34,10 +37,12 @@ class Guest:
         sock: _socket.socket | Pipes,
         settings: Message,
         watchdog: Callable[[Guest], Watchdog] = Watchdog,
+        confine_command: Callable[[int], None] | None = None,
     ) -> None:
         self.alone: bool = settings["alone"]  # one command at a time, and nothing outlives it
         self.uses_keepers: bool = not self.alone and not settings["cgroups"]
         self.profile: str | None = settings["profile"]
+        self.confine_command = confine_command
         self.children: dict[int, Command] = {}
         self.loop = Loop()
         self.channel = Channel(self.loop, sock, self._on_request)
@@ -63,7 +68,10 @@ class Guest:
             last_words = wire.encode({"message": _explain(error)})
             self.channel.outbox.put(wire.FAILURE, 0, last_words, urgent=True)
             self.channel.flush()
-        os._exit(0)  # the kernel ends every other process in the namespace
+        if os.getpid() != 1:  # otherwise the kernel sees to it
+            self.children.clear()
+            self._end_every_process()
+        os._exit(0)
 
     def reap(self) -> bool:
         """Collect the children that have ended. False once there is no child at all."""
@@ -91,7 +99,7 @@ class Guest:
         """Kill what belongs to no command. True once there is no such process."""
         if self.alone:
             if remaining := self.reap():
-                processes.send_signal(-1)
+                processes.signal_all()
             return not remaining
         if not self.uses_keepers:
             return True  # each belongs to a cgroup, which the host sees to
@@ -144,10 +152,15 @@ class Guest:
         return reading | {"disk": disk, "disk_full": self.disk.full()}
 
     def _reset(self) -> None:
-        processes.send_signal(-1)
-        while self.reap():
-            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
+        self._end_every_process()
         self.disk.clear()
+        if processes.has_system_v_objects():
+            raise OSError(errno.EBUSY, "System V IPC objects are left")
+
+    def _end_every_process(self) -> None:
+        while self.reap():
+            processes.signal_all()
+            time.sleep(_DYING)
 
     def _commands(self) -> list[Command]:
         return [each for each in self.channel.exchanges.values() if isinstance(each, Command)]
@@ -160,7 +173,10 @@ class Guest:
         for command in self._commands():
             if command.started:
                 command.kill("disk_limit")
-        processes.send_signal(-1)  # there is no telling which process wrote
+        processes.signal_all()  # there is no telling which process wrote
+        for pid, command in self.children.items():
+            if command.standing_by:  # or the next command could be given to it as it dies
+                os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
 
 
 def _explain(error: Exception) -> str:

@@ -182,14 +182,17 @@ class _TreeV2(CgroupTree):
         return cgroup
 
 
+def may_need_scope() -> bool:
+    """Whether this is cgroup v2 under systemd."""
+    return all(map(os.path.exists, ("/run/systemd/system", "/sys/fs/cgroup/cgroup.controllers")))
+
+
 def scope_command() -> list[str] | None:
     """The words to put before a command to run it, with the same pid, in a delegated scope.
 
     None unless this is cgroup v2 under a systemd that this user can reach.
     """
-    if not os.path.isdir("/run/systemd/system"):
-        return None
-    if not os.path.exists("/sys/fs/cgroup/cgroup.controllers"):
+    if not may_need_scope():
         return None
     program = next(filter(os.path.exists, ("/usr/bin/systemd-run", "/bin/systemd-run")), None)
     if program is None:

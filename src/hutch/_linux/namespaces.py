@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import _socket
-import errno
 import os
 from _signal import SIGCHLD  # type: ignore[import-not-found]
 from _struct import pack
@@ -23,15 +22,12 @@ PID = 0x20000000
 NETWORK = 0x40000000
 
 _CLONE = {"x86_64": 56, "aarch64": 220}
-_CAPABILITY_VERSION = 0x20080522
-_AMBIENT_RAISE = 2
 _SIOCSIFFLAGS = 0x8914
 _LOOPBACK_UP = pack("16sh22x", b"lo", 0x1)
 
 unshare = libc.function("unshare", 1)
 enter = libc.function("setns", 2)
 _clone = libc.function("clone", 6, symbol="syscall")
-_capset = libc.function("capset", 2)
 _ioctl = libc.function("ioctl", 3)
 
 
@@ -70,22 +66,3 @@ def raise_loopback() -> None:
 def all_capabilities() -> range:
     with open("/proc/sys/kernel/cap_last_cap", "rb") as file:
         return range(int(file.read()) + 1)
-
-
-def limit_bounding_set(kept: Collection[int]) -> None:
-    for capability in range(64):
-        try:
-            if capability not in kept:
-                libc.prctl(libc.PR_CAPBSET_DROP, capability)
-        except OSError as error:
-            if error.errno == errno.EINVAL:  # past the last that this kernel knows
-                return
-            raise
-
-
-def hold_capabilities(kept: Collection[int]) -> None:
-    """Hold exactly these, here and in the programs that this process goes on to run."""
-    high, low = divmod(sum(1 << capability for capability in kept), 1 << 32)
-    _capset(pack("Ii", _CAPABILITY_VERSION, 0), pack("6I", low, low, low, high, high, high))
-    for capability in kept:
-        libc.prctl(libc.PR_CAP_AMBIENT, _AMBIENT_RAISE, capability)

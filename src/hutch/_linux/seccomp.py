@@ -41,7 +41,7 @@ _AF_UNIX, _AF_INET, _AF_INET6, _AF_NETLINK = 1, 2, 10, 16
 _NETLINK_ROUTE = 0
 _PER_LINUX32, _UNAME26, _ADDR_NO_RANDOMIZE, _QUERY_PERSONALITY = 0x8, 0x20000, 0x40000, 0xFFFFFFFF
 _PRIO_USER, _IOPRIO_WHO_USER = 2, 3
-_RLIMIT_CORE = 4
+RLIMIT_CORE = 4
 _O_CREAT, _O_TMPFILE = 0o100, 0o20000000  # the latter without its O_DIRECTORY bit
 _S_ISUID, _S_ISGID = 0o4000, 0o2000
 
@@ -98,7 +98,7 @@ def _unless_guest(index: int, otherwise: Decision = ALLOW) -> Decision:
 def _keep_core_limit(index: int) -> Decision:
     # Only a limit of exactly 1 keeps a core from the host's handler, so it must not even fall to 0.
     # Programs that turn cores off often treat a failure as fatal, hence the pretence.
-    return if_equal(argument(index), _RLIMIT_CORE, PRETEND, ALLOW)
+    return if_equal(argument(index), RLIMIT_CORE, PRETEND, ALLOW)
 
 
 # The guest has the code's user id, so the kernel would let the code starve it.
@@ -112,13 +112,13 @@ _GUARD: Rules = {
 }
 
 
-def _plain_mode(index: int) -> Decision:
-    return if_any_bit(argument(index), _S_ISUID | _S_ISGID, REFUSE, ALLOW)
+def _plain_mode(index: int, then: Decision = ALLOW) -> Decision:
+    return if_any_bit(argument(index), _S_ISUID | _S_ISGID, REFUSE, then)
 
 
-def _plain_mode_if_creating(flags: int) -> Decision:
+def plain_mode_if_creating(flags: int, then: Decision = ALLOW) -> Decision:
     # Otherwise the mode is unused, and its register may hold anything.
-    return if_any_bit(argument(flags), _O_CREAT | _O_TMPFILE, _plain_mode(flags + 1), ALLOW)
+    return if_any_bit(argument(flags), _O_CREAT | _O_TMPFILE, _plain_mode(flags + 1, then), then)
 
 
 # `nosuid` holds only inside: on the host, such a file would run with the caller's rights.
@@ -126,11 +126,14 @@ def _plain_mode_if_creating(flags: int) -> Decision:
 _NO_SETUID_FILES: Rules = {
     "chmod fchmod creat mknod": _plain_mode(1),
     "fchmodat fchmodat2 mknodat": _plain_mode(2),
-    "open": _plain_mode_if_creating(1),
-    "openat": _plain_mode_if_creating(2),
+    "open": plain_mode_if_creating(1),
+    "openat": plain_mode_if_creating(2),
     "openat2": ABSENT,  # its mode is in memory
     **_IO_URING,
 }
+
+
+EVERY_RULE = (_KERNEL_SURFACE, _GUARD, _NO_SETUID_FILES)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""The template: a started interpreter that forks each sandbox's first process.
+"""The template: a started interpreter that forks each sandbox's guest.
 
 It is told nothing about a sandbox. All that it receives is the socket on which the fork will be.
 """
@@ -11,20 +11,30 @@ import os
 import resource
 
 from hutch._guest import libc, pages, warm
-from hutch._guest.server import Guest
-from hutch._linux import messages, mounts, namespaces, root
-from hutch._linux.confine import confine
+from hutch._linux import messages
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import NoReturn
+    from collections.abc import Callable
+    from typing import NoReturn, Protocol
 
+    from hutch._guest.server import Guest
     from hutch._guest.wire import Message
+
+    class Mould(Protocol):
+        """What differs between backends. It is made before the preload, from the settings."""
+
+        def after_preload(self) -> None: ...
+
+        def fork(self) -> int: ...
+
+        def confine(self, channel: _socket.socket, plan: Message, trees: list[int]) -> Guest: ...
+
 
 _CALLER_FD = 3
 
 
-def main(startup_modules: set[str]) -> NoReturn:
+def serve(startup_modules: set[str], make_mould: Callable[[Message], Mould]) -> NoReturn:
     _silence()
     _forbid_core_dumps()
     caller = _socket.socket(fileno=_CALLER_FD)
@@ -32,11 +42,16 @@ def main(startup_modules: set[str]) -> NoReturn:
     settings, _ = messages.receive(caller)
     pages.note_regions()
     try:
-        _preload(startup_modules, settings)
+        mould = make_mould(settings)
+    except OSError as error:
+        messages.send(caller, {"unavailable": str(error)})
+        os._exit(1)
+    try:
+        warm.prepare(startup_modules, settings["preload"])
     except BaseException as error:
         messages.send(caller, {"preload": f"{type(error).__name__}: {error}"})
         os._exit(1)
-    own_pids = os.open("/proc/self/ns/pid", os.O_RDONLY)
+    mould.after_preload()
     _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)  # the kernel reaps the guests
     messages.send(caller, {})
     while True:
@@ -45,10 +60,13 @@ def main(startup_modules: set[str]) -> NoReturn:
         except EOFError:
             os._exit(0)
         for channel in channels:  # none if this process has run out of descriptors
-            if _fork_into_pid_namespace(own_pids) == 0:
-                os.close(own_pids)
+            try:
+                is_guest = mould.fork() == 0
+            except OSError:
+                is_guest = False  # the caller sees the channel close
+            if is_guest:
                 os.close(caller.detach())
-                _become_guest(_socket.socket(fileno=channel), settings["view"])
+                _become_guest(_socket.socket(fileno=channel), mould)
             os.close(channel)
 
 
@@ -66,34 +84,11 @@ def _forbid_core_dumps() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (limit, limit))
 
 
-def _preload(startup_modules: set[str], settings: Message) -> None:
-    """Modules may write caches as they load. Those are gone before the first fork."""
-    scratch = settings["scratch"] if settings["preload"] else []
-    for folder in scratch:
-        root.cover(folder, settings["view"])
-    warm.prepare(startup_modules, settings["preload"])
-    for folder in scratch:
-        mounts.detach(folder)
-
-
-def _fork_into_pid_namespace(own_pids: int) -> int | None:
-    pid = None
-    try:
-        namespaces.unshare(namespaces.PID)
-        pid = os.fork()
-    except OSError:
-        pass  # the caller sees the channel close
-    if pid != 0:
-        namespaces.enter(own_pids, namespaces.PID)
-    return pid
-
-
-def _become_guest(channel: _socket.socket, view: Message) -> NoReturn:
+def _become_guest(channel: _socket.socket, mould: Mould) -> NoReturn:
     try:
         plan, trees = messages.receive(channel)
         try:
-            confine(plan, trees, view)
-            guest = Guest(channel, plan["guest"])
+            guest = mould.confine(channel, plan, trees)
         except OSError as error:
             failure = {"error": error.strerror, "path": error.filename, "errno": error.errno}
             messages.send(channel, failure)

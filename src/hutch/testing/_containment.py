@@ -68,9 +68,15 @@ def host_files_can_be_neither_read_nor_changed(subject: Subject) -> None:
 def the_system_and_the_interpreter_are_read_only(subject: Subject) -> None:
     subject.needs_enforced("filesystem")
     code = """
-import os, site, sys
+import errno, os, site, sys
 folders = ["/", "/etc", "/usr", "/usr/bin", sys.prefix, os.path.dirname(os.__file__)]
-print([path for path in folders + site.getsitepackages() if os.access(path, os.W_OK)])
+def is_writable(folder):
+    try:
+        os.close(os.open(folder, os.O_TMPFILE | os.O_WRONLY))  # leaves nothing, should it work
+    except OSError as error:
+        return error.errno == errno.EOPNOTSUPP and os.access(folder, os.W_OK)
+    return True
+print(list(filter(is_writable, folders + site.getsitepackages())))
 """
     ended(subject.run(code), "ok", "[]\n")
 
@@ -202,7 +208,8 @@ if 0 in (*os.getresuid(), *os.getresgid(), *os.getgroups()):
     print("root")
 for line in open("/proc/self/status"):
     name, _, value = line.partition(":")
-    if name.startswith("Cap") and int(value, 16):
+    # Only a privileged process can empty the bounding set, and no_new_privs makes it moot.
+    if name.startswith("Cap") and name != "CapBnd" and int(value, 16):
         print(name)
 if ctypes.CDLL(None).prctl(39, 0, 0, 0, 0) != 1:  # PR_GET_NO_NEW_PRIVS
     print("new privileges")

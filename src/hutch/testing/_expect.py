@@ -57,9 +57,11 @@ def eventually(condition: Callable[[], object], failure: str) -> None:
 def sleepers(box: Sandbox, seconds: int) -> int:
     """How many processes in the workspace are `sleep SECONDS`. The number tells them apart."""
     # Some backends show the host's processes too, so this asks where each one works.
+    # Where one command may not ask that of another, it can signal only its own sandbox's.
     listing = box.exec("""
 for process in /proc/[0-9]*; do
-    case $(readlink $process/cwd)/ in "$PWD"/*) cat $process/cmdline; echo; esac
+    cwd=$(readlink $process/cwd) || { kill -0 ${process#/proc/} && cwd=$PWD; }
+    case $cwd/ in "$PWD"/*) cat $process/cmdline; echo; esac
 done
 """).check()
     return listing.stdout.split("\n").count(f"sleep\0{seconds}\0")

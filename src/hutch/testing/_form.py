@@ -66,6 +66,13 @@ class Subject:
         """Skip unless the sandbox has mounts and a loopback of its own."""
         self._select({"isolation": "container"})
 
+    def is_container(self) -> bool:
+        try:
+            self.needs_container()
+        except Skipped:
+            return False
+        return True
+
     def needs_language(self, language: str) -> None:
         self.needs_program(find_language(language).program)
 

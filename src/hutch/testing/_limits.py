@@ -107,8 +107,11 @@ os.execvp("sleep", ["sleep", "91"])
 """
     box = subject.sandbox(processes=20)
     result = box.run(code, timeout=2)
-    ended(result, "timeout")
-    expect(1 < len(result.stdout) <= 20, f"{len(result.stdout)} processes ran")
+    if subject.is_container():
+        ended(result, "timeout")
+        expect(1 < len(result.stdout) <= 22, f"{len(result.stdout)} processes ran")
+    else:  # with no way to refuse a fork, a backend may end the command instead
+        expect(result.status in ("timeout", "process_limit"), f"it ended as {result.status}")
     same(sleepers(box, 91), 0)
 
 
@@ -127,8 +130,12 @@ try:
 finally:
     time.sleep(0.4)  # where only a watchdog counts them, it has to see them
 """
-        ended(subject.run(code, processes=10), "process_limit", "." * 9)
-        ended(subject.sandbox(processes=10).run(code), "process_limit", "." * 9)
+        ended(subject.run(code.replace("200", "9"), processes=10), "ok", "." * 9)
+        one_more = subject.run(code.replace("200", "10"), processes=10)
+        ended(one_more, "process_limit", "." * 9 if subject.is_container() else None)
+        # The places of the process that stands by for the next command may be taken first.
+        ended(subject.sandbox(processes=10).run(code.replace("200", "9")), "ok", "." * 9)
+        ended(subject.sandbox(processes=10).run(code.replace("200", "12")), "process_limit")
 
 
 @check
@@ -252,6 +259,7 @@ def a_limit_is_blamed_only_on_the_command_that_met_it(subject: Subject) -> None:
     bystander = box.spawn("read line; exit 1")
     ended(box.run(_HOLD.format(512, PATIENCE)), "memory_limit")
     forks = "import os, time\nfor _ in range(50): os.fork() or (time.sleep(60), os._exit(0))"
-    ended(box.run(f"import atexit, os; atexit.register(os.wait)\n{forks}", timeout=1), "timeout")
+    forking = box.run(f"import atexit, os; atexit.register(os.wait)\n{forks}", timeout=1)
+    expect(forking.status in ("timeout", "process_limit"), f"it ended as {forking.status}")
     bystander.close_stdin()
     ended(bystander.wait(PATIENCE), "error")

@@ -13,7 +13,7 @@ from hutch._backends.docker.gaps import is_gvisor
 from hutch._backends.docker.images import Image
 from hutch._backends.docker.mounts import HOME, Mounts
 from hutch._backends.docker.users import User
-from hutch._backends.native.recipe import thread_pools
+from hutch._backends.environment import thread_pools
 from hutch._linux import seccomp
 from hutch._linux.bpf import ALLOW, argument, if_any_bit, if_equal, if_null
 from hutch._model.errors import PolicyError

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from hutch._backends.native.diagnosis import unsupported
+from hutch._backends.native.diagnosis import is_blocked, unsupported
 from hutch._model.errors import BackendUnavailableError
 from hutch._model.operations import Spec
 
@@ -12,7 +12,10 @@ if TYPE_CHECKING:
 
 
 class Native:
-    """Namespaces, cgroups and seccomp on the host's own kernel."""
+    """Namespaces, cgroups and seccomp on the host's own kernel.
+
+    Its modules are imported on use, since only Linux can import them.
+    """
 
     name = "native"
     isolation = "container"
@@ -20,14 +23,34 @@ class Native:
     def __init__(self) -> None:
         self._unsupported = unsupported()
 
+    def start_early(self, spec: Spec) -> bool:
+        """False if it is plain already that this backend will not be the one."""
+        if self._unsupported or is_blocked():
+            return False
+        from hutch._backends.native.recipe import NativeRecipe
+        from hutch._backends.warm import helpers
+
+        helpers.start_early(NativeRecipe.of(spec))
+        return True
+
     async def check(self, spec: Spec) -> Mapping[str, str]:
         if self._unsupported:
             raise BackendUnavailableError(self._unsupported)
-        from hutch._backends.native import opening  # which only Linux can import
+        from hutch._backends.native.recipe import NativeRecipe
+        from hutch._backends.warm import opening
+        from hutch._backends.warm.shape import Shape
 
-        return await opening.gaps(spec)
+        gaps = opening.common_gaps(await opening.template_for(NativeRecipe, spec), spec)
+        security = spec.policy.security
+        if security.seccomp_profile not in (None, "unconfined") and not security.no_new_privileges:
+            gaps["security"] = "a seccomp_profile needs no_new_privileges; leave that on"
+        if not security.read_only_root and (spec.workspace or not Shape.of(spec).fits_in_memory):
+            gaps["security"] = "read_only_root=False needs a disk in memory; keep disk within 256m"
+        return gaps
 
     async def open(self, spec: Spec) -> "Connection":
-        from hutch._backends.native import opening
+        from hutch._backends.native.launch import NativeLaunch
+        from hutch._backends.native.recipe import NativeRecipe
+        from hutch._backends.warm import opening
 
-        return await opening.open_sandbox(spec)
+        return await opening.open_sandbox(NativeRecipe, NativeLaunch, spec)

@@ -25,6 +25,21 @@ def unsupported() -> str | None:
     return None
 
 
+def is_blocked() -> bool:
+    """Whether namespaces are surely out of reach. It is quick, and may miss a case."""
+    if os.geteuid() != 0 and any(
+        _read(f"/proc/sys/{each[0]}") == each[1] for each in _SWITCHES[1:]
+    ):
+        return True
+    from hutch._linux import namespaces
+
+    try:
+        namespaces.unshare(0)  # asks for nothing, so only a seccomp filter refuses it
+    except OSError:
+        return True
+    return False
+
+
 def explain(failure: str) -> str:
     for setting, blocking, allowing, who in _SWITCHES:
         if _read(f"/proc/sys/{setting}") == blocking:

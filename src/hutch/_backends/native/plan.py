@@ -1,59 +1,31 @@
 """From a spec to the plan by which a guest confines itself."""
 
-import resource
-from typing import Any, NamedTuple
+from typing import Any
 
 from hutch._backends.host_folders import HostFolders, check_place
-from hutch._backends.native.recipe import SCRATCH
-from hutch._backends.native.template import Template
-from hutch._backends.native.view import HOSTNAME, PACKAGE_PARENT, within
+from hutch._backends.native.recipe import DEFAULT_USER, SCRATCH
+from hutch._backends.view import HOSTNAME, PACKAGE_PARENT, within
+from hutch._backends.warm.shape import Shape
+from hutch._backends.warm.template import Template
 from hutch._linux import seccomp
 from hutch._model.errors import PolicyError
-from hutch._model.operations import DEFAULT_WORKDIR, Spec
+from hutch._model.operations import DEFAULT_WORKDIR
 from hutch._model.policy import Limits
 from hutch._model.security import CAPABILITIES, Security
 
 DISK_PLACE = "/dev/shm"  # a tree that is to go here is the folder that holds the sandbox's disk
 
-_LARGEST_IN_MEMORY = 256 * 2**20
 _BLOCK = 4096
 _SPARE_INODES = 64
 _DEFAULT_SHARED_MEMORY = 2**30
 _TERMINALS = 64  # all sandboxes draw on one pool of the host's
 
 
-class Shape(NamedTuple):
-    """All that is fixed when a sandbox starts. Any sandbox of a shape can serve for it."""
-
-    limits: Limits
-    security: Security
-    workdir: str
-    single_use: bool
-    warm: bool
-
-    @classmethod
-    def of(cls, spec: Spec) -> "Shape":
-        limits = spec.policy._limits._replace(
-            timeout=None, cpu_time=None, max_output=None, max_file=None
-        )
-        if limits.open_files and limits.open_files > most_open_files():
-            limits = limits._replace(open_files=None)  # a default, which is then not enforced
-        return cls(limits, spec.policy.security, spec.workdir, spec.single_use, spec.warm)
-
-    @property
-    def fits_in_memory(self) -> bool:
-        return self.limits.disk is not None and self.limits.disk <= _LARGEST_IN_MEMORY
-
-
-def most_open_files() -> int:
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-
-
 def make_plan(
     template: Template, shape: Shape, host: HostFolders, trees: list[str]
 ) -> dict[str, Any]:
     """`trees` are the places of the mounts that come with the plan: the host's, and hutch's own."""
-    security, view = shape.security, template.view
+    security, view = shape.security, template.settings["view"]
     foreign = [folder.inside for folder in host.shown]
     wanted = [shape.workdir, *SCRATCH, *([] if security.read_only_root else ["/"])]
     counted = [folder for folder in dict.fromkeys(wanted) if not within(folder, foreign)]
@@ -87,7 +59,7 @@ def make_plan(
         "ptys": _TERMINALS,
         "hostname": HOSTNAME,
         "host_network": template.recipe.host_network,
-        "user": template.recipe.user,
+        "user": template.recipe.user or DEFAULT_USER,
         "capabilities": [CAPABILITIES.index(name) for name in security.capabilities],
         "no_new_privileges": security.no_new_privileges,
         "filter": guest_filter.hex(),

@@ -5,8 +5,9 @@ from __future__ import annotations
 import _socket
 import os
 
-from hutch._guest import libc
-from hutch._linux import mounts, namespaces, root
+from hutch._guest import capabilities, libc
+from hutch._linux import mounts, namespaces
+from hutch._linux.native import root
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -103,11 +104,11 @@ def _mask_proc() -> int:
 
 def _drop_privileges(plan: Message) -> None:
     program = bytes.fromhex(plan["filter"])
-    namespaces.limit_bounding_set(plan["capabilities"])
+    capabilities.limit_bounding_set(plan["capabilities"])
     if plan["no_new_privileges"]:
         libc.prctl(libc.PR_SET_NO_NEW_PRIVS, 1)
     libc.install_filter(program)  # without no_new_privs, this takes a capability
-    namespaces.hold_capabilities(plan["capabilities"])
+    capabilities.hold_capabilities(plan["capabilities"])
     libc.prctl(libc.PR_SET_DUMPABLE, 0)
 
 

@@ -11,7 +11,6 @@ HOME = "/home/sandbox"
 HOSTNAME = "sandbox"
 PACKAGE_PARENT = "/run/hutch"
 PROGRAM_LINKS = "/run/hutch/bin"
-SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 
 # Not all of /usr: src/ and etc/ there often hold an application and its credentials.
 _SYSTEM = [
@@ -29,7 +28,15 @@ _ETC_FOLDERS = (
 )
 _ETC_FOLDER_PREFIXES = ("python3.", "java-")
 _ETC_FILES = (
-    *("ld.so.cache", "os-release", "debian_version", "mime.types", "protocols", "services"),
+    *(
+        "ld.so.cache",
+        "os-release",
+        "debian_version",
+        "manpath.config",
+        "mime.types",
+        "protocols",
+        "services",
+    ),
     *("ssl/cert.pem", "ssl/openssl.cnf", "pki/tls/cert.pem", "pki/tls/openssl.cnf"),
 )
 _ETC_NETWORK_FILES = ("hosts", "resolv.conf")
@@ -46,7 +53,7 @@ def build(
     user: tuple[int, int],
     host_network: bool,
 ) -> dict[str, Any]:
-    """The view in the form that `hutch._linux.root` builds from.
+    """The view in the form that `hutch._linux.native.root` builds from.
 
     `runtimes` are more paths to show, `programs` get a link on PATH, and `folders` are left empty.
     """

@@ -1,16 +1,15 @@
 """The caller's side of a running template and its broker."""
 
-import socket
 import asyncio
 import contextlib
 import os
+import socket
 from typing import Any
 
 from hutch._backends import reactor
 from hutch._backends.forks import Descriptor
-from hutch._backends.native import helpers
-from hutch._backends.native.diagnosis import explain
-from hutch._backends.native.recipe import Recipe
+from hutch._backends.warm import helpers
+from hutch._backends.warm.recipe import Recipe
 from hutch._linux import messages
 from hutch._model.errors import BackendError, BackendUnavailableError, PolicyError
 from hutch._model.spelling import quote
@@ -23,8 +22,8 @@ _LAUNCHES_AT_ONCE = 16  # few enough that the template's socket never fills
 class Template:
     def __init__(self, recipe: Recipe, started: helpers.Helpers) -> None:
         self.recipe = recipe
-        self.view = started.plan["view"]
-        self.env = started.plan["env"]
+        self.settings = started.start.settings
+        self.env: dict[str, str] = started.start.broker["env"]
         self.cgroups = started.cgroups
         self.alive = True
         self.sandboxes = 0
@@ -66,10 +65,10 @@ class Template:
         if "preload" in answer:
             raise PolicyError(
                 f"preload failed with {quote(answer['preload'])}; "
-                f"check the name, and install it for {self.recipe.python.executable}"
+                f"check the name, and install it for {self.recipe.programs.python.executable}"
             )
         if "unavailable" in answer:
-            raise BackendUnavailableError(explain(answer["unavailable"]))
+            raise BackendUnavailableError(self.recipe.explain(answer["unavailable"]))
 
     def fork(self, channel: socket.socket) -> None:
         """Have a guest forked that listens on `channel`."""
@@ -79,11 +78,11 @@ class Template:
             self.close()
             raise EOFError from None
 
-    async def open_trees(self, sources: list[dict[str, Any]], adopt: list[str]) -> list[int]:
-        """Mounts of host folders. The broker will remove the `adopt` folders when it ends."""
+    async def ask_broker(self, request: dict[str, Any]) -> list[int]:
+        """Returns the descriptors that it opened. Raises `EOFError` if it has gone."""
         async with self._broker_turn:
             try:
-                messages.send(self._helpers.broker, {"sources": sources, "folders": adopt})
+                messages.send(self._helpers.broker, request)
                 answer, trees = await receive(self._helpers.broker, _ANSWER_TIMEOUT)
             except (OSError, EOFError, BackendError):
                 self.close()
@@ -95,7 +94,9 @@ class Template:
         return trees
 
     async def scratch_folder(self) -> str:
-        """Where this template's sandboxes keep what is too large for memory."""
+        """Where this template's sandboxes keep what is not in memory."""
+        if self._helpers.folder:
+            return self._helpers.folder
         from hutch._backends import storage
         from hutch._linux import claims
 
@@ -110,7 +111,7 @@ class Template:
             if fresh or self._scratch is None:
                 self._scratch = await reactor.in_thread(claim)
         if fresh:
-            await self.open_trees([], adopt=[self._scratch[0]])
+            await self.ask_broker({"folders": [self._scratch[0]]})  # to remove when it ends
         return self._scratch[0]
 
     def close(self) -> None:

@@ -1,5 +1,6 @@
 """Starting a broker and its template. Nothing here waits for them, or needs an event loop."""
 
+import contextlib
 import fcntl
 import os
 import signal
@@ -9,11 +10,14 @@ from functools import cache
 
 import hutch
 from hutch._backends.forks import Descriptor, closed_on_fork
-from hutch._backends.native.recipe import SCRATCH, Recipe
+from hutch._backends.warm.recipe import Recipe
 from hutch._linux import cgroup_tree, messages
 from hutch._linux.cgroup_tree import CgroupTree
 
-_BOOT = "import sys; sys.path.append(sys.argv[1]); from hutch._linux.broker import main; main()"
+NOBODY = (65534, 65534)
+PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.abspath(hutch.__file__)))
+
+_BOOT = "import sys; sys.path.append(sys.argv[1]); from {}.broker import main; main()"
 _LAST_DESCRIPTOR = 4
 # Held back until the broker has a session of its own, which not every posix_spawn can give it.
 _FROM_TERMINAL = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP)
@@ -24,19 +28,35 @@ class Helpers:
     """The two processes, and the caller's ends of their sockets."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self.plan = recipe.plan()
-        self.cgroups = CgroupTree.claim()
-        scope = None if self.cgroups else cgroup_tree.scope_command()
-        if scope and self._spawn(scope):
-            self.cgroups = CgroupTree.in_scope(self.pid)
-        else:
-            self._spawn([])
-        paths, locks = (self.cgroups.paths, self.cgroups.locks) if self.cgroups else ([], [])
-        own = {"owner": os.getpid(), "root": is_host_root(), "cgroups": paths}
-        settings = {"preload": recipe.preload, "scratch": SCRATCH, "view": self.plan["view"]}
+        self._boot = _BOOT.format(recipe.package)
+        self.pid = 0
         try:
-            messages.send(self.broker, self.plan | own, locks)
-            messages.send(self.template, settings)
+            self._start(recipe)
+        except BaseException:
+            if self.pid:
+                self._abort()
+            raise
+
+    def _start(self, recipe: Recipe) -> None:
+        if cgroup_tree.may_need_scope():
+            self.cgroups = CgroupTree.claim()
+            scope = None if self.cgroups else cgroup_tree.scope_command()
+            if scope and self._spawn(scope):
+                self.cgroups = CgroupTree.in_scope(self.pid)
+            else:
+                self._spawn([])
+        else:
+            self._spawn([])  # first, so that it starts while the rest is worked out
+            self.cgroups = CgroupTree.claim()
+        self.start = recipe.start()
+        self.folder = self.start.folder and self.start.folder[0]
+        paths, locks = (self.cgroups.paths, [*self.cgroups.locks]) if self.cgroups else ([], [])
+        locks += [self.start.folder[1]] if self.start.folder else []
+        own = {"owner": os.getpid(), "root": is_host_root(), "cgroups": paths}
+        own["folders"] = [self.folder] if self.folder else []
+        try:
+            messages.send(self.broker, self.start.broker | own, locks)
+            messages.send(self.template, self.start.settings | {"preload": recipe.preload})
         except ConnectionError:
             pass  # whoever waits for the template will find out why
         finally:
@@ -59,8 +79,7 @@ class Helpers:
         theirs: list[Descriptor | socket.socket] = [self.stderr, stderr, stderr, template, broker]
         # Copies above the numbers that they are to get, so that none is overwritten first.
         copies = [fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, _LAST_DESCRIPTOR + 1) for each in theirs]
-        package_parent = os.path.dirname(os.path.dirname(os.path.abspath(hutch.__file__)))
-        argv = [*scope, sys.executable, "-I", "-S", "-X", "utf8", "-c", _BOOT, package_parent]
+        argv = [*scope, sys.executable, "-I", "-S", "-X", "utf8", "-c", self._boot, PACKAGE_PARENT]
         needed = cgroup_tree.SCOPE_ENVIRONMENT if scope else ()
         try:
             self.pid = os.posix_spawnp(
@@ -82,11 +101,16 @@ class Helpers:
         try:
             messages.receive(self.broker)
         except (EOFError, TimeoutError):
-            self.close()
-            os.kill(self.pid, 9)
-            os.waitpid(self.pid, 0)
+            self._abort()
             return False
         return True
+
+    def _abort(self) -> None:
+        pid, self.pid = self.pid, 0
+        self.close()
+        with contextlib.suppress(ProcessLookupError, ChildProcessError):  # SIGCHLD may be ignored
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
 
 
 @cache
@@ -102,10 +126,13 @@ def is_host_root() -> bool:
 
 
 _started_early: dict[Recipe, Helpers] = {}
+caller_is_short_lived = False
 
 
 def start_early(recipe: Recipe) -> None:
     """Let the helpers start while a short-lived caller is still importing the rest of hutch."""
+    global caller_is_short_lived
+    caller_is_short_lived = True
     _started_early[recipe] = Helpers(recipe)
 
 

@@ -3,51 +3,73 @@
 import asyncio
 import os
 from collections import deque
+from typing import NamedTuple
 
 from hutch._backends import reactor
 from hutch._backends.guest.connection import GuestConnection
-from hutch._backends.native.launch import NO_HOST_FOLDERS, NativeLaunch
-from hutch._backends.native.plan import Shape
-from hutch._backends.native.recipe import Recipe
-from hutch._backends.native.template import Template
+from hutch._backends.warm import helpers
+from hutch._backends.warm.launch import ForkedLaunch, Order
+from hutch._backends.warm.recipe import Recipe
+from hutch._backends.warm.shape import Shape
+from hutch._backends.warm.template import Template
+from hutch._model.errors import BackendUnavailableError
 
 _MOST_TEMPLATES = 6
 _MOST_SHAPES = 4
 _RESTOCK_DELAY = 0.03  # by when a short run is over, and no longer needs the processor
 _SPARES = 2  # one to hand out while the other is being replaced
 
+
+class Shelf(NamedTuple):
+    """Sandboxes that can stand in for one another."""
+
+    template: Template
+    shape: Shape
+    launch: type[ForkedLaunch]
+
+
 _templates: dict[Recipe, asyncio.Task[Template]] = {}
-_spares: dict[tuple[Template, Shape], deque[asyncio.Task[GuestConnection]]] = {}
+_spares: dict[Shelf, deque[asyncio.Task[GuestConnection]]] = {}
 _of_parent: list[object] = []
 
 
 async def template_for(recipe: Recipe) -> Template:
     task = _templates.pop(recipe, None)
-    if task is None or (task.done() and (task.exception() or not task.result().alive)):
+    if task is None or (task.done() and _is_worth_retrying(task)):
         _retire_templates()
         task = reactor.background(Template.start(recipe))
     _templates[recipe] = task  # last is most recently used
+    if task.done() and isinstance(error := task.exception(), BackendUnavailableError):
+        raise BackendUnavailableError(*error.args)
     return task.result() if task.done() else await asyncio.shield(task)
 
 
-def take(template: Template, shape: Shape) -> asyncio.Task[GuestConnection]:
+def _is_worth_retrying(task: asyncio.Task[Template]) -> bool:
+    """That a backend cannot run here is remembered, so that trying it first costs nothing."""
+    if error := task.exception():
+        return not isinstance(error, BackendUnavailableError)
+    return not task.result().alive
+
+
+def take(shelf: Shelf) -> asyncio.Task[GuestConnection]:
     """A spare sandbox if there is one, or else a new one."""
-    ready = _spares.get((template, shape))
+    ready = _spares.get(shelf)
     task = None
     while ready and task is None:
         task = ready.popleft()
         if task.done() and (task.exception() or not task.result().alive):
             task = None
-    task = task or reactor.background(_launch(template, shape))
+    task = task or reactor.background(_launch(shelf))
     in_demand = ready is not None and not ready
-    reactor.loop().call_later(0 if in_demand else _RESTOCK_DELAY, _restock, template, shape)
+    if not helpers.caller_is_short_lived:
+        reactor.loop().call_later(0 if in_demand else _RESTOCK_DELAY, _restock, shelf)
     return task
 
 
-def _restock(template: Template, shape: Shape) -> None:
-    ready = _spares[template, shape] = _spares.pop((template, shape), deque())
-    while template.alive and len(ready) < _SPARES:
-        ready.append(reactor.background(_launch(template, shape)))
+def _restock(shelf: Shelf) -> None:
+    ready = _spares[shelf] = _spares.pop(shelf, deque())
+    while shelf.template.alive and len(ready) < _SPARES:
+        ready.append(reactor.background(_launch(shelf)))
     for key in list(_spares)[:-_MOST_SHAPES]:
         for task in _spares.pop(key):
             discard(task)
@@ -62,9 +84,9 @@ def discard(task: asyncio.Task[GuestConnection]) -> None:
     reactor.background(close())
 
 
-async def _launch(template: Template, shape: Shape) -> GuestConnection:
-    launch = NativeLaunch(template, shape)
-    await launch.start(NO_HOST_FOLDERS)
+async def _launch(shelf: Shelf) -> GuestConnection:
+    launch = shelf.launch(shelf.template, shelf.shape, Order())
+    await launch.start()
     return GuestConnection(launch)
 
 
@@ -75,7 +97,7 @@ def _retire_templates() -> None:
             continue
         if not task.exception():
             template = task.result()
-            spares = sum(len(ready) for key, ready in _spares.items() if key[0] is template)
+            spares = sum(len(ready) for key, ready in _spares.items() if key.template is template)
             if template.sandboxes > spares:
                 continue
             template.close()

@@ -1,0 +1,1 @@
+"""Warm start, shared by the backends whose guests are forks of a template."""

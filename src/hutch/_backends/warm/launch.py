@@ -1,0 +1,186 @@
+"""One forked sandbox, from the fork of its guest to the removal of what it used."""
+
+import contextlib
+import errno
+import os
+import signal
+import socket
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from hutch._backends import reactor
+from hutch._backends.environment import Surroundings, thread_pools
+from hutch._backends.forks import Descriptor, closed_on_fork
+from hutch._backends.guest.launch import Launch, Meter
+from hutch._backends.host_folders import HostFolders
+from hutch._backends.warm.shape import Shape
+from hutch._backends.warm.template import Template, receive
+from hutch._linux import claims, messages
+from hutch._linux.cgroup import Cgroup
+from hutch._model.errors import BackendError
+from hutch._model.operations import Allowance, Spec
+from hutch._model.spelling import quote
+
+if TYPE_CHECKING:
+    from hutch._backends.workspaces import Lease
+
+_START_TIMEOUT = 60
+_TIME_TO_EXIT = 1.0
+_SOCKET_BUFFER = 2**20
+
+
+class Order(NamedTuple):
+    """What makes a sandbox more than its shape, so that no spare can serve for it."""
+
+    spec: Spec | None = None
+    host: HostFolders = HostFolders([], [], [])
+    lease: "Lease | None" = None
+
+
+class ForkedLaunch(Launch):
+    """Each backend has a subclass, which makes the plan that its guests confine themselves by."""
+
+    meter: Cgroup | None = None
+
+    def __init__(self, template: Template, shape: Shape, order: Order) -> None:
+        self.workdir = shape.workdir
+        self.limits = shape.limits
+        self.single_use = shape.single_use
+        env = thread_pools(shape.limits.cpus) | template.env
+        self._surroundings = Surroundings(template.recipe.programs, env)
+        self.env = self._surroundings.env
+        self.shell = self._surroundings.shell
+        self._template = template
+        self._shape = shape
+        self._order = order
+        self._guest: Descriptor | None = None
+        self._scratch: str | None = None
+        self._separate: list[Cgroup] = []
+        self._lingering: list[Cgroup] = []
+
+    async def _make_plan(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        """The plan, and the host folders that the broker is to open for it."""
+        raise NotImplementedError
+
+    def _setup_error(self, answer: dict[str, Any]) -> Exception:
+        where = f" at {quote(answer['path'])}" if answer["path"] else ""
+        return BackendError(f"cannot confine a sandbox: {answer['error']}{where}")
+
+    async def _after_exit(self, *, forced: bool) -> None:
+        """The guest has gone. If it was killed, it has not seen to its processes."""
+
+    async def start(self) -> None:
+        """Raises `EOFError` if the template has gone. Must not be cancelled."""
+        self._template.sandboxes += 1
+        try:
+            async with self._template.launching:
+                await self._start()
+        except BaseException as error:
+            if hasattr(self, "socket"):
+                self.socket.close()
+            await self.destroy()
+            if isinstance(error, OSError):
+                raise BackendError(f"cannot start a sandbox: {error}") from error
+            raise
+        if (spec := self._order.spec) and spec.project:
+            self._surroundings.adopt_project(spec, self.workdir)
+
+    async def _start(self) -> None:
+        template = self._template
+        plan, sources = await self._make_plan()
+        self.socket, theirs = map(closed_on_fork, socket.socketpair())
+        with theirs:
+            for end in (self.socket, theirs):
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
+            template.fork(theirs)
+        trees = await template.ask_broker({"sources": sources}) if sources else []
+        try:
+            self.socket.settimeout(_START_TIMEOUT)
+            messages.send(self.socket, plan, trees)
+        except ConnectionError:
+            raise EOFError from None
+        finally:
+            for tree in trees:
+                os.close(tree)
+        if template.cgroups:
+            # The process that stands by for the next command is not the code's.
+            processes = self.limits.processes and self.limits.processes + (not self.single_use)
+            self.meter = self._new_cgroup(self.limits.memory, processes, nested=not self.single_use)
+        answer, descriptors = await receive(self.socket, _START_TIMEOUT)
+        if "error" in answer:
+            raise self._setup_error(answer)
+        if not descriptors:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        self._guest = Descriptor(descriptors[0])
+
+    def _make_scratch(self, parent: str) -> str:
+        self._scratch = f"{parent}/{os.urandom(4).hex()}"
+        os.mkdir(self._scratch)
+        return self._scratch
+
+    def _new_cgroup(self, memory: int | None, processes: int | None, *, nested: bool) -> Cgroup:
+        assert self._template.cgroups
+        return self._template.cgroups.create(
+            memory=memory, cpus=self.limits.cpus, processes=processes, nested=nested
+        )
+
+    def new_meter(self, allowance: Allowance | None) -> Meter | None:
+        if self.meter is None:
+            return None
+        if allowance:
+            self._separate.append(self._new_cgroup(*allowance, nested=False))
+            return self._separate[-1]
+        return self.meter if self.single_use else self.meter.child()
+
+    def release(self, meter: Meter) -> None:
+        if isinstance(meter, Cgroup) and meter is not self.meter:
+            if meter in self._separate:
+                self._separate.remove(meter)
+                meter.kill()  # nothing may go on living outside the sandbox's limits
+            self._lingering.append(meter)
+            reactor.loop().call_soon(self._remove_emptied)
+
+    def _remove_emptied(self) -> None:
+        self._lingering = [cgroup for cgroup in self._lingering if not cgroup.remove()]
+
+    def locate(self, program: str) -> str:
+        return self._surroundings.locate(program)
+
+    def starts_warm(self, env: Mapping[str, str]) -> bool:
+        is_forkable = self._shape.warm and not self._surroundings.has_own_python
+        return is_forkable and self._template.recipe.starts_warm(env)
+
+    async def destroy(self) -> None:
+        try:
+            if self._guest:
+                await self._await_exit(self._guest)
+            for cgroup in (*self._lingering, *self._separate, *filter(None, [self.meter])):
+                cgroup.remove()
+            if self._scratch:
+                reactor.background(reactor.in_thread(claims.remove_tree, self._scratch))
+        finally:
+            self._template.sandboxes -= 1
+            if self._order.lease:
+                self._order.lease.release()
+
+    async def _await_exit(self, guest: Descriptor) -> None:
+        if self.meter and not self.single_use:
+            self.meter.kill()  # also lifts the CPU quota, which would slow their dying
+        in_time = await reactor.readable(guest.fileno(), _TIME_TO_EXIT)
+        if not in_time:
+            from hutch._guest import libc  # ctypes is slow to import, and this is rare
+
+            with contextlib.suppress(ProcessLookupError):
+                libc.pidfd_send_signal(guest.fileno(), signal.SIGKILL)
+            await reactor.readable(guest.fileno(), _START_TIMEOUT)
+        guest.close()
+        await self._after_exit(forced=not in_time)
+
+
+def hand_over(folder: str, uid: int, gid: int) -> None:
+    """As root, give a folder of hutch's, with all in it, to the user that the code will be."""
+    if os.stat(folder).st_uid != uid:
+        for _, folders, files, fd in os.fwalk(folder):
+            for name in (*folders, *files):
+                os.chown(name, uid, gid, dir_fd=fd, follow_symlinks=False)
+        os.chown(folder, uid, gid)

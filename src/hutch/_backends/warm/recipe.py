@@ -1,0 +1,94 @@
+"""Which template a sandbox needs: everything that an interpreter fixes when it starts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, ClassVar, NamedTuple, Self
+
+from hutch._backends import environment, runtimes
+from hutch._backends.environment import Programs
+from hutch._model.errors import PolicyError
+from hutch._model.operations import Spec
+from hutch._model.security import numeric_user
+
+# A template is made for the values of these. They name no file and hold no secret.
+_KEYED = frozenset(
+    {"LANG", "LANGUAGE", "LC_ALL", "LC_CTYPE", "TZ", "PYTHONHASHSEED", "PYTHONUNBUFFERED"}
+    | {"PYTHONDONTWRITEBYTECODE", "PYTHONIOENCODING", "PYTHONUTF8", "PYTHONOPTIMIZE"}
+)
+# Any other variable that begins like this is read at start-up, so it takes a new interpreter.
+_READ_AT_START = ("PYTHON", "LD_", "LC_", "MALLOC_", "GLIBC_", "LOCPATH", "TZDIR")
+
+
+class Start(NamedTuple):
+    """How one template starts."""
+
+    broker: dict[str, Any]
+    """The broker's plan, with the template's "argv" and "env"."""
+    settings: dict[str, Any]
+    """What the template is told."""
+    folder: tuple[str, int] | None = None
+    """A folder that has been claimed for it, and the descriptor that holds the claim."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Each backend has a subclass, which says how its template starts."""
+
+    package: ClassVar[str]
+    """Holds the `broker` and `template` modules."""
+
+    programs: Programs
+    startup_env: tuple[tuple[str, str], ...]
+    preload: tuple[str, ...]
+    user: tuple[int, int] | None
+    host_network: bool
+
+    @classmethod
+    def of(cls, spec: Spec) -> Self:
+        recipe: Self = _recipe(cls, spec, environment.find_programs(spec))  # type: ignore[arg-type]
+        return recipe
+
+    @property
+    def guest_python(self) -> runtimes.Python:
+        python = self.programs.python
+        return python if python.forkable else runtimes.own_python()
+
+    def start(self) -> Start:
+        raise NotImplementedError
+
+    def explain(self, failure: str) -> str:
+        """Why the template could not be set up, and what to do about it."""
+        raise NotImplementedError
+
+    def starts_warm(self, env: Mapping[str, str]) -> bool:
+        fixed = dict(self.startup_env)
+        for name, value in env.items():
+            if name in _KEYED or name in fixed:
+                if fixed.get(name) != value:
+                    return False
+            elif name.startswith(_READ_AT_START) and name != "PYTHONPATH":
+                return False
+        return self.programs.python.forkable
+
+    def _argv(self, package_parent: str) -> list[str]:
+        boot = (
+            f"import sys; started_with = set(sys.modules); sys.path[0] = {package_parent!a}; "
+            f"from {self.package}.template import main; main(started_with)"
+        )
+        return [self.guest_python.executable, "-c", boot]
+
+
+@lru_cache(maxsize=64)
+def _recipe(kind: type[Recipe], spec: Spec, programs: Programs) -> Any:
+    policy, python = spec.policy, programs.python
+    if spec.preload and not python.forkable:
+        raise PolicyError(f"preload needs CPython 3.11 or later, which {python.executable} is not")
+    preload = spec.preload if spec.warm else ()
+    startup_env = {name: value for name, value in policy.env.items() if name in _KEYED}
+    if preload:
+        startup_env |= environment.thread_pools(policy._limits.cpus)
+        startup_env |= {n: policy.env[n] for n in environment.THREAD_POOLS if n in policy.env}
+    user = numeric_user(policy.security)
+    host_network = policy.network == "host"
+    return kind(programs, tuple(sorted(startup_env.items())), preload, user, host_network)

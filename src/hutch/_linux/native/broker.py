@@ -1,0 +1,121 @@
+"""The broker of `native`. It builds the template's root, and opens the folders that a policy shows.
+
+The template is the first process of a user, mount and PID namespace, and never the host's root.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import errno
+import os
+import select
+
+from hutch._guest import capabilities
+from hutch._linux import broker, mounts, namespaces
+from hutch._linux.native import root
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
+
+    from hutch._guest.wire import Message
+
+_NOBODY = (65534, 65534)
+
+
+def main() -> NoReturn:
+    broker.serve(_Broker)
+
+
+class _Broker:
+    def __init__(self, plan: Message) -> None:
+        self._plan = plan
+        self._is_root: bool = plan["root"]
+        self._template = 0
+        self._id_maps: dict[tuple[int, int], int] = {}
+        if not self._is_root:
+            namespaces.enter_user_namespace(namespaces.MOUNT, plan["user"])
+
+    def answer(self, request: Message, opened: list[int]) -> None:
+        for source in request.get("sources", []):
+            opened.append(self.open_tree(**source))
+
+    def end_all(self) -> None:
+        if self._template:
+            os.kill(self._template, _signal.SIGKILL)
+            os.waitpid(self._template, 0)  # returns once its whole namespace is empty
+
+    def open_tree(self, path: str, writable: bool, as_owner: bool) -> int:
+        """With `as_owner`, the sandbox's user gets the rights of the one who owns `path`."""
+        attributes = mounts.NO_DEVICES | (0 if writable else mounts.READ_ONLY)
+        tree = mounts.restrict(mounts.clone(path), attributes)
+        if as_owner and self._is_root:
+            status = os.fstat(tree)
+            try:
+                mounts.restrict(tree, 0, id_map=self._id_map(status.st_uid, status.st_gid))
+            except OSError:
+                # Without the mapping the code has a stranger's rights, which may do for reading.
+                if writable or not status.st_mode & 0o004:
+                    os.close(tree)
+                    reason = "its file system has no id-mapped mounts, which root needs"
+                    raise OSError(errno.EOPNOTSUPP, reason, path) from None
+        return tree
+
+    def _id_map(self, uid: int, gid: int) -> int:
+        if (uid, gid) not in self._id_maps:
+            pid = namespaces.fork_into(namespaces.USER)
+            if pid == 0:
+                select.select([], [], [], 10)
+                os._exit(0)
+            try:
+                namespaces.map_ids(pid, (uid, gid), _NOBODY)
+                self._id_maps[uid, gid] = os.open(f"/proc/{pid}/ns/user", os.O_RDONLY)
+            finally:
+                os.kill(pid, _signal.SIGKILL)
+                os.waitpid(pid, 0)
+        return self._id_maps[uid, gid]
+
+    def start_template(self) -> int:
+        view = self._plan["view"]
+        trees = {tree["target"]: self.open_tree(**tree["source"]) for tree in view["trees"]}
+        for device in root.DEVICES:
+            if os.path.exists(device):
+                trees[device] = mounts.restrict(mounts.clone(device), mounts.READ_ONLY)
+        contents = root.read_copies(view)
+        if self._is_root:
+            os.setgroups([])
+        mapped, release = os.pipe()
+        user = namespaces.USER if self._is_root else 0
+        pid = namespaces.fork_into(user | namespaces.MOUNT | namespaces.PID)
+        if pid == 0:
+            os.close(release)
+            try:
+                if os.read(mapped, 1):
+                    self._become_template(trees, contents)
+            except OSError as error:
+                broker.report_failure(error)
+            os._exit(1)
+        self._template = pid
+        if self._is_root:
+            namespaces.write_setting(f"/proc/{pid}/setgroups", "deny")
+            namespaces.map_ids(pid, self._plan["user"], _NOBODY)
+        os.write(release, b"!")
+        for fd in (mapped, release, *trees.values()):
+            os.close(fd)
+        return pid
+
+    def _become_template(self, trees: dict[str, int], contents: dict[str, bytes]) -> NoReturn:
+        plan = self._plan
+        uid, gid = plan["user"]
+        os.setresgid(gid, gid, gid)
+        os.setresuid(uid, uid, uid)
+        mounts.stop_propagation()
+        trees["/proc"] = root.new_proc()
+        new_root = root.new_root()
+        mounts.become_root(new_root)
+        root.furnish(plan["view"], trees, contents)
+        root.make_links(plan["view"]["last_links"])
+        root.seal(new_root)
+        capabilities.hold_capabilities(namespaces.all_capabilities())
+        # Starting anew in here also makes /proc/self/exe a read-only file for every fork.
+        os.execve(plan["argv"][0], plan["argv"], plan["env"])

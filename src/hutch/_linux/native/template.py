@@ -1,0 +1,50 @@
+"""The template of `native`. Each of its forks is the first process of a PID namespace."""
+
+from __future__ import annotations
+
+import os
+
+from hutch._guest.server import Guest
+from hutch._linux import mounts, namespaces, template
+from hutch._linux.native import root
+from hutch._linux.native.confine import confine
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import _socket
+    from typing import NoReturn
+
+    from hutch._guest.wire import Message
+
+
+def main(startup_modules: set[str]) -> NoReturn:
+    template.serve(startup_modules, _Mould)
+
+
+class _Mould:
+    def __init__(self, settings: Message) -> None:
+        self._view = settings["view"]
+        self._own_pids = os.open("/proc/self/ns/pid", os.O_RDONLY)
+        # Modules may write caches as they load. Those are gone before the first fork.
+        self._scratch = settings["scratch"] if settings["preload"] else []
+        for folder in self._scratch:
+            root.cover(folder, self._view)
+
+    def after_preload(self) -> None:
+        for folder in self._scratch:
+            mounts.detach(folder)
+
+    def fork(self) -> int:
+        pid = None
+        try:
+            namespaces.unshare(namespaces.PID)
+            pid = os.fork()
+        finally:
+            if pid != 0:
+                namespaces.enter(self._own_pids, namespaces.PID)
+        return pid
+
+    def confine(self, channel: _socket.socket, plan: Message, trees: list[int]) -> Guest:
+        os.close(self._own_pids)
+        confine(plan, trees, self._view)
+        return Guest(channel, plan["guest"])
