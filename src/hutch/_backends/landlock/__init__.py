@@ -1,0 +1,1 @@
+"""Landlock, seccomp and a watchdog, for machines without user namespaces."""

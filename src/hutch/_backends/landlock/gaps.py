@@ -1,0 +1,26 @@
+"""What a backend that cannot mount is unable to do with the host's folders."""
+
+from hutch._backends.host_folders import HostFolders, below
+from hutch._model.operations import Spec
+from hutch._model.spelling import quote
+
+
+def folder_gaps(spec: Spec, host: HostFolders) -> dict[str, str]:
+    """Rules on paths only ever grant: they cannot move a folder, or take a part of one back."""
+    gaps = {}
+    if host.hidden:
+        gaps["hide"] = f"it cannot hide {quote(host.hidden[0])} in a folder that it shows"
+    for field in ("read", "write"):
+        for inside, path in getattr(spec.policy, field).items():
+            if inside != path:
+                gaps[field] = f"it can show {quote(path)} only at its own path; give a list"
+    writable = [folder.host for folder in host.shown if folder.writable]
+    for folder in host.shown:
+        if not folder.writable and any(below(folder.host, outer) is not None for outer in writable):
+            gaps["read"] = f"it cannot keep {quote(folder.host)} read-only in a writable folder"
+    if host.protected:
+        gaps["project" if spec.project else "write"] = (
+            f"it cannot keep {quote(host.protected[0])} read-only, so the code could plant a git "
+            "hook there; to accept that, name that path in write= too"
+        )
+    return gaps

@@ -1,0 +1,1 @@
+"""What runs in the helper processes and guests of `landlock`, and their filter."""

@@ -1,0 +1,147 @@
+"""The seccomp rules that close what Landlock leaves open when there are no namespaces.
+
+A call that a filter cannot judge by its registers goes to the guest's `supervisor`.
+"""
+
+from functools import cache
+
+from hutch._linux import seccomp
+from hutch._linux.bpf import (
+    ALLOW,
+    NOTIFY,
+    Decision,
+    argument,
+    fail,
+    if_any_bit,
+    if_equal,
+    if_null,
+    if_one_of,
+)
+from hutch._linux.seccomp import ABSENT, REFUSE, Rules
+
+# These stand for numbers that only the guest knows, and that it puts in. No process has such an id.
+GUEST_PID = 0x7EADBEE1
+GUEST_PROCESS_GROUP = 0x7EADBEE2
+
+_DENIED = fail(13)  # EACCES
+_UNSUPPORTED = fail(95)  # EOPNOTSUPP
+
+_EVERYONE = 0xFFFFFFFF
+_AT_FDCWD = -100 & 0xFFFFFFFF
+_AF_UNIX, _AF_INET, _AF_INET6, _AF_NETLINK = 1, 2, 10, 16
+_STREAM, _SEQPACKET = 1, 5
+_SOCKET_FLAGS = (0, 0o4000, 0o2000000, 0o2004000)  # non-blocking, close-on-exec
+_F_SETOWN, _F_SETSIG, _F_SETOWN_EX, _F_SETLEASE = 8, 10, 15, 1024
+_NEW_LISTENER = 0x8
+_O_EXCL = 0o200
+_O_NOFOLLOW = {"x86_64": 0o400000, "aarch64": 0o100000}
+_O_DIRECTORY = {"x86_64": 0o200000, "aarch64": 0o40000}
+_PRIO_USER, _IOPRIO_WHO_USER = 2, 3
+_TIOCGPTPEER = 0x5441
+_REFUSED_IOCTLS = (
+    *(0x5412, 0x541C),  # typing into a terminal
+    *(0x8901, 0x8902),  # choosing who gets a socket's signals
+    # Changing a file through a descriptor that was opened for reading: its flags, its project,
+    # its generation, and making it immutable with fs-verity or fscrypt.
+    *(0x40086602, 0x40046602, 0x401C5820, 0x40087602, 0x40086604, 0x40806685, 0x800C6613),
+)
+
+_FILE_ATTRIBUTES: Rules = {
+    "chmod fchmod fchmodat fchmodat2 chown lchown fchown fchownat utimensat": NOTIFY,
+    "utime utimes futimesat file_setattr": ABSENT,  # C libraries use utimensat for all three
+    "setxattr lsetxattr fsetxattr setxattrat": _UNSUPPORTED,
+    "removexattr lremovexattr fremovexattr removexattrat": _UNSUPPORTED,
+    "getxattr lgetxattr getxattrat listxattr llistxattr listxattrat": _UNSUPPORTED,
+    "ioctl": if_one_of(
+        argument(1), _REFUSED_IOCTLS, REFUSE, if_equal(argument(1), _TIOCGPTPEER, NOTIFY, ALLOW)
+    ),
+}
+
+# Were the guest to die, a listener of the code's own could let the paused calls through.
+_OWN_LISTENER: Rules = {"seccomp": if_any_bit(argument(1), _NEW_LISTENER, REFUSE, ALLOW)}
+
+_HOST_WIDE_IPC: Rules = {
+    "shmget shmat shmctl semget semop semtimedop semctl msgget msgsnd msgrcv msgctl": ABSENT,
+    "mq_open mq_unlink": ABSENT,
+}
+
+
+def _self_or_ask(index: int) -> Decision:
+    return if_equal(argument(index), 0, ALLOW, NOTIFY)
+
+
+_OTHER_PROCESSES: Rules = {
+    "sched_setaffinity sched_setscheduler sched_setparam sched_setattr": _self_or_ask(0),
+    "migrate_pages move_pages": _self_or_ask(0),
+    "setpriority": if_equal(argument(0), _PRIO_USER, REFUSE, _self_or_ask(1)),
+    "ioprio_set": if_equal(argument(0), _IOPRIO_WHO_USER, REFUSE, _self_or_ask(1)),
+    "prlimit64": if_null(
+        2, ALLOW, if_equal(argument(1), seccomp.RLIMIT_CORE, seccomp.PRETEND, _self_or_ask(0))
+    ),
+    "pidfd_send_signal": ABSENT,  # a filter cannot tell whom a descriptor stands for
+}
+
+
+def _signals(*, scoped: bool) -> Rules:
+    """Where Landlock keeps signals inside, only the guest is left to protect."""
+    guest = (GUEST_PID, GUEST_PROCESS_GROUP, _EVERYONE)
+    target = if_one_of(argument(0), guest, REFUSE, ALLOW if scoped else _self_or_ask(0))
+    owner = ALLOW if scoped else if_equal(argument(1), _F_SETOWN, NOTIFY, ALLOW)
+    # A lease on a shared library would stall the host's programs. F_SETSIG could ask for SIGKILL.
+    refused = (_F_SETSIG, _F_SETLEASE) if scoped else (_F_SETSIG, _F_SETLEASE, _F_SETOWN_EX)
+    return {
+        "kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo": target,
+        "fcntl": if_one_of(argument(1), refused, REFUSE, owner),
+    }
+
+
+def _sockets(*, host_network: bool) -> Rules:
+    """A datagram socket can send to any address without connecting, so none is local."""
+
+    def of_kind(*kinds: int) -> Decision:
+        types = [kind | flags for kind in kinds for flags in _SOCKET_FLAGS]
+        return if_equal(
+            argument(0), _AF_UNIX, if_one_of(argument(1), types, ALLOW, _DENIED), _DENIED
+        )
+
+    pairs = {"socketpair": of_kind(_STREAM, _SEQPACKET)}
+    if not host_network:
+        return pairs | {"socket": of_kind(_STREAM), "connect": NOTIFY}
+    # `connect` must then go unchecked, so no socket may be made that could reach a socket file.
+    routing = if_equal(argument(0), _AF_NETLINK, if_equal(argument(2), 0, ALLOW, _DENIED), _DENIED)
+    return pairs | {"socket": if_one_of(argument(0), (_AF_INET, _AF_INET6), ALLOW, routing)}
+
+
+def _shared_memory(machine: str) -> Rules:
+    """The calls by which C libraries use /dev/shm. The supervisor turns them elsewhere."""
+
+    def opening(flags: int) -> Decision:
+        ask = if_any_bit(argument(flags), _O_NOFOLLOW[machine] | _O_EXCL, NOTIFY, ALLOW)
+        return if_any_bit(argument(flags), _O_DIRECTORY[machine], ALLOW, ask)
+
+    def by_path(decision: Decision) -> Decision:
+        return if_equal(argument(0), _AT_FDCWD, decision, ALLOW)
+
+    return {
+        "open": seccomp.plain_mode_if_creating(1, opening(1)),
+        "openat": seccomp.plain_mode_if_creating(2, by_path(opening(2))),
+        "link unlink": NOTIFY,
+        **({} if machine == "x86_64" else {"linkat unlinkat": by_path(NOTIFY)}),
+    }
+
+
+@cache
+def command_filter(
+    *, scoped: bool, host_network: bool, machine: str = seccomp.THIS_MACHINE
+) -> bytes:
+    return seccomp.build(
+        machine,
+        *seccomp.EVERY_RULE,
+        _FILE_ATTRIBUTES,
+        _OWN_LISTENER,
+        _HOST_WIDE_IPC,
+        _OTHER_PROCESSES,
+        _signals(scoped=scoped),
+        _sockets(host_network=host_network),
+        _shared_memory(machine),
+    )

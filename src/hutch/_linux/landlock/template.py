@@ -1,0 +1,88 @@
+"""The template of `landlock`, and how each of its forks confines itself."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from hutch._guest import capabilities, libc
+from hutch._guest.server import Guest
+from hutch._linux import template
+from hutch._linux.landlock import rules
+from hutch._linux.landlock.supervisor import Supervisor
+from hutch._linux.landlock.watchdog import SharedUserWatchdog
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import _socket
+    from typing import NoReturn
+
+    from hutch._guest.wire import Message
+
+
+def main(startup_modules: set[str]) -> NoReturn:
+    template.serve(startup_modules, _Mould)
+
+
+class _Mould:
+    def __init__(self, settings: Message) -> None:
+        self._settings = settings
+        self._abi: int = settings["abi"]
+        if not os.path.exists(f"/proc/self/task/{os.getpid()}/children"):
+            raise OSError(None, "this kernel was built without CONFIG_PROC_CHILDREN")
+        self._common = self._rules(settings["readable"], rules.READ)
+        self._common += self._rules(settings["devices"], rules.DEVICE)
+        self._terminals = self._rules(settings["terminals"], rules.DEVICE)  # for the guest alone
+
+    def after_preload(self) -> None:
+        if tempfile := sys.modules.get("tempfile"):
+            vars(tempfile)["tempdir"] = None  # each sandbox has its own
+
+    def fork(self) -> int:
+        return os.fork()
+
+    def confine(self, channel: _socket.socket, plan: Message, trees: list[int]) -> Guest:
+        """The order matters."""
+        os.setsid()
+        libc.prctl(libc.PR_SET_CHILD_SUBREAPER, 1)
+        granted = self._common + self._rules(plan["readable"], rules.READ)
+        granted += self._rules(plan["writable"], rules.WRITE)
+        _drop_privileges(plan["user"])
+        _enforce(self._abi, granted + self._terminals, scoped=True)
+        supervisor = Supervisor(self._settings, plan["writable"], plan["shared_memory"])
+
+        def confine_command(stdin: int) -> None:
+            own = self._rules([f"/proc/self/fd/{stdin}"] if os.isatty(stdin) else [], rules.DEVICE)
+            _enforce(self._abi, granted + own, scoped=False)
+            supervisor.submit()  # last: from here on, calls wait for the guest
+
+        guest = Guest(channel, plan["guest"], SharedUserWatchdog, confine_command)
+        supervisor.serve_on(guest.loop)
+        return guest
+
+    def _rules(self, paths: list[str], rights: int) -> list[tuple[int, bytes]]:
+        return [rules.rule(path, rights, self._abi) for path in paths]
+
+
+def _enforce(abi: int, granted: list[tuple[int, bytes]], *, scoped: bool) -> None:
+    ruleset = rules.ruleset(abi, granted, scoped=scoped)
+    rules.enforce(ruleset)
+    os.close(ruleset)
+
+
+def _drop_privileges(user: list[int] | None) -> None:
+    if os.geteuid() == 0:
+        try:
+            capabilities.limit_bounding_set(())
+        except PermissionError:
+            pass  # no_new_privs keeps it from being drawn on
+    if user:
+        uid, gid = user
+        os.setgroups([])
+        os.setresgid(gid, gid, gid)
+        os.setresuid(uid, uid, uid)
+    capabilities.hold_capabilities(())
+    libc.prctl(libc.PR_SET_NO_NEW_PRIVS, 1)
+    libc.prctl(libc.PR_SET_DUMPABLE, 0)
+    if libc.prctl(libc.PR_GET_DUMPABLE):
+        raise OSError(None, "the guest stayed dumpable")

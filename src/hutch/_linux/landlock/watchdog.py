@@ -1,0 +1,49 @@
+"""The process limit, for a sandbox whose user also has processes outside it."""
+
+from __future__ import annotations
+
+from hutch._guest import processes
+from hutch._guest.watchdog import Watchdog
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from hutch._guest.command import Command
+    from hutch._guest.watchdog import Tally
+    from hutch._guest.wire import Message
+
+_ROOM_FOR_OTHERS = 512
+
+
+class SharedUserWatchdog(Watchdog):
+    """RLIMIT_NPROC counts all of a user's tasks, so here it is only a far backstop.
+
+    The command that has the most is ended once the sandbox has more than it may.
+    """
+
+    def watch(self, command: Command, limits: Message) -> Tally:
+        tally = super().watch(command, limits)
+        if tally.task_limit:
+            with open("/proc/loadavg", "rb") as load:
+                on_machine = int(load.read().split()[3].partition(b"/")[2])
+            tally.task_limit += on_machine + _ROOM_FOR_OTHERS
+        return tally
+
+    def look(self, just_ended: Command | None = None) -> None:
+        super().look(just_ended)
+        shared = [tally for tally in self._tallies if not tally.limits["separate"]]
+        for group in (shared, *([tally] for tally in self._tallies if tally.limits["separate"])):
+            limit = group and group[0].limits["processes"]
+            if limit and sum(map(_tasks, group)) > limit:
+                self._end(max(group, key=_tasks))
+
+    def _end(self, tally: Tally) -> None:
+        tree, tally.tree = tally.tree, []
+        tally.refused_forks += 1
+        tally.command.evidence.add("process_limit")
+        for process in tree:
+            processes.send_signal(-process.pid)
+            processes.send_signal(process.pid)
+
+
+def _tasks(tally: Tally) -> int:
+    return sum(process.threads for process in tally.tree)
