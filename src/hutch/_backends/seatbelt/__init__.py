@@ -1,0 +1,1 @@
+"""The `seatbelt` backend: a guest under a profile of macOS's own sandbox."""
