@@ -7,7 +7,7 @@ import os
 import stat
 from time import monotonic, time_ns
 
-from hutch._guest import wire
+from hutch._guest import loans, wire
 from hutch._guest.channel import Exchange
 from hutch._guest.paths import Place, Root, failure, open_file, walk
 
@@ -38,12 +38,17 @@ class Operation(Exchange):
         super().__init__(channel, number)
         self._loop = loop
         self._path = request["path"]
+        request["loans"] = channel.take_descriptors(request.get("loans", 0))
         self._steps = self._perform(request)
         self.resume()
 
     def _perform(self, request: Message) -> Steps:
-        with Root(request["root"]) as root:
-            return (yield from OPERATIONS[request["op"]](root, request))
+        try:
+            with Root(request["root"]) as root:
+                return (yield from OPERATIONS[request["op"]](root, request))
+        finally:
+            for fd in request["loans"]:
+                os.close(fd)
 
     def resume(self) -> None:
         end_of_turn = monotonic() + _TURN
@@ -99,7 +104,11 @@ def _read(root: Root, request: Message) -> Steps:
     with root.find(request["path"]) as place:
         fd = open_file(place.folder, place.name)
     try:
-        return (yield from _content(fd, request["limit"]))
+        size, limit = os.fstat(fd).st_size, request["limit"]
+        if request["loans"] and size >= wire.WORTH_LENDING and (limit is None or size <= limit):
+            loans.lend(request["loans"][0], fd)
+            return {"lent": size}
+        return (yield from _content(fd, limit))
     finally:
         os.close(fd)
 

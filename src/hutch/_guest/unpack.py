@@ -6,7 +6,7 @@ import errno
 import os
 import stat
 
-from hutch._guest import wire
+from hutch._guest import loans, wire
 from hutch._guest.channel import Exchange
 from hutch._guest.disk import BLOCK
 from hutch._guest.paths import Root, failure
@@ -40,7 +40,7 @@ class Draft:
         self._name = _draft_name()
         try:
             self._mode = (self._mode_to_keep() if mode is None else mode) & 0o777
-            self._fd = os.open(self._name, _CREATE, self._mode, dir_fd=place.folder)
+            self.fd = os.open(self._name, _CREATE, self._mode, dir_fd=place.folder)
         except OSError:
             os.close(place.folder)
             raise
@@ -55,24 +55,24 @@ class Draft:
         return mode
 
     def write(self, data: bytes) -> None:
-        write_all(self._fd, data)
+        write_all(self.fd, data)
 
     def commit(self) -> None:
         folder = self._place.folder
         try:
             if self._mode & 0o022:  # which the umask took away
-                os.fchmod(self._fd, self._mode)
+                os.fchmod(self.fd, self._mode)
             if self._mtime is not None:
-                os.utime(self._fd, (self._mtime, self._mtime))
+                os.utime(self.fd, (self._mtime, self._mtime))
             os.rename(self._name, self._place.name, src_dir_fd=folder, dst_dir_fd=folder)
         except OSError:
             self.discard()
             raise
-        os.close(self._fd)
+        os.close(self.fd)
         os.close(folder)
 
     def discard(self) -> None:
-        os.close(self._fd)
+        os.close(self.fd)
         with self._place as place:
             try:
                 os.unlink(self._name, dir_fd=place.folder)
@@ -84,7 +84,12 @@ class Unpacking(Exchange):
     """Takes ENTRY frames, each file's followed by its DATA, until END."""
 
     def __init__(self, channel: Channel, number: int, disk: Disk, request: Message) -> None:
-        self._root: Root | None = Root(request["root"])
+        self._loans = channel.take_descriptors(request["loans"])
+        try:
+            self._root: Root | None = Root(request["root"])
+        except OSError:
+            self._end_loans()
+            raise
         super().__init__(channel, number)
         self._disk = disk
         self._counted = disk.counts(os.path.join(*request["root"]))
@@ -109,7 +114,21 @@ class Unpacking(Exchange):
             raise OSError(error.errno, error.strerror, self._path) from None
         self.used(payload)
 
+    def obey(self, note: Message) -> None:
+        """The host would write the draft's next `size` bytes itself."""
+        assert self._draft
+        try:
+            self._reserve(note["size"])
+            loans.lend(self._loans[0], self._draft.fd)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, self._path) from None
+
+    def _end_loans(self) -> None:
+        while self._loans:
+            os.close(self._loans.pop())
+
     def abandon(self) -> None:
+        self._end_loans()
         if self._draft:
             self._draft.discard()
         if self._root:

@@ -32,6 +32,7 @@ SIDE = 8  # a command's side channel
 END = 9  # no more DATA from this side
 
 CHUNK = 256 * 1024
+WORTH_LENDING = 2 * 1024 * 1024  # where it can, a file this large goes as a descriptor
 MAX_REQUEST = 16 * 1024 * 1024  # room for the kernel's largest argument list, escaped
 MAX_ANSWER = 1024 * 1024  # a chunk, or the deepest path that a walk reports, escaped
 WINDOW = 1024 * 1024

@@ -1,12 +1,14 @@
 """A sandbox's operations, carried out by its guest."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterable
+from collections.abc import AsyncGenerator, AsyncIterable, Iterator
+from contextlib import contextmanager
 
 from hutch._backends import reactor
 from hutch._backends.guest import replies, requests
-from hutch._backends.guest.channel import Channel
+from hutch._backends.guest.channel import Channel, Exchange, Message
 from hutch._backends.guest.launch import Launch
+from hutch._backends.guest.loans import Loans
 from hutch._backends.guest.process import GuestProcess
 from hutch._guest import wire
 from hutch._model.errors import BackendError, FileTooLargeError, SandboxClosedError
@@ -81,16 +83,30 @@ class GuestConnection:
         except OSError as error:
             raise BackendError(f"cannot prepare a command's cgroup: {error}") from error
 
+    @contextmanager
+    def _transfer(self, request: Message) -> Iterator[tuple[Exchange, Loans]]:
+        with Loans(possible=self._launch.passes_descriptors) as loans:
+            request["loans"] = len(loans.for_guest)
+            with requests.exchanging(self._channel, request, loans.for_guest) as exchange:
+                yield exchange, loans
+
     async def read(self, root: Root, path: str, limit: int | None) -> AsyncGenerator[bytes]:
-        request = {"op": "read", "root": root, "path": path, "limit": limit}
-        with requests.exchanging(self._channel, request) as exchange:
+        with self._transfer({"op": "read", "root": root, "path": path, "limit": limit}) as (
+            exchange,
+            loans,
+        ):
             size = 0
             while frame := await exchange.receive():
                 size += len(frame[1])
                 if frame[0] != wire.DATA or not frame[1] or (limit is not None and size > limit):
                     raise wire.ProtocolError("its guest sent more than the file")
                 yield frame[1]
-            await requests.reply(self._channel, exchange)
+            reply = await requests.reply(self._channel, exchange)
+            if lent := replies.field(reply, "lent", int, None):
+                if limit is not None and size + lent > limit:
+                    raise wire.ProtocolError("its guest lent more than the file")
+                async for piece in loans.read(lent, whole=limit is not None):
+                    yield piece
 
     async def pack(self, root: Root, path: str) -> AsyncGenerator[Entry | bytes]:
         request = {"op": "pack", "root": root, "path": path}
@@ -105,12 +121,16 @@ class GuestConnection:
             await requests.reply(self._channel, exchange)
 
     async def unpack(self, root: Root, items: AsyncIterable[Entry | bytes]) -> None:
-        with requests.exchanging(self._channel, {"op": "unpack", "root": root}) as exchange:
+        path = ""
+        with self._transfer({"op": "unpack", "root": root}) as (exchange, loans):
             async for item in items:
                 if exchange.outcome.done():
                     break
                 if isinstance(item, Entry):
+                    path = item.path
                     await exchange.send(wire.ENTRY, wire.encode(vars(item)))
+                elif loans.for_guest and len(item) >= wire.WORTH_LENDING:
+                    await loans.write(exchange, item, path)
                 else:
                     await exchange.send(wire.DATA, item)
             exchange.put(wire.END)

@@ -34,6 +34,8 @@ class Launch(Protocol):
     limits: Limits
     """Only the limits of the whole sandbox count here, and `open_files`."""
     single_use: bool
+    passes_descriptors: bool = False
+    """Whether `socket` leads straight to the guest, on this kernel."""
 
     @property
     def meter(self) -> Meter | None:

@@ -1,6 +1,6 @@
 """Asking a guest for something, and turning what comes back into values and errors."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from hutch._backends.guest import replies
@@ -11,9 +11,11 @@ from hutch._model.operations import Reading
 
 
 @contextmanager
-def exchanging(channel: Channel, request: Message) -> Iterator[Exchange]:
+def exchanging(
+    channel: Channel, request: Message, descriptors: Sequence[int] = ()
+) -> Iterator[Exchange]:
     """An exchange that is given up if the block is left early. Nonsense costs the sandbox."""
-    exchange = channel.open(request)
+    exchange = channel.open(request, descriptors)
     try:
         yield exchange
     except ProtocolError as error:

@@ -41,6 +41,7 @@ class ForkedLaunch(Launch):
     """Each backend has a subclass, which makes the plan that its guests confine themselves by."""
 
     meter: Cgroup | None = None
+    passes_descriptors = True
 
     def __init__(self, template: Template, shape: Shape, order: Order) -> None:
         self.workdir = shape.workdir

@@ -1,0 +1,79 @@
+"""Reading and writing a large file through a descriptor that the guest lends.
+
+The guest has opened it with the code's rights. The host checks only that it is a plain file.
+"""
+
+import os
+import socket
+import stat
+from collections.abc import AsyncGenerator
+from typing import Self
+
+from hutch._backends import reactor
+from hutch._backends.guest.channel import Exchange
+from hutch._guest.wire import ProtocolError
+
+_PIECE = 8 * 2**20
+_PATIENCE = 120
+
+
+class Loans:
+    """The socket on which one exchange's descriptors arrive. It is unused where none can."""
+
+    def __init__(self, *, possible: bool) -> None:
+        self._socket = None
+        self.for_guest: list[int] = []
+        if possible:
+            self._socket, theirs = socket.socketpair()
+            self._socket.setblocking(False)
+            self.for_guest = [theirs.detach()]  # the channel closes it
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._socket:
+            self._socket.close()
+
+    async def read(self, size: int, *, whole: bool) -> AsyncGenerator[bytes]:
+        fd = await self._borrow()
+        if fd is None:
+            raise ProtocolError("its guest did not lend the file")
+        with open(fd, "rb", buffering=0) as file:
+            while size > 0:
+                piece = await reactor.in_thread(file.read, size if whole else min(size, _PIECE))
+                if not piece:
+                    return
+                size -= len(piece)
+                yield piece
+
+    async def write(self, exchange: Exchange, data: bytes, path: str) -> None:
+        """Add to the file that is being unpacked. If the guest will not lend it, it says why."""
+        exchange.note({"do": "lend", "size": len(data)})
+        if (fd := await self._borrow()) is not None:
+            await reactor.in_thread(_write_and_close, fd, data, path)
+
+    async def _borrow(self) -> int | None:
+        if not self._socket or not await reactor.readable(self._socket.fileno(), _PATIENCE):
+            raise ProtocolError("its guest did not lend the file")
+        try:
+            _, descriptors, _, _ = socket.recv_fds(self._socket, 1, 1)
+        except OSError:
+            return None
+        for fd in descriptors:
+            os.set_inheritable(fd, False)
+        if len(descriptors) == 1 and stat.S_ISREG(os.fstat(descriptors[0]).st_mode):
+            return descriptors[0]
+        for fd in descriptors:
+            os.close(fd)
+        if descriptors:
+            raise ProtocolError("its guest lent something other than a file")
+        return None
+
+
+def _write_and_close(fd: int, data: bytes, path: str) -> None:
+    try:
+        with open(fd, "wb") as file:
+            file.write(data)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None

@@ -1,0 +1,15 @@
+"""Lending the host an open file, so that a large content is not copied through the channel."""
+
+from __future__ import annotations
+
+import _socket
+from _struct import pack
+
+
+def lend(over: int, fd: int) -> None:
+    """`over` is the socket that came with the request."""
+    sock = _socket.socket(fileno=over)
+    try:
+        sock.sendmsg([b"!"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, pack("i", fd))])
+    finally:
+        sock.detach()
