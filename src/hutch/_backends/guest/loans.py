@@ -13,7 +13,7 @@ from hutch._backends import reactor
 from hutch._backends.guest.channel import Exchange
 from hutch._guest.wire import ProtocolError
 
-_PIECE = 8 * 2**20
+_PIECE = 2**20
 _PATIENCE = 120
 
 
