@@ -15,7 +15,7 @@ FOLDER = CHECKOUT / "benchmarks" / ".venv"
 PYTHON = FOLDER / "bin" / "python"
 
 PACKAGES = ("pandas", "aiodocker")
-PEERS = ("sandlock", "llm-sandbox[docker]")
+PEERS = ("sandlock", "ipykernel", "llm-sandbox[docker]")
 
 
 def enter(script):

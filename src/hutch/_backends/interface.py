@@ -26,13 +26,13 @@ class Process(Protocol):
     def resize(self, rows: int, columns: int) -> None: ...
 
     def mark(self) -> None:
-        """For a command on a terminal: remember which processes exist, and drop unread input.
+        """Remember which processes exist. On a terminal, also drop unread input.
 
         The terminal then reads whole lines, echoes nothing and leaves output as it is.
         """
 
     def kill_unmarked(self) -> None:
-        """For a command on a terminal: end what it has started since `mark`."""
+        """End what it has started since `mark`."""
 
     async def measure(self) -> Reading: ...
 

@@ -22,6 +22,8 @@ _TOPICS = (
     "files",
     "hostile_files",
     "shell",
+    "interpreter",
+    "functions",
 )
 
 
