@@ -117,6 +117,19 @@ input()
     assert len(running) == 16
 
 
+def test_large_calls_under_way_are_bounded_together():
+    release = threading.Event()
+    functions = {"hold": lambda _: release.wait(PATIENCE), "release": release.set}
+    code = """
+import concurrent.futures as futures, host
+calls = [futures.ThreadPoolExecutor().submit(host.hold, "x" * 800) for _ in range(5)]
+print(next(futures.as_completed(calls)).exception())
+host.release()
+"""
+    result = hutch.run(code, functions=hutch.HostFunctions(functions, max_size=1000))
+    assert "too large together" in result.check().stdout
+
+
 def test_a_process_without_the_descriptor_is_told_what_to_do():
     child = (
         "['python', '-c', 'import asyncio, host; asyncio.new_event_loop(); print(host.echo(1))']"

@@ -300,8 +300,17 @@ forge("done", exit_code="x", value=[], error={"name": 1}, json=1)
         python.run("forge('done', exit_code=0, value='x', json='[' * 99999)").json()
 
 
+def test_a_report_that_would_swell_on_the_host_is_not_parsed(python):
+    python.run(FORGE).check()
+    cell = python.run("""
+forge("output", mime="a/b", data="swollen", padding=["\\\\", *[[]] * 10**5, '"'])
+display('\\\\"[],' * 10**5)
+""")
+    assert [each.data for each in cell.outputs] == ['\\"[],' * 10**5]
+
+
 def test_a_flood_of_reports_still_times_out(box):
-    cell = box.interpreter().run(FORGE + "while True: raw(b'{\\n' * 9999)", timeout=1)
+    cell = box.interpreter().run(FORGE + "while True: raw(b'{\\n[0, 0, 0, 0, 0, 0]\\n' * 999)", timeout=1)
     assert cell.timed_out
 
 

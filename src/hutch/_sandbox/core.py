@@ -20,6 +20,8 @@ from hutch._sandbox import errands
 from hutch._sandbox.options import Setup, SetupOptions, parse_setup
 from hutch._sandbox.upload import seed_items
 
+FUNCTIONS_AT_ONCE = 16
+
 _FRAMES_LOGGED = 5
 _PATIENCE_WITH_HOOK = 2.0
 _PATIENCE_WITH_LAST_USER = 2.0
@@ -62,6 +64,7 @@ class Core:
         self.backend: str | None = None
         self.enforced: frozenset[str] = frozenset()
         self.command_ids = itertools.count(1)
+        self.function_slots = asyncio.Semaphore(FUNCTIONS_AT_ONCE)
         self.interpreters: dict[tuple[str, str], Any] = {}
         self.on_end: Callable[[Core, Core | None], object] | None = None
         """Told once nothing of it runs any more, and of the sandbox that `reset` made of it."""

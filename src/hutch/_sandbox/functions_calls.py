@@ -5,7 +5,7 @@ import inspect
 import json
 import os
 import threading
-import weakref
+import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from functools import cache, partial
 from typing import Any
@@ -15,19 +15,17 @@ from hutch._backends.interface import Connection, Process
 from hutch._model.errors import PathError
 from hutch._model.operations import Entry
 from hutch._model.spelling import quote
+from hutch._sandbox.core import FUNCTIONS_AT_ONCE
 from hutch._sandbox.functions import HostFunctions, describe_function
 from hutch._sandbox.functions_clock import Waiting
 from hutch._sandbox.functions_wire import Message, Reader, encode, guest_source
 
-AT_ONCE = 16
-"""How many functions run at a time for one sandbox. The `host` modules queue the rest."""
-
-_MOST_PENDING = 4 * AT_ONCE  # only code that goes round those modules gets here
+_MOST_PENDING = 4 * FUNCTIONS_AT_ONCE  # the `host` modules queue their calls, and so never get here
+_LARGEST_AT_ONCE = 4
+_OVERSIZE = 2**16  # a call that is this little too large is still read, so as to be refused
 _LONGEST_ID = 64
 _LONGEST_MESSAGE = 10_000
 _FOLDER = "hutch-host"
-
-_slots: weakref.WeakKeyDictionary[Connection, asyncio.Semaphore] = weakref.WeakKeyDictionary()
 
 
 async def provide(
@@ -50,7 +48,11 @@ async def provide(
 
 async def _modules(functions: HostFunctions) -> AsyncIterator[Entry | bytes]:
     described = {name: describe_function(name, each) for name, each in functions.items()}
-    settings = {"functions": described, "max_size": functions.max_size, "at_once": AT_ONCE}
+    settings = {
+        "functions": described,
+        "max_size": functions.max_size,
+        "at_once": FUNCTIONS_AT_ONCE,
+    }
     # Node finds a module's names for `import` by reading its text.
     exports = "".join(f"exports.{name} = offer({json.dumps(name)});\n" for name in functions)
     sources = {
@@ -66,17 +68,24 @@ async def _modules(functions: HostFunctions) -> AsyncIterator[Entry | bytes]:
 class _Failure(Exception):
     """All that the code learns of an error: a name and a message."""
 
+    def as_reply(self, call: str) -> bytes:
+        name, message = self.args
+        return encode({"call": call, "error": name, "message": message[:_LONGEST_MESSAGE]})
+
 
 class Calls:
-    def __init__(self, functions: HostFunctions, connection: Connection, process: Process) -> None:
+    def __init__(
+        self, functions: HostFunctions, slots: asyncio.Semaphore, process: Process
+    ) -> None:
         self.waiting = Waiting(functions.max_wait)
         self._functions = functions
         self._process = process
-        self._slots = _slots.setdefault(connection, asyncio.Semaphore(AT_ONCE))
-        self._reader = Reader(2 * functions.max_size + 2**10)
+        self._slots = slots
+        self._reader = Reader(functions.max_size + _OVERSIZE)
         self._writing = asyncio.Lock()
-        self._pending: set[asyncio.Task[None]] = set()
-        self._answering: set[asyncio.Task[Any]] = set()
+        self._pending = 0
+        self._answering: dict[asyncio.Task[bytes], int] = {}
+        """With the size of each call."""
         self._loop: asyncio.AbstractEventLoop | None = None
         self._left = 0
 
@@ -90,52 +99,39 @@ class Calls:
             task.cancel()
 
     async def hear(self, data: bytes) -> None:
-        async for message, size in self._reader.feed(data):
-            self.take(message, size)
+        await self._reader.feed(data, self.take)
 
     def take(self, message: Message, size: int) -> None:
         call = message.get("call")
-        if (
-            isinstance(call, str)
-            and len(call) <= _LONGEST_ID
-            and len(self._pending) < _MOST_PENDING
-        ):
-            answer = reactor.background(self._answer(message, size))
-            self._answering.add(answer)
-            answer.add_done_callback(self._answering.discard)
-            reply = reactor.background(self._reply(call, answer))
-            self._pending.add(reply)
-            reply.add_done_callback(self._pending.discard)
+        if not isinstance(call, str) or len(call) > _LONGEST_ID or self._pending >= _MOST_PENDING:
+            return
+        self._pending += 1
+        try:
+            work = self._admit(message, size)
+        except _Failure as failure:
+            reactor.background(self._reply(failure.as_reply(call)))
+            return
+
+        def on_done(task: asyncio.Task[bytes]) -> None:
+            del self._answering[task]
+            cancelled = _Failure("HostError", "the call was cancelled").as_reply(call)
+            reactor.background(self._reply(cancelled if task.cancelled() else task.result()))
+
+        task = reactor.background(self._answer(call, message["name"], work))
+        task.add_done_callback(on_done)
+        self._answering[task] = size
 
     async def write(self, line: bytes) -> None:
         async with self._writing:
             await self._process.write(line, "side")
 
-    async def _reply(self, call: str, answer: asyncio.Task[bytes]) -> None:
-        try:
-            line = await answer
-        except asyncio.CancelledError:
-            line = encode({"call": call, "error": "HostError", "message": "the call was cancelled"})
-        except _Failure as failure:
-            name, text = failure.args
-            line = encode({"call": call, "error": name, "message": text[:_LONGEST_MESSAGE]})
+    async def _reply(self, line: bytes) -> None:
         await self.write(line)
+        self._pending -= 1
 
-    async def _answer(self, message: Message, size: int) -> bytes:
-        name, limit = message.get("name"), self._functions.max_size
-        call = self._admit(name, message.get("args"), message.get("kwargs"), size)
-        with self.waiting:
-            value = await self._run(call)
-        try:
-            line = encode({"call": message["call"], "value": value})
-        except (TypeError, ValueError, RecursionError) as error:
-            raise _Failure("HostError", f"the result of {name} is not JSON: {error}") from None
-        if len(line) > limit:
-            raise _Failure("HostError", f"the result of {name} is over {limit} bytes; ask for less")
-        return line
-
-    def _admit(self, name: object, args: object, kwargs: object, size: int) -> "partial[Any]":
+    def _admit(self, message: Message, size: int) -> "partial[Any]":
         functions = self._functions
+        name, args, kwargs = map(message.get, ("name", "args", "kwargs"))
         self._left -= 1
         if self._left < 0:
             problem = f"one command or cell may make only {functions.max_calls} calls to the host"
@@ -143,11 +139,29 @@ class Calls:
             problem = f"the host has no function {quote(name if isinstance(name, str) else '')}"
         elif size > functions.max_size:
             problem = f"the arguments of {name} are over {functions.max_size} bytes; send less"
+        elif size + sum(self._answering.values()) > _LARGEST_AT_ONCE * functions.max_size:
+            problem = "the calls under way are too large together; make fewer at a time"
         elif not isinstance(args, list) or not isinstance(kwargs, dict):
             problem = f"the call of {name} has no arguments"
         else:
             return partial(functions[name], *args, **kwargs)
         raise _Failure("HostError", problem)
+
+    async def _answer(self, call: str, name: str, work: "partial[Any]") -> bytes:
+        limit = self._functions.max_size
+        try:
+            with self.waiting:
+                value = await self._run(work)
+            if len(line := encode({"call": call, "value": value})) <= limit:
+                return line
+            problem = f"the result of {name} is over {limit} bytes; ask for less"
+        except _Failure as failure:
+            return failure.as_reply(call)
+        except (TypeError, ValueError, RecursionError) as error:
+            problem = f"the result of {name} is not JSON: {error}"
+        except Exception as error:  # such as when no thread can be started
+            return _failure(error).as_reply(call)
+        return _Failure("HostError", problem).as_reply(call)
 
     async def _run(self, call: "partial[Any]") -> Any:
         await self._slots.acquire()
@@ -182,7 +196,9 @@ async def _awaited(work: Awaitable[Any]) -> Any:
 
 
 def _failure(error: BaseException) -> _Failure:
-    reactor.log.debug("a host function raised", exc_info=error)
+    # Without its message, which may quote the arguments.
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    reactor.log.debug("a host function raised %s\n%s", type(error).__name__, frames)
     try:
         return _Failure(type(error).__name__, str(error))
     except Exception:

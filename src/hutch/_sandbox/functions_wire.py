@@ -3,7 +3,8 @@
 import asyncio
 import json
 import os
-from collections.abc import AsyncIterator
+import time
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -11,8 +12,10 @@ from hutch import _guest
 
 Message = dict[str, Any]
 
-_LINES_BETWEEN_RESTS = 64
-_REST = 0.001
+_SHORTEST = len('{"say":"ready"}')
+_LONGEST_STINT = 0.002
+_MOST_STRINGS = 32
+_MOST_OUTSIDE_STRINGS = 1024
 
 
 @cache
@@ -27,36 +30,47 @@ def encode(message: Message) -> bytes:
 
 
 class Reader:
-    """Splits a stream into messages. What is not one, or is longer than `limit`, is skipped."""
+    """Splits a stream into messages, and skips whatever is not one or is too long.
 
-    def __init__(self, limit: int) -> None:
+    Parsed, JSON can take thirty times its size. So past `limit` a message must be a few long
+    strings and little else, and then it may reach `text_limit`.
+    """
+
+    def __init__(self, limit: int, text_limit: int = 0) -> None:
         self._limit = limit
+        self._longest = max(limit, text_limit)
         self._partial: bytearray | None = bytearray()
-        self._lines = 0
 
-    async def feed(self, data: bytes) -> AsyncIterator[tuple[Message, int]]:
-        """Yield each message that `data` completes, with its size."""
+    async def feed(self, data: bytes, take: Callable[[Message, int], object]) -> None:
+        """Call `take` with each message that `data` completes, and its size."""
+        since = time.thread_time()
         *ends, rest = data.split(b"\n")
-        for end in ends:
+        for end in [*ends[:1], *(each for each in ends[1:] if len(each) >= _SHORTEST)]:
             self._extend(end)
-            line, self._partial = self._partial, bytearray()
-            self._lines += 1
-            if self._lines % _LINES_BETWEEN_RESTS == 0:  # a flood must not hold up other sandboxes
-                await asyncio.sleep(_REST if len(ends) > _LINES_BETWEEN_RESTS else 0)
-            if line and (message := _decode(line)):
-                yield message, len(line)
+            self._finish_line(take)
+            if (spent := time.thread_time() - since) > _LONGEST_STINT:
+                await asyncio.sleep(spent)  # a flood must not hold up other sandboxes
+                since = time.thread_time()
         self._extend(rest)
 
     def _extend(self, data: bytes) -> None:
-        if self._partial is not None and len(self._partial) + len(data) <= self._limit:
+        if self._partial is not None and len(self._partial) + len(data) <= self._longest:
             self._partial += data
         else:
             self._partial = None
 
+    def _finish_line(self, take: Callable[[Message, int], object]) -> None:
+        line, self._partial = self._partial, bytearray()
+        if not line or (len(line) > self._limit and not _is_mostly_text(line)):
+            return
+        try:
+            message = json.loads(line.decode())
+        except (ValueError, RecursionError):
+            return
+        if isinstance(message, dict):
+            take(message, len(line))
 
-def _decode(line: bytearray) -> Message | None:
-    try:
-        message = json.loads(line.decode())
-    except (ValueError, RecursionError):
-        return None
-    return message if isinstance(message, dict) else None
+
+def _is_mostly_text(line: bytearray) -> bool:
+    pieces = line.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * _MOST_STRINGS)
+    return sum(map(len, pieces[::2])) < _MOST_OUTSIDE_STRINGS

@@ -73,6 +73,7 @@ class InterpreterCore:
         self._core = core
         self._queue = asyncio.Lock()
         self._kernel: Kernel | None = None
+        self._loss_to_report = False
         self._running: RunningCell | None = None
 
     async def run(self, code: str, **options: Unpack[CellOptions]) -> Cell:
@@ -102,7 +103,7 @@ class InterpreterCore:
     async def restart(self) -> None:
         """Forget every variable, and end the running cell and all that cells have started."""
         async with self._core.use():
-            kernel, self._kernel = self._kernel, None
+            kernel, self._kernel, self._loss_to_report = self._kernel, None, False
             if self._running:
                 self._running.execution.stop(Status.CANCELLED)
             if kernel:
@@ -111,8 +112,9 @@ class InterpreterCore:
     async def _run(
         self, connection: Connection, job: Job, variables: dict[str, Any]
     ) -> tuple[RunningCell, Cell]:
-        lost_before = self._kernel is not None and self._kernel.exit.done()
-        if self._kernel is None or lost_before:
+        if self._kernel and self._kernel.exit.done():
+            self._kernel, self._loss_to_report = None, True
+        if self._kernel is None:
             self._kernel = await Kernel.start(self._core, connection, self.language)
         kernel, report = self._kernel, Report(job.policy)
         bounds = {"max_text": report.max_text, "max_rich": report.max_rich}
@@ -126,9 +128,10 @@ class InterpreterCore:
             result = await running.run(order)
         finally:
             self._running = None
-        if lost := kernel.exit.done() or kernel is not self._kernel:
+        if kernel.exit.done():
             self._kernel = None
-        return running, report.cell(result, state_lost=lost or lost_before)
+        lost, self._loss_to_report = self._loss_to_report or kernel is not self._kernel, False
+        return running, report.cell(result, state_lost=lost)
 
     def _parse(self, code: object, options: Mapping[str, Any]) -> tuple[Job, dict[str, Any]]:
         for name in options.keys() - CellOptions.__annotations__.keys():

@@ -15,6 +15,7 @@ from hutch._sandbox.functions_wire import Message, Reader, encode, guest_source
 MAX_RICH = 16 * 2**20
 """The most that one cell's outputs hold together."""
 
+_SHORT_REPORT = 2**16
 _LONGEST_REPORT = 2 * MAX_RICH
 _NOTHING_USED = Reading(0.0, 0, None, 0, 0, False, 0, 0)
 
@@ -44,17 +45,19 @@ class Audience(Protocol):
 class Kernel:
     """What it prints while it has no `audience` is dropped."""
 
-    def __init__(self, core: Core, connection: Connection, process: Process, kind: Kind) -> None:
+    def __init__(self, core: Core, process: Process, kind: Kind) -> None:
         functions = core.setup.functions
         self.process = process
-        self.calls = Calls(functions, connection, process) if functions else None
+        self.calls = Calls(functions, core.function_slots, process) if functions else None
         self.audience: Audience | None = None
         self.ready = False
         self.cells = 0
         self.reading = _NOTHING_USED
         """The latest figures that were taken."""
         self._kind = kind
-        self._reader = Reader(max(_LONGEST_REPORT, 2 * functions.max_size if functions else 0))
+        self._reader = Reader(
+            _SHORT_REPORT + (functions.max_size if functions else 0), _LONGEST_REPORT
+        )
         self._greeting = b""
         if kind.display:
             setup = {"functions": bool(functions), "display": guest_source(kind.display)}
@@ -74,7 +77,7 @@ class Kernel:
             script=Script(language, path, guest_source(kind.script).encode(), temporary=True),
             side=True,
         )
-        return cls(core, connection, await connection.start(command), kind)
+        return cls(core, await connection.start(command), kind)
 
     async def submit(self, order: bytes) -> None:
         order, self._greeting = self._greeting + order, b""
@@ -90,8 +93,7 @@ class Kernel:
     async def _listen(self) -> Exit:
         while isinstance(item := await self.process.read(), Output):
             if item.stream == "side":
-                async for message, size in self._reader.feed(item.data):
-                    self._route(message, size)
+                await self._reader.feed(item.data, self._route)
             elif self.audience:
                 await self.audience.hear(item.stream, item.data)
         return item

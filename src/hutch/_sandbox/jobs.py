@@ -162,7 +162,7 @@ async def _run(
     from hutch._sandbox.functions_calls import Calls
     from hutch._sandbox.functions_clock import Clock
 
-    calls = Calls(functions, connection, process)
+    calls = Calls(functions, core.function_slots, process)
     calls.allow(job.loop)
     clock = Clock(job.policy, calls.waiting, cpu_time, lambda: execution.stop(Status.TIMEOUT))
     try:

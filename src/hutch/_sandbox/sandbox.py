@@ -71,6 +71,7 @@ class Sandbox(_Sandbox):
         project: A host folder to be the workspace, live and at its own path.
         workspace: The name of a workspace that outlasts the sandbox.
         backend, image, python, preload, warm: As for `hutch.run`.
+        functions: The caller's functions by name, for `from host import name` in the code.
         id, metadata: For the caller's own use.
         ttl: Seconds from its start until it closes by itself.
         idle_timeout: Seconds with nothing running until it closes by itself.

@@ -193,7 +193,7 @@ async def cancelling_a_task_interrupts_its_cell(subject: Subject) -> None:
 def multiprocessing_works_in_a_cell(subject: Subject) -> None:
     _, python = _open(subject)
     python.run("import multiprocessing\ndef f(n): return n + kept").check()
-    code = "with multiprocessing.get_context('fork').Pool(2) as p: r = p.map(f, [1, 2])\nr"
+    code = "with multiprocessing.Pool(2) as p: r = p.map(f, [1, 2])\nr"
     _gives(python.run(code), "[43, 44]")
 
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 # A cell may mock a built-in, or a function of `os`, and leave it so.
-__builtins__ = dict(vars(builtins))
+globals()["__builtins__"] = dict(vars(builtins))
 
 _SIDE = 3
 _ALLOW_AWAIT = 0x2000
@@ -208,7 +208,9 @@ class Kernel:
         os.environ.setdefault("MPLBACKEND", "agg")
         os.environ.setdefault("PYTHONUNBUFFERED", "1")  # so that a child's output is live too
         hooks: dict[str, Callable[[Any], object]] = dict.fromkeys(_ADAPTED, self._adapt)
-        AfterImport({**hooks, "linecache": lambda module: module.cache.update(self._sources)})
+        hooks["linecache"] = lambda module: module.cache.update(self._sources)
+        hooks["multiprocessing"] = _prefer_fork
+        AfterImport(hooks)
 
     def _interrupt(self, *_: object) -> None:
         if self._interruptible:
@@ -316,6 +318,13 @@ class Kernel:
                 sys.path = path
             self._display = names["Display"](self, {__file__, "<hutch>"})
         return self._display
+
+
+def _prefer_fork(multiprocessing: Any) -> None:
+    """Only a fork has the functions that cells have defined. `set_start_method` still works."""
+    if not _on_mac():
+        contexts = multiprocessing.context
+        contexts._default_context._default_context = contexts._concrete_contexts["fork"]
 
 
 def _forget_folder_listing() -> None:
