@@ -232,7 +232,9 @@ def sandboxes_do_not_see_each_other(subject: Subject) -> None:
     first, second = subject.sandbox(), subject.sandbox()
     name = os.urandom(8).hex()
     paths = f"$PWD/{name} ${{TMPDIR:-/tmp}}/{name} ~/{name} /dev/shm/{name}"
-    made = first.exec(f"touch {paths}; ls {paths}").stdout.splitlines()
+    made = first.exec(
+        f'for path in {paths}; do touch "$path" && echo "$path"; done'
+    ).stdout.splitlines()
     expect(made, "the code could make no file")
     ended(second.run(_OPEN_EACH, args=made), "ok", "")
     first.exec(["rm", *made])

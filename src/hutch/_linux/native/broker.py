@@ -24,10 +24,10 @@ _NOBODY = (65534, 65534)
 
 
 def main() -> NoReturn:
-    broker.serve(_Broker)
+    broker.serve(Broker)
 
 
-class _Broker:
+class Broker:
     def __init__(self, plan: Message) -> None:
         self._plan = plan
         self._is_root: bool = plan["root"]

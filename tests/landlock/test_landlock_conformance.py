@@ -1,0 +1,78 @@
+"""The conformance checks on `landlock`: as this user, as an ordinary one, and in a container."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import platformdirs
+import pytest
+import support_users
+
+import hutch.testing
+
+pytestmark = [pytest.mark.usefixtures("landlock"), pytest.mark.timeout(900)]
+
+REQUIRED = os.environ.get("HUTCH_TEST_REQUIRE", "").split(",")
+NEEDS_A_CONTAINER = {
+    "the_code_can_serve_itself_on_localhost",
+    "the_workspace_can_be_put_elsewhere",
+    "a_spawned_server_answers_other_commands",
+}
+NEEDS_A_CGROUP = {"cpus_slows_a_hog"}
+CONFORMANCE = ["-m", "hutch.testing", "--backend", "landlock"]
+IMAGE = "hutch-test/debian"
+
+
+def assert_skips_only(expected, done):
+    assert done.returncode == 0, done.stderr + done.stdout
+    passed = re.findall(r"^passed +(\w+)", done.stdout, re.MULTILINE)
+    skipped = {check.name for check in hutch.testing.checks()} - set(passed)
+    assert skipped == expected if "landlock" in REQUIRED else skipped >= expected
+
+
+def test_as_an_ordinary_user_on_the_oldest_abi():
+    with support_users.ordinary() as user:
+        done = user.run(*CONFORMANCE, env={"HUTCH_LANDLOCK_ABI": "3"})
+    assert_skips_only(NEEDS_A_CONTAINER | NEEDS_A_CGROUP, done)
+
+
+@pytest.mark.parametrize(
+    "check",
+    [each for each in hutch.testing.checks() if re.search("memory|cpu|bomb|timeout", each.name)],
+    ids=str,
+)
+def test_limits_as_this_user(check):
+    """Which may have a cgroup, unlike the other two."""
+    check("landlock")
+
+
+@pytest.fixture(scope="module")
+def in_container():
+    """Runs Python as an ordinary user, in a container with nothing but Docker's defaults."""
+    build = [Path(__file__).parents[1] / "docker/build-images", "debian"]
+    if not shutil.which("docker") or subprocess.run(build, capture_output=True).returncode:
+        (pytest.fail if "docker" in REQUIRED else pytest.skip)(f"Docker cannot provide {IMAGE}")
+    command = ["docker", "run", "--rm", "--pull=never", "--user=1234:1234"]
+    command += ["--env=PYTHONPATH=/packages", "--env=HOME=/tmp"]
+    for package in (hutch, platformdirs):
+        command.append(f"--volume={package.__path__[0]}:/packages/{package.__name__}:ro")
+    return lambda *args: subprocess.run(
+        [*command, IMAGE, "python3", *args], capture_output=True, text=True
+    )
+
+
+def test_the_first_example_is_contained_in_a_default_container(in_container):
+    code = """
+import hutch
+open("/tmp/secret", "w").write("x")
+result = hutch.run("print(6 * 7); open('/tmp/secret')")
+print(result.backend, result.stdout, result.stderr.splitlines()[-1].split(":")[0])
+"""
+    done = in_container("-c", code)
+    assert done.stdout.split() == ["landlock", "42", "PermissionError"], done.stderr
+
+
+def test_in_a_default_container(in_container):
+    assert_skips_only(NEEDS_A_CONTAINER | NEEDS_A_CGROUP, in_container(*CONFORMANCE))
