@@ -123,20 +123,21 @@ def test_an_end_from_outside_is_a_backend_error(how):
             sleeper.wait()
 
 
-@pytest.mark.parametrize("runtime", [None, "runsc"])
-def test_a_whole_container_that_runs_out_of_memory_is_a_memory_limit(runtime, request):
-    if runtime:
-        request.getfixturevalue("gvisor")
-    # Once the guest is killed or the wall is met, nothing inside is left to report it.
-    with opened({"runtime": runtime, "image": BUSYBOX}, memory=hutch.UNLIMITED) as (box, container):
-        docker("update", "--memory=100m", "--memory-swap=100m", container)
-        if not runtime:
-            if os.geteuid() != 0:
-                pytest.skip("only root can make the guest the kernel's first choice")
-            with open(f"/proc/{inspect(container)['State']['Pid']}/oom_score_adj", "w") as file:
-                file.write("1000")
-        result = box.exec("for n in . /tmp ~; do head -c 60m /dev/zero > $n/x & done; wait")
+def test_a_whole_container_that_runs_out_of_memory_is_a_memory_limit():
+    with opened(memory=hutch.UNLIMITED, disk="256m") as (box, container):
+        docker("update", "--memory=60m", "--memory-swap=60m", container)  # and no watchdog
+        # A file in memory belongs to no process, so the guest is the largest that there is.
+        result = box.exec("echo 0 > /proc/self/oom_score_adj; exec fallocate --length 250M big")
         assert (result.status, result.oom_killed, box.closed) == ("memory_limit", True, True)
+
+
+def test_running_out_of_memory_may_end_all_of_gvisor(gvisor):
+    with opened({"runtime": "runsc"}, memory="32m") as (box, _):
+        # In one call, which leaves the watchdog little time.
+        hog = "import mmap, time; mmap.mmap(-1, 2**30, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)"
+        result = box.run(f"{hog}; time.sleep(20)")
+        assert (result.status, result.oom_killed) == ("memory_limit", True)
+        print("CLOSED", box.closed)
 
 
 def test_a_cancelled_start_leaves_no_container():

@@ -2,6 +2,7 @@
 
 Older versions of gVisor have none, and give every orphan to the guest. There, a keeper writes its
 id into a limit that has no effect, which all below it inherit. One that changes it is a stray.
+macOS has none either, and there `darwin.Family` traces them.
 """
 
 from __future__ import annotations
@@ -22,6 +23,8 @@ marks_matter = False
 
 def adopt() -> bool:
     """Become the parent of whatever is orphaned below this process. False if only in name."""
+    if libc.DARWIN:
+        return False
     try:
         libc.prctl(libc.PR_SET_CHILD_SUBREAPER, 1)
         return True
@@ -43,8 +46,10 @@ def adopter_of(pid: int) -> int | None:
 
 def outlive() -> None:
     """Wait until none that this process adopted in name is left."""
+    while libc.DARWIN and os.getppid() != 1:
+        sleep(_REST)  # only the guest knows them, and its watchdog ends this keeper
     own = os.getpid()
-    while any(
+    while not libc.DARWIN and any(
         name.isdigit() and int(name) != own and adopter_of(int(name)) == own
         for name in os.listdir("/proc")
     ):

@@ -91,7 +91,7 @@ class Engine:
             except aiodocker.DockerError as error:
                 if error.status != CONFLICT:  # which says that it is removing itself
                     raise
-                await container.wait(condition="removed", timeout=_PATIENCE)
+                await container.wait(condition="removed", timeout=aiohttp.ClientTimeout(_PATIENCE))
 
     async def remove_volume(self, name: str) -> bool:
         """False if a container has it, or it has gone already."""
@@ -136,7 +136,9 @@ class Engine:
         events = []
         params = {"since": "1", "filters": json.dumps({"container": [container.id]})}
         with suppress(aiodocker.DockerError, aiohttp.ClientError, TimeoutError):
-            async with self.api._query("events", params=params, timeout=patience) as response:
+            async with self.api._query(
+                "events", params=params, timeout=aiohttp.ClientTimeout(patience)
+            ) as response:
                 async for line in response.content:
                     events.append(json.loads(line))
                     if events[-1]["Action"] == "destroy":

@@ -70,12 +70,9 @@ class DockerLaunch(Launch):
 
     def _environment(self) -> dict[str, str]:
         env = self._plan.env()
-        folders = [env["PATH"]]
-        if self._plan.spec.project:
-            folders[:0] = (f"{self.workdir}/{part}" for part in (".venv/bin", "node_modules/.bin"))
         if self._programs["python3"] and not self._programs.get("python"):
-            folders.append(runtime.STAND_INS)
-        return env | {"PATH": ":".join(folders)}
+            env["PATH"] += f":{runtime.STAND_INS}"
+        return env
 
     def new_meter(self, allowance: Allowance | None) -> None:
         return None
@@ -104,11 +101,9 @@ class DockerLaunch(Launch):
                 try:
                     await self._engine.update(self._container, walls)
                     self._walls = walls
-                except BackendError:
-                    if allowances:
-                        raise
-                    # It holds too much just now. The watchdog sees to that, and the next start.
-                    reactor.log.debug("a container's limits could not be lowered yet")
+                except BackendError as error:
+                    # Not every runtime can. The watchdog holds each command to its own anyway.
+                    reactor.log.debug("a container's limits stay as they are: %s", error)
 
     def why_ended(self) -> HutchError | None:
         return self._ending

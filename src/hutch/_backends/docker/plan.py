@@ -13,21 +13,22 @@ from hutch._backends.docker.gaps import is_gvisor
 from hutch._backends.docker.images import Image
 from hutch._backends.docker.mounts import HOME, Mounts
 from hutch._backends.docker.users import User
-from hutch._backends.environment import thread_pools
+from hutch._backends.environment import SYSTEM_PATH, thread_pools
 from hutch._linux import seccomp
 from hutch._linux.bpf import ALLOW, argument, if_any_bit, if_equal, if_null
 from hutch._model.errors import PolicyError
-from hutch._model.languages import languages
+from hutch._model.languages import find_language, languages
 from hutch._model.operations import Allowance, Spec
 from hutch._model.policy import Limits
 from hutch._model.security import CAPABILITIES
 from hutch._model.spelling import quote
 
 _HOSTNAME = "sandbox"
-_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_DEFAULT_PATH = ":".join(SYSTEM_PATH)
 _TO_CHANGE_USER = ("SETUID", "SETGID", "SETPCAP")  # held only until the guest has done so
 _GUEST_FILES = 4096
 _CLONE_NEW_NAMESPACES = 0x7E020000
+_DEVICE = 0o020000  # the bit that both kinds of device have in their mode
 
 # Headroom, so that `memory` and `processes` are the code's.
 _GUEST_MEMORY = 24 * 2**20
@@ -36,6 +37,7 @@ _TASKS_TO_START = 16  # the runtime's own threads, before it becomes the guest
 _TASKS_FOR_KEEPERS = 64
 _GVISOR_TASKS = 512
 _GVISOR_TASKS_EACH = 16  # on the host, each of its processes is several threads
+_FOR_A_COMPILER = Allowance(memory=2**30, processes=64)
 
 
 @dataclass(frozen=True)
@@ -65,11 +67,18 @@ class Plan:
     def env(self) -> dict[str, str]:
         """What each command's environment starts from."""
         defaults = {"PATH": _DEFAULT_PATH, "LANG": "C.UTF-8", **thread_pools(self.limits.cpus)}
-        return defaults | self.image.env | {"HOME": HOME}
+        env = defaults | self.image.env | {"HOME": HOME}
+        if self.spec.project:
+            own = (f"{self.spec.workdir}/{part}" for part in (".venv/bin", "node_modules/.bin"))
+            env["PATH"] = ":".join([*own, env["PATH"]])
+        return env
 
     def walls(self, allowances: Sequence[Allowance] = ()) -> dict[str, int]:
         """The engine's limits on the guest and the code together."""
         walls = {}
+        if self.gvisor:  # runsc cannot move them, so a compiler gets room only if it is foreseen
+            compiles = self.spec.language and find_language(self.spec.language).compile
+            allowances = [_FOR_A_COMPILER] if compiles else []
         if self.limits.memory and self.facts.limits_memory:
             memory = self.limits.memory + sum(each.memory for each in allowances)
             walls["Memory"] = memory + _GUEST_MEMORY + self.gvisor * _GVISOR_MEMORY
@@ -179,16 +188,18 @@ def _ballast_filter(machine: str) -> bytes:
 
 
 @cache
-def _gvisor_filter(machine: str, no_namespaces: bool) -> bytes:
-    """Unlike Linux, gVisor lets a first process be killed from within."""
+def _gvisor_filter(machine: str, strict: bool) -> bytes:
+    """Unlike Linux, gVisor lets a first process be killed from within, and anyone make a device."""
     spare_guest = if_equal(argument(0), 1, seccomp.PRETEND, ALLOW)
     signals = {"kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo": spare_guest}
-    namespaces = {
+    privileges = {
         "unshare setns": seccomp.REFUSE,
         "clone": if_any_bit(argument(0), _CLONE_NEW_NAMESPACES, seccomp.REFUSE, ALLOW),
         "clone3": seccomp.ABSENT,
+        "mknod": if_any_bit(argument(1), _DEVICE, seccomp.REFUSE, ALLOW),
+        "mknodat": if_any_bit(argument(2), _DEVICE, seccomp.REFUSE, ALLOW),
     }
-    return seccomp.build(machine, signals, namespaces if no_namespaces else {})
+    return seccomp.build(machine, signals, privileges if strict else {})
 
 
 def read_profile(profile: str | None) -> str | None:
