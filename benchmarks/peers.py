@@ -17,6 +17,8 @@ import hutch
 _SYSTEM = [path for path in ("/usr", "/bin", "/lib", "/lib64", "/etc") if os.path.exists(path)]
 _READABLE = list(dict.fromkeys([*_SYSTEM, sys.base_prefix, sys.prefix]))
 
+BACKEND = os.environ.get("HUTCH_BACKEND") or "native"
+
 
 def output_of(command):
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
@@ -32,8 +34,8 @@ def require_backend(name):
 
 
 def with_hutch(preload=()):
-    require_backend("native")
-    return lambda code: hutch.run(code, backend="native", preload=preload).check().stdout_bytes
+    require_backend(BACKEND)
+    return lambda code: hutch.run(code, backend=BACKEND, preload=preload).check().stdout_bytes
 
 
 def with_subprocess(preload=()):

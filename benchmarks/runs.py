@@ -1,6 +1,5 @@
-"""One run, each in a fresh sandbox on the native backend."""
+"""One run, each in a fresh sandbox on `native`, or the backend that HUTCH_BACKEND names."""
 
-import os
 import re
 import sys
 import time
@@ -149,7 +148,6 @@ def batched(count):
 
 
 def whole_process(*command):
-    os.environ.pop("HUTCH_BACKEND", None)
     yield lambda: timed(lambda: peers.output_of([*command, "-c", "print(1)"]), b"1\n")
 
 
@@ -174,7 +172,7 @@ def flooded(mebibytes):
     before = probes.memory_field("/proc/self/status", "VmRSS")
 
     def sample():
-        output = hutch.run(_FLOOD.format(mebibytes=mebibytes), backend="native").check().stdout
+        output = hutch.run(_FLOOD.format(mebibytes=mebibytes), backend=peers.BACKEND).check().stdout
         peak = probes.memory_field("/proc/self/status", "VmHWM")
         cut = int(re.search(r"(\d+) bytes cut", output)[1])
         verify(output.count("x") + cut, mebibytes * probes.MIB)

@@ -1,4 +1,4 @@
-"""Sandboxes that last, on the native backend."""
+"""Sandboxes that last, on `native`, or the backend that HUTCH_BACKEND names."""
 
 import contextlib
 import hashlib
@@ -89,7 +89,7 @@ def benchmarks(quick):
 
 
 def _sandbox(**options):
-    return hutch.Sandbox(backend="native", **options)
+    return hutch.Sandbox(backend=peers.BACKEND, **options)
 
 
 def on_host(*command):
@@ -97,20 +97,20 @@ def on_host(*command):
 
 
 def exec_true():
-    peers.require_backend("native")
+    peers.require_backend(peers.BACKEND)
     with _sandbox() as box:
         yield lambda: timed(lambda: box.exec(["true"]).status, "ok")
 
 
 def open_and_close():
-    peers.require_backend("native")
+    peers.require_backend(peers.BACKEND)
 
     def work():
         with _sandbox() as box:
             pass
         return box.backend, box.closed
 
-    yield lambda: timed(work, ("native", True))
+    yield lambda: timed(work, (peers.BACKEND, True))
 
 
 def through_cat(mebibytes):
@@ -129,7 +129,7 @@ def through_cat(mebibytes):
 
 
 def through_files(mebibytes):
-    peers.require_backend("native")
+    peers.require_backend(peers.BACKEND)
     data = os.urandom(mebibytes * MIB)
 
     def work():
@@ -171,7 +171,7 @@ def copying(count):
 
 
 def uploading(count):
-    peers.require_backend("native")
+    peers.require_backend(peers.BACKEND)
     digest = _make_tree(count)
 
     def sample():
@@ -189,7 +189,7 @@ def _idle(count):
     """Yield the ids of every process that keeps `count` sandboxes open."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    peers.require_backend("native")
+    peers.require_backend(peers.BACKEND)
     with contextlib.ExitStack() as stack:
         boxes = []
         while len(boxes) < count:
