@@ -19,7 +19,7 @@ MAX_CODE = 16 * 2**20
 _COMPILER = Allowance(memory=2**30, processes=32)
 _COMPILE_TIMEOUT = 60
 _LONGEST_ARGUMENT = 2**17 - 1  # the kernel's limit
-_ALL_ARGUMENTS = 2**20  # with the environment; the kernel takes about twice this
+_ALL_ARGUMENTS = 3 * 2**19  # with the environment; the kernel takes 2 MiB
 
 CommandLine = str | Sequence[StrPath]
 
@@ -165,7 +165,7 @@ def _fitting(command: Command) -> Command:
     sizes = [len(word.encode(errors="surrogateescape")) for word in words]
     if max(sizes) > _LONGEST_ARGUMENT or sum(sizes) + 9 * len(sizes) > _ALL_ARGUMENTS:
         raise PolicyError(
-            "the arguments and environment are too long (128 KiB each, 1 MiB in all); "
+            "the arguments and environment are too long (128 KiB each, 1.5 MiB in all); "
             "pass the data through stdin= or a file"
         )
     return command
