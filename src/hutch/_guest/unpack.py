@@ -52,6 +52,9 @@ class Draft:
             return 0o644
         if stat.S_ISDIR(mode):
             raise failure(errno.EISDIR)
+        place = self._place
+        if stat.S_ISREG(mode) and not os.access(place.name, os.W_OK, dir_fd=place.folder):
+            raise failure(errno.EACCES)  # as writing in place would, though a rename could do it
         return mode
 
     def write(self, data: bytes) -> None:
