@@ -80,6 +80,8 @@ class Disk:
 
 
 def _own_attributes(folder: str) -> list[str]:
+    if not hasattr(os, "listxattr"):
+        return []
     try:
         return [name for name in os.listxattr(folder) if name.startswith(("user.", "system."))]
     except OSError:

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import os
+import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+
+DARWIN: bool = sys.platform == "darwin"
+MAXRSS_UNIT = 1 if DARWIN else 1024
 
 PR_GET_DUMPABLE = 3
 PR_SET_DUMPABLE = 4
@@ -20,6 +25,7 @@ PR_CAP_AMBIENT = 47
 _SECCOMP_MODE_FILTER = 2
 _INSTRUCTION_SIZE = 8
 _MFD_CLOEXEC = 1
+_DARWIN_OPEN_MAX = 10240
 
 _libc = ctypes.PyDLL(None, use_errno=True)
 
@@ -41,11 +47,18 @@ def function(name: str, arity: int, *leading: int, symbol: str | None = None) ->
     return call
 
 
-_prctl = function("prctl", 5)
-_pidfd_open = function("pidfd_open", 2, 434, symbol="syscall")
-_pidfd_send_signal = function("pidfd_send_signal", 4, 424, symbol="syscall")
-_close_range = function("close_range", 3, 436, symbol="syscall")
-_memfd_create = function("memfd_create", 2)
+def _linux_only(*_: object) -> int:
+    raise OSError(errno.ENOSYS, "only Linux has this call")
+
+
+if DARWIN:  # where the same numbers mean other calls
+    _prctl = _pidfd_open = _pidfd_send_signal = _close_range = _memfd_create = _linux_only
+else:
+    _prctl = function("prctl", 5)
+    _pidfd_open = function("pidfd_open", 2, 434, symbol="syscall")
+    _pidfd_send_signal = function("pidfd_send_signal", 4, 424, symbol="syscall")
+    _close_range = function("close_range", 3, 436, symbol="syscall")
+    _memfd_create = function("memfd_create", 2)
 
 
 class _Filter(ctypes.Structure):
@@ -54,6 +67,17 @@ class _Filter(ctypes.Structure):
 
 def prctl(option: int, first: object = 0, second: object = 0) -> int:
     return _prctl(option, first, second, 0, 0)
+
+
+def set_dumpable(dumpable: bool) -> None:
+    """Whether the user's other processes may read this one. On macOS they never may."""
+    if not DARWIN:
+        prctl(PR_SET_DUMPABLE, dumpable)
+
+
+def most_open_files(hard_limit: int) -> int:
+    """macOS calls it unlimited, yet refuses that as a soft limit."""
+    return min(hard_limit % 2**64, _DARWIN_OPEN_MAX) if DARWIN else hard_limit
 
 
 def buffer(size: int) -> ctypes.Array[ctypes.c_char]:
@@ -89,6 +113,6 @@ def closerange(first: int, end: int) -> None:
         if first < end:
             _close_range(first, end - 1, 0)
     except OSError:  # an older kernel, or a filter
-        for fd in map(int, os.listdir("/proc/self/fd")):
+        for fd in map(int, os.listdir("/dev/fd" if DARWIN else "/proc/self/fd")):
             if first <= fd < end:
                 os.closerange(fd, fd + 1)

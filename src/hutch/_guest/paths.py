@@ -21,7 +21,8 @@ OUTSIDE = 0  # in place of an errno: the path leaves its root
 MAX_DEPTH = 256
 
 _MAX_LINKS = 40
-_PASS_THROUGH = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
+_O_PATH = getattr(os, "O_PATH", 0)  # without it, a folder must be readable to be passed through
+_PASS_THROUGH = _O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 _LIST = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
@@ -50,8 +51,11 @@ class Root:
     """A folder that paths may not leave. Each of `chain` is found within the one before it."""
 
     def __init__(self, chain: list[str]) -> None:
-        self._fd = os.open("/", _PASS_THROUGH)
-        self._names: list[str] = []
+        top = "/"
+        if chain and not _O_PATH:  # the folders above it are not readable
+            top, *chain = chain
+        self._fd = os.open(top, _O_PATH | os.O_DIRECTORY)
+        self._names = _split(os.path.normpath(top))
         for path in chain:
             try:
                 with self.find(path) as place:
@@ -72,6 +76,11 @@ class Root:
 
     def find(self, path: str, *, follow: bool = True, make_parents: bool = False) -> Place:
         """Where `path` leads. Links are followed, the last one only if `follow` is set."""
+        if not _O_PATH and not self._names:
+            top, path = _head_start(os.path.join("/", path), follow)
+            if top != "/":
+                with Root([top]) as nearer:
+                    return nearer.find(path, follow=follow, make_parents=make_parents)
         trail = [os.dup(self._fd)]
         try:
             pending = self._relative(path, trail)
@@ -111,6 +120,17 @@ class Root:
             while len(trail) > 1:
                 os.close(trail.pop())
         return names[::-1]
+
+
+def _head_start(path: str, follow: bool) -> tuple[str, str]:
+    """The last folder on the way, and the rest. With no root to leave, links may be followed."""
+    above, name = os.path.split(path.rstrip("/") or "/")
+    whole = follow or name in (".", "..")
+    top = os.path.realpath(path if whole else above)
+    path = top if whole else os.path.join(top, name)
+    while not os.path.isdir(top):
+        top = os.path.dirname(top)
+    return top, path
 
 
 def _split(path: str) -> list[str]:
@@ -205,6 +225,8 @@ def walk(
 
 def _force_open(folder: int, name: str, needed: int) -> int | None:
     """Give the owner the `needed` rights to a folder. Returns the mode to put back, if any."""
+    if not _O_PATH:
+        return _force_open_by_name(folder, name, needed)
     fd = os.open(name, _PASS_THROUGH, dir_fd=folder)
     try:
         mode = os.fstat(fd).st_mode & 0o1777
@@ -214,3 +236,12 @@ def _force_open(folder: int, name: str, needed: int) -> int | None:
         return mode
     finally:
         os.close(fd)
+
+
+def _force_open_by_name(folder: int, name: str, needed: int) -> int | None:
+    status = os.stat(name, dir_fd=folder, follow_symlinks=False)
+    mode = status.st_mode & 0o1777
+    if mode & needed == needed or not stat.S_ISDIR(status.st_mode):
+        return None
+    os.chmod(name, mode | needed, dir_fd=folder, follow_symlinks=False)
+    return mode

@@ -1,11 +1,16 @@
-"""What /proc says about the sandbox's processes, for where no cgroup keeps count."""
+"""What the kernel says about the sandbox's processes, for where no cgroup keeps count."""
 
 from __future__ import annotations
 
 import os
 from _signal import SIGKILL  # type: ignore[import-not-found]
+from time import monotonic, sleep
 
 from hutch._guest import orphans
+from hutch._guest.libc import DARWIN
+
+if DARWIN:
+    from hutch._guest import darwin, libproc
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -13,6 +18,8 @@ if TYPE_CHECKING:
 
 _TICK = 1 / os.sysconf("SC_CLK_TCK")
 _PAGE = os.sysconf("SC_PAGE_SIZE")
+_PATIENCE = 1.0
+_REST = 0.001
 
 
 class Process:
@@ -47,6 +54,21 @@ class Process:
                 yield status
 
 
+class _DarwinProcess(Process):
+    def __init__(self, kin: libproc.Kin) -> None:
+        self.pid = kin.pid
+        self.parent = kin.parent
+        self.identity = (kin.pid, kin.serial)
+        self.threads = libproc.threads(kin.pid)
+        self.own_cpu, self.children_cpu, self.resident = libproc.usage(kin.pid)
+
+    def memory(self) -> int:
+        return self.resident
+
+    def unlinked_files(self) -> Iterator[os.stat_result]:
+        return iter(())
+
+
 def read(path: str) -> bytes:
     """Empty if the process has gone, or keeps this to itself."""
     try:
@@ -70,12 +92,44 @@ def kilobytes(table: bytes, *labels: bytes) -> int:
 
 def pids() -> list[int]:
     """All that are below the guest."""
+    if DARWIN:
+        return list(darwin.family().members())
     if os.getpid() == 1:
         return [pid for pid in _numbers("/proc") if pid != 1]
     found = children(os.getpid())  # without a PID namespace, /proc has the host's too
     for pid in found:
         found += children(pid)
     return found
+
+
+def has_orphans() -> bool:
+    """Whether any is left although the guest has no child, as only macOS allows."""
+    return DARWIN and bool(pids())
+
+
+def get_to_know(child: int, *, is_keeper: bool) -> None:
+    """macOS traces an orphan through its parent, who must be seen before it can run and end."""
+    deadline = monotonic() + _PATIENCE
+    while DARWIN and child in (table := scan()) and is_keeper and monotonic() < deadline:
+        if any(process.parent == child for process in table.values()):
+            return
+        sleep(_REST)
+
+
+def await_end(child: int) -> None:
+    """Wait for a child that has been killed, and leave it to be reaped."""
+    if not DARWIN:
+        os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)
+    while DARWIN and libproc.kin(child):  # it has no `waitid` before Python 3.13
+        sleep(_REST)
+
+
+def tasks_on_machine() -> int:
+    """At least as many as count toward this user's RLIMIT_NPROC."""
+    if DARWIN:
+        return len(libproc.all_pids())
+    with open("/proc/loadavg", "rb") as load:
+        return int(load.read().split()[3].partition(b"/")[2])
 
 
 def children(pid: int) -> list[int]:
@@ -89,6 +143,8 @@ def parent_of(pid: int) -> int | None:
 
 
 def scan() -> dict[int, Process]:
+    if DARWIN:
+        return {pid: _DarwinProcess(kin) for pid, kin in darwin.family().members().items()}
     found = ((pid, read(f"/proc/{pid}/stat")) for pid in pids())
     table = {pid: Process(pid, stat) for pid, stat in found if stat}
     for pid, process in table.items() if orphans.marks_matter else ():
@@ -137,3 +193,6 @@ def send_signal(pid: int, number: int = SIGKILL) -> None:
         os.kill(pid, number)
     except ProcessLookupError:
         pass
+    except PermissionError:
+        if not DARWIN:  # which says this of a group that has only zombies
+            raise

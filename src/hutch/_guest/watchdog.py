@@ -51,7 +51,7 @@ class Tally:
 
 
 class Watchdog:
-    """Looks at /proc every few milliseconds for as long as any of the code's processes lives."""
+    """Looks at the code's processes every few milliseconds for as long as any of them lives."""
 
     def __init__(self, guest: Guest) -> None:
         self._guest = guest
@@ -62,6 +62,7 @@ class Watchdog:
     def watch(self, command: Command, limits: Message) -> Tally:
         guest = self._guest
         own_tasks = 1 + (len(guest.children) + _STANDBY_TASKS if guest.uses_keepers else 0)
+        processes.get_to_know(command.pid, is_keeper=guest.uses_keepers)
         self._tallies.append(Tally(command, limits, own_tasks))
         guest.loop.call_later(_SHORTEST_REST, self._patrol)
         return self._tallies[-1]
@@ -90,6 +91,8 @@ class Watchdog:
             tasks_before = sum(process.threads for process in tally.tree)
             tally.tree = [table[pid] for pid in (table if self._guest.alone else below)]
             tally.count_cpu(keeper)
+            if libc.DARWIN and keeper and not command.open and not below:
+                processes.send_signal(keeper.pid)  # it cannot tell that it has nothing left to keep
             # By now its own process has gone, and its keeper may have.
             gone = 1 + (self._guest.uses_keepers and not keeper) if command is just_ended else 0
             grew = sum(process.threads for process in tally.tree) > tasks_before
@@ -160,6 +163,8 @@ class Watchdog:
 
 def _memory_files(holders: list[Process]) -> list[int]:
     """For each process, the size of the memfd files that it is the first to hold."""
+    if libc.DARWIN:
+        return [0] * len(holders)
     probe = libc.memfd_create("probe")
     device = os.fstat(probe).st_dev
     os.close(probe)

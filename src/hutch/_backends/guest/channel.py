@@ -18,6 +18,7 @@ Message = dict[str, Any]
 
 _READ = 64 * 1024
 _PATIENCE = 120.0  # how long a guest may leave the host waiting without a word
+_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 class GuestLost(SandboxClosedError):
@@ -115,10 +116,10 @@ class Channel:
         return type(self.error)(*self.error.args)
 
     def _write(self, buffers: list[bytes | memoryview]) -> int:
+        if not hasattr(self._socket, "sendmsg"):  # Windows, which has no descriptors to send
+            return self._socket.send(b"".join(buffers))
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", self._descriptors))]
-        sent = self._socket.sendmsg(
-            buffers, rights if self._descriptors else [], socket.MSG_NOSIGNAL
-        )
+        sent = self._socket.sendmsg(buffers, rights if self._descriptors else [], _NO_SIGPIPE)
         self._close_descriptors()
         return sent
 
