@@ -12,7 +12,7 @@ from hutch._model.spelling import missing_path, quote
 
 # The parts of an installation that hold programs. The rest may be someone's project.
 _PARTS = ("bin", "lib", "lib64", "libexec", "include", "share", "pyvenv.cfg")
-_CONDA_PARTS = ("ssl", "etc/fonts", f"{os.uname().machine}-conda-linux-gnu")
+_CONDA_PARTS = ("ssl", "etc/fonts", "x86_64-conda-linux-gnu", "aarch64-conda-linux-gnu")
 _ONLY_A_VENV = frozenset((*_PARTS, "etc", "man", ".gitignore", ".lock", "CACHEDIR.TAG"))
 _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 _SCRIPTS = "../../../bin/"  # as a package's RECORD names them
