@@ -20,6 +20,7 @@ _BUILT_IN = {
     "landlock": "hutch._backends.landlock.backend:Landlock",
     "docker": "hutch._backends.docker.backend:Docker",
     "gvisor": "hutch._backends.docker.backend:gvisor",
+    "host": "hutch._backends.host.backend:Host",
 }
 _AUTOMATIC = {
     "native": _BUILT_IN["native"],
@@ -117,7 +118,7 @@ async def select(backends: list[Backend], spec: Spec) -> Selected:
         raise BackendUnavailableError(f"no backend can run here.{rows}")
     summary = "; ".join(f"{name} {refusal}" for name, refusal in refusals.items())
     for name in _BUILT_IN:
-        if name not in refusals and await _accepts(name, spec):
+        if name not in (*refusals, "host") and await _accepts(name, spec):
             raise PolicyError(f"{summary}. Use backend={name!r}")
     raise PolicyError(summary)
 

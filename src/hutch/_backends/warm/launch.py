@@ -11,14 +11,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from hutch._backends import reactor
 from hutch._backends.environment import Surroundings, thread_pools
 from hutch._backends.forks import Descriptor, closed_on_fork
-from hutch._backends.guest.launch import Launch, Meter
+from hutch._backends.guest.metered import MeteredLaunch
 from hutch._backends.host_folders import HostFolders
 from hutch._backends.warm.shape import Shape
 from hutch._backends.warm.template import Template, receive
 from hutch._linux import claims, messages
-from hutch._linux.cgroup import Cgroup
 from hutch._model.errors import BackendError
-from hutch._model.operations import Allowance, Spec
+from hutch._model.operations import Spec
 from hutch._model.spelling import quote
 
 if TYPE_CHECKING:
@@ -37,13 +36,13 @@ class Order(NamedTuple):
     lease: "Lease | None" = None
 
 
-class ForkedLaunch(Launch):
+class ForkedLaunch(MeteredLaunch):
     """Each backend has a subclass, which makes the plan that its guests confine themselves by."""
 
-    meter: Cgroup | None = None
     passes_descriptors = True
 
     def __init__(self, template: Template, shape: Shape, order: Order) -> None:
+        super().__init__()
         self.workdir = shape.workdir
         self.limits = shape.limits
         self.single_use = shape.single_use
@@ -56,8 +55,6 @@ class ForkedLaunch(Launch):
         self._order = order
         self._guest: Descriptor | None = None
         self._scratch: str | None = None
-        self._separate: list[Cgroup] = []
-        self._lingering: list[Cgroup] = []
 
     async def _make_plan(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """The plan, and the host folders that the broker is to open for it."""
@@ -104,9 +101,7 @@ class ForkedLaunch(Launch):
             for tree in trees:
                 os.close(tree)
         if template.cgroups:
-            # The process that stands by for the next command is not the code's.
-            processes = self.limits.processes and self.limits.processes + (not self.single_use)
-            self.meter = self._new_cgroup(self.limits.memory, processes, nested=not self.single_use)
+            self._start_metering(template.cgroups)
         answer, descriptors = await receive(self.socket, _START_TIMEOUT)
         if "error" in answer:
             raise self._setup_error(answer)
@@ -119,31 +114,6 @@ class ForkedLaunch(Launch):
         os.mkdir(self._scratch)
         return self._scratch
 
-    def _new_cgroup(self, memory: int | None, processes: int | None, *, nested: bool) -> Cgroup:
-        assert self._template.cgroups
-        return self._template.cgroups.create(
-            memory=memory, cpus=self.limits.cpus, processes=processes, nested=nested
-        )
-
-    def new_meter(self, allowance: Allowance | None) -> Meter | None:
-        if self.meter is None:
-            return None
-        if allowance:
-            self._separate.append(self._new_cgroup(*allowance, nested=False))
-            return self._separate[-1]
-        return self.meter if self.single_use else self.meter.child()
-
-    def release(self, meter: Meter) -> None:
-        if isinstance(meter, Cgroup) and meter is not self.meter:
-            if meter in self._separate:
-                self._separate.remove(meter)
-                meter.kill()  # nothing may go on living outside the sandbox's limits
-            self._lingering.append(meter)
-            reactor.loop().call_soon(self._remove_emptied)
-
-    def _remove_emptied(self) -> None:
-        self._lingering = [cgroup for cgroup in self._lingering if not cgroup.remove()]
-
     def locate(self, program: str) -> str:
         return self._surroundings.locate(program)
 
@@ -155,8 +125,7 @@ class ForkedLaunch(Launch):
         try:
             if self._guest:
                 await self._await_exit(self._guest)
-            for cgroup in (*self._lingering, *self._separate, *filter(None, [self.meter])):
-                cgroup.remove()
+            self._remove_cgroups()
             if self._scratch:
                 reactor.background(reactor.in_thread(claims.remove_tree, self._scratch))
         finally:

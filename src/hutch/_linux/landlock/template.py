@@ -7,10 +7,10 @@ import sys
 
 from hutch._guest import capabilities, libc
 from hutch._guest.server import Guest
+from hutch._guest.shared_user import SharedUserWatchdog
 from hutch._linux import template
 from hutch._linux.landlock import rules
 from hutch._linux.landlock.supervisor import Supervisor
-from hutch._linux.landlock.watchdog import SharedUserWatchdog
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -1,0 +1,56 @@
+"""A launcher's cgroups: one for the sandbox, and one for each command."""
+
+from typing import TYPE_CHECKING, cast
+
+from hutch._backends import reactor
+from hutch._backends.guest.launch import Launch, Meter
+from hutch._model.operations import Allowance
+
+if TYPE_CHECKING:
+    from hutch._linux.cgroup import Cgroup
+    from hutch._linux.cgroup_tree import CgroupTree
+
+
+class MeteredLaunch(Launch):
+    """Until `_start_metering` is called there is no meter, and the guest's watchdog serves."""
+
+    meter: "Cgroup | None" = None
+
+    def __init__(self) -> None:
+        self._separate: list[Cgroup] = []
+        self._lingering: list[Cgroup] = []
+
+    def _start_metering(self, tree: "CgroupTree") -> None:
+        self._tree = tree
+        # The process that stands by for the next command is not the code's.
+        processes = self.limits.processes and self.limits.processes + (not self.single_use)
+        self.meter = self._new_cgroup(self.limits.memory, processes, nested=not self.single_use)
+
+    def _new_cgroup(self, memory: int | None, processes: int | None, *, nested: bool) -> "Cgroup":
+        return self._tree.create(
+            memory=memory, cpus=self.limits.cpus, processes=processes, nested=nested
+        )
+
+    def new_meter(self, allowance: Allowance | None) -> Meter | None:
+        if self.meter is None:
+            return None
+        if allowance:
+            self._separate.append(self._new_cgroup(*allowance, nested=False))
+            return self._separate[-1]
+        return self.meter if self.single_use else self.meter.child()
+
+    def release(self, meter: Meter) -> None:
+        cgroup = cast("Cgroup", meter)
+        if cgroup is not self.meter:
+            if cgroup in self._separate:
+                self._separate.remove(cgroup)
+                cgroup.kill()  # nothing may go on living outside the sandbox's limits
+            self._lingering.append(cgroup)
+            reactor.loop().call_soon(self._remove_emptied)
+
+    def _remove_emptied(self) -> None:
+        self._lingering = [cgroup for cgroup in self._lingering if not cgroup.remove()]
+
+    def _remove_cgroups(self) -> None:
+        for cgroup in (*self._lingering, *self._separate, *filter(None, [self.meter])):
+            cgroup.remove()

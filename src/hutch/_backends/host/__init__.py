@@ -1,0 +1,1 @@
+"""The `host` backend: limits and cleanup, with no isolation."""

@@ -1,0 +1,38 @@
+"""A launcher for backends that cannot mount: the code sees its folders at their real paths."""
+
+import os
+
+from hutch._backends.spawned.launch import Invocation, SpawnedLaunch
+
+
+class InPlaceLaunch(SpawnedLaunch):
+    """As it stands it isolates nothing. A subclass wraps the invocation that `_prepare` returns."""
+
+    _folder: str
+    """Holds all that is made for the sandbox: its own folders, and `bin`, the links on PATH."""
+    _own_folders: list[str]
+    """What the code may write to, besides the writable ones of `_host`."""
+
+    def _prepare(self) -> Invocation:
+        # Not under HUTCH_HOME: the path of a socket in there must be short.
+        self._folder = self._claim_folder(os.path.realpath(os.environ.get("TMPDIR") or "/tmp"))
+        home, tmp, links = (f"{self._folder}/{name}" for name in ("home", "tmp", "bin"))
+        self._own_folders = [home, tmp]
+        if self._spec.project:
+            self.workdir = self._spec.project
+        else:
+            self.workdir = self._lease.files if self._lease else f"{self._folder}/workspace"
+            self._own_folders.append(self.workdir)
+        for folder in (*self._own_folders, links):
+            os.makedirs(folder, 0o700, exist_ok=True)
+        programs = self._recipe.programs
+        for name, path in programs.links().items():
+            os.symlink(path, f"{links}/{name}")
+        disk = {
+            "in_memory": False,
+            "limit": self.limits.disk,
+            "folders": self._own_folders,
+            "foreign": [],
+            "shared_memory": None,
+        }
+        return Invocation(self._guest_argv(), programs.env(links, home) | {"TMPDIR": tmp}, disk)

@@ -1,0 +1,215 @@
+"""One sandbox whose guest is a new interpreter, from its start to the removal of what it used."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import subprocess
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import hutch
+from hutch._backends import reactor
+from hutch._backends.environment import Surroundings, thread_pools
+from hutch._backends.forks import Descriptor, closed_on_fork
+from hutch._backends.guest.metered import MeteredLaunch
+from hutch._backends.host_folders import HostFolders, find_host_folders, needs_host_folders
+from hutch._backends.spawned import cgroups
+from hutch._backends.warm.recipe import Recipe
+from hutch._backends.warm.shape import Shape
+from hutch._guest import wire
+from hutch._linux import claims
+from hutch._model.errors import BackendError, PolicyError
+from hutch._model.operations import Spec
+from hutch._model.spelling import quote
+
+if TYPE_CHECKING:
+    from hutch._backends.workspaces import Lease
+
+PACKAGE = os.path.dirname(os.path.realpath(hutch.__file__))
+
+_START_TIMEOUT = 300  # a large preload on a cold disk
+_TIME_TO_EXIT = 2
+_TIME_TO_DIE = 60
+_SOCKET_BUFFER = 2**20
+_LONGEST_ANSWER = 65536
+
+
+class Invocation(NamedTuple):
+    """How one guest is started."""
+
+    argv: list[str]
+    """Ends by running `SpawnedLaunch._guest_argv`, with standard input left as it is."""
+    env: dict[str, str]
+    """The guest's, and what every command's starts from."""
+    disk: dict[str, Any]
+    """The guest's settings for its disk."""
+    plan: Mapping[str, Any] = {}
+    """More for the guest's entry point."""
+    descriptors: tuple[int, ...] = ()
+    """For the program to inherit."""
+
+
+class SpawnedLaunch(MeteredLaunch):
+    """Each backend has a subclass, which says how its guest is started."""
+
+    entry_point: ClassVar[str] = "hutch._guest.spawned"
+    """The module whose `main` the guest runs."""
+    passes_descriptors = True
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        self._spec = spec
+        self._shape = Shape.of(spec)
+        self.workdir = spec.workdir
+        self.limits = self._shape.limits
+        self.single_use = spec.single_use
+        self._host = HostFolders([], [], [])
+        self._lease: Lease | None = None
+        self._process: subprocess.Popen[bytes] | None = None
+        self._held = contextlib.ExitStack()  # until the last process has gone
+        self._until_started = contextlib.ExitStack()
+
+    def _prepare(self) -> Invocation:
+        """Runs in a thread, once `_recipe`, `_host` and `_lease` are set. May change `workdir`."""
+        raise NotImplementedError
+
+    def _force(self, process: subprocess.Popen[bytes]) -> None:
+        """The guest does not exit by itself. Make `process` end the sandbox, and then itself."""
+        process.terminate()
+
+    def _guest_argv(self, package_parent: str = os.path.dirname(PACKAGE)) -> list[str]:
+        boot = (
+            f"import sys; started_with = set(sys.modules); sys.path[0] = {package_parent!a}; "
+            f"from {self.entry_point} import main; main(started_with)"
+        )
+        return [self._recipe.guest_python.executable, "-c", boot]
+
+    def _claim_folder(self, parent: str) -> str:
+        """A folder that goes with the sandbox, or with the next one if the caller is killed."""
+        claims.sweep(parent, claims.remove_tree)
+        folder, lock = claims.claim(parent)
+        self._held.callback(Descriptor(lock).close)
+        self._held.callback(claims.remove_tree, folder)
+        return folder
+
+    async def start(self) -> None:
+        """Must not be cancelled."""
+        try:
+            plan = await reactor.in_thread(self._spawn)
+            try:
+                answer = await asyncio.wait_for(self._greet(plan), _START_TIMEOUT)
+            except TimeoutError:
+                raise BackendError(f"a sandbox did not start in {_START_TIMEOUT} s") from None
+            self._check(answer)
+        except BaseException as error:
+            if hasattr(self, "socket"):
+                self.socket.close()
+            await self.destroy()
+            if isinstance(error, OSError):
+                raise BackendError(f"cannot start a sandbox: {error}") from error
+            raise
+
+    def _spawn(self) -> dict[str, Any]:
+        spec = self._spec
+        self._recipe = Recipe.of(spec)
+        if needs_host_folders(spec):
+            self._host = find_host_folders(spec)
+        if spec.workspace is not None:
+            from hutch._backends import workspaces
+
+            self._lease = workspaces.lease(spec.workspace)
+            self._held.callback(self._lease.release)
+        with self._until_started:
+            invocation = self._prepare()
+            env = thread_pools(self.limits.cpus) | invocation.env | dict(self._recipe.startup_env)
+            self._start_process(invocation, env)
+        claim = cgroups.Claim()
+        self._held.callback(claim.give_up)
+        if claim.tree:
+            self._start_metering(claim.tree)
+        self._surroundings = Surroundings(self._recipe.programs, dict(env))
+        if spec.project:
+            self._surroundings.adopt_project(spec, self.workdir)
+        self.env, self.shell = self._surroundings.env, self._surroundings.shell
+        guest = {"alone": self.single_use, "cgroups": bool(claim.tree), "profile": ""}
+        guest["disk"] = invocation.disk
+        return {**invocation.plan, "guest": guest, "env": env, "preload": self._recipe.preload}
+
+    def _start_process(self, invocation: Invocation, env: dict[str, str]) -> None:
+        self.socket, theirs = map(closed_on_fork, socket.socketpair())
+        self._until_started.enter_context(theirs)
+        for end in (self.socket, theirs):
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
+        self._complaints, output = map(Descriptor, os.pipe())
+        self._held.callback(self._complaints.close)
+        self._until_started.callback(output.close)
+        self._process = subprocess.Popen(
+            invocation.argv,
+            stdin=theirs.fileno(),
+            stdout=output.fileno(),
+            stderr=output.fileno(),
+            cwd="/",
+            env=env,
+            pass_fds=invocation.descriptors,
+            start_new_session=True,
+        )
+
+    async def _greet(self, plan: dict[str, Any]) -> bytes:
+        """The guest's first line, or as much of it as came. It says no more until it is asked."""
+        loop, answer = asyncio.get_running_loop(), b""
+        self.socket.setblocking(False)
+        with contextlib.suppress(ConnectionError):
+            await loop.sock_sendall(self.socket, wire.encode(plan) + b"\n")
+            while not answer.endswith(b"\n") and len(answer) < _LONGEST_ANSWER:
+                if not (more := await loop.sock_recv(self.socket, _LONGEST_ANSWER)):
+                    break
+                answer += more
+        return answer
+
+    def _check(self, line: bytes) -> None:
+        if not line.endswith(b"\n"):
+            raise self._setup_error(self._last_complaint())
+        answer = wire.decode(line[:-1])
+        if "preload" in answer:
+            raise PolicyError(
+                f"preload failed with {quote(answer['preload'])}; "
+                f"check the name, and install it for {self._recipe.programs.python.executable}"
+            )
+        if "error" in answer:
+            raise BackendError(f"cannot confine a sandbox: {answer['error']}")
+
+    def _setup_error(self, complaint: str) -> Exception:
+        return BackendError(f"a sandbox ended as it started: {complaint!r}")
+
+    def _last_complaint(self) -> str:
+        os.set_blocking(self._complaints.fileno(), False)
+        try:
+            said = os.read(self._complaints.fileno(), _LONGEST_ANSWER)
+        except BlockingIOError:
+            return ""
+        return said.decode(errors="replace").strip().rpartition("\n")[2]
+
+    def locate(self, program: str) -> str:
+        return self._surroundings.locate(program)
+
+    def starts_warm(self, env: Mapping[str, str]) -> bool:
+        is_forkable = self._spec.warm and not self._surroundings.has_own_python
+        return is_forkable and self._recipe.starts_warm(env)
+
+    async def destroy(self) -> None:
+        try:
+            if self.meter:
+                self.meter.kill()  # also lifts the CPU quota, which would slow their dying
+            if self._process:
+                await self._await_exit(self._process)
+            self._remove_cgroups()
+        finally:
+            await reactor.in_thread(self._held.close)
+
+    async def _await_exit(self, process: subprocess.Popen[bytes]) -> None:
+        exited = reactor.background(reactor.in_thread(process.wait))
+        if not await reactor.within(_TIME_TO_EXIT, exited):
+            self._force(process)
+            if not await reactor.within(_TIME_TO_DIE, exited):
+                process.kill()

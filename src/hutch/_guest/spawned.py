@@ -1,0 +1,105 @@
+"""The guest as an interpreter started for one sandbox, with its channel on standard input.
+
+Before any frame, the host sends one line with the plan and the guest answers with one line.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import _socket
+import os
+import resource
+import time
+
+from hutch._guest import orphans, processes, warm, wire
+from hutch._guest.server import Guest
+from hutch._guest.shared_user import SharedUserWatchdog
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import NoReturn
+
+    from hutch._guest.wire import Message
+
+_DYING = 0.001
+_REASONS_TO_END = {_signal.SIGCHLD, _signal.SIGTERM}
+
+
+def main(startup_modules: set[str]) -> NoReturn:
+    serve(startup_modules, among_others)
+
+
+def among_others(channel: _socket.socket, plan: Message) -> Guest:
+    """A guest that has neither a PID namespace nor a user to itself."""
+    _fork_minder(channel)
+    orphans.adopt()
+    return Guest(channel, plan["guest"], SharedUserWatchdog)
+
+
+def serve(
+    startup_modules: set[str], make_guest: Callable[[_socket.socket, Message], Guest]
+) -> NoReturn:
+    """`make_guest` finishes the confinement. It raises `OSError` if that did not take effect."""
+    channel = _socket.socket(fileno=os.dup(0))
+    with open(0, "rb", closefd=False) as stdin:
+        plan = wire.decode(stdin.readline().rstrip(b"\n"))
+    try:
+        _forget_caller(plan["env"])
+        guest = make_guest(channel, plan)
+        _discard_streams()
+    except OSError as error:
+        _give_up(channel, {"error": str(error) if error.errno else error.strerror})
+    try:
+        warm.prepare(startup_modules, plan["preload"])
+    except BaseException as error:
+        _give_up(channel, {"preload": f"{type(error).__name__}: {error}"[:1000]})
+    channel.send(b"{}\n")
+    guest.serve()
+
+
+def _give_up(channel: _socket.socket, why: Message) -> NoReturn:
+    channel.send(wire.encode(why) + b"\n")
+    os._exit(1)
+
+
+def _forget_caller(env: dict[str, str]) -> None:
+    """Undo what a process inherits, and what the program that started this one has added."""
+    for name in os.environ.keys() - env.keys():
+        os.unsetenv(name)
+    os.umask(0o022)
+    for number in _signal.valid_signals() - {_signal.SIGPIPE, _signal.SIGXFSZ}:  # as Python has
+        if _signal.getsignal(number) == _signal.SIG_IGN:
+            _signal.signal(number, _signal.SIG_DFL)
+    # Only at a limit of exactly one byte does Linux start no core handler.
+    least = min(1, resource.getrlimit(resource.RLIMIT_CORE)[1] % 2**64)
+    resource.setrlimit(resource.RLIMIT_CORE, (least, least))
+
+
+def _discard_streams() -> None:
+    with open(os.devnull, "r+b", buffering=0) as null:
+        for fd in range(3):
+            os.dup2(null.fileno(), fd)
+
+
+def _fork_minder(channel: _socket.socket) -> None:
+    """Returns in the child. This process stays, to end what a killed or stopped guest leaves."""
+    orphans.adopt()
+    _signal.pthread_sigmask(_signal.SIG_SETMASK, _signal.valid_signals())
+    _signal.signal(_signal.SIGCHLD, lambda *_: None)  # some systems drop one that has no handler
+    guest = os.fork()
+    if guest == 0:
+        return
+    channel.close()
+    _discard_streams()
+    while _signal.sigwait(_REASONS_TO_END) == _signal.SIGCHLD:
+        if os.waitpid(guest, os.WNOHANG | os.WUNTRACED)[0]:
+            break
+    try:
+        while True:
+            processes.signal_all()
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+            time.sleep(_DYING)
+    except ChildProcessError:
+        os._exit(0)
