@@ -8,7 +8,7 @@ from hutch._model.languages import find_language
 from hutch._model.spelling import quote
 from hutch._validate import javascript, python, shell
 from hutch._validate.findings import Rule, Validation
-from hutch._validate.report import Report, UncheckedError
+from hutch._validate.report import MalformedError, Report, UncheckedError
 
 LONGEST_CODE = 2**20  # Python's tree can be a few hundred times the size of its source
 
@@ -40,9 +40,11 @@ def validate(
     report = Report(own)
     if len(code) > LONGEST_CODE:
         report.flag("unchecked", 1, f"not checked: it is longer than {LONGEST_CODE:,} characters")
+    elif "\0" in code:
+        report.flag("unchecked", 1, "not checked: it holds NUL; if it is UTF-16, save it as UTF-8")
     else:
         source = re.sub(r"\r\n?", "\n", code.removeprefix("\ufeff"))
-        _read(name, source, report, own, 0)
+        _Reading(own, len(source)).read(name, source, report)
         _search(source, report, own)
     return Validation(report.issues)
 
@@ -62,22 +64,30 @@ def _applies(rule: Rule, language: str) -> bool:
     return rule.languages is None or language in rule.languages
 
 
-def _read(language: str, source: str, report: Report, rules: Sequence[Rule], depth: int) -> None:
-    if language not in _READERS:
-        return
-    try:
-        if depth > _DEEPEST:
-            raise UncheckedError(1, "it holds code within code too many times over")
-        snippets = _READERS[language](source, report)
-    except UncheckedError as error:
-        report.flag("unchecked", error.line, f"not checked: {error}")
-        return
-    for snippet in snippets:
-        inner = Report(rules)
-        _read(snippet.language, snippet.code, inner, rules, depth + 1)
-        for issue in inner.issues:
-            line = snippet.line + (issue.line - 1 if snippet.in_place else 0)
-            report.flag(issue.rule, line, issue.message)
+class _Reading:
+    """Reads code and the code within it, up to a multiple of the input's length in all."""
+
+    def __init__(self, rules: Sequence[Rule], length: int) -> None:
+        self._rules = rules
+        self._budget = 2 * _DEEPEST * length + 2**16
+
+    def read(self, language: str, source: str, report: Report, depth: int = 0) -> None:
+        self._budget -= len(source)
+        try:
+            if depth > _DEEPEST or self._budget < 0:
+                raise UncheckedError(1, "it holds code within code too many times over")
+            snippets = _READERS[language](source, report) if language in _READERS else []
+        except UncheckedError as error:
+            # Inner code often has holes, such as a shell variable, that are filled as it runs.
+            if not (depth and isinstance(error, MalformedError)):
+                report.flag("unchecked", error.line, f"not checked: {error}")
+            return
+        for snippet in snippets:
+            inner = Report(self._rules)
+            self.read(snippet.language, snippet.code, inner, depth + 1)
+            for issue in inner.issues:
+                line = snippet.line + (issue.line - 1 if snippet.in_place else 0)
+                report.flag(issue.rule, line, issue.message)
 
 
 def _search(source: str, report: Report, rules: Sequence[Rule]) -> None:

@@ -63,7 +63,8 @@ def _calls(found: list[Token]) -> Iterator[_Bracket]:
         outer = open_[-1]
         if token.kind == "mark" and token.text in "([{":
             callee = _callee(outer.items) if token.text == "(" else ""
-            endless = outer.endless or (token.text == "{" and _is_endless(outer.items))
+            head = _before_callee(outer.items, callee)
+            endless = outer.endless or _is_endless(head)
             open_.append(_Bracket(token, callee, downloads=callee == "fetch", endless=endless))
             outer.items.append(open_[-1])
         elif token.kind == "mark" and token.text in ")]}" and len(open_) > 1:
@@ -94,8 +95,14 @@ def _callee(before: list[_Item]) -> str:
     return ".".join(reversed(parts))
 
 
-def _is_endless(before: list[_Item]) -> bool:
-    match before[-1:]:
+def _before_callee(before: list[_Item], callee: str) -> list[_Item]:
+    """A loop's body need not have braces: it may be one call."""
+    length = 2 * callee.count(".") + 1 if callee else 0
+    return before[-length - 1 :][:1]
+
+
+def _is_endless(head: list[_Item]) -> bool:
+    match head:
         case [_Bracket(callee="while", items=[Token("name", "true" | "1")])]:
             return True
         case [_Bracket(callee="for", items=[Token("mark", ";"), Token("mark", ";")])]:

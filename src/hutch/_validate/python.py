@@ -2,12 +2,13 @@
 
 import ast
 import re
+import threading
 import warnings
 from collections import Counter
 from collections.abc import Iterator
 
 from hutch._validate.paths import UNKNOWN, is_device, is_vital
-from hutch._validate.report import Report, UncheckedError
+from hutch._validate.report import MalformedError, Report, UncheckedError
 from hutch._validate.shell import Snippet, check_commands
 from hutch._validate.shell_syntax import Command
 
@@ -20,6 +21,7 @@ _ARGV_SPREAD = re.compile(r"os\.execlp?e?|asyncio\.create_subprocess_exec")
 _DOWNLOADS = re.compile(r"urllib\.request\.urlopen|(requests|httpx)\.(get|post)")
 _PATHS = re.compile(r"str|os\.fspath|os\.path\.(expanduser|expandvars|abspath)|pathlib\.\w*Path")
 _ENDINGS = re.compile(r"os\._?exit|sys\.exit|exit|os\.wait\w*|os\.exec\w+")
+_PARSING = threading.Lock()  # two threads could leave the filters of `warnings` switched off
 _DEEPEST = 20
 _LONGEST_NAME = 200
 _GROWTH = 4  # a constant is read again at each use, so the total is held to a multiple of the input
@@ -27,12 +29,12 @@ _GROWTH = 4  # a constant is read again at each use, so the total is held to a m
 
 def check(source: str, report: Report) -> list[Snippet]:
     try:
-        with warnings.catch_warnings(action="ignore"):  # such as for "\d" in a string
+        with _PARSING, warnings.catch_warnings(action="ignore"):  # such as for "\d" in a string
             tree = ast.parse(source)
     except SyntaxError as error:
-        raise UncheckedError(error.lineno or 1, f"it is not valid Python: {error.msg}") from None
+        raise MalformedError(error.lineno or 1, f"it is not valid Python: {error.msg}") from None
     except ValueError as error:
-        raise UncheckedError(1, f"it is not valid Python: {error}") from None
+        raise MalformedError(1, f"it is not valid Python: {error}") from None
     except (RecursionError, MemoryError):  # the latter is how the parser says so
         raise UncheckedError(1, "it is nested too deeply") from None
     return _Module(tree, report, _GROWTH * len(source) + 2**16).check()
@@ -129,9 +131,10 @@ class _Module:
             case ast.Name(id=name):
                 return self._imports.get(name, name)[:_LONGEST_NAME].removeprefix("builtins.")
             case ast.Attribute(value=owner, attr=name) if depth < _DEEPEST:
-                return f"{self._name(owner, depth + 1)}.{name}".removeprefix("builtins.")
+                dotted = f"{self._name(owner, depth + 1)}.{name[:_LONGEST_NAME]}"
+                return dotted.removeprefix("builtins.")
             case ast.Call(func=ast.Name(id="__import__"), args=[ast.Constant(value=str(name))]):
-                return name
+                return name[:_LONGEST_NAME]
         return UNKNOWN
 
     def _words(self, node: ast.AST | None) -> list[str] | None:

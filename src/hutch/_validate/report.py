@@ -26,6 +26,10 @@ class UncheckedError(Exception):
         self.line = line
 
 
+class MalformedError(UncheckedError):
+    """The code's syntax is wrong."""
+
+
 class Report:
     def __init__(self, rules: Sequence[Rule]) -> None:
         self._rules = rules

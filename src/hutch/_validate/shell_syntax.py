@@ -1,6 +1,6 @@
 """Splitting a shell script into its simple commands, in one pass.
 
-This is less than bash's grammar and never rejects a script. `shlex` will not do: it knows nothing
+This is less than bash's grammar, and lets bad syntax by. `shlex` will not do: it knows nothing
 of substitutions or here-documents, and cannot tell a quoted `;` from a real one.
 """
 
@@ -15,7 +15,7 @@ _DEEPEST = 40
 _BLANK = re.compile(r"(?:[ \t]|\\\n)+|#[^\n]*")
 _REDIRECTION = re.compile(r"\d{0,4}(<<<|<<-?|&>>?|>>|>\||[<>]&|<>|[<>](?!\())")
 _OPERATOR = re.compile(r"\|\||&&|\|&?|[;&\n()]")
-_ARITHMETIC = re.compile(r"\(\((?:[^()]|\([^()]*+\))*+\)\)")
+_ARITHMETIC = re.compile(r"\(\((?:[^()`]|(?<!\$)\([^()`]*+\))*+\)\)")
 _EMPTY_PARENTHESES = re.compile(r"\([ \t]*\)")
 _PLAIN = re.compile(r"""[^ \t\n;&|()<>'"`$\\]+""")
 _PLAIN_IN_QUOTES = re.compile(r'[^"`$\\]+')
@@ -47,6 +47,13 @@ def commands(script: str) -> list[Command]:
     reader = _Reader(script)
     reader.read_list("")
     return reader.found
+
+
+def _drop_patterns(last: Command | None) -> None:
+    """What looked like a pipeline was the `a|b)` of a `case`."""
+    while last:
+        last.words.clear()
+        last = last.piped_from
 
 
 class _Reader:
@@ -82,6 +89,8 @@ class _Reader:
             elif self._take(_ARITHMETIC):
                 continue
             elif operator := self._take(_OPERATOR):
+                if operator[0] == ")" and not parentheses:
+                    _drop_patterns(command)
                 parentheses = max(0, parentheses + {"(": 1, ")": -1}.get(operator[0], 0))
                 command = self._operate(command, operator[0], listed)
             else:
@@ -149,6 +158,8 @@ class _Reader:
                 if (text := match[1].lstrip("\t") if indented else match[1]) == end:
                     break
                 lines.append(text)
+            else:
+                raise UncheckedError(command.line, "a here-document never meets its end marker")
             command.stdin.append((first, "\n".join(lines)))
         self._documents.clear()
 
@@ -174,6 +185,11 @@ class _Reader:
             elif character == "$":
                 self._at += 1
                 pieces.append("$")
+            elif character == "(" and pieces and pieces[-1].endswith("="):
+                self._at += 1
+                pieces.append(UNKNOWN)
+                for elements in self.read_list(")"):  # of an array
+                    elements.words.clear()
             else:
                 break
         return "".join(pieces)

@@ -1,0 +1,1 @@
+"""Serving sandboxes to other programs."""
