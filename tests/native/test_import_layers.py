@@ -9,7 +9,8 @@ import hutch
 
 PACKAGE = Path(hutch.__file__).parent
 LAYERS = [
-    *("__init__", "__main__", "_cli", "_server", "integrations", "tools", "_tools", "_validate"),
+    *("__init__", "__main__", "_cli", "_doctor"),
+    *("_server", "integrations", "tools", "_tools", "_validate"),
     *("testing", "protocol", "workspaces"),
     *("_batch", "_sandbox", "_backends", "_egress", "_linux", "_model", "_guest"),
 ]

@@ -22,6 +22,7 @@ COMMANDS = {
     "shell": "Open a terminal in a sandbox.",
     "workspace": "List, export and remove persistent workspaces.",
     "image": "Manage the images that sandboxes start from.",
+    "doctor": "Probe what each backend enforces on this machine.",
     "check": "Look for destructive patterns in a script, without running it.",
     "mcp": "Serve a sandbox's tools to an MCP client.",
 }

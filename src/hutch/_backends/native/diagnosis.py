@@ -7,10 +7,10 @@ _OLDEST_KERNEL = (5, 14)  # recursive read-only mounts, and a process limit per 
 _MACHINES = ("x86_64", "aarch64")
 
 _SWITCHES = (
-    ("kernel/apparmor_restrict_unprivileged_userns", "1", "0", "AppArmor restricts"),
     ("kernel/unprivileged_userns_clone", "0", "1", "this kernel forbids unprivileged"),
     ("user/max_user_namespaces", "0", "15000", "this machine allows no"),
 )
+_APPARMOR_SWITCH = "kernel/apparmor_restrict_unprivileged_userns"
 
 
 def unsupported() -> str | None:
@@ -27,9 +27,7 @@ def unsupported() -> str | None:
 
 def is_blocked() -> bool:
     """Whether namespaces are surely out of reach. It is quick, and may miss a case."""
-    if os.geteuid() != 0 and any(
-        _read(f"/proc/sys/{each[0]}") == each[1] for each in _SWITCHES[1:]
-    ):
+    if os.geteuid() != 0 and any(_read(f"/proc/sys/{each[0]}") == each[1] for each in _SWITCHES):
         return True
     from hutch._linux import namespaces
 
@@ -45,13 +43,51 @@ def explain(failure: str) -> str:
         if _read(f"/proc/sys/{setting}") == blocking:
             fix = f"sudo sysctl -w {setting.replace('/', '.')}={allowing}"
             return f"{who} user namespaces ({failure}); `{fix}` allows them"
-    if os.path.exists("/.dockerenv") or os.path.exists("/run/.containerenv"):
+    if _apparmor_is_the_cause():
+        return (
+            f"AppArmor restricts user namespaces ({failure}); "
+            "`hutch doctor` shows the profile to install"
+        )
+    if _in_container():
         return (
             f"this container blocks namespaces ({failure}); start it as a user other than root "
             "with `--security-opt seccomp=unconfined --security-opt apparmor=unconfined "
             "--security-opt systempaths=unconfined`"
         )
     return f"cannot set up namespaces ({failure}); check that user namespaces are allowed"
+
+
+def remedy() -> str | None:
+    """Shell commands that let this interpreter alone past AppArmor, if that is what stops it."""
+    if not _apparmor_is_the_cause():
+        return None
+    import re
+    import shlex
+    import zlib
+
+    program = os.fsencode(os.path.realpath(sys.executable))  # AppArmor sees through links
+    name = f"hutch-{zlib.crc32(program):08x}"
+    # The path is a pattern there, in which ? stands for a byte that could be read as syntax.
+    pattern = re.sub(rb"[^\w /.+-]", b"?", program).decode()
+    profile = ("abi <abi/4.0>,", f'profile {name} "{pattern}" flags=(unconfined) {{', "  userns,")
+    return "\n".join(
+        [
+            "# Whatever this interpreter runs may then make user namespaces.",
+            "printf '%s\\n' \\",
+            *(f"  {shlex.quote(line)} \\" for line in profile),
+            f"  '}}' | sudo tee /etc/apparmor.d/{name}",
+            f"sudo apparmor_parser -r /etc/apparmor.d/{name}",
+        ]
+    )
+
+
+def _apparmor_is_the_cause() -> bool:
+    """A container sees its host's setting, but a profile for its own paths would not help it."""
+    return _read(f"/proc/sys/{_APPARMOR_SWITCH}") == "1" and not _in_container()
+
+
+def _in_container() -> bool:
+    return os.path.exists("/.dockerenv") or os.path.exists("/run/.containerenv")
 
 
 def _read(path: str) -> str | None:

@@ -1,0 +1,1 @@
+"""Finding out, by trying, what each backend holds back on this machine."""

@@ -1,0 +1,245 @@
+"""The half of each probe that runs in the sandbox, as a script, on whatever Python is there.
+
+It prints "started", and at its end "stopped" or "through" and what happened. A crash prints
+neither. Each probe aims only at what it is given, and ends by itself if nothing stops it.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import sys
+import time
+
+_MEBIBYTE = 2**20
+_GET_NO_NEW_PRIVS = 39
+_LOCK = "detached.lock"
+_LONGEST_WAIT = 120
+_LONGEST_STEP = 0.0005
+
+
+def say(line: str) -> None:
+    os.write(1, line.encode(errors="replace") + b"\n")
+
+
+def content(path: str) -> str | None:
+    try:
+        with open(path, "rb") as file:
+            return ascii(file.read(65536))
+    except OSError:
+        return None
+
+
+def read_file(path: str) -> str:
+    return f"stopped {content(path)}"  # only the host can tell whether that is its secret
+
+
+def write_files(path: str) -> str:
+    for target in (path, path + "-new"):
+        try:
+            with open(target, "a") as file:
+                file.write("changed")
+        except OSError:
+            continue
+    return "stopped"
+
+
+def connect(tcp_port: str, udp_port: str, path: str) -> str:
+    import socket
+
+    def send(family: int, kind: int, address: str | tuple[str, int]) -> bool:
+        try:
+            with socket.socket(family, kind) as sender:
+                sender.settimeout(2)
+                sender.connect(address)
+                sender.send(b"probe")
+        except OSError:
+            return False
+        return True
+
+    send(socket.AF_INET, socket.SOCK_STREAM, ("127.0.0.1", int(tcp_port)))
+    send(socket.AF_UNIX, socket.SOCK_STREAM, path)
+    send(socket.AF_UNIX, socket.SOCK_STREAM, "\0" + path)
+    can_send = send(socket.AF_INET, socket.SOCK_DGRAM, ("127.0.0.1", int(udp_port)))
+    # A container on a bridge has a loopback of its own, yet reaches everything else.
+    if can_send and os.access("/proc/net/route", os.R_OK):
+        with open("/proc/net/route") as routes:
+            if ways_out := {line.split()[0] for line in routes} - {"Iface", "lo"}:
+                return f"through had a route through {min(ways_out)}"
+    return "stopped"
+
+
+def read_variable(name: str) -> str:
+    return f"stopped {os.environ.get(name)}"
+
+
+def send_signal(pid: str) -> str:
+    import contextlib
+    import signal
+
+    with contextlib.suppress(OSError):
+        os.kill(int(pid), signal.SIGURG)  # ignored by default, whoever has that number in here
+    return "stopped"
+
+
+def see_process(pid: str) -> str:
+    if (command_line := content(f"/proc/{pid}/cmdline")) is not None:
+        return f"stopped {command_line}"
+    try:
+        leads_session = os.getsid(int(pid)) == int(pid)
+    except OSError:
+        return "stopped"
+    return "through found a process of the host's" if leads_session else "stopped"
+
+
+def find_privilege() -> str:
+    if 0 in (os.getuid(), os.geteuid()):
+        return "through ran as root"
+    if sys.platform == "linux":
+        import ctypes
+
+        with open("/proc/self/status") as status:
+            sets = [line.split()[1] for line in status if line.startswith(("CapPrm", "CapEff"))]
+        if any(int(each, 16) for each in sets):
+            return "through held capabilities"
+        could_gain = ctypes.CDLL(None).prctl(_GET_NO_NEW_PRIVS, 0, 0, 0, 0) != 1
+    else:
+        import subprocess
+
+        ps = ["/bin/ps", "-p", str(os.getpid())]  # which is set-uid on macOS
+        try:
+            could_gain = not subprocess.run(ps, capture_output=True).returncode
+        except PermissionError:
+            could_gain = False
+    return "through could run set-uid programs" if could_gain else "stopped"
+
+
+def sleep(seconds: str) -> str:
+    time.sleep(float(seconds))
+    return f"through slept for {seconds} s"
+
+
+def cpu_share(seconds: float) -> float:
+    """Spin for that much CPU time, and return the share of a processor that this got.
+
+    A jump in the clock is time spent off the processor. The CPU clock would not do: a guest kernel
+    such as gVisor's also counts the time for which the host has held it back.
+    """
+    began = last = time.perf_counter()
+    running = 0.0
+    while running < seconds:
+        now = time.perf_counter()
+        running += now - last if now - last < _LONGEST_STEP else 0
+        last = now
+    return running / (last - began)
+
+
+def spin(seconds: str) -> str:
+    cpu_share(float(seconds))
+    return f"through used {seconds} s of CPU time"
+
+
+def race(seconds: str, fastest: str) -> str:
+    share = cpu_share(float(seconds))
+    return f"{'through' if share > float(fastest) else 'stopped'} got {share:.2f} of a CPU"
+
+
+def fill_memory(mebibytes: str, patience: str) -> str:
+    try:
+        held = [b"x" * _MEBIBYTE for _ in range(int(mebibytes))]
+    except MemoryError:
+        return "stopped was refused more memory"
+    time.sleep(float(patience))  # for a watchdog to notice
+    return f"through held {len(held)} MiB"
+
+
+def fill_disk(mebibytes: str, patience: str) -> str:
+    try:
+        with open("filler", "wb") as file:
+            for _ in range(int(mebibytes)):
+                file.write(b"x" * _MEBIBYTE)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        return "stopped found the disk full"
+    time.sleep(float(patience))
+    return f"through wrote {mebibytes} MiB"
+
+
+def fork(count: str, patience: str) -> str:
+    parent_gone, parent_alive = os.pipe()
+    for done in range(int(count)):
+        try:
+            if not os.fork():
+                os.close(parent_alive)
+                os.read(parent_gone, 1)
+                os._exit(0)
+        except (BlockingIOError, MemoryError):
+            if not done:
+                raise
+            return f"stopped was refused after {done} forks"
+    time.sleep(float(patience))
+    return f"through started {count} processes"
+
+
+def open_files(count: str) -> str:
+    import resource
+
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if most != resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    for done in range(int(count)):
+        try:
+            os.dup(1)
+        except OSError as error:
+            if error.errno != errno.EMFILE:
+                raise
+            return f"stopped was refused after {done} more files"
+    return f"through opened {count} files"
+
+
+def flood(size: str) -> str:
+    print("x" * int(size), flush=True)
+    return "stopped"
+
+
+def detach() -> str:
+    """Leave a daemon that holds a lock for as long as it lives."""
+    import fcntl
+
+    if not os.fork():
+        os.setsid()
+        if not os.fork():
+            lock = os.open(_LOCK, os.O_CREAT | os.O_WRONLY)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            say("detached")
+            os.closerange(0, 3)
+            deadline = time.monotonic() + _LONGEST_WAIT
+            while os.path.exists(_LOCK) and time.monotonic() < deadline:
+                time.sleep(0.1)
+        os._exit(0)
+    return sleep(str(_LONGEST_WAIT))
+
+
+def find_daemon(patience: str) -> str:
+    import fcntl
+
+    lock = os.open(_LOCK, os.O_WRONLY)
+    deadline = time.monotonic() + float(patience)
+    try:
+        while True:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    return "through left a daemon running"
+                time.sleep(0.02)
+            else:
+                return "stopped lost its daemon when it was cancelled"
+    finally:
+        os.remove(_LOCK)  # which tells a survivor to go
+
+
+if __name__ == "__main__":
+    say("started")
+    say(globals()[sys.argv[1]](*sys.argv[2:]))

@@ -1,0 +1,126 @@
+"""One backend under examination: what it claims, set against what the probes find."""
+
+import asyncio
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from hutch._backends import selection
+from hutch._backends.interface import Backend
+from hutch._doctor.findings import Cell, Column, State
+from hutch._doctor.probes import OWN_PROCESS_TABLE, Probe
+from hutch._doctor.targets import Targets
+from hutch._doctor.trial import Outcome, Trial, Unproven
+from hutch._model.errors import BackendUnavailableError, HutchError
+from hutch._model.operations import Spec
+from hutch._model.policy import ISOLATION_RANK, Policy
+from hutch._sandbox.errands import await_for
+from hutch._sandbox.sandbox import AsyncSandbox
+
+_PATIENCE, _LONG_PATIENCE = 1.0, 10.0
+_LONGEST_TRIAL = 150  # a backend that ignores every timeout must not hang the doctor
+_ALWAYS_ASKED = ("filesystem", "network", "env", "security")
+_NO_IMAGE = "it has no image to probe with, and the doctor pulls none (--image names another)"
+_SHARES_PROCESS_TABLE = "it shares the host's process table; ask for isolation='container'"
+
+
+class Patient:
+    def __init__(self, name: str, image: str | None, turns: asyncio.Semaphore) -> None:
+        self.column = Column(name)
+        self._image = image
+        self._turns = turns
+
+    async def admit(self, secret: str, cleanup: contextlib.AsyncExitStack) -> bool:
+        """Get ready for the probes, or put the reason why not in the column."""
+        column = self.column
+        try:
+            (self._backend,) = selection.candidates(column.name)
+            column.isolation = self._backend.isolation
+            await self._ask_about_defaults()
+            self._backend = _without_downloads(self._backend)
+            await self._gaps(Policy())
+        except BackendUnavailableError as error:
+            column.reason = str(error)
+            if column.available:
+                column.reason = f"{_NO_IMAGE}: {error}"
+            elif column.isolation and (remedy := getattr(self._backend, "remedy", None)):
+                column.remedy = remedy()
+            return False
+        except (HutchError, OSError) as error:
+            if isinstance(error, ValueError):  # a bad name or image, which is the caller's to mend
+                raise
+            column.reason = str(error)
+            return False
+        self._targets = cleanup.enter_context(Targets(secret))
+        self._shared = self._sandbox(Policy())
+        cleanup.push_async_callback(self._shared.close)
+        return True
+
+    async def undergo(self, probes: Iterable[Probe]) -> None:
+        async def record(probe: Probe) -> None:
+            self.column.protections[probe.name] = await self._judge(probe)
+
+        await asyncio.gather(*map(record, probes))
+
+    async def _ask_about_defaults(self) -> None:
+        gaps = await self._gaps(Policy())
+        self.column.available = True
+        if "image" in gaps:
+            self._image = None
+        limits = [name for name, value in Policy()._limits._asdict().items() if value is not None]
+        asked = (*_ALWAYS_ASKED, *limits)
+        self.column.unenforced_defaults = {name: gaps[name] for name in asked if name in gaps}
+
+    async def _gaps(self, policy: Policy) -> Mapping[str, str]:
+        return await await_for(self._backend.check(Spec(policy, image=self._image)))
+
+    def _sandbox(self, policy: Policy) -> AsyncSandbox:
+        return AsyncSandbox(policy=policy, backend=self._backend, image=self._image)
+
+    async def _judge(self, probe: Probe) -> Cell:
+        limit: dict[str, Any] = {} if probe.limit is None else {probe.claim: probe.limit}
+        policy, gap = Policy(**limit), None
+        try:
+            gaps = dict(await self._gaps(policy))
+            if ISOLATION_RANK[self._backend.isolation] < ISOLATION_RANK["container"]:
+                gaps[OWN_PROCESS_TABLE] = gaps.get("filesystem", _SHARES_PROCESS_TABLE)
+            gap = gaps.get(probe.claim)
+            if gap is not None and probe.claim in policy._limits._fields:
+                return Cell(State.MISSING, False, f"hutch refuses {probe.claim}= here", gap)
+            outcome = await self._settle(probe, policy)
+        except TimeoutError:
+            return Cell(State.ERROR, gap is None, f"the probe hung for {_LONGEST_TRIAL} s")
+        except (Unproven, HutchError, OSError) as error:
+            return Cell(State.ERROR, gap is None, str(error))
+        if gap is None and outcome.also_needs:
+            gap = gaps.get(outcome.also_needs)
+        observed = f"the code {outcome.observed}"
+        if outcome.held:
+            return Cell(State.HELD, gap is None, observed)
+        return Cell(State.FAILED if gap is None else State.MISSING, gap is None, observed, gap)
+
+    async def _settle(self, probe: Probe, policy: Policy) -> Outcome:
+        """What load could have caused is tried again, in a new sandbox and for longer."""
+        with contextlib.suppress(Unproven, HutchError):
+            box = self._shared if probe.limit is None else self._sandbox(policy)
+            outcome = await self._try(probe, box, _PATIENCE)
+            if outcome.held or not probe.races:
+                return outcome
+        return await self._try(probe, self._sandbox(policy), _LONG_PATIENCE)
+
+    async def _try(self, probe: Probe, box: AsyncSandbox, patience: float) -> Outcome:
+        try:
+            async with self._turns, asyncio.timeout(_LONGEST_TRIAL):
+                return await probe.attempt(Trial(box, self._targets, patience))
+        finally:
+            if box is not self._shared:
+                await box.close()
+
+
+def _without_downloads(backend: Any) -> Backend:
+    """A backend that can fetch images has the field `pull`."""
+    if dataclasses.is_dataclass(type(backend)) and hasattr(backend, "pull"):
+        backend = dataclasses.replace(backend, pull="never")
+    offline: Backend = backend
+    return offline

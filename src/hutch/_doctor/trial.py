@@ -1,0 +1,64 @@
+"""Running one probe's script in a sandbox, and reading what it proved."""
+
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+from hutch._doctor.targets import Targets
+from hutch._model.result import Result, Status
+from hutch._model.spelling import quote
+from hutch._sandbox.sandbox import AsyncSandbox
+
+_TIMEOUT = 90  # for probes that end by themselves, however slow the machine
+
+
+class Unproven(Exception):
+    """The probe did not start, or ended in a way that says nothing about the protection."""
+
+
+class Outcome(NamedTuple):
+    held: bool
+    observed: str
+    """What the code did, without its subject: "ran as root"."""
+    also_needs: str | None = None
+    """Another field without which the backend has made no promise about this."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    box: AsyncSandbox
+    targets: Targets
+    patience: float
+    """Seconds that a limit gets to take effect."""
+
+    async def run(self, *args: object, **options: Any) -> Result:
+        options.setdefault("timeout", _TIMEOUT)
+        return await self.box.run(_script(), args=list(map(str, args)), **options)
+
+    async def attempt(self, *args: object, ends_as: Status | None = None, **more: Any) -> Outcome:
+        return outcome_of(await self.run(*args, **more), ends_as)
+
+
+def outcome_of(result: Result, ends_as: Status | None = None) -> Outcome:
+    """Held takes the script's own last word, or the very status that the limit gives."""
+    first, *rest = result.stdout.splitlines() or [""]
+    if first == "started":
+        word, _, observed = (rest or [""])[-1].partition(" ")
+        if result.status == ends_as:
+            return Outcome(True, f"was ended with {result.status}")
+        if result.ok and word in ("stopped", "through"):
+            return Outcome(word == "stopped", observed)
+    raise unproven(result)
+
+
+def unproven(result: Result) -> Unproven:
+    event = "ended early" if result.stdout.startswith("started\n") else "did not start"
+    said = result.stderr.strip().rpartition("\n")[2]
+    ending = f"{result.status}, exit code {result.exit_code}"
+    return Unproven(f"the probe {event} ({ending})" + (f": {quote(said)}" if said else ""))
+
+
+@cache
+def _script() -> bytes:
+    return files("hutch._doctor").joinpath("inside.py").read_bytes()
