@@ -93,7 +93,7 @@ def ending(status: int, usage: resource.struct_rusage) -> Message:
     return {
         "exit_code": code if code >= 0 else 128 - code,
         "cpu_time": usage.ru_utime + usage.ru_stime,
-        "peak_memory": usage.ru_maxrss * 1024,
+        "peak_memory": usage.ru_maxrss * libc.MAXRSS_UNIT,
     }
 
 
@@ -125,7 +125,7 @@ def _live(
         os._exit(1)
     os.close(reports)  # first: from here on the code's other processes can reach into this one
     try:
-        libc.prctl(libc.PR_SET_DUMPABLE, 1)
+        libc.set_dumpable(True)
         _volunteer_for_oom_killer()
         if request["rehearse"]:
             warm.rehearse()
@@ -190,7 +190,7 @@ def _detach_from_guest(request: Message) -> None:
 def _volunteer_for_oom_killer() -> None:
     try:
         fd = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
-    except PermissionError:
+    except (PermissionError, FileNotFoundError):  # the second on macOS
         return  # under Landlock, where a guest that is killed takes nothing else with it
     os.write(fd, b"1000")
     os.close(fd)

@@ -2,8 +2,15 @@
 
 from __future__ import annotations
 
-from select import POLLIN, POLLOUT, poll
+from select import POLLIN, POLLOUT
 from time import monotonic
+
+from hutch._guest.libc import DARWIN
+
+if DARWIN:
+    from hutch._guest.darwin import Poll as poll
+else:
+    from select import poll  # type: ignore[assignment]
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import os
 import resource
 import time
 
-from hutch._guest import files, processes, wire
+from hutch._guest import files, libc, processes, wire
 from hutch._guest.channel import Channel, Exchange, Pipes
 from hutch._guest.child import ending
 from hutch._guest.command import Command
@@ -84,7 +84,7 @@ class Guest:
                 ended.append((self.children.pop(waited[0], None), ending(*waited[1:])))
             remaining = True
         except ChildProcessError:
-            remaining = False
+            remaining = processes.has_orphans()
         for _, how in ended:
             self.watchdog.reaped(how)
         for command, how in ended:
@@ -113,12 +113,14 @@ class Guest:
         return not strays
 
     def _listen_for_children(self) -> None:
-        self._wakeups, notifier = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._wakeups, notifier = os.pipe()
+        for fd in (self._wakeups, notifier):
+            os.set_blocking(fd, False)
         _signal.pthread_sigmask(_signal.SIG_SETMASK, _BLOCKED)
         _signal.signal(_signal.SIGCHLD, lambda *_: None)
         _signal.set_wakeup_fd(notifier, warn_on_full_buffer=False)
         self.loop.on_readable(self._wakeups, self._on_child_signal)
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        most = libc.most_open_files(resource.getrlimit(resource.RLIMIT_NOFILE)[1])
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
     def _on_child_signal(self) -> None:
@@ -176,7 +178,7 @@ class Guest:
         processes.signal_all()  # there is no telling which process wrote
         for pid, command in self.children.items():
             if command.standing_by:  # or the next command could be given to it as it dies
-                os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+                processes.await_end(pid)
 
 
 def _explain(error: Exception) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import resource
+
 from hutch._guest import processes
 from hutch._guest.watchdog import Watchdog
 
@@ -23,9 +25,8 @@ class SharedUserWatchdog(Watchdog):
     def watch(self, command: Command, limits: Message) -> Tally:
         tally = super().watch(command, limits)
         if tally.task_limit:
-            with open("/proc/loadavg", "rb") as load:
-                on_machine = int(load.read().split()[3].partition(b"/")[2])
-            tally.task_limit += on_machine + _ROOM_FOR_OTHERS
+            backstop = tally.task_limit + processes.tasks_on_machine() + _ROOM_FOR_OTHERS
+            tally.task_limit = min(backstop, resource.getrlimit(resource.RLIMIT_NPROC)[1] % 2**64)
         return tally
 
     def look(self, just_ended: Command | None = None) -> None:

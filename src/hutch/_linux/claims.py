@@ -140,6 +140,9 @@ def _open_folder(name: str, parent: int | None = None) -> int:
     try:
         return os.open(name, _FOLDER, dir_fd=parent)
     except PermissionError:
+        if not hasattr(os, "O_PATH"):  # macOS, which can change a mode without following a link
+            os.chmod(name, stat.S_IRWXU, dir_fd=parent, follow_symlinks=False)
+            return os.open(name, _FOLDER, dir_fd=parent)
         pinned = os.open(name, _FOLDER | os.O_PATH, dir_fd=parent)
     try:
         # By name, chmod would follow a link that took the folder's place.
@@ -158,7 +161,9 @@ def _remove_files(folder: int) -> tuple[tuple[int, int], list[str]]:
     for name in os.listdir(folder):
         try:
             os.unlink(name, dir_fd=folder)
-        except IsADirectoryError:
+        except (IsADirectoryError, PermissionError):  # the second is macOS's word for the first
+            if not stat.S_ISDIR(os.lstat(name, dir_fd=folder).st_mode):
+                raise
             subfolders.append(name)
         except FileNotFoundError:
             pass
