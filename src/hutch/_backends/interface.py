@@ -34,7 +34,8 @@ class Process(Protocol):
     def kill_unmarked(self) -> None:
         """End what it has started since `mark`."""
 
-    async def measure(self) -> Reading: ...
+    async def measure(self, *, brief: bool = False) -> Reading:
+        """With `brief`, `memory`, `processes` and the disk's figures may be left at zero."""
 
 
 class Connection(Protocol):

@@ -197,7 +197,7 @@ class RunningCell:
             return self._exit_with_kernel(self._kernel.exit.result(), duration)
         if self._stopping:
             code = _INTERRUPTED
-        if (after := await self._measure()) is None:
+        if (after := await self._measure(brief=code == 0)) is None:
             return Exit(code, duration, Usage(), frozenset())
         evidence = set()
         if after.oom_kills > before.oom_kills:
@@ -225,10 +225,10 @@ class RunningCell:
         """The peak is the kernel's, as a cell's memory includes what earlier ones left."""
         return Usage(cpu_time and max(cpu_time - self._before.cpu_time, 0.0), peak)
 
-    async def _measure(self) -> Reading | None:
+    async def _measure(self, *, brief: bool = True) -> Reading | None:
         """None once the kernel has gone."""
         with contextlib.suppress(HutchError):
-            reading = await self._kernel.process.measure()
+            reading = await self._kernel.process.measure(brief=brief)
             if not self._kernel.exit.done():
                 self._kernel.reading = reading
                 return reading

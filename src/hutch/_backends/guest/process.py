@@ -115,7 +115,10 @@ class GuestProcess:
             if self._meter:
                 self._meter.kill()
 
-    async def measure(self) -> Reading:
+    async def measure(self, *, brief: bool = False) -> Reading:
+        if brief and (meter := self._meter) and not self.ended:  # without asking the guest
+            used, peak = meter.cpu_time() - self._cpu_before, meter.peak_memory()
+            return Reading(used, 0, peak, 0, 0, False, meter.oom_kills(), meter.refused_forks())
         reading = await requests.measure(
             self._channel, self._meter, self._exchange.number, quick=True
         )
