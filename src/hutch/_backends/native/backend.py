@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from hutch._backends.native.diagnosis import is_blocked, unsupported
+from hutch._backends.native.diagnosis import is_blocked, remedy, unsupported
 from hutch._model.errors import BackendUnavailableError
 from hutch._model.operations import Spec
 
@@ -22,6 +22,10 @@ class Native:
 
     def __init__(self) -> None:
         self._unsupported = unsupported()
+
+    def remedy(self) -> str | None:
+        """What `hutch doctor` shows when this backend is unavailable."""
+        return None if self._unsupported else remedy()
 
     def start_early(self, spec: Spec) -> bool:
         """False if it is plain already that this backend will not be the one."""
