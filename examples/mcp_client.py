@@ -1,6 +1,6 @@
 """Analyse a CSV through `hutch mcp`, and save the plot here as sales.png.
 
-Needs `pip install 'hutch[mcp]' pandas matplotlib`.
+Needs `pip install '.[mcp]' pandas matplotlib`, in hutch's checkout.
 """
 
 import asyncio
