@@ -1,0 +1,20 @@
+import importlib
+import sys
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    ("module", "framework", "extra"),
+    [
+        ("inspect_ai", "inspect_ai.util", "inspect"),
+        ("deepagents", "deepagents.backends.protocol", "deepagents"),
+        ("openai_agents", "agents", "openai-agents"),
+        ("smolagents", "smolagents.local_python_executor", "smolagents"),
+    ],
+)
+def test_a_missing_framework_names_its_extra(module, framework, extra, monkeypatch):
+    monkeypatch.setitem(sys.modules, framework, None)
+    monkeypatch.delitem(sys.modules, f"hutch.integrations.{module}", raising=False)
+    with pytest.raises(ImportError, match=rf"pip install 'hutch\[{extra}\]'"):
+        importlib.import_module(f"hutch.integrations.{module}")
