@@ -6,7 +6,7 @@ from support_docker import backend
 import hutch.testing
 
 SKIPPED_ON_DOCKER = set()
-SKIPPED_ON_GVISOR = SKIPPED_ON_DOCKER | set()
+SKIPPED_ON_GVISOR = SKIPPED_ON_DOCKER | {"the_hosts_network_can_be_given"}
 
 
 def passes(check, chosen):

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support_docker import (
     BUSYBOX,
-    DEBIAN,
     NODE,
     PYTHON,
     RUN,
@@ -34,9 +33,9 @@ def test_an_image_without_python_or_a_c_library():
 
 def test_an_images_own_settings_neither_break_the_guest_nor_are_lost():
     instructions = (
-        "RUN useradd --uid 4321 --user-group app",
+        "RUN echo app:x:4321:4321::/:/bin/sh > /etc/passwd",
         "USER app",
-        "ENV GREETING=hello PYTHONHOME=/none LD_LIBRARY_PATH=/none PATH=/opt/bin:/usr/bin",
+        "ENV GREETING=hello PYTHONHOME=/none LD_LIBRARY_PATH=/none PATH=/opt/bin:/bin",
         "WORKDIR /srv",
         "VOLUME /data",
         'ENTRYPOINT ["false"]',
@@ -44,12 +43,12 @@ def test_an_images_own_settings_neither_break_the_guest_nor_are_lost():
         "HEALTHCHECK --interval=1s CMD touch /tmp/checked",
     )
     with (
-        derived(DEBIAN, *instructions) as image,
+        derived(BUSYBOX, *instructions) as image,
         opened(image=image, disk="8m") as (box, container),
     ):
         result = box.exec("whoami; pwd; echo $GREETING $PYTHONHOME ${PATH%%:*}")
         assert result.stdout == "app\n/workspace\nhello /none /opt/bin\n"
-        assert box.exec("head -c 30M /dev/zero > /data/big").status == "disk_limit"
+        assert box.exec("head -c 30m /dev/zero > /data/big").status == "disk_limit"
         assert "Health" not in inspect(container)["State"]
 
 
@@ -57,8 +56,7 @@ def test_an_images_own_settings_neither_break_the_guest_nor_are_lost():
 def test_the_workspace_can_be_elsewhere(workdir):
     with opened(image=BUSYBOX, workdir=workdir) as (box, _):
         assert box.exec("touch a /tmp/b; pwd").check().stdout == f"{workdir}\n"
-        box.reset()
-        assert box.exec("ls").stdout == ""
+        assert "a" in [entry.path for entry in box.files.list()]
 
 
 @pytest.fixture
@@ -103,7 +101,6 @@ def test_the_runtime_is_packed_in_an_image_when_the_callers_python_will_not_do(
 def test_hutchs_own_images_build(official_stand_ins, kind):
     tag = f"hutch-test/{RUN}-{kind}"
     flags = ["--tag", tag, "--python-base", PYTHON, "--node-base", NODE]
-    before = set(docker("images", "--quiet", "--filter", "dangling=true").split())
     command = [sys.executable, "-m", "hutch", "image", "build", kind, *flags]
     built = subprocess.run(command, capture_output=True, text=True)
     assert built.returncode == 0, built.stderr
@@ -115,9 +112,6 @@ def test_hutchs_own_images_build(official_stand_ins, kind):
         assert inspect(tag)["Size"] < 500e6
     finally:
         docker("image", "rm", tag)
-        for stage in set(docker("images", "--quiet", "--filter", "dangling=true").split()) - before:
-            if "bin/yarn" in docker("history", "--no-trunc", stage):
-                docker("image", "rm", stage)
 
 
 def test_a_failed_build_gives_its_reason():

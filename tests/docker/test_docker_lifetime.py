@@ -137,7 +137,6 @@ def test_running_out_of_memory_may_end_all_of_gvisor(gvisor):
         hog = "import mmap, time; mmap.mmap(-1, 2**30, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)"
         result = box.run(f"{hog}; time.sleep(20)")
         assert (result.status, result.oom_killed) == ("memory_limit", True)
-        print("CLOSED", box.closed)
 
 
 def test_a_cancelled_start_leaves_no_container():

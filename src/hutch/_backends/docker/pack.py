@@ -6,6 +6,8 @@ modules and libraries that importing the guest loads. Its argument is the folder
 
 import sys
 
+# A file, since `-c` makes newer interpreters import modules of their own.
+_GUEST = b"from hutch._guest.stdio import main\nmain()\n"
 # An image may have `python3` alone.
 _PYTHON_STAND_IN = b'#!/bin/sh\nexec python3 "$@"\n'
 
@@ -42,7 +44,8 @@ def main(package_parent: str) -> None:
     from pathlib import Path
 
     home = f"{sys.platlibdir}/python{sys.version_info.major}.{sys.version_info.minor}"
-    content = {"stand-ins/python": _PYTHON_STAND_IN, f"{home}/lib-dynload/.keep": b""}
+    content = {"guest.py": _GUEST, "stand-ins/python": _PYTHON_STAND_IN}
+    content[f"{home}/lib-dynload/.keep"] = b""  # the interpreter finds its home by this folder
     for name, path in files.items():
         if path is None or name in ("__main__", "os.path") or name.startswith("_frozen"):
             continue

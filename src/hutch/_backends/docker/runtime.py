@@ -28,7 +28,7 @@ PLACE = "/.hutch"
 STAND_INS = f"{PLACE}/stand-ins"
 COMMAND = (
     *(f"{PLACE}/loader", "--library-path", f"{PLACE}/libraries", f"{PLACE}/bin/python"),
-    *("-I", "-S", "-B", "-X", "utf8", "-c", "from hutch._guest.stdio import main; main()"),
+    *("-I", "-S", "-B", "-X", "utf8", f"{PLACE}/guest.py"),
 )
 
 _PACKAGE = Path(hutch.__file__).parent
