@@ -95,8 +95,8 @@ def _remarks(column: Column, probed: list[Column]) -> Iterator[str]:
     lacking = [name for name, cell in cells if cell.state in (State.MISSING, State.FAILED)]
     holders = {name: holder for name in lacking if (holder := _holder_of([name], probed))}
     if holders and (better := _holder_of(list(holders), probed)):
-        which = "what it lacks" if len(holders) == len(lacking) else _listed(list(holders))
-        yield f"{better} holds {which}: `export HUTCH_BACKEND={better}`"
+        which = "all of these" if len(holders) == len(lacking) else _listed(list(holders))
+        yield f"fix ({which}): `export HUTCH_BACKEND={better}`"
 
 
 def _listed(names: list[str]) -> str:
