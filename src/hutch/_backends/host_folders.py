@@ -213,7 +213,7 @@ def _git_paths(top: str) -> Iterator[str]:
     for folder in _walk(top, skipped=(".git", "node_modules")):
         if os.path.exists(git := os.path.join(folder, ".git")):
             yield from (git, *_pointer(git, "gitdir: "))
-        elif _is_closed(folder) and os.stat(folder).st_uid == os.geteuid():
+        elif _is_closed(folder) and os.name == "posix" and os.stat(folder).st_uid == os.geteuid():
             yield folder
 
 

@@ -18,7 +18,7 @@ from hutch._model.spelling import missing_path, quote
 _COMPRESSIONS = {".tar": "", ".tar.gz": "gz", ".tgz": "gz", ".tar.bz2": "bz2", ".tar.xz": "xz"}
 _LONGEST_PATH = 4095  # longer ones cannot be unpacked, and their names alone could fill a disk
 _CHUNK = 2**20
-_FOLDER = os.O_RDONLY | os.O_DIRECTORY
+_FOLDER = os.O_RDONLY | getattr(os, "O_DIRECTORY", 0)  # Windows only passes archives on
 _TYPES = {
     stat.S_IFREG: tarfile.REGTYPE,
     stat.S_IFDIR: tarfile.DIRTYPE,
@@ -244,6 +244,8 @@ def _walk(top: str) -> Generator[tuple[int, str, str, os.stat_result]]:
 
 def _open(folder: int | None, name: str, flags: int, needed: int) -> tuple[int, int | None]:
     """Open what is no link, giving its owner the `needed` rights. Returns any mode to put back."""
+    if not hasattr(os, "O_PATH"):
+        return _open_by_name(folder, name, flags, needed)
     pinned = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
     try:
         mode = os.fstat(pinned).st_mode
@@ -256,6 +258,17 @@ def _open(folder: int | None, name: str, flags: int, needed: int) -> tuple[int, 
         return os.open(itself, flags), stat.S_IMODE(mode)
     finally:
         os.close(pinned)
+
+
+def _open_by_name(folder: int | None, name: str, flags: int, needed: int) -> tuple[int, int | None]:
+    """For macOS, which can change a mode without following a link."""
+    mode = os.lstat(name, dir_fd=folder).st_mode
+    if not stat.S_ISREG(mode) and not stat.S_ISDIR(mode):
+        raise OSError(errno.EBUSY, "it changed while it was being read", name)
+    if closed := mode & needed != needed:
+        os.chmod(name, stat.S_IMODE(mode) | needed, dir_fd=folder, follow_symlinks=False)
+    fd = os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+    return fd, stat.S_IMODE(mode) if closed else None
 
 
 def _put_back(fd: int, mode: int | None) -> None:

@@ -8,10 +8,10 @@ workspaces/.transit/             those being made or removed, swept after a cras
 
 import contextlib
 import errno
-import fcntl
 import json
 import os
 import re
+import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,13 +20,18 @@ from typing import Protocol, runtime_checkable
 from hutch._backends import reactor, storage
 from hutch._backends.forks import Descriptor
 from hutch._backends.workspace_archive import Archive as Archive
-from hutch._linux import claims
 from hutch._model.errors import BackendError, PolicyError, WorkspaceBusyError
 from hutch._model.spelling import quote, unknown
 
+if sys.platform != "win32":  # where only an engine keeps workspaces
+    import fcntl
+
+    from hutch._linux import claims
+
+    _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+
 _VERSION = 1
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
-_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 @dataclass(frozen=True)
@@ -165,6 +170,8 @@ def _names() -> list[str]:
 
 
 def _take(name: str, *, create: bool) -> Lease:
+    if sys.platform == "win32":
+        raise PolicyError("on Windows only Docker keeps workspaces; use backend='docker'")
     folder = f"{_store()}/{name}"
     while True:
         try:

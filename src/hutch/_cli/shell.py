@@ -5,8 +5,7 @@ import asyncio
 import contextlib
 import os
 import signal
-import termios
-import tty
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,6 +13,7 @@ from hutch._backends import reactor
 from hutch._backends.interface import Process
 from hutch._cli import ending, one_shot, streams
 from hutch._cli.policy_flags import add_policy_flags, sandbox_options
+from hutch._model.errors import PolicyError
 from hutch._model.limits import UNLIMITED
 from hutch._model.policy import Policy, resolve_policy
 from hutch._model.result import Result, Status
@@ -22,9 +22,12 @@ from hutch._sandbox.core import Core
 from hutch._sandbox.errands import in_caller, wait_for
 from hutch._sandbox.execution import Execution, StreamName, follow
 
+if sys.platform != "win32":
+    import termios
+    import tty
+
 _PROMPT = r"hutch:\w\$ "
 _DEFAULT_SIZE = (24, 80)
-_ENDING_SIGNALS = (signal.SIGHUP, signal.SIGTERM, signal.SIGQUIT)
 _ENDS_THE_SHELL = (Status.TIMEOUT, Status.CPU_LIMIT, Status.OUTPUT_LIMIT, Status.SANDBOX_LOST)
 _BASH_OR_SH = "command -v bash >/dev/null && exec bash; exec sh"
 _KILLED = 137
@@ -53,9 +56,11 @@ def run(args: argparse.Namespace) -> int:
             args.policy = args.policy.replace(**{field: UNLIMITED})
     if not os.isatty(0):
         return one_shot.run(_BASH_OR_SH, args, streams.Input())
+    if sys.platform == "win32":
+        raise PolicyError("an interactive shell needs a Unix terminal; run hutch in WSL")
     core = Core.lasting(sandbox_options(args))
     try:
-        with _handling(_ENDING_SIGNALS, _end):
+        with _handling((signal.SIGHUP, signal.SIGTERM, signal.SIGQUIT), _end):
             wait_for(core.start())
             with _raw_mode():
                 result = _attend(core, limit_output=args.on_output_limit == "kill")

@@ -41,7 +41,7 @@ class Input:
         self._terminal = os.isatty(0)
 
     def read(self, size: int) -> bytes:
-        if self._terminal:
+        if self._terminal and os.name == "posix":
             import signal
 
             # A job in the background then gets EIO, rather than being stopped.

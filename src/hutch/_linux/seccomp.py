@@ -23,7 +23,7 @@ from hutch._linux.bpf import (
 from hutch._linux.syscall_numbers import AUDIT_ARCH, numbers
 
 MACHINES = frozenset(AUDIT_ARCH)
-THIS_MACHINE = os.uname().machine
+THIS_MACHINE = os.uname().machine if hasattr(os, "uname") else "unknown"
 
 # Each key holds the names of one or more calls, separated by spaces.
 Rules = Mapping[str, Decision]

@@ -21,6 +21,8 @@ def is_plain_path(path: str) -> bool:
 
 async def save(items: AsyncIterable[Item], target: str, room: int | None) -> list[str]:
     """Write a packed file or folder at `target`. Returns the paths that were left out."""
+    if not os.supports_dir_fd:
+        raise PathError("Windows cannot write a sandbox's names safely; use files.read_bytes")
     writer = _Writer(target)
     batch: list[Item] = []
     weight = total = 0

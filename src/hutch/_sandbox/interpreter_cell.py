@@ -3,13 +3,13 @@
 import asyncio
 import contextlib
 import os
-import signal
 import time
 from collections import deque
 from collections.abc import Callable
 
 from hutch._backends import reactor
 from hutch._backends.interface import Connection
+from hutch._model import signals
 from hutch._model.errors import HutchError
 from hutch._model.operations import Exit, Reading
 from hutch._model.result import Result, Status, Usage
@@ -21,8 +21,8 @@ from hutch._sandbox.interpreter_kernel import Kernel
 from hutch._sandbox.interpreter_report import Report
 from hutch._sandbox.jobs import Job
 
-_INTERRUPTED = 128 + signal.SIGINT
-_KILLED = 128 + signal.SIGKILL
+_INTERRUPTED = 128 + signals.SIGINT
+_KILLED = 128 + signals.SIGKILL
 _TIME_TO_START = 60.0
 _TIME_TO_STOP = 2.0
 _BACKLOG = 2**18  # output that may wait for a slow listener before the cell is held up
@@ -164,7 +164,7 @@ class RunningCell:
 
     def _interrupt(self) -> None:
         if self._began:  # until then the kernel would ignore it
-            self._kernel.process.signal(signal.SIGINT)
+            self._kernel.process.signal(signals.SIGINT)
             self._kernel.process.kill_unmarked()
 
     def _end(self) -> None:

@@ -3,13 +3,13 @@
 import asyncio
 import contextlib
 import shlex
-import signal
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, Self, TypedDict, Unpack
 
 from hutch._backends import reactor
 from hutch._backends.interface import Connection
+from hutch._model import signals
 from hutch._model.errors import PolicyError, SandboxClosedError
 from hutch._model.limits import UNLIMITED, Unlimited
 from hutch._model.result import Result
@@ -184,7 +184,7 @@ class ShellCore:
         """Nothing refers to it any more. Bash ends once it is idle; its jobs run on."""
         async with self._queue:
             if self._bash:
-                self._bash.process.signal(signal.SIGKILL)
+                self._bash.process.signal(signals.SIGKILL)
 
     def _parse(self, command: CommandLine, options: Mapping[str, Any]) -> Job:
         self._refuse_if_closed()

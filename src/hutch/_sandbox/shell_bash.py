@@ -5,11 +5,11 @@ import contextlib
 import itertools
 import posixpath
 import re
-import signal
 from collections.abc import Awaitable, Callable
 
 from hutch._backends import reactor
 from hutch._backends.interface import Connection, Process
+from hutch._model import signals
 from hutch._model.errors import BackendError
 from hutch._model.operations import Command, Exit, Output
 from hutch._model.policy import Policy
@@ -85,7 +85,7 @@ class Bash:
         """Put the terminal in order for a command. False if bash has ended, or had to be."""
         self._new_question()
         self.process.mark()
-        if await self._insist(patience, lambda: self.process.signal(signal.SIGCONT)):
+        if await self._insist(patience, lambda: self.process.signal(signals.SIGCONT)):
             return True
         await self.retire()
         return False
@@ -98,9 +98,9 @@ class Bash:
 
     async def retire(self) -> None:
         """End bash and its latest command, but not the jobs of earlier ones."""
-        self.process.signal(signal.SIGSTOP)  # once it has gone, its children cannot be told apart
+        self.process.signal(signals.SIGSTOP)  # once it has gone, its children cannot be told apart
         self.process.kill_unmarked()
-        self.process.signal(signal.SIGKILL)
+        self.process.signal(signals.SIGKILL)
         await reactor.within(None, self.exit)
 
     async def kill(self) -> None:
@@ -109,7 +109,7 @@ class Bash:
 
     def _interrupt(self) -> None:
         # Bash first, or it would go on to the next line when its child dies.
-        for number in (shell_script.ABORT, signal.SIGINT, signal.SIGCONT):
+        for number in (shell_script.ABORT, signals.SIGINT, signals.SIGCONT):
             self.process.signal(number)
         self.process.kill_unmarked()
 

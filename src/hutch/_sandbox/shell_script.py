@@ -10,12 +10,12 @@ the terminal. Bash answers on the side channel, a line at a time:
 """
 
 import re
-import signal
 from string import Template
 
+from hutch._model import signals
 from hutch._sandbox.options import to_bytes
 
-ABORT = signal.SIGURG
+ABORT = signals.SIGURG
 """Makes bash give up its command even if that traps SIGINT. Other programs ignore it."""
 
 ENVIRONMENT = {"TERM": "dumb", "PAGER": "cat", "GIT_PAGER": "cat", "MANPAGER": "cat"}

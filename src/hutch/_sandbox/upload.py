@@ -69,16 +69,23 @@ def _read_tree(source: str, path: str) -> Generator[Item]:
     yield Entry(path, "directory")
     # By descriptor, as the folder may be one that a sandbox is changing.
     real = os.path.realpath(source)
-    for parent, folders, files, fd in os.fwalk(real, onerror=_reraise):
-        inside = path + parent[len(real) :]
+    for parent, folders, files, fd in _walk(real):
+        inside = path + parent[len(real) :].replace(os.sep, "/")
         for name in (*folders, *files):
-            mode = os.lstat(name, dir_fd=fd).st_mode
+            here = os.path.join(parent, name) if fd is None else name
+            mode = os.lstat(here, dir_fd=fd).st_mode
             if stat.S_ISREG(mode):
-                yield from _read_file(name, f"{inside}/{name}", fd)
+                yield from _read_file(here, f"{inside}/{name}", fd)
             elif stat.S_ISDIR(mode):
                 yield Entry(f"{inside}/{name}", "directory")
             elif stat.S_ISLNK(mode):
-                yield Entry(f"{inside}/{name}", "symlink", target=os.readlink(name, dir_fd=fd))
+                yield Entry(f"{inside}/{name}", "symlink", target=os.readlink(here, dir_fd=fd))
+
+
+def _walk(top: str) -> Iterator[tuple[str, list[str], list[str], int | None]]:
+    if hasattr(os, "fwalk"):
+        return os.fwalk(top, onerror=_reraise)
+    return ((*found, None) for found in os.walk(top, onerror=_reraise))  # Windows
 
 
 def _reraise(error: OSError) -> None:
@@ -86,7 +93,8 @@ def _reraise(error: OSError) -> None:
 
 
 def _read_file(name: str, path: str, folder: int | None = None) -> Generator[Item]:
-    fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+    flags = sum(getattr(os, flag, 0) for flag in ("O_NOFOLLOW", "O_NONBLOCK", "O_BINARY"))
+    fd = os.open(name, os.O_RDONLY | flags, dir_fd=folder)
     try:
         status = os.fstat(fd)
         yield Entry(path, "file", mtime=status.st_mtime, mode=status.st_mode & 0o755 | 0o600)

@@ -10,6 +10,7 @@ from hutch._backends.guest import replies, requests
 from hutch._backends.guest.channel import Channel, GuestLost, Message
 from hutch._backends.guest.launch import Launch, Meter
 from hutch._guest import wire
+from hutch._model import signals
 from hutch._model.operations import Command, Exit, Output, Reading, Stream
 from hutch._model.result import Status, Usage
 
@@ -96,7 +97,7 @@ class GuestProcess:
         self._exchange.put(wire.END)
 
     def signal(self, number: int) -> None:
-        self._exchange.note({"do": "signal", "number": number})
+        self._exchange.note({"do": "signal", "number": number, "name": signals.name_of(number)})
 
     def resize(self, rows: int, columns: int) -> None:
         self._exchange.note({"do": "resize", "size": (rows, columns)})
