@@ -328,10 +328,16 @@ class CgroupV2(Cgroup):
 
     def refused_forks(self) -> int:
         refused = super().refused_forks()
-        if self._parent is not None:
+        if self._parent is not None and self._has_tried_to_fork():
             # Linux 6.11 moved the event from the cgroup that forks to the one with the limit.
             refused += max(0, self._parent._own_refusals() - self._parent_refusals_at_mark)
         return refused
+
+    def _has_tried_to_fork(self) -> bool:
+        try:
+            return int(read(self._path + "/pids.peak")) > 1  # a refused fork raises it too
+        except FileNotFoundError:  # before Linux 6.1, or removed
+            return True
 
     def _entrances(self) -> list[str]:
         return [self._path + "/cgroup.procs"]

@@ -14,8 +14,9 @@ from hutch._model.errors import BackendError
 from hutch._model.operations import Spec
 
 _NO_CPU_CONTROLLER = (
-    "that takes a cgroup with the cpu controller; name a delegated one in HUTCH_CGROUP, "
-    "or limit cpu_time instead"
+    "that takes a cgroup with the cpu controller; limit cpu_time instead, name a delegated cgroup "
+    "in HUTCH_CGROUP, or on systemd run `sudo systemctl edit user@.service` and add Delegate=yes "
+    "under [Service]"
 )
 
 
