@@ -310,7 +310,9 @@ display('\\\\"[],' * 10**5)
 
 
 def test_a_flood_of_reports_still_times_out(box):
-    cell = box.interpreter().run(FORGE + "while True: raw(b'{\\n[0, 0, 0, 0, 0, 0]\\n' * 999)", timeout=1)
+    cell = box.interpreter().run(
+        FORGE + "while True: raw(b'{\\n[0, 0, 0, 0, 0, 0]\\n' * 999)", timeout=1
+    )
     assert cell.timed_out
 
 

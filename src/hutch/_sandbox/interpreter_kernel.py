@@ -1,7 +1,10 @@
 """The process that runs an interpreter's cells, from its start to its end."""
 
 import asyncio
+import marshal
 import os
+import sys
+from functools import cache
 from typing import Literal, NamedTuple, Protocol, Self
 
 from hutch._backends import reactor
@@ -32,6 +35,20 @@ KINDS = {
     "python": Kind("python", "python_kernel.py", "stdin", "python_display.py"),
     "node": Kind("node", "node_kernel.cjs", "side"),
 }
+
+
+@cache
+def _script(kind: Kind) -> bytes:
+    """Compiling is half of Python's start, so a Python of the host's own build is spared it."""
+    source = guest_source(kind.script)
+    if kind.program != "python":
+        return source.encode()
+    compiled = marshal.dumps(compile(source, "<hutch>", "exec", optimize=2))
+    return (
+        "import marshal, sys\n"
+        f"if sys.version == {sys.version!r}: exec(marshal.loads({compiled!r}))\n"
+        f"else: exec(compile({source!r}, '<hutch>', 'exec'))\n"
+    ).encode()
 
 
 class Audience(Protocol):
@@ -74,7 +91,7 @@ class Kernel:
             connection.workdir,
             await provide(connection, core.setup.functions, env) if core.setup.functions else env,
             stdin=kind.orders == "stdin",
-            script=Script(language, path, guest_source(kind.script).encode(), temporary=True),
+            script=Script(language, path, _script(kind), temporary=True),
             side=True,
         )
         return cls(core, await connection.start(command), kind)
