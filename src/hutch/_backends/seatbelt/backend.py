@@ -1,25 +1,71 @@
 """The `seatbelt` backend."""
 
+import asyncio
+import os
+import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from hutch._backends import reactor
 from hutch._model.errors import BackendUnavailableError
 from hutch._model.operations import Spec
+from hutch._model.security import Security
+from hutch._model.spelling import quote
 
 if TYPE_CHECKING:
     from hutch._backends.interface import Connection
 
-_NEEDS_MACOS = "it needs macOS; use another backend here"
+_proofs: dict[int, asyncio.Task[None]] = {}  # by process: a fork has a loop of its own
 
 
 class Seatbelt:
-    """macOS's own sandbox, with a profile that denies whatever the policy does not allow."""
+    """macOS's own sandbox, with a profile that denies whatever the policy does not allow.
+
+    Its modules are imported on use, since Windows cannot import them.
+    """
 
     name = "seatbelt"
     isolation = "process"
 
     async def check(self, spec: Spec) -> Mapping[str, str]:
-        raise BackendUnavailableError(_NEEDS_MACOS)
+        await _require_proof()
+        from hutch._backends.spawned.opening import common_gaps
+
+        return common_gaps(spec) | own_gaps(spec)
 
     async def open(self, spec: Spec) -> "Connection":
-        raise BackendUnavailableError(_NEEDS_MACOS)
+        await _require_proof()
+        from hutch._backends.seatbelt.launch import SeatbeltLaunch
+        from hutch._backends.spawned.opening import open_sandbox
+
+        return await open_sandbox(SeatbeltLaunch(spec._replace(warm=False)))
+
+
+def own_gaps(spec: Spec) -> dict[str, str]:
+    gaps = {
+        "cpus": "macOS cannot hold processes to a share of the CPU; limit cpu_time",
+        "preload": "there is no warm start on macOS; leave preload= out",
+    }
+    for field in ("read", "write"):
+        for inside, path in getattr(spec.policy, field).items():
+            if inside != path:
+                gaps[field] = f"it can show {quote(path)} only at its own path; give a list"
+    if spec.policy.security != Security():
+        gaps["security"] = "its user and profile are fixed; leave security= out"
+    elif os.geteuid() == 0:
+        gaps["security"] = "the code would stay root; run hutch as an ordinary user"
+    return gaps
+
+
+async def _require_proof() -> None:
+    if sys.platform != "darwin":
+        raise BackendUnavailableError("it needs macOS")
+    from hutch._backends.seatbelt.launch import SeatbeltLaunch
+    from hutch._backends.seatbelt.self_check import prove_containment
+
+    if os.getpid() not in _proofs:
+        _proofs[os.getpid()] = reactor.background(prove_containment(SeatbeltLaunch))
+    try:
+        await asyncio.shield(_proofs[os.getpid()])
+    except BackendUnavailableError as error:
+        raise BackendUnavailableError(*error.args) from None

@@ -1,0 +1,85 @@
+"""Launching a guest through `sandbox-exec`."""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+from collections.abc import Mapping
+
+from hutch._backends.seatbelt.profile import NETWORK_FILES, SYSTEM, Grants, Profile
+from hutch._backends.spawned.in_place import InPlaceLaunch
+from hutch._backends.spawned.launch import PACKAGE, Invocation
+
+_KILL_ROUNDS = 1000
+_DYING = 0.002
+
+
+class SeatbeltLaunch(InPlaceLaunch):
+    program = "/usr/bin/sandbox-exec"  # never from PATH
+
+    def _prepare(self) -> Invocation:
+        invocation = super()._prepare()
+        self._mark = f"hutch.{os.urandom(16).hex()}"
+        self._held.callback(self._end_survivors)
+        host_network = self._spec.policy.network == "host"
+        programs = [
+            *(*SYSTEM, *(NETWORK_FILES if host_network else ()), PACKAGE, f"{self._folder}/bin"),
+            *(*self._recipe.programs.paths(), *self._recipe.guest_python.paths),
+            *_framework_parts(self._recipe.programs.python.executable),
+            *_framework_parts(self._recipe.guest_python.executable),
+        ]
+        existing = filter(os.path.exists, programs)
+        profile = Profile(Grants(existing, self._own_folders, self._host, host_network, self._mark))
+        return invocation._replace(argv=[self.program, *profile.arguments(), *invocation.argv])
+
+    def _guest_argv(self, package_parent: str = "") -> list[str]:
+        """Loads the package by its file: an import would list the folder above, which is closed."""
+        init = f"{PACKAGE}/__init__.py"
+        boot = (
+            "import sys; started_with = set(sys.modules); sys.path[0] = '/'; "
+            "from importlib.util import module_from_spec, spec_from_file_location as find; "
+            f"sys.modules['hutch'] = module_from_spec(find('hutch', {init!a})); "
+            f"from {self.entry_point} import main; main(started_with)"
+        )
+        return [self._recipe.guest_python.executable, "-c", boot]
+
+    def starts_warm(self, env: Mapping[str, str]) -> bool:
+        return False  # macOS's own libraries do not survive a fork
+
+    def finds_its_guest(self) -> bool:
+        """Whether macOS tells the processes under this profile from the rest."""
+        members = self._members()
+        first = self._process.pid if self._process else None
+        return first in members and os.getpid() not in members
+
+    def _members(self) -> list[int]:
+        """The processes under this sandbox's profile, which none of them can leave."""
+        if sys.platform != "darwin":
+            return []
+        from hutch._guest import libproc
+
+        # One with no profile, or with a lax one, may ask for anything.
+        return [
+            pid
+            for pid in libproc.all_pids()
+            if libproc.may_look_up(pid, self._mark)
+            and libproc.may_look_up(pid, f"hutch.{os.urandom(16).hex()}") is False
+            and libproc.kin(pid)
+        ]
+
+    def _end_survivors(self) -> None:
+        """The code shares the guest's profile, so it can kill the guest and live on."""
+        for _ in range(_KILL_ROUNDS):
+            if not (left := self._members()):
+                return
+            for pid in left:
+                with contextlib.suppress(OSError):
+                    os.kill(pid, signal.SIGKILL)
+            time.sleep(_DYING)
+
+
+def _framework_parts(python: str) -> list[str]:
+    """In a framework build, bin/python only starts the interpreter that lies in these."""
+    prefix = os.path.dirname(os.path.dirname(os.path.realpath(python)))
+    return [prefix] if os.path.basename(os.path.dirname(prefix)) == "Versions" else []
