@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import hutch
+import hutch.testing
 
 DEBIAN = "hutch-test/debian"
 BUSYBOX = "hutch-test/busybox"
@@ -42,6 +43,15 @@ def build_images(*names):
     built = subprocess.run([script, *names], capture_output=True, text=True)
     if built.returncode:
         unavailable("docker", f"the test images cannot be built: {built.stderr[-300:]}")
+
+
+def passes(check, chosen):
+    """False if a conformance check is skipped. It raises if it fails."""
+    try:
+        check(chosen)
+    except hutch.testing.Skipped:
+        return False
+    return True
 
 
 def containers(label):

@@ -51,7 +51,7 @@ async def find(backend: Docker, spec: Spec) -> dict[str, str]:
 
 def require_extra() -> None:
     if find_spec("aiodocker") is None:
-        raise BackendUnavailableError("aiodocker is missing; run `pip install 'hutch[docker]'`")
+        raise BackendUnavailableError("the docker extra is missing; run `pip install aiodocker`")
 
 
 def absent(image: str) -> BackendUnavailableError:
