@@ -7,7 +7,6 @@ from collections.abc import Awaitable, Callable
 from hutch._backends import reactor
 from hutch._backends.interface import Connection
 from hutch._model.errors import HutchError
-from hutch._model.events import LimitReached, LimitWarning
 from hutch._model.policy import Policy
 from hutch._model.result import Result, Status
 from hutch._sandbox.core import Core
@@ -54,7 +53,7 @@ class Alerts:
         if maximum and current and current >= _THRESHOLD * maximum and limit not in self._warned:
             self._warned.add(limit)
             await self._core.emit(
-                LimitWarning,
+                "LimitWarning",
                 command_id=self._command_id,
                 limit=limit,
                 current=current,
@@ -74,7 +73,7 @@ class Alerts:
         reached = [_FIELDS.get(result.status), "max_output" if result.truncated else None]
         for limit in dict.fromkeys(filter(None, reached)):
             await self._core.emit(
-                LimitReached, command_id=self._command_id, limit=limit, status=result.status
+                "LimitReached", command_id=self._command_id, limit=limit, status=result.status
             )
 
     async def _look(self, *, running: bool) -> None:

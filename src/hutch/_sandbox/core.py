@@ -1,5 +1,7 @@
 """A sandbox's life: starting on first use, expiring, closing, and telling its hook."""
 
+from __future__ import annotations
+
 import asyncio
 import errno
 import itertools
@@ -7,18 +9,20 @@ import os
 import traceback
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hutch._backends import reactor, selection
 from hutch._backends.interface import Connection
 from hutch._backends.reactor import log
 from hutch._model.errors import HutchError, PolicyError, SandboxClosedError
-from hutch._model.events import Event, Reason, SandboxClosed, SandboxCreated, SandboxUsage
 from hutch._model.limits import UNLIMITED, Unlimited, parse_duration
 from hutch._model.spelling import quote
 from hutch._sandbox import errands
 from hutch._sandbox.options import Setup, SetupOptions, parse_setup
 from hutch._sandbox.upload import seed_items
+
+if TYPE_CHECKING:  # their classes are slow to make, and most runs have no hook
+    from hutch._model.events import Event, Reason, SandboxUsage
 
 FUNCTIONS_AT_ONCE = 16
 
@@ -85,7 +89,7 @@ class Core:
         self._farewell: asyncio.Task[None] | None = None
 
     @classmethod
-    def lasting(cls, options: Mapping[str, Any], also_known: tuple[str, ...] = ()) -> "Core":
+    def lasting(cls, options: Mapping[str, Any], also_known: tuple[str, ...] = ()) -> Core:
         for name, kind, what in (("id", str, "text"), ("metadata", Mapping, "a mapping")):
             if not isinstance(options.get(name), kind | None):
                 raise PolicyError(f"{name}={quote(options[name])} must be {what}")
@@ -93,7 +97,7 @@ class Core:
         shared = {name: value for name, value in options.items() if name not in _OWN}
         return cls(parse_setup(shared, (*_OWN, *also_known), single_use=False), options)
 
-    def sibling(self) -> "Core":
+    def sibling(self) -> Core:
         """Another with the same options, not yet started."""
         return Core(self.setup._replace(backend=self._candidates), self._options)
 
@@ -172,6 +176,8 @@ class Core:
 
     async def usage(self) -> SandboxUsage:
         """Return what the sandbox is using now. Asking does not put off `idle_timeout`."""
+        from hutch._model.events import SandboxUsage
+
         async with self.use(as_activity=False) as connection:
             now = await connection.measure()
         return SandboxUsage(now.cpu_time, now.memory, now.peak_memory, now.disk, now.processes)
@@ -191,7 +197,7 @@ class Core:
         if is_first:
             await self._announce_end()
 
-    def expire(self, reason: Reason, heir: "Core | None" = None) -> None:
+    def expire(self, reason: Reason, heir: Core | None = None) -> None:
         """Close it in the background."""
         if self._teardown is None:
             self._end(reason, heir)
@@ -210,11 +216,14 @@ class Core:
         if ending := self._farewell or self._teardown:
             await reactor.within(None, ending)
 
-    async def emit(self, kind: type[Event], **details: Any) -> None:
+    async def emit(self, kind: str, **details: Any) -> None:
+        """`kind` names a class of `_model.events`."""
         if self.hook is None:
             return
+        from hutch._model import events
+
         self._hook_loop = errands.caller_loop() or self._hook_loop
-        telling = self._tell(self.hook, kind(sandbox_id=self.id, **details))
+        telling = self._tell(self.hook, getattr(events, kind)(sandbox_id=self.id, **details))
         if errands.has_caller():
             await telling
         else:  # the hook may be waiting for the very command that is waiting for it
@@ -247,7 +256,7 @@ class Core:
             self._begun = True
             self._set_timer("ttl", self._ttl)
             log.debug("sandbox %r started on %s", self.id, self.backend)
-            await self.emit(SandboxCreated, backend=self.backend)
+            await self.emit("SandboxCreated", backend=self.backend)
         return connection
 
     async def _seed(self, connection: Connection) -> None:
@@ -269,7 +278,7 @@ class Core:
         if timer := self._timers.pop(reason, None):
             timer.cancel()
 
-    def _end(self, reason: Reason, heir: "Core | None" = None) -> asyncio.Task[None]:
+    def _end(self, reason: Reason, heir: Core | None = None) -> asyncio.Task[None]:
         """The teardown belongs to no caller, so that none can interrupt it."""
         self._reason = "lost" if self.closed else reason
         for timer in list(self._timers):
@@ -277,7 +286,7 @@ class Core:
         self._teardown = reactor.background(self._tear_down(heir))
         return self._teardown
 
-    async def _tear_down(self, heir: "Core | None") -> None:
+    async def _tear_down(self, heir: Core | None) -> None:
         try:
             async with self._starting:  # a start that is under way sees the reason and backs out
                 connection = self._connection
@@ -311,7 +320,7 @@ class Core:
         await reactor.within(None, self._teardown)
         if self._begun:
             log.debug("sandbox %r ended: %s", self.id, self._reason)
-            await self.emit(SandboxClosed, reason=self._reason)
+            await self.emit("SandboxClosed", reason=self._reason)
 
 
 def check_callback(value: object, name: str) -> None:

@@ -6,7 +6,6 @@ from typing import Literal, Protocol
 
 from hutch._backends import reactor
 from hutch._backends.interface import Connection, Process
-from hutch._model.events import CommandFinished, CommandStarted
 from hutch._model.operations import Exit, Output
 from hutch._model.policy import Policy
 from hutch._model.result import Result, Status, decide_status
@@ -53,7 +52,7 @@ class Execution:
     async def begin(self, command: str | tuple[str, ...], cancel: Cancel | None) -> None:
         if cancel is not None:
             self._chores.append(reactor.background(self._stop_when_set(cancel)))
-        await self._core.emit(CommandStarted, command_id=self._id, command=command)
+        await self._core.emit("CommandStarted", command_id=self._id, command=command)
         if self._alerts:
             self._chores.append(reactor.background(self._alerts.watch()))
 
@@ -97,7 +96,7 @@ class Execution:
     async def announce(self, result: Result) -> None:
         if self._alerts:
             await self._alerts.conclude(result)
-        await self._core.emit(CommandFinished, command_id=self._id, result=result)
+        await self._core.emit("CommandFinished", command_id=self._id, result=result)
 
     def end_chores(self) -> None:
         while self._chores:

@@ -12,7 +12,6 @@ from typing import Self
 from hutch._backends.reactor import log
 from hutch._model.access import host_path
 from hutch._model.errors import PolicyError
-from hutch._model.events import FileWritten
 from hutch._model.operations import Entry, Root
 from hutch._model.spelling import quote
 from hutch._sandbox import download, facade
@@ -176,7 +175,7 @@ class FilesCore:
         async with self._core.use() as connection:
             await connection.unpack(self._root, noted() if self._core.hook else items)
         for path, size in sizes.items():
-            await self._core.emit(FileWritten, path=path, size=size)
+            await self._core.emit("FileWritten", path=path, size=size)
 
 
 class _Files(facade.Facade[FilesCore]):

@@ -16,7 +16,7 @@ for _ in range({}):
 time.sleep({})
 """
 _SET_TMPDIR = ": ${TMPDIR:=/tmp}"
-_SPIN = "import time\nwhile time.process_time() < {}: pass"
+_SPIN = "import time\nend = time.process_time() + {}\nwhile time.process_time() < end: pass"
 _FILL = """
 import os, tempfile, time
 os.environ["TMPDIR"] = tempfile.gettempdir()
