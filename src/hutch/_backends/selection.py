@@ -17,17 +17,22 @@ Choice = str | Backend | Sequence[str | Backend] | None
 
 _BUILT_IN = {
     "native": "hutch._backends.native.backend:Native",
+    "bubblewrap": "hutch._backends.bubblewrap.backend:Bubblewrap",
     "landlock": "hutch._backends.landlock.backend:Landlock",
+    "seatbelt": "hutch._backends.seatbelt.backend:Seatbelt",
     "docker": "hutch._backends.docker.backend:Docker",
     "gvisor": "hutch._backends.docker.backend:gvisor",
+    "firejail": "hutch._backends.firejail.backend:Firejail",
     "host": "hutch._backends.host.backend:Host",
 }
-_AUTOMATIC = {
-    "native": _BUILT_IN["native"],
-    "landlock": _BUILT_IN["landlock"],
+_ONLY_WHEN_NAMED = ("host",)
+_AUTOMATIC = {name: _BUILT_IN[name] for name in _BUILT_IN if name not in _ONLY_WHEN_NAMED} | {
     "docker": "hutch._backends.docker.backend:Unasked",
     "gvisor": "hutch._backends.docker.backend:unasked_gvisor",
 }
+_MOST_REMEMBERED = 256
+
+_logged: set[tuple[str, str]] = set()
 
 
 @dataclass(frozen=True)
@@ -107,20 +112,39 @@ async def select(backends: list[Backend], spec: Spec) -> Selected:
     refusals: dict[str, _Refusal] = {}
     for backend in backends:
         try:
-            return Selected(backend, await _enforced_by(backend, spec))
+            selected = Selected(backend, await _enforced_by(backend, spec))
         except _Refusal as refusal:
             reasons[backend.name] = refusals[backend.name] = refusal
         except BackendUnavailableError as error:
             reasons[backend.name] = error
+        else:
+            for name, reason in reasons.items():
+                _log_once(name, str(reason))
+            return selected
     rows = "".join(f"\n  {name}  {reason}" for name, reason in reasons.items())
-    # To be told that the others run no images is no help when the one that does is down.
-    if all(refusal.field == "image" for refusal in refusals.values()) and reasons != refusals:
-        raise BackendUnavailableError(f"no backend can run here.{rows}")
+    # That the others are of the wrong kind is no help when one of the right kind is down.
+    wrong_kind = all(refusal.field in ("image", "isolation") for refusal in refusals.values())
+    if wrong_kind and reasons != refusals:
+        floor = spec.policy.isolation
+        wanted = f"here can enforce isolation={floor!r}" if floor else "can run here"
+        raise BackendUnavailableError(f"no backend {wanted}.{rows}")
     summary = "; ".join(f"{name} {refusal}" for name, refusal in refusals.items())
-    for name in _BUILT_IN:
-        if name not in (*refusals, "host") and await _accepts(name, spec):
+    for name in _AUTOMATIC:
+        if name not in reasons and await _accepts(name, spec):
             raise PolicyError(f"{summary}. Use backend={name!r}")
     raise PolicyError(summary)
+
+
+def _log_once(name: str, reason: str) -> None:
+    if (name, reason) not in _logged:
+        import logging  # not earlier: a head start comes before slow imports
+
+        if (
+            len(_logged) >= _MOST_REMEMBERED
+        ):  # a refusal may quote a path, so there is no end to them
+            _logged.clear()
+        _logged.add((name, reason))
+        logging.getLogger("hutch").info("passed over the %s backend: %s", name, reason)
 
 
 class _Refusal(Exception):

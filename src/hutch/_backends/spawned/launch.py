@@ -188,7 +188,7 @@ class SpawnedLaunch(MeteredLaunch):
             said = os.read(self._complaints.fileno(), _LONGEST_ANSWER)
         except BlockingIOError:
             return ""
-        return said.decode(errors="replace").strip().rpartition("\n")[2]
+        return " ".join(said.decode(errors="replace").strip().splitlines()[-3:])
 
     def locate(self, program: str) -> str:
         return self._surroundings.locate(program)

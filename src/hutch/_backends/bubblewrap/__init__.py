@@ -1,0 +1,1 @@
+"""The `bubblewrap` backend: namespaces, through the installed `bwrap`."""

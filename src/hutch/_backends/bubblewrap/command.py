@@ -1,0 +1,56 @@
+"""How `bwrap` is run, and whether it can be."""
+
+import sys
+from functools import cache
+
+from hutch._backends.native import diagnosis
+from hutch._backends.native.recipe import DEFAULT_USER
+from hutch._backends.spawned import wrapper
+from hutch._backends.view import HOSTNAME
+from hutch._backends.warm.helpers import PACKAGE_PARENT, is_host_root
+
+_STAGE = "/dev/shm"
+_LEAVE_ROOT = (
+    "import sys; sys.path.append(sys.argv[1]); "
+    "from hutch._linux.bubblewrap.leave_root import main; main()"
+)
+# No --die-with-parent: it fires when the starting thread ends. The guest watches its channel.
+# No --new-session: bwrap itself is started in one.
+_ALWAYS = (
+    *("--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup"),
+    *("--disable-userns", "--as-pid-1", "--cap-drop", "ALL", "--hostname", HOSTNAME),
+    *("--uid", str(DEFAULT_USER[0]), "--gid", str(DEFAULT_USER[1]), "--chdir", "/"),
+)
+
+
+class Sources:
+    """The host's paths that one run of `bwrap` is to show."""
+
+    def __init__(self) -> None:
+        self._staged: list[str] = []
+
+    def add(self, path: str, *, writable: bool = False, as_owner: bool = True) -> str:
+        """Returns where `bwrap` will find it."""
+        if not is_host_root():
+            return path
+        self._staged += ["r" + "w" * writable + "o" * as_owner, path]
+        return f"{_STAGE}/{len(self._staged) // 2 - 1}"
+
+    def command(self) -> list[str]:
+        """`bwrap` with the options that every sandbox has."""
+        bwrap = [wrapper.find("bwrap", "bubblewrap"), *_ALWAYS]
+        if not is_host_root():
+            return bwrap
+        python = [sys.executable, "-I", "-S", "-c", _LEAVE_ROOT, PACKAGE_PARENT]
+        return [*python, _STAGE, *self._staged, "--", *bwrap]
+
+
+@cache
+def probe() -> str | None:
+    """Why it cannot work here, and the fix."""
+    options = ["--unshare-net", "--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev"]
+    options += ["--size", "4096", "--tmpfs", "/dev/shm"]
+    failure = wrapper.failure_of([*Sources().command(), *options, "true"])
+    if failure and "Unknown option" in failure:
+        return f"needs bubblewrap 0.8 or later ({failure}); upgrade it"
+    return failure and diagnosis.explain(failure)

@@ -1,0 +1,101 @@
+"""Launching a guest through `bwrap`."""
+
+import os
+import subprocess
+from functools import cached_property
+from typing import Any
+
+from hutch._backends import storage, view
+from hutch._backends.bubblewrap import layout
+from hutch._backends.bubblewrap.command import Sources
+from hutch._backends.native.plan import _check_workdir, _tmpfs_options
+from hutch._backends.native.recipe import DEFAULT_USER, SCRATCH
+from hutch._backends.spawned import wrapper
+from hutch._backends.spawned.launch import Invocation, SpawnedLaunch
+from hutch._backends.warm.helpers import NOBODY, is_host_root
+from hutch._backends.warm.launch import hand_over
+from hutch._guest import libc, processes
+from hutch._guest.disk import SHARED_MEMORY
+
+_NAMESPACES = ("user", "mnt", "pid", "ipc", "uts", "cgroup")
+
+
+class BubblewrapLaunch(SpawnedLaunch):
+    entry_point = "hutch._linux.bubblewrap.guest"
+
+    def _prepare(self) -> Invocation:
+        self._sources = Sources()
+        self._descriptors: list[int] = []
+        recipe, host = self._recipe, self._host
+        paths = [*recipe.programs.paths(), *recipe.guest_python.paths]
+        shown = view.build(paths, recipe.programs.links(), (), DEFAULT_USER, recipe.host_network)
+        _check_workdir(self.workdir, shown)
+        own, disk = self._disk([tree["target"] for tree in shown["trees"]])
+        foreign, guards = layout.host_places(host, self._sources, self._blank_file())
+        places = layout.view_places(shown, host, self._sources, self._as_file)
+        places |= layout.kernel_places() | own | foreign
+        options = [option for path in sorted(places) for option in places[path]]  # outer ones first
+        options += [*guards, "--remount-ro", "/dev", "--remount-ro", "/"]
+        options += [] if recipe.host_network else ["--unshare-net"]
+        arguments = self._as_file(b"".join(os.fsencode(option) + b"\0" for option in options))
+        guest = self._guest_argv(view.PACKAGE_PARENT)
+        return Invocation(
+            [*self._sources.command(), "--args", str(arguments), "--", *guest],
+            recipe.programs.env(view.PROGRAM_LINKS, view.HOME),
+            disk,
+            wrapper.sealing_plan(self._spec, host, _NAMESPACES),
+            tuple(self._descriptors),
+        )
+
+    def _disk(self, trees: list[str]) -> tuple[layout.Places, dict[str, Any]]:
+        """The code's own folders, and the guest's settings for them."""
+        foreign = [folder.inside for folder in self._host.shown]
+        wanted = dict.fromkeys([self.workdir, *SCRATCH])
+        counted = [folder for folder in wanted if not view.within(folder, foreign)]
+        fits = self._shape.fits_in_memory and not self._lease
+        places, in_memory = {}, [SHARED_MEMORY]
+        if fits:
+            in_memory = counted = [*counted, SHARED_MEMORY]
+        else:
+            places = {path: self._on_disk(path, number) for number, path in enumerate(counted)}
+        size = str(_tmpfs_options(self.limits, in_memory=fits)["size"])
+        places |= {path: ["--size", size, "--tmpfs", path] for path in in_memory}
+        return places, {
+            "in_memory": True,  # so that nothing is counted before the guest has made its own disk
+            "limit": self.limits.disk,
+            "folders": counted,
+            "mounts_in_memory": in_memory,
+            "foreign": [path for path in (*foreign, *trees) if view.within(path, counted)],
+        }
+
+    def _on_disk(self, inside: str, number: int) -> list[str]:
+        if self._lease and inside == self.workdir:
+            folder = self._lease.files
+        else:
+            os.mkdir(folder := f"{self._scratch}/{number}")
+        if is_host_root():  # not every file system can map ids, and these folders are ours
+            hand_over(folder, *NOBODY)
+        return ["--bind", self._sources.add(folder, writable=True, as_owner=False), inside]
+
+    @cached_property
+    def _scratch(self) -> str:
+        return self._claim_folder(storage.folder("scratch"))
+
+    def _blank_file(self) -> str:
+        if not self._host.hidden:
+            return ""
+        with open(path := f"{self._scratch}/blank", "x") as file:
+            os.fchmod(file.fileno(), 0o444)
+        return self._sources.add(path, as_owner=False)
+
+    def _as_file(self, content: bytes) -> int:
+        self._descriptors.append(fd := libc.memfd_create("hutch"))
+        self._until_started.callback(os.close, fd)
+        with open(fd, "wb", closefd=False) as file:
+            file.write(content)
+            file.seek(0)
+        return fd
+
+    def _force(self, process: subprocess.Popen[bytes]) -> None:
+        for guest in processes.children(process.pid):  # bwrap would die and leave it running
+            processes.send_signal(guest)

@@ -1,0 +1,1 @@
+"""The `firejail` backend: through the installed, set-uid `firejail`."""

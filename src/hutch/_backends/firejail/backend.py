@@ -1,0 +1,90 @@
+"""The `firejail` backend."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from hutch._backends import reactor
+from hutch._backends.native.diagnosis import unsupported
+from hutch._model.errors import BackendError, BackendUnavailableError, PolicyError
+from hutch._model.operations import Spec
+from hutch._model.policy import Policy
+from hutch._model.security import Security
+from hutch._model.spelling import quote
+
+if TYPE_CHECKING:
+    from hutch._backends.host_folders import HostFolders
+    from hutch._backends.interface import Connection
+
+_RETRIES = 2  # it walks the host's mounts and files, which may change under it; no code has run yet
+
+
+class Firejail:
+    """The host's files with most of them covered, in namespaces that a set-uid program makes.
+
+    Its modules are imported on use, since only Linux can import them.
+    """
+
+    name = "firejail"
+    isolation = "process"
+
+    def __init__(self) -> None:
+        self._failure = unsupported()
+        self._probed = False
+
+    async def check(self, spec: Spec) -> Mapping[str, str]:
+        await self._probe()
+        from hutch._backends.host_folders import find_host_folders, needs_host_folders
+        from hutch._backends.spawned.opening import common_gaps
+        from hutch._backends.spawned.wrapper import FIXED_SECURITY
+
+        gaps = common_gaps(spec)
+        if needs_host_folders(spec):
+            gaps |= _folder_gaps(spec, await reactor.in_thread(find_host_folders, spec))
+        if spec.policy.security != Security():
+            gaps["security"] = FIXED_SECURITY
+        elif os.geteuid() == 0:
+            gaps["security"] = "the code would stay root; run hutch as an ordinary user"
+        return gaps
+
+    async def open(self, spec: Spec) -> "Connection":
+        from hutch._backends.firejail.launch import FirejailLaunch
+        from hutch._backends.spawned.opening import open_sandbox
+
+        for _ in range(_RETRIES):
+            with contextlib.suppress(BackendError):
+                return await open_sandbox(FirejailLaunch(spec))
+        return await open_sandbox(FirejailLaunch(spec))
+
+    async def _probe(self) -> None:
+        """Only a whole sandbox tells: in a container, firejail runs a command with none."""
+        if not self._failure and not self._probed:
+            from hutch._backends.spawned import wrapper
+
+            wrapper.find("firejail", "firejail")
+            try:
+                await (await self.open(Spec(Policy()))).close()
+            except (BackendError, PolicyError) as error:
+                self._failure = f"it does not work here ({error}); use another backend"
+            self._probed = True
+        if self._failure:
+            raise BackendUnavailableError(self._failure)
+
+
+def _folder_gaps(spec: Spec, host: "HostFolders") -> dict[str, str]:
+    from hutch._backends.firejail.profile import is_showable
+    from hutch._backends.landlock.gaps import folder_gaps
+
+    gaps = folder_gaps(spec, host)
+    named = {"read": spec.policy.read.values(), "write": spec.policy.write.values()}
+    for field, paths in (*named.items(), ("project", filter(None, [spec.project]))):
+        for path in paths:
+            if not is_showable(path) or os.path.realpath(path) != path:
+                gaps[field] = (
+                    f"it cannot be told to show {quote(path)}; give a path with no link or special "
+                    "character in it, below a top folder other than /usr, /run and /sys"
+                )
+            elif field != "read" and os.stat(path).st_uid != os.geteuid():
+                gaps[field] = f"it can make {quote(path)} writable only for its owner"
+    return gaps

@@ -1,0 +1,52 @@
+"""What the backends share that go through an installed Linux program."""
+
+import os
+import subprocess
+from typing import Any
+
+from hutch._backends import runtimes
+from hutch._backends.environment import SYSTEM_PATH
+from hutch._backends.host_folders import HostFolders
+from hutch._linux import seccomp
+from hutch._model.errors import BackendUnavailableError
+from hutch._model.operations import Spec
+
+FIXED_SECURITY = "its user, capabilities and filter are fixed; leave security= out"
+
+# Not the caller's PATH, which may lead into a project that an earlier sandbox could write to.
+_SEARCH_PATH = ":".join([*SYSTEM_PATH, "/run/wrappers/bin", "/run/current-system/sw/bin"])
+_PROBE_TIMEOUT = 60
+
+
+def find(program: str, package: str) -> str:
+    if path := runtimes.which(program, _SEARCH_PATH):
+        return path
+    raise BackendUnavailableError(f"{program} is not installed; run `sudo apt install {package}`")
+
+
+def failure_of(argv: list[str]) -> str | None:
+    """Run a probe. If it fails, return the last thing that it said."""
+    try:
+        done = subprocess.run(
+            argv,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            cwd="/",
+            env={"PATH": _SEARCH_PATH},
+            start_new_session=True,
+            timeout=_PROBE_TIMEOUT,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return str(error)
+    said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    return (said or f"exit code {done.returncode}") if done.returncode else None
+
+
+def sealing_plan(spec: Spec, host: HostFolders, namespaces: tuple[str, ...]) -> dict[str, Any]:
+    """For `hutch._linux.wrapped.seal`. The guest must not be in the caller's `namespaces`."""
+    namespaces += () if spec.policy.network == "host" else ("net",)
+    host_writable = any(folder.writable for folder in host.shown)
+    return {
+        "filter": seccomp.default_filter(host_writable=host_writable).hex(),
+        "namespaces": {kind: os.readlink(f"/proc/self/ns/{kind}") for kind in namespaces},
+    }

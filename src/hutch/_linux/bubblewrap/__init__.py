@@ -1,0 +1,1 @@
+"""What runs just before `bwrap`, and just after."""

@@ -1,0 +1,32 @@
+"""The guest of `firejail`, whose own process is the first of the PID namespace."""
+
+from __future__ import annotations
+
+import os
+
+from hutch._guest import orphans, spawned
+from hutch._guest.server import Guest
+from hutch._guest.shared_user import SharedUserWatchdog
+from hutch._linux import wrapped
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import _socket
+    from typing import NoReturn
+
+    from hutch._guest.wire import Message
+
+
+def main(startup_modules: set[str]) -> NoReturn:
+    spawned.serve(startup_modules, _make_guest)
+
+
+def _make_guest(channel: _socket.socket, plan: Message) -> Guest:
+    shared_memory_is_own = os.stat("/dev/shm").st_dev != plan["callers_shared_memory"]
+    claims = {
+        "the host's files out of sight": not os.path.exists(plan["canary"]),
+        "a /dev/shm of its own": shared_memory_is_own,
+    }
+    wrapped.seal(plan, claims)
+    orphans.adopt()
+    return Guest(channel, plan["guest"], SharedUserWatchdog)
