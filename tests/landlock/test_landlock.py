@@ -178,6 +178,12 @@ def test_the_callers_socket_files_are_out_of_reach(tmp_path, network):
         assert_refused(attempts, network=network)
 
 
+def test_the_code_can_listen_on_a_socket_file_but_not_on_a_host_wide_name():
+    names = [f"\0hutch-test-{os.getpid()}", "", "own"]
+    attempts = [f"socket.socket(socket.AF_UNIX).bind({name!r})" for name in names]
+    assert list(outcomes(attempts).values()) == ["EACCES", "EACCES", "done"]
+
+
 def test_only_the_hosts_network_reaches_a_listener():
     with (
         socket.create_server(("127.0.0.1", 0)) as tcp,
@@ -223,6 +229,17 @@ def test_shared_memory_is_private():
         callers.unlink()
 
 
+def test_a_process_cannot_hide_a_deleted_file_from_the_disk_limit():
+    code = """
+        import ctypes, tempfile, time
+        ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # PR_SET_DUMPABLE
+        file = tempfile.TemporaryFile()
+        file.write(bytes(20 * 2**20))
+        time.sleep(20)
+    """
+    assert hutch.run(textwrap.dedent(code), disk="5m").status == "disk_limit"
+
+
 def test_system_v_ipc_is_absent():
     attempts = [f"checked(libc.{call})" for call in ("shmget(7, 0, 0)", "msgget(7, 0)")]
     assert set(outcomes(attempts).values()) == {"ENOSYS"}
@@ -232,7 +249,8 @@ def test_the_code_has_terminals_of_its_own_and_not_the_callers():
     master, slave = os.openpty()
     try:
         attempts = [f"open({os.ttyname(slave)!r}, 'w')", "os.write(os.openpty()[1], b'x')"]
-        assert list(outcomes(attempts).values()) == ["EACCES", "done"]
+        attempts += [f"os.open({os.ttyname(slave)!r}, os.O_ACCMODE | os.O_NOCTTY)"]  # for ioctls
+        assert list(outcomes(attempts).values()) == ["EACCES", "done", "EACCES"]
     finally:
         os.close(master)
         os.close(slave)
@@ -246,6 +264,20 @@ def test_a_guest_that_is_killed_leaves_no_process():
             guest = int(Path(f"/proc/{guest}/stat").read_text().rpartition(")")[2].split()[1])
         os.kill(guest, signal.SIGKILL)
         eventually(lambda: not os.path.exists(f"/proc/{pid}"), "the code outlived its guest")
+
+
+@pytest.mark.parametrize("field", ["read", "write"])
+def test_the_folder_that_holds_other_sandboxes_cannot_be_shown(field, tmp_path):
+    code = f"""
+        import hutch
+        try:
+            hutch.run("", {field}=[{str(tmp_path)!r}])
+        except hutch.PolicyError as error:
+            print(error)
+    """
+    env = os.environ | {"TMPDIR": str(tmp_path)}
+    said = subprocess.check_output([sys.executable, "-c", textwrap.dedent(code)], env=env)
+    assert b"other sandboxes" in said
 
 
 def test_what_rules_on_paths_cannot_do_is_refused(tmp_path):

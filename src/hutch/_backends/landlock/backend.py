@@ -37,14 +37,16 @@ class Landlock:
         usable_abi()
         from hutch._backends import reactor
         from hutch._backends.host_folders import find_host_folders, needs_host_folders
-        from hutch._backends.landlock.gaps import folder_gaps
+        from hutch._backends.landlock.gaps import folder_gaps, scratch_gaps
         from hutch._backends.landlock.recipe import LandlockRecipe
         from hutch._backends.warm import helpers, opening
 
         template = await opening.template_for(LandlockRecipe, spec)
         gaps = opening.common_gaps(template, spec)
         if shows_folders := needs_host_folders(spec):
-            gaps |= folder_gaps(spec, await reactor.in_thread(find_host_folders, spec))
+            host = await reactor.in_thread(find_host_folders, spec)
+            gaps |= folder_gaps(spec, host)
+            gaps |= scratch_gaps(spec, host, await template.scratch_folder())
         if spec.policy.security != Security():
             gaps["security"] = "its user, capabilities and filter are fixed; leave security= out"
         elif helpers.is_host_root() and (

@@ -24,3 +24,16 @@ def folder_gaps(spec: Spec, host: HostFolders) -> dict[str, str]:
             "hook there; to accept that, name that path in write= too"
         )
     return gaps
+
+
+def scratch_gaps(spec: Spec, host: HostFolders, scratch: str) -> dict[str, str]:
+    """`scratch` holds every sandbox's files, and the links that all of them have on PATH."""
+    gaps = {}
+    for folder in host.shown:
+        if below(scratch, folder.host) is not None:
+            field = "write" if folder.writable else "read"
+            gaps["project" if folder.host == spec.project else field] = (
+                f"{quote(folder.host)} holds other sandboxes' files; "
+                "show a folder within it, or set TMPDIR to somewhere else"
+            )
+    return gaps

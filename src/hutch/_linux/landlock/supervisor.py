@@ -140,11 +140,26 @@ class Supervisor:
 
     # Socket files
 
+    def bind(self, call: Call) -> None:
+        """Landlock judges the place. The path stays as given, for `getsockname`."""
+        path = _socket_path(call)
+        flags = _descriptor_info(call, b"flags:", 8)
+        status = processes.read(f"/proc/{call.thread}/status")
+        umask = os.umask(int(status.partition(b"\nUmask:")[2].partition(b"\n")[0], 8))
+        sock = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+        try:
+            os.chdir(f"/proc/{call.thread}/cwd")
+            sock.bind(path)
+            sock.setblocking(not flags & os.O_NONBLOCK)
+            call.replace_descriptor(call.integer(0), sock.fileno(), flags)
+        finally:
+            sock.close()
+            os.umask(umask)
+            os.chdir("/")
+        call.finish()
+
     def connect(self, call: Call) -> None:
-        address = call.read(1, min(max(call.integer(2), 0), _SOCKET_ADDRESS_SIZE))
-        path = address[2:].partition(b"\0")[0]
-        if address[:2] != pack("H", _socket.AF_UNIX) or not path:  # abstract names are host-wide
-            raise OSError(errno.EACCES, "")
+        path = _socket_path(call)
         flags = _descriptor_info(call, b"flags:", 8)
         fd = self._open_writable(call, _AT_FDCWD, path, 0)
         sock = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM | _socket.SOCK_NONBLOCK)
@@ -204,6 +219,14 @@ class Supervisor:
         else:
             act(*paths)
             call.finish()
+
+
+def _socket_path(call: Call) -> bytes:
+    address = call.read(1, min(max(call.integer(2), 0), _SOCKET_ADDRESS_SIZE))
+    path = address[2:].partition(b"\0")[0]
+    if address[:2] != pack("H", _socket.AF_UNIX) or not path:  # abstract names are host-wide
+        raise OSError(errno.EACCES, "")
+    return path
 
 
 def _is_below_guest(pid: int) -> bool:
@@ -285,6 +308,7 @@ _HANDLERS: dict[str, Callable[[Supervisor, Call], None]] = {
     "fchown": lambda s, c: s.change(c, _by_descriptor(c), _chown(c, 1)),
     "fchownat": lambda s, c: s.change(c, _at(c, 4), _chown(c, 2)),
     "utimensat": lambda s, c: s.change(c, _at(c, 3), _utime(c, 2)),
+    "bind": Supervisor.bind,
     "connect": Supervisor.connect,
     "ioctl": Supervisor.open_terminal,
     "open": lambda s, c: s.open(c, 0),

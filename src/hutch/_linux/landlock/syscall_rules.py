@@ -33,7 +33,8 @@ _STREAM, _SEQPACKET = 1, 5
 _SOCKET_FLAGS = (0, 0o4000, 0o2000000, 0o2004000)  # non-blocking, close-on-exec
 _F_SETOWN, _F_SETSIG, _F_SETOWN_EX, _F_SETLEASE = 8, 10, 15, 1024
 _NEW_LISTENER = 0x8
-_O_EXCL = 0o200
+_PR_SET_DUMPABLE = 4
+_O_WRONLY, _O_RDWR, _O_EXCL = 0o1, 0o2, 0o200
 _O_NOFOLLOW = {"x86_64": 0o400000, "aarch64": 0o100000}
 _O_DIRECTORY = {"x86_64": 0o200000, "aarch64": 0o40000}
 _PRIO_USER, _IOPRIO_WHO_USER = 2, 3
@@ -59,6 +60,13 @@ _FILE_ATTRIBUTES: Rules = {
 
 # Were the guest to die, a listener of the code's own could let the paused calls through.
 _OWN_LISTENER: Rules = {"seccomp": if_any_bit(argument(1), _NEW_LISTENER, REFUSE, ALLOW)}
+
+# The guest could no longer see the deleted files that a process holds, nor answer its calls.
+_STAYS_VISIBLE: Rules = {
+    "prctl": if_equal(
+        argument(0), _PR_SET_DUMPABLE, if_equal(argument(1), 0, seccomp.PRETEND, ALLOW), ALLOW
+    )
+}
 
 _HOST_WIDE_IPC: Rules = {
     "shmget shmat shmctl semget semop semtimedop semctl msgget msgsnd msgrcv msgctl": ABSENT,
@@ -106,10 +114,16 @@ def _sockets(*, host_network: bool) -> Rules:
 
     pairs = {"socketpair": of_kind(_STREAM, _SEQPACKET)}
     if not host_network:
-        return pairs | {"socket": of_kind(_STREAM), "connect": NOTIFY}
+        return pairs | {"socket": of_kind(_STREAM), "bind connect": NOTIFY}
     # `connect` must then go unchecked, so no socket may be made that could reach a socket file.
     routing = if_equal(argument(0), _AF_NETLINK, if_equal(argument(2), 0, ALLOW, _DENIED), _DENIED)
     return pairs | {"socket": if_one_of(argument(0), (_AF_INET, _AF_INET6), ALLOW, routing)}
+
+
+def _judged_by_landlock(flags: int, then: Decision) -> Decision:
+    """Both bits open a file for ioctls alone, which Landlock allows on any path."""
+    both = if_any_bit(argument(flags), _O_RDWR, _DENIED, then)
+    return if_any_bit(argument(flags), _O_WRONLY, both, then)
 
 
 def _shared_memory(machine: str) -> Rules:
@@ -123,8 +137,8 @@ def _shared_memory(machine: str) -> Rules:
         return if_equal(argument(0), _AT_FDCWD, decision, ALLOW)
 
     return {
-        "open": seccomp.plain_mode_if_creating(1, opening(1)),
-        "openat": seccomp.plain_mode_if_creating(2, by_path(opening(2))),
+        "open": _judged_by_landlock(1, seccomp.plain_mode_if_creating(1, opening(1))),
+        "openat": _judged_by_landlock(2, seccomp.plain_mode_if_creating(2, by_path(opening(2)))),
         "link unlink": NOTIFY,
         **({} if machine == "x86_64" else {"linkat unlinkat": by_path(NOTIFY)}),
     }
@@ -139,6 +153,7 @@ def command_filter(
         *seccomp.EVERY_RULE,
         _FILE_ATTRIBUTES,
         _OWN_LISTENER,
+        _STAYS_VISIBLE,
         _HOST_WIDE_IPC,
         _OTHER_PROCESSES,
         _signals(scoped=scoped),
