@@ -61,6 +61,9 @@ def _retire(task: asyncio.Task[Any]) -> None:
 
 def settle(future: asyncio.Future[Any], value: object, error: BaseException | None = None) -> None:
     """Finish a future, unless its waiter has given up."""
+    if isinstance(error, StopIteration):  # which a future refuses, and would then never finish
+        cause, error = error, RuntimeError("a callback or a stream raised StopIteration")
+        error.__cause__ = cause
     if not future.done():
         future.set_result(value) if error is None else future.set_exception(error)
 

@@ -39,12 +39,23 @@ class _Errand(Generic[_T]):
         self.post = post
         self.caller_loop = caller_loop
         self.finished = False
+        self.deserted = False
+        self.unanswered: set[asyncio.Future[Any]] = set()
         self._loop = reactor.loop()
         self._loop.call_soon_threadsafe(self._begin, work, context=contextvars.Context())
 
     def cancel(self) -> None:
         # A turn later, so that the work has begun: a `close` that has begun goes on to its end.
         self._loop.call_soon_threadsafe(self._loop.call_soon, lambda: self.task.cancel())
+
+    def desert(self) -> None:
+        """The caller has stopped waiting, so the work must wind up without it."""
+        self._loop.call_soon_threadsafe(self._desert)
+
+    def _desert(self) -> None:
+        self.deserted = True
+        for future in self.unanswered:
+            future.cancel()
 
     def _begin(self, work: Coroutine[Any, Any, _T]) -> None:
         _current.set(self)
@@ -80,7 +91,10 @@ def wait_for(work: Coroutine[Any, Any, _T]) -> _T:
         attend()
     except BaseException:
         errand.cancel()
-        attend()
+        try:
+            attend()
+        finally:
+            errand.desert()
         raise
     return errand.task.result()
 
@@ -106,9 +120,13 @@ async def await_for(work: Coroutine[Any, Any, _T]) -> _T:
 
     try:
         await attend()
-    except (asyncio.CancelledError, KeyboardInterrupt, SystemExit):
+    except BaseException as error:
         errand.cancel()
-        await attend()
+        try:
+            if not isinstance(error, GeneratorExit):  # after which nothing may be awaited
+                await attend()
+        finally:
+            errand.desert()
         raise
     return errand.task.result()
 
@@ -124,7 +142,8 @@ def clean_up(work: Coroutine[Any, Any, object], *, wait: bool) -> None:
 
 
 def has_caller() -> bool:
-    return _current.get() is not None
+    errand = _current.get()
+    return errand is not None and not errand.deserted
 
 
 def caller_loop() -> asyncio.AbstractEventLoop | None:
@@ -136,10 +155,14 @@ async def in_caller(
     function: Callable[..., Any], *args: object, loop: asyncio.AbstractEventLoop | None = None
 ) -> Any:
     """Have the waiting caller run `function`. With none waiting, `loop` or a thread runs it."""
-    if errand := _current.get():
+    if (errand := _current.get()) and not errand.deserted:
         future = asyncio.get_running_loop().create_future()
+        errand.unanswered.add(future)
         errand.post(_Request(function, args, future))
-        return await future
+        try:
+            return await future
+        finally:
+            errand.unanswered.discard(future)
     if loop and loop.is_running():
         return await asyncio.wrap_future(
             asyncio.run_coroutine_threadsafe(_call(function, *args), loop)
