@@ -26,6 +26,11 @@ class Family:
         self._last_found: set[int] = set()
         self._sessions: dict[int, libproc.Kin] = {}
         self._last_look = 0.0
+        self._at_work: set[int] = set()
+
+    def note_start(self, serial: int) -> None:
+        """That child of the head no longer only stands by."""
+        self._at_work = (self._at_work & self._last_found) | {serial}
 
     def members(self) -> dict[int, libproc.Kin]:
         if monotonic() - self._last_look > _SESSION_MEMORY:
@@ -63,8 +68,8 @@ class Family:
         )
         if branch or not self._fenced or not _can_signal(each.pid):
             return branch
-        children = [other for other in older.values() if other.born_of == self._head.serial]
-        return children[-1] if children else each  # the latest command is the likeliest
+        at_work = [other for other in older.values() if other.serial in self._at_work]
+        return at_work[-1] if at_work else each  # the latest command is the likeliest
 
 
 _family: Family | None = None

@@ -110,8 +110,10 @@ def has_orphans() -> bool:
 def get_to_know(child: int, *, is_keeper: bool) -> None:
     """macOS traces an orphan through its parent, who must be seen before it can run and end."""
     deadline = monotonic() + _PATIENCE
-    while DARWIN and child in (table := scan()) and is_keeper and monotonic() < deadline:
-        if any(process.parent == child for process in table.values()):
+    while DARWIN and child in (table := scan()):
+        has_forked = any(process.parent == child for process in table.values())
+        if has_forked or not is_keeper or monotonic() > deadline:
+            darwin.family().note_start(table[child].identity[1])
             return
         sleep(_REST)
 

@@ -5,7 +5,6 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Mapping
 
 from hutch._backends.seatbelt.profile import NETWORK_FILES, SYSTEM, Grants, Profile
 from hutch._backends.spawned.in_place import InPlaceLaunch
@@ -43,9 +42,6 @@ class SeatbeltLaunch(InPlaceLaunch):
             f"from {self.entry_point} import main; main(started_with)"
         )
         return [self._recipe.guest_python.executable, "-c", boot]
-
-    def starts_warm(self, env: Mapping[str, str]) -> bool:
-        return False  # macOS's own libraries do not survive a fork
 
     def finds_its_guest(self) -> bool:
         """Whether macOS tells the processes under this profile from the rest."""
