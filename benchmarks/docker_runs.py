@@ -114,7 +114,7 @@ def llm_sandbox():
             image=_IMAGE,
             keep_template=True,
             skip_environment_setup=True,
-            runtime_configs={"network_mode": "none"},
+            runtime_configs={"network_mode": "none", "command": "python3"},  # as the official one
         ) as session:
             return session.run("print(1)").stdout
 

@@ -20,6 +20,8 @@ _CGROUP = "/sys/fs/cgroup"
 _OOM_KILLS = ("memory.events", "memory/memory.oom_control")  # version 2, then version 1
 _REFUSED_FORKS = ("pids.events", "pids/pids.events")
 _MOST_TASKS = ("pids.max", "pids/pids.max")
+_TASKS = ("pids.current", "pids/pids.current")
+_KEEPER_AND_CHILD = 2
 _STACK = 256 * 1024  # address space; one page of it is ever used
 
 
@@ -29,6 +31,7 @@ class WalledWatchdog(Watchdog):
     def __init__(self, guest: Guest, walls: Message) -> None:
         super().__init__(guest)
         self._headroom: int = walls["spare_tasks"]
+        self._most_tasks: int = walls["tasks"]
         self._ballast = None
         # RLIMIT_NPROC counts all of a user's containers, so it serves only on another kernel.
         if walls["tasks"] and _cgroup_file(_MOST_TASKS).strip() == b"%d" % walls["tasks"]:
@@ -39,13 +42,19 @@ class WalledWatchdog(Watchdog):
         self._balance()
 
     def watch(self, command: Command, limits: Message) -> Tally:
-        self.look()  # what has happened so far is not this command's doing
-        self._counts = self._counts if self._tallies else _counts()
+        if (counts := _counts()) != self._counts:  # which is not this command's doing
+            self.look()
+            self._counts = counts
         self._balance()
         return super().watch(command, limits | {"processes": None} if self._ballast else limits)
 
     def before_fork(self) -> None:
-        self._balance(coming=2)
+        self._balance(coming=_KEEPER_AND_CHILD)
+        # Threads take a moment to end, which is worth waiting for only when the wall is near.
+        while self._ballast and self._ballast.is_shrinking():
+            if int(_cgroup_file(_TASKS)) + _KEEPER_AND_CHILD <= self._most_tasks:
+                break
+            os.sched_yield()
 
     def reaped(self, ending: Message) -> None:
         super().reaped(ending)
@@ -110,8 +119,9 @@ class _Ballast:
             for _ in range(self._size - size):
                 self._post(self._semaphore)
             self._size = size
-            while os.stat("/proc/self/task").st_nlink - 3 > size:  # less ".", ".." and the guest
-                os.sched_yield()
+
+    def is_shrinking(self) -> bool:
+        return os.stat("/proc/self/task").st_nlink - 3 > self._size  # less ".", ".." and the guest
 
     def _grow(self, size: int) -> None:
         handle = ctypes.create_string_buffer(8)

@@ -34,7 +34,7 @@ _DEVICE = 0o020000  # the bit that both kinds of device have in their mode
 _GUEST_MEMORY = 24 * 2**20
 _GVISOR_MEMORY = 128 * 2**20
 _TASKS_TO_START = 16  # the runtime's own threads, before it becomes the guest
-_TASKS_FOR_KEEPERS = 64
+_TASKS_FOR_KEEPERS = 24  # each is a thread in the guest while unused, and slows its forks
 _GVISOR_TASKS = 512
 _GVISOR_TASKS_EACH = 16  # on the host, each of its processes is several threads
 _FOR_A_COMPILER = Allowance(memory=2**30, processes=64)
