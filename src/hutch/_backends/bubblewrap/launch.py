@@ -8,7 +8,7 @@ from typing import Any
 from hutch._backends import storage, view
 from hutch._backends.bubblewrap import layout
 from hutch._backends.bubblewrap.command import Sources
-from hutch._backends.native.plan import _check_workdir, _tmpfs_options
+from hutch._backends.native.plan import check_workdir, tmpfs_options
 from hutch._backends.native.recipe import DEFAULT_USER, SCRATCH
 from hutch._backends.spawned import wrapper
 from hutch._backends.spawned.launch import Invocation, SpawnedLaunch
@@ -29,7 +29,7 @@ class BubblewrapLaunch(SpawnedLaunch):
         recipe, host = self._recipe, self._host
         paths = [*recipe.programs.paths(), *recipe.guest_python.paths]
         shown = view.build(paths, recipe.programs.links(), (), DEFAULT_USER, recipe.host_network)
-        _check_workdir(self.workdir, shown)
+        check_workdir(self.workdir, shown)
         own, disk = self._disk([tree["target"] for tree in shown["trees"]])
         foreign, guards = layout.host_places(host, self._sources, self._blank_file())
         places = layout.view_places(shown, host, self._sources, self._as_file)
@@ -58,7 +58,7 @@ class BubblewrapLaunch(SpawnedLaunch):
             in_memory = counted = [*counted, SHARED_MEMORY]
         else:
             places = {path: self._on_disk(path, number) for number, path in enumerate(counted)}
-        size = str(_tmpfs_options(self.limits, in_memory=fits)["size"])
+        size = str(tmpfs_options(self.limits, in_memory=fits)["size"])
         places |= {path: ["--size", size, "--tmpfs", path] for path in in_memory}
         return places, {
             "in_memory": True,  # so that nothing is counted before the guest has made its own disk

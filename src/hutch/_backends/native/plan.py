@@ -42,7 +42,7 @@ def make_plan(
     links = {path: to for path, to in view["links"].items() if within(path, over)}
     links |= view["last_links"]
     own_root = bool(foreign) or shape.workdir != DEFAULT_WORKDIR or not security.read_only_root
-    _check_workdir(shape.workdir, view)
+    check_workdir(shape.workdir, view)
     guest_filter, profile = _filters(security, any(each.writable for each in host.shown))
     return {
         "trees": trees,
@@ -51,7 +51,7 @@ def make_plan(
         "own_root": own_root,
         "disk": {
             "folders": [folder for folder in counted if folder not in trees],
-            "tmpfs": _tmpfs_options(shape.limits, in_memory=DISK_PLACE not in trees),
+            "tmpfs": tmpfs_options(shape.limits, in_memory=DISK_PLACE not in trees),
         },
         "pinned": _by_outermost_folder(host.pinned, foreign),
         "protected": host.protected,
@@ -85,14 +85,14 @@ def _by_outermost_folder(paths: tuple[str, ...], folders: list[str]) -> dict[str
     return groups
 
 
-def _check_workdir(workdir: str, view: dict[str, Any]) -> None:
+def check_workdir(workdir: str, view: dict[str, Any]) -> None:
     needed = [*(tree["target"] for tree in view["trees"]), "/proc", "/dev", "/etc", "/sys"]
     needed += ["/bin", "/sbin", "/lib", "/lib32", "/lib64", PACKAGE_PARENT]
     if within(workdir, needed) or workdir in ("/usr", "/run"):
         raise PolicyError(f"workdir={workdir!r} is one of the system's folders; choose another")
 
 
-def _tmpfs_options(limits: Limits, *, in_memory: bool) -> dict[str, int]:
+def tmpfs_options(limits: Limits, *, in_memory: bool) -> dict[str, int]:
     """The whole disk, or else just /dev/shm."""
     shared = limits.memory // 2 if limits.memory else _DEFAULT_SHARED_MEMORY
     size = limits.disk if in_memory and limits.disk else shared

@@ -13,14 +13,14 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from hutch._guest.wire import Message
 
-_HIDDEN_IN_PROC = (
+HIDDEN_IN_PROC = (
     *("acpi", "asound", "bus", "driver", "fs", "irq", "scsi"),
     *("cmdline", "config.gz", "interrupts", "kallsyms", "kcore", "key-users", "keys"),
     *("latency_stats", "sched_debug", "sysrq-trigger", "timer_list", "timer_stats"),
 )
 _MASKS = [
     (os.fsencode(root.BLANK_FOLDER if os.path.isdir(path) else root.BLANK_FILE), os.fsencode(path))
-    for path in (f"/proc/{name}" for name in _HIDDEN_IN_PROC)
+    for path in (f"/proc/{name}" for name in HIDDEN_IN_PROC)
     if os.path.exists(path)
 ]
 _OWN_NAMESPACES = namespaces.IPC | namespaces.UTS | namespaces.CGROUP
