@@ -149,7 +149,7 @@ def the_hosts_network_can_be_given(subject: Subject) -> None:
 
 @check
 def the_callers_environment_is_out_of_sight(subject: Subject) -> None:
-    subject.needs_enforced("env")
+    subject.needs_enforced("env", "filesystem")
     code = """
 import glob, os
 print(os.environ)
