@@ -415,6 +415,22 @@ def test_node_reports_errors(node, code, name):
 
 
 @needs_node
+@pytest.mark.parametrize(
+    "code",
+    [
+        "for (;;) console.log(1), console.error(1)",
+        "process.stdout.write('x', 'utf8'); process.stdout.cork()",
+        "await require('stream/promises').pipeline(['x'], process.stdout)",
+    ],
+)
+def test_node_prints_again_whatever_befell_its_streams(node, code):
+    for _ in range(5):  # an interrupt lands within a write about every other time
+        node.run(code, timeout=0.2)
+        cell = node.run("console.log('out'); console.error('err')")
+        assert (cell.stdout, cell.stderr) == ("out\n", "err\n")
+
+
+@needs_node
 def test_an_interrupted_node_loop_stops(node):
     node.run("const { setTimeout: sleep } = require('timers/promises')").check()
     assert node.run("for (;;) { await sleep(5); console.log(1) }", timeout=0.5).timed_out

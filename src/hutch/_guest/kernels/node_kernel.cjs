@@ -10,11 +10,12 @@ const inspector = require("inspector");
 const Module = require("module");
 const net = require("net");
 const path = require("path");
+const { Writable } = require("stream");
 const util = require("util");
 const vm = require("vm");
 
 // A cell's declarations may hide these.
-const { Buffer, Error, JSON, Math, Object, String, process } = globalThis;
+const { Buffer, Error, JSON, Math, Object, String, console, process } = globalThis;
 const { parse, stringify } = JSON;
 const { stdout, stderr } = process;
 const SIDE = 3;
@@ -30,11 +31,25 @@ const session = new inspector.Session();
 const guarded = new vm.Script("$hutch.step()", __filename);
 const kernel = { step: null, caught: null, deliver: null, share };
 const timers = new Set(); // that the running cell has set
+const finished = new Set(); // Node's own streams hide that they have been ended
 let order = null; // of the cell that is running
 
 function send(line) {
-  const bytes = Buffer.from(line);
-  for (let sent = 0; sent < bytes.length; ) sent += fs.writeSync(SIDE, bytes, sent);
+  writeAll(SIDE, Buffer.from(line));
+}
+
+function writeAll(fd, bytes) {
+  for (let sent = 0; sent < bytes.length; ) sent += fs.writeSync(fd, bytes, sent);
+}
+
+// A stream that a cell has ended, or that was interrupted as it wrote, never writes again.
+function restoreStream(name, fd) {
+  const old = process[name];
+  const isStuck = old.writableLength || old.writableCorked;
+  if (!isStuck && !old.writableEnded && !old.destroyed && !finished.has(old)) return;
+  const value = new Writable({ write: (bytes, _, done) => (writeAll(fd, bytes), done()) });
+  Object.defineProperty(process, name, { value: Object.assign(value, { fd }), configurable: true });
+  console[`_${name}`] = value;
 }
 
 function report(say, details) {
@@ -62,6 +77,8 @@ function run(given) {
   mine.fail = (error) => finish(() => failure(error));
   const succeed = (value) => finish(() => success(value));
   kernel.step = () => {
+    restoreStream("stdout", 1);
+    restoreStream("stderr", 2);
     report("began");
     for (const [name, value] of Object.entries(mine.variables)) assign(name, value);
     evaluate(withoutImports(asExpression(mine.code)), mine.cell, (thrown, value) => {
@@ -260,6 +277,7 @@ function listen() {
 
 // Output must have left the process by the time that a report says the cell is over.
 for (const stream of [stdout, stderr, socket]) stream._handle?.setBlocking?.(true);
+for (const stream of [stdout, stderr]) stream.once("finish", () => finished.add(stream));
 Object.defineProperty(globalThis, "$hutch", { value: kernel });
 Object.defineProperty(globalThis, "$mport", { value: importer(path.resolve("cell.js")) });
 globalThis.require = Module.createRequire(path.resolve("cell.js"));
