@@ -399,6 +399,12 @@ def test_node_displays_images_and_html(node):
     assert [each.data for each in cell.outputs] == [b"\x89PNG\0", "<p>"]
 
 
+def test_all_of_a_cell_that_awaits_runs_on_the_loop(python):
+    python.run("import asyncio").check()
+    assert python.run("task = asyncio.create_task(asyncio.sleep(0, 7))\nawait task").json() == 7
+    assert python.run("await asyncio.sleep(0)\nasyncio.get_running_loop().is_running()").json()
+
+
 @needs_node
 @pytest.mark.parametrize(
     ("code", "name"),

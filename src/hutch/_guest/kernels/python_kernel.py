@@ -233,10 +233,12 @@ class Kernel:
         _forget_folder_listing()
         value = None
         try:
-            for code in self._compile(self.order["code"], f"<cell {self.order['cell']}>"):
-                value = eval(code, names)
-                if code.co_flags & _IS_COROUTINE:
-                    value = self._await(value)
+            parts = self._compile(self.order["code"], f"<cell {self.order['cell']}>")
+            if any(code.co_flags & _IS_COROUTINE for code in parts):
+                value = self._await(_as_one_task(parts, names))
+            else:
+                for code in parts:
+                    value = eval(code, names)
             return {"exit_code": 0} if value is None else self._present(value)
         finally:
             if self._display and not self.forked:
@@ -318,6 +320,15 @@ class Kernel:
                 sys.path = path
             self._display = names["Display"](self, {__file__, "<hutch>"})
         return self._display
+
+
+async def _as_one_task(parts: list[CodeType], names: dict[str, Any]) -> Any:
+    """A part that awaits nothing may still need the loop, as `create_task` does."""
+    for code in parts:
+        value = eval(code, names)
+        if code.co_flags & _IS_COROUTINE:
+            value = await value
+    return value
 
 
 def _prefer_fork(multiprocessing: Any) -> None:
