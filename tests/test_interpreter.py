@@ -31,6 +31,15 @@ def box():
         yield box
 
 
+def test_an_interpreter_that_started_over_the_disk_limit_writes_once_there_is_room():
+    with hutch.Sandbox(disk="257m") as box:
+        box.exec("fallocate -l 260M big")
+        eventually(lambda: box.exec("ulimit -f").stdout == "0\n", "it may still write")
+        python = box.interpreter()
+        python.run("import os; os.remove('big')").check()
+        assert python.run("open('small', 'wb', 0).write(b'x')").check().state_lost
+
+
 def kept_alive(interpreter):
     interpreter.run("kept = 42").check()
     yield interpreter

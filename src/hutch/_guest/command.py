@@ -48,7 +48,7 @@ class Command(Exchange):
         self._killed = self._frozen = False
         self._marked: set[int] = set()
         self._started_at = self._duration = 0.0
-        self.started = False
+        self.started = self.barred_from_writing = False
         self.evidence: set[str] = set()
         self.tally: Tally | None = None
         self._fork()
@@ -164,6 +164,7 @@ class Command(Exchange):
             if self.tally.task_limit:
                 order["rlimits"].append((resource.RLIMIT_NPROC, self.tally.task_limit))
         if guest.disk.closed_to_writes():
+            self.barred_from_writing = True
             order["rlimits"].append((resource.RLIMIT_FSIZE, 0))
         self._connect(wire.encode(order) + b"\n", note["stdin"])
         if note["timeout"]:

@@ -151,7 +151,10 @@ class Guest:
         command = self.channel.exchanges.get(request["command"])
         reading = self.watchdog.reading(command.tally if isinstance(command, Command) else None)
         disk = self.disk.used() if request["exact"] else self.disk.last_used()
-        return reading | {"disk": disk, "disk_full": self.disk.full()}
+        barred = isinstance(command, Command) and command.barred_from_writing
+        needlessly = barred and not self.disk.closed_to_writes()
+        figures = {"disk": disk, "disk_full": self.disk.full()}
+        return reading | figures | {"barred": barred, "barred_needlessly": needlessly}
 
     def _reset(self) -> None:
         self._end_every_process()

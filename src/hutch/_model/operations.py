@@ -90,6 +90,10 @@ class Reading(NamedTuple):
     disk_full: bool
     oom_kills: int
     refused_forks: int
+    barred: bool = False
+    """The command started while the disk was over its limit, and so can never write to a file."""
+    barred_needlessly: bool = False
+    """That, and there is room again."""
 
 
 @dataclass(frozen=True)

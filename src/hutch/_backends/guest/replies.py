@@ -62,6 +62,8 @@ def reading(message: Message) -> Reading:
     return Reading(
         cpu_time=field(message, "cpu_time", float, int),
         disk_full=field(message, "disk_full", bool),
+        barred=field(message, "barred", bool),
+        barred_needlessly=field(message, "barred_needlessly", bool),
         **{name: field(message, name, int) for name in counts},
     )
 
