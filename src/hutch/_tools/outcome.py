@@ -14,6 +14,7 @@ _READABLE = ("text/plain", "text/markdown", "application/json")
 _IF_CUT = "The output was cut. Print less, or write it to a file and read a part."
 _STATE_LOST = "The interpreter restarted: earlier variables and imports are gone. Files remain."
 _LOST = "The sandbox itself ended, and with it all variables and files."
+_FILES_COUNT = "Files may count too: if even `rm` fails, empty a large one with write_file."
 _LIMITS = {
     Status.CPU_LIMIT: ("cpu_time", "It used up its CPU time{}. Do less in one call."),
     Status.MEMORY_LIMIT: ("memory", "It ran out of memory{}. Work on smaller pieces of the data."),
@@ -33,6 +34,8 @@ def tell(result: Result, timeout: float | None, policy: Policy, settings: Settin
         heading.append(_LOST)
     elif result.status in _LIMITS:
         heading.append(_about_limit(result.status, policy))
+        if result.status == Status.MEMORY_LIMIT:
+            heading.append(_FILES_COUNT)
     elif result.status == Status.ERROR and not (isinstance(result, Cell) and result.error):
         heading[0] += f" (exit code {result.exit_code})"
     if isinstance(result, Cell):
