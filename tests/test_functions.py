@@ -201,3 +201,12 @@ def test_signatures_are_described_without_the_hosts_objects():
 def test_bad_input_is_refused(functions, bounds, message):
     with pytest.raises(hutch.PolicyError, match=message):
         hutch.Sandbox(functions=hutch.HostFunctions(functions, **bounds) if bounds else functions)
+
+
+def test_an_async_function_that_raises_keyboard_interrupt_only_fails_its_call():
+    async def give_up():
+        raise KeyboardInterrupt
+
+    functions = hutch.HostFunctions({"give_up": give_up}, max_wait=1)
+    result = hutch.run("import host; host.give_up()", functions=functions)
+    assert (result.status, "KeyboardInterrupt" in result.stderr) == ("error", True)

@@ -191,6 +191,10 @@ def _guarded(call: Callable[[], Any]) -> Any:
 async def _awaited(work: Awaitable[Any]) -> Any:
     try:
         return await work
+    except KeyboardInterrupt as error:  # elsewhere it is no Ctrl-C, and would end a shared loop
+        if threading.current_thread() is threading.main_thread():
+            raise
+        raise _failure(error) from None
     except (Exception, SystemExit) as error:
         raise _failure(error) from None
 
