@@ -343,3 +343,16 @@ def test_a_listing_keeps_the_top_level_and_can_be_sent_as_json(box):
     text = caller(box, max_text=1000)("list_files", recursive=True).text
     assert "\nz (0)\n" in text and r"'\udcff\n' (0)" in text and "more entries are cut" in text
     json.dumps(text, ensure_ascii=False).encode()
+
+
+@pytest.mark.parametrize(
+    ("code", "note"),
+    [
+        ("for n in range(1001): display(n)", "left out"),
+        ("display({'text/html': '<b>x</b>'}, raw=True)", "text/html cannot be shown"),
+    ],
+)
+def test_an_output_that_is_left_out_is_mentioned(code, note):
+    with hutch.Sandbox() as box:
+        (run_code,) = hutch.tools.create(box, include=["run_code"])
+        assert note in run_code.call({"code": code}).text

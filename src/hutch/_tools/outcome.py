@@ -40,10 +40,10 @@ def tell(result: Result, timeout: float | None, policy: Policy, settings: Settin
         heading[0] += f" (exit code {result.exit_code})"
     if isinstance(result, Cell):
         images, about_images = _images(result)
-        heading += filter(None, [_about_state(result), about_images])
+        heading += filter(None, [_about_state(result), about_images, _about_left_out(result)])
         sections += _of_cell(result)
     plain = [Section(label, answer.as_a_terminal_shows(text)) for label, text in sections]
-    if result.ok and not images and not any(section.text for section in plain):
+    if result.ok and len(heading) == 1 and not any(section.text for section in plain):
         heading[0] += " (no output)"
     text = answer.lay_out("\n".join(heading), plain, settings.max_text, _IF_CUT)
     return ToolResult(text, images, not result.ok, result)
@@ -70,6 +70,15 @@ def _about_state(cell: Cell) -> str | None:
     if cell.state_lost:
         return _STATE_LOST
     return None if cell.status in (Status.OK, Status.ERROR) else "Variables were kept."
+
+
+def _about_left_out(cell: Cell) -> str | None:
+    if cell.truncated:
+        return "Some output was too large and was left out. Show less, or write it to a file."
+    kinds = {each.mime for each in cell.outputs}
+    if kinds and not any(mime in _READABLE or mime.startswith("image/") for mime in kinds):
+        return f"An output of type {min(kinds)} cannot be shown here; print it as text."
+    return None
 
 
 def _images(cell: Cell) -> tuple[list[Image], str]:
