@@ -88,7 +88,7 @@ while True:
             box.files.write("swapped/new", "")
     same(swapper.poll(), None)
     swapper.kill()
-    ended(box.exec(["ls", "-A", outside]), "ok", "secret\n")
+    ended(box.exec(["ls", "-A"], cwd=outside), "ok", "secret\n")
 
 
 @check

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from hutch._backends.native.diagnosis import is_blocked, remedy, unsupported
+from hutch._backends.native.diagnosis import explain, is_blocked, remedy, unsupported
 from hutch._model.errors import BackendUnavailableError
 from hutch._model.operations import Spec
 
@@ -22,6 +22,8 @@ class Native:
 
     def __init__(self) -> None:
         self._unsupported = unsupported()
+        if not self._unsupported and is_blocked():  # without starting a helper to see it fail
+            self._unsupported = explain("they are switched off or filtered")
 
     def remedy(self) -> str | None:
         """What `hutch doctor` shows when this backend is unavailable."""
@@ -29,7 +31,7 @@ class Native:
 
     def start_early(self, spec: Spec) -> bool:
         """False if it is plain already that this backend will not be the one."""
-        if self._unsupported or is_blocked():
+        if self._unsupported:
             return False
         from hutch._backends.native.recipe import NativeRecipe
         from hutch._backends.warm import helpers
