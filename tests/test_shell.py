@@ -181,3 +181,12 @@ def test_another_task_can_answer_a_prompt():
             return result.stdout
 
     assert asyncio.run(main()) == "typed\n"
+
+
+def test_a_shell_that_started_over_the_disk_limit_writes_once_there_is_room():
+    with hutch.Sandbox(disk="257m") as box:
+        box.exec("fallocate -l 260M big")
+        eventually(lambda: box.exec("ulimit -f").stdout == "0\n", "it may still write")
+        shell = box.shell()
+        shell.run("rm big").check()
+        assert shell.run("echo hi > small; cat small").check().stdout == "hi\n"

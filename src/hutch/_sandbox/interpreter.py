@@ -112,7 +112,7 @@ class InterpreterCore:
     async def _run(
         self, connection: Connection, job: Job, variables: dict[str, Any]
     ) -> tuple[RunningCell, Cell]:
-        if (earlier := self._kernel) and await earlier.is_barred_needlessly():
+        if (earlier := self._kernel) and await earlier.write_bar.is_needless():
             await earlier.kill()
         if self._kernel and self._kernel.exit.done():
             self._kernel, self._loss_to_report = None, True

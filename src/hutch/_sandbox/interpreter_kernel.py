@@ -9,12 +9,12 @@ from typing import Literal, NamedTuple, Protocol, Self
 
 from hutch._backends import reactor
 from hutch._backends.interface import Connection, Process
-from hutch._model.errors import HutchError
 from hutch._model.operations import Command, Exit, Output, Reading, Script
 from hutch._sandbox.core import Core
 from hutch._sandbox.execution import StreamName
 from hutch._sandbox.functions_calls import Calls, provide
 from hutch._sandbox.functions_wire import Message, Reader, encode, guest_source
+from hutch._sandbox.write_bar import WriteBar
 
 MAX_RICH = 16 * 2**20
 """The most that one cell's outputs hold together."""
@@ -72,7 +72,7 @@ class Kernel:
         self.cells = 0
         self.reading = _NOTHING_USED
         """The latest figures that were taken."""
-        self._may_write = False
+        self.write_bar = WriteBar(process)
         self._kind = kind
         self._reader = Reader(
             _SHORT_REPORT + (functions.max_size if functions else 0), _LONGEST_REPORT
@@ -104,17 +104,6 @@ class Kernel:
             await self.calls.write(order)
         else:
             await self.process.write(order, self._kind.orders)
-
-    async def is_barred_needlessly(self) -> bool:
-        """Whether only a new kernel could write to files. One that can is asked only once."""
-        if self._may_write:
-            return False
-        try:
-            reading = await self.process.measure()
-        except HutchError:
-            return False
-        self._may_write = not reading.barred
-        return reading.barred_needlessly
 
     async def kill(self) -> None:
         self.process.kill()

@@ -213,6 +213,8 @@ class ShellCore:
 
     async def _ready_bash(self, connection: Connection) -> Bash:
         """One that cannot start is returned as it is, and its end becomes the command's result."""
+        if self._bash and await self._bash.write_bar.is_needless():
+            await self._bash.kill()
         if not self._bash or not await self._bash.get_ready(_PATIENCE):
             self._bash = await Bash.start(connection, self._core.policy, self._size, self._hear)
             self._bash.exit.add_done_callback(lambda _: self._news.set())

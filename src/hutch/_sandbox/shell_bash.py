@@ -14,6 +14,7 @@ from hutch._model.errors import BackendError
 from hutch._model.operations import Command, Exit, Output
 from hutch._model.policy import Policy
 from hutch._sandbox import shell_script
+from hutch._sandbox.write_bar import WriteBar
 
 _ANSWER = re.compile(rb"(started|idle) (\d{1,18})(?: (\d{1,3}))?")
 _LONGEST_ANSWER = 64
@@ -27,6 +28,7 @@ class Bash:
         self, process: Process, policy: Policy, on_output: Callable[[bytes], Awaitable[None]]
     ) -> None:
         self.process = process
+        self.write_bar = WriteBar(process)
         self.started = False
         """Whether the latest command has begun."""
         self.status: int | None = None
