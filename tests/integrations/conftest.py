@@ -80,3 +80,13 @@ def breakable(image_with_python):
         docker("kill", *containers(f"box={name}"))
 
     return backend(image=image_with_python, labels={"box": name}), kill
+
+
+@pytest.fixture
+def failures_lose_the_sandbox(monkeypatch):
+    """Stands in for code that brings its sandbox down, which cannot be done on demand."""
+
+    def decide(exit_code, _):
+        return hutch.Status.SANDBOX_LOST if exit_code else hutch.Status.OK
+
+    monkeypatch.setattr("hutch._sandbox.execution.decide_status", decide)

@@ -75,3 +75,8 @@ async def test_cancelling_stops_the_command():
         running.cancel()
         await asyncio.wait([running])
         assert not (await box.exec("kill -0 $(cat pid)")).ok
+
+
+def test_a_lost_sandbox_raises(failures_lose_the_sandbox):
+    with hutch.Sandbox() as box, pytest.raises(hutch.SandboxClosedError, match="lost"):
+        HutchSandbox(box).execute("false")

@@ -17,7 +17,7 @@ from inspect_ai.log import read_eval_log
 from inspect_ai.model import ModelOutput, ModelUsage, get_model
 from inspect_ai.scorer import Score, accuracy, scorer
 from inspect_ai.solver import generate, use_tools
-from inspect_ai.tool import bash
+from inspect_ai.tool import bash, text_editor
 from inspect_ai.util import (
     OutputLimitExceededError,
     SandboxEnvironmentSpec,
@@ -32,9 +32,10 @@ from hutch.integrations.inspect_ai import HutchConfig, HutchEnvironment
 pytestmark = pytest.mark.usefixtures("native")
 
 
-def evaluate(spec, commands, tmp_path):
+def evaluate(spec, calls, tmp_path):
     """Returns the log, and the sample's box. The score is what the model left in answer.txt."""
-    outputs = [ModelOutput.for_tool_call("mockllm", "bash", {"command": each}) for each in commands]
+    calls = [("bash", {"command": each}) if isinstance(each, str) else each for each in calls]
+    outputs = [ModelOutput.for_tool_call("mockllm", *call) for call in calls]
     outputs.append(ModelOutput.from_content("mockllm", "done"))
     for output in outputs:
         output.usage = ModelUsage()  # or Inspect downloads a tokenizer to count
@@ -50,7 +51,7 @@ def evaluate(spec, commands, tmp_path):
 
     task = inspect_ai.Task(
         dataset=[Sample("Go.", target="a\nb\n", files={"in.txt": "b\n"}, setup="echo a >> in.txt")],
-        solver=[use_tools(bash()), generate()],
+        solver=[use_tools(bash(), text_editor()), generate()],
         scorer=answer(),
         sandbox=spec,
     )
@@ -72,6 +73,12 @@ def test_a_sample_is_set_up_solved_scored_and_closed(tmp_path):
     assert log.status == "success"
     assert log.samples[0].scores["answer"].value is True
     assert box.closed
+
+
+def test_the_tools_that_inspect_installs_work(tmp_path):
+    create = {"command": "create", "path": "/workspace/answer.txt", "file_text": "a\nb\n"}
+    log, _ = evaluate("hutch", [("text_editor", create)], tmp_path)
+    assert log.samples[0].scores["answer"].value is True
 
 
 def test_a_policy_file_sets_the_limits(tmp_path):
@@ -129,3 +136,9 @@ async def test_only_the_sandboxs_own_user_may_be_named():
         with pytest.raises(SandboxUserUnsupportedError):
             await environment.write_file("a", "two", user="root")
         assert await environment.read_file("a") == "one\r\n"
+
+
+async def test_a_lost_sandbox_is_unavailable(failures_lose_the_sandbox):
+    async with hutch.AsyncSandbox() as box:
+        with pytest.raises(SandboxUnavailableError, match="lost"):
+            await HutchEnvironment(box).exec(["false"])

@@ -157,3 +157,13 @@ async def test_function_tools_on_a_closed_sandbox_end_the_run():
         tools = function_tools(hutch.tools.create(box))
     with pytest.raises(UserError, match="is closed"):
         await answers(Agent(name="coder", model=scripted("run_code", {"code": "1"}), tools=tools))
+
+
+async def test_a_lost_sandbox_ends_the_run(failures_lose_the_sandbox):
+    with pytest.raises((UserError, errors.ExecTransportError), match="lost"):
+        await answers(shell_agent("false"), client=HutchSandboxClient())
+    async with hutch.AsyncSandbox() as box:
+        model = scripted("exec_command", {"command": "false"})
+        agent = Agent(name="coder", model=model, tools=function_tools(hutch.tools.create(box)))
+        with pytest.raises(UserError, match="lost"):
+            await answers(agent)
