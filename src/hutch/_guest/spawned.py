@@ -102,4 +102,7 @@ def _fork_minder(channel: _socket.socket) -> None:
                 pass
             time.sleep(_DYING)
     except ChildProcessError:
+        while processes.has_orphans():
+            processes.signal_all()
+            time.sleep(_DYING)
         os._exit(0)

@@ -32,6 +32,7 @@ class FirejailLaunch(InPlaceLaunch):
         options = ["--quiet", "--deterministic-shutdown", f"--profile={path}", "--"]
         return invocation._replace(
             argv=[wrapper.find("firejail", "firejail"), *options, *invocation.argv],
+            env=invocation.env | {"GIT_CONFIG_NOSYSTEM": "1"},  # git gives up on a covered file
             disk=invocation.disk | {"folders": [*self._own_folders, SHARED_MEMORY]},
             plan=plan,
         )

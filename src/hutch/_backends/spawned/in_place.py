@@ -2,6 +2,7 @@
 
 import os
 
+from hutch._backends.guest.channel import GuestLost
 from hutch._backends.spawned.launch import Invocation, SpawnedLaunch
 
 
@@ -36,3 +37,7 @@ class InPlaceLaunch(SpawnedLaunch):
             "shared_memory": None,
         }
         return Invocation(self._guest_argv(), programs.env(links, home) | {"TMPDIR": tmp}, disk)
+
+    def why_ended(self) -> GuestLost:
+        """The guest is not the first process of a namespace, so the code can kill it."""
+        return GuestLost("the sandbox was lost: its guest was killed; start a new one")

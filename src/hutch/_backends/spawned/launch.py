@@ -5,6 +5,7 @@ import contextlib
 import os
 import socket
 import subprocess
+import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -59,7 +60,8 @@ class SpawnedLaunch(MeteredLaunch):
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        self._spec = spec
+        # macOS's own libraries do not survive a fork.
+        self._spec = spec._replace(warm=False) if sys.platform == "darwin" else spec
         self._shape = Shape.of(spec)
         self.workdir = spec.workdir
         self.limits = self._shape.limits
