@@ -16,5 +16,6 @@ import pytest
 def test_a_missing_framework_names_its_extra(module, framework, extra, monkeypatch):
     monkeypatch.setitem(sys.modules, framework, None)
     monkeypatch.delitem(sys.modules, f"hutch.integrations.{module}", raising=False)
-    with pytest.raises(ImportError, match=rf"pip install 'hutch\[{extra}\]'"):
+    package = module.replace("_", "-")
+    with pytest.raises(ImportError, match=f"the {extra} extra .*`pip install -U {package}`"):
         importlib.import_module(f"hutch.integrations.{module}")

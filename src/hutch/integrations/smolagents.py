@@ -10,7 +10,7 @@ from hutch._sandbox.sandbox import Sandbox
 from hutch.integrations._endings import limit_note, on_own_lines, raise_if_lost
 from hutch.integrations._extras import needs
 
-with needs("smolagents"):
+with needs("smolagents", package="smolagents"):
     from smolagents.local_python_executor import CodeOutput, InterpreterError, PythonExecutor
     from smolagents.utils import truncate_content
 
