@@ -135,8 +135,10 @@ def _live(
     except OSError as error:
         name = f"{error.filename}: " if error.filename else ""
         os.write(2, os.fsencode(f"hutch: {name}{error.strerror}\n"))
-    except Exception:
+    except (wire.ProtocolError, MemoryError):
         pass  # the guest has gone, or memory has run out
+    except Exception as error:
+        os.write(2, os.fsencode(f"hutch: {error!r}\n"))
     os._exit(CANNOT_RUN)
 
 
@@ -155,7 +157,7 @@ def _fork_keeper(reports: int) -> None:
         _report(reports, {"pid": main})
         while True:
             pid, status, usage = os.wait4(-1, 0)
-            if pid == main:
+            if pid == main and not os.WIFSTOPPED(status):  # which it can be, by asking to be traced
                 _report(reports, ending(status, usage))
     except OSError:
         if not truly_adopts:
@@ -207,7 +209,8 @@ def _await_order(orders: int) -> Message:
 def _obey(order: Message, farewell: Farewell | None) -> NoReturn:
     os.chdir(order["cwd"])
     for name, value in order["rlimits"]:
-        resource.setrlimit(name, (value, value))
+        most = min(value, resource.getrlimit(name)[1] % 2**64)  # the caller's own may be lower
+        resource.setrlimit(name, (most, most))
     if order["profile"]:
         libc.install_filter(bytes.fromhex(order["profile"]))
     if script := order["warm"]:

@@ -86,7 +86,8 @@ def _numbers(folder: str) -> list[int]:
 
 
 def kilobytes(table: bytes, *labels: bytes) -> int:
-    rows = (line.split() for line in table.splitlines() if line.startswith(labels))
+    # Not `splitlines`: a process's name may hold a carriage return.
+    rows = (line.split() for line in table.split(b"\n") if line.startswith(labels))
     return 1024 * sum(int(row[1]) for row in rows)
 
 

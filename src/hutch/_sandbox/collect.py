@@ -15,6 +15,8 @@ from hutch._sandbox.options import inside_path
 
 Pattern = tuple[str, ...]
 
+_LONGEST_PATH = 4096
+
 # Whatever the code has done to its files, it must not cause an exception.
 _THE_CODES_DOING = (OSError, PathError, FileTooLargeError, SandboxClosedError)
 
@@ -84,6 +86,10 @@ class Collector:
             except _THE_CODES_DOING:
                 failed.append("/".join(pattern))
                 continue
+            # Each would cost a slow read, and its name more memory than `max_file` allows for.
+            if any(len(entry.path) > _LONGEST_PATH for entry in entries):
+                failed.append("/".join(pattern))
+                entries = [entry for entry in entries if len(entry.path) <= _LONGEST_PATH]
             for entry in entries:
                 path = "/".join([*fixed, entry.path])
                 if entry.type == "file" and is_plain_path(path) and matches(pattern, path):

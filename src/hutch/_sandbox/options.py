@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 StrPath = str | os.PathLike[str]
 Content = str | bytes | bytearray | memoryview
 
+LONGEST_NAME = 255
 _LONGEST_PATH = 4096
 
 
@@ -135,6 +136,10 @@ def _workdir(value: object) -> str | None:
     path = inside_path(value, "workdir")
     if not path.startswith("/") or not (path := posixpath.normpath(path).lstrip("/")):
         raise PolicyError(f"workdir={quote(value)} must be an absolute path below /, like '/app'")
+    if any(len(to_bytes(name)) > LONGEST_NAME for name in path.split("/")):
+        raise PolicyError(
+            f"workdir={quote(value)} has a name over {LONGEST_NAME} bytes; shorten it"
+        )
     return f"/{path}"
 
 

@@ -12,7 +12,14 @@ from hutch._model.limits import Unlimited
 from hutch._model.operations import Allowance, Command, Script
 from hutch._model.policy import FIELDS, Policy, resolve_policy
 from hutch._model.spelling import missing_path, quote, unknown
-from hutch._sandbox.options import Content, StrPath, inside_path, is_c_string, to_bytes
+from hutch._sandbox.options import (
+    LONGEST_NAME,
+    Content,
+    StrPath,
+    inside_path,
+    is_c_string,
+    to_bytes,
+)
 
 MAX_CODE = 16 * 2**20
 
@@ -79,8 +86,8 @@ def program_from_file(
     text = inside_path(path, "script")
     source = _read_script(text) if content is None else content
     name = os.path.basename(text)
-    if name in ("", ".", ".."):
-        raise PolicyError(f"script {quote(text)} must name a file")
+    if name in ("", ".", "..") or len(to_bytes(name)) > LONGEST_NAME:
+        raise PolicyError(f"script {quote(text)} must name a file, in at most {LONGEST_NAME} bytes")
     return program_from_text(source, language or language_of(text).name, args, name)
 
 

@@ -16,7 +16,7 @@ from hutch._model.operations import Allowance, Command, Entry, Reading, Root
 from hutch._model.spelling import quote
 
 _PLAIN = Command((), "")
-_LARGEST_LISTING = 256 * 2**20  # of JSON: over a million entries
+_LARGEST_LISTING = 64 * 2**20  # of JSON: some 300,000 entries
 _LONGEST_SETTLING = 0.05
 
 

@@ -45,6 +45,8 @@ _REFUSED_IOCTLS = (
     # Changing a file through a descriptor that was opened for reading: its flags, its project,
     # its generation, and making it immutable with fs-verity or fscrypt.
     *(0x40086602, 0x40046602, 0x401C5820, 0x40087602, 0x40086604, 0x40806685, 0x800C6613),
+    # btrfs makes, snapshots, removes and seals subvolumes through such a descriptor too.
+    *(0x50009401, 0x5000940E, 0x5000940F, 0x50009417, 0x50009418, 0x5000943F, 0x4008941A),
 )
 
 _FILE_ATTRIBUTES: Rules = {
