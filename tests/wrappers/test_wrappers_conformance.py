@@ -15,11 +15,13 @@ import hutch.testing
 from hutch._linux import mounts, namespaces
 from hutch.testing._form import REGISTERED
 
+CHECKS = hutch.testing.checks()  # which fills REGISTERED
 OF_THE_LAUNCHER = {
     check.name
     for module in ("_containment", "_limits", "_programs")
     for check in REGISTERED[f"hutch.testing.{module}"]
 }
+assert OF_THE_LAUNCHER
 NEEDS_A_CGROUP = {"cpus_slows_a_hog"}
 NEEDS_TO_LEAVE_ROOT = {"the_code_is_not_root_and_cannot_become_it"}
 NEEDS_A_CONTAINER = {
@@ -50,7 +52,7 @@ SKIPS = {
 def cases():
     for backend in SKIPS:
         every = backend == "bubblewrap" or os.environ.get("HUTCH_TEST_EVERY_CHECK")
-        for check in hutch.testing.checks():
+        for check in CHECKS:
             if every or check.name in OF_THE_LAUNCHER:
                 yield backend, check
 
