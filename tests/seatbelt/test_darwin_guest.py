@@ -16,12 +16,10 @@ GUEST, KEEPER, MAIN, CALLERS_SESSION = 10, 11, 12, 5
 @pytest.mark.parametrize(
     "part",
     [
-        "detached_children",
-        "a_memory_hog",
-        "a_cpu_hog",
-        "full_disk",
-        "a_background_child",
-        "download",
+        "a_timeout_ends_detached_children",
+        "a_memory_hog_is_ended",
+        "a_folder_goes_up_and_down",
+        "paths_and_links_cannot_leave",
     ],
 )
 def test_conformance_checks_pass_without_linuxs_calls(part):
