@@ -12,8 +12,23 @@ from hutch._backends.guest.connection import GuestConnection
 from hutch._backends.guest.launch import Launch
 from hutch._guest import wire
 
-EXIT = {"exit_code": 0, "cpu_time": 0, "peak_memory": 0, "duration": 0, "evidence": [], "killed": False}  # fmt: skip
-FILE = {"path": "", "type": "file", "size": 0, "mtime": 0, "mode": 0o644, "target": None, "version": ""}  # fmt: skip
+EXIT = {
+    "exit_code": 0,
+    "cpu_time": 0,
+    "peak_memory": 0,
+    "duration": 0,
+    "evidence": [],
+    "killed": False,
+}
+FILE = {
+    "path": "",
+    "type": "file",
+    "size": 0,
+    "mtime": 0,
+    "mode": 0o644,
+    "target": None,
+    "version": "",
+}
 
 
 def frame(kind, number, payload=b""):
@@ -26,7 +41,7 @@ class Impostor(Launch):
 
     name = "impostor"
     isolation = "none"
-    workdir, shell, env, meter, single_use = "/workspace", "sh", {}, None, True  # noqa: RUF012
+    workdir, shell, env, meter, single_use = "/workspace", "sh", {}, None, True
     limits = hutch.Policy()._limits
 
     def __init__(self, answer):

@@ -6,8 +6,7 @@ import random
 import struct
 
 import pytest
-from hypothesis import given, seed, settings
-from hypothesis import strategies as st
+from hypothesis import given, seed, settings, strategies as st
 
 from hutch._linux import bpf, seccomp
 from hutch._linux.syscall_numbers import AUDIT_ARCH, numbers

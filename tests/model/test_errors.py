@@ -3,7 +3,6 @@ import traceback
 
 import pytest
 
-import hutch
 from hutch._model import errors
 
 ERRORS = [

@@ -2,8 +2,7 @@ import pickle
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from hutch._model.errors import PolicyError
 from hutch._model.policy import FIELDS, UNLIMITED, Limits, Policy, PolicyOptions, resolve_policy

@@ -1,6 +1,5 @@
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from hutch._model.errors import PolicyError
 from hutch._model.sizes import LARGEST_SIZE, format_size, parse_size

@@ -90,7 +90,8 @@ class Command(Exchange):
                 self.kill()
             case "signal" if self._ending is None:
                 self._read_reports()
-                processes.send_signal(-self._main, getattr(_signal, note["name"], note["number"]))
+                number: int = getattr(_signal, note["name"], 0) or note["number"]
+                processes.send_signal(-self._main, number)
             case "resize" if (master := self._inlets[wire.DATA].fd) is not None:
                 termios.tcsetwinsize(master, note["size"])
             case "mark":

@@ -9,6 +9,7 @@ from time import monotonic, process_time
 from hutch._guest import processes
 from hutch._guest.files import empty
 from hutch._guest.paths import Root, failure, walk
+from hutch._guest.wire import BLOCK as BLOCK, SHARED_MEMORY as SHARED_MEMORY
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,8 +18,6 @@ if TYPE_CHECKING:
     from hutch._guest.loop import Loop
     from hutch._guest.wire import Message
 
-SHARED_MEMORY = "/dev/shm"  # in memory; with a disk in memory, a part of it
-BLOCK = 4096  # the least that an entry counts for, which bounds the number of inodes
 _TURN = 0.005
 _SHORTEST_REST = 0.05
 _REST_PER_WORK = 4

@@ -42,6 +42,9 @@ _HEADER = Struct("!BII")
 _COUNT = Struct("!I")
 _FRAME_COST = 128  # so that a window bounds the number of frames, not only their bytes
 
+SHARED_MEMORY = "/dev/shm"  # in memory; with a disk in memory, a part of it
+BLOCK = 4096  # the least that an entry counts for, which bounds the number of inodes
+
 
 class ProtocolError(Exception):
     """The other side sent something that this format does not allow."""

@@ -48,4 +48,5 @@ def _start_over() -> None:
     _tasks.clear()
 
 
-os.register_at_fork(after_in_child=_start_over)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_over)

@@ -146,6 +146,10 @@ def _ask(endpoint: Endpoint, path: str) -> Any:
 
 
 def _connect(endpoint: Endpoint) -> socket.socket:
+    if endpoint.path and not hasattr(socket, "AF_UNIX"):
+        raise BackendUnavailableError(
+            "on Windows hutch reaches an engine only over TCP; set DOCKER_HOST, or run hutch in WSL"
+        )
     if endpoint.path:
         sock = socket.socket(socket.AF_UNIX)
         sock.settimeout(_TIME_TO_ANSWER)

@@ -1,6 +1,6 @@
 """What an engine says about itself."""
 
-import os
+import platform
 import time
 from typing import Any, NamedTuple
 
@@ -47,8 +47,8 @@ def forget(endpoint: Endpoint) -> None:
 def _read(endpoint: Endpoint, info: dict[str, Any]) -> Facts:
     options = " ".join(info.get("SecurityOptions") or ())
     rootless = "name=rootless" in options
-    here = os.uname()
-    is_here = (info.get("Name"), info.get("KernelVersion")) == (here.nodename, here.release)
+    here = platform.uname()
+    is_here = (info.get("Name"), info.get("KernelVersion")) == (here.node, here.release)
     is_near = endpoint.path is not None and (is_here or "Desktop" in info["OperatingSystem"])
     runtimes = info.get("Runtimes") or {}
     return Facts(

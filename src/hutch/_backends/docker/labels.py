@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import socket
 import time
 from functools import cache
 from pathlib import Path
@@ -42,12 +43,14 @@ def _machine() -> str:
             "/proc/self/ns/pid"
         )
     except OSError:
-        space = os.uname().nodename
+        space = socket.gethostname()
     return hashlib.sha256(space.encode()).hexdigest()[:16]
 
 
 def _birth(pid: int) -> str | None:
     """When a process started, since ids are reused. None if it has ended."""
+    if os.name == "nt":
+        return "unknown"  # there, signal 0 is Ctrl-C
     try:
         os.kill(pid, 0)
     except (ProcessLookupError, OverflowError):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from hutch._backends.docker import labels, runtime
 from hutch._backends.docker.users import User
 from hutch._backends.host_folders import HostFolders, Shown, below
-from hutch._guest.disk import BLOCK, SHARED_MEMORY
+from hutch._guest.wire import BLOCK, SHARED_MEMORY
 from hutch._model.errors import PolicyError
 from hutch._model.operations import Spec
 from hutch._model.spelling import quote

@@ -24,6 +24,8 @@ def of_host_folders(spec: Spec, facts: Facts) -> User | None:
     readable = _statuses([*spec.policy.read.values()])
     if facts.rootless:
         return (0, 0) if writable or readable else None
+    if not hasattr(os, "geteuid"):
+        return None  # Windows, whose files have no such owner
     if os.geteuid() != 0:
         return (os.geteuid(), os.getegid()) if writable or readable else None
     private = [each for each in readable if not each.st_mode & stat.S_IROTH]
