@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from hutch._guest.wire import Message
 
 _KILLED = 128 + _signal.SIGKILL
+_INTERRUPT_KEY = b"\x03"
 _END_OF_FILE_KEY = b"\x04"
 _RETRY = 0.001
 _KILL_ROUNDS = 20
@@ -74,6 +75,9 @@ class Command(Exchange):
     def receive(self, kind: int, payload: bytes) -> None:
         if not self.started:
             self._script.append(payload)
+            self.used(payload)
+        elif (kind, payload) == (wire.DATA, _INTERRUPT_KEY) and self._must_interrupt_by_hand():
+            processes.send_signal(-self._main, _signal.SIGINT)
             self.used(payload)
         elif kind != wire.END:
             self._inlets[kind].write(payload)
@@ -236,6 +240,10 @@ class Command(Exchange):
             for pid in found_now:
                 processes.send_signal(pid)
             killed |= found_now
+
+    def _must_interrupt_by_hand(self) -> bool:
+        slave = self._child.terminal
+        return slave is not None and self._ending is None and terminal.swallows_interrupt(slave)
 
     def _reset_terminal(self) -> None:
         if self._child.terminal is not None:

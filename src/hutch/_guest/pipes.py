@@ -94,9 +94,10 @@ class Outlet:
 
     def drain(self) -> None:
         """Send what has been written so far, whatever the window."""
-        for _ in range(_LARGEST_PIPE // _READ):
-            if not self._forward():
-                return
+        # By what it costs, not by reads: a terminal gives 4 KiB at a time.
+        floor = self._exchange.window - _LARGEST_PIPE - _READ
+        while self._exchange.window > floor and self._exchange.open and self._forward():
+            pass
 
     def close(self) -> None:
         if self._fd is not None:

@@ -39,7 +39,7 @@ def lay_out(
         if _within(path, _RESERVED) or path == spec.workdir in _SYSTEM:
             raise PolicyError(f"{quote(path)} is one of the system's folders; choose another place")
     declared = [os.path.normpath(f"/{path.lstrip('/')}") for path in image_volumes]
-    own = [spec.workdir, "/tmp", HOME]
+    own = [spec.workdir, "/tmp", "/var/tmp", HOME]
     folders = [*dict.fromkeys([*(path for path in own if not _within(path, foreign)), *declared])]
     folders = [path for path in folders if path not in foreign and not _within(path, _RESERVED)]
     small = limits.disk if limits.disk and limits.disk <= _LARGEST_IN_MEMORY else None

@@ -29,6 +29,8 @@ def is_blocked() -> bool:
     """Whether namespaces are surely out of reach. It is quick, and may miss a case."""
     if os.geteuid() != 0 and any(_read(f"/proc/sys/{each[0]}") == each[1] for each in _SWITCHES):
         return True
+    if "\nSeccomp:\t0" in (_read("/proc/self/status") or ""):
+        return False  # with no filter, there is no need to import ctypes and ask
     from hutch._linux import namespaces
 
     try:
