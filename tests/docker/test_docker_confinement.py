@@ -42,7 +42,7 @@ def test_the_defaults_as_the_code_finds_them():
     with opened(disk="8m") as (box, _):
         assert status(box, "Uid", "CapBnd", "NoNewPrivs") == ["65534", "0" * 16, "1"]
         assert box.exec("ls /sys/class/net").stdout == "lo\n"
-        assert "Read-only" in box.exec("touch /var/tmp/x").stderr
+        assert "Read-only" in box.exec("touch /var/x").stderr
         assert "No space left" in box.exec("head -c 9M /dev/zero > /tmp/x").stderr
 
 
