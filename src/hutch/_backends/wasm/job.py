@@ -1,0 +1,64 @@
+"""What a runner is given in a worker, and what it hands back.
+
+A runner is a module with `prepare(job)`. That compiles and links, outside the code's limits, and
+raises `PolicyError` for a program that could never start. It returns a context manager, whose
+value runs the program. The manager is left only once the result is on its way.
+"""
+
+import os
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from hutch._backends.wasm.layout import Layout
+from hutch._guest.paths import open_file
+
+TRAPPED = 134
+"""The exit code after a trap: that of `abort`, as in wasmtime's own command."""
+
+
+class Outcome(NamedTuple):
+    exit_code: int
+    out_of_memory: bool = False
+    """It asked for more than `memory`, and was refused."""
+    peak_memory: int | None = None
+
+
+Prepared = AbstractContextManager[Callable[[], Outcome]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """One program. The descriptors block, and the worker closes them.
+
+    Attributes:
+        argv: The script's path, absolute or from `cwd`, and then its arguments.
+        source: Returns the program. A module is fetched from the host only when this is called.
+        digest: A module's SHA-256, in hex. Empty for source code.
+        side: A socket that carries calls of the host's functions, if it offers any.
+        functions: Then also their descriptions by name, `max_size` and `at_once`.
+    """
+
+    argv: list[str]
+    env: Mapping[str, str]
+    cwd: str
+    source: Callable[[], bytes]
+    digest: str
+    memory: int | None
+    cache_size: int
+    layout: Layout
+    stdin: int
+    stdout: int
+    stderr: int
+    side: int | None
+    functions: Mapping[str, Any] | None
+
+    def open(self, path: str) -> int:
+        """Open a plain file of the sandbox's for reading. No link leads out. Raises `OSError`."""
+        with self.layout.find(os.path.join(self.cwd, path)) as place:
+            return open_file(place.folder, place.name)
+
+    def complain(self, message: str) -> None:
+        with open(self.stderr, "wb", closefd=False) as stream:
+            stream.write(f"{message}\n".encode(errors="replace"))
