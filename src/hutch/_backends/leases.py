@@ -1,0 +1,45 @@
+"""Backends whose sandboxes live in another process, and so can be found again or left running."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+from hutch._backends.interface import Backend, Connection
+from hutch._model.errors import PolicyError
+from hutch._model.operations import Spec
+from hutch._model.spelling import quote
+
+_NEEDS_A_SERVER = "needs a sandbox that lives in `hutch serve`; give backend=hutch.Remote(url)"
+
+
+class Lease(NamedTuple):
+    """What a sandbox is known by, and how long it is kept."""
+
+    id: str
+    metadata: Mapping[str, Any]
+    ttl: float | None
+    idle_timeout: float | None
+    detach: bool
+
+
+class Lessor(Protocol):
+    async def open_leased(self, spec: Spec, lease: Lease) -> Connection: ...
+
+    async def find(self, id: str) -> dict[str, Any]:
+        """The keywords of a `Sandbox` that joins the one with this id."""
+
+
+async def open_sandbox(backend: Backend, spec: Spec, lease: Lease) -> Connection:
+    if hasattr(backend, "open_leased"):
+        connection: Connection = await backend.open_leased(spec, lease)
+        return connection
+    if lease.detach:
+        raise PolicyError(f"detach=True {_NEEDS_A_SERVER}")
+    return await backend.open(spec)
+
+
+async def find_sandbox(id: str, backend: Lessor) -> dict[str, Any]:
+    if not isinstance(id, str):
+        raise PolicyError(f"id={quote(id)} must be text: the `id` of the sandbox to find")
+    if not hasattr(backend, "open_leased"):
+        raise PolicyError(f"connect {_NEEDS_A_SERVER}")
+    return await backend.find(id)
