@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import Literal
 
 from hutch._model.errors import PolicyError
@@ -10,7 +11,7 @@ from hutch._model.spelling import quote
 
 Network = bool | Literal["host"] | tuple[str, ...]
 
-_LABEL_CHARACTERS = frozenset("abcdefghijklmnopqrstuvwxyz0123456789-_")
+_MOST_HOSTS = 10_000
 
 
 class Environment(FrozenMap):
@@ -82,7 +83,12 @@ def parse_network(value: object) -> Network:
             f"network={quote(value)} must be False, True, 'host' "
             "or a list of hosts, such as ['api.example.org']"
         )
-    return tuple(dict.fromkeys(map(_allowed_host, value))) or False
+    from hutch._model.hosts import parse_pattern
+
+    entries = list(islice(value, _MOST_HOSTS + 1))
+    if len(entries) > _MOST_HOSTS:
+        raise PolicyError(f"network lists over {_MOST_HOSTS} hosts; use wildcards, or True")
+    return tuple(dict.fromkeys(str(parse_pattern(entry)) for entry in entries)) or False
 
 
 def host_path(value: object, field: str, base: str = "") -> str:
@@ -137,35 +143,3 @@ def _is_c_string(text: str) -> bool:
         return b"\0" not in os.fsencode(text)
     except UnicodeEncodeError:
         return False
-
-
-def _allowed_host(entry: object) -> str:
-    if isinstance(entry, str) and entry.isascii():
-        spelled = entry.strip().lower()
-        host, colon, port = spelled.rpartition(":")
-        if not colon or spelled.endswith("]"):
-            valid = _is_host(spelled)
-        else:
-            valid = _is_host(host) and _is_port(port)
-        if valid:
-            return spelled
-    raise PolicyError(
-        f"network entry {quote(entry)} is not a host; write it without a scheme or path, "
-        "as in 'api.example.org', '*.example.com' or 'db.test:5432'"
-    )
-
-
-def _is_host(host: str) -> bool:
-    if host.startswith("[") and host.endswith("]"):
-        import ipaddress
-
-        try:
-            return ipaddress.IPv6Address(host[1:-1]).scope_id is None
-        except ValueError:
-            return False
-    labels = host.removeprefix("*.").split(".")
-    return all(0 < len(label) < 64 and _LABEL_CHARACTERS.issuperset(label) for label in labels)
-
-
-def _is_port(port: str) -> bool:
-    return port.isdigit() and len(port) <= 5 and 0 < int(port) < 2**16

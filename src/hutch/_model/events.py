@@ -67,6 +67,26 @@ class LimitReached(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
+class NetworkAllowed(Event):
+    """The proxy let the code through to `host`. `secrets` names those put into this request."""
+
+    kind: ClassVar[str] = "network.allowed"
+    host: str
+    port: int
+    secrets: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class NetworkDenied(Event):
+    """The proxy refused a connection or a request to `host`."""
+
+    kind: ClassVar[str] = "network.denied"
+    host: str
+    port: int
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class SandboxClosed(Event):
     kind: ClassVar[str] = "sandbox.closed"
     reason: Reason

@@ -94,8 +94,6 @@ def _network_gap(backend: Docker, spec: Spec, facts: Facts) -> str | None:
             return "gVisor has a network stack of its own; register runsc with --network=host"
     if backend.network:
         return f"the container joins the network {quote(backend.network)}; give one of the two"
-    if wanted not in (False, "host"):
-        return "it has no proxy to allow hosts through; use False or 'host'"
     return None
 
 

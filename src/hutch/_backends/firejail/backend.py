@@ -36,10 +36,11 @@ class Firejail:
     async def check(self, spec: Spec) -> Mapping[str, str]:
         await self._probe()
         from hutch._backends.host_folders import find_host_folders, needs_host_folders
+        from hutch._backends.landlock.gaps import network_gaps
         from hutch._backends.spawned.opening import common_gaps
         from hutch._backends.spawned.wrapper import FIXED_SECURITY
 
-        gaps = common_gaps(spec)
+        gaps = common_gaps(spec) | network_gaps(spec)
         if needs_host_folders(spec):
             gaps |= _folder_gaps(spec, await reactor.in_thread(find_host_folders, spec))
         if spec.policy.security != Security():

@@ -37,12 +37,12 @@ class Landlock:
         usable_abi()
         from hutch._backends import reactor
         from hutch._backends.host_folders import find_host_folders, needs_host_folders
-        from hutch._backends.landlock.gaps import folder_gaps, scratch_gaps
+        from hutch._backends.landlock.gaps import folder_gaps, network_gaps, scratch_gaps
         from hutch._backends.landlock.recipe import LandlockRecipe
         from hutch._backends.warm import helpers, opening
 
         template = await opening.template_for(LandlockRecipe, spec)
-        gaps = opening.common_gaps(template, spec)
+        gaps = opening.common_gaps(template, spec) | network_gaps(spec)
         if shows_folders := needs_host_folders(spec):
             host = await reactor.in_thread(find_host_folders, spec)
             gaps |= folder_gaps(spec, host)

@@ -1,8 +1,15 @@
-"""What a backend that cannot mount is unable to do with the host's folders."""
+"""What a backend that cannot mount is unable to do with the host's folders and the network."""
 
 from hutch._backends.host_folders import HostFolders, below
 from hutch._model.operations import Spec
 from hutch._model.spelling import quote
+
+
+def network_gaps(spec: Spec) -> dict[str, str]:
+    """The proxy listens on a loopback that must be the sandbox's alone, and its only way out."""
+    if spec.policy.network in (False, "host"):
+        return {}
+    return {"network": "it cannot allow some hosts and not others; use False or 'host'"}
 
 
 def folder_gaps(spec: Spec, host: HostFolders) -> dict[str, str]:

@@ -42,7 +42,9 @@ class Seatbelt:
 
 
 def own_gaps(spec: Spec) -> dict[str, str]:
-    gaps = {
+    from hutch._backends.landlock.gaps import network_gaps
+
+    gaps = network_gaps(spec) | {
         "cpus": "macOS cannot hold processes to a share of the CPU; limit cpu_time",
         "preload": "there is no warm start on macOS; leave preload= out",
     }

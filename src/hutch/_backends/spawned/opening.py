@@ -14,8 +14,6 @@ def common_gaps(spec: Spec) -> dict[str, str]:
     gaps = {"image": "it runs the host's programs, not images"}
     if not cgroups.can_limit_cpu():
         gaps["cpus"] = "that takes a delegated cgroup, named in HUTCH_CGROUP; or limit cpu_time"
-    if spec.policy.network not in (False, "host"):
-        gaps["network"] = "it cannot allow some hosts and not others; use False or 'host'"
     if (spec.policy._limits.open_files or 0) > (most := most_open_files()):
         gaps["open_files"] = f"this process's own hard limit is {most}; raise `ulimit -Hn`"
     return gaps

@@ -30,8 +30,6 @@ def common_gaps(template: Template, spec: Spec) -> dict[str, str]:
     found = {"image": "it runs the host's programs, not images"}
     if not (template.cgroups and template.cgroups.limits_cpu):
         found["cpus"] = _NO_CPU_CONTROLLER
-    if spec.policy.network not in (False, "host"):
-        found["network"] = "it has no proxy to allow hosts through; use False or 'host'"
     if (spec.policy._limits.open_files or 0) > (most := most_open_files()):
         found["open_files"] = f"this process's own hard limit is {most}; raise `ulimit -Hn`"
     return found
