@@ -65,6 +65,12 @@ class FileTooLargeError(HutchError):
     __module__ = "hutch"
 
 
+class InstallError(HutchError):
+    """Packages could not be installed. The message ends with what the installer said."""
+
+    __module__ = "hutch"
+
+
 class CommandError(HutchError):
     """Raised by `Result.check()` when the command did not succeed."""
 
