@@ -1,6 +1,6 @@
 """The types that a backend of your own implements and exchanges. See docs/backends.md."""
 
-from hutch._backends.interface import Backend, Connection, Process
+from hutch._backends.interface import Backend, Connection, Listener, Process
 from hutch._model.operations import (
     Allowance,
     Command,
@@ -20,6 +20,7 @@ __all__ = [
     "Connection",
     "Entry",
     "Exit",
+    "Listener",
     "Output",
     "Process",
     "Reading",

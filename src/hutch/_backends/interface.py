@@ -1,9 +1,13 @@
 """The seam between sandboxes and backends. Every method is called on hutch's own event loop."""
 
-from collections.abc import AsyncGenerator, AsyncIterable, Mapping
-from typing import Literal, Protocol, runtime_checkable
+import socket
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Coroutine, Mapping
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from hutch._model.operations import Command, Entry, Exit, Output, Reading, Root, Spec
+
+Serve = Callable[[socket.socket], Coroutine[Any, Any, object]]
 
 
 class Process(Protocol):
@@ -36,6 +40,16 @@ class Process(Protocol):
 
     async def measure(self, *, brief: bool = False) -> Reading:
         """With `brief`, `memory`, `processes` and the disk's figures may be left at zero."""
+
+
+class Listener(Protocol):
+    """A port on the sandbox's loopback whose connections reach the host."""
+
+    @property
+    def port(self) -> int: ...
+
+    def close(self) -> None:
+        """Free the port, and cancel the tasks that serve its connections."""
 
 
 class Connection(Protocol):
@@ -85,8 +99,25 @@ class Connection(Protocol):
     async def measure(self, *, quick: bool = False) -> Reading:
         """With `quick`, a figure that is slow to find may be a little old."""
 
+    def set_variables(self, variables: Mapping[str, str]) -> None:
+        """Every later command gets these, unless its own `env` says otherwise."""
+
+    async def listen(self, serve: Serve) -> Listener:
+        """Run `serve` for each connection that the code makes, a bounded number at a time.
+
+        The socket does not block, and is for `serve` to close. Raises `PolicyError` where the
+        sandbox has no loopback of its own.
+        """
+
+    def connect(self, port: int) -> AbstractAsyncContextManager[socket.socket]:
+        """A connection to the sandbox's loopback. It waits its turn while many are open.
+
+        The socket does not block, and is the caller's to close. What was sent is still delivered
+        after the block. Raises `ConnectionRefusedError`, or `PolicyError` as `listen` does.
+        """
+
     async def reset(self) -> None:
-        """End every process, and remove every file that is not the host's."""
+        """End every process and stream, and remove every file that is not the host's."""
 
     async def close(self) -> None:
         """Returns once no process is left. May be called again."""

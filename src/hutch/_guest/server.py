@@ -8,7 +8,7 @@ import os
 import resource
 import time
 
-from hutch._guest import files, libc, processes, wire
+from hutch._guest import files, libc, ports, processes, wire
 from hutch._guest.channel import Channel, Exchange, Pipes
 from hutch._guest.child import ending
 from hutch._guest.command import Command
@@ -142,6 +142,8 @@ class Guest:
                 case "reset":
                     self._reset()
                     Exchange(self.channel, number).reply({})
+                case "listen" | "accept" | "connect" as kind:
+                    ports.EXCHANGES[kind](self.channel, number, self.loop, request)
                 case _:
                     files.Operation(self.channel, number, self.loop, request)
         except OSError as error:

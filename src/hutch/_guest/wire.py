@@ -42,6 +42,9 @@ _HEADER = Struct("!BII")
 _COUNT = Struct("!I")
 _FRAME_COST = 128  # so that a window bounds the number of frames, not only their bytes
 
+NO_LOOPBACK = -1  # in place of an errno
+NETWORK_NAMESPACE = "/proc/self/ns/net"
+
 SHARED_MEMORY = "/dev/shm"  # in memory; with a disk in memory, a part of it
 BLOCK = 4096  # the least that an entry counts for, which bounds the number of inodes
 

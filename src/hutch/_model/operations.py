@@ -31,6 +31,8 @@ class Spec(NamedTuple):
     """Commands run one at a time, and whatever one leaves running is ended with it."""
     language: str | None = None
     """The language of the one program that it is opened for, if that is known."""
+    packages: tuple[str, ...] = ()
+    """Canonical requirements. Node's begin with "npm:"."""
 
 
 class Script(NamedTuple):

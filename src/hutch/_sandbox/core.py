@@ -3,31 +3,28 @@
 from __future__ import annotations
 
 import asyncio
-import errno
 import itertools
 import os
-import traceback
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
-from hutch._backends import reactor, selection
-from hutch._backends.interface import Connection
+from hutch._backends import leases, reactor, selection
+from hutch._backends.interface import Backend, Connection
 from hutch._backends.reactor import log
 from hutch._model.errors import HutchError, PolicyError, SandboxClosedError
 from hutch._model.limits import UNLIMITED, Unlimited, parse_duration
 from hutch._model.spelling import quote
-from hutch._sandbox import errands
+from hutch._sandbox.furnishing import furnish
+from hutch._sandbox.hook import Hook
 from hutch._sandbox.options import Setup, SetupOptions, parse_setup
-from hutch._sandbox.upload import seed_items
 
 if TYPE_CHECKING:  # their classes are slow to make, and most runs have no hook
+    from hutch._backends.layers import Layers
     from hutch._model.events import Event, Reason, SandboxUsage
 
 FUNCTIONS_AT_ONCE = 16
 
-_FRAMES_LOGGED = 5
-_PATIENCE_WITH_HOOK = 2.0
 _PATIENCE_WITH_LAST_USER = 2.0
 _WHY_CLOSED = {
     "closed": "is closed",
@@ -46,9 +43,15 @@ class SandboxOptions(SetupOptions, total=False):
     ttl: float | Unlimited | None
     idle_timeout: float | Unlimited | None
     on_event: Callable[[Event], object] | None
+    detach: bool | None
 
 
-_OWN = ("id", "metadata", "ttl", "idle_timeout", "on_event")
+_OWN = ("id", "metadata", "ttl", "idle_timeout", "on_event", "detach")
+_KINDS = (
+    ("id", str, "text"),
+    ("metadata", Mapping, "a mapping"),
+    ("detach", bool, "True or False"),
+)
 
 
 class Core:
@@ -64,9 +67,15 @@ class Core:
         self.workdir = setup.spec.workdir
         self.id: str = options.get("id") or os.urandom(6).hex()
         self.metadata: dict[str, Any] = dict(options.get("metadata") or {})
-        self.hook: Callable[[Event], object] | None = options.get("on_event")
+        self.hook = Hook(options["on_event"]) if options.get("on_event") is not None else None
+        self.detached = bool(options.get("detach"))
+        self.chosen: Backend | None = None
         self.backend: str | None = None
         self.enforced: frozenset[str] = frozenset()
+        self.packages = setup.spec.packages
+        self.layers: Layers | None = None
+        self.attached = AsyncExitStack()
+        """What the host runs for it, such as a proxy or an exposed port. That ends first."""
         self.command_ids = itertools.count(1)
         self.function_slots = asyncio.Semaphore(FUNCTIONS_AT_ONCE)
         self.interpreters: dict[tuple[str, str], Any] = {}
@@ -81,7 +90,6 @@ class Core:
         self._starting = asyncio.Lock()
         self._timers: dict[Reason, asyncio.TimerHandle] = {}
         self._reason: Reason | None = None
-        self._hook_loop: asyncio.AbstractEventLoop | None = None
         self._begun = False
         self._busy = 0
         self._at_rest: asyncio.Future[None] | None = None
@@ -90,7 +98,7 @@ class Core:
 
     @classmethod
     def lasting(cls, options: Mapping[str, Any], also_known: tuple[str, ...] = ()) -> Core:
-        for name, kind, what in (("id", str, "text"), ("metadata", Mapping, "a mapping")):
+        for name, kind, what in _KINDS:
             if not isinstance(options.get(name), kind | None):
                 raise PolicyError(f"{name}={quote(options[name])} must be {what}")
         check_callback(options.get("on_event"), "on_event")
@@ -151,12 +159,16 @@ class Core:
             if self._connection:
                 return self._connection
             backend, self.enforced = await selection.select(self._candidates, self.setup.spec)
-            connection = await backend.open(self.setup.spec)
-            self.workdir = connection.workdir
+            lease = leases.Lease(
+                self.id, self.metadata, self._ttl, self._idle_timeout, self.detached
+            )
+            connection = await leases.open_sandbox(backend, self.setup.spec, lease)
+            self.chosen, self.workdir = backend, connection.workdir
             try:
-                await self._seed(connection)
+                await furnish(self, connection)
                 self._refuse_if_closed()
             except (Exception, asyncio.CancelledError):
+                await self.attached.aclose()
                 await connection.close()
                 raise
             self._connection, self.backend = connection, backend.name
@@ -218,30 +230,8 @@ class Core:
 
     async def emit(self, kind: str, **details: Any) -> None:
         """`kind` names a class of `_model.events`."""
-        if self.hook is None:
-            return
-        from hutch._model import events
-
-        self._hook_loop = errands.caller_loop() or self._hook_loop
-        telling = self._tell(self.hook, getattr(events, kind)(sandbox_id=self.id, **details))
-        if errands.has_caller():
-            await telling
-        else:  # the hook may be waiting for the very command that is waiting for it
-            await reactor.within(_PATIENCE_WITH_HOOK, reactor.background(telling))
-
-    async def _tell(self, hook: Callable[[Event], object], event: Event) -> None:
-        try:
-            await errands.in_caller(hook, event, loop=self._hook_loop)
-        except Exception as error:
-            # Without its message, which may quote the event: a command, or output with a secret.
-            frames = traceback.format_tb(error.__traceback__, limit=-_FRAMES_LOGGED)
-            log.error(
-                "on_event raised %s on %s in sandbox %r\n%s",
-                type(error).__name__,
-                event.kind,
-                self.id,
-                "".join(frames).rstrip(),
-            )
+        if self.hook:
+            await self.hook.emit(kind, sandbox_id=self.id, **details)
 
     def _refuse_if_closed(self) -> None:
         if self.belongs_to_parent:
@@ -259,19 +249,8 @@ class Core:
             await self.emit("SandboxCreated", backend=self.backend)
         return connection
 
-    async def _seed(self, connection: Connection) -> None:
-        if not self.setup.files and not self.setup.directories:
-            return
-        try:
-            await connection.unpack((self.workdir,), seed_items(self.setup))
-        except OSError as error:
-            advice = "raise disk=" if error.errno == errno.ENOSPC else "check files="
-            raise PolicyError(
-                f"cannot seed {quote(error.filename)}: {error.strerror}; {advice}"
-            ) from error
-
     def _set_timer(self, reason: Reason, seconds: float | None) -> None:
-        if seconds is not None and self._reason is None:
+        if seconds is not None and self._reason is None and not self.detached:  # see Lease
             self._timers[reason] = reactor.loop().call_later(seconds, self.expire, reason)
 
     def _cancel_timer(self, reason: Reason) -> None:
@@ -290,17 +269,20 @@ class Core:
         try:
             async with self._starting:  # a start that is under way sees the reason and backs out
                 connection = self._connection
-            if connection and heir and await self._clean(connection):
+            await self.attached.aclose()
+            if connection and heir and await self._hand_over(connection, heir):
                 heir._connection, self._connection = connection, None
-                heir.backend, heir.enforced = self.backend, self.enforced
-                heir.workdir = self.workdir
             elif connection:
                 await connection.close()
         finally:
             if self.on_end:
                 self.on_end(self, heir if heir and heir._connection else None)
 
-    async def _clean(self, connection: Connection) -> bool:
+    async def _hand_over(self, connection: Connection, heir: Core) -> bool:
+        if self.packages != self.setup.spec.packages:  # the next user must not see them
+            return False
+        heir.chosen, heir.backend, heir.enforced = self.chosen, self.backend, self.enforced
+        heir.workdir, heir.layers = self.workdir, self.layers
         try:
             if self.busy:
                 # A call that is under way holds the connection, and could reach the next user.
@@ -309,8 +291,9 @@ class Core:
                 if not await reactor.within(_PATIENCE_WITH_LAST_USER, self._at_rest):
                     return False
             await connection.reset()
-            await self._seed(connection)
+            await furnish(heir, connection, used_before=True)
         except Exception as error:
+            await heir.attached.aclose()
             log.debug("sandbox %r could not be reset: %s", self.id, type(error).__name__)
             return False
         return True

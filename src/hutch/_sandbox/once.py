@@ -46,6 +46,8 @@ def run(code: Content, language: str | None = None, **options: Unpack[RunOptions
         cancel: A `threading.Event` that stops the code when it is set.
         on_stdout, on_stderr: Called with the text as it comes.
         functions: The caller's functions by name, for `from host import name` in the code.
+        packages: What to install first, from the caller's index: "pandas==2.*", "npm:lodash@4".
+        secrets: Variables whose `hutch.Secret` only the named hosts get to see.
         backend: A name, a backend, or a list to try in order.
         python: Another interpreter, or a virtual environment.
         preload: Modules to import once, ahead of all runs.
@@ -100,10 +102,8 @@ async def run_once(
     listener: Listener | None = None,
 ) -> Result:
     shared = {name: value for name, value in options.items() if name not in JOB_OPTIONS}
-    setup = parse_setup(shared, _OWN, single_use=True)
-    if isinstance(what, Program):
-        setup = setup._replace(spec=setup.spec._replace(language=what.language.name))
-    core = Core(setup, {})
+    language = what.language.name if isinstance(what, Program) else None
+    core = Core(parse_setup(shared, _OWN, single_use=True, language=language), {})
     job = parse_job(what, core.policy, {name: options.get(name) for name in JOB_OPTIONS})
     if isinstance(what, Program):
         _check_room(core, what)

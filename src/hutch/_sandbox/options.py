@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hutch._model.access import as_list, host_path
 from hutch._model.errors import PathError, PolicyError
+from hutch._model.frozen_map import FrozenMap
 from hutch._model.operations import DEFAULT_WORKDIR, Spec
 from hutch._model.policy import FIELDS, Policy, PolicyOptions, resolve_policy
 from hutch._model.spelling import missing_path, quote
 
 if TYPE_CHECKING:
     from hutch._backends.selection import Choice
+    from hutch._model.secret import Secret
     from hutch._sandbox.functions import HostFunctions
 
 StrPath = str | os.PathLike[str]
@@ -38,6 +40,8 @@ class SetupOptions(PolicyOptions, total=False):
     project: StrPath | None
     workspace: str | None
     functions: Mapping[str, Callable[..., Any]] | None
+    packages: Iterable[str] | None
+    secrets: "Mapping[str, Secret] | None"
 
 
 _OWN = tuple(SetupOptions.__annotations__.keys() - set(FIELDS))
@@ -54,14 +58,24 @@ class Setup(NamedTuple):
     """Content, or the host path to copy."""
     directories: tuple[str, ...]
     functions: "HostFunctions | None" = None
+    secrets: "Mapping[str, Secret]" = FrozenMap({})
 
 
 def parse_setup(
-    options: Mapping[str, Any], also_known: Iterable[str], *, single_use: bool
+    options: Mapping[str, Any],
+    also_known: Iterable[str],
+    *,
+    single_use: bool,
+    language: str | None = None,
 ) -> Setup:
     get = options.get
     fields = {name: value for name, value in options.items() if name not in _OWN}
     policy = resolve_policy(get("policy"), fields, also_known=(*_OWN, *also_known))
+    secrets: Mapping[str, Secret] = FrozenMap({})
+    if get("secrets") is not None:
+        from hutch._model.secret import parse_secrets
+
+        policy, secrets = parse_secrets(get("secrets"), policy)
     project = _project(get("project"))
     spec = Spec(
         policy,
@@ -73,6 +87,8 @@ def parse_setup(
         preload=_modules(get("preload")),
         warm=_typed(get("warm"), bool, "warm", "True or False") is not False,
         single_use=single_use,
+        language=language,
+        packages=_packages(get("packages"), language),
     )
     if spec.workspace is not None and host_provides_workspace(spec):
         raise PolicyError("workspace= and a host folder both claim the workspace; keep one")
@@ -83,6 +99,7 @@ def parse_setup(
         _files(get("files"), spec.workdir),
         tuple(_seeded_path(path, spec.workdir) for path in directories),
         _functions(get("functions")),
+        secrets,
     )
 
 
@@ -165,6 +182,14 @@ def _functions(value: Any) -> "HostFunctions | None":
     from hutch._sandbox.functions import HostFunctions
 
     return (value if isinstance(value, HostFunctions) else HostFunctions(value)) or None
+
+
+def _packages(value: Any, language: str | None) -> tuple[str, ...]:
+    if value is None:
+        return ()
+    from hutch._sandbox.packages.requirements import parse
+
+    return parse(value, language)
 
 
 def _seeded_path(value: object, workdir: str) -> str:

@@ -204,6 +204,8 @@ def _check(size: object, reuse: object, options: SandboxOptions) -> None:
     for name in ("workspace", "id"):
         if size > 1 and options.get(name) is not None:
             raise PolicyError(f"{name}= fits one sandbox at a time; leave it out, or set size=1")
+    if options.get("detach"):
+        raise PolicyError("a pool ends its sandboxes itself; leave detach= out")
     if reuse and options.get("workspace") is not None:
         raise PolicyError("reuse=True would clear the files that workspace= keeps; keep one")
 

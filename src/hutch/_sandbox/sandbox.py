@@ -3,6 +3,7 @@
 import weakref
 from typing import Any, Self, Unpack
 
+from hutch._backends import leases
 from hutch._model.policy import Policy
 from hutch._sandbox import commands, errands, facade
 from hutch._sandbox.core import Core, SandboxOptions
@@ -46,6 +47,11 @@ class _Sandbox(facade.Facade[Core]):
         return self._core.setup.functions or HostFunctions({})
 
     @property
+    def packages(self) -> tuple[str, ...]:
+        """What `packages=` and `install` have asked for."""
+        return self._core.packages
+
+    @property
     def closed(self) -> bool:
         return self._core.closed
 
@@ -55,7 +61,7 @@ class _Sandbox(facade.Facade[Core]):
 
 
 def _close_forgotten(core: Core) -> None:
-    if core.backend and not core.closed:
+    if core.backend and not core.closed and not core.detached:
         errands.clean_up(core.close(), wait=False)
 
 
@@ -72,10 +78,13 @@ class Sandbox(_Sandbox):
         workspace: The name of a workspace that outlasts the sandbox.
         backend, image, python, preload, warm: As for `hutch.run`.
         functions: The caller's functions by name, for `from host import name` in the code.
+        packages: What to install first, from the caller's index: "pandas==2.*", "npm:lodash@4".
+        secrets: Variables whose `hutch.Secret` only the named hosts get to see.
         id, metadata: For the caller's own use.
         ttl: Seconds from its start until it closes by itself.
         idle_timeout: Seconds with nothing running until it closes by itself.
         on_event: Called with each `hutch.Event`.
+        detach: On `hutch.Remote`, it outlives this process, until it expires or is closed.
     """
 
     start = facade.blocking(Core.start)
@@ -87,6 +96,13 @@ class Sandbox(_Sandbox):
     spawn = facade.blocking_handle(spawn, Process)
     shell = facade.blocking_handle(shell, Shell)
     interpreter = facade.blocking_handle(interpreter, Interpreter)
+
+    @classmethod
+    def connect(cls, id: str, *, backend: leases.Lessor) -> Self:
+        """Find a sandbox of `hutch serve` again, from any process. `close()` ends it for all."""
+        box = cls(**errands.wait_for(leases.find_sandbox(id, backend)))
+        box.start()
+        return box
 
     @property
     def files(self) -> Files:
@@ -112,6 +128,13 @@ class AsyncSandbox(_Sandbox):
     spawn = facade.awaitable_handle(spawn, AsyncProcess)
     shell = facade.awaitable_handle(shell, AsyncShell)
     interpreter = facade.awaitable_handle(interpreter, AsyncInterpreter)
+
+    @classmethod
+    async def connect(cls, id: str, *, backend: leases.Lessor) -> Self:
+        """As `Sandbox.connect`."""
+        box = cls(**await errands.await_for(leases.find_sandbox(id, backend)))
+        await box.start()
+        return box
 
     @property
     def files(self) -> AsyncFiles:

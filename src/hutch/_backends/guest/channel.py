@@ -7,7 +7,7 @@ import socket
 from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from hutch._backends import reactor
 from hutch._guest import wire
@@ -158,13 +158,23 @@ class Channel:
             exchange.deliver(kind, payload)
 
 
+class Carrier(Protocol):
+    """What an exchange travels over."""
+
+    def put(self, kind: int, number: int, payload: bytes | memoryview, *, urgent: bool) -> None: ...
+
+    def lose(self, reason: str) -> None: ...
+
+
 class Exchange:
     """One request, from its first frame to its reply."""
 
-    def __init__(self, channel: Channel, number: int) -> None:
+    def __init__(self, channel: Carrier, number: int) -> None:
         self.number = number
-        self.outcome: asyncio.Future[tuple[bool, Message] | None] = channel._loop.create_future()
+        self._loop = asyncio.get_running_loop()
+        self.outcome: asyncio.Future[tuple[bool, Message] | None] = self._loop.create_future()
         """Whether it succeeded, and the reply. None if the channel ended first."""
+        self.overdraft = wire.OVERDRAFT
         self._channel = channel
         self._frames: deque[tuple[int, bytes]] = deque()
         self._window = wire.WINDOW
@@ -213,7 +223,7 @@ class Exchange:
                 raise wire.ProtocolError("its guest gave credit for more than it was sent")
         else:
             self._unreturned += wire.cost(payload)
-            if self._unreturned > wire.WINDOW + wire.OVERDRAFT:
+            if self._unreturned > wire.WINDOW + self.overdraft:
                 raise wire.ProtocolError("its guest sent more than it was allowed to")
             self._frames.append((kind, payload))
         self._wake()
@@ -228,7 +238,7 @@ class Exchange:
             reactor.settle(waiter, in_time)
 
     async def _change(self, patient: bool) -> None:
-        loop = self._channel._loop
+        loop = self._loop
         self._waiters.append(waiter := loop.create_future())
         timer = None if patient else loop.call_later(_PATIENCE, self._wake, False)
         try:

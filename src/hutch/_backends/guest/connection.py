@@ -1,8 +1,10 @@
 """A sandbox's operations, carried out by its guest."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterable, Iterator
-from contextlib import contextmanager
+import socket
+from collections.abc import AsyncGenerator, AsyncIterable, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, contextmanager
+from typing import TYPE_CHECKING
 
 from hutch._backends import reactor
 from hutch._backends.guest import replies, requests
@@ -10,10 +12,15 @@ from hutch._backends.guest.channel import Channel, Exchange, Message
 from hutch._backends.guest.launch import Launch
 from hutch._backends.guest.loans import Loans
 from hutch._backends.guest.process import GuestProcess
+from hutch._backends.interface import Listener, Serve
 from hutch._guest import wire
 from hutch._model.errors import BackendError, FileTooLargeError, SandboxClosedError
 from hutch._model.operations import Allowance, Command, Entry, Reading, Root
 from hutch._model.spelling import quote
+
+if TYPE_CHECKING:
+    from hutch._backends.guest.streams import Streams
+    from hutch._backends.layers import Layers
 
 _PLAIN = Command((), "")
 _LARGEST_LISTING = 64 * 2**20  # of JSON: some 300,000 entries
@@ -27,6 +34,9 @@ class GuestConnection:
         self._channel = Channel(launch.socket, self._destroy, launch.why_ended)
         self._allowances: dict[GuestProcess, Allowance] = {}
         self._standby: GuestProcess | None = None
+        self._variables: Mapping[str, str] = {}
+        self._streams: Streams | None = None
+        self._layers: Layers | None = None
         try:
             self._stand_by(rehearse=launch.single_use and launch.starts_warm({}))
         except BackendError as error:
@@ -53,10 +63,13 @@ class GuestConnection:
         launch, script = self._launch, command.script
         if not self.alive:
             raise self._channel.fresh_error()
+        if self._variables:
+            command = command._replace(env={**self._variables, **command.env})
         warm = False
         if script:
             warm = command.argv[0] == "python" and launch.starts_warm(command.env)
             warm = warm and script.path.endswith(command.argv[1])
+            warm = warm and not (self._layers and self._layers.need_new_interpreter)
             command = command._replace(argv=(launch.locate(command.argv[0]), *command.argv[1:]))
         self._allowances = {each: own for each, own in self._allowances.items() if not each.ended}
         await launch.make_room([*self._allowances.values(), *filter(None, [command.allowance])])
@@ -66,13 +79,18 @@ class GuestConnection:
             process = self._prepare(command, rehearse=False)
         if command.allowance:
             self._allowances[process] = command.allowance
-        await process.start(command, {**launch.env, **command.env}, warm=warm)
+        env = {**launch.env, **command.env}
+        await process.start(command, self._layers.extend(env) if self._layers else env, warm=warm)
         if not launch.single_use and self.alive:
             try:
                 self._stand_by(rehearse=warm)
             except BackendError as error:  # the next command will try again, and report it
                 reactor.log.debug("no process could be prepared: %s", error)
         return process
+
+    def layers(self) -> "Layers | None":
+        self._layers = self._layers or self._launch.open_layers()
+        return self._layers
 
     def _stand_by(self, *, rehearse: bool) -> None:
         self._standby = self._standby or self._prepare(_PLAIN, rehearse=rehearse)
@@ -171,7 +189,25 @@ class GuestConnection:
         waiting = bool(meter and self._standby)
         return reading._replace(processes=max(reading.processes - waiting, 0))
 
+    def set_variables(self, variables: Mapping[str, str]) -> None:
+        self._variables = variables
+
+    async def listen(self, serve: Serve) -> Listener:
+        return await self._loopback().listen(serve)
+
+    def connect(self, port: int) -> AbstractAsyncContextManager[socket.socket]:
+        return self._loopback().connect(port)
+
+    def _loopback(self) -> "Streams":
+        from hutch._backends.guest.streams import Streams
+
+        local = self._launch.passes_descriptors
+        self._streams = self._streams or Streams(self._channel, local=local)
+        return self._streams
+
     async def reset(self) -> None:
+        if self._streams:
+            self._streams.close()
         await requests.ask(self._channel, {"op": "reset"})
 
     async def close(self) -> None:
@@ -180,4 +216,6 @@ class GuestConnection:
         await asyncio.shield(self._destruction)
 
     def _destroy(self) -> None:
+        if self._streams:
+            self._streams.close()
         self._destruction = reactor.background(self._launch.destroy())

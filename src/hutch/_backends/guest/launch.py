@@ -2,11 +2,14 @@
 
 import socket
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from hutch._model.errors import HutchError
 from hutch._model.operations import Allowance
 from hutch._model.policy import Limits
+
+if TYPE_CHECKING:
+    from hutch._backends.layers import Layers
 
 
 class Meter(Protocol):
@@ -50,6 +53,10 @@ class Launch(Protocol):
 
     def why_ended(self) -> HutchError | None:
         """The channel has closed without last words. None means that it was ended from outside."""
+        return None
+
+    def open_layers(self) -> "Layers | None":
+        """How packages are shown to this sandbox, if they can be."""
         return None
 
     def release(self, meter: Meter) -> None:

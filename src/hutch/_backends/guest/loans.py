@@ -6,7 +6,7 @@ The guest has opened it with the code's rights. The host checks only that it is 
 import os
 import socket
 import stat
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from typing import Self
 
 from hutch._backends import reactor
@@ -36,7 +36,7 @@ class Loans:
             self._socket.close()
 
     async def read(self, size: int, *, whole: bool) -> AsyncGenerator[bytes]:
-        fd = await self._borrow()
+        fd = await self.borrow(stat.S_ISREG)
         if fd is None:
             raise ProtocolError("its guest did not lend the file")
         with open(fd, "rb", buffering=0) as file:
@@ -50,10 +50,10 @@ class Loans:
     async def write(self, exchange: Exchange, data: bytes, path: str) -> None:
         """Add to the file that is being unpacked. If the guest will not lend it, it says why."""
         exchange.note({"do": "lend", "size": len(data)})
-        if (fd := await self._borrow()) is not None:
+        if (fd := await self.borrow(stat.S_ISREG)) is not None:
             await reactor.in_thread(_write_and_close, fd, data, path)
 
-    async def _borrow(self) -> int | None:
+    async def borrow(self, is_right_kind: Callable[[int], bool]) -> int | None:
         if not self._socket or not await reactor.readable(self._socket.fileno(), _PATIENCE):
             raise ProtocolError("its guest did not lend the file")
         try:
@@ -62,12 +62,12 @@ class Loans:
             return None
         for fd in descriptors:
             os.set_inheritable(fd, False)
-        if len(descriptors) == 1 and stat.S_ISREG(os.fstat(descriptors[0]).st_mode):
+        if len(descriptors) == 1 and is_right_kind(os.fstat(descriptors[0]).st_mode):
             return descriptors[0]
         for fd in descriptors:
             os.close(fd)
         if descriptors:
-            raise ProtocolError("its guest lent something other than a file")
+            raise ProtocolError("its guest lent something other than was asked for")
         return None
 
 

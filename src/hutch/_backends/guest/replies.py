@@ -5,8 +5,8 @@ import os
 from typing import Any, get_args
 
 from hutch._backends.guest.channel import Message
-from hutch._guest.wire import ProtocolError
-from hutch._model.errors import BackendError, FileTooLargeError, PathError
+from hutch._guest.wire import NO_LOOPBACK, ProtocolError
+from hutch._model.errors import BackendError, FileTooLargeError, PathError, PolicyError
 from hutch._model.operations import Entry, EntryType, Exit, Reading
 from hutch._model.result import Status, Usage
 from hutch._model.spelling import quote
@@ -68,6 +68,13 @@ def reading(message: Message) -> Reading:
     )
 
 
+def no_loopback() -> PolicyError:
+    return PolicyError(
+        "this sandbox has no loopback of its own, and so no ports; "
+        "use native, bubblewrap or docker, without network='host'"
+    )
+
+
 def failure(message: Message) -> Exception:
     number = field(message, "errno", int, None)
     path = field(message, "path", str, None)
@@ -77,6 +84,8 @@ def failure(message: Message) -> Exception:
             f"{quote(path)} leads out of the workspace, or the folder given to files.under(); "
             "files.under('/') reaches all that the code can"
         )
+    if number == NO_LOOPBACK:
+        return no_loopback()
     if number == errno.EFBIG:
         return FileTooLargeError(
             f"{quote(path)} is larger than max_file; raise that, or use iter_bytes or download"

@@ -1,0 +1,54 @@
+"""One connection inside a sandbox, carried over the channel to a socket pair of the host's."""
+
+import asyncio
+import socket
+from contextlib import suppress
+
+from hutch._backends import reactor
+from hutch._backends.forks import closed_on_fork
+from hutch._backends.guest.channel import Channel, Exchange
+from hutch._guest import wire
+
+
+class Relay:
+    """Each direction reads no more until it has passed on what it has, so nothing piles up."""
+
+    def __init__(self, channel: Channel, exchange: Exchange) -> None:
+        self.socket, self._own_end = map(closed_on_fork, socket.socketpair())
+        """The first is its user's to close."""
+        for end in (self.socket, self._own_end):
+            end.setblocking(False)
+        self._channel = channel
+        self._exchange = exchange
+        self._loop = asyncio.get_running_loop()
+        self._sending = reactor.background(self._inward())
+        self.task = reactor.background(self._outward())
+        """Lasts as long as the connection. Cancelling it cuts that."""
+        self.task.add_done_callback(self._end)
+
+    def let_go(self) -> None:
+        """Its user will read no more. What it has sent still arrives."""
+        self._exchange.note({"do": "let_go"})
+
+    async def _inward(self) -> None:
+        with suppress(OSError):
+            while data := await self._loop.sock_recv(self._own_end, wire.CHUNK):
+                await self._exchange.send(wire.DATA, data, patient=True)
+        self._exchange.put(wire.END)
+
+    async def _outward(self) -> None:
+        while frame := await self._exchange.receive(patient=True):
+            kind, payload = frame
+            try:
+                if kind == wire.DATA:
+                    await self._loop.sock_sendall(self._own_end, payload)
+                elif kind == wire.END:
+                    self._own_end.shutdown(socket.SHUT_WR)
+                else:
+                    self._channel.lose("its guest sent a stream something other than bytes")
+            except OSError:
+                self.let_go()
+
+    def _end(self, _: object) -> None:
+        self._sending.cancel()
+        self._sending.add_done_callback(lambda _: self._own_end.close())

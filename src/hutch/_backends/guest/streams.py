@@ -1,0 +1,175 @@
+"""Connections on a guest's loopback, as sockets of the host's."""
+
+import asyncio
+import os
+import socket
+import stat
+import struct
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, suppress
+from typing import NamedTuple
+
+from hutch._backends import reactor
+from hutch._backends.forks import closed_on_fork
+from hutch._backends.guest import replies, requests
+from hutch._backends.guest.channel import Channel, Exchange, Message
+from hutch._backends.guest.loans import Loans
+from hutch._backends.guest.relay import Relay
+from hutch._backends.interface import Serve
+from hutch._guest import wire
+
+MOST_AT_ONCE = 256
+
+_OVERDRAFT = 2 * wire.CHUNK  # a stream's last frames may begin just inside the window
+_AFTER_A_FAILURE = 0.1  # out of descriptors, most likely
+_NO_LINGER = struct.pack("ii", 0, 0)
+
+
+class GuestListener(NamedTuple):
+    port: int
+    task: asyncio.Task[None]
+
+    def close(self) -> None:
+        self.task.cancel()
+
+
+class Streams:
+    """All that one sandbox has open."""
+
+    def __init__(self, channel: Channel, *, local: bool) -> None:
+        self._channel = channel
+        self._local = local
+        self._outside = _own_network() if local else None
+        self._inward = asyncio.Semaphore(MOST_AT_ONCE)
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    @asynccontextmanager
+    async def connect(self, port: int) -> AsyncIterator[socket.socket]:
+        await self._inward.acquire()
+        with ExitStack() as unless_open:
+            unless_open.callback(self._inward.release)
+            relay = await self._relay({"op": "connect", "port": port, "outside": self._outside})
+            unless_open.pop_all()
+        relay.task.add_done_callback(lambda _: self._inward.release())
+        try:
+            yield relay.socket
+        finally:
+            relay.let_go()
+
+    async def listen(self, serve: Serve) -> GuestListener:
+        with ExitStack() as held, Loans(possible=self._local) as loans:
+            request = {"op": "listen", "loans": len(loans.for_guest), "outside": self._outside}
+            exchange = held.enter_context(
+                requests.exchanging(self._channel, request, loans.for_guest)
+            )
+            port = await self._ready(exchange, patient=False)
+            lent = None
+            if self._local:
+                lent = held.enter_context(_listening_socket(await loans.borrow(stat.S_ISSOCK)))
+                held.callback(_stop_listening, lent)
+            release = held.pop_all()
+        task = self._keep(reactor.background(self._accept_all(exchange, lent, serve)))
+        task.add_done_callback(lambda _: release.close())
+        return GuestListener(port, task)
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    def _keep(self, task: asyncio.Task[None]) -> asyncio.Task[None]:
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        if self._channel.error:  # it ended while this was being opened
+            task.cancel()
+        return task
+
+    async def _ready(self, exchange: Exchange, *, patient: bool) -> int:
+        frame = await exchange.receive(patient=patient)
+        if frame is None:
+            await requests.reply(self._channel, exchange)  # which raises why
+        if frame is None or frame[0] != wire.ENTRY:
+            raise wire.ProtocolError("its guest did not open the port")
+        if not 0 < (port := int(replies.field(wire.decode(frame[1]), "port", int))) < 2**16:
+            raise wire.ProtocolError("its guest sent a bad port")
+        return port
+
+    async def _relay(self, request: Message) -> Relay:
+        with ExitStack() as held:
+            exchange = held.enter_context(requests.exchanging(self._channel, request))
+            exchange.overdraft = _OVERDRAFT
+            await self._ready(exchange, patient=True)  # the code decides how long this takes
+            relay = Relay(self._channel, exchange)
+            release = held.pop_all()
+        self._keep(relay.task).add_done_callback(lambda _: release.close())
+        return relay
+
+    async def _accept_all(
+        self, listening: Exchange, lent: socket.socket | None, serve: Serve
+    ) -> None:
+        slots = asyncio.Semaphore(MOST_AT_ONCE)
+        handlers: set[asyncio.Task[object]] = set()
+        try:
+            while await slots.acquire():
+                try:
+                    if lent:
+                        work = serve(await _accept(lent))
+                    else:
+                        relay = await self._relay({"op": "accept", "listener": listening.number})
+                        work = _serve_relayed(serve, relay)
+                except OSError:
+                    slots.release()
+                    await asyncio.sleep(_AFTER_A_FAILURE)
+                    continue
+                handlers.add(handler := reactor.background(work))
+                handler.add_done_callback(handlers.discard)
+                handler.add_done_callback(lambda _: slots.release())
+        finally:
+            for handler in handlers:
+                handler.cancel()
+
+
+def _own_network() -> str:
+    """A local guest must show that it is in another, or "its" loopback would be the host's."""
+    try:
+        return os.readlink(wire.NETWORK_NAMESPACE)
+    except OSError:
+        raise replies.no_loopback() from None
+
+
+async def _serve_relayed(serve: Serve, relay: Relay) -> object:
+    """It keeps its place among the `MOST_AT_ONCE` until the guest has delivered everything."""
+    serving = reactor.background(serve(relay.socket))
+    try:
+        await reactor.within(None, serving)
+        relay.let_go()
+        return await reactor.within(None, relay.task)
+    finally:
+        serving.cancel()
+        relay.task.cancel()
+
+
+def _listening_socket(fd: int | None) -> socket.socket:
+    if fd is None:
+        raise wire.ProtocolError("its guest did not lend the port")
+    sock = closed_on_fork(socket.socket(fileno=fd))
+    is_tcp = (sock.family, sock.type) == (socket.AF_INET, socket.SOCK_STREAM)
+    if not is_tcp or not sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+        sock.close()
+        raise wire.ProtocolError("its guest lent something other than a port")
+    sock.setblocking(False)
+    return sock
+
+
+async def _accept(lent: socket.socket) -> socket.socket:
+    """The guest shares `lent`, and so can make it block. It has no hold on what is accepted."""
+    await reactor.readable(lent.fileno(), None)
+    sock = closed_on_fork((await reactor.in_thread(lent.accept))[0])
+    sock.setblocking(False)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)  # or closing could block
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return sock
+
+
+def _stop_listening(lent: socket.socket) -> None:
+    with suppress(OSError):
+        lent.shutdown(socket.SHUT_RDWR)  # which also wakes a thread that waits on it

@@ -1,0 +1,47 @@
+"""Telling a sandbox's `on_event` what happens, whether or not a caller is waiting."""
+
+from __future__ import annotations
+
+import asyncio
+import traceback
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from hutch._backends import reactor
+from hutch._sandbox import errands
+
+if TYPE_CHECKING:
+    from hutch._model.events import Event
+
+_FRAMES_LOGGED = 5
+_PATIENCE = 2.0
+
+
+class Hook:
+    def __init__(self, function: Callable[[Event], object]) -> None:
+        self._function = function
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    async def emit(self, kind: str, **details: Any) -> None:
+        from hutch._model import events
+
+        self._loop = errands.caller_loop() or self._loop
+        telling = self._tell(getattr(events, kind)(**details))
+        if errands.has_caller():
+            await telling
+        else:  # the hook may be waiting for the very command that is waiting for it
+            await reactor.within(_PATIENCE, reactor.background(telling))
+
+    async def _tell(self, event: Event) -> None:
+        try:
+            await errands.in_caller(self._function, event, loop=self._loop)
+        except Exception as error:
+            # Without its message, which may quote the event: a command, or output with a secret.
+            frames = traceback.format_tb(error.__traceback__, limit=-_FRAMES_LOGGED)
+            reactor.log.error(
+                "on_event raised %s on %s in sandbox %r\n%s",
+                type(error).__name__,
+                event.kind,
+                event.sandbox_id,
+                "".join(frames).rstrip(),
+            )
