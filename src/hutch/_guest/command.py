@@ -1,6 +1,7 @@
 """One command, from its process standing by to its exit.
 
 REQUEST        fork the process
+NOTE prime     perhaps: a guess at what to run
 DATA…          the script, if there is one
 NOTE start     what to run
 DATA… END      standard input          →  DATA, STDERR, SIDE
@@ -19,6 +20,7 @@ from hutch._guest import pages, processes, terminal, wire
 from hutch._guest.channel import Exchange
 from hutch._guest.child import CANNOT_RUN, NO_PROCESS, Child
 from hutch._guest.pipes import Inlet, open_outlets
+from hutch._guest.primer import Primer
 from hutch._guest.unpack import write_all
 
 TYPE_CHECKING = False
@@ -45,6 +47,7 @@ class Command(Exchange):
         self._inlets: dict[int, Inlet] = {}
         self._outlets: list[Outlet] = []
         self._temporary: str | None = None
+        self._primer: Primer | None = None
         self._ending: Message | None = None
         self._killed = self._frozen = False
         self._marked: set[int] = set()
@@ -90,6 +93,8 @@ class Command(Exchange):
         match note["do"]:
             case "start":
                 self._start(note)
+            case "prime":
+                self._prime(note)
             case "kill":
                 self.kill()
             case "signal" if self._ending is None:
@@ -147,36 +152,65 @@ class Command(Exchange):
         guest = self._guest
         guest.loop.cancel(pages.take_faults)
         guest.reap()
-        if self.open and self._ending is not None:  # another command killed it as it stood by
+        script_pipe = self._open_primed(note["order"])
+        # Another command may have killed it as it stood by.
+        if self.open and (self._ending is not None or self._primer):
             self._discard_child()
             self._fork()
         if not self.open:
             return
+        script = b"".join(self._script)
+        self._script.clear()
         try:
-            self._write_script(note["script"], note["temporary"])
+            self._write_script(script, note["script"], note["temporary"])
         except OSError as error:  # the code has filled or closed the folder, so this is a result
             self.send(wire.STDERR, f"hutch: cannot write the script: {error.strerror}\n".encode())
             self.abandon()
+            if script_pipe:
+                script_pipe.close()
             self._end({"exit_code": CANNOT_RUN, "cpu_time": 0, "peak_memory": 0})
             return
         self.started = True
         self._started_at = monotonic()
-        order = note["order"]
-        order["profile"] = guest.profile
-        order["rlimits"] = []
         if note["watch"]:
             self.tally = guest.watchdog.watch(self, note["watch"])
-            if self.tally.task_limit:
-                order["rlimits"].append((resource.RLIMIT_NPROC, self.tally.task_limit))
-        if guest.disk.closed_to_writes():
-            self.barred_from_writing = True
-            order["rlimits"].append((resource.RLIMIT_FSIZE, 0))
-        self._connect(wire.encode(order) + b"\n", note["stdin"])
+        self.barred_from_writing = guest.disk.closed_to_writes()
+        order = self._encode(note["order"], self.tally.task_limit if self.tally else None)
+        self._connect(order, note["stdin"])
+        if script_pipe:
+            self._inlets[wire.ENTRY] = script_pipe
+            script_pipe.write(script)
+            script_pipe.finish()
         if note["timeout"]:
             guest.loop.call_later(note["timeout"], self._time_out)
         guest.disk.watch()
 
-    def _write_script(self, path: str | None, temporary: bool) -> None:
+    def _encode(self, order: Message, task_limit: int | None) -> bytes:
+        rlimits = [(resource.RLIMIT_NPROC, task_limit)] if task_limit else []
+        rlimits += [(resource.RLIMIT_FSIZE, 0)] if self.barred_from_writing else []
+        return wire.encode(order | {"profile": self._guest.profile, "rlimits": rlimits}) + b"\n"
+
+    def _prime(self, note: Message) -> None:
+        try:
+            self._primer = Primer(note["script"], note["order"])
+        except OSError:
+            return  # it will start in the usual way
+        task_limit = note["watch"] and self._guest.watchdog.task_limit(self, note["watch"])
+        orders = Inlet(self._guest.loop, os.dup(self._child.orders))
+        orders.write(self._encode(note["order"], task_limit))
+        orders.finish()
+
+    def _open_primed(self, order: Message) -> Inlet | None:
+        """The way to a primed interpreter, if the guess was right. It is then primed no longer."""
+        if not self._primer or self._ending is not None or self._guest.disk.closed_to_writes():
+            return None
+        if (fd := self._primer.open(order, b"".join(self._script))) is None:
+            return None
+        self._primer.remove()
+        self._primer = None
+        return Inlet(self._guest.loop, fd)
+
+    def _write_script(self, script: bytes, path: str | None, temporary: bool) -> None:
         if path is None:
             return
         if temporary:
@@ -184,10 +218,8 @@ class Command(Exchange):
             self._temporary = path
         fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
         try:
-            for piece in self._script:
-                write_all(fd, piece)
+            write_all(fd, script)
         finally:
-            self._script.clear()
             os.close(fd)
 
     def _connect(self, order: bytes, stdin: bool) -> None:
@@ -300,6 +332,11 @@ class Command(Exchange):
                 pass  # the code has put something there
 
     def _discard_child(self) -> None:
+        if self._primer:
+            self._primer.remove()
+            self._primer = None
+            if self._ending is None:
+                processes.send_signal(self._main)  # it no longer listens for orders
         self._stop_reading_reports()
         self._child.discard()
         if self._guest.children.pop(self.pid, None):

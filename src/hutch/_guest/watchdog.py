@@ -67,6 +67,11 @@ class Watchdog:
         guest.loop.call_later(_SHORTEST_REST, self._patrol)
         return self._tallies[-1]
 
+    def task_limit(self, command: Command, limits: Message) -> int | None:
+        """What `watch` would allow, without beginning to watch."""
+        self.watch(command, limits)
+        return self._tallies.pop().task_limit
+
     def before_fork(self) -> None:
         """The guest is about to fork a command's process, and perhaps its keeper."""
 

@@ -11,8 +11,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from hutch._backends import reactor
+from hutch._backends.interface import Connection
 from hutch._backends.reactor import log
 from hutch._model.errors import BackendError, PoolTimeoutError, SandboxClosedError
+from hutch._sandbox import programs
 from hutch._sandbox.core import Core
 
 _STARTS_AHEAD = 2  # at a time, so that filling a large pool does not slow those at work
@@ -249,7 +251,7 @@ class PoolCore:
 
     async def _prepare(self, core: Core) -> None:
         try:
-            await core.prepare()
+            await _expect_python(core, await core.prepare())
             if core.closed:
                 raise BackendError("a sandbox ended as it started; run `hutch doctor`")
         except Exception as error:
@@ -318,3 +320,12 @@ class PoolCore:
 
 def _closed() -> SandboxClosedError:
     return SandboxClosedError("this pool is closed; make a new one")
+
+
+async def _expect_python(core: Core, connection: Connection) -> None:
+    """Let a backend that can start an interpreter ahead of the first `run` do so."""
+    if (expect := getattr(connection, "expect", None)) and not core.setup.functions:
+        base = programs.base_command(core.policy, connection.workdir, None)
+        program = programs.program_from_text("", "python", None)
+        steps = programs.steps_for_program(base, program, connection.tmpdir, in_workspace=False)
+        await expect(steps.run)

@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import Mapping
+from posixpath import basename
 from typing import Literal
 
 from hutch._backends.guest import replies, requests
@@ -11,7 +12,7 @@ from hutch._backends.guest.channel import Channel, GuestLost, Message
 from hutch._backends.guest.launch import Launch, Meter
 from hutch._guest import wire
 from hutch._model import signals
-from hutch._model.operations import Command, Exit, Output, Reading, Stream
+from hutch._model.operations import Command, Exit, Output, Reading, Script, Stream
 from hutch._model.result import Status, Usage
 
 _STREAMS: dict[int, Stream] = {wire.DATA: "stdout", wire.STDERR: "stderr", wire.SIDE: "side"}
@@ -45,15 +46,36 @@ class GuestProcess:
         self._exit: asyncio.Future[Exit] = self._loop.create_future()
         self._killed = False
         self._cpu_before = self._started_at = 0.0
+        self._primed: Script | None = None
+
+    def prime(self, command: Command, env: Mapping[str, str]) -> None:
+        """Start the interpreter of a temporary script now. It is used if `start` asks the same."""
+        assert command.script and command.script.temporary
+        self._primed = command.script
+        order, watch = _order(command, env), self._limits_to_watch(command)
+        self._exchange.note(
+            {"do": "prime", "order": order, "script": command.script.path, "watch": watch}
+        )
+
+    @property
+    def primed(self) -> bool:
+        return self._primed is not None
+
+    def abandon(self) -> None:
+        self._exchange.abandon()
+        if self._meter:
+            self._launch.release(self._meter)
 
     async def start(self, command: Command, env: Mapping[str, str], *, warm: bool) -> None:
+        if self._primed:
+            command = _moved(command, self._primed.path)
         script = command.script
         try:
             await self._exchange.send(wire.DATA, script.content if script else b"")
         except asyncio.CancelledError:
             self._exchange.abandon()
             raise
-        order: Message = {"argv": command.argv, "env": env, "cwd": command.cwd, "warm": None}
+        order = _order(command, env)
         if warm:
             import_path = env["PYTHONPATH"].split(":") if env.get("PYTHONPATH") else []
             _, path, *args = command.argv
@@ -69,7 +91,7 @@ class GuestProcess:
                 "temporary": script and script.temporary,
                 "stdin": command.stdin,
                 "timeout": command.timeout,
-                "watch": None if self._meter else self._limits_to_watch(command),
+                "watch": self._limits_to_watch(command),
             }
         )
         self._channel.flush()
@@ -125,7 +147,9 @@ class GuestProcess:
         )
         return reading._replace(cpu_time=reading.cpu_time - self._cpu_before)
 
-    def _limits_to_watch(self, command: Command) -> Message:
+    def _limits_to_watch(self, command: Command) -> Message | None:
+        if self._meter:
+            return None
         limits = command.allowance or self._launch.limits
         return {
             "memory": limits.memory,
@@ -194,3 +218,16 @@ class GuestProcess:
         if ended.exit_code and meter.refused_forks():
             self._evidence.add(Status.PROCESS_LIMIT)
         return ended._replace(usage=Usage(meter.cpu_time() - self._cpu_before, meter.peak_memory()))
+
+
+def _order(command: Command, env: Mapping[str, str]) -> Message:
+    return {"argv": command.argv, "env": env, "cwd": command.cwd, "warm": None}
+
+
+def _moved(command: Command, path: str) -> Command:
+    """With its script at `path`, if the two differ only in a temporary folder's name."""
+    script = command.script
+    if not script or not script.temporary or basename(script.path) != basename(path):
+        return command
+    argv = tuple(path if word == script.path else word for word in command.argv)
+    return command._replace(argv=argv, script=script._replace(path=path))

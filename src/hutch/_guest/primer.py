@@ -1,0 +1,38 @@
+"""Starting `python SCRIPT` before there is a script, for an interpreter that cannot be forked.
+
+The script's path is a FIFO at first, so the interpreter starts up and then waits to open it. The
+text reaches it through the FIFO. By then a real file has the name, for tracebacks to quote.
+"""
+
+from __future__ import annotations
+
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from hutch._guest.wire import Message
+
+
+class Primer:
+    def __init__(self, path: str, order: Message) -> None:
+        self._path = path
+        self._order = dict(order)
+        os.mkdir(os.path.dirname(path))
+        os.mkfifo(path, 0o600)
+
+    def open(self, order: Message, script: bytes) -> int | None:
+        """Where to write the script, or None if the waiting interpreter is not the one to run it."""
+        # To honour a coding line, Python reads the file again from the start.
+        if order != self._order or b"coding" in b"".join(script.split(b"\n", 2)[:2]):
+            return None
+        try:
+            return os.open(self._path, os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+        except OSError:  # it has not got that far yet
+            return None
+
+    def remove(self) -> None:
+        try:
+            os.unlink(self._path)
+            os.rmdir(os.path.dirname(self._path))
+        except OSError:
+            pass  # the sandbox has been cleared since
