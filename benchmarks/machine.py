@@ -33,7 +33,8 @@ def _processor():
     return platform.machine()
 
 
-def _version(package):
+def _version(requirement):
+    package = requirement.partition("[")[0]
     try:
         return f"{package} {metadata.version(package)}"
     except metadata.PackageNotFoundError:

@@ -18,6 +18,7 @@ def require_backend(name):
 def _private_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HUTCH_HOME", str(tmp_path_factory.mktemp("hutch-home")))
+        patch.setenv("HUTCH_VM_ACCEL", "tcg")
         patch.delenv("HUTCH_BACKEND", raising=False)
         yield
 

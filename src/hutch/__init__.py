@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     )
     from hutch._backends.docker.backend import Docker as Docker
     from hutch._backends.interface import Backend as Backend
+    from hutch._backends.microvm.backend import MicroVM as MicroVM
     from hutch._backends.selection import BackendInfo as BackendInfo
     from hutch._model.cell import Cell as Cell, CellError as CellError, CellOutput as CellOutput
     from hutch._model.errors import (
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
         CommandTimeoutError as CommandTimeoutError,
         FileTooLargeError as FileTooLargeError,
         HutchError as HutchError,
+        InstallError as InstallError,
         PathError as PathError,
         PolicyError as PolicyError,
         PoolTimeoutError as PoolTimeoutError,
@@ -41,6 +43,8 @@ if TYPE_CHECKING:
         FileWritten as FileWritten,
         LimitReached as LimitReached,
         LimitWarning as LimitWarning,
+        NetworkAllowed as NetworkAllowed,
+        NetworkDenied as NetworkDenied,
         SandboxClosed as SandboxClosed,
         SandboxCreated as SandboxCreated,
         SandboxUsage as SandboxUsage,
@@ -54,6 +58,7 @@ if TYPE_CHECKING:
     from hutch._model.operations import Entry as Entry
     from hutch._model.policy import UNLIMITED as UNLIMITED, Policy as Policy
     from hutch._model.result import Result as Result, Status as Status, Usage as Usage
+    from hutch._model.secret import Secret as Secret
     from hutch._model.security import Security as Security
     from hutch._sandbox.files import AsyncFiles as AsyncFiles, Files as Files
     from hutch._sandbox.functions import HostFunctions as HostFunctions
@@ -79,7 +84,7 @@ else:
         "_model.errors": (
             "HutchError PolicyError BackendUnavailableError BackendError SandboxClosedError "
             "WorkspaceBusyError PoolTimeoutError PathError FileTooLargeError CommandError "
-            "CommandTimeoutError"
+            "CommandTimeoutError InstallError"
         ),
         "_model.policy": "Policy UNLIMITED",
         "_model.security": "Security",
@@ -88,7 +93,7 @@ else:
         "_model.operations": "Entry",
         "_model.events": (
             "Event SandboxCreated CommandStarted CommandFinished FileWritten LimitWarning "
-            "LimitReached SandboxClosed StreamEvent SandboxUsage"
+            "LimitReached SandboxClosed StreamEvent SandboxUsage NetworkAllowed NetworkDenied"
         ),
         "_backends.interface": "Backend",
         "_backends.selection": "BackendInfo",
@@ -104,6 +109,8 @@ else:
         "_validate.findings": "Issue Rule Validation",
         "_sandbox.pool": "Pool AsyncPool PoolStats",
         "_backends.docker.backend": "Docker",
+        "_backends.microvm.backend": "MicroVM",
+        "_model.secret": "Secret",
     }
     _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
     _SUBMODULES = ("protocol", "testing", "tools", "workspaces")
