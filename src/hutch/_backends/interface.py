@@ -1,7 +1,7 @@
 """The seam between sandboxes and backends. Every method is called on hutch's own event loop."""
 
 import socket
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Coroutine, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Collection, Coroutine, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Literal, Protocol, runtime_checkable
 
@@ -79,11 +79,20 @@ class Connection(Protocol):
     def read(self, root: Root, path: str, limit: int | None) -> AsyncGenerator[bytes]:
         """A plain file's content. Raises `FileTooLargeError` past `limit`."""
 
-    def pack(self, root: Root, path: str) -> AsyncGenerator[Entry | bytes]:
-        """An entry with an empty path for `path` itself, then all below, each with its content."""
+    def pack(
+        self, root: Root, path: str, *, exact: bool = False, leave_out: Collection[str] = ()
+    ) -> AsyncGenerator[Entry | bytes]:
+        """An entry with an empty path for `path` itself, then all below, each with its content.
+
+        `leave_out` has paths from `path` on. With `exact`, it also reads what the code has made
+        unreadable, and may give a hard link as an entry with a `twin` and no content.
+        """
 
     async def unpack(self, root: Root, items: AsyncIterable[Entry | bytes]) -> None:
-        """Write entries, making their parents. A file appears whole or not at all."""
+        """Write entries, making their parents. A file appears whole or not at all.
+
+        A folder gets its `mode` and `mtime`, if it has them, after all the entries.
+        """
 
     async def stat(self, root: Root, path: str, *, follow: bool) -> Entry: ...
 

@@ -153,11 +153,20 @@ def check_target(path: str) -> str:
 def writing(path: str) -> Iterator[Archive]:
     """The file appears whole at the end of the block, or not at all."""
     mode: Any = f"w:{check_target(path)}"
+    with (
+        whole_or_not_at_all(path) as (file, _),
+        tarfile.open(path, mode, file, encoding="utf-8") as tar,
+    ):
+        yield Archive(tar)
+
+
+@contextlib.contextmanager
+def whole_or_not_at_all(path: str) -> Iterator[tuple[IO[bytes], str]]:
+    """A file that only this user can read, and its name until the block ends."""
     fd, partial = tempfile.mkstemp(".partial", ".hutch-", os.path.dirname(path))
     try:
         with open(fd, "wb") as file:
-            with tarfile.open(path, mode, file, encoding="utf-8") as tar:
-                yield Archive(tar)
+            yield file, partial
             file.flush()
             os.fsync(fd)
         os.replace(partial, path)

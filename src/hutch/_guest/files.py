@@ -9,7 +9,7 @@ from time import monotonic, time_ns
 
 from hutch._guest import loans, wire
 from hutch._guest.channel import Exchange
-from hutch._guest.paths import Place, Root, failure, open_file, walk
+from hutch._guest.paths import Place, Root, failure, force_file, open_file, walk
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -87,8 +87,7 @@ def _describe(folder: int, name: str, path: str, status: os.stat_result) -> Mess
     }
 
 
-def _content(fd: int, limit: int | None = None) -> Steps:
-    size = os.fstat(fd).st_size
+def _content(fd: int, size: int, limit: int | None = None) -> Steps:
     sent = 0
     while limit is None or max(size, sent) <= limit:
         # Stopping at the size first seen keeps a growing file from being read for ever.
@@ -108,7 +107,7 @@ def _read(root: Root, request: Message) -> Steps:
         if request["loans"] and size >= wire.WORTH_LENDING and (limit is None or size <= limit):
             loans.lend(request["loans"][0], fd)
             return {"lent": size}
-        return (yield from _content(fd, limit))
+        return (yield from _content(fd, size, limit))
     finally:
         os.close(fd)
 
@@ -131,32 +130,66 @@ def _list(root: Root, request: Message) -> Steps:
 
 def _pack(root: Root, request: Message) -> Steps:
     """A file or a whole folder, with contents. The first entry is the thing itself."""
+    packer = _Packer(exact=request.get("exact", False), force=request.get("force", False))
+    skip = _identities(root, request["path"], request.get("leave_out", ()))
     with root.find(request["path"]) as place:
         status = place.stat()
-        yield from _pack_entry(place.folder, place.name, "", status)
+        yield from packer.pack(place.folder, place.name, "", status)
         if stat.S_ISDIR(status.st_mode):
-            for visit in walk(place.folder, place.name):
-                try:
-                    yield from _pack_entry(*visit)
-                except FileNotFoundError:
-                    continue  # the code removed it meanwhile
-                except OSError as error:
-                    path = os.path.join(request["path"], visit[2])
-                    raise _EntryError(error.errno, error.strerror, path) from None
+            closed = "force" if packer.force else "raise"
+            path = ""
+            try:
+                for visit in walk(place.folder, place.name, closed=closed, skip=skip):
+                    path = visit[2]
+                    try:
+                        yield from packer.pack(*visit)
+                    except FileNotFoundError:
+                        continue  # the code removed it meanwhile
+            except OSError as error:
+                path = os.path.join(request["path"], path)
+                raise _EntryError(error.errno, error.strerror, path) from None
     return None
 
 
-def _pack_entry(folder: int, name: str, path: str, status: os.stat_result) -> Steps:
-    entry = wire.ENTRY, wire.encode(_describe(folder, name, path, status))
-    if not stat.S_ISREG(status.st_mode):
-        yield entry
-        return None
-    fd = open_file(folder, name)  # first, so that a file which has gone is never announced
-    try:
-        yield entry
-        return (yield from _content(fd))
-    finally:
-        os.close(fd)
+def _identities(root: Root, folder: str, paths: list[str]) -> set[tuple[int, int]]:
+    found = set()
+    for path in paths:
+        try:
+            with root.find(os.path.join(folder, path), follow=False) as place:
+                status = place.stat()
+        except OSError:
+            continue  # not there, or behind a link
+        found.add((status.st_dev, status.st_ino))
+    return found
+
+
+class _Packer:
+    """`force` opens what the code has closed to itself. That is not for a folder of the host's."""
+
+    def __init__(self, *, exact: bool, force: bool) -> None:
+        self.force = force
+        self._exact = exact
+        self._first_names: dict[tuple[int, int], str] = {}
+
+    def pack(self, folder: int, name: str, path: str, status: os.stat_result) -> Steps:
+        if not stat.S_ISREG(status.st_mode):
+            yield wire.ENTRY, wire.encode(_describe(folder, name, path, status))
+            return None
+        # First, so that a file which has gone is never announced.
+        is_closed = self.force and not status.st_mode & stat.S_IRUSR
+        fd = force_file(folder, name) if is_closed else open_file(folder, name)
+        try:
+            status = os.fstat(fd)  # another file may have taken the name
+            entry = _describe(folder, name, path, status)
+            if self._exact and status.st_nlink > 1:
+                first = self._first_names.setdefault((status.st_dev, status.st_ino), path)
+                entry["twin"] = None if first == path else first
+            yield wire.ENTRY, wire.encode(entry)
+            if not entry.get("twin"):
+                yield from _content(fd, status.st_size)
+            return None
+        finally:
+            os.close(fd)
 
 
 def _move(root: Root, request: Message) -> Steps:

@@ -170,6 +170,15 @@ def open_file(folder: int, name: str) -> int:
     raise failure(errno.EISDIR) if stat.S_ISDIR(mode) else failure(errno.EINVAL, "Not a plain file")
 
 
+def force_file(folder: int, name: str) -> int:
+    """As `open_file`, for one whose owner may not read it. It keeps its mode."""
+    mode = _force_open(folder, name, stat.S_IRUSR, _O_PATH | os.O_NOFOLLOW)
+    fd = open_file(folder, name)
+    if mode is not None:
+        os.fchmod(fd, mode)
+    return fd
+
+
 def walk(
     folder: int,
     name: str,
@@ -223,11 +232,11 @@ def walk(
         os.close(fd)
 
 
-def _force_open(folder: int, name: str, needed: int) -> int | None:
-    """Give the owner the `needed` rights to a folder. Returns the mode to put back, if any."""
+def _force_open(folder: int, name: str, needed: int, flags: int = _PASS_THROUGH) -> int | None:
+    """Give the owner the `needed` rights. Returns the mode to put back, if any."""
     if not _O_PATH:
         return _force_open_by_name(folder, name, needed)
-    fd = os.open(name, _PASS_THROUGH, dir_fd=folder)
+    fd = os.open(name, flags, dir_fd=folder)
     try:
         mode = os.fstat(fd).st_mode & 0o1777
         if mode & needed == needed:
@@ -241,7 +250,7 @@ def _force_open(folder: int, name: str, needed: int) -> int | None:
 def _force_open_by_name(folder: int, name: str, needed: int) -> int | None:
     status = os.stat(name, dir_fd=folder, follow_symlinks=False)
     mode = status.st_mode & 0o1777
-    if mode & needed == needed or not stat.S_ISDIR(status.st_mode):
+    if mode & needed == needed or stat.S_ISLNK(status.st_mode):
         return None
     os.chmod(name, mode | needed, dir_fd=folder, follow_symlinks=False)
     return mode

@@ -144,6 +144,10 @@ class Guest:
                     Exchange(self.channel, number).reply({})
                 case "listen" | "accept" | "connect" as kind:
                     ports.EXCHANGES[kind](self.channel, number, self.loop, request)
+                case "pack":
+                    is_own = self.disk.counts(os.path.join(*request["root"]))
+                    request["force"] = request["exact"] and is_own
+                    files.Operation(self.channel, number, self.loop, request)
                 case _:
                     files.Operation(self.channel, number, self.loop, request)
         except OSError as error:

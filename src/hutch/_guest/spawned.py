@@ -45,9 +45,9 @@ def serve(
     with open(0, "rb", closefd=False) as stdin:
         plan = wire.decode(stdin.readline().rstrip(b"\n"))
     try:
-        _forget_caller(plan["env"])
+        forget_caller(plan["env"])
         guest = make_guest(channel, plan)
-        _discard_streams()
+        discard_streams()
     except OSError as error:
         _give_up(channel, {"error": str(error) if error.errno else error.strerror})
     try:
@@ -63,7 +63,7 @@ def _give_up(channel: _socket.socket, why: Message) -> NoReturn:
     os._exit(1)
 
 
-def _forget_caller(env: dict[str, str]) -> None:
+def forget_caller(env: dict[str, str]) -> None:
     """Undo what a process inherits, and what the program that started this one has added."""
     for name in os.environ.keys() - env.keys():
         os.unsetenv(name)
@@ -76,7 +76,7 @@ def _forget_caller(env: dict[str, str]) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (least, least))
 
 
-def _discard_streams() -> None:
+def discard_streams() -> None:
     with open(os.devnull, "r+b", buffering=0) as null:
         for fd in range(3):
             os.dup2(null.fileno(), fd)
@@ -91,7 +91,7 @@ def _fork_minder(channel: _socket.socket) -> None:
     if guest == 0:
         return
     channel.close()
-    _discard_streams()
+    discard_streams()
     while _signal.sigwait(_REASONS_TO_END) == _signal.SIGCHLD:
         if os.waitpid(guest, os.WNOHANG | os.WUNTRACED)[0]:
             break

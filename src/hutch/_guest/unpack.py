@@ -13,12 +13,15 @@ from hutch._guest.paths import Root, failure
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from hutch._guest.channel import Channel
     from hutch._guest.disk import Disk
     from hutch._guest.paths import Place
     from hutch._guest.wire import Message
 
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 def write_all(fd: int, data: bytes) -> None:
@@ -83,48 +86,101 @@ class Draft:
                 pass  # the code got there first
 
 
+class Writer:
+    """Writes entries below `root`, which stays its caller's to close."""
+
+    def __init__(self, root: Root, reserve: Callable[[int], None]) -> None:
+        self.path = ""
+        """The entry under way."""
+        self.draft: Draft | None = None
+        self._root = root
+        self._reserve = reserve
+        self._folders: list[Message] = []
+
+    def begin(self, entry: Message) -> None:
+        self._commit()
+        self.path, kind, twin = entry["path"], entry["type"], entry["twin"]
+        self._reserve(BLOCK)
+        is_link = kind == "symlink" or twin is not None
+        place = self._root.find(self.path, follow=not is_link, make_parents=True)
+        if kind == "file" and not is_link:
+            self.draft = Draft(place, entry["mode"], entry["mtime"])
+            return
+        with place:
+            if twin is not None:
+                with self._root.find(twin, follow=False) as first:
+                    _make_twin(place, first)
+            elif kind == "directory":
+                _make_folder(place)
+                if entry["mode"] is not None or entry["mtime"] is not None:
+                    self._folders.append(entry)
+            else:
+                _make_link(place, entry["target"], entry["mtime"])
+
+    def write(self, data: bytes) -> None:
+        assert self.draft
+        self._reserve(len(data))
+        self.draft.write(data)
+
+    def finish(self) -> None:
+        """Folders come last, and inner ones first: their mode may close them."""
+        self._commit()
+        for entry in reversed(self._folders):
+            self.path = entry["path"]
+            with self._root.find(self.path) as place:
+                _settle_folder(place, entry["mode"], entry["mtime"])
+
+    def discard(self) -> None:
+        draft, self.draft = self.draft, None
+        if draft:
+            draft.discard()
+
+    def _commit(self) -> None:
+        draft, self.draft = self.draft, None
+        if draft:
+            draft.commit()
+
+
 class Unpacking(Exchange):
     """Takes ENTRY frames, each file's followed by its DATA, until END."""
 
     def __init__(self, channel: Channel, number: int, disk: Disk, request: Message) -> None:
         self._loans = channel.take_descriptors(request["loans"])
         try:
-            self._root: Root | None = Root(request["root"])
+            root = Root(request["root"])
         except OSError:
             self._end_loans()
             raise
         super().__init__(channel, number)
+        self._root: Root | None = root
         self._disk = disk
         self._counted = disk.counts(os.path.join(*request["root"]))
-        self._draft: Draft | None = None
-        self._path = ""
+        self._writer = Writer(root, self._reserve)
 
     def receive(self, kind: int, payload: bytes) -> None:
         try:
-            if kind == wire.DATA and self._draft:
-                self._reserve(len(payload))
-                self._draft.write(payload)
+            if kind == wire.DATA and self._writer.draft:
+                self._writer.write(payload)
             elif kind == wire.ENTRY:
-                self._commit()
-                self._begin(wire.decode(payload))
+                self._writer.begin(wire.decode(payload))
             elif kind == wire.END:
-                self._commit()
+                self._writer.finish()
                 self.abandon()
                 self.reply({})
             else:
                 super().receive(kind, payload)
         except OSError as error:
-            raise OSError(error.errno, error.strerror, self._path) from None
+            raise OSError(error.errno, error.strerror, self._writer.path) from None
         self.used(payload)
 
     def obey(self, note: Message) -> None:
         """The host would write the draft's next `size` bytes itself."""
-        assert self._draft
+        assert self._writer.draft
         try:
             self._reserve(note["size"])
-            loans.lend(self._loans[0], self._draft.fd)
+            loans.lend(self._loans[0], self._writer.draft.fd)
         except OSError as error:
-            raise OSError(error.errno, error.strerror, self._path) from None
+            raise OSError(error.errno, error.strerror, self._writer.path) from None
 
     def _end_loans(self) -> None:
         while self._loans:
@@ -132,35 +188,15 @@ class Unpacking(Exchange):
 
     def abandon(self) -> None:
         self._end_loans()
-        if self._draft:
-            self._draft.discard()
+        self._writer.discard()
         if self._root:
             self._root.close()
-        self._draft = self._root = None
+        self._root = None
         self._disk.changed()
 
     def _reserve(self, size: int) -> None:
         if self._counted:
             self._disk.reserve(size)
-
-    def _begin(self, entry: Message) -> None:
-        assert self._root
-        self._path, kind = entry["path"], entry["type"]
-        self._reserve(BLOCK)
-        place = self._root.find(self._path, follow=kind != "symlink", make_parents=True)
-        if kind == "file":
-            self._draft = Draft(place, entry["mode"], entry["mtime"])
-            return
-        with place:
-            if kind == "directory":
-                _make_folder(place)
-            else:
-                _make_link(place, entry["target"])
-
-    def _commit(self) -> None:
-        draft, self._draft = self._draft, None
-        if draft:
-            draft.commit()
 
 
 def _make_folder(place: Place) -> None:
@@ -171,10 +207,28 @@ def _make_folder(place: Place) -> None:
             raise
 
 
-def _make_link(place: Place, target: str) -> None:
+def _settle_folder(place: Place, mode: int | None, mtime: float | None) -> None:
+    fd = os.open(place.name, _FOLDER, dir_fd=place.folder)
+    try:
+        if mtime is not None:
+            os.utime(fd, (mtime, mtime))
+        if mode is not None:
+            os.fchmod(fd, mode & 0o777)
+    finally:
+        os.close(fd)
+
+
+def _make_twin(place: Place, first: Place) -> None:
+    folders = {"src_dir_fd": first.folder, "dst_dir_fd": place.folder}
+    os.link(first.name, place.name, **folders, follow_symlinks=False)
+
+
+def _make_link(place: Place, target: str, mtime: float | None) -> None:
     draft = _draft_name()
     os.symlink(target, draft, dir_fd=place.folder)
     try:
+        if mtime is not None:
+            os.utime(draft, (mtime, mtime), dir_fd=place.folder, follow_symlinks=False)
         os.rename(draft, place.name, src_dir_fd=place.folder, dst_dir_fd=place.folder)
     except OSError:
         os.unlink(draft, dir_fd=place.folder)

@@ -110,6 +110,7 @@ class Entry:
         mode: Its permission bits.
         target: What a link points to.
         version: Changes whenever the file does.
+        twin: In a copy of a workspace, an earlier entry that this file is a hard link to.
     """
 
     path: str
@@ -119,3 +120,4 @@ class Entry:
     mode: int | None = None
     target: str | None = None
     version: str = ""
+    twin: str | None = None

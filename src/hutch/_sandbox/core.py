@@ -17,7 +17,7 @@ from hutch._model.limits import UNLIMITED, Unlimited, parse_duration
 from hutch._model.spelling import quote
 from hutch._sandbox.furnishing import furnish
 from hutch._sandbox.hook import Hook
-from hutch._sandbox.options import Setup, SetupOptions, parse_setup
+from hutch._sandbox.options import Setup, SetupOptions, StrPath, parse_setup
 
 if TYPE_CHECKING:  # their classes are slow to make, and most runs have no hook
     from hutch._backends.layers import Layers
@@ -44,9 +44,10 @@ class SandboxOptions(SetupOptions, total=False):
     idle_timeout: float | Unlimited | None
     on_event: Callable[[Event], object] | None
     detach: bool | None
+    snapshot: StrPath | None
 
 
-_OWN = ("id", "metadata", "ttl", "idle_timeout", "on_event", "detach")
+_OWN = ("id", "metadata", "ttl", "idle_timeout", "on_event", "detach", "snapshot")
 _KINDS = (
     ("id", str, "text"),
     ("metadata", Mapping, "a mapping"),
@@ -76,6 +77,7 @@ class Core:
         self.layers: Layers | None = None
         self.attached = AsyncExitStack()
         """What the host runs for it, such as a proxy or an exposed port. That ends first."""
+        self.exposed: dict[tuple[int, bool], str] = {}
         self.command_ids = itertools.count(1)
         self.function_slots = asyncio.Semaphore(FUNCTIONS_AT_ONCE)
         self.interpreters: dict[tuple[str, str], Any] = {}
@@ -103,11 +105,16 @@ class Core:
                 raise PolicyError(f"{name}={quote(options[name])} must be {what}")
         check_callback(options.get("on_event"), "on_event")
         shared = {name: value for name, value in options.items() if name not in _OWN}
-        return cls(parse_setup(shared, (*_OWN, *also_known), single_use=False), options)
+        setup = parse_setup(shared, (*_OWN, *also_known), single_use=False)
+        if options.get("snapshot") is not None:
+            from hutch._sandbox.snapshots import with_snapshot
 
-    def sibling(self) -> Core:
+            setup = with_snapshot(setup, options["snapshot"])
+        return cls(setup, options)
+
+    def sibling(self, setup: Setup | None = None, **changes: Any) -> Core:
         """Another with the same options, not yet started."""
-        return Core(self.setup._replace(backend=self._candidates), self._options)
+        return Core(setup or self.setup._replace(backend=self._candidates), self._options | changes)
 
     @property
     def closed(self) -> bool:

@@ -16,8 +16,14 @@ if TYPE_CHECKING:
 
 async def furnish(core: Core, connection: Connection, *, used_before: bool = False) -> None:
     """A sandbox that was `used_before` has been emptied, but still has its packages."""
+    if core.setup.snapshot:
+        from hutch._sandbox.snapshots import restore
+
+        await restore(connection, core.setup.spec, core.setup.snapshot)
     await _seed(core, connection)
     if hasattr(core.chosen, "open_leased"):  # the server sees to the rest, under its own rules
+        if core.setup.secrets:
+            raise PolicyError("secrets= cannot be sent to a server; use a backend on this machine")
         return
     if core.packages and not used_before:
         from hutch._sandbox.packages.providing import provide

@@ -74,7 +74,10 @@ def run_file(
     content: Content | None = None,
     **options: Unpack[RunOptions],
 ) -> Result:
-    """`run` a copy of a host file, in the language of its suffix. `content` supplies its text."""
+    """`run` a copy of a host file, in the language of its suffix. `content` supplies its text.
+
+    A `.wasm` file runs on the wasm backend, and may also be a URL or `npm:name/file.wasm`.
+    """
     program = program_from_file(path, content, language, options.pop("args", None))
     return wait_for(run_once(program, options))
 
@@ -119,6 +122,8 @@ async def run_once(
 
 def _check_room(core: Core, program: Program) -> None:
     disk = core.policy._limits.disk
+    if program.language.binary:  # a module is not written to the disk
+        return
     if disk is not None and len(program.source) > disk:
         raise PolicyError("the code itself is larger than disk; raise disk=")
     taken = {path.split("/")[0] for path in (*core.setup.files, *core.setup.directories)}

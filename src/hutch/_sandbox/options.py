@@ -15,6 +15,7 @@ from hutch._model.spelling import missing_path, quote
 
 if TYPE_CHECKING:
     from hutch._backends.selection import Choice
+    from hutch._model.hosts import IndexAccess
     from hutch._model.secret import Secret
     from hutch._sandbox.functions import HostFunctions
 
@@ -51,6 +52,12 @@ class _OutsideError(PolicyError, PathError):
     """A bad argument, and also a path that leaves the workspace."""
 
 
+class Snapshot(NamedTuple):
+    path: str
+    packages: tuple[str, ...]
+    """As its manifest had them when the sandbox was made."""
+
+
 class Setup(NamedTuple):
     spec: Spec
     backend: "Choice"
@@ -59,6 +66,8 @@ class Setup(NamedTuple):
     directories: tuple[str, ...]
     functions: "HostFunctions | None" = None
     secrets: "Mapping[str, Secret]" = FrozenMap({})
+    snapshot: Snapshot | None = None
+    index_access: "IndexAccess | None" = None
 
 
 def parse_setup(

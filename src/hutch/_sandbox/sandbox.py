@@ -5,19 +5,25 @@ from typing import Any, Self, Unpack
 
 from hutch._backends import leases
 from hutch._model.policy import Policy
-from hutch._sandbox import commands, errands, facade
+from hutch._sandbox import commands, errands, facade, snapshots
 from hutch._sandbox.core import Core, SandboxOptions
 from hutch._sandbox.files import AsyncFiles, Files, FilesCore
 from hutch._sandbox.functions import HostFunctions
+from hutch._sandbox.install import install
 from hutch._sandbox.interpreter import AsyncInterpreter, Interpreter, interpreter
+from hutch._sandbox.ports import expose
 from hutch._sandbox.shell import AsyncShell, Shell, shell
 from hutch._sandbox.spawned import AsyncProcess, Process, spawn
 
 
 class _Sandbox(facade.Facade[Core]):
     def __init__(self, **options: Unpack[SandboxOptions]) -> None:
-        self._core = Core.lasting(options)
-        weakref.finalize(self, _close_forgotten, self._core).atexit = False
+        self._own(Core.lasting(options))
+
+    def _own(self, core: Core) -> Self:
+        self._core = core
+        weakref.finalize(self, _close_forgotten, core).atexit = False
+        return self
 
     @property
     def id(self) -> str:
@@ -76,6 +82,7 @@ class Sandbox(_Sandbox):
         workdir: Where the workspace is; /workspace unless given.
         project: A host folder to be the workspace, live and at its own path.
         workspace: The name of a workspace that outlasts the sandbox.
+        snapshot: A file that `snapshot()` wrote, to start from.
         backend, image, python, preload, warm: As for `hutch.run`.
         functions: The caller's functions by name, for `from host import name` in the code.
         packages: What to install first, from the caller's index: "pandas==2.*", "npm:lodash@4".
@@ -96,6 +103,19 @@ class Sandbox(_Sandbox):
     spawn = facade.blocking_handle(spawn, Process)
     shell = facade.blocking_handle(shell, Shell)
     interpreter = facade.blocking_handle(interpreter, Interpreter)
+    install = facade.blocking(install)
+    expose = facade.blocking(expose)
+    snapshot = facade.blocking(snapshots.snapshot)
+
+    def fork(self, *, id: str | None = None, disk: snapshots.Size = None) -> Self:
+        """Return a new sandbox with the same options and packages, and a copy of the workspace.
+
+        Args:
+            id: The new sandbox's.
+            disk: Its disk, if that is to differ. The copy of a `project` has to fit.
+        """
+        copy = errands.wait_for(snapshots.fork(self._core, id, disk))
+        return self._over(copy)._own(copy)
 
     @classmethod
     def connect(cls, id: str, *, backend: leases.Lessor) -> Self:
@@ -128,6 +148,14 @@ class AsyncSandbox(_Sandbox):
     spawn = facade.awaitable_handle(spawn, AsyncProcess)
     shell = facade.awaitable_handle(shell, AsyncShell)
     interpreter = facade.awaitable_handle(interpreter, AsyncInterpreter)
+    install = facade.awaitable(install)
+    expose = facade.awaitable(expose)
+    snapshot = facade.awaitable(snapshots.snapshot)
+
+    async def fork(self, *, id: str | None = None, disk: snapshots.Size = None) -> Self:
+        """As `Sandbox.fork`."""
+        copy = await errands.await_for(snapshots.fork(self._core, id, disk))
+        return self._over(copy)._own(copy)
 
     @classmethod
     async def connect(cls, id: str, *, backend: leases.Lessor) -> Self:

@@ -38,9 +38,12 @@ def check_whole_file(path: str, size: int, max_file: int | None) -> None:
         )
 
 
-async def host_items(source: str, path: str) -> AsyncGenerator[Item]:
+def host_items(source: str, path: str) -> AsyncGenerator[Item]:
     """A host file or folder, to be written at `path`. Links within a folder stay links."""
-    items = _read_tree(source, path)
+    return read_in_thread(_read_tree(source, path))
+
+
+async def read_in_thread(items: Iterator[Item]) -> AsyncGenerator[Item]:
     while batch := await reactor.in_thread(_take_batch, items):
         for item in batch:
             yield item

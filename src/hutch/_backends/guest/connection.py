@@ -2,8 +2,8 @@
 
 import asyncio
 import socket
-from collections.abc import AsyncGenerator, AsyncIterable, Iterator, Mapping
-from contextlib import AbstractAsyncContextManager, contextmanager
+from collections.abc import AsyncGenerator, AsyncIterable, Collection, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from hutch._backends import reactor
@@ -14,7 +14,12 @@ from hutch._backends.guest.loans import Loans
 from hutch._backends.guest.process import GuestProcess
 from hutch._backends.interface import Listener, Serve
 from hutch._guest import wire
-from hutch._model.errors import BackendError, FileTooLargeError, SandboxClosedError
+from hutch._model.errors import (
+    BackendError,
+    BackendUnavailableError,
+    FileTooLargeError,
+    SandboxClosedError,
+)
 from hutch._model.operations import Allowance, Command, Entry, Reading, Root
 from hutch._model.spelling import quote
 
@@ -76,6 +81,9 @@ class GuestConnection:
         if self._standby and not (command.terminal or command.side or command.allowance):
             process, self._standby = self._standby, None
         else:
+            if self._standby and self._standby.primed:  # no code may find it waiting
+                self._standby.abandon()
+                self._standby = None
             process = self._prepare(command, rehearse=False)
         if command.allowance:
             self._allowances[process] = command.allowance
@@ -87,6 +95,17 @@ class GuestConnection:
             except BackendError as error:  # the next command will try again, and report it
                 reactor.log.debug("no process could be prepared: %s", error)
         return process
+
+    async def expect(self, command: Command) -> None:
+        """The first command is likely to be this one, with another script."""
+        env = {**self._variables, **command.env}
+        if self._launch.starts_warm(env) or not self._standby or self._layers:
+            return
+        if await self.list((self.workdir,), ".", 1):  # start-up would import from there
+            return
+        with suppress(BackendUnavailableError):
+            argv = (self._launch.locate(command.argv[0]), *command.argv[1:])
+            self._standby.prime(command._replace(argv=argv), {**self._launch.env, **env})
 
     def layers(self) -> "Layers | None":
         self._layers = self._layers or self._launch.open_layers()
@@ -126,8 +145,11 @@ class GuestConnection:
                 async for piece in loans.read(lent, whole=limit is not None):
                     yield piece
 
-    async def pack(self, root: Root, path: str) -> AsyncGenerator[Entry | bytes]:
-        request = {"op": "pack", "root": root, "path": path}
+    async def pack(
+        self, root: Root, path: str, *, exact: bool = False, leave_out: Collection[str] = ()
+    ) -> AsyncGenerator[Entry | bytes]:
+        request: Message = {"op": "pack", "root": root, "path": path}
+        request |= {"exact": exact, "leave_out": [*leave_out]}
         with requests.exchanging(self._channel, request) as exchange:
             while frame := await exchange.receive():
                 kind, payload = frame

@@ -42,6 +42,7 @@ def entry(message: Message) -> Entry:
         mode=field(message, "mode", int) & 0o7777,
         target=field(message, "target", str if kind == "symlink" else None),
         version=field(message, "version", str),
+        twin=field(message, "twin", str, None),
     )
 
 

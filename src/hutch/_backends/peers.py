@@ -1,0 +1,39 @@
+"""Which user is at the other end of a loopback connection. Only Linux tells; see sock_diag(7)."""
+
+import socket
+import struct
+
+Address = tuple[str, int]
+
+_NETLINK_SOCK_DIAG = 4
+_SOCK_DIAG_BY_FAMILY = 20
+_NLM_F_REQUEST = 1
+_ANY_STATE = 0xFFFFFFFF
+_ANY_INTERFACE_AND_COOKIE = bytes(4) + b"\xff" * 8
+
+_HEADER = struct.Struct("=IHHII")
+_QUESTION = struct.Struct("=BBxxI")
+_ENDS = struct.Struct("!HH16s16s")
+_ANSWER = struct.Struct("=4x4s44x12xII")  # the two ports, the owner, the inode
+
+
+def owner_of(peer: Address, own: Address) -> int | None:
+    """The user who holds the socket at `peer` that is connected to `own`, if anyone still does.
+
+    Raises `OSError` where the system cannot be asked.
+    """
+    if not hasattr(socket, "AF_NETLINK"):
+        raise OSError("only Linux says which user a connection comes from")
+    ends = _ENDS.pack(peer[1], own[1], socket.inet_aton(peer[0]), socket.inet_aton(own[0]))
+    question = _QUESTION.pack(socket.AF_INET, socket.IPPROTO_TCP, _ANY_STATE)
+    question += ends + _ANY_INTERFACE_AND_COOKIE
+    header = _HEADER.pack(_HEADER.size + len(question), _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, 0, 0)
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as kernel:
+        kernel.send(header + question)
+        answer = kernel.recv(4096, socket.MSG_DONTWAIT)  # it is answered as it is sent
+    if _HEADER.unpack_from(answer)[1] != _SOCK_DIAG_BY_FAMILY:
+        return None
+    ports, user, inode = _ANSWER.unpack_from(answer, _HEADER.size)
+    # Failing a match, the kernel describes a listener on that port. And a socket that has been
+    # closed has no inode, and is said to be root's.
+    return int(user) if ports == ends[:4] and inode else None

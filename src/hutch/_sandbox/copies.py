@@ -1,0 +1,140 @@
+"""Copying a whole workspace out of a sandbox and into one, around the host's folders in it."""
+
+import dataclasses
+import errno
+import posixpath
+from collections.abc import AsyncGenerator, AsyncIterable, Collection
+from contextlib import aclosing
+
+from hutch._backends import reactor
+from hutch._backends.host_folders import below, find_host_folders
+from hutch._backends.interface import Connection
+from hutch._model.errors import FileTooLargeError, PathError, PolicyError
+from hutch._model.operations import DEFAULT_WORKDIR, Entry, Spec
+from hutch._model.spelling import quote
+from hutch._sandbox.inventory import Inventory, TooLarge, Unfit, content_size
+from hutch._sandbox.upload import Item
+
+
+class Reading:
+    """A workspace's entries, each with exactly its content. The guest is not taken on trust."""
+
+    def __init__(self, spec: Spec, room: int | None, advice: str) -> None:
+        self.left_out: list[str] = []
+        """Sockets, FIFOs and devices."""
+        self._spec = spec
+        self._inventory = Inventory(room)
+        self._advice = advice
+
+    async def items(
+        self, connection: Connection, leave_out: Collection[str] = ()
+    ) -> AsyncGenerator[Item]:
+        leave_out = [*leave_out, *await _not_its_own(self._spec)]
+        packed = connection.pack((connection.workdir,), ".", exact=True, leave_out=leave_out)
+        path, missing = "", 0
+        async with aclosing(packed):
+            async for item in packed:
+                if isinstance(item, bytes):
+                    if piece := item[:missing]:  # a file that grows is taken as it was
+                        missing -= len(piece)
+                        yield piece
+                elif missing:
+                    break
+                elif item.type == "other":
+                    self._admit(item)
+                    self.left_out.append(item.path)
+                elif item.path:
+                    self._admit(item)
+                    path, missing = item.path, content_size(item)
+                    yield item
+        if missing:
+            raise OSError(errno.EBUSY, "It shrank while it was read; stop what writes to it", path)
+
+    def _admit(self, entry: Entry) -> None:
+        try:
+            self._inventory.admit(entry)
+        except TooLarge as error:  # sparse files can do that, and so can a project
+            raise FileTooLargeError(f"the workspace {error}; {self._advice}") from None
+        except Unfit as error:
+            raise PathError(f"the workspace {error}; remove or rename that") from None
+
+
+async def write(connection: Connection, spec: Spec, items: AsyncIterable[Item]) -> None:
+    """Fill a new sandbox's workspace with entries that an `Inventory` has admitted."""
+    mounts = _mounts_within(spec)
+    try:
+        await connection.unpack((connection.workdir,), _around(mounts, items) if mounts else items)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise PolicyError(f"there is no room for {quote(error.filename)}; raise disk=") from None
+
+
+async def _around(mounts: list[str], items: AsyncIterable[Item]) -> AsyncGenerator[Item]:
+    """Nothing may land in a host's folder, and the folders that lead to one stay as they are."""
+    async for item in items:
+        if isinstance(item, Entry):
+            leads_there = any(below(mount, item.path) is not None for mount in mounts)
+            if leads_there and item.type == "directory":
+                item = dataclasses.replace(item, mode=None, mtime=None)
+            elif leads_there or any(below(item.path, mount) for mount in mounts):
+                raise PolicyError(
+                    f"the copy has {quote(item.path)}, where read= or write= shows the host's "
+                    "files; show those somewhere else"
+                )
+        yield item
+
+
+def is_the_hosts(spec: Spec) -> bool:
+    """Whether the workspace is a host folder, or lies in one."""
+    return bool(spec.project) or any(below(spec.workdir, each) is not None for each in _shown(spec))
+
+
+def with_own_workspace(spec: Spec) -> Spec:
+    """The same, but with a fresh workspace in place of a persistent one or the host's."""
+    if not is_the_hosts(spec):
+        return spec._replace(workspace=None)
+
+    def is_apart(inside: str) -> bool:
+        place = _place(spec, inside)
+        return below(place, spec.workdir) is None and below(spec.workdir, place) is None
+
+    read, write = (
+        {inside: host for inside, host in shown.items() if is_apart(inside)}
+        for shown in (spec.policy.read, spec.policy.write)
+    )
+    policy = spec.policy.replace(read=read, write=write)
+    return spec._replace(policy=policy, project=None, workdir=DEFAULT_WORKDIR)
+
+
+def names_within(spec: Spec, *real_paths: str) -> list[str]:
+    """What these files of the host's are called in the workspace, if they are in it."""
+    if not is_the_hosts(spec):
+        return []
+    folders = find_host_folders(spec).shown
+    rests = ((each, below(path, each.host)) for each in folders for path in real_paths)
+    return _within(spec, [each.inside + rest for each, rest in rests if rest])
+
+
+async def _not_its_own(spec: Spec) -> list[str]:
+    if not is_the_hosts(spec):
+        return _mounts_within(spec)
+    if not spec.policy.hide:
+        return []
+    return _within(spec, (await reactor.in_thread(find_host_folders, spec)).hidden)
+
+
+def _mounts_within(spec: Spec) -> list[str]:
+    return _within(spec, _shown(spec))
+
+
+def _within(spec: Spec, places: list[str]) -> list[str]:
+    return [rest[1:] for place in places if (rest := below(place, spec.workdir))]
+
+
+def _shown(spec: Spec) -> list[str]:
+    return [_place(spec, inside) for inside in (*spec.policy.read, *spec.policy.write)]
+
+
+def _place(spec: Spec, inside: str) -> str:
+    return posixpath.normpath(posixpath.join(spec.workdir, inside))

@@ -1,0 +1,82 @@
+"""The rules for a copy of a workspace, whether a guest sent it or a snapshot holds it."""
+
+import math
+
+from hutch._guest.wire import BLOCK
+from hutch._model.operations import Entry
+from hutch._model.sizes import format_size
+from hutch._model.spelling import quote
+from hutch._sandbox.download import is_plain_path
+from hutch._sandbox.options import LONGEST_NAME
+
+_LONGEST_PATH = 4095
+_DEEPEST = 256
+_LATEST = 2**40  # seconds either side of 1970; the kernel's calls take that everywhere
+
+
+class Unfit(Exception):
+    """Says what is wrong, as the end of a sentence about the copy."""
+
+
+class TooLarge(Unfit):
+    pass
+
+
+class Inventory:
+    """Each entry must follow its own folder, and be the only one of its name.
+
+    So nothing is ever written through a link, wherever that leads.
+    """
+
+    def __init__(self, room: int | None) -> None:
+        self._room = room
+        self._size = 0
+        self._types: dict[str, str] = {}
+
+    def __len__(self) -> int:
+        return len(self._types)
+
+    def admit(self, entry: Entry) -> None:
+        if problem := self._problem(entry):
+            raise Unfit(f"has {quote(entry.path)}, which {problem}")
+        self._types[entry.path] = "twin" if entry.twin else entry.type
+        self._size += content_size(entry)
+        if self._room is not None and self._size > self._room:
+            raise TooLarge(f"holds more than {format_size(self._room)}")
+        if self._room is not None and len(self) > (most := self._room // BLOCK):
+            raise TooLarge(
+                f"holds more than the {most} files that fit in {format_size(self._room)}"
+            )
+
+    def _problem(self, entry: Entry) -> str | None:
+        path = entry.path
+        folder, _, name = path.rpartition("/")
+        if not is_plain_path(path):
+            return "is not a plain path within the workspace"
+        if not _fits(path, _LONGEST_PATH) or not _fits(name, LONGEST_NAME):
+            return "is too long a name"
+        if folder.count("/") + 1 >= _DEEPEST:
+            return f"is nested more than {_DEEPEST} deep"
+        if folder and self._types.get(folder) != "directory":
+            return "is not in a folder that came before it"
+        if path in self._types:
+            return "comes twice"
+        if entry.size < 0 or not math.fabs(entry.mtime or 0) < _LATEST:
+            return "has an impossible size or time"
+        if entry.type == "symlink" and not (entry.target and _fits(entry.target, _LONGEST_PATH)):
+            return "is a link without a usable target"
+        if entry.twin is not None and (entry.type, self._types.get(entry.twin)) != ("file", "file"):
+            return "is a hard link to no file that came before it"
+        return None
+
+
+def content_size(entry: Entry) -> int:
+    """How many bytes follow it."""
+    return entry.size if entry.type == "file" and entry.twin is None else 0
+
+
+def _fits(text: str, limit: int) -> bool:
+    try:
+        return "\0" not in text and len(text.encode(errors="surrogateescape")) <= limit
+    except UnicodeEncodeError:
+        return False

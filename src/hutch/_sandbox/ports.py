@@ -1,0 +1,167 @@
+"""`box.expose`: a port on the host's loopback that leads to a server in the sandbox."""
+
+import asyncio
+import os
+import socket
+from contextlib import suppress
+
+from hutch._backends import peers, reactor
+from hutch._backends.forks import closed_on_fork
+from hutch._backends.interface import Connection
+from hutch._model.errors import PolicyError
+from hutch._model.limits import Unlimited
+from hutch._model.spelling import quote
+from hutch._sandbox.core import Core, optional_duration
+
+_LOOPBACK = "127.0.0.1"
+_MOST_AT_ONCE = 256
+_BACKLOG = 1024
+_PIECE = 256 * 1024
+_FIRST_PAUSE = 0.005
+_LONGEST_PAUSE = 0.1
+
+
+async def expose(
+    core: Core, port: int, *, timeout: float | Unlimited | None = None, private: bool = True
+) -> str:
+    """Wait until the code listens on `port`, and return a URL that leads there, until `close()`.
+
+    Args:
+        timeout: Seconds until `TimeoutError`; the policy's `timeout` unless given.
+        private: Only this user's processes may connect. That takes Linux.
+    """
+    if not isinstance(port, int) or isinstance(port, bool) or not 0 < port < 2**16:
+        raise PolicyError(f"port {quote(port)} must be a whole number from 1 to 65535")
+    if not isinstance(private, bool):
+        raise PolicyError(f"private={quote(private)} must be True or False")
+    limit = core.policy._limits.timeout
+    patience = limit if timeout is None else optional_duration(timeout, "timeout")
+    refuse_shared_loopback(core)
+    async with core.use() as connection:
+        await _wait_for_server(connection, port, patience)
+        await core.start()  # which raises if it has closed meanwhile, and would leave a door open
+        if (port, private) not in core.exposed:
+            door = _Door(core, port, private=private)
+            core.attached.push_async_callback(door.close)
+            core.exposed[port, private] = door.url
+    return core.exposed[port, private]
+
+
+def refuse_shared_loopback(core: Core) -> None:
+    if core.policy.network == "host":
+        raise PolicyError(
+            "with network='host' the code's ports are the host's own, and open to every user; "
+            "connect to 127.0.0.1 directly, or leave network= out"
+        )
+
+
+async def _wait_for_server(connection: Connection, port: int, patience: float | None) -> None:
+    pause = _FIRST_PAUSE
+    try:
+        async with asyncio.timeout(patience):
+            while not await _answers(connection, port):
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
+    except TimeoutError:
+        raise TimeoutError(
+            f"nothing in the sandbox listened on port {port} within {patience:g} s; "
+            "read the server's output, or raise timeout="
+        ) from None
+
+
+async def _answers(connection: Connection, port: int) -> bool:
+    try:
+        async with connection.connect(port) as sock:
+            sock.close()
+    except OSError:
+        return False
+    return True
+
+
+class _Door:
+    def __init__(self, core: Core, port: int, *, private: bool) -> None:
+        self._core = core
+        self._port = port
+        self._private = private
+        self._loop = asyncio.get_running_loop()
+        if private:
+            _check_that_users_can_be_told_apart()
+        self._listener = closed_on_fork(socket.create_server((_LOOPBACK, 0), backlog=_BACKLOG))
+        self._listener.setblocking(False)
+        self.url = f"http://{_LOOPBACK}:{self._listener.getsockname()[1]}"
+        self._slots = asyncio.Semaphore(_MOST_AT_ONCE)
+        self._tasks = {reactor.background(self._admit_all())}
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.wait(self._tasks)
+        self._listener.close()
+
+    async def _admit_all(self) -> None:
+        while await self._slots.acquire():
+            await reactor.readable(self._listener.fileno(), None)
+            try:
+                client = self._admit()
+            except OSError:  # out of descriptors, most likely
+                client = None
+                await asyncio.sleep(_LONGEST_PAUSE)
+            if client:
+                self._attend(client)
+            else:
+                self._slots.release()
+
+    def _admit(self) -> socket.socket | None:
+        client, peer = self._listener.accept()
+        with suppress(OSError):
+            if not self._private or peers.owner_of(peer, client.getsockname()) == os.geteuid():
+                client.setblocking(False)
+                client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                return closed_on_fork(client)
+        client.close()
+        return None
+
+    def _attend(self, client: socket.socket) -> None:
+        def finish(task: asyncio.Task[None]) -> None:
+            client.close()
+            self._tasks.discard(task)
+            self._slots.release()
+
+        self._tasks.add(task := reactor.background(self._join(client)))
+        task.add_done_callback(finish)
+
+    async def _join(self, client: socket.socket) -> None:
+        async with self._core.use() as connection, connection.connect(self._port) as server:
+            with server:
+                async with asyncio.TaskGroup() as both:
+                    both.create_task(self._send_in(client, server))
+                    both.create_task(self._send_out(server, client))
+
+    async def _send_in(self, client: socket.socket, server: socket.socket) -> None:
+        """A server that stops reading may still have an answer on its way, so that is no error."""
+        while data := await self._loop.sock_recv(client, _PIECE):
+            try:
+                await self._loop.sock_sendall(server, data)
+            except OSError:
+                return
+        with suppress(OSError):
+            server.shutdown(socket.SHUT_WR)
+
+    async def _send_out(self, server: socket.socket, client: socket.socket) -> None:
+        while data := await self._loop.sock_recv(server, _PIECE):
+            await self._loop.sock_sendall(client, data)
+        client.shutdown(socket.SHUT_WR)
+
+
+def _check_that_users_can_be_told_apart() -> None:
+    with (
+        socket.create_server((_LOOPBACK, 0)) as server,
+        socket.create_connection(server.getsockname()) as client,
+        suppress(OSError),
+    ):
+        if peers.owner_of(client.getsockname(), server.getsockname()) == os.geteuid():
+            return
+    raise PolicyError(
+        "this system does not say which user a connection comes from, so others could reach the "
+        "port; pass private=False to accept that"
+    )

@@ -1,0 +1,245 @@
+"""The snapshot format, which docs/snapshots.md describes. All of this blocks.
+
+`tarfile` makes and parses single headers here, but does not walk the archive: it takes a damaged
+header for the end, and reads an extended one whole, whatever size that claims.
+"""
+
+import gzip
+import json
+import os
+import tarfile
+import zlib
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from tarfile import BLOCKSIZE, TarInfo
+from typing import IO, Any, cast
+
+from hutch._backends.workspace_archive import whole_or_not_at_all
+from hutch._model.errors import PolicyError
+from hutch._model.operations import Entry, EntryType
+from hutch._model.spelling import missing_path, quote
+from hutch._sandbox.inventory import Inventory, TooLarge, Unfit, content_size
+from hutch._sandbox.upload import BATCH, Item
+
+VERSION = 1
+
+_MANIFEST = "hutch-snapshot.json"
+_FILES = "workspace/"
+_SEAL = "end.json"
+_END = bytes(2 * BLOCKSIZE)
+_LARGEST_NOTE = 2**20
+_LARGEST_EXTENSION = 16 * 1024  # a path and a link's target, with room to spare
+_MOST_PADDING = 2**20
+_GZIP = b"\x1f\x8b"
+_TYPES: dict[bytes, EntryType] = {
+    tarfile.REGTYPE: "file",
+    tarfile.LNKTYPE: "file",
+    tarfile.DIRTYPE: "directory",
+    tarfile.SYMTYPE: "symlink",
+}
+_FLAGS = {"file": tarfile.REGTYPE, "directory": tarfile.DIRTYPE, "symlink": tarfile.SYMTYPE}
+
+
+def check_target(path: str) -> None:
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise PolicyError(f"{quote(path)} is not a plain file; name one, like 'state.tar'")
+    if path.lower().endswith((".bz2", ".xz", ".zst", ".zip")):
+        raise PolicyError(f"a snapshot cannot be {quote(path)}; end its name in .tar or .tar.gz")
+    if not os.path.isdir(folder := os.path.dirname(path)):
+        raise missing_path("folder", folder)
+
+
+class Writer:
+    """Takes entries that an `Inventory` has admitted, each with exactly its content."""
+
+    def __init__(self, path: str, packages: Iterable[str]) -> None:
+        self._entries = self._checksum = self._padding = 0
+        with ExitStack() as opened:
+            self._file, self.draft = opened.enter_context(whole_or_not_at_all(path))
+            if path.lower().endswith((".gz", ".tgz")):
+                packed = gzip.GzipFile("", "wb", compresslevel=6, fileobj=self._file)
+                self._file = cast(IO[bytes], opened.enter_context(packed))
+            self._write_note(_MANIFEST, {"version": VERSION, "packages": list(packages)})
+            self._opened = opened.pop_all()
+
+    def take(self, items: Iterable[Item]) -> None:
+        for item in items:
+            if isinstance(item, bytes):
+                self._checksum = zlib.crc32(item, self._checksum)
+                self._file.write(item)
+            else:
+                self._entries += 1
+                self._write_header(_member_for(item))
+
+    def commit(self) -> None:
+        with self._opened:
+            self._write_note(_SEAL, {"entries": self._entries, "crc32": self._checksum})
+            self._file.write(bytes(self._padding) + _END)
+
+    def discard(self, why: BaseException) -> None:
+        self._opened.__exit__(type(why), why, None)
+
+    def _write_note(self, name: str, note: dict[str, Any]) -> None:
+        content = json.dumps(note).encode()
+        member = TarInfo(name)
+        member.size = len(content)
+        self._write_header(member)
+        self._file.write(content)
+
+    def _write_header(self, member: TarInfo) -> None:
+        self._file.write(bytes(self._padding) + member.tobuf(tarfile.PAX_FORMAT, "utf-8"))
+        self._padding = -member.size % BLOCKSIZE
+
+
+def _member_for(entry: Entry) -> TarInfo:
+    member = TarInfo(_FILES + entry.path)
+    member.type, member.linkname = _FLAGS[entry.type], entry.target or ""
+    if entry.twin:
+        member.type, member.linkname = tarfile.LNKTYPE, _FILES + entry.twin
+    member.size, member.mtime = content_size(entry), entry.mtime or 0
+    usual = 0o644 if entry.type == "file" else 0o755
+    member.mode = usual if entry.mode is None else entry.mode & 0o777
+    return member
+
+
+def read_packages(path: str) -> tuple[str, ...]:
+    with _reading(path) as reader:
+        return reader.manifest()
+
+
+def read_items(path: str, packages: tuple[str, ...], room: int | None) -> Generator[Item]:
+    """Only a generator that reaches its end has yielded a sound snapshot."""
+    with _reading(path) as reader:
+        if reader.manifest() != packages:
+            raise Unfit("was replaced after the sandbox was made")
+        yield from reader.items(Inventory(room))
+
+
+@contextmanager
+def _reading(path: str) -> Iterator["_Reader"]:
+    if not os.path.exists(path):
+        raise missing_path("snapshot", path)
+    if not os.path.isfile(path):
+        raise PolicyError(f"snapshot {quote(path)} must be a file that `box.snapshot` wrote")
+    refusal = f"snapshot {quote(path)} %s; %s"
+    again = "use a whole one that `box.snapshot` wrote"
+    try:
+        with open(path, "rb") as file:
+            is_packed = file.peek(len(_GZIP)).startswith(_GZIP)
+            yield _Reader(cast(IO[bytes], gzip.GzipFile(fileobj=file)) if is_packed else file)
+    except TooLarge as error:
+        raise PolicyError(refusal % (error, "raise disk=")) from None
+    except _TooNew as error:
+        raise PolicyError(refusal % (error, "upgrade hutch")) from None
+    except Unfit as error:
+        raise PolicyError(refusal % (error, again)) from None
+    except EOFError:
+        raise PolicyError(refusal % ("is cut short", again)) from None
+    except (tarfile.HeaderError, gzip.BadGzipFile, zlib.error, ValueError, RecursionError):
+        raise PolicyError(refusal % ("is damaged, or is no tar file", again)) from None
+
+
+class _TooNew(Unfit):
+    pass
+
+
+class _Reader:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+
+    def manifest(self) -> tuple[str, ...]:
+        if (member := self._member()).name != _MANIFEST:
+            raise Unfit(f"does not begin with {_MANIFEST}")
+        manifest = self._note(member)
+        version, packages = manifest.get("version"), manifest.get("packages")
+        if type(version) is int and version > VERSION:
+            raise _TooNew(f"is of version {quote(version)}, and this hutch reads up to {VERSION}")
+        if type(version) is not int or version < 1:
+            raise Unfit("has no version")
+        if not isinstance(packages, list) or not all(isinstance(each, str) for each in packages):
+            raise Unfit("has no list of packages")
+        return tuple(packages)
+
+    def items(self, inventory: Inventory) -> Generator[Item]:
+        checksum = 0
+        while (member := self._member()).name != _SEAL:
+            inventory.admit(entry := _entry_for(member))
+            yield entry
+            for start in range(0, member.size, BATCH):
+                piece = self._read(min(BATCH, member.size - start))
+                checksum = zlib.crc32(piece, checksum)
+                yield piece
+            self._read(-member.size % BLOCKSIZE)
+        seal = self._note(member)
+        if (seal.get("entries"), seal.get("crc32")) != (len(inventory), checksum):
+            raise Unfit(f"does not hold what its {_SEAL} says")
+        rest = self._read(len(_END)) + self._file.read(_MOST_PADDING)
+        if rest.strip(b"\0") or self._file.read(1):
+            raise Unfit(f"goes on after its {_SEAL}")
+
+    def _member(self) -> TarInfo:
+        member = self._header()
+        if member.type == tarfile.XHDTYPE:
+            extension = _parse_extension(self._content(member, _LARGEST_EXTENSION))
+            member = self._header()
+            member.name = extension.get("path", member.name)
+            member.linkname = extension.get("linkpath", member.linkname)
+            member.size = int(extension.get("size", member.size))
+            member.mtime = float(extension.get("mtime", member.mtime))
+        return member
+
+    def _header(self) -> TarInfo:
+        if not (block := self._read(BLOCKSIZE)).strip(b"\0"):
+            raise EOFError
+        return TarInfo.frombuf(block, "utf-8", "surrogateescape")
+
+    def _note(self, member: TarInfo) -> dict[str, Any]:
+        note = json.loads(self._content(member, _LARGEST_NOTE))
+        if member.type != tarfile.REGTYPE or not isinstance(note, dict):
+            raise Unfit(f"has an unreadable {member.name}")
+        return note
+
+    def _content(self, member: TarInfo, limit: int) -> bytes:
+        if not 0 <= member.size <= limit:
+            raise Unfit(f"has a header or manifest of over {limit} bytes")
+        return self._read(member.size + -member.size % BLOCKSIZE)[: member.size]
+
+    def _read(self, size: int) -> bytes:
+        if len(data := self._file.read(size)) < size:
+            raise EOFError
+        return data
+
+
+def _parse_extension(records: bytes) -> dict[str, str]:
+    """Each record of a pax header is "LENGTH key=value" and a newline."""
+    fields = {}
+    while records:
+        digits = records[:8].partition(b" ")[0]
+        record, records = records[len(digits) + 1 : int(digits)], records[int(digits) :]
+        key, equals, value = record.decode(errors="surrogateescape").partition("=")
+        if not digits.isdigit() or not equals or not value.endswith("\n") or "sparse" in key:
+            raise Unfit("has an extended header that cannot be read")
+        fields[key] = value[:-1]
+    return fields
+
+
+def _entry_for(member: TarInfo) -> Entry:
+    if not member.name.startswith(_FILES):
+        raise Unfit(f"has {quote(member.name)}, which is not below {_FILES}")
+    if member.type not in _TYPES or (member.size and member.type != tarfile.REGTYPE):
+        raise Unfit(f"has {quote(member.name)}, which is not a plain file, a folder or a link")
+    if member.mode & ~0o777:
+        raise Unfit(f"has {quote(member.name)}, which has a set-uid or other special bit")
+    path = member.name.removeprefix(_FILES)
+    twin = None
+    if member.islnk():
+        twin = member.linkname[len(_FILES) :] if member.linkname.startswith(_FILES) else ""
+    return Entry(
+        path.removesuffix("/") if member.isdir() else path,
+        _TYPES[member.type],
+        member.size,
+        member.mtime,
+        member.mode,
+        member.linkname if member.issym() else None,
+        twin=twin,
+    )

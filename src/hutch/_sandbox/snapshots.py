@@ -1,0 +1,127 @@
+"""`box.snapshot`, `Sandbox(snapshot=)` and `box.fork`."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterable, Callable
+from contextlib import aclosing
+from functools import partial
+from typing import TypeVar
+
+from hutch._backends import reactor
+from hutch._backends.interface import Connection
+from hutch._model.access import host_path
+from hutch._model.errors import PolicyError
+from hutch._model.limits import UNLIMITED, Unlimited
+from hutch._model.operations import Spec
+from hutch._model.sizes import parse_size
+from hutch._model.spelling import quote
+from hutch._sandbox import copies
+from hutch._sandbox.core import Core
+from hutch._sandbox.options import Setup, Snapshot, StrPath
+from hutch._sandbox.upload import BATCH, Item, read_in_thread, weigh
+
+_T = TypeVar("_T")
+
+Size = int | str | Unlimited | None
+
+
+async def snapshot(core: Core, path: StrPath, *, max_size: Size = None) -> list[str]:
+    """Save the workspace and the list of packages in a tar file, for `Sandbox(snapshot=path)`.
+
+    The file appears whole or not at all. Returns what was left out: sockets and FIFOs.
+
+    Args:
+        path: A file of the host's. It is compressed if its name ends in .gz or .tgz.
+        max_size: The most content to save; the larger of `disk` and `max_file` unless given.
+    """
+    from hutch._sandbox import snapshot_file
+
+    target, spec = os.path.realpath(host_path(path, "snapshot")), core.setup.spec
+    snapshot_file.check_target(target)
+    reading = copies.Reading(spec, _room(spec, max_size), "raise max_size=")
+    async with core.use() as connection:
+        writer = snapshot_file.Writer(target, core.packages)
+        try:
+            itself = await _to_its_end(partial(copies.names_within, spec, target, writer.draft))
+            async with aclosing(reading.items(connection, itself)) as items:
+                await _in_batches(items, writer.take)
+            await _to_its_end(writer.commit)
+        except BaseException as error:
+            writer.discard(error)
+            raise
+    return reading.left_out
+
+
+async def fork(core: Core, id: str | None, disk: Size) -> Core:
+    if not isinstance(id, str | None):
+        raise PolicyError(f"id={quote(id)} must be text")
+    spec = copies.with_own_workspace(core.setup.spec)
+    spec = spec._replace(policy=spec.policy.replace(disk=disk))
+    reading = copies.Reading(core.setup.spec, spec.policy._limits.disk, "give fork a larger disk=")
+    async with core.use() as source:
+        setup = core.setup._replace(
+            spec=spec._replace(packages=core.packages),
+            backend=core.chosen,
+            files={},
+            directories=(),
+            snapshot=None,
+        )
+        copy = core.sibling(setup, id=id, metadata=core.metadata, detach=None)
+        try:
+            async with aclosing(reading.items(source)) as items:
+                await copies.write(await copy.prepare(), spec, items)
+            await copy.start()
+        except BaseException:
+            await copy.close()
+            raise
+    return copy
+
+
+def with_snapshot(setup: Setup, path: object) -> Setup:
+    """Only the manifest is read here. The rest is checked as it goes into the sandbox."""
+    from hutch._sandbox import snapshot_file
+
+    spec, source = setup.spec, host_path(path, "snapshot")
+    if spec.workspace is not None or copies.is_the_hosts(spec):
+        other = "a host folder" if spec.workspace is None else "workspace="
+        raise PolicyError(f"snapshot= and {other} both claim the workspace; keep one")
+    if stored := snapshot_file.read_packages(source):
+        from hutch._sandbox.packages import requirements
+
+        packages = requirements.merge(requirements.parse(stored, None), spec.packages)
+        spec = spec._replace(packages=packages)
+    return setup._replace(spec=spec, snapshot=Snapshot(source, stored))
+
+
+async def restore(connection: Connection, spec: Spec, source: Snapshot) -> None:
+    from hutch._sandbox import snapshot_file
+
+    items = snapshot_file.read_items(source.path, source.packages, spec.policy._limits.disk)
+    await copies.write(connection, spec, read_in_thread(items))
+
+
+def _room(spec: Spec, max_size: Size) -> int | None:
+    if max_size is not None:
+        return None if max_size is UNLIMITED else parse_size(max_size, "max_size")
+    limits = spec.policy._limits
+    return limits.disk and max(limits.disk, limits.max_file or 0)
+
+
+async def _in_batches(items: AsyncIterable[Item], take: Callable[[list[Item]], None]) -> None:
+    batch: list[Item] = []
+    weight = 0
+    async for item in items:
+        batch.append(item)
+        if (weight := weight + weigh(item)) >= BATCH:
+            await _to_its_end(partial(take, batch))
+            batch, weight = [], 0
+    await _to_its_end(partial(take, batch))
+
+
+async def _to_its_end(work: Callable[[], _T]) -> _T:
+    """On a thread. A cancellation waits for it, so that nothing is closed under it."""
+    working = reactor.background(reactor.in_thread(work))
+    try:
+        return await asyncio.shield(working)
+    finally:
+        await reactor.within(None, working)
