@@ -1,0 +1,68 @@
+"""Compiling a solution in one sandbox, and putting what that made into others."""
+
+import dataclasses
+import posixpath
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import NamedTuple
+
+from hutch._backends.interface import Connection
+from hutch._model.operations import Entry
+from hutch._model.result import Result
+from hutch._sandbox.core import Core
+from hutch._sandbox.execution import Cancel, Execution, follow
+from hutch._sandbox.programs import Program, Steps, base_command, steps_for_program
+from hutch._sandbox.upload import Item, weigh
+
+
+class Build(NamedTuple):
+    result: Result
+    items: list[Item]
+    """The compiler's folder. It is empty if there is nothing to run."""
+
+
+async def build(core: Core, program: Program, cancel: Cancel | None) -> Build:
+    async with core.use() as connection:
+        steps = _steps(core, connection, program)
+        assert steps.compile and steps.litter
+        process = await connection.start(steps.compile)
+
+        async def cpu_time() -> float:
+            return (await process.measure()).cpu_time
+
+        execution = Execution(core, connection, core.policy, stop=process.kill, cpu_time=cpu_time)
+        result = await follow(process, execution, steps.compile.argv, None, cancel)
+        if not result.ok:
+            return Build(result, [])
+        items, weight, most = [], 0, core.policy._limits.max_file
+        folder = posixpath.basename(steps.litter)
+        async with aclosing(connection.pack((connection.tmpdir,), folder)) as packed:
+            async for item in packed:
+                items.append(item)
+                if most is not None and (weight := weight + weigh(item)) > most:
+                    return Build(result, [])
+        return Build(result, items)
+
+
+async def install(
+    core: Core, connection: Connection, program: Program, built: Build
+) -> tuple[str, ...]:
+    """Returns the command that runs it."""
+    steps = _steps(core, connection, program)
+    assert steps.litter
+    folder = posixpath.basename(steps.litter)
+
+    async def items() -> AsyncGenerator[Item]:
+        for item in built.items:
+            if isinstance(item, Entry):
+                yield dataclasses.replace(item, path=f"{folder}/{item.path}".rstrip("/"))
+            else:
+                yield item
+
+    await connection.unpack((connection.tmpdir,), items())
+    return steps.run.argv
+
+
+def _steps(core: Core, connection: Connection, program: Program) -> Steps:
+    base = base_command(core.policy, connection.workdir, None)
+    return steps_for_program(base, program, connection.tmpdir, in_workspace=False)

@@ -1,0 +1,98 @@
+"""Seeing each job of a batch through: its turn, its attempts and its outcome."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from typing import Any, Protocol
+
+from hutch._backends import reactor
+from hutch._batch.jobs import Answer, Job, Order, Outcome
+from hutch._model.errors import BackendError, BackendUnavailableError, SandboxClosedError
+from hutch._sandbox.options import Content
+
+_WORTH_RETRYING = (BackendError, BackendUnavailableError, SandboxClosedError, OSError)
+_FIRST_PAUSE = 0.05
+_LONGEST_PAUSE = 10.0
+
+
+class Executor(Protocol):
+    """Where jobs run. Every method is called on hutch's loop."""
+
+    async def start(self) -> int:
+        """Returns the number of slots."""
+
+    def slots_for(self, job: Job, order: Order) -> int:
+        """How many a job takes up. One that asks for more than the others may take several."""
+
+    async def run(self, order: Order) -> Answer: ...
+
+    async def close(self) -> None: ...
+
+
+class Dispatcher:
+    """Lives on hutch's loop. `deliver` gets exactly one outcome for each job that is submitted."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        shared: Mapping[str, Any],
+        retries: int,
+        deliver: Callable[[Outcome], object],
+    ) -> None:
+        self._executor = executor
+        self._shared = shared
+        self._retries = retries
+        self._deliver = deliver
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def start(self) -> int:
+        slots = await self._executor.start()
+        self._slots = asyncio.Semaphore(slots)
+        self._front_of_queue = asyncio.Lock()
+        return slots
+
+    def submit(self, index: int, job: Job) -> None:
+        task = reactor.background(self._see_through(index, job))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def close(self) -> None:
+        """Stop whatever is still running."""
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._executor.close()
+
+    async def _see_through(self, index: int, job: Job) -> None:
+        attempts = 0
+        try:
+            order = Order.of(job, self._shared)
+            # A stream that has been partly read would give another attempt the wrong input.
+            retries = self._retries * isinstance(order.options.get("stdin"), Content | None)
+            async with self._turn(self._executor.slots_for(job, order)):
+                while True:
+                    attempts += 1
+                    try:
+                        answer = await self._executor.run(order)
+                        break
+                    except _WORTH_RETRYING as error:
+                        if attempts > retries:
+                            raise
+                        reactor.log.info("job %d is tried again: %s", index, type(error).__name__)
+                    await asyncio.sleep(min(_FIRST_PAUSE * 4 ** (attempts - 1), _LONGEST_PAUSE))
+        except Exception as error:
+            self._deliver(Outcome(job, index, error, attempts))
+        else:
+            self._deliver(Outcome(job, index, None, attempts, answer))
+
+    @asynccontextmanager
+    async def _turn(self, slots: int) -> AsyncIterator[None]:
+        """First come, first served, so that small jobs cannot starve a large one."""
+        async with self._front_of_queue:
+            for _ in range(slots):
+                await self._slots.acquire()
+        try:
+            yield
+        finally:
+            for _ in range(slots):
+                self._slots.release()

@@ -1,0 +1,1 @@
+"""Source that is sent into a sandbox, to try a solution there."""

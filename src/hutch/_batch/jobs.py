@@ -1,0 +1,142 @@
+"""A job of a batch, and what became of it."""
+
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Unpack
+
+from hutch._batch.compare import Compare
+from hutch._batch.judge import JUDGE_OPTIONS, Cases, judge_once
+from hutch._batch.verdicts import Judgement
+from hutch._model.errors import PolicyError
+from hutch._model.result import Result
+from hutch._model.spelling import quote
+from hutch._sandbox.once import RunOptions, run_once
+from hutch._sandbox.options import Content
+from hutch._sandbox.programs import program_from_text
+
+Answer = Result | Judgement
+
+RUN_OPTIONS = ("stdin", "collect", "on_stdout", "on_stderr")
+
+_COMPARISON = ("compare", "tolerance")
+_MERGED = ("env", "files")
+
+
+class JobOptions(RunOptions, total=False):
+    """The keywords of `run` and of `judge`. None means "not given"."""
+
+    compare: Compare | None
+    tolerance: float | None
+    fail_fast: bool | None
+
+
+class Job:
+    """Code for `run_many` to run, or with `cases` to judge.
+
+    The options are those of `run` or `judge`, and win over the batch's. `id` is for the caller.
+    They are checked when the job's turn comes, so that a bad one is that job's error alone.
+    """
+
+    def __init__(
+        self,
+        code: Content,
+        language: str | None = None,
+        *,
+        id: Hashable = None,
+        cases: Cases | None = None,
+        **options: Unpack[JobOptions],
+    ) -> None:
+        self.code = code
+        self.id = id
+        self.cases: Cases | None = _repeatable("cases", cases)
+        self.options = given({**options, "language": language})
+
+    def __repr__(self) -> str:
+        return f"Job({quote(self.code)}, id={quote(self.id)})"
+
+
+def given(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _repeatable(name, value) for name, value in options.items() if value is not None}
+
+
+def _repeatable(name: str, value: Any) -> Any:
+    """A job may be tried again. Standard input is left alone, as it may be endless."""
+    return list(value) if isinstance(value, Iterator) and name != "stdin" else value
+
+
+class Order(NamedTuple):
+    """A job with the batch's options filled in: all that a worker needs."""
+
+    code: Content
+    cases: Cases | None
+    options: dict[str, Any]
+
+    @classmethod
+    def of(cls, job: Job, shared: Mapping[str, Any]) -> "Order":
+        own = job.options
+        foreign = JUDGE_OPTIONS if job.cases is None else RUN_OPTIONS
+        for name in own.keys() & foreign:
+            advice = "give it cases=" if job.cases is None else "a job with cases does not take it"
+            raise PolicyError(f"{name}= does not fit this job; {advice}")
+        dropped = (*foreign, *(_COMPARISON if own.keys() & _COMPARISON else ()))
+        options = {name: value for name, value in shared.items() if name not in dropped} | own
+        for name in _MERGED:
+            if name in shared and isinstance(own.get(name), Mapping):
+                options[name] = {**shared[name], **own[name]}
+        return cls(job.code, job.cases, options)
+
+    async def carry_out(self) -> Answer:
+        if self.cases is not None:
+            return await judge_once(self.code, self.cases, self.options)
+        options = dict(self.options)
+        language, args = options.pop("language", "python"), options.pop("args", None)
+        return await run_once(program_from_text(self.code, language, args), options)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Outcome:
+    """What became of one job.
+
+    Attributes:
+        job: The job. Code that was given as text has been put in one.
+        index: Its place among the jobs, from 0.
+        error: Why hutch could not run it, or None. The code's own failure is never an error.
+        attempts: How many times it was started.
+    """
+
+    job: Job
+    index: int
+    error: Exception | None
+    attempts: int
+    _answer: Answer | None = None
+
+    @property
+    def result(self) -> Result:
+        """The run; of a judged job, that of its first failed case or its last. Raises `error`."""
+        answer = self._checked()
+        if isinstance(answer, Result):
+            return answer
+        return next((case for case in answer.cases if not case.passed), answer.cases[-1]).result
+
+    @property
+    def judgement(self) -> Judgement | None:
+        """None for a job without cases. Raises `error`."""
+        answer = self._checked()
+        return answer if isinstance(answer, Judgement) else None
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the job's `id`, with the fields of its result or judgement, or with `error`."""
+        if self._answer is not None:
+            return {"id": self.job.id, **self._answer.to_dict()}
+        error = {"type": type(self.error).__name__, "message": str(self.error)}
+        return {"id": self.job.id, "error": error}
+
+    def _checked(self) -> Answer:
+        if self._answer is None:
+            assert self.error
+            raise self.error
+        return self._answer
+
+    def __repr__(self) -> str:
+        found = self.error if self._answer is None else self._answer
+        return f"Outcome(index={self.index}, id={quote(self.job.id)}, {found!r})"

@@ -1,0 +1,181 @@
+"""`judge`: one solution against its cases, each in a sandbox of its own."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Unpack
+
+from hutch._backends import reactor
+from hutch._batch import building, trials
+from hutch._batch.cases import Case, parse_cases
+from hutch._batch.compare import Compare, check_comparison
+from hutch._batch.marking import Key, key_for, mark
+from hutch._batch.trials import Report
+from hutch._batch.verdicts import CaseResult, Judgement, Verdict
+from hutch._model.errors import PolicyError
+from hutch._model.result import Result, Status
+from hutch._model.spelling import quote
+from hutch._sandbox.core import Core
+from hutch._sandbox.errands import await_for, wait_for
+from hutch._sandbox.execution import Cancel, StreamName
+from hutch._sandbox.jobs import carry_out, parse_job
+from hutch._sandbox.once import _check_room
+from hutch._sandbox.options import Content, SetupOptions, StrPath, parse_setup
+from hutch._sandbox.programs import Program, program_from_text
+
+Cases = Iterable[Case | Mapping[str, Any]]
+
+JUDGE_OPTIONS = ("compare", "tolerance", "fail_fast")
+
+_OWN = (*JUDGE_OPTIONS, "language", "args", "cancel")
+_SYNTAX_ERROR = re.compile(rb"^(Syntax|Indentation|Tab)Error", re.MULTILINE)
+
+
+class JudgeOptions(SetupOptions, total=False):
+    """The keywords of `judge`. None means "not given"."""
+
+    compare: Compare | None
+    tolerance: float | None
+    fail_fast: bool | None
+    args: Iterable[StrPath] | None
+    cancel: Cancel | None
+
+
+def judge(
+    code: Content, cases: Cases, language: str | None = None, **options: Unpack[JudgeOptions]
+) -> Judgement:
+    """Try a solution on each case, in a fresh sandbox each time. The limits hold for each case.
+
+    Besides the options of `run` that describe a sandbox, it takes:
+
+    Args:
+        cases: Each a `Case`, or a mapping of its fields.
+        compare: "tokens", the default, ignores how output is spaced; "exact" does not. A function
+            gets the answer and the expected one, outside the sandbox, and says if it is right.
+        tolerance: How far a number may be from the expected one, absolutely or relatively.
+        fail_fast: Stop at the first case that does not pass.
+
+    Raises:
+        PolicyError: A bad argument or case. Nothing has run.
+        BackendUnavailableError, BackendError: hutch itself could not do the job.
+    """
+    return wait_for(Hearing(code, cases, {**options, "language": language}).hold())
+
+
+async def ajudge(
+    code: Content, cases: Cases, language: str | None = None, **options: Unpack[JudgeOptions]
+) -> Judgement:
+    """`judge`, to be awaited. Cancelling the task stops the code."""
+    return await await_for(Hearing(code, cases, {**options, "language": language}).hold())
+
+
+async def judge_once(code: Content, cases: Cases, options: Mapping[str, Any]) -> Judgement:
+    return await Hearing(code, cases, options).hold()
+
+
+class Hearing:
+    """Made on any thread, where it checks its arguments. It is held on hutch's loop."""
+
+    def __init__(self, code: Content, cases: Cases, options: Mapping[str, Any]) -> None:
+        get = options.get
+        self._program = program_from_text(code, get("language") or "python", get("args"))
+        shared = {name: value for name, value in options.items() if name not in _OWN}
+        setup = parse_setup(shared, _OWN, single_use=True)
+        spec = setup.spec._replace(language=self._program.language.name)
+        if spec.workspace or spec.project or spec.policy.write:
+            raise PolicyError(
+                "with workspace=, project= or write=, one case could affect the next; "
+                "use files= or read="
+            )
+        if not isinstance(get("fail_fast"), bool | None):
+            raise PolicyError(f"fail_fast={quote(get('fail_fast'))} must be True or False")
+        self._setup = setup._replace(spec=spec)
+        self._fail_fast = get("fail_fast")
+        self._cancel = parse_job(self._program, spec.policy, {"cancel": get("cancel")}).cancel
+        self._most = spec.policy._limits.max_output
+        self._keys = list(self._parse_keys(cases, get("compare"), get("tolerance")))
+        self._built: building.Build | None = None
+
+    def _parse_keys(self, cases: Cases, compare: Any, tolerance: Any) -> Iterator[Key]:
+        check_comparison(compare, tolerance)
+        for number, case in enumerate(parse_cases(cases), 1):
+            try:
+                trials.check_case(self._program, case)
+                yield key_for(case, compare, tolerance, self._most)
+            except PolicyError as error:
+                raise PolicyError(f"case {number}: {error}") from None
+
+    async def hold(self) -> Judgement:
+        found: list[CaseResult] = []
+        for_all = await self._compile()
+        for key in self._keys:
+            found.append(last := for_all or await self._try(key))
+            if last.verdict == Verdict.CANCELLED or (self._fail_fast and not last.passed):
+                break
+            if last.verdict == Verdict.COMPILE_ERROR and len(found) == 1:
+                for_all = last
+        return Judgement(tuple(found), len(self._keys))
+
+    @contextmanager
+    def _sandbox(self) -> Iterator[Core]:
+        core = Core(self._setup, {})
+        _check_room(core, self._program)
+        try:
+            yield core
+        finally:
+            reactor.background(core.close())
+
+    async def _compile(self) -> CaseResult | None:
+        if not self._program.language.compile:
+            return None
+        with self._sandbox() as core:
+            result, items = self._built = await building.build(core, self._program, self._cancel)
+        if items:
+            return None
+        if result.status == Status.CANCELLED:
+            return CaseResult(Verdict.CANCELLED, result)
+        message = "the compiled program is larger than max_file" if result.ok else None
+        return CaseResult(Verdict.COMPILE_ERROR, result, message)
+
+    async def _try(self, key: Key) -> CaseResult:
+        if key.case.kind != "stdin":
+            return await mark(key, *await self._run_trial(key.case))
+        result, report = await self._run_whole(key.case)
+        if result.status == Status.ERROR and await self._has_bad_syntax(result):
+            report = Report("syntax")
+        return await mark(key, result, report)
+
+    async def _has_bad_syntax(self, result: Result) -> bool:
+        """The message is only a hint: code that runs can raise or print the same."""
+        if not trials.has_trials(self._program) or not _SYNTAX_ERROR.search(result.stderr_bytes):
+            return False
+        _, report = await self._run_trial(None)
+        return report.word == "syntax"
+
+    async def _run_whole(self, case: Case) -> tuple[Result, Report]:
+        printed = 0  # `truncated` would also count stderr, which is no part of the answer
+
+        async def count(stream: StreamName, _: str, data: bytes) -> None:
+            nonlocal printed
+            printed += len(data) * (stream == "stdout")
+
+        with self._sandbox() as core:
+            what: Program | tuple[str, ...] = self._program
+            if self._built:
+                async with core.use() as connection:
+                    what = await building.install(core, connection, self._program, self._built)
+            job = parse_job(what, core.policy, {"stdin": case.stdin, "cancel": self._cancel})
+            result = await carry_out(core, job._replace(listener=count))
+        return result, Report("large" if self._most is not None and printed > self._most else "")
+
+    async def _run_trial(self, case: Case | None) -> tuple[Result, Report]:
+        name = os.urandom(8).hex()
+        options = {"stdin": case and case.stdin, "cancel": self._cancel}
+        with self._sandbox() as core:
+            async with core.use() as connection:
+                script = trials.wrap(self._program, case, f"{connection.tmpdir}/{name}")
+                result = await carry_out(core, parse_job(script, core.policy, options))
+                if result.status not in (Status.OK, Status.ERROR):
+                    return result, Report()
+                return result, await trials.read_report(connection, name, self._most)

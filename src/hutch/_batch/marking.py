@@ -1,0 +1,108 @@
+"""From what a run did to its verdict."""
+
+from typing import Any, NamedTuple
+
+from hutch._batch import values
+from hutch._batch.cases import NOT_GIVEN, Case
+from hutch._batch.compare import Compare, exact_difference, token_difference, value_difference
+from hutch._batch.trials import Report
+from hutch._batch.verdicts import CaseResult, Verdict
+from hutch._model.errors import PolicyError
+from hutch._model.result import Result, Status
+from hutch._model.sizes import format_size
+from hutch._model.spelling import quote
+from hutch._sandbox.errands import in_caller
+from hutch._sandbox.options import to_bytes
+
+_TOO_LARGE = "its answer is larger than max_output"
+
+
+class Key(NamedTuple):
+    """A case, with its right answer in the form in which answers are compared."""
+
+    case: Case
+    expected: Any
+    compare: Compare | None
+    tolerance: float | None
+
+
+def key_for(case: Case, compare: Compare | None, tolerance: float | None, most: int | None) -> Key:
+    if case.compare is not None or case.tolerance is not None:
+        compare, tolerance = case.compare, case.tolerance
+    expected = case.expected
+    if case.kind == "test" or callable(compare):
+        return Key(case, None if expected is NOT_GIVEN else expected, compare, tolerance)
+    if expected is NOT_GIVEN:
+        raise PolicyError("nothing says what is right; give expected=, or a test=")
+    if case.kind == "call":
+        text = values.as_json(expected, "expected")
+        expected, size = values.decode(text), len(text)
+    elif isinstance(expected, str | bytes) or type(expected) in (int, float):
+        expected = to_bytes(expected if isinstance(expected, str | bytes) else str(expected))
+        size = len(expected)
+    else:
+        raise PolicyError(f"expected={quote(expected)} must be the output, as text; or give call=")
+    if most is not None and size > most:
+        raise PolicyError(
+            f"expected is larger than max_output ({format_size(most)}), so no code could pass; "
+            "raise that"
+        )
+    return Key(case, expected, compare, tolerance)
+
+
+async def mark(key: Key, result: Result, report: Report) -> CaseResult:
+    if result.status not in (Status.OK, Status.ERROR):
+        return CaseResult(Verdict(result.status), result)
+    if report.word == "syntax":
+        return CaseResult(Verdict.COMPILE_ERROR, result)
+    if report.word == "failed":
+        return CaseResult(Verdict.WRONG_ANSWER, result, "an assertion failed")
+    if not result.ok:
+        return CaseResult(Verdict.RUNTIME_ERROR, result)
+    match key.case.kind, report.word:
+        case _, "large":
+            return CaseResult(Verdict.OUTPUT_LIMIT, result, _TOO_LARGE)
+        case "stdin", _:
+            return _verdict(await _output_difference(key, result), result)
+        case "test", "passed":
+            return _verdict(None, result)
+        case "call", "opaque":
+            what = quote(report.detail.decode(errors="replace"))
+            return _verdict(f"it returned {what[1:-1]}", result)
+        case "call", "value":
+            return await _mark_value(key, result, report.detail)
+    what = "the call had returned" if key.case.kind == "call" else "its tests had finished"
+    return CaseResult(Verdict.RUNTIME_ERROR, result, f"it exited before {what}")
+
+
+def _verdict(difference: str | None, result: Result, value: Any = None) -> CaseResult:
+    verdict = Verdict.ACCEPTED if difference is None else Verdict.WRONG_ANSWER
+    return CaseResult(verdict, result, difference, value)
+
+
+async def _output_difference(key: Key, result: Result) -> str | None:
+    if callable(key.compare):
+        return await _ask_caller(key, result.stdout)
+    if key.compare == "exact":
+        return exact_difference(result.stdout_bytes, key.expected)
+    return token_difference(result.stdout_bytes, key.expected, key.tolerance)
+
+
+async def _mark_value(key: Key, result: Result, text: bytes) -> CaseResult:
+    try:
+        value = values.decode(text)
+    except ValueError:
+        return _verdict("it returned something that is not plain data", result)
+    if callable(key.compare):
+        return _verdict(await _ask_caller(key, value), result, value)
+    return _verdict(value_difference(value, key.expected, key.tolerance), result, value)
+
+
+async def _ask_caller(key: Key, actual: Any) -> str | None:
+    """A checker that cannot parse an answer has rejected it. Any other error is its own fault."""
+    assert callable(key.compare)
+    try:
+        accepted = await in_caller(key.compare, actual, key.expected)
+    except (AssertionError, ValueError) as error:
+        return f"compare raised {quote(error)}"
+    return None if accepted else "compare rejected it"

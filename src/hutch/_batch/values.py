@@ -1,0 +1,49 @@
+"""The data that goes to a called function and comes back from it."""
+
+import json
+from typing import Any
+
+from hutch._batch.inside.encode import DEEPEST, encode
+from hutch._model.errors import PolicyError
+
+_SCALARS = frozenset({type(None), bool, int, float, str})
+_LITERALS = _SCALARS | {bytes, complex, list, tuple, set, frozenset, dict}
+
+
+def as_json(value: object, what: str) -> str:
+    try:
+        return encode(value)
+    except (TypeError, ValueError) as error:
+        raise PolicyError(f"{what} holds {error}; use numbers, text, lists and dicts") from None
+
+
+def decode(text: str | bytes) -> Any:
+    """Raises `ValueError` for whatever `encode` could not have made."""
+    try:
+        value = json.loads(text, strict=False)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    if problem := _flaw(value):
+        raise ValueError(problem)
+    return value
+
+
+def check_literal(value: object, what: str) -> None:
+    if problem := _flaw(value):
+        raise PolicyError(f"{what} holds {problem}; use built-in numbers, text, lists and dicts")
+
+
+def _flaw(value: object) -> str | None:
+    level: list[Any] = [value]
+    for _ in range(DEEPEST + 1):
+        # By identity, or a list that holds itself twice would double at each level.
+        holders = {id(each): each for each in level if type(each) not in _SCALARS}
+        level = []
+        for each in holders.values():
+            if type(each) not in _LITERALS:
+                return f"an object of type {type(each).__name__}"
+            if not isinstance(each, bytes | complex):
+                level += [*each, *each.values()] if isinstance(each, dict) else each
+        if not level:
+            return None
+    return f"data nested more than {DEEPEST} deep"
