@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from hutch._backends.docker.backend import Docker as Docker
     from hutch._backends.interface import Backend as Backend
     from hutch._backends.microvm.backend import MicroVM as MicroVM
+    from hutch._backends.remote.backend import Remote as Remote
     from hutch._backends.selection import BackendInfo as BackendInfo
     from hutch._model.cell import Cell as Cell, CellError as CellError, CellOutput as CellOutput
     from hutch._model.errors import (
@@ -111,6 +112,7 @@ else:
         "_backends.docker.backend": "Docker",
         "_backends.microvm.backend": "MicroVM",
         "_model.secret": "Secret",
+        "_backends.remote.backend": "Remote",
     }
     _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
     _SUBMODULES = ("protocol", "testing", "tools", "workspaces")

@@ -25,6 +25,7 @@ COMMANDS = {
     "doctor": "Probe what each backend enforces on this machine.",
     "check": "Look for destructive patterns in a script, without running it.",
     "mcp": "Serve a sandbox's tools to an MCP client.",
+    "serve": "Serve runs, judging and sandboxes over HTTP.",
 }
 
 _ALLOCATIONS_PER_COLLECTION = 100_000  # imports make many objects and next to no garbage
