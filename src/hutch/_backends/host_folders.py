@@ -12,7 +12,7 @@ from hutch._model.spelling import missing_path, quote
 _MOST_SHOWN = 200  # one message carries their descriptors
 _MOST_GUARDED = 5000  # each is a mount
 _MOST_LINKS = 40  # as the kernel
-_RESERVED = ("/proc", "/dev", "/run/hutch")
+_RESERVED = ("/proc", "/dev", "/run/hutch", "/.packages")
 _POINTER_SIZE = 4096
 
 

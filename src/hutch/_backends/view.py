@@ -11,9 +11,10 @@ HOME = "/home/sandbox"
 HOSTNAME = "sandbox"
 PACKAGE_PARENT = "/run/hutch"
 PROGRAM_LINKS = "/run/hutch/bin"
+LAYERS = "/.packages"  # directly in the root, so that there is no folder on the way to swap
 
 # Not all of /usr: src/ and etc/ there often hold an application and its credentials.
-_SYSTEM = [
+SYSTEM = [
     *(
         f"{prefix}/{part}"
         for prefix in ("", "/usr", "/usr/local")
@@ -59,7 +60,7 @@ def build(
     """
     links: dict[str, str] = {}
     etc = [name for name in os.listdir("/etc") if name.startswith(_ETC_FOLDER_PREFIXES)]
-    system = _follow([*_SYSTEM, *(f"/etc/{name}" for name in (*_ETC_FOLDERS, *etc))], links)
+    system = _follow([*SYSTEM, *(f"/etc/{name}" for name in (*_ETC_FOLDERS, *etc))], links)
     own = _follow(runtimes, links)
     shown: list[str] = []
     for path in sorted(system | own):

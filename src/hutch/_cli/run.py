@@ -7,7 +7,7 @@ from hutch._cli import one_shot
 from hutch._cli.parser import UsageError
 from hutch._cli.streams import Input
 from hutch._model.languages import languages
-from hutch._sandbox.programs import MAX_CODE, program_from_file, program_from_text
+from hutch._sandbox.programs import MAX_CODE, Program, program_from_file, program_from_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,6 +15,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-c", "--code", help="the code itself; `-` for FILE reads it from stdin")
     names = ", ".join(language.name for language in languages())
     parser.add_argument("--language", metavar="NAME", help=f"{names} (default: by suffix)")
+    parser.add_argument(
+        "--install", action="store_true", help="install the script's dependencies (PEP 723) first"
+    )
     one_shot.add_arguments(parser)
 
 
@@ -22,13 +25,23 @@ def run(args: argparse.Namespace) -> int:
     language = "python" if args.language is None else args.language
     if args.code is not None:
         code = os.fsencode(args.code)  # the bytes that were typed, whatever their encoding
-        return one_shot.run(program_from_text(code, language, args.words), args, Input())
+        return _run(program_from_text(code, language, args.words), args, Input())
     if not args.words:
         raise UsageError("nothing to run; give a FILE, -c CODE, or - to read the code from stdin")
     path, *arguments = args.words
     if path == "-":
-        return one_shot.run(program_from_text(_read_code(), language, arguments), args, None)
-    return one_shot.run(program_from_file(path, None, args.language, arguments), args, Input())
+        return _run(program_from_text(_read_code(), language, arguments), args, None)
+    return _run(program_from_file(path, None, args.language, arguments), args, Input())
+
+
+def _run(program: Program, args: argparse.Namespace, stdin: Input | None) -> int:
+    if args.install:
+        from hutch._sandbox.packages.inline import dependencies
+
+        if program.language.name != "python":
+            raise UsageError("--install reads a Python script's dependencies; leave it out")
+        args.packages = [*dependencies(program.source), *(getattr(args, "packages", None) or ())]
+    return one_shot.run(program, args, stdin)
 
 
 def _read_code() -> bytes:

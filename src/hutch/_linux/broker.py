@@ -94,7 +94,8 @@ def _answer_requests(
         watched.register(fd, select.POLLIN)
     os.close(TEMPLATE_FD)
     while [fd for fd, _ in watched.poll()] == [caller.fileno()]:
-        request, _ = messages.receive(caller)
+        request, lent = messages.receive(caller)
+        request["descriptors"] = lent
         folders += request.get("folders", [])
         opened: list[int] = []
         try:
@@ -102,7 +103,7 @@ def _answer_requests(
             messages.send(caller, {}, opened)
         except OSError as error:
             messages.send(caller, {"error": error.strerror, "path": error.filename})
-        for fd in opened:
+        for fd in (*lent, *opened):
             os.close(fd)
 
 

@@ -6,9 +6,9 @@ Both are made on the caller's path, so this module keeps to few and plain system
 
 from __future__ import annotations
 
+import _signal as signal  # type: ignore[import-not-found]
 import errno
 import os
-import signal
 
 from hutch._linux.claims import remove_cgroup
 

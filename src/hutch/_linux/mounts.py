@@ -70,6 +70,12 @@ def restrict(mount: int, attributes: int, *, id_map: int | None = None, below: b
     return mount
 
 
+def make_writable(mount: int) -> int:
+    change = pack("4Q", 0, READ_ONLY, 0, 0)
+    _mount_setattr(mount, b"", _AT_EMPTY_PATH, change, len(change))
+    return mount
+
+
 def attach(mount: int, target: str) -> None:
     """Put a mount at `target`, making the place for it if need be. Closes the descriptor."""
     path = os.fsencode(target)

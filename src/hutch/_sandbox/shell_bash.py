@@ -38,6 +38,7 @@ class Bash:
         self._numbers = itertools.count(1)
         self._number = 0
         self._partial = b""
+        self._additions: list[tuple[str, str, str]] = []
         self._news = asyncio.Event()
         self._sending = asyncio.Lock()
         self._restoring: asyncio.Task[None] | None = None
@@ -70,6 +71,12 @@ class Bash:
         line = shell_script.command_line(self._number, command, stdin)
         # Twice, because an interrupt that comes just too late costs bash a line.
         await self._send(line + shell_script.question(self._number) * 2)
+
+    async def catch_up(self, additions: list[tuple[str, str, str]]) -> None:
+        """With the packages that have been installed since it started. It must be idle."""
+        if additions != self._additions:
+            self._additions = additions
+            await self._send(shell_script.additions(additions))
 
     async def ask_again(self) -> None:
         await self._send(shell_script.question(self._number))

@@ -181,5 +181,15 @@ def question(number: int) -> bytes:
     return b"\n%b__hutch_answer %d\n" % (_RECLAIM_BUILTIN, number)
 
 
+def additions(variables: list[tuple[str, str, str]]) -> bytes:
+    """Put more at the front of each variable that lacks it."""
+    line = rb'[[ ${%b-} == *%b* ]] || \builtin export %b=%b"${%b:+%b$%b}"'
+    lines = []
+    for text, more, separator in variables:
+        name, quoted = text.encode(), _quoted(more)
+        lines.append(line % (name, quoted, name, quoted, name, separator.encode(), name))
+    return b"\n%b\n" % b"\n".join(lines)
+
+
 def _quoted(text: str) -> bytes:
     return b"$'%b'" % _SPECIAL.sub(lambda found: b"\\x%02x" % found[0][0], to_bytes(text))

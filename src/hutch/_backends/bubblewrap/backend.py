@@ -44,6 +44,7 @@ class Bubblewrap:
         from hutch._backends.spawned.wrapper import FIXED_SECURITY
 
         gaps = common_gaps(spec)
+        del gaps["packages"]
         if needs_host_folders(spec):
             gaps |= link_gaps(spec, await reactor.in_thread(find_host_folders, spec))
         if spec.policy.security != Security():

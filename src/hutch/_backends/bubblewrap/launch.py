@@ -3,9 +3,9 @@
 import os
 import subprocess
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from hutch._backends import storage, view
+from hutch._backends import reactor, storage, view
 from hutch._backends.bubblewrap import layout
 from hutch._backends.bubblewrap.command import Sources
 from hutch._backends.native.plan import check_workdir, tmpfs_options
@@ -16,6 +16,9 @@ from hutch._backends.warm.helpers import NOBODY, is_host_root
 from hutch._backends.warm.launch import hand_over
 from hutch._guest import libc, processes
 from hutch._guest.disk import SHARED_MEMORY
+
+if TYPE_CHECKING:
+    from hutch._backends.layers import Layer, Layers
 
 _NAMESPACES = ("user", "mnt", "pid", "ipc", "uts", "cgroup")
 
@@ -95,6 +98,16 @@ class BubblewrapLaunch(SpawnedLaunch):
             file.write(content)
             file.seek(0)
         return fd
+
+    def open_layers(self) -> "Layers":
+        from hutch._backends.bubblewrap.layers import mount
+        from hutch._backends.host_layers import HostLayers
+
+        async def show(layer: "Layer") -> str:
+            assert self._process
+            return await reactor.in_thread(mount, self._process.pid, layer)
+
+        return HostLayers(self._surroundings, self._spec.project, show)
 
     def _force(self, process: subprocess.Popen[bytes]) -> None:
         for guest in processes.children(process.pid):  # bwrap would die and leave it running

@@ -6,7 +6,7 @@ from typing import Any
 
 from hutch._backends.bubblewrap.command import Sources
 from hutch._backends.host_folders import HostFolders, Shown, below, check_place
-from hutch._backends.view import within
+from hutch._backends.view import LAYERS, within
 from hutch._linux.native.confine import HIDDEN_IN_PROC
 from hutch._model.operations import Spec
 from hutch._model.spelling import quote
@@ -46,7 +46,8 @@ def kernel_places() -> Places:
     proc = ["--proc", "/proc", "--ro-bind", "/proc/sys", "/proc/sys"]
     for path in filter(os.path.exists, (f"/proc/{name}" for name in HIDDEN_IN_PROC)):
         proc += _blank_folder(path) if os.path.isdir(path) else ["--ro-bind", "/dev/null", path]
-    return {"/proc": proc, "/dev": ["--dev", "/dev"], "/sys": ["--dir", "/sys"]}
+    empty = {path: ["--dir", path] for path in ("/sys", LAYERS)}
+    return {"/proc": proc, "/dev": ["--dev", "/dev"], **empty}
 
 
 def host_places(host: HostFolders, sources: Sources, blank_file: str) -> tuple[Places, list[str]]:

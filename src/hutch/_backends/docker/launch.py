@@ -4,7 +4,7 @@ import asyncio
 import io
 import tarfile
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hutch._backends import reactor
 from hutch._backends.docker import runtime, volumes
@@ -16,6 +16,9 @@ from hutch._backends.guest.launch import Launch
 from hutch._model.errors import BackendError, BackendUnavailableError, HutchError
 from hutch._model.operations import Allowance
 from hutch._model.spelling import quote
+
+if TYPE_CHECKING:
+    from hutch._backends.layers import Layers
 
 _START_TIMEOUT = 120
 _TIME_TO_EXPLAIN = 8.0
@@ -92,6 +95,12 @@ class DockerLaunch(Launch):
             f"the image {quote(self._plan.image.name)} has no {quote(program)}; "
             "name one that has with image="
         )
+
+    def open_layers(self) -> "Layers":
+        from hutch._backends.docker.layers import DockerLayers
+
+        assert self._container
+        return DockerLayers(self._engine, self._plan, self._container, self.locate)
 
     async def make_room(self, allowances: Sequence[Allowance]) -> None:
         if not allowances and self._walls == self._plan.walls():

@@ -9,6 +9,8 @@ import os
 import subprocess
 import sys
 import tarfile
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,7 +24,7 @@ from hutch._backends.docker.facts import Facts
 from hutch._model.errors import BackendError
 
 if TYPE_CHECKING:
-    from hutch._backends.docker.engine import Engine
+    from hutch._backends.docker.engine import Container, Engine
 
 PLACE = "/.hutch"
 STAND_INS = f"{PLACE}/stand-ins"
@@ -72,20 +74,11 @@ class Runtime:
         await shared((self._engine, self._name), lambda: self._fill_in_turn(image), keep=False)
 
     async def _fill_in_turn(self, image: str) -> None:
-        """The holder's name is the lock among processes."""
         engine = self._engine
-        while True:
-            try:
-                async with engine.holder(image, [self.mount(writable=True)], self._name) as holder:
-                    if not await engine.download(holder, f"{PLACE}/complete", io.BytesIO()):
-                        await engine.upload(holder, PLACE, io.BytesIO(await self._pack()))
-                        await self._remove_outdated()
-                return
-            except BackendError as error:
-                if getattr(error, "status", None) != 409:
-                    raise
-            await leftovers.sweep(engine)
-            await asyncio.sleep(_TURN_POLL)
+        async with holder_in_turn(engine, image, self.mount(writable=True), self._name) as holder:
+            if not await engine.download(holder, f"{PLACE}/complete", io.BytesIO()):
+                await engine.upload(holder, PLACE, io.BytesIO(await self._pack()))
+                await self._remove_outdated()
 
     async def _pack(self) -> bytes:
         if self._packs_here:
@@ -100,6 +93,24 @@ class Runtime:
             found = await self._engine.api.volumes.list(filters=own)  # type: ignore[no-untyped-call]
         for name in {each["Name"] for each in found["Volumes"] or ()} - {self._name}:
             await self._engine.remove_volume(name)
+
+
+@asynccontextmanager
+async def holder_in_turn(
+    engine: Engine, image: str, mount: dict[str, Any], name: str
+) -> AsyncIterator[Container]:
+    """The holder's name is the lock among processes."""
+    async with AsyncExitStack() as stack:
+        while True:
+            try:
+                holder = await stack.enter_async_context(engine.holder(image, [mount], name))
+                break
+            except BackendError as error:
+                if getattr(error, "status", None) != 409:
+                    raise
+            await leftovers.sweep(engine)
+            await asyncio.sleep(_TURN_POLL)
+        yield holder
 
 
 def can_pack_here(facts: Facts) -> bool:

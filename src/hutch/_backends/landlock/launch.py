@@ -2,12 +2,15 @@
 
 import contextlib
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hutch._backends import reactor
 from hutch._backends.warm.helpers import is_host_root
 from hutch._backends.warm.launch import ForkedLaunch, hand_over
 from hutch._model.errors import HutchError
+
+if TYPE_CHECKING:
+    from hutch._backends.layers import Layer
 
 
 class LandlockLaunch(ForkedLaunch):
@@ -53,6 +56,11 @@ class LandlockLaunch(ForkedLaunch):
             },
         }
         return plan, []
+
+    async def _show_layer(self, layer: "Layer") -> str:
+        from hutch._backends.landlock.layers import place
+
+        return await reactor.in_thread(place, layer, self._template.settings["shelf"])
 
     def why_ended(self) -> HutchError | None:
         self._ended_from_outside = True

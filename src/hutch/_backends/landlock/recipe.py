@@ -43,6 +43,8 @@ class LandlockRecipe(Recipe):
         claims.sweep(parent, claims.remove_tree)
         folder, lock = claims.claim(parent)
         links = self._furnish(folder)
+        os.mkdir(shelf := f"{folder}/packages")
+        os.chmod(shelf, 0o311)  # not to be listed, even by its owner
         paths = [*self.programs.paths(), *self.guest_python.paths]
         shown = view.build(paths, {}, (), NOBODY, self.host_network)
         trees = [
@@ -59,7 +61,8 @@ class LandlockRecipe(Recipe):
         can_leave_root = is_host_root() and all(map(_is_public, [*trees, parent]))
         settings = {
             "abi": self.abi,
-            "readable": [*trees, *shown["copies"], *_existing(_ALSO_READABLE), links],
+            "readable": [*trees, *shown["copies"], *_existing(_ALSO_READABLE), links, shelf],
+            "shelf": shelf,
             "devices": _existing([f"/dev/{name}" for name in _DEVICES]),
             "terminals": _existing(["/dev/pts"]),
             "filter": program.hex(),

@@ -1,19 +1,27 @@
 """Launching a `native` sandbox: which folders it gets as mounts."""
 
+import asyncio
 import errno
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hutch._backends import reactor
 from hutch._backends.native.plan import DISK_PLACE, make_plan
+from hutch._backends.view import LAYERS
 from hutch._backends.warm.helpers import NOBODY, is_host_root
 from hutch._backends.warm.launch import ForkedLaunch, hand_over
-from hutch._model.errors import PolicyError
+from hutch._model.errors import BackendError, PolicyError
 from hutch._model.spelling import quote
+
+if TYPE_CHECKING:
+    from hutch._backends.layers import Layer
 
 _MISPLACED = (errno.EROFS, errno.ENOTDIR, errno.EINVAL, errno.EEXIST)
 
 
 class NativeLaunch(ForkedLaunch):
+    _code_root = ""
+    """Where the code's root lies in the sandbox's mount namespace."""
+
     async def _make_plan(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         _, host, lease = self._order
         sources = {
@@ -28,6 +36,19 @@ class NativeLaunch(ForkedLaunch):
                 await reactor.in_thread(hand_over, path, *NOBODY)
             sources[place] = {"path": path, "writable": True, "as_owner": False}
         return make_plan(self._template, self._shape, host, list(sources)), [*sources.values()]
+
+    async def _show_layer(self, layer: "Layer") -> str:
+        place = f"{LAYERS}/{layer.name}"
+        request = {"layer": {"folder": layer.folder, "place": self._code_root + place}}
+        try:
+            # Cancelled halfway, it would leave the broker's answer for the next to ask.
+            await asyncio.shield(
+                reactor.background(self._template.ask_broker(request, self._guest))
+            )
+        except (EOFError, PolicyError) as error:
+            reason = str(error) or "it has ended"
+            raise BackendError(f"cannot add packages to the sandbox: {reason}") from None
+        return place
 
     def _setup_error(self, answer: dict[str, Any]) -> Exception:
         shown = [folder.inside for folder in self._order.host.shown]

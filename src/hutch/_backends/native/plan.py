@@ -4,7 +4,7 @@ from typing import Any
 
 from hutch._backends.host_folders import HostFolders, check_place
 from hutch._backends.native.recipe import DEFAULT_USER, SCRATCH
-from hutch._backends.view import HOSTNAME, PACKAGE_PARENT, within
+from hutch._backends.view import HOSTNAME, LAYERS, PACKAGE_PARENT, within
 from hutch._backends.warm.shape import Shape
 from hutch._backends.warm.template import Template
 from hutch._linux import seccomp
@@ -87,7 +87,7 @@ def _by_outermost_folder(paths: tuple[str, ...], folders: list[str]) -> dict[str
 
 def check_workdir(workdir: str, view: dict[str, Any]) -> None:
     needed = [*(tree["target"] for tree in view["trees"]), "/proc", "/dev", "/etc", "/sys"]
-    needed += ["/bin", "/sbin", "/lib", "/lib32", "/lib64", PACKAGE_PARENT]
+    needed += ["/bin", "/sbin", "/lib", "/lib32", "/lib64", PACKAGE_PARENT, LAYERS]
     if within(workdir, needed) or workdir in ("/usr", "/run"):
         raise PolicyError(f"workdir={workdir!r} is one of the system's folders; choose another")
 

@@ -12,6 +12,7 @@ from hutch._model.operations import Spec
 
 def common_gaps(spec: Spec) -> dict[str, str]:
     gaps = {"image": "it runs the host's programs, not images"}
+    gaps["packages"] = "it cannot add a read-only folder to a sandbox that is running"
     if not cgroups.can_limit_cpu():
         gaps["cpus"] = "that takes a delegated cgroup, named in HUTCH_CGROUP; or limit cpu_time"
     if (spec.policy._limits.open_files or 0) > (most := most_open_files()):

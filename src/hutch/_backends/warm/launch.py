@@ -21,6 +21,7 @@ from hutch._model.operations import Spec
 from hutch._model.spelling import quote
 
 if TYPE_CHECKING:
+    from hutch._backends.layers import Layer, Layers
     from hutch._backends.workspaces import Lease
 
 _START_TIMEOUT = 60
@@ -63,6 +64,10 @@ class ForkedLaunch(MeteredLaunch):
     def _setup_error(self, answer: dict[str, Any]) -> Exception:
         where = f" at {quote(answer['path'])}" if answer["path"] else ""
         return BackendError(f"cannot confine a sandbox: {answer['error']}{where}")
+
+    async def _show_layer(self, layer: "Layer") -> str:
+        """As `Layers.show`."""
+        raise NotImplementedError
 
     async def _after_exit(self, *, forced: bool) -> None:
         """The guest has gone. If it was killed, it has not seen to its processes."""
@@ -116,6 +121,12 @@ class ForkedLaunch(MeteredLaunch):
 
     def locate(self, program: str) -> str:
         return self._surroundings.locate(program)
+
+    def open_layers(self) -> "Layers":
+        from hutch._backends.host_layers import HostLayers
+
+        spec = self._order.spec
+        return HostLayers(self._surroundings, spec.project if spec else None, self._show_layer)
 
     def starts_warm(self, env: Mapping[str, str]) -> bool:
         is_forkable = self._shape.warm and not self._surroundings.has_own_python

@@ -51,7 +51,7 @@ async def _open(template: Template, launch: type[ForkedLaunch], spec: Spec) -> G
     shape = Shape.of(spec)
     has_profile = shape.security.seccomp_profile not in (None, "unconfined")  # its file may change
     if needs_host_folders(spec) or spec.workspace is not None or has_profile:
-        task = reactor.background(_launch_to_order(template, launch, spec))
+        task = reactor.background(launch_to_order(template, launch, spec))
     else:
         task = warehouse.take(warehouse.Shelf(template, shape, launch))
     try:
@@ -61,7 +61,7 @@ async def _open(template: Template, launch: type[ForkedLaunch], spec: Spec) -> G
         raise
 
 
-async def _launch_to_order(
+async def launch_to_order(
     template: Template, kind: type[ForkedLaunch], spec: Spec
 ) -> GuestConnection:
     host = await reactor.in_thread(find_host_folders, spec)

@@ -78,11 +78,15 @@ class Template:
             self.close()
             raise EOFError from None
 
-    async def ask_broker(self, request: dict[str, Any]) -> list[int]:
+    async def ask_broker(
+        self, request: dict[str, Any], lent: Descriptor | None = None
+    ) -> list[int]:
         """Returns the descriptors that it opened. Raises `EOFError` if it has gone."""
         async with self._broker_turn:
+            if lent and lent.fileno() < 0:  # closed while it waited its turn
+                raise EOFError
             try:
-                messages.send(self._helpers.broker, request)
+                messages.send(self._helpers.broker, request, [lent.fileno()] if lent else [])
                 answer, trees = await receive(self._helpers.broker, _ANSWER_TIMEOUT)
             except (OSError, EOFError, BackendError):
                 self.close()

@@ -80,6 +80,7 @@ function run(given) {
     restoreStream("stdout", 1);
     restoreStream("stderr", 2);
     report("began");
+    takeUpPackages(mine.additions ?? []);
     for (const [name, value] of Object.entries(mine.variables)) assign(name, value);
     evaluate(withoutImports(asExpression(mine.code)), mine.cell, (thrown, value) => {
       // From a fresh stack: an interrupt cannot then cut the report short.
@@ -94,6 +95,16 @@ function run(given) {
     guarded.runInThisContext({ breakOnSigint: true, displayErrors: false });
   } catch (error) {
     mine.fail(error?.code === "ERR_SCRIPT_EXECUTION_INTERRUPTED" ? interruption() : error);
+  }
+}
+
+// Catch up with what has been installed since this process started.
+function takeUpPackages(additions) {
+  for (const [name, more, separator] of additions) {
+    if (process.env[name]?.includes(more)) continue;
+    process.env[name] = [more, process.env[name]].filter(Boolean).join(separator);
+    if (name === "NODE_PATH") Module._initPaths();
+    if (name === "NODE_OPTIONS") require(parse(more.slice("--require ".length)));
   }
 }
 

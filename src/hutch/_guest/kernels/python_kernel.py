@@ -231,6 +231,7 @@ class Kernel:
         names = vars(self._main)
         names.update(self.order["variables"])
         _forget_folder_listing()
+        _take_up_packages(self.order.get("additions", ()))
         value = None
         try:
             parts = self._compile(self.order["code"], f"<cell {self.order['cell']}>")
@@ -336,6 +337,16 @@ def _prefer_fork(multiprocessing: Any) -> None:
     if not _on_mac():
         contexts = multiprocessing.context
         contexts._default_context._default_context = contexts._concrete_contexts["fork"]
+
+
+def _take_up_packages(additions: list[list[str]]) -> None:
+    """Catch up with what has been installed since this process started."""
+    for name, more, separator in additions:
+        if more not in os.environ.get(name, ""):
+            os.environ[name] = separator.join(filter(None, [more, os.environ.get(name)]))
+            if name == "PYTHONPATH":
+                sys.path.insert(1, more)
+                __import__("site").addsitedir(more)
 
 
 def _forget_folder_listing() -> None:

@@ -27,6 +27,14 @@ def main() -> NoReturn:
     broker.serve(Broker)
 
 
+def _return_to(namespace: int) -> None:
+    try:
+        namespaces.enter(namespace, namespaces.MOUNT)
+    except OSError:
+        os._exit(1)  # rather than go on among a sandbox's files; the next start sweeps up
+    os.close(namespace)
+
+
 class Broker:
     def __init__(self, plan: Message) -> None:
         self._plan = plan
@@ -39,6 +47,14 @@ class Broker:
     def answer(self, request: Message, opened: list[int]) -> None:
         for source in request.get("sources", []):
             opened.append(self.open_tree(**source))
+        if layer := request.get("layer"):
+            from hutch._linux import layers
+
+            own = os.open("/proc/self/ns/mnt", os.O_RDONLY)
+            try:
+                layers.show(request["descriptors"][0], **layer)
+            finally:
+                _return_to(own)
 
     def end_all(self) -> None:
         if self._template:

@@ -11,6 +11,8 @@ from hutch._linux.native import root
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from hutch._guest.wire import Message
 
 HIDDEN_IN_PROC = (
@@ -27,11 +29,14 @@ _OWN_NAMESPACES = namespaces.IPC | namespaces.UTS | namespaces.CGROUP
 _STAGE = "/dev/shm"  # where the disk is mounted while its folders are shared out
 
 
-def confine(plan: Message, trees: list[int], view: Message) -> None:
+def confine(
+    plan: Message, trees: list[int], view: Message, finish_files: Callable[[], None] = lambda: None
+) -> None:
     """The order matters."""
     # The mount namespace belongs to the template's user namespace, where the code has no rights.
     namespaces.unshare(namespaces.MOUNT)
     _build_files(plan, trees, view)
+    finish_files()
     settings = _mask_proc()
     network = 0 if plan["host_network"] else namespaces.NETWORK
     namespaces.enter_user_namespace(_OWN_NAMESPACES | network, plan["user"])
@@ -49,7 +54,7 @@ def _build_files(plan: Message, trees: list[int], view: Message) -> None:
     shown = dict(zip(plan["trees"], trees, strict=True))
     shown |= {path: mounts.clone(path) for path in plan["covered"]}
     proc = root.new_proc()
-    shown |= _share_out_disk(plan["disk"], shown.pop(_STAGE, None))
+    shown |= share_out_disk(plan["disk"], shown.pop(_STAGE, None))
     shown["/dev/pts"] = mounts.create("devpts", mounts.NO_EXEC, ptmxmode="666", max=plan["ptys"])
     own_root = None
     if plan["own_root"]:
@@ -77,7 +82,7 @@ def _build_files(plan: Message, trees: list[int], view: Message) -> None:
         root.blank_out(path)
 
 
-def _share_out_disk(disk: Message, on_host: int | None) -> dict[str, int]:
+def share_out_disk(disk: Message, on_host: int | None) -> dict[str, int]:
     """One file system, so that one size holds for all of its folders, as a mount for each."""
     in_memory = mounts.create("tmpfs", mounts.NO_DEVICES, **disk["tmpfs"])
     folders = list(disk["folders"])

@@ -18,10 +18,10 @@ if TYPE_CHECKING:
 
 
 def main(startup_modules: set[str]) -> NoReturn:
-    template.serve(startup_modules, _Mould)
+    template.serve(startup_modules, Mould)
 
 
-class _Mould:
+class Mould:
     def __init__(self, settings: Message) -> None:
         self._view = settings["view"]
         self._own_pids = os.open("/proc/self/ns/pid", os.O_RDONLY)

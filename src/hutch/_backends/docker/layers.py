@@ -1,0 +1,57 @@
+"""Layers in an engine. A running container takes no new mount, and may share no files with us.
+
+So they are sent to the volume that every container has already, read-only. The code cannot list
+their folder there, and they have random names.
+"""
+
+import io
+import tarfile
+import tempfile
+from collections.abc import Callable
+from typing import IO
+
+from hutch._backends import reactor
+from hutch._backends.docker import runtime
+from hutch._backends.docker.engine import Container, Engine
+from hutch._backends.docker.plan import Plan
+from hutch._backends.layers import Layer, Layers
+
+_FOLDER = "packages"
+
+
+class DockerLayers(Layers):
+    def __init__(
+        self, engine: Engine, plan: Plan, container: Container, locate: Callable[[str], str]
+    ) -> None:
+        super().__init__()
+        self._engine = engine
+        self._plan = plan
+        self._container = container
+        self._locate = locate
+
+    def runtime(self, program: str) -> str:
+        self._locate(program)  # which says so if the image lacks it
+        return f"image {self._plan.image.id}"
+
+    async def show(self, layer: Layer) -> str:
+        engine, plan = self._engine, self._plan
+        path = f"{runtime.PLACE}/{_FOLDER}/{layer.name}"
+        if await engine.download(self._container, f"{path}.complete", io.BytesIO()):
+            return path
+        mount, turn = plan.runtime_mount | {"ReadOnly": False}, f"hutch-layer-{layer.name}"
+        async with runtime.holder_in_turn(engine, plan.image.id, mount, turn) as holder:
+            if not await engine.download(holder, f"{path}.complete", io.BytesIO()):
+                with tempfile.TemporaryFile() as file:
+                    await reactor.in_thread(_pack, layer, file)
+                    await engine.upload(holder, runtime.PLACE, file)
+        return path
+
+
+def _pack(layer: Layer, file: IO[bytes]) -> None:
+    with tarfile.open(fileobj=file, mode="w") as archive:
+        folder = tarfile.TarInfo(_FOLDER)
+        folder.type, folder.mode = tarfile.DIRTYPE, 0o311
+        archive.addfile(folder)
+        layer.add_to(archive, f"{_FOLDER}/{layer.name}")
+        archive.addfile(tarfile.TarInfo(f"{_FOLDER}/{layer.name}.complete"))
+    file.seek(0)

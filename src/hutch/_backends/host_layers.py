@@ -1,0 +1,45 @@
+"""Layers on the backends that run the host's programs."""
+
+import os
+from collections.abc import Awaitable, Callable
+
+from hutch._backends import runtimes, view
+from hutch._backends.environment import Surroundings
+from hutch._backends.layers import Layer, Layers, OtherPython
+from hutch._model.errors import BackendUnavailableError
+
+
+class HostLayers(Layers):
+    def __init__(
+        self,
+        surroundings: Surroundings,
+        project: str | None,
+        show: Callable[[Layer], Awaitable[str]],
+    ) -> None:
+        super().__init__()
+        self._surroundings = surroundings
+        self._project = project
+        self._show = show
+
+    def runtime(self, program: str) -> str:
+        other = self.other_python() if program == "python" else None
+        path = other.executable if other else self._surroundings.locate(program)
+        status = os.stat(path)
+        # The path as it is given, too: that is what the first line of each script holds.
+        return f"{path} {os.path.realpath(path)} {status.st_size} {status.st_mtime_ns}"
+
+    async def show(self, layer: Layer) -> str:
+        return await self._show(layer)
+
+    def other_python(self) -> OtherPython | None:
+        """Not the project's environment itself: the code can change that, and layers are shared."""
+        if not (self._project and self._surroundings.has_own_python):
+            return None
+        paths = runtimes.project_python(self._project)
+        if not paths:
+            raise BackendUnavailableError(
+                "the project's .venv does not lead to an installed Python, so nothing can be "
+                "installed for it; make it again, or name an interpreter with python="
+            )
+        unseen = [path for path in paths if not view.within(path, view.SYSTEM)]
+        return OtherPython(paths[0], [os.path.realpath(path) for path in unseen])

@@ -1,0 +1,94 @@
+"""Installed packages, as read-only folders that a running sandbox is shown."""
+
+import json
+from collections.abc import Mapping
+from typing import IO, TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    import tarfile
+
+NODE_HOOK = "resolve.cjs"
+
+
+class Layer(NamedTuple):
+    """Plain files, folders and links that stay within. Anyone may read them, and none changes."""
+
+    name: str
+    """Random, so that a sandbox cannot find a layer that it was not given."""
+    folder: str
+    language: str
+    hooks_start: bool
+    """It has code for Python to run as it starts, such as a `.pth` file."""
+
+    def write_tar(self, file: IO[bytes], prefix: str) -> None:
+        """Blocks."""
+        import tarfile
+
+        with tarfile.open(fileobj=file, mode="w|") as archive:
+            self.add_to(archive, prefix)
+
+    def add_to(self, archive: "tarfile.TarFile", prefix: str) -> None:
+        def as_root(member: "tarfile.TarInfo") -> "tarfile.TarInfo":
+            member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
+            member.mtime = int(member.mtime)  # all that a .pyc file records
+            return member
+
+        archive.add(self.folder, prefix, filter=as_root)
+
+
+class OtherPython(NamedTuple):
+    """An interpreter that a sandbox has by way of its project, and the folders that it needs."""
+
+    executable: str
+    folders: list[str]
+
+
+class Layers:
+    """One sandbox's. Each backend has a subclass, which says how a layer gets inside."""
+
+    def __init__(self) -> None:
+        self.places: dict[str, str] = {}
+        """Where each language's latest layer is. Replaced, never changed."""
+        self.need_new_interpreter = False
+        """Whether a fork of a started Python would miss something."""
+        self._shown: dict[str, str] = {}
+
+    def runtime(self, program: str) -> str:
+        """Differs whenever what was built for that program might not work any more."""
+        raise NotImplementedError
+
+    async def show(self, layer: Layer) -> str:
+        """Make it visible, read-only and outside `disk`. Returns its path inside."""
+        raise NotImplementedError
+
+    def other_python(self) -> OtherPython | None:
+        return None
+
+    async def add(self, layer: Layer) -> None:
+        """Earlier layers stay in sight, for the programs that have imported from them."""
+        if layer.name not in self._shown:
+            self._shown[layer.name] = await self.show(layer)
+        self.places = self.places | {layer.language: self._shown[layer.name]}
+        self.need_new_interpreter |= layer.hooks_start
+
+    def additions(self) -> list[tuple[str, str, str]]:
+        """Each variable that leads programs to the layers, what it gains, and its separator."""
+        found = []
+        if python := self.places.get("python"):
+            found += [("PATH", f"{python}/bin", ":"), ("PYTHONPATH", python, ":")]
+        if node := self.places.get("node"):
+            hook = json.dumps(f"{node}/{NODE_HOOK}", ensure_ascii=False)
+            found += [
+                ("PATH", f"{node}/node_modules/.bin", ":"),
+                ("NODE_PATH", f"{node}/node_modules", ":"),
+                ("NODE_OPTIONS", f"--require {hook}", " "),
+            ]
+        return found
+
+    def extend(self, env: Mapping[str, str]) -> dict[str, str]:
+        """A layer's programs come first, but its modules only after the code's own."""
+        env = dict(env)
+        for name, more, separator in self.additions():
+            parts = (more, env.get(name)) if name == "PATH" else (env.get(name), more)
+            env[name] = separator.join(filter(None, parts))
+        return env

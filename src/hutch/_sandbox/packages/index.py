@@ -1,0 +1,121 @@
+"""Where packages come from, as the caller has set that up."""
+
+import base64
+import os
+import re
+from dataclasses import dataclass, field
+from typing import NamedTuple
+from urllib.parse import quote as percent_encode, unquote, urlsplit
+
+from hutch._model.errors import PolicyError
+from hutch._model.spelling import quote
+
+_LARGEST_SETTINGS = 2**20
+_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]*-----END CERTIFICATE-----")
+
+
+@dataclass(frozen=True)
+class Login:
+    """Without a `user`, the password is a bearer token."""
+
+    user: str | None = field(repr=False)
+    password: str = field(repr=False)
+
+    def text(self) -> str:
+        return self.password if self.user is None else f"{self.user}:{self.password}"
+
+    def spellings(self) -> list[str]:
+        """How it might turn up in a message."""
+        key = self.password or self.user or ""
+        return [key, percent_encode(key, ""), base64.b64encode(os.fsencode(self.text())).decode()]
+
+
+class Source(NamedTuple):
+    role: str
+    """The installer's name for it, such as "extra-index-url" or "@acme:registry"."""
+    place: str
+    """A URL without credentials, or a path on the host."""
+    login: Login | None = None
+
+    @property
+    def is_local(self) -> bool:
+        return "://" not in self.place
+
+    @property
+    def authority(self) -> str:
+        """Its host and port, as `network` takes them."""
+        url = urlsplit(self.place)
+        return url.netloc if url.port else f"{url.netloc}:{443 if url.scheme == 'https' else 80}"
+
+
+class Index(NamedTuple):
+    sources: tuple[Source, ...]
+    certificate_files: tuple[str, ...] = ()
+    """The authorities to trust, as files or folders."""
+    certificates: str = ""
+    """More of them."""
+    unverified: tuple[str, ...] = ()
+    """The hosts, each perhaps with a port, whose certificates the caller does not want checked."""
+
+    def is_verified(self, source: Source) -> bool:
+        url = urlsplit(source.place)
+        return url.scheme == "https" and not {url.hostname, source.authority} & {*self.unverified}
+
+    def authorities(self) -> str:
+        """All of the certificates. Blocks."""
+        texts = [self.certificates]
+        for path in self.certificate_files:
+            try:
+                for file in _files_at(path):
+                    with open(file, encoding="ascii", errors="ignore") as opened:
+                        texts.append(opened.read())
+            except OSError as error:
+                raise PolicyError(
+                    f"the index's certificates at {quote(path)} cannot be read: {error.strerror}; "
+                    "correct that setting"
+                ) from None
+        # Only certificates: the same file may hold a private key.
+        return "".join(f"{each}\n" for each in _CERTIFICATE.findall("\n".join(texts)))
+
+
+def _files_at(path: str) -> list[str]:
+    if not os.path.isdir(path):
+        return [path]
+    return list(filter(os.path.isfile, (f"{path}/{name}" for name in sorted(os.listdir(path)))))
+
+
+def source_of(role: str, text: str) -> Source:
+    """Take the credentials out of a URL. No error quotes it, since it may hold some."""
+    if "://" not in text and not text.startswith("file:"):
+        return Source(role, os.path.abspath(os.path.expanduser(text)))
+    try:
+        url = urlsplit(text)
+        is_usable = url.scheme in ("http", "https") and url.hostname and url.port != 0
+    except ValueError:
+        url, is_usable = urlsplit(""), False
+    if url.scheme == "file":
+        return Source(role, unquote(url.path))
+    if not is_usable:
+        raise PolicyError(
+            f"the setting {role} is not an http, https or file URL; correct it, and "
+            "percent-encode any password in it"
+        )
+    credentials, _, authority = url.netloc.rpartition("@")
+    user, _, password = map(unquote, credentials.partition(":"))
+    login = Login(user, password) if credentials else None
+    return Source(role, url._replace(netloc=authority.lower()).geturl(), login)
+
+
+def read_settings(path: str) -> str:
+    """Empty if there is no such file."""
+    try:
+        with open(path, "rb") as file:
+            content = file.read(_LARGEST_SETTINGS + 1)
+    except (FileNotFoundError, NotADirectoryError):
+        return ""
+    except OSError as error:
+        raise PolicyError(f"{quote(path)} cannot be read: {error.strerror}") from None
+    if len(content) > _LARGEST_SETTINGS:
+        raise PolicyError(f"{quote(path)} is over 1 MiB, so it is no file of settings; check it")
+    is_wide = content.startswith((b"\xff\xfe", b"\xfe\xff"))  # as PowerShell saves text
+    return content.decode("utf-16" if is_wide else "utf-8-sig", "replace").replace("\r\n", "\n")

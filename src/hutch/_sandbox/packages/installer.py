@@ -1,0 +1,162 @@
+"""Running pip or npm in a sandbox of its own, and keeping what it makes as a layer."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+from urllib.request import getproxies_environment
+
+from hutch._backends import reactor
+from hutch._backends.layers import NODE_HOOK, Layer, Layers
+from hutch._model.errors import InstallError
+from hutch._model.events import Event, NetworkDenied
+from hutch._model.hosts import IndexAccess
+from hutch._model.policy import Policy
+from hutch._model.result import Status
+from hutch._model.secret import Secret
+from hutch._model.spelling import quote
+from hutch._sandbox.core import Core
+from hutch._sandbox.jobs import carry_out, parse_job
+from hutch._sandbox.options import parse_setup
+from hutch._sandbox.packages import store
+from hutch._sandbox.packages.index import Login, Source
+from hutch._sandbox.packages.progress import Progress
+from hutch._sandbox.packages.reach import Reach, installer_spec
+
+_INSIDE = Path(__file__).parent / "inside"
+_COMMANDS = {"python": ("python3", "-I", "run_pip.py"), "node": ("node", "run_npm.cjs")}
+_ALSO_SENT = {"python": "site_hook.py", "node": NODE_HOOK}
+_DISTRIBUTIONS = (".whl", ".tar.gz", ".zip", ".html", ".whl.metadata")
+_MOST_DENIED = 10
+_TIMEOUT = 1800
+_UNMISTAKABLE = 12
+
+
+async def build(core: Core, layers: Layers, reach: Reach, wish: store.Wish) -> Layer:
+    logins = [source.login for source in reach.index.sources if source.login]
+    hidden = [text for login in logins for text in login.spellings()]
+    with Progress(wish.packages, hidden) as progress:
+        async with store.turn(wish):
+            if layer := await reactor.in_thread(store.find, wish):
+                return layer
+            return await _install(core, layers, reach, wish, progress)
+
+
+async def _install(
+    core: Core, layers: Layers, reach: Reach, wish: store.Wish, progress: Progress
+) -> Layer:
+    authorities = await reactor.in_thread(reach.index.authorities)
+    options = await reactor.in_thread(_options, reach, wish, authorities)
+    command = _COMMANDS[wish.language]
+    other = layers.other_python() if wish.language == "python" else None
+    if other:
+        command, options["read"] = (other.executable, *command[1:]), other.folders
+    setup = parse_setup(options | {"backend": core.chosen}, (), single_use=True)
+    setup = setup._replace(
+        spec=installer_spec(core.setup.spec, setup.spec.policy),
+        index_access=IndexAccess(authorities.encode()),
+    )
+    denied: set[str] = set()
+
+    def note(event: Event) -> None:
+        if isinstance(event, NetworkDenied) and len(denied) < _MOST_DENIED:
+            denied.add(quote(f"{event.host}:{event.port}"))
+
+    installer = Core(setup, {"on_event": note})
+    try:
+        async with installer.use() as connection:
+            own: Layers = connection.layers()  # type: ignore[attr-defined]
+            if not other and own.runtime(wish.language) != wish.runtime:
+                raise InstallError(
+                    f"{wish.language} or its image has changed since this sandbox started; "
+                    "start a new one"
+                )
+            job = parse_job(command, installer.policy, {})._replace(listener=progress.hear)
+            result = await carry_out(installer, job)
+            if not result.ok:
+                raise _failure(wish, reach, result.status, denied, progress)
+            return await store.keep(wish, connection.pack((connection.workdir,), "layer"))
+    finally:
+        await installer.close()
+
+
+def _options(reach: Reach, wish: store.Wish, authorities: str) -> dict[str, Any]:
+    """The installer's sandbox. Blocks."""
+    index = reach.index
+    sent = (_COMMANDS[wish.language][-1], _ALSO_SENT[wish.language])
+    files: dict[str, Path | str] = {name: _INSIDE / name for name in sent}
+    if authorities and reach.network != "listed":  # or else the proxy brings them
+        files["authorities.pem"] = authorities
+    env: dict[str, str] = {}
+    secrets: dict[str, Secret] = {}
+    sources = []
+    for number, source in enumerate(index.sources):
+        told: dict[str, str] = {"role": source.role, "place": source.place}
+        if source.is_local:
+            files |= _copies(source, f"sources/{number}")
+            told["copy"] = f"sources/{number}"
+        if login := source.login:
+            told["scheme"] = "Bearer" if login.user is None else "Basic"
+            told["variable"] = variable = f"HUTCH_INDEX_{number}"
+            if wish.scripts:
+                secrets |= _secrets(variable, login, source.authority)
+            else:  # no code runs there but pip's or npm's own
+                env[variable] = login.text()
+        sources.append(told)
+    if wish.language == "python":
+        files |= _spare_pip()
+    order = {"packages": wish.packages, "scripts": wish.scripts, "unverified": index.unverified}
+    files["order.json"] = json.dumps(order | {"sources": sources})
+    options = {"policy": Policy.workstation(), "timeout": _TIMEOUT, "disk": 3 * store.LARGEST}
+    if reach.network == "listed":
+        options |= {"network": reach.hosts() or False, "secrets": secrets or None}
+    elif reach.network == "host" and not all(source.is_local for source in index.sources):
+        env |= {f"{scheme}_proxy": url for scheme, url in getproxies_environment().items()}
+        options["network"] = "host"
+    return options | {"files": files, "env": env}
+
+
+def _secrets(variable: str, login: Login, host: str) -> dict[str, Secret]:
+    """The proxy takes each out of replies. A short password might be part of a package."""
+    secrets = {variable: Secret(login.text(), [host])}
+    if login.user and len(login.password.strip()) >= _UNMISTAKABLE:
+        secrets[f"{variable}_PASSWORD"] = Secret(login.password, [host])
+    return secrets
+
+
+def _copies(source: Source, place: str) -> dict[str, Path]:
+    """Only distributions: the folder may be a project, with more in it than the code may see."""
+    top = Path(source.place)
+    if top.is_file():
+        return {f"{place}/{top.name}": top}
+    found = top.iterdir() if source.role == "find-links" else top.rglob("*")
+    return {
+        f"{place}/{path.relative_to(top)}": path
+        for path in found
+        if path.name.endswith(_DISTRIBUTIONS) and path.is_file()
+    }
+
+
+def _spare_pip() -> dict[str, Path]:
+    """For a Python that has none, in case this one has."""
+    bundled = Path(os.__file__).parent.glob("ensurepip/_bundled/pip-*.whl")
+    return {path.name: path for path in bundled}
+
+
+def _failure(
+    wish: store.Wish, reach: Reach, status: Status, denied: set[str], progress: Progress
+) -> InstallError:
+    notes = [] if status is Status.ERROR else [f"The installer ended with {status.value}."]
+    if denied:
+        notes.append(
+            f"It was refused {', '.join(sorted(denied))}; "
+            "if the index keeps its files there, name that in HUTCH_INDEX_HOSTS."
+        )
+    if reason := reach.why_no_scripts():
+        notes.append(f"Only ready-built packages are taken and no script runs, because {reason}.")
+    return InstallError(
+        " ".join(
+            [f"cannot install {', '.join(wish.packages):.200}.", *notes, "The installer said:"]
+        )
+        + progress.last_words()
+    )

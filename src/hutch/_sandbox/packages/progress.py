@@ -1,0 +1,52 @@
+"""What the installer says: a line of progress on a terminal, and the end of it for an error."""
+
+import os
+import sys
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+
+_LONGEST_LINE = 1000
+_LINES_KEPT = 25
+
+
+class Progress:
+    """The packages' own code may be speaking, so nothing of it may steer a terminal."""
+
+    def __init__(self, packages: Iterable[str], secrets: Iterable[str]) -> None:
+        self._title = f"hutch: installing {' '.join(packages):.40}"
+        self._secrets = sorted(filter(None, secrets), key=len, reverse=True)
+        self._lines: deque[str] = deque(maxlen=_LINES_KEPT)
+        self._partial: dict[str, str] = {}
+        self._on_terminal = sys.stderr is not None and sys.stderr.isatty()
+
+    def __enter__(self) -> "Progress":
+        self._show(self._title)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._show("")
+
+    async def hear(self, stream: str, text: str, _: bytes) -> None:
+        *lines, rest = (self._partial.get(stream, "") + text).split("\n")
+        self._partial[stream] = rest[: 10 * _LONGEST_LINE]
+        if lines := [self._clean(line) for line in lines[-_LINES_KEPT:] if line.strip()]:
+            self._lines.extend(lines)
+            self._show(f"{self._title}: {lines[-1].strip()}")
+
+    def last_words(self) -> str:
+        unfinished = [self._clean(line) for line in self._partial.values() if line.strip()]
+        return "".join(f"\n  {line}" for line in (*self._lines, *unfinished))
+
+    def _clean(self, line: str) -> str:
+        for secret in self._secrets:
+            line = line.replace(secret, "****")
+        return "".join(
+            each if each.isprintable() else " " for each in line[:_LONGEST_LINE]
+        ).rstrip()
+
+    def _show(self, line: str) -> None:
+        if self._on_terminal:
+            with suppress(OSError, ValueError):
+                width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
+                print(f"\r{line[: width - 1]}\x1b[K", end="", file=sys.stderr, flush=True)

@@ -1,0 +1,73 @@
+"""Giving a sandbox the packages that it asks for, from the cache or by way of the installer."""
+
+import asyncio
+import os
+import weakref
+
+from hutch._backends import reactor
+from hutch._backends.interface import Connection
+from hutch._backends.layers import Layer, Layers
+from hutch._model.errors import PolicyError
+from hutch._sandbox.core import Core
+from hutch._sandbox.packages import npm_settings, pip_settings, requirements
+from hutch._sandbox.packages.reach import Reach, find_network
+
+_SETTINGS = {"python": pip_settings.read, "node": npm_settings.read}
+
+_turns: weakref.WeakKeyDictionary[Core, asyncio.Lock] = weakref.WeakKeyDictionary()
+
+
+async def add(core: Core, connection: Connection, more: tuple[str, ...]) -> None:
+    """All of a language's packages are resolved together, so that their versions agree."""
+    async with _turns.setdefault(core, asyncio.Lock()):
+        packages = requirements.merge(core.packages, more)
+        if elsewhere := getattr(connection, "install", None):  # a server, with its own index
+            await elsewhere(more)
+        else:
+            await provide(core, connection, packages, core.packages)
+        core.packages = packages
+
+
+async def provide(
+    core: Core, connection: Connection, packages: tuple[str, ...], present: tuple[str, ...] = ()
+) -> None:
+    """If anything fails to install, the sandbox gets nothing."""
+    layers: Layers | None = connection.layers() if hasattr(connection, "layers") else None
+    if layers is None or os.name != "posix":
+        assert core.chosen
+        raise PolicyError(
+            f"the {core.chosen.name} backend cannot install packages here; use native, bubblewrap, "
+            "landlock, docker, gvisor or microvm, from Linux or macOS"
+        )
+    had = requirements.by_language(present)
+    found = [
+        await _obtain(core, layers, language, wanted)
+        for language, wanted in requirements.by_language(packages).items()
+        if wanted != had.get(language)
+    ]
+    core.layers = layers
+    for layer in found:
+        # A preloaded module would be the caller's version, whatever the layer holds.
+        layers.need_new_interpreter |= layer.language == "python" and bool(core.setup.spec.preload)
+        await layers.add(layer)
+
+
+async def _obtain(core: Core, layers: Layers, language: str, packages: tuple[str, ...]) -> Layer:
+    from hutch._sandbox.packages import store  # which Windows cannot import
+
+    assert core.chosen
+    network = await find_network(core.chosen, core.setup.spec)
+
+    def look() -> tuple[Reach, store.Wish, Layer | None]:
+        reach = Reach(_SETTINGS[language](), network)
+        sources = tuple((each.role, each.place) for each in reach.index.sources)
+        runtime = layers.runtime(language)
+        wish = store.Wish(language, packages, runtime, sources, not reach.why_no_scripts())
+        return reach, wish, store.find(wish)
+
+    reach, wish, layer = await reactor.in_thread(look)
+    if layer:
+        return layer
+    from hutch._sandbox.packages import installer
+
+    return await installer.build(core, layers, reach, wish)
