@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 import support_users
@@ -15,11 +16,15 @@ def require_backend(name):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _private_home(tmp_path_factory):
+def _private_home(tmp_path_factory, request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HUTCH_HOME", str(tmp_path_factory.mktemp("hutch-home")))
         patch.setenv("HUTCH_VM_ACCEL", "tcg")
         patch.delenv("HUTCH_BACKEND", raising=False)
+        # CPython for WebAssembly takes half a minute to build, so it is kept between test runs.
+        kept = Path(os.environ["HUTCH_HOME"], "wasm", "v1", "cpython")
+        kept.parent.mkdir(parents=True, mode=0o700)
+        kept.symlink_to(request.config.cache.mkdir("cpython"))
         yield
 
 
@@ -43,3 +48,8 @@ def delegated_user(ordinary_user):
 @pytest.fixture(scope="session")
 def landlock(_private_home):
     require_backend("landlock")
+
+
+@pytest.fixture(scope="session")
+def wasm(_private_home):
+    require_backend("wasm")

@@ -22,6 +22,16 @@ if TYPE_CHECKING:
     from hutch._backends.microvm.backend import MicroVM as MicroVM
     from hutch._backends.remote.backend import Remote as Remote
     from hutch._backends.selection import BackendInfo as BackendInfo
+    from hutch._backends.wasm.backend import Wasm as Wasm
+    from hutch._batch.cases import Case as Case
+    from hutch._batch.jobs import Job as Job, Outcome as Outcome
+    from hutch._batch.judge import ajudge as ajudge, judge as judge
+    from hutch._batch.many import arun_many as arun_many, run_many as run_many
+    from hutch._batch.verdicts import (
+        CaseResult as CaseResult,
+        Judgement as Judgement,
+        Verdict as Verdict,
+    )
     from hutch._model.cell import Cell as Cell, CellError as CellError, CellOutput as CellOutput
     from hutch._model.errors import (
         BackendError as BackendError,
@@ -74,6 +84,7 @@ if TYPE_CHECKING:
         run as run,
         run_file as run_file,
     )
+    from hutch._sandbox.plugin import Plugin as Plugin
     from hutch._sandbox.pool import AsyncPool as AsyncPool, Pool as Pool, PoolStats as PoolStats
     from hutch._sandbox.sandbox import AsyncSandbox as AsyncSandbox, Sandbox as Sandbox
     from hutch._sandbox.shell import AsyncShell as AsyncShell, Shell as Shell
@@ -113,6 +124,13 @@ else:
         "_backends.microvm.backend": "MicroVM",
         "_model.secret": "Secret",
         "_backends.remote.backend": "Remote",
+        "_batch.judge": "judge ajudge",
+        "_batch.cases": "Case",
+        "_batch.verdicts": "Judgement CaseResult Verdict",
+        "_batch.many": "run_many arun_many",
+        "_batch.jobs": "Job Outcome",
+        "_backends.wasm.backend": "Wasm",
+        "_sandbox.plugin": "Plugin",
     }
     _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
     _SUBMODULES = ("protocol", "testing", "tools", "workspaces")

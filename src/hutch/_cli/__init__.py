@@ -24,6 +24,7 @@ COMMANDS = {
     "image": "Manage the images that sandboxes start from.",
     "doctor": "Probe what each backend enforces on this machine.",
     "check": "Look for destructive patterns in a script, without running it.",
+    "batch": "Run or judge the jobs of a JSON Lines file.",
     "mcp": "Serve a sandbox's tools to an MCP client.",
     "serve": "Serve runs, judging and sandboxes over HTTP.",
 }

@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--json", action="store_true", help="print the result as JSON, in place of the output")
     add("--collect", metavar="GLOB", action="append", help="with --json: files that the code made")
+    add("--package", metavar="NAME", action="append", dest="packages", help="install this first")
     add_policy_flags(parser)
     parser.set_defaults(words=[])
 
@@ -26,7 +27,7 @@ def run(
 ) -> int:
     if args.collect and not args.json:
         raise UsageError("--collect needs --json; to keep files on the host, use --write")
-    options = sandbox_options(args)
+    options = sandbox_options(args) | {"packages": args.packages}
     setup = parse_setup(options, (), single_use=True)
     head_start.begin(setup.backend, setup.spec)
 
