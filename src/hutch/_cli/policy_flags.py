@@ -80,6 +80,7 @@ def _add_access_flags(parser: argparse.ArgumentParser) -> None:
         ("--write", "HOST[:INSIDE]", "show a host path, writable"),
         ("--hide", "PATH", "keep a path within those out of sight, such as .env"),
         ("--env", "NAME[=VALUE]", "set a variable; a name alone passes on its value here"),
+        ("--secret", "NAME@HOST,...", "let HTTPS requests to these hosts use $NAME, unseen"),
     ):
         add(flag, metavar=metavar, action="append", help=meaning)
 
@@ -107,6 +108,7 @@ def sandbox_options(args: argparse.Namespace) -> dict[str, Any]:
         "read": args.read and _shown(args.read, "read"),
         "write": args.write and _shown(args.write, "write"),
         "env": args.env and dict(map(_variable, args.env)),
+        "secrets": args.secret and _secrets(args.secret),
     }
     if changes := _security_changes(args):
         # Each flag changes one field, and leaves the others as the policy has them.
@@ -148,6 +150,22 @@ def _variable(entry: str) -> tuple[str, str]:
     if name not in os.environ:
         raise UsageError(f"--env {quote(name)} is not set here; export it, or give NAME=VALUE")
     return name, os.environ[name]
+
+
+def _secrets(entries: list[str]) -> dict[str, object]:
+    """A value is never taken from the command line, which other users of the machine can read."""
+    from hutch._model.secret import Secret
+
+    hosts: dict[str, list[str]] = {}
+    for entry in entries:
+        name, has_hosts, listed = entry.partition("@")
+        if not has_hosts or name not in os.environ:
+            raise UsageError(
+                "--secret takes the name of an exported variable and its hosts, "
+                "as in API_KEY@api.example.com"
+            )
+        hosts.setdefault(name, []).extend(_split_commas([listed]))
+    return {name: Secret(os.environ[name], hosts[name]) for name in hosts}
 
 
 def _places(entries: list[str], field: str) -> list[tuple[str | None, str]]:

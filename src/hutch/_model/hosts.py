@@ -46,6 +46,18 @@ class Pattern(NamedTuple):
         return _spell(self.host, self.port)
 
 
+class IndexAccess(NamedTuple):
+    """Marks a sandbox whose allow-list is the caller's own package index.
+
+    The listed names may then lead to private addresses, and a secret goes only into GET and HEAD
+    requests, so that an install script cannot publish with it. A secret is a whole login,
+    "user:password", whose placeholder the installer gives as the password of a nameless user.
+    """
+
+    authorities: bytes = b""
+    """More certificates to trust, as PEM."""
+
+
 def parse_pattern(entry: object, field: str = "network") -> Pattern:
     if isinstance(entry, str):
         text = entry.strip()

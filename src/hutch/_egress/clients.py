@@ -1,0 +1,36 @@
+"""The variables and files by which programs inside find the proxy, and trust what they should."""
+
+from collections.abc import Mapping
+from importlib import resources
+
+FOLDER = ".hutch-network"
+
+_NODE_PRELOAD = "node_proxy.cjs"
+_BUNDLE = "authorities.pem"
+_READ_THE_BUNDLE = (
+    *("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT"),
+    *("NODE_EXTRA_CA_CERTS", "DENO_CERT", "AWS_CA_BUNDLE", "CARGO_HTTP_CAINFO"),
+)
+
+
+def files(bundle: bytes) -> dict[str, bytes]:
+    """What goes in `FOLDER`."""
+    preload = resources.files("hutch._egress").joinpath(_NODE_PRELOAD).read_bytes()
+    return {_NODE_PRELOAD: preload} | ({_BUNDLE: bundle} if bundle else {})
+
+
+def variables(
+    port: int, folder: str, given: Mapping[str, str], *, has_bundle: bool, proxy_loopback: bool
+) -> dict[str, str]:
+    """Those that the caller has `given` are left alone, but for Node's options, which add up."""
+    url = f"http://127.0.0.1:{port}"
+    # ALL_PROXY is not socks5h://, since httpx then fails without a package that it rarely has.
+    env = dict.fromkeys(("http_proxy", "https_proxy", "all_proxy"), url)
+    env["no_proxy"] = "" if proxy_loopback else "localhost,127.0.0.1,::1"
+    env |= {name.upper(): value for name, value in env.items()}
+    env |= {"HUTCH_SOCKS_PROXY": f"socks5h://127.0.0.1:{port}", "NODE_USE_ENV_PROXY": "1"}
+    if has_bundle:
+        env |= dict.fromkeys(_READ_THE_BUNDLE, f"{folder}/{_BUNDLE}")
+    node_options = f'--require "{folder}/{_NODE_PRELOAD}" {given.get("NODE_OPTIONS", "")}'
+    ours = {name: value for name, value in env.items() if name not in given}
+    return ours | {"NODE_OPTIONS": node_options.rstrip()}

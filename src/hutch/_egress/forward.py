@@ -1,0 +1,147 @@
+"""Carrying one client's HTTP requests to their servers, and the replies back."""
+
+import asyncio
+import zlib
+from contextlib import AsyncExitStack, suppress
+
+import h11
+
+from hutch._egress import messages
+from hutch._egress.gate import Gate, Link
+from hutch._egress.messages import Origin, Reply
+from hutch._egress.peer import Peer, values, without
+from hutch._egress.refusals import Refusal, Unreachable
+from hutch._egress.scrub import ENCODINGS, Inflater, Scrubber
+from hutch._egress.streams import race, splice
+from hutch._egress.vault import Vault
+
+
+class _Server(Peer):
+    def __init__(self, origin: Origin, link: Link) -> None:
+        super().__init__(link.stream, h11.CLIENT)
+        self.origin = origin
+        self.forwarder = link.forwarder
+        self.is_reused = False
+
+
+class Forwarder:
+    """Keeps at most one connection to a server, which lasts no longer than `held`."""
+
+    def __init__(self, client: Peer, gate: Gate, vault: Vault, held: AsyncExitStack) -> None:
+        self._client = client
+        self._gate = gate
+        self._vault = vault
+        self._held = held
+        self._server: _Server | None = None
+        self._tunnel: Origin | None = None
+        self._unused: Link | None = None
+
+    def confine(self, origin: Origin, link: Link) -> None:
+        """The client is in a tunnel, and `link` was opened for that."""
+        self._tunnel, self._unused = origin, link
+
+    async def carry(self, request: h11.Request) -> None:
+        origin, path = messages.locate(request, self._tunnel)
+        server = await self._server_for(origin)
+        is_outside = self._gate.rules.allows(origin.target)
+        echoes = self._vault.echoes_from(origin.target) if is_outside else {}
+        headers = messages.onward_headers(request, origin, scrubbed=bool(echoes))
+        if echoes and origin.tls:
+            headers, names, originals = self._vault.fill(request.method, headers, origin.target)
+            echoes = echoes | originals
+            if names:
+                await self._gate.report_allowed(origin.target, names)
+        if via := server.forwarder:
+            path = b"http://" + origin.authority + path
+            headers += via.headers
+            if via.token:  # a proxy's error pages, and its answer to TRACE, quote the request
+                echoes = echoes | {via.token: b"hidden"}
+        onward = h11.Request(method=request.method, target=path, headers=headers)
+        scrubber = Scrubber(echoes) if echoes else None
+        await race(self._send(onward, server), self._answer(request, server, scrubber))
+        if self._client.http.our_state is h11.SWITCHED_PROTOCOL:
+            await splice(self._client.detach(), server.detach())
+
+    async def _server_for(self, origin: Origin) -> _Server:
+        server = self._server
+        if server and server.origin == origin and server.next_cycle() and server.stream.is_quiet():
+            server.is_reused = True
+            return server
+        link, self._unused = self._unused, None
+        if link is None or not link.stream.is_quiet():
+            await self._held.aclose()
+            link = await self._gate.open(origin.target, self._held, http=not origin.tls)
+        if origin.tls:
+            link = Link(await self._gate.secure(link.stream, origin.target))
+        self._server = _Server(origin, link)
+        return self._server
+
+    async def _send(self, request: h11.Request, server: _Server) -> None:
+        """Returns only if the client goes away, which a silent server would otherwise hide."""
+        event: h11.Event = request
+        while True:
+            with suppress(OSError, h11.LocalProtocolError):  # it may have answered early
+                await server.send(event)
+            if isinstance(event, h11.EndOfMessage):
+                break
+            event = await self._client.receive()
+            event = event if isinstance(event, h11.Data) else h11.EndOfMessage()  # no trailers
+        if await self._client.stream.peek():
+            await asyncio.Event().wait()
+
+    async def _answer(
+        self, request: h11.Request, server: _Server, scrubber: Scrubber | None
+    ) -> None:
+        while isinstance(reply := await self._reply(server), h11.InformationalResponse):
+            if request.http_version != b"1.0":
+                await self._client.send(_head(reply, scrubber))
+            if reply.status_code == 101:
+                return
+        inflater = None
+        if scrubber and request.method != b"HEAD" and reply.status_code not in (204, 304):
+            codings = values(reply.headers, b"content-encoding")
+            codings = [coding for coding in codings if coding != b"identity"]
+            if codings not in ENCODINGS:
+                raise Refusal(502, f"hutch cannot check {server.origin.target}'s encoded reply")
+            inflater = Inflater() if codings else None
+            await self._client.send(_head(reply, scrubber, b"content-length", b"content-encoding"))
+        else:
+            await self._client.send(_head(reply, scrubber))
+        try:
+            await self._body(server, scrubber, inflater)
+        except zlib.error:
+            raise ConnectionAbortedError from None
+
+    async def _reply(self, server: _Server) -> Reply:
+        try:
+            if isinstance(reply := await server.receive(), Reply):
+                return reply
+        except (OSError, h11.RemoteProtocolError):
+            pass
+        if server.is_reused:  # it closed as we sent: a client that sees the same tries again
+            raise ConnectionAbortedError
+        raise Unreachable(server.origin.target, "it sent no valid HTTP reply")
+
+    async def _body(
+        self, server: _Server, scrubber: Scrubber | None, inflater: Inflater | None
+    ) -> None:
+        while isinstance(event := await server.receive(), h11.Data):
+            for piece in inflater.feed(event.data) if inflater else [event.data]:
+                await self._pass_on(scrubber.feed(piece) if scrubber else piece)
+        if inflater:
+            inflater.end()
+        await self._pass_on(scrubber.end() if scrubber else b"")
+        await self._client.send(h11.EndOfMessage())
+
+    async def _pass_on(self, data: bytes) -> None:
+        if data:
+            await self._client.send(h11.Data(data=data))
+        await asyncio.sleep(0)  # one read can inflate to hundreds of pieces
+
+
+def _head(reply: Reply, scrubber: Scrubber | None, *dropped: bytes) -> Reply:
+    headers, reason = without(messages.reply_headers(reply), *dropped), reply.reason
+    if scrubber:
+        clean, reason = scrubber.whole, scrubber.whole(reason)
+        headers = [(clean(key), clean(value)) for key, value in without(headers, b"accept-ranges")]
+    return type(reply)(status_code=reply.status_code, reason=reason, headers=headers)

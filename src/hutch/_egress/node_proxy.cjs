@@ -1,0 +1,76 @@
+// Sends fetch, http and https through the proxy on a Node that predates NODE_USE_ENV_PROXY.
+"use strict";
+
+const DISPATCHER = Symbol.for("undici.globalDispatcher.1");
+
+function install(proxy, direct) {
+  const http = require("http");
+  const https = require("https");
+  const net = require("net");
+  const tls = require("tls");
+
+  function tunnel(host, port, done) {
+    if (direct.includes(host)) {
+      const socket = net.connect(port, host).once("error", done);
+      return void socket.once("connect", () => done(null, socket.off("error", done)));
+    }
+    const path = `${net.isIPv6(host) ? `[${host}]` : host}:${port}`;
+    const to = { host: proxy.hostname, port: proxy.port, agent: false };
+    http
+      .request({ ...to, method: "CONNECT", path, headers: { host: path } })
+      .once("connect", (reply, socket, head) => {
+        if (reply.statusCode !== 200) {
+          socket.destroy();
+          return done(new Error(reply.statusMessage));
+        }
+        if (head.length) socket.unshift(head);
+        done(null, socket);
+      })
+      .once("error", done)
+      .end();
+  }
+
+  function connect(options, secure, done) {
+    const { host } = options;
+    tunnel(host, Number(options.port) || (secure ? 443 : 80), (error, socket) => {
+      if (error || !secure) return done(error, socket);
+      const servername = options.servername || (net.isIP(host) ? undefined : host);
+      const secured = tls.connect({ ...options, path: undefined, socket, servername });
+      secured.once("error", done);
+      secured.once("secureConnect", () => done(null, secured.off("error", done)));
+    });
+  }
+
+  for (const { globalAgent } of [http, https]) {
+    const plainly = globalAgent.createConnection;
+    globalAgent.createConnection = function (options, done) {
+      if (options.socketPath) return plainly.call(this, options, done);
+      connect(options, globalAgent === https.globalAgent, done);
+    };
+  }
+
+  // Node does not export its fetch's Agent class, but loading fetch leaves an instance behind.
+  // That takes some 30 ms, so it waits for the first call.
+  const { fetch } = globalThis;
+  let dispatcher;
+  if (!fetch) return;
+  globalThis.fetch = function (...args) {
+    if (!dispatcher) {
+      const chosen = globalThis[DISPATCHER];
+      new Headers();
+      dispatcher = globalThis[DISPATCHER];
+      // One that is not a plain Agent was the program's own choice.
+      if (!chosen || chosen.constructor.name === "Agent") {
+        globalThis[DISPATCHER] = new dispatcher.constructor({
+          connect: ({ hostname, port, protocol }, done) =>
+            connect({ host: hostname.replace(/^\[|\]$/g, ""), port }, protocol === "https:", done),
+        });
+      }
+    }
+    return fetch(...args);
+  };
+}
+
+if (process.env.HTTPS_PROXY && !process.allowedNodeEnvironmentFlags.has("--use-env-proxy")) {
+  install(new URL(process.env.HTTPS_PROXY), (process.env.NO_PROXY || "").split(","));
+}

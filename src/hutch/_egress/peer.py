@@ -1,0 +1,51 @@
+"""One end of an HTTP/1.1 connection: h11 over a stream."""
+
+import asyncio
+from collections.abc import Iterable
+
+import h11
+
+from hutch._egress.streams import Stream
+
+Headers = list[tuple[bytes, bytes]]
+
+_LARGEST_HEAD = 64 * 2**10
+
+
+class Peer:
+    def __init__(self, stream: Stream, our_role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
+        self.stream = stream
+        self.http = h11.Connection(our_role, _LARGEST_HEAD)
+
+    async def receive(self) -> h11.Event:
+        await asyncio.sleep(0)  # one read can hold tens of thousands of tiny chunks
+        while (event := self.http.next_event()) is h11.NEED_DATA:
+            self.http.receive_data(await self.stream.read())
+        assert isinstance(event, h11.Event)
+        return event
+
+    async def send(self, event: h11.Event) -> None:
+        if data := self.http.send(event):
+            await self.stream.write(data)
+
+    def next_cycle(self) -> bool:
+        """False if the connection cannot carry another request."""
+        if reusable := self.http.our_state is self.http.their_state is h11.DONE:
+            self.http.start_next_cycle()
+        return reusable
+
+    def detach(self) -> Stream:
+        """The stream, for what follows HTTP on it."""
+        self.stream.unread(self.http.trailing_data[0])
+        return self.stream
+
+
+def values(headers: Iterable[tuple[bytes, bytes]], name: bytes) -> list[bytes]:
+    """The items of a header that is a list, in lower case."""
+    lines = (value.lower() for key, value in headers if key.lower() == name)
+    return [item.strip() for line in lines for item in line.split(b",") if item.strip()]
+
+
+def without(headers: Iterable[tuple[bytes, bytes]], *names: bytes) -> Headers:
+    unwanted = set(names)
+    return [(key, value) for key, value in headers if key.lower() not in unwanted]

@@ -1,0 +1,158 @@
+"""Byte streams with no queue of their own: nothing more is read until the last piece is written."""
+
+import asyncio
+import socket
+import ssl
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any, TypeVar
+
+PIECE = 256 * 2**10
+
+_T = TypeVar("_T")
+_LINGER = 2
+
+
+class Stream:
+    """A non-blocking socket, which its maker closes. A read that is cancelled loses nothing."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket = sock
+        self._unread = b""
+
+    async def read(self) -> bytes:
+        """Empty at the end."""
+        await asyncio.sleep(0)  # a fast peer must not keep the loop, and its deadlines, to itself
+        data, self._unread = self._unread, b""
+        return data or await self._receive()
+
+    def unread(self, data: bytes) -> None:
+        self._unread = data + self._unread
+
+    async def peek(self) -> bytes:
+        self.unread(data := await self.read())
+        return data
+
+    async def read_exactly(self, size: int) -> bytes:
+        data = bytearray()
+        while len(data) < size:
+            if not (piece := await self.read()):
+                raise ConnectionResetError
+            data += piece
+        self.unread(bytes(data[size:]))
+        return bytes(data[:size])
+
+    async def write(self, data: bytes) -> None:
+        await asyncio.get_running_loop().sock_sendall(self._socket, data)
+
+    async def finish(self) -> None:
+        """Say that nothing more will be written."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+
+    async def linger(self) -> None:
+        """Closing with input unread resets a connection, and the peer may lose our last words."""
+        with suppress(OSError):
+            async with asyncio.timeout(_LINGER):
+                await self.finish()
+                while await self.read():
+                    pass
+
+    def is_quiet(self) -> bool:
+        """Whether the peer has neither written nor closed."""
+        try:
+            self._socket.recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            return isinstance(error, BlockingIOError) and not self._unread
+        return False
+
+    async def _receive(self) -> bytes:
+        loop = asyncio.get_running_loop()
+        while True:
+            with suppress(BlockingIOError):
+                return self._socket.recv(PIECE)
+            ready = asyncio.Event()
+            loop.add_reader(self._socket.fileno(), ready.set)
+            try:
+                await ready.wait()
+            finally:
+                loop.remove_reader(self._socket.fileno())
+
+
+class TlsStream(Stream):
+    """TLS over a stream whose first bytes may have been read already, which asyncio's cannot be."""
+
+    def __init__(self, inner: Stream, context: ssl.SSLContext, server_name: str | None) -> None:
+        """Without a `server_name`, this is the server's end."""
+        super().__init__(inner._socket)
+        self._inner = inner
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._tls = context.wrap_bio(self._incoming, self._outgoing, not server_name, server_name)
+        self._writing = asyncio.Lock()
+
+    async def handshake(self) -> "TlsStream":
+        await self._drive(self._tls.do_handshake)
+        await self._flush()
+        return self
+
+    async def write(self, data: bytes) -> None:
+        self._tls.write(data)
+        await self._flush()
+
+    async def finish(self) -> None:
+        with suppress(ssl.SSLError):  # it would wait for the peer's own goodbye
+            self._tls.unwrap()
+        with suppress(OSError):
+            await self._flush()
+        await self._inner.finish()
+
+    async def _receive(self) -> bytes:
+        try:
+            return await self._drive(lambda: self._tls.read(PIECE))
+        except (ssl.SSLZeroReturnError, ssl.SSLEOFError):  # HTTP's framing tells a cut from an end
+            return b""
+
+    async def _drive(self, step: Callable[[], _T]) -> _T:
+        while True:
+            with suppress(ssl.SSLWantReadError):
+                return step()
+            if self._outgoing.pending:
+                await self._flush()
+            if data := await self._inner.read():
+                self._incoming.write(data)
+            else:
+                self._incoming.write_eof()
+
+    async def _flush(self) -> None:
+        async with self._writing:
+            await self._inner.write(self._outgoing.read())
+
+
+async def pour(source: Stream, sink: Stream) -> None:
+    while data := await source.read():
+        await sink.write(data)
+    await sink.finish()
+
+
+async def splice(client: Stream, server: Stream) -> None:
+    """Copy both ways until both have ended."""
+
+    async def upload() -> None:
+        with suppress(BrokenPipeError):  # the server's answer may be on its way all the same
+            await pour(client, server)
+
+    await race(upload(), pour(server, client), until=asyncio.FIRST_EXCEPTION)
+
+
+async def race(*works: Coroutine[Any, Any, object], until: str = asyncio.FIRST_COMPLETED) -> int:
+    """Return the index of the first to end, or raise its error. The rest have stopped by then."""
+    tasks = [asyncio.create_task(work) for work in works]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=until)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in filter(done.__contains__, tasks):
+        task.result()
+    return min(map(tasks.index, done))

@@ -1,0 +1,80 @@
+"""A sandbox's secrets, and the placeholders that stand for them inside."""
+
+import base64
+import binascii
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from hutch._egress.peer import Headers
+from hutch._egress.refusals import Denied
+from hutch._egress.scrub import spellings
+from hutch._model.hosts import Target
+from hutch._model.secret import Secret
+
+_MOST_USES = 16
+
+
+class Filled(NamedTuple):
+    headers: Headers
+    names: tuple[str, ...]
+    """The secrets that went in."""
+    originals: dict[bytes, bytes]
+    """Encoded credentials that were made anew, and the code's own for each."""
+
+
+class Vault:
+    def __init__(self, secrets: Mapping[str, Secret], *, for_index: bool = False) -> None:
+        self._for_index = for_index
+        self._secrets = secrets
+        self.placeholders = {name: f"hutch-secret-{os.urandom(16).hex()}" for name in secrets}
+        self._echoes = {
+            spelling: self.placeholders[name].encode()
+            for name, secret in secrets.items()
+            for spelling in spellings(secret._value)
+        }
+
+    def has_any_for(self, target: Target) -> bool:
+        return any(secret._is_for(target) for secret in self._secrets.values())
+
+    def echoes_from(self, target: Target) -> dict[bytes, bytes]:
+        """What to replace in its replies. That is every secret: one service may have two hosts."""
+        return self._echoes if self.has_any_for(target) else {}
+
+    def fill(self, method: bytes, headers: Headers, target: Target) -> Filled:
+        """Put in the secrets that are for `target`. The caller has verified it over TLS."""
+        used: list[str] = []
+
+        def swap(text: bytes) -> bytes:
+            for name, secret in self._secrets.items():
+                if secret._is_for(target):
+                    placeholder = self.placeholders[name].encode()
+                    used.extend([name] * text.count(placeholder))
+                    if len(used) > _MOST_USES:
+                        raise Denied(target, f"a request may use secrets {_MOST_USES} times")
+                    text = text.replace(placeholder, secret._value.encode())
+            return text
+
+        filled, originals = [], {}
+        for key, value in headers:
+            if login := _basic_login(value):  # as git and `curl -u` send a token
+                scheme, token = value.split()
+                if self._for_index:  # see IndexAccess
+                    login = login.removeprefix(b":")
+                if (real := swap(login)) != login:
+                    originals[base64.b64encode(real)] = token
+                    value = scheme + b" " + base64.b64encode(real)
+            filled.append((key, swap(value)))
+        if used and self._for_index and method not in (b"GET", b"HEAD"):
+            raise Denied(target, "the index's credentials are for downloads only")
+        return Filled(filled, tuple(dict.fromkeys(used)), originals)
+
+
+def _basic_login(value: bytes) -> bytes | None:
+    words = value.split()
+    if len(words) != 2 or words[0].lower() != b"basic":
+        return None
+    try:
+        return base64.b64decode(words[1], validate=True)
+    except binascii.Error:
+        return None

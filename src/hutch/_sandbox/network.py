@@ -1,0 +1,91 @@
+"""Giving a sandbox its proxy: a port on its own loopback, served from the caller's process."""
+
+from __future__ import annotations
+
+import errno
+import ssl
+from collections.abc import AsyncIterator, Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+from hutch._backends import reactor
+from hutch._backends.interface import Connection, Listener
+from hutch._egress import clients
+from hutch._egress.gate import Gate, Services
+from hutch._egress.proxy import Proxy
+from hutch._egress.rules import Rules
+from hutch._egress.trust import Trust
+from hutch._egress.vault import Vault
+from hutch._model.errors import BackendError, PolicyError
+from hutch._model.operations import Entry
+
+if TYPE_CHECKING:
+    from hutch._egress.authority import Authority
+    from hutch._sandbox.core import Core
+
+
+class Egress(NamedTuple):
+    env: Mapping[str, str]
+    """For every command."""
+    listener: Listener
+
+    async def close(self) -> None:
+        self.listener.close()
+
+
+async def attach(core: Core, connection: Connection) -> Egress:
+    """Each use of a pool's sandbox gets its own, with new placeholders and a new authority."""
+    network, secrets, index = (
+        core.policy.network,
+        core.setup.secrets,
+        core.setup.index_access,
+    )
+    assert network is True or isinstance(network, tuple)
+    rules = Rules(network, private_names=index is not None)
+    trust = Trust(index.authorities if index else b"")
+    gate = Gate(rules, trust, Services(core.emit, reactor.in_thread, connection.connect))
+    vault = Vault(secrets, for_index=index is not None)
+    authority = await reactor.in_thread(_make_authority) if secrets else None
+    bundle = b""
+    if authority or trust.is_customised:  # otherwise the sandbox's own authorities will do
+        bundle = await reactor.in_thread(trust.bundle)
+        bundle += authority.certificate if authority else b""
+    await _write(connection, clients.files(bundle))
+
+    async def pose_as(host: str) -> ssl.SSLContext:
+        assert authority
+        return await reactor.in_thread(authority.context_for, host)
+
+    listener = await connection.listen(Proxy(gate, vault, pose_as).serve)
+    env = clients.variables(
+        listener.port,
+        f"{connection.tmpdir}/{clients.FOLDER}",
+        core.policy.env,
+        has_bundle=bool(bundle),
+        proxy_loopback=rules.names_loopback,
+    )
+    return Egress(env | vault.placeholders, listener)
+
+
+def _make_authority() -> Authority:
+    try:
+        from hutch._egress.authority import Authority
+    except ImportError as error:
+        raise PolicyError(
+            f"secrets= needs the secrets extra; run `pip install cryptography` ({error})"
+        ) from None
+    return Authority()
+
+
+async def _write(connection: Connection, files: Mapping[str, bytes]) -> None:
+    async def items() -> AsyncIterator[Entry | bytes]:
+        for name, content in files.items():
+            yield Entry(f"{clients.FOLDER}/{name}", "file")
+            yield content
+
+    try:
+        await connection.unpack((connection.tmpdir,), items())
+    except OSError as error:
+        problem = f"cannot write the proxy's settings in {connection.tmpdir}: {error.strerror}"
+        if error.errno == errno.ENOSPC:
+            raise PolicyError(f"{problem}; raise disk=") from error
+        raise BackendError(f"{problem}; that folder must be writable") from error
