@@ -14,7 +14,8 @@ CHECKOUT = Path(__file__).resolve().parent.parent
 FOLDER = CHECKOUT / "benchmarks" / ".venv"
 PYTHON = FOLDER / "bin" / "python"
 
-PACKAGES = ("pandas", "aiodocker")
+PACKAGES = ("pandas", "aiodocker", "wasmtime", "ray")
+EXTRAS = "docker,wasm,secrets,server,ray"
 PEERS = ("sandlock", "ipykernel", "llm-sandbox[docker]")
 
 
@@ -51,7 +52,7 @@ def _create():
 
 def _install_hutch():
     # pip always reinstalls from a folder, and compiles what it installs.
-    _pip("install", str(CHECKOUT))
+    _pip("install", f"{CHECKOUT}[{EXTRAS}]")
 
 
 def _pip(*words, required=True):

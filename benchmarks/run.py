@@ -14,7 +14,10 @@ import harness
 import machine
 import report
 
-GROUPS = ("runs", "sandboxes", "cells", "docker_runs", "wasm_runs", "vm_runs")
+GROUPS = (
+    *("runs", "sandboxes", "cells", "docker_runs", "wasm_runs", "vm_runs"),
+    *("snapshots", "batches"),
+)
 
 
 def main():

@@ -24,6 +24,9 @@ _TOPICS = (
     "shell",
     "interpreter",
     "functions",
+    "network",
+    "ports",
+    "snapshots",
 )
 
 
