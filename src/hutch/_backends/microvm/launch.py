@@ -1,0 +1,215 @@
+"""One VM: a `native` sandbox that holds QEMU, and the guest that boots within that."""
+
+import asyncio
+import contextlib
+import os
+import shlex
+import signal
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from hutch._backends import reactor, view
+from hutch._backends.forks import Descriptor
+from hutch._backends.guest.channel import GuestLost, GuestOutOfMemory
+from hutch._backends.microvm import cpio, image, machine, scratch_disk
+from hutch._backends.microvm.backend import KVM_DEVICE
+from hutch._backends.native.launch import NativeLaunch
+from hutch._backends.native.plan import tmpfs_options
+from hutch._backends.native.recipe import NativeRecipe
+from hutch._backends.warm.launch import Order
+from hutch._backends.warm.recipe import Recipe, Start
+from hutch._backends.warm.shape import Shape
+from hutch._backends.warm.template import Template
+from hutch._guest import libc, wire
+from hutch._linux import messages, microvm
+from hutch._model.errors import BackendError, HutchError, PolicyError
+from hutch._model.spelling import quote
+
+if TYPE_CHECKING:
+    from hutch._linux.cgroup import Cgroup
+    from hutch._linux.cgroup_tree import CgroupTree
+
+_BOOT_TIMEOUT = 300  # emulated, on a busy host, with a large preload
+_LONGEST_ANSWER = 65536
+_QEMU_THREADS = 128  # besides one for each processor
+_JAIL_DISK = 2**20
+
+_INIT = """\
+#!/busybox sh
+set -e
+for module in {modules}; do [ ! -e "$module" ] || /busybox insmod "$module"; done
+/busybox mount -t 9p -o ro,nosuid,nodev,noatime,trans=virtio,msize=512000,cache=loose view /view
+exec /busybox env -i {command} </plan
+"""
+_BOOT = (
+    f"import sys; started_with = set(sys.modules); sys.path[0] = {view.PACKAGE_PARENT!a}; "
+    "from hutch._linux.microvm.guest import main; main(started_with)"
+)
+
+
+class EmulatingJail(NativeRecipe):
+    package = "hutch._linux.microvm"
+
+
+class KvmJail(EmulatingJail):
+    def start(self) -> Start:
+        start = super().start()
+        source = {"path": KVM_DEVICE, "writable": True, "as_owner": False}
+        start.broker["view"]["trees"].append({"target": KVM_DEVICE, "source": source})
+        return start
+
+
+class MicroVMLaunch(NativeLaunch):
+    """It has no meter. The guest keeps cgroups in its own kernel, and the host one round QEMU."""
+
+    passes_descriptors = False
+    _code_root = microvm.EXPORT
+
+    def __init__(self, template: Template, shape: Shape, order: Order) -> None:
+        super().__init__(template, shape, order)
+        assert order.spec
+        self._spec = order.spec
+        self._recipe = Recipe.of(self._spec)
+        self.env = self._surroundings.env
+        self._surroundings.env.update(self._recipe.startup_env)
+        self.limits = self._spec.policy._limits
+        if (self.limits.open_files or 0) > microvm.MOST_OPEN_FILES:
+            self.limits = self.limits._replace(open_files=None)
+        self._has_disk = not shape.fits_in_memory or order.lease is not None
+        self._shape = shape._replace(limits=shape.limits._replace(disk=_JAIL_DISK))
+        self._machine = machine.Machine.of(self._spec, kvm=isinstance(template.recipe, KvmJail))
+        self._wall: Cgroup | None = None
+        self._console: Descriptor | None = None
+
+    async def _make_plan(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        self._jail, sources = await super()._make_plan()
+        return self._jail, sources
+
+    def _start_metering(self, tree: "CgroupTree") -> None:
+        processors = self._machine.processors
+        self._wall = tree.create(
+            memory=self._machine.memory_on_host,
+            cpus=processors + 1,  # the one is for its devices
+            processes=processors + _QEMU_THREADS,
+            nested=False,
+        )
+
+    async def _start(self) -> None:
+        await super()._start()
+        await reactor.in_thread(self._boot)
+        try:
+            answer = await asyncio.wait_for(self._greeting(), _BOOT_TIMEOUT)
+        except TimeoutError:
+            raise BackendError(
+                f"a VM did not boot in {_BOOT_TIMEOUT} s; {self._advice()}"
+            ) from None
+        if "preload" in answer:
+            raise PolicyError(
+                f"preload failed with {quote(answer['preload'])}; "
+                f"check the name, and install it for {self._recipe.programs.python.executable}"
+            )
+        if "error" in answer:
+            raise BackendError(f"cannot confine a sandbox: {quote(answer['error'])}")
+
+    def _boot(self) -> None:
+        """Hand the jailer its command, the console, the files of `FILE_FDS`, and its cgroup."""
+        stored = image.load()
+        with contextlib.ExitStack() as opened:
+
+            def lent(fd: int) -> int:
+                opened.callback(os.close, fd)
+                return fd
+
+            console, output = os.pipe()
+            self._console = Descriptor(console)
+            files = [lent(output), lent(os.open(stored.kernel, os.O_RDONLY))]
+            files.append(lent(libc.memfd_create("initramfs")))
+            with open(files[-1], "wb", closefd=False) as initramfs:
+                initramfs.writelines([stored.initramfs.read_bytes(), self._own_files()])
+            if self._has_disk:
+                files.append(lent(scratch_disk.create(self.limits.disk)))
+            entrances = list(map(lent, self._wall.open_entrances())) if self._wall else []
+            order = {"argv": self._command(), "files": len(files)}
+            messages.send(self.socket, order, files + entrances)
+
+    def _command(self) -> list[str]:
+        kernel, initramfs, disk = (f"/proc/self/fd/{fd}" for fd in microvm.FILE_FDS)
+        command = self._machine.command(kernel, initramfs) + machine.channel(microvm.CHANNEL_FD)
+        command += machine.export("view", microvm.EXPORT, writable=False)
+        if shared := self._shared():
+            command += machine.export("shared", microvm.EXPORT, writable=any(shared.values()))
+        return command + (machine.disk(disk) if self._has_disk else [])
+
+    def _shared(self) -> dict[str, bool]:
+        """The places that show the host's files as they change, and which of them are writable."""
+        shared = {folder.inside: folder.writable for folder in self._order.host.shown}
+        return shared | ({self.workdir: True} if self._order.lease else {})
+
+    def _own_files(self) -> bytes:
+        python = [self._recipe.guest_python.executable, "-c", _BOOT]
+        variables = [f"{name}={value}" for name, value in self.env.items()]
+        init = _INIT.format(
+            modules="/modules/always/*" + " /modules/disk/*" * self._has_disk,
+            command=shlex.join([*variables, "/busybox", "chroot", "/view", *python]),
+        )
+        plan = wire.encode(self._guest_plan())
+        return cpio.archive({"view": None, "init": os.fsencode(init), "plan": plan})
+
+    def _guest_plan(self) -> dict[str, Any]:
+        jail, limits = self._jail, self.limits
+        in_memory = not self._has_disk
+        disk = jail["guest"]["disk"] | {"in_memory": in_memory, "limit": limits.disk}
+        return jail | {
+            "env": self.env,
+            "preload": self._recipe.preload,
+            "shared": self._shared(),
+            "disk": jail["disk"] | {"tmpfs": tmpfs_options(limits, in_memory=in_memory)},
+            "limits": {"memory": limits.memory, "cpus": limits.cpus, "processes": limits.processes},
+            "guest": jail["guest"] | {"cgroups": True, "disk": disk},
+        }
+
+    async def _greeting(self) -> dict[str, Any]:
+        """The guest's first line. It says no more until it is asked."""
+        loop, line = asyncio.get_running_loop(), b""
+        self.socket.setblocking(False)
+        with contextlib.suppress(ConnectionError, wire.ProtocolError):
+            while not line.endswith(b"\n") and len(line) < _LONGEST_ANSWER:
+                if not (more := await loop.sock_recv(self.socket, _LONGEST_ANSWER)):
+                    break
+                line += more
+            return wire.decode(line[:-1])
+        raise BackendError(f"a VM ended as it booted; {self._advice()}")
+
+    def _advice(self) -> str:
+        lines = self._read_console().partition("Kernel panic")[0].strip().splitlines()
+        emulate = ", or try hutch.MicroVM(accel='tcg')" * self._machine.kvm
+        said = " ".join(lines[-3:])[-500:]
+        return f"its console says {said!r}. Run `hutch image build vm` again{emulate}"
+
+    def _read_console(self) -> str:
+        assert self._console
+        os.set_blocking(self._console.fileno(), False)
+        try:
+            return os.read(self._console.fileno(), _LONGEST_ANSWER).decode(errors="replace")
+        except BlockingIOError:
+            return ""
+
+    def why_ended(self) -> HutchError | None:
+        with contextlib.suppress(OSError):  # its cgroup goes with the broker
+            if self._wall and self._wall.oom_kills():
+                return GuestOutOfMemory("the VM ran out of memory; start a new one with more")
+        said = self._read_console()
+        code = said.rpartition(microvm.LAST_WORDS)[2] if microvm.LAST_WORDS in said else None
+        if code in (None, str(-signal.SIGKILL)) or "terminating on signal" in said:
+            return None
+        return GuestLost("the sandbox was lost: its virtual machine stopped; start a new one")
+
+    def starts_warm(self, env: Mapping[str, str]) -> bool:
+        is_forkable = self._shape.warm and not self._surroundings.has_own_python
+        return is_forkable and self._recipe.starts_warm(env)
+
+    async def _after_exit(self, *, forced: bool) -> None:
+        if self._wall:
+            self._wall.remove()
+        if self._console:
+            self._console.close()

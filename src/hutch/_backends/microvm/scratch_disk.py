@@ -1,0 +1,43 @@
+"""A `disk` that is too large for memory: a file system in a sparse file without a name."""
+
+import os
+import subprocess
+import tempfile
+
+from hutch._backends import storage
+from hutch._backends.spawned import wrapper
+from hutch._model.errors import BackendError
+from hutch._model.spelling import quote
+
+_BOOKKEEPING = 64 * 2**20
+_LARGEST = 2**40
+_BLOCK = "4096"
+_QUICKLY = (
+    *("-O", "^has_journal,^resize_inode,sparse_super2", "-m", "0"),
+    *("-E", "lazy_itable_init=1,nodiscard,num_backup_sb=0"),
+)
+
+
+def find_mkfs() -> str:
+    return wrapper.find("mkfs.ext4", "e2fsprogs")
+
+
+def create(limit: int | None) -> int:
+    """Its size is a wall a little beyond `limit`, which the guest's watchdog holds. Blocks."""
+    folder = storage.folder("scratch")
+    host = os.statvfs(folder)
+    most = min(host.f_blocks * host.f_frsize, _LARGEST)
+    with tempfile.TemporaryFile(dir=folder) as file:
+        fd = file.fileno()
+        file.truncate(min(limit + limit // 4 + _BOOKKEEPING, most) if limit else most)
+        os.fchmod(fd, 0o666)  # QEMU may be another user, and opens it anew through its descriptor
+        command = [find_mkfs(), "-qF", "-b", _BLOCK, "-i", _BLOCK, *_QUICKLY, f"/proc/self/fd/{fd}"]
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, pass_fds=[fd], errors="replace"
+        )
+        if done.returncode:
+            raise BackendError(
+                f"cannot make a disk in {quote(folder)}: {quote(done.stderr.strip())}; "
+                "make room there, or keep disk within 256m"
+            )
+        return os.dup(fd)

@@ -1,0 +1,16 @@
+"""What runs round QEMU, and within it.
+
+    broker ── template ── jailer ── QEMU ┄┄ init ── guest ── the code
+
+Up to the jailer, this is `native`. The constants are what host, jail and guest agree on.
+"""
+
+CHANNEL_FD = 3
+FILE_FDS = (4, 5, 6)
+"""QEMU's descriptors for the kernel, the initramfs and the disk."""
+
+EXPORT = "/sys"
+"""In the jail: a copy of its root, less what the host's kernel serves. Otherwise it is empty."""
+
+LAST_WORDS = "\nQEMU ended with code "
+MOST_OPEN_FILES = 2**20

@@ -1,0 +1,138 @@
+"""Limits and figures from cgroups that the guest keeps itself, as the host cannot reach them."""
+
+from __future__ import annotations
+
+import os
+
+from hutch._guest.server import Guest
+from hutch._guest.watchdog import Tally, Watchdog
+from hutch._linux.cgroup import CgroupV2
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from hutch._guest.channel import Pipes
+    from hutch._guest.command import Command
+    from hutch._guest.wire import Message
+    from hutch._linux.cgroup import Cgroup
+
+_SHORTEST_CPU_CHECK = 0.01
+
+
+class AccountingGuest(Guest):
+    def __init__(self, link: Pipes, settings: Message, cgroups: str, limits: Message) -> None:
+        super().__init__(link, settings)
+        self.watchdog = self._accountant = _Accountant(self, cgroups, limits)
+
+    def _on_request(self, number: int, request: Message) -> None:
+        super()._on_request(number, request)
+        # At once, since the code can reach into a process that stands by.
+        for command in self.children.values():
+            if command.standing_by:
+                self._accountant.account_of(command)
+
+    def kill_strays(self) -> bool:
+        return self._accountant.finish_off() and super().kill_strays()
+
+
+class _Account(Tally):
+    def __init__(self, command: Command, cgroup: Cgroup) -> None:
+        super().__init__(command, {"processes": None}, 0)
+        self.separate = False
+        self.move_to(cgroup)
+
+    def move_to(self, cgroup: Cgroup) -> None:
+        self.cgroup = cgroup
+        for entrance in cgroup.open_entrances():
+            try:
+                os.write(entrance, b"%d" % self.command.pid)
+            except ProcessLookupError:
+                pass
+            finally:
+                os.close(entrance)
+
+    def begin(self) -> None:
+        self.cgroup.mark()
+        self._cpu_before = self.cgroup.cpu_time()
+
+    def used(self) -> float:
+        return self.cgroup.cpu_time() - self._cpu_before
+
+    def settle(self, ending: Message) -> Message:
+        if ending["exit_code"] and self.cgroup.oom_kills():
+            self.command.evidence.add("memory_limit")
+        if ending["exit_code"] and self.cgroup.refused_forks():
+            self.command.evidence.add("process_limit")
+        peak = self.cgroup.peak_memory() or ending["peak_memory"]
+        if self.separate:
+            self.cgroup.kill()  # nothing may go on living outside the sandbox's limits
+        return ending | {"cpu_time": self.used(), "peak_memory": peak}
+
+
+class _Accountant(Watchdog):
+    """One cgroup for the sandbox, and one below it for each command."""
+
+    def __init__(self, guest: Guest, cgroups: str, limits: Message) -> None:
+        super().__init__(guest)
+        self._cgroups = cgroups
+        self._cpus: float | None = limits["cpus"]
+        self._accounts: dict[Command, _Account] = {}
+        # The process that stands by for the next command is not the code's.
+        processes = limits["processes"] and limits["processes"] + (not guest.alone)
+        self._sandbox = self._new_cgroup(limits["memory"], processes, nested=True)
+
+    def _new_cgroup(self, memory: int | None, processes: int | None, *, nested: bool) -> Cgroup:
+        cgroup = CgroupV2(None, self._cgroups)
+        cgroup.limit(memory, self._cpus, processes, nested=nested)
+        return cgroup
+
+    def account_of(self, command: Command) -> _Account:
+        if command not in self._accounts:
+            self._accounts = {
+                each: account
+                for each, account in self._accounts.items()
+                if each.open or not account.cgroup.remove()
+            }
+            self._accounts[command] = _Account(command, self._sandbox.child())
+        return self._accounts[command]
+
+    def watch(self, command: Command, limits: Message) -> Tally:
+        account = self.account_of(command)
+        account.limits, account.separate = limits, limits["separate"]
+        first = account.cgroup
+        if account.separate:
+            account.move_to(self._new_cgroup(limits["memory"], limits["processes"], nested=False))
+            first.remove()
+        elif not first.process_count():  # it was killed as it stood by, and has been forked anew
+            account.move_to(self._sandbox.child())
+            first.remove()
+        account.begin()
+        if limits["cpu_time"]:
+            self._guest.loop.call_later(0, self._patrol)
+        return account
+
+    def finish_off(self) -> bool:
+        """Kill all that killed commands have started. True once none of it is left."""
+        killed = [each for command, each in self._accounts.items() if command.killed]
+        return all([account.cgroup.kill() for account in killed])  # noqa: C419 - every one
+
+    def reading(self, tally: Tally | None) -> Message:
+        cgroup = tally.cgroup if isinstance(tally, _Account) else self._sandbox
+        waiting = 0 if tally else sum(each.standing_by for each in self._guest.children.values())
+        return {
+            "cpu_time": tally.used() if isinstance(tally, _Account) else cgroup.cpu_time(),
+            "memory": cgroup.memory(),
+            "peak_memory": cgroup.peak_memory() or cgroup.memory(),
+            "processes": max(cgroup.process_count() - waiting, 0),
+            "oom_kills": cgroup.oom_kills(),
+            "refused_forks": cgroup.refused_forks(),
+        }
+
+    def _patrol(self) -> None:
+        for command, account in list(self._accounts.items()):
+            if command.started and command.open and (limit := account.limits["cpu_time"]):
+                left = limit - account.used()
+                if left <= 0:
+                    command.kill("cpu_limit")
+                else:  # it cannot be used up any sooner than this
+                    rest = max(left / (os.cpu_count() or 1), _SHORTEST_CPU_CHECK)
+                    self._guest.loop.call_later(rest, self._patrol)

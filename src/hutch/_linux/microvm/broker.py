@@ -1,0 +1,47 @@
+"""The broker of `microvm`: that of `native`, which can also show one device."""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from hutch._linux import broker, mounts, namespaces
+from hutch._linux.microvm import guest as _guest  # noqa: F401 - the VM cannot write its bytecode
+from hutch._linux.native import broker as native
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
+
+_NOBODY = 65534
+_STAGE = "/dev/shm"
+
+
+def main() -> NoReturn:
+    broker.serve(Broker)
+
+
+class Broker(native.Broker):
+    def open_tree(self, path: str, writable: bool, as_owner: bool) -> int:
+        is_in_view = any(tree["target"] == path for tree in self._plan["view"]["trees"])
+        if not is_in_view or not stat.S_ISCHR(os.stat(path).st_mode):
+            return super().open_tree(path, writable, as_owner)
+        # An ordinary user keeps the groups that give it the device. Root becomes nobody.
+        device = _copy_for_nobody(path) if self._is_root else mounts.clone(path)
+        return mounts.restrict(device, mounts.READ_ONLY)
+
+
+def _copy_for_nobody(device: str) -> int:
+    """A mount of a new node for the same device. No other process ever sees where it is made."""
+    number, node = os.stat(device).st_rdev, f"{_STAGE}/device"
+    original = os.open("/proc/self/ns/mnt", os.O_RDONLY)
+    namespaces.unshare(namespaces.MOUNT)
+    try:
+        mounts.stop_propagation()
+        mounts.attach(mounts.create("tmpfs", mounts.NO_EXEC), _STAGE)
+        os.mknod(node, stat.S_IFCHR | 0o600, number)
+        os.chown(node, _NOBODY, _NOBODY)
+        return mounts.clone(node)
+    finally:
+        namespaces.enter(original, namespaces.MOUNT)
+        os.close(original)

@@ -1,0 +1,94 @@
+"""The template of `microvm`. Each fork is confined as a `native` guest is, and starts QEMU."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import fcntl
+import os
+import resource
+import select
+
+from hutch._guest import libc
+from hutch._linux import messages, mounts, template
+from hutch._linux.microvm import CHANNEL_FD, EXPORT, FILE_FDS, LAST_WORDS
+from hutch._linux.native import template as native
+from hutch._linux.native.confine import confine
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import _socket
+    from typing import NoReturn
+
+    from hutch._guest.wire import Message
+
+
+def main(startup_modules: set[str]) -> NoReturn:
+    template.serve(startup_modules, _Mould)
+
+
+class _Mould(native.Mould):
+    def confine(self, channel: _socket.socket, plan: Message, trees: list[int]) -> _Jailer:  # type: ignore[override]
+        os.close(self._own_pids)
+        confine(plan, trees, self._view, _make_export)
+        return _Jailer(channel)
+
+
+def _make_export() -> None:
+    """Through /proc, a guest kernel that the code had taken over could write to QEMU's memory."""
+    mounts.attach(mounts.clone("/"), EXPORT)
+    for path in ("/proc", *(f"/dev/{name}" for name in os.listdir("/dev"))):
+        while os.path.ismount(EXPORT + path):
+            mounts.detach(EXPORT + path)
+
+
+class _Jailer:
+    """The first process of the jail. It ends with QEMU or with the channel, and QEMU with it."""
+
+    def __init__(self, channel: _socket.socket) -> None:
+        self._channel = channel
+
+    def serve(self) -> NoReturn:
+        try:
+            self._mind()
+        finally:
+            os._exit(0)
+
+    def _mind(self) -> None:
+        order, descriptors = messages.receive(self._channel)
+        console, *files = descriptors[: order["files"]]
+        for stream in (1, 2):
+            os.dup2(console, stream)
+        _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
+        qemu = os.fork()
+        if qemu == 0:
+            places = dict(zip(FILE_FDS, files, strict=False)) | {CHANNEL_FD: self._channel.fileno()}
+            _become_qemu(order["argv"], places, descriptors[order["files"] :])
+        for fd in descriptors:
+            os.close(fd)
+        watched = select.poll()
+        watched.register(self._channel.fileno(), select.POLLRDHUP)
+        watched.register(ended := libc.pidfd_open(qemu), select.POLLIN)
+        if ended in dict(watched.poll()):
+            code = os.waitstatus_to_exitcode(os.waitpid(qemu, 0)[1])
+            os.set_blocking(2, False)  # the console may be full
+            os.write(2, f"{LAST_WORDS}{code}".encode())
+
+
+def _become_qemu(argv: list[str], places: dict[int, int], entrances: list[int]) -> NoReturn:
+    try:
+        for entrance in entrances:
+            os.write(entrance, b"0")
+        first_free = max(FILE_FDS) + 1
+        moved = {
+            to: fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, first_free) for to, fd in places.items()
+        }
+        libc.closerange(min(places), first_free)
+        for to, fd in moved.items():
+            os.dup2(fd, to)
+        libc.closerange(first_free, 2**31 - 1)
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # it holds the code's host files
+        os.execve(argv[0], argv, {})
+    except OSError as error:
+        os.write(2, os.fsencode(f"cannot start {argv[0]}: {error.strerror}"))
+    os._exit(1)
