@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from hutch._backends.interface import Backend
 from hutch._model.errors import BackendUnavailableError, PolicyError
+from hutch._model.languages import WASM
 from hutch._model.operations import Spec
 from hutch._model.policy import ISOLATION_RANK, Policy
 from hutch._model.spelling import quote, unknown
@@ -23,9 +24,11 @@ _BUILT_IN = {
     "docker": "hutch._backends.docker.backend:Docker",
     "gvisor": "hutch._backends.docker.backend:gvisor",
     "firejail": "hutch._backends.firejail.backend:Firejail",
+    "wasm": "hutch._backends.wasm.backend:Wasm",
+    "microvm": "hutch._backends.microvm.backend:MicroVM",
     "host": "hutch._backends.host.backend:Host",
 }
-_ONLY_WHEN_NAMED = ("host",)
+_ONLY_WHEN_NAMED = ("wasm", "microvm", "host")
 _AUTOMATIC = {name: _BUILT_IN[name] for name in _BUILT_IN if name not in _ONLY_WHEN_NAMED} | {
     "docker": "hutch._backends.docker.backend:Unasked",
     "gvisor": "hutch._backends.docker.backend:unasked_gvisor",
@@ -108,6 +111,9 @@ def _registered() -> dict[str, str]:
 
 async def select(backends: list[Backend], spec: Spec) -> Selected:
     """The first that can run here and enforces all that the caller asked for."""
+    if _is_module(spec):
+        named = [each for each in backends if not isinstance(each, _Deferred)]
+        backends = named if named == backends else [*named, _named("wasm")]
     reasons: dict[str, Exception] = {}
     refusals: dict[str, _Refusal] = {}
     for backend in backends:
@@ -129,10 +135,14 @@ async def select(backends: list[Backend], spec: Spec) -> Selected:
         wanted = f"here can enforce isolation={floor!r}" if floor else "can run here"
         raise BackendUnavailableError(f"no backend {wanted}.{rows}")
     summary = "; ".join(f"{name} {refusal}" for name, refusal in refusals.items())
-    for name in _AUTOMATIC:
+    for name in ["wasm"] if _is_module(spec) else _AUTOMATIC:
         if name not in reasons and await _accepts(name, spec):
             raise PolicyError(f"{summary}. Use backend={name!r}")
     raise PolicyError(summary)
+
+
+def _is_module(spec: Spec) -> bool:
+    return spec.language == WASM.name
 
 
 def _log_once(name: str, reason: str) -> None:
@@ -157,6 +167,10 @@ class _Refusal(Exception):
 
 async def _enforced_by(backend: Backend, spec: Spec) -> frozenset[str]:
     policy = spec.policy
+    if learn := getattr(backend, "learn_isolation", None):  # a remote one has to ask
+        await learn()
+    elif _is_module(spec) and backend.isolation != "wasm":
+        raise _Refusal("cannot run a WebAssembly module", "language")
     if policy.isolation and ISOLATION_RANK[backend.isolation] < ISOLATION_RANK[policy.isolation]:
         reason = f"isolates as {backend.isolation!r}, below isolation={policy.isolation!r}"
         raise _Refusal(reason, "isolation")

@@ -20,6 +20,7 @@ class Language:
         aliases: Other names for it.
         import_variable: The variable that tells it where to look for the workspace's modules.
         run_elsewhere: Takes the place of `run` for a script that is kept out of the workspace.
+        binary: Its programs are WebAssembly modules, which only the `wasm` backend runs.
     """
 
     name: str
@@ -29,6 +30,7 @@ class Language:
     aliases: Sequence[str] = ()
     import_variable: str | None = None
     run_elsewhere: Sequence[str] = ()
+    binary: bool = False
 
     def __post_init__(self) -> None:
         for field in ("suffixes", "run", "compile", "aliases", "run_elsewhere"):
@@ -67,6 +69,9 @@ if (isModule && Module.register) {
   Object.assign(main, {filename: name, paths: module.paths})._compile(source, name);
 }"""
 
+WASM = Language("wasm", [".wasm"], ["wasm", "{script}"], binary=True)
+"""Not in the table, which is of languages that code is written in."""
+
 _TABLE: dict[str, Language] = {}
 
 
@@ -78,19 +83,20 @@ def register_language(language: Language) -> None:
 
 
 def languages() -> tuple[Language, ...]:
-    """Return the languages that `language=` accepts."""
+    """Return the languages of source code that `language=` accepts."""
     return tuple(_TABLE.values())
 
 
 def find_language(name: str) -> Language:
-    names = {alias.lower(): each for each in languages() for alias in (each.name, *each.aliases)}
+    known = (WASM, *languages())
+    names = {alias.lower(): each for each in known for alias in (each.name, *each.aliases)}
     if not isinstance(name, str) or name.lower() not in names:
         raise unknown("language", name, names)
     return names[name.lower()]
 
 
 def language_of(path: str) -> Language:
-    suffixes = {suffix.lower(): each for each in languages() for suffix in each.suffixes}
+    suffixes = {suffix.lower(): each for each in (WASM, *languages()) for suffix in each.suffixes}
     suffix = os.path.splitext(path)[1].lower()
     if suffix not in suffixes:
         problem = unknown("suffix", suffix, suffixes)

@@ -58,6 +58,7 @@ async def _modules(functions: HostFunctions) -> AsyncIterator[Entry | bytes]:
     sources = {
         "host.py": f"{guest_source('python_host.py')}\n_offer(**{settings!a})\n",
         "host.js": f"{guest_source('node_host.js')}\nconfigure({json.dumps(settings)});\n{exports}",
+        "settings.json": json.dumps(settings),  # WebAssembly has `host` modules of its own
     }
     for name, source in sources.items():
         content = source.encode()

@@ -120,8 +120,9 @@ class InterpreterCore:
             self._kernel = await Kernel.start(self._core, connection, self.language)
         kernel, report = self._kernel, Report(job.policy)
         bounds = {"max_text": report.max_text, "max_rich": report.max_rich}
+        news = {"additions": self._core.layers.additions()} if self._core.layers else {}
         order = encode(
-            {"cell": kernel.cells + 1, "code": job.what, "variables": variables} | bounds
+            {"cell": kernel.cells + 1, "code": job.what, "variables": variables} | bounds | news
         )
         if kernel.calls:
             kernel.calls.allow(job.loop)

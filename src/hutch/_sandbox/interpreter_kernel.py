@@ -93,7 +93,7 @@ class Kernel:
             connection.workdir,
             await provide(connection, core.setup.functions, env) if core.setup.functions else env,
             stdin=kind.orders == "stdin",
-            script=Script(language, path, _script(kind), temporary=True),
+            script=Script(f"{language} interpreter", path, _script(kind), temporary=True),
             side=True,
         )
         return cls(core, await connection.start(command), kind)

@@ -119,6 +119,8 @@ async def _steps(core: Core, connection: Connection, job: Job) -> Steps:
 
         base = base._replace(env=await provide(connection, functions, base.env), side=True)
     if isinstance(job.what, Program):
+        if job.what.language.binary and core.chosen and core.chosen.isolation != "wasm":
+            raise PolicyError("this sandbox cannot run a WebAssembly module; use backend='wasm'")
         in_workspace = script_goes_in_workspace(core)
         return programs.steps_for_program(
             base, job.what, connection.tmpdir, in_workspace=in_workspace

@@ -2,12 +2,13 @@
 
 import os
 import posixpath
+import re
 import stat
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from hutch._model.errors import PolicyError
-from hutch._model.languages import Language, find_language, language_of
+from hutch._model.languages import WASM, Language, find_language, language_of
 from hutch._model.limits import Unlimited
 from hutch._model.operations import Allowance, Command, Script
 from hutch._model.policy import FIELDS, Policy, resolve_policy
@@ -23,6 +24,8 @@ from hutch._sandbox.options import (
 
 MAX_CODE = 16 * 2**20
 
+_MAX_MODULE = 64 * 2**20
+_REMOTE = re.compile("https?://|npm:", re.IGNORECASE)
 _COMPILER = Allowance(memory=2**30, processes=32)
 _COMPILE_TIMEOUT = 60
 _LONGEST_ARGUMENT = 2**17 - 1  # the kernel's limit
@@ -71,9 +74,15 @@ def program_from_text(
     if not isinstance(code, Content):
         hint = "; use run_file for a file" if isinstance(code, os.PathLike) else ""
         raise PolicyError(f"code must be text or bytes, not {type(code).__name__}{hint}")
-    if len(code) > MAX_CODE or len(source := to_bytes(code)) > MAX_CODE:
-        raise PolicyError("the code is larger than 16 MiB; pass its data through files= instead")
     found = find_language(language)
+    if found.binary:
+        from hutch._backends.wasm.sources import check_header
+
+        if len(source := to_bytes(code)) > _MAX_MODULE:
+            raise PolicyError("the module is larger than 64 MiB; build it without debugging data")
+        check_header(source, quote(name) if name else "the code")
+    elif len(code) > MAX_CODE or len(source := to_bytes(code)) > MAX_CODE:
+        raise PolicyError("the code is larger than 16 MiB; pass its data through files= instead")
     name = name or f"main{found.suffixes[0]}"
     if found.compile and not name.endswith(tuple(found.suffixes)):
         name += found.suffixes[0]  # a compiler goes by the suffix
@@ -84,19 +93,31 @@ def program_from_file(
     path: StrPath, content: object, language: str | None, args: object
 ) -> Program:
     text = inside_path(path, "script")
-    source = _read_script(text) if content is None else content
+    if content is None and isinstance(path, str) and _REMOTE.match(path):
+        return _fetched_program(path, language, args)
     name = os.path.basename(text)
     if name in ("", ".", "..") or len(to_bytes(name)) > LONGEST_NAME:
         raise PolicyError(f"script {quote(text)} must name a file, in at most {LONGEST_NAME} bytes")
-    return program_from_text(source, language or language_of(text).name, args, name)
+    if content is None:
+        is_module = (language or name.rpartition(".")[2]) in ("wasm", "WASM")
+        content = _read_script(text, _MAX_MODULE if is_module else MAX_CODE)
+    return program_from_text(content, language or language_of(text).name, args, name)
 
 
-def _read_script(path: str) -> bytes:
+def _fetched_program(address: str, language: str | None, args: object) -> Program:
+    from hutch._backends.wasm.sources import load_module
+
+    if language and not find_language(language).binary:
+        raise PolicyError("only a WebAssembly module may come from a URL or npm; download the code")
+    return program_from_text(load_module(address).content, WASM.name, args, "module.wasm")
+
+
+def _read_script(path: str, most: int) -> bytes:
     try:
         if stat.S_ISDIR(os.stat(path).st_mode):
             raise PolicyError(f"script {quote(path)} is a folder; name the file to run")
         with open(path, "rb") as file:
-            return file.read(MAX_CODE + 1)
+            return file.read(most + 1)
     except PermissionError:
         raise PolicyError(f"script {quote(path)} may not be read; check its permissions") from None
     except OSError:

@@ -18,7 +18,7 @@ from hutch._model.policy import FIELDS
 from hutch._model.result import Result
 from hutch._sandbox import once
 from hutch._sandbox.errands import wait_for
-from hutch._sandbox.options import Content, SetupOptions, parse_setup
+from hutch._sandbox.options import Content, Setup, SetupOptions, parse_setup
 from hutch._sandbox.sandbox import AsyncSandbox, Sandbox
 
 _SETUP = {*SetupOptions.__annotations__, *FIELDS}
@@ -73,6 +73,16 @@ class Subject:
             return False
         return True
 
+    def needs_processes(self) -> None:
+        """Skip unless the code has an operating system: processes, threads, signals and sockets."""
+        if reason := self._without_commands():
+            raise Skipped(f"the backend has no processes: {reason}")
+
+    def _without_commands(self) -> str | None:
+        """The reason, if the backend declares that it starts no commands."""
+        spec = self._setup({}).spec
+        return wait_for(self._select({}).backend.check(spec)).get("commands")
+
     def needs_language(self, language: str) -> None:
         self.needs_program(find_language(language).program)
 
@@ -82,10 +92,13 @@ class Subject:
         if found.stdout == "missing\n":
             raise Skipped(f"the sandbox has no {program}")
 
+    def _setup(self, options: Mapping[str, Any]) -> Setup:
+        shared = {k: v for k, v in {**self._options, **options}.items() if k in _SETUP}
+        return parse_setup(shared, (), single_use=False)
+
     def _select(self, options: Mapping[str, Any]) -> selection.Selected:
         # Asking the backend apart keeps a PolicyError of any other cause from passing for a skip.
-        shared = {k: v for k, v in {**self._options, **options}.items() if k in _SETUP}
-        setup = parse_setup(shared, (), single_use=False)
+        setup = self._setup(options)
         backends = selection.candidates(setup.backend)
         try:
             return wait_for(selection.select(backends, setup.spec))
@@ -113,13 +126,20 @@ class Check:
         """Raise `AssertionError` if the backend behaves wrongly, or `Skipped` with the reason."""
         try:
             with ExitStack() as cleanup:
-                outcome = self._body(Subject({**options, "backend": backend}, cleanup))
-                if inspect.iscoroutine(outcome):
-                    asyncio.run(outcome)
+                self._try(Subject({**options, "backend": backend}, cleanup))
         except (AssertionError, Skipped):
             raise
         except Exception as error:
             raise AssertionError(f"{type(error).__name__}: {error}") from error
+
+    def _try(self, subject: Subject) -> None:
+        try:
+            if inspect.iscoroutine(outcome := self._body(subject)):
+                asyncio.run(outcome)
+        except PolicyError as refusal:
+            if (declared := subject._without_commands()) and declared in str(refusal):
+                raise Skipped(str(refusal)) from None
+            raise
 
     def __str__(self) -> str:
         return self.name

@@ -38,6 +38,7 @@ class Job:
         digest: A module's SHA-256, in hex. Empty for source code.
         side: A socket that carries calls of the host's functions, if it offers any.
         functions: Then also their descriptions by name, `max_size` and `at_once`.
+        announce: Tells the user of long work that is hutch's own, and lifts the limits for it.
     """
 
     argv: list[str]
@@ -53,6 +54,7 @@ class Job:
     stderr: int
     side: int | None
     functions: Mapping[str, Any] | None
+    announce: Callable[[str], None]
 
     def open(self, path: str) -> int:
         """Open a plain file of the sandbox's for reading. No link leads out. Raises `OSError`."""

@@ -1,10 +1,14 @@
 """Where a sandbox's folders lie on the host."""
 
 import os
+import stat
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from hutch._guest.paths import Place, Root
+from hutch._guest.paths import Place, Root, walk
+from hutch._guest.wire import BLOCK
 
+FUNCTIONS = "/tmp/hutch-host/settings.json"
 TMPDIR = "/tmp"
 HOME = "/home/sandbox"
 
@@ -15,14 +19,9 @@ class Layout(NamedTuple):
     top: str
     workdir: str
 
-    def shown(self) -> list[str]:
-        """The folders that guests are given.
-
-        None lies within another, so no guest can put a link in the place of one, and they alone
-        may be opened by name.
-        """
-        folders = {self.workdir, TMPDIR, HOME}
-        return sorted(a for a in folders if not any(a.startswith(f"{b}/") for b in folders))
+    def shown(self) -> set[str]:
+        """The folders that guests are given."""
+        return {self.workdir, TMPDIR, HOME}
 
     def on_host(self, path: str) -> str:
         """For `Root` to follow, and nothing else. A relative path stays as it is."""
@@ -36,5 +35,29 @@ class Layout(NamedTuple):
             return root.find(self.on_host(path), make_parents=make_parents)
 
     def make(self) -> None:
-        for folder in {self.workdir, TMPDIR, HOME}:
-            os.makedirs(self.top + folder, exist_ok=True)
+        os.mkdir(self.top)
+        for folder in self._own_folders():
+            os.mkdir(self.top + folder)
+
+    def _own_folders(self) -> list[str]:
+        """Those that are shown and those above them, outermost first."""
+        names = [folder.split("/") for folder in self.shown()]
+        return sorted({"/".join(each[: n + 1]) for each in names for n in range(1, len(each))})
+
+    def sizes(self) -> Iterator[int]:
+        """What each entry takes of the disk. Raises `OSError` if they are nested too deep."""
+        own, linked = self._own_folders(), set()
+        fd = os.open(self.top, os.O_RDONLY)
+        try:
+            for _, _, path, status in walk(fd, "."):
+                if f"/{path}" in own and stat.S_ISDIR(status.st_mode):
+                    continue
+                yield BLOCK if status.st_ino in linked else size_on_disk(status)
+                if status.st_nlink > 1:
+                    linked.add(status.st_ino)
+        finally:
+            os.close(fd)
+
+
+def size_on_disk(status: os.stat_result) -> int:
+    return max(status.st_blocks * 512, BLOCK)

@@ -1,0 +1,87 @@
+"""The `wasm` backend. Importing this costs little and needs no extra."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, ClassVar
+
+from hutch._backends.wasm.orders import RUNNERS
+from hutch._model.errors import BackendUnavailableError, PolicyError
+from hutch._model.operations import Spec
+from hutch._model.security import Security
+from hutch._model.spelling import quote
+
+if TYPE_CHECKING:
+    from hutch._backends.interface import Connection
+
+WHAT_RUNS = "it runs only Python, JavaScript and .wasm modules"
+
+_EXTRA = {
+    "wasmtime": "wasmtime",
+    "componentize_py": "componentize-py",
+    "quickjs_rs": "quickjs-rs",
+    "psutil": "psutil",
+}
+_NO_HOST_FOLDERS = "it shows no host folder; copy files in with files=, and out with collect="
+_OWN_PYTHON = "it has a CPython of its own, with the standard library and what files= supplies"
+_GAPS = {
+    "commands": WHAT_RUNS,
+    "image": "it runs WebAssembly, not images",
+    "open_files": "it allows about 1,000 open files, and no other number",
+    "workspace": "it keeps no persistent workspace; use snapshot=",
+    "project": _NO_HOST_FOLDERS,
+    **dict.fromkeys(["python", "preload", "packages"], _OWN_PYTHON),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wasm:
+    """WebAssembly on wasmtime: CPython, QuickJS, and any WASI command.
+
+    Args:
+        cache_size: How many compiled modules each worker keeps in memory. The rest are on disk.
+    """
+
+    cache_size: int = 32
+
+    name: ClassVar[str] = "wasm"
+    isolation: ClassVar[str] = "wasm"
+
+    def __post_init__(self) -> None:
+        if type(self.cache_size) is not int or self.cache_size < 0:
+            raise PolicyError(f"cache_size={quote(self.cache_size)} must be a whole number from 0")
+
+    async def check(self, spec: Spec) -> Mapping[str, str]:
+        _require_support()
+        policy = spec.policy
+        gaps = dict(_GAPS)
+        gaps |= {
+            name: _NO_HOST_FOLDERS for name in ("read", "write", "hide") if getattr(policy, name)
+        }
+        if spec.language not in RUNNERS:
+            gaps["language"] = WHAT_RUNS
+        if policy.network is not False:
+            gaps["network"] = "it has no network; offer what the code needs through functions="
+        if (policy._limits.cpus or 1) < 1:
+            gaps["cpus"] = "a guest is one thread, which it cannot slow down; limit cpu_time"
+        if policy.security != Security():
+            gaps["security"] = "a guest has no user, root or system calls to set"
+        return gaps
+
+    async def open(self, spec: Spec) -> "Connection":
+        from hutch._backends.wasm.connection import WasmConnection
+
+        return WasmConnection(spec, self.cache_size)
+
+
+@cache
+def _require_support() -> None:
+    if not hasattr(os, "fork"):
+        raise BackendUnavailableError("needs descriptors that Windows lacks; run hutch in WSL")
+    if missing := [package for module, package in _EXTRA.items() if find_spec(module) is None]:
+        raise BackendUnavailableError(
+            f"the wasm extra is missing ({', '.join(missing)}); "
+            "run `pip install '.[wasm]'` in hutch's checkout"
+        )

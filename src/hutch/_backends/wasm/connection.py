@@ -1,0 +1,229 @@
+"""A WebAssembly sandbox: a folder, and the guests that are running on it."""
+
+import asyncio
+import builtins
+import contextlib
+import dataclasses
+import hashlib
+import posixpath
+import socket
+from collections.abc import AsyncGenerator, AsyncIterable, Collection, Mapping
+from functools import lru_cache
+from typing import Any
+
+from hutch._backends import reactor
+from hutch._backends.interface import Listener, Serve
+from hutch._backends.wasm.backend import WHAT_RUNS
+from hutch._backends.wasm.folder import Folder
+from hutch._backends.wasm.layout import HOME, TMPDIR
+from hutch._backends.wasm.orders import MODULES, RUNNERS, Order
+from hutch._backends.wasm.process import WasmProcess
+from hutch._model.errors import FileTooLargeError, PolicyError, SandboxClosedError
+from hutch._model.operations import Command, Entry, Reading, Root, Script, Spec
+from hutch._model.spelling import quote
+
+_MOST_LISTED = 300_000
+_QUICK_TO_HASH = 2**20
+_NO_PORTS = "the wasm backend has no network, and so no ports; use another backend"
+
+
+class WasmConnection:
+    tmpdir = TMPDIR
+    shell = "sh"
+
+    def __init__(self, spec: Spec, cache_size: int) -> None:
+        self.workdir = spec.workdir
+        self._limits = spec.policy._limits
+        self._cache_size = cache_size
+        self._folder = Folder(spec.workdir, self._limits.disk)
+        self._variables = {"HOME": HOME, "TMPDIR": TMPDIR, "LANG": "C.UTF-8"}
+        self._running: set[WasmProcess] = set()
+        self._cpu_time = 0.0
+        self._peak_memory = 0
+        self._ending: asyncio.Task[None] | None = None
+
+    @property
+    def alive(self) -> bool:
+        return not self._folder.closed
+
+    def set_variables(self, variables: Mapping[str, str]) -> None:
+        self._variables |= variables
+
+    async def start(self, command: Command) -> WasmProcess:
+        script = _script_of(command)
+        is_module = script.language in MODULES
+        env = {**self._variables, "PWD": command.cwd, **command.env}
+        argv = _arguments(command, script)
+        _check_text([*argv, *env, *env.values(), command.cwd])
+        digest = await _digest(script.content) if is_module else ""
+        order = Order(
+            language=script.language,
+            argv=argv,
+            env=env,
+            cwd=command.cwd,
+            script=None if is_module else script.path,
+            temporary=script.temporary,
+            size=len(script.content),
+            digest=digest,
+            streams=["stdout", "stderr", *["stdin"] * command.stdin, *["side"] * command.side],
+            top=self._folder.layout.top,
+            workdir=self.workdir,
+            memory=self._limits.memory,
+            cpu_time=command.cpu_time,
+            disk=self._limits.disk,
+            disk_before=await self._folder.used(),
+            cache_size=self._cache_size,
+        )
+        self._folder.refuse_if_closed()
+        process = WasmProcess()
+        self._running.add(process)
+        process.exit.add_done_callback(lambda _: self._on_exit(process))
+        self._folder.changed()
+        await process.start(order, script.content, command.timeout)
+        return process
+
+    def _on_exit(self, process: WasmProcess) -> None:
+        self._running.discard(process)
+        self._folder.changed()
+        usage = process.exit.result().usage
+        self._cpu_time += usage.cpu_time or 0
+        self._peak_memory = max(self._peak_memory, usage.peak_memory or 0)
+
+    async def _perform(self, op: str, root: Root, path: str, **details: object) -> Any:
+        """Its reply."""
+        return [item async for item in self._folder.perform(op, root, path, **details)][-1]
+
+    async def read(self, root: Root, path: str, limit: int | None) -> AsyncGenerator[bytes]:
+        async with contextlib.aclosing(
+            self._folder.perform("read", root, path, limit=limit)
+        ) as sent:
+            async for item in sent:
+                if isinstance(item, bytes):
+                    yield item
+
+    async def pack(
+        self, root: Root, path: str, *, exact: bool = False, leave_out: Collection[str] = ()
+    ) -> AsyncGenerator[Entry | bytes]:
+        sent = self._folder.perform("pack", root, path, exact=exact, leave_out=[*leave_out])
+        async with contextlib.aclosing(sent):
+            async for item in sent:
+                if isinstance(item, Entry | bytes):
+                    yield item
+
+    async def unpack(self, root: Root, items: AsyncIterable[Entry | bytes]) -> None:
+        await self._folder.unpack(root, items)
+
+    async def stat(self, root: Root, path: str, *, follow: bool) -> Entry:
+        found = await self._perform("stat", root, path, follow=follow)
+        return dataclasses.replace(Entry(**found), path=path)
+
+    async def list(
+        self, root: Root, path: str, depth: int | None, *, settle: bool = False
+    ) -> builtins.list[Entry]:
+        entries = []
+        async with contextlib.aclosing(
+            self._folder.perform("list", root, path, depth=depth)
+        ) as sent:
+            async for item in sent:
+                if isinstance(item, Entry):
+                    entries.append(item)
+                elif settle and isinstance(item, dict):
+                    await asyncio.sleep(item["settles_in"])
+                if len(entries) > _MOST_LISTED:
+                    raise FileTooLargeError(f"{quote(path)} holds too much to list; list a part")
+        return entries
+
+    async def move(self, root: Root, path: str, to: str) -> None:
+        self._folder.changed()
+        await self._perform("move", root, path, to=self._folder.layout.on_host(to))
+
+    async def remove(self, root: Root, path: str, *, recursive: bool) -> None:
+        self._folder.changed()
+        await self._perform("remove", root, path, recursive=recursive)
+
+    async def measure(self, *, quick: bool = False) -> Reading:
+        if self._running and not quick:
+            self._folder.changed()
+        disk = await self._folder.used()
+        live = [await process.measure() for process in list(self._running)]
+        memory = sum(each.memory for each in live)
+        return Reading(
+            cpu_time=self._cpu_time + sum(each.cpu_time for each in live),
+            memory=memory,
+            peak_memory=max(self._peak_memory, memory),
+            processes=len(live),
+            disk=disk,
+            disk_full=self._limits.disk is not None and disk >= self._limits.disk,
+            oom_kills=0,
+            refused_forks=0,
+        )
+
+    async def listen(self, serve: Serve) -> Listener:
+        raise PolicyError(_NO_PORTS)
+
+    def connect(self, port: int) -> contextlib.AbstractAsyncContextManager[socket.socket]:
+        raise PolicyError(_NO_PORTS)
+
+    async def reset(self) -> None:
+        for process in self._running:
+            process.kill()
+        await self._all_ended()
+        await self._folder.clear()
+
+    async def close(self) -> None:
+        if self._ending is None:
+            self._folder.closed = True
+            for process in list(self._running):
+                process.abandon(SandboxClosedError("the sandbox was closed; start a new one"))
+            self._ending = reactor.background(self._destroy())
+        await asyncio.shield(self._ending)
+
+    async def _destroy(self) -> None:
+        await self._all_ended()
+        await self._folder.remove()
+
+    async def _all_ended(self) -> None:
+        if self._running:
+            await asyncio.wait([process.exit for process in self._running])
+
+
+def _script_of(command: Command) -> Script:
+    script = command.script
+    if script and script.language in RUNNERS:
+        return script
+    if command.terminal:
+        wanted = "a shell"
+    else:
+        wanted = f"a {script.language} program" if script else "a command"
+    raise PolicyError(
+        f"the wasm backend cannot start {wanted}: {WHAT_RUNS}, each through run(). "
+        "For exec, spawn, stream, shell and interpreter, use another backend"
+    )
+
+
+def _arguments(command: Command, script: Script) -> list[str]:
+    """The script, and what follows it. One that is run through a loader is named as that would."""
+    path = posixpath.normpath(script.path)
+    paths = (posixpath.normpath(posixpath.join(command.cwd, word)) for word in command.argv[1:])
+    at = 1 + list(paths).index(path)
+    name = command.argv[1] if at == 1 else posixpath.join(command.cwd, posixpath.basename(path))
+    return [name, *command.argv[at + 1 :]]
+
+
+def _check_text(words: list[str]) -> None:
+    try:
+        for word in words:
+            word.encode()
+    except UnicodeEncodeError:
+        raise PolicyError(f"{quote(word)} is not UTF-8, which WASI needs; use stdin=") from None
+
+
+async def _digest(module: bytes) -> str:
+    if len(module) <= _QUICK_TO_HASH:
+        return _sha256(module)
+    return await reactor.in_thread(_sha256, module)
+
+
+@lru_cache(maxsize=4)
+def _sha256(module: bytes) -> str:
+    return hashlib.sha256(module).hexdigest()

@@ -1,0 +1,80 @@
+"""The runner of Python: a fresh instance of the CPython component for each script."""
+
+import json
+import re
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import wasmtime
+from wasmtime import component
+
+from hutch._backends.wasm import cpython_build, wasi
+from hutch._backends.wasm.engine import settings
+from hutch._backends.wasm.job import Job, Outcome, Prepared
+from hutch._model.errors import BackendError
+
+_PAGE = 2**16
+
+
+class _Interpreter:
+    def __init__(self, announce: Callable[[str], None]) -> None:
+        # With wasmtime's own memories, an instance maps the started interpreter and copies nothing.
+        self._engine = wasmtime.Engine(settings())
+        self._component = cpython_build.load(self._engine, announce)
+        self._linker = component.Linker(self._engine)
+        self._linker.add_wasip2()
+        with self._linker.root() as imports:
+            imports.add_func("ask", self._ask)
+            imports.add_func("leave", self._leave)
+            imports.add_func("starved", self._note_starved)
+        self._side: int | None = None
+        self._starved = False
+        self._at_start = self._memory_at_start()
+
+    def _memory_at_start(self) -> int:
+        """What the interpreter and its library take. Like any preload, that is not counted."""
+        with wasmtime.Store(self._engine) as store:
+            store.set_limits(memory_size=0)
+            try:
+                self._linker.instantiate(store, self._component)
+            except wasmtime.WasmtimeError as refusal:  # a component tells it in no other way
+                if pages := re.search(r"(\d+) pages", str(refusal)):
+                    return int(pages[1]) * _PAGE
+        raise BackendError("this wasmtime does not say how large CPython is; install wasmtime 51")
+
+    @contextmanager
+    def prepare(self, job: Job) -> Iterator[Callable[[], Outcome]]:
+        self._side, self._starved = job.side, False
+        order = {"argv": job.argv, "env": job.env, "cwd": job.cwd, "functions": job.functions}
+        with wasmtime.Store(self._engine) as store:
+            store.set_wasi(wasi.configure(job, with_cwd=False))
+            store.set_limits(memory_size=-1 if job.memory is None else self._at_start + job.memory)
+            run = self._linker.instantiate(store, self._component).get_func(store, "run")
+            assert run
+            yield lambda: Outcome(
+                wasi.exit_code_of(job, lambda: run(store, json.dumps(order))), self._starved
+            )
+
+    def _ask(self, _: object, line: str) -> str:
+        if self._side is None:
+            raise wasmtime.WasmtimeError("the host offers no functions")
+        with socket.fromfd(self._side, socket.AF_UNIX, socket.SOCK_STREAM) as side:
+            side.sendall(line.encode())
+            with side.makefile("rb") as replies:
+                return next(filter(bytes.strip, replies)).decode()
+
+    def _leave(self, _: object, code: int) -> None:
+        raise wasi.Exited(code)
+
+    def _note_starved(self, _: object) -> None:
+        self._starved = True
+
+
+_loaded: list[_Interpreter] = []
+
+
+def prepare(job: Job) -> Prepared:
+    if not _loaded:
+        _loaded.append(_Interpreter(job.announce))
+    return _loaded[0].prepare(job)

@@ -1,0 +1,198 @@
+"""A sandbox's files: a private folder on the host, worked on with the guest's own careful code."""
+
+import asyncio
+import atexit
+import contextlib
+import errno
+import itertools
+import os
+import tempfile
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterator
+from functools import cache, partial
+from typing import Any, TypeVar
+
+from hutch._backends import reactor
+from hutch._backends.forks import Descriptor
+from hutch._backends.guest import replies
+from hutch._backends.wasm.layout import Layout
+from hutch._guest import files, paths, unpack, wire
+from hutch._linux import claims
+from hutch._model.errors import BackendError, SandboxClosedError
+from hutch._model.operations import Entry, Root
+
+_T = TypeVar("_T")
+
+_BATCH = 2**20
+
+_numbers = itertools.count()
+
+
+@cache
+def _scratch(pid: int, parent: str) -> tuple[str, Descriptor]:
+    """Holds all of one process's sandboxes. If that is killed, the next one removes it."""
+    claims.sweep(parent, claims.remove_tree)
+    path, lock = claims.claim(parent)
+    atexit.register(_remove_at_exit, pid, path)
+    return path, Descriptor(lock)
+
+
+def _remove_at_exit(pid: int, path: str) -> None:
+    if os.getpid() == pid:
+        with contextlib.suppress(OSError):
+            claims.remove_tree(path)
+
+
+@cache
+def _real(path: str) -> str:
+    return os.path.realpath(path)
+
+
+class Folder:
+    """Each piece of work runs on a thread, and is never left half done."""
+
+    def __init__(self, workdir: str, disk: int | None) -> None:
+        try:
+            scratch, _ = _scratch(os.getpid(), _real(tempfile.gettempdir()))
+            self.layout = Layout(f"{scratch}/{next(_numbers)}", workdir)
+            self.layout.make()
+        except OSError as error:
+            raise BackendError(f"cannot make a sandbox's folder: {error}; check TMPDIR") from error
+        self.closed = False
+        self._limit = disk
+        self._used: int | None = 0
+        self._work: set[asyncio.Task[Any]] = set()
+
+    async def _do(self, work: Callable[..., _T], *args: object) -> _T:
+        self.refuse_if_closed()
+        task = reactor.background(reactor.in_thread(work, *args))
+        self._work.add(task)
+        task.add_done_callback(self._work.discard)
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            await reactor.within(None, task)
+            raise
+
+    def refuse_if_closed(self) -> None:
+        if self.closed:
+            raise SandboxClosedError("the sandbox was closed; start a new one")
+
+    def changed(self) -> None:
+        self._used = None
+
+    async def used(self) -> int:
+        return await self._do(self._count) if self._used is None else self._used
+
+    def _count(self) -> int:
+        try:
+            used = sum(self.layout.sizes())
+        except OSError:  # nested too deep
+            used = (self._limit or 0) + 1
+        self._used = used
+        return used
+
+    def _reserve(self, size: int) -> None:
+        used = self._count() if self._used is None else self._used
+        if self._limit is not None and used + size > self._limit:
+            used = self._count()
+            if used + size > self._limit:
+                raise paths.failure(errno.ENOSPC)
+        self._used = used + size
+
+    async def perform(
+        self, op: str, root: Root, path: str, **details: object
+    ) -> AsyncGenerator[Entry | bytes | dict[str, Any]]:
+        """Yield what one of the guest's operations sends, and last its reply."""
+        request = {"path": self.layout.on_host(path), "loans": [], **details}
+        steps = self._steps(op, root, request)
+        try:
+            while True:
+                with _named(path):
+                    batch, finished = await self._do(_next_batch, steps)
+                for item in batch:
+                    yield item
+                if finished:
+                    return
+        finally:
+            steps.close()
+
+    def _steps(
+        self, op: str, root: Root, request: dict[str, Any]
+    ) -> Generator[Entry | bytes | dict[str, Any]]:
+        with self.layout.root(root) as opened:
+            steps = files.OPERATIONS[op](opened, request)
+            try:
+                while True:
+                    if frame := next(steps):
+                        kind, payload = frame
+                        yield payload if kind == wire.DATA else replies.entry(wire.decode(payload))
+            except StopIteration as finished:
+                yield finished.value or {}
+            finally:
+                steps.close()
+
+    async def unpack(self, root: Root, items: AsyncIterable[Entry | bytes]) -> None:
+        with _named(root[-1]):
+            opened = self.layout.root(root)
+        writer = unpack.Writer(opened, self._reserve)
+        batch: list[Entry | bytes] = []
+        size, path = 0, ""
+
+        def write(*, last: bool) -> None:
+            nonlocal path
+            for item in batch:
+                path = item.path if isinstance(item, Entry) else path
+                with _named(path):
+                    if isinstance(item, Entry):
+                        writer.begin(vars(item) | {"path": self.layout.on_host(path)})
+                    else:
+                        writer.write(item)
+            if last:
+                with _named(path):
+                    writer.finish()
+
+        try:
+            async for item in items:
+                batch.append(item)
+                size += len(item) if isinstance(item, bytes) else wire.BLOCK
+                if size >= _BATCH:
+                    await self._do(partial(write, last=False))
+                    batch, size = [], 0
+            await self._do(partial(write, last=True))
+        finally:
+            writer.discard()
+            opened.close()
+
+    async def clear(self) -> None:
+        await self._do(self._start_over)
+
+    def _start_over(self) -> None:
+        claims.remove_tree(self.layout.top)
+        self.layout.make()
+        self._used = 0
+
+    async def remove(self) -> None:
+        self.closed = True
+        while self._work:
+            await asyncio.wait(self._work)
+        await reactor.in_thread(claims.remove_tree, self.layout.top)
+
+
+def _next_batch(steps: Iterator[_T]) -> tuple[list[_T], bool]:
+    batch, size = [], 0
+    for item in steps:
+        batch.append(item)
+        size += len(item) if isinstance(item, bytes) else wire.BLOCK
+        if size >= _BATCH:
+            return batch, False
+    return batch, True
+
+
+@contextlib.contextmanager
+def _named(path: str) -> Iterator[None]:
+    """Errors name the caller's path, and none of the host's."""
+    try:
+        yield
+    except OSError as error:
+        details = {"errno": error.errno, "message": error.strerror or "", "path": path}
+        raise replies.failure(details) from None

@@ -1,0 +1,121 @@
+"""Running a script as `python main.py` would, in an interpreter that was started at build time."""
+
+import atexit
+import builtins
+import contextlib
+import dis
+import gc
+import io
+import json
+import os
+import random
+import sys
+from importlib.machinery import SourceFileLoader
+from types import ModuleType
+from typing import Any
+
+import wit_world  # type: ignore[import-not-found]
+
+from . import calls, event_loop, library
+
+_FLUSH_FAILED = 120
+_RAISE = dis.opmap["RAISE_VARARGS"]
+
+_reserve = bytearray(2**20)  # given up for the sake of a MemoryError's traceback
+
+
+class WitWorld(wit_world.WitWorld):  # type: ignore[misc]
+    def run(self, order: str) -> int:
+        path, main = _begin(**json.loads(order))
+        try:
+            with open(path, "rb") as file:
+                exec(compile(file.read(), path, "exec", dont_inherit=True), vars(main))
+            code = 0
+        except BaseException as error:
+            code = _exit_code(error)
+        return _shut_down(main) or code
+
+
+def _begin(
+    argv: list[str], env: dict[str, str], cwd: str, functions: dict[str, Any] | None
+) -> tuple[str, ModuleType]:
+    os.chdir(cwd)
+    path = os.path.abspath(argv[0])
+    sys.argv[:] = argv
+    sys.path[:] = [os.path.dirname(path), *filter(None, env.get("PYTHONPATH", "").split(":"))]
+    library.give_way(sys.path)
+    random.seed()
+    if env.get("PYTHONUNBUFFERED"):
+        sys.stdout = io.TextIOWrapper(open(1, "wb", 0, closefd=False), "utf-8", write_through=True)
+    if functions:
+        calls.offer(functions, wit_world.ask)
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    loader = SourceFileLoader("__main__", path)
+    vars(main).update(__file__=path, __cached__=None, __builtins__=builtins, __loader__=loader)
+    return path, main
+
+
+def _exit_code(error: BaseException) -> int:
+    global _reserve
+    if isinstance(error, SystemExit):
+        if error.code is None or isinstance(error.code, int):
+            return (error.code or 0) & 0xFF
+        with contextlib.suppress(Exception):
+            print(error.code, file=sys.stderr)
+        return 1
+    if isinstance(error, MemoryError):
+        del _reserve
+        if not _raised_by_hand(error):
+            wit_world.starved()
+    error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+    try:
+        sys.excepthook(type(error), error, error.__traceback__)
+    except SystemExit as exiting:
+        return _exit_code(exiting)
+    except BaseException:
+        sys.__excepthook__(type(error), error, error.__traceback__)
+    return 130 if isinstance(error, KeyboardInterrupt) else 1
+
+
+def _raised_by_hand(error: BaseException) -> bool:
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    return bool(last and last.tb_frame.f_code.co_code[last.tb_lasti] == _RAISE)
+
+
+def _shut_down(main: ModuleType) -> int:
+    """What programs count on: exit handlers, finalisers, and the flushing of open files."""
+    atexit._run_exitfuncs()
+    for name in list(vars(main))[::-1]:
+        if name != "__builtins__":
+            vars(main).pop(name, None)
+    for each in gc.get_objects():  # only what is new since the build
+        if issubclass(type(each), _FILES):
+            with contextlib.suppress(Exception):
+                each.flush()
+    gc.collect()
+    code = 0
+    for stream in (sys.stdout, sys.stderr, *_STREAMS):
+        try:
+            if stream is not None and not getattr(stream, "closed", False):
+                stream.flush()
+        except Exception:
+            code = _FLUSH_FAILED
+    return code
+
+
+def _exit(status: int) -> None:
+    wit_world.leave(status & 0xFF)
+
+
+_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+_STREAMS = (sys.stdout, sys.stderr)
+
+library.import_all()
+event_loop.install()
+os._exit = _exit  # type: ignore[assignment]
+sys.dont_write_bytecode = True
+atexit._clear()
+gc.collect()
+gc.freeze()  # or each collection would touch, and so copy, all of the library's pages

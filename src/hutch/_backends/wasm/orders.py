@@ -1,0 +1,40 @@
+"""What the host asks of a worker."""
+
+import struct
+from typing import NamedTuple
+
+LENGTH = struct.Struct("!I")
+REQUEST = struct.Struct("!Q24p")
+"""To the template: a worker's number, and its language."""
+KILLED = 137
+
+RUNNERS = {
+    "python": "hutch._backends.wasm.cpython",
+    "node": "hutch._backends.wasm.javascript",
+    "wasm": "hutch._backends.wasm.wasi",
+    "extism": "hutch._backends.wasm.extism_plugin",
+}
+MODULES = ("wasm", "extism")
+"""The languages whose programs are compiled modules, which are known by their digests."""
+
+
+class Order(NamedTuple):
+    language: str
+    argv: list[str]
+    env: dict[str, str]
+    cwd: str
+    script: str | None
+    """Where to write the program. A module is not written."""
+    temporary: bool
+    size: int
+    """Of the program."""
+    digest: str
+    streams: list[str]
+    """The names of the descriptors that come with it."""
+    top: str
+    workdir: str
+    memory: int | None
+    cpu_time: float | None
+    disk: int | None
+    disk_before: int
+    cache_size: int

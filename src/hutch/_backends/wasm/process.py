@@ -1,0 +1,258 @@
+"""A guest in a worker: its streams, and the deadlines that the host keeps for it."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import sys
+import time
+from typing import Literal
+
+from hutch._backends import reactor
+from hutch._backends.forks import Descriptor
+from hutch._backends.guest import replies
+from hutch._backends.wasm import workers
+from hutch._backends.wasm.orders import KILLED, Order
+from hutch._guest.wire import ProtocolError
+from hutch._model.errors import BackendError, PolicyError
+from hutch._model.operations import Exit, Output, Reading, Stream
+from hutch._model.result import Status, Usage
+
+_CHUNK = 2**16
+_COMPILE_TIMEOUT = 120
+
+_announced: set[str] = set()
+
+
+class WasmProcess:
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._worker: workers.Worker | None = None
+        self._outputs: dict[Stream, Descriptor] = {}
+        self._inputs: dict[str, Descriptor] = {}
+        self._waiters: set[asyncio.Future[None]] = set()
+        self._started: asyncio.Future[None] = self._loop.create_future()
+        self.exit: asyncio.Future[Exit] = self._loop.create_future()
+        self._if_killed: Exit | None = None
+        self._error: Exception | None = None
+        self._deadline: asyncio.TimerHandle | None = None
+        self._before: tuple[float, int] | None = None
+        self._began = time.monotonic()
+
+    async def start(self, order: Order, source: bytes, timeout: float | None) -> None:
+        """Returns once the program is compiled and running, or has ended."""
+        self._source, self._timeout = source, timeout
+        theirs: list[int] = []
+        try:
+            theirs.extend(map(self._open, order.streams))
+            worker = self._worker = workers.take(order.language)
+            worker.listener = self._hear
+            self._arm(_COMPILE_TIMEOUT)
+            worker.order(order, theirs, b"" if order.digest else source)
+            await self._started
+        except BaseException as error:
+            self.abandon(error if isinstance(error, Exception) else BackendError("cancelled"))
+            if isinstance(error, OSError):
+                raise BackendError(f"cannot start a WebAssembly guest: {error}") from error
+            raise
+        finally:
+            for fd in theirs:
+                os.close(fd)
+
+    def _open(self, name: str) -> int:
+        """Keep the host's end of a stream, and return the worker's."""
+        if name == "side":
+            ours, theirs = (end.detach() for end in socket.socketpair())
+            self._inputs[name], self._outputs["side"] = Descriptor(ours), Descriptor(os.dup(ours))
+        elif name == "stdin":
+            theirs, ours = os.pipe()
+            self._inputs[name] = Descriptor(ours)
+        else:
+            ours, theirs = os.pipe()
+            self._outputs["stdout" if name == "stdout" else "stderr"] = Descriptor(ours)
+        os.set_blocking(ours, False)
+        return theirs
+
+    async def read(self) -> Output | Exit:
+        while self._outputs:
+            if not self.exit.done():
+                await self._wait(reading=list(self._outputs.values()))
+            ended = self.exit.done()  # and so all that it wrote is in the pipes
+            for stream, end in list(self._outputs.items()):
+                try:
+                    data = os.read(end.fileno(), _CHUNK)
+                except BlockingIOError:
+                    if not ended:
+                        continue
+                    data = b""
+                except ConnectionError:
+                    data = b""
+                del self._outputs[stream]
+                if data:
+                    self._outputs[stream] = end  # last, so that no stream starves another
+                    return Output(stream, data)
+                end.close()
+        ended_as = self.exit.result() if self.exit.done() else await asyncio.shield(self.exit)
+        if self._error:
+            raise self._error
+        return ended_as
+
+    async def write(self, data: bytes, stream: Literal["stdin", "side"] = "stdin") -> None:
+        rest = memoryview(data)
+        await asyncio.sleep(0)  # an endless source must not keep the loop to itself
+        while rest and (end := self._inputs.get(stream)):
+            try:
+                rest = rest[os.write(end.fileno(), rest) :]
+            except BlockingIOError:
+                await self._wait(writing=[end])
+            except ConnectionError:
+                return
+
+    async def _wait(
+        self, reading: list[Descriptor] | None = None, writing: list[Descriptor] | None = None
+    ) -> None:
+        """Until one of them is ready, or the guest has ended."""
+        ready: asyncio.Future[None] = self._loop.create_future()
+        self._waiters.add(ready)
+        for end in reading or ():
+            self._loop.add_reader(end.fileno(), reactor.settle, ready, None)
+        for end in writing or ():
+            self._loop.add_writer(end.fileno(), reactor.settle, ready, None)
+        try:
+            await ready
+        finally:
+            self._waiters.discard(ready)
+            for end in (*(reading or ()), *(writing or ())):
+                self._forget(end)
+
+    def _forget(self, end: Descriptor) -> None:
+        if end.fileno() >= 0:
+            self._loop.remove_reader(end.fileno())
+            self._loop.remove_writer(end.fileno())
+
+    def _close(self, end: Descriptor) -> None:
+        self._forget(end)
+        end.close()
+
+    def close_stdin(self) -> None:
+        if end := self._inputs.pop("stdin", None):
+            self._close(end)
+
+    def signal(self, number: int) -> None:
+        """WebAssembly has no signal handlers."""
+        self._stop(None, 128 + number)
+
+    def kill(self) -> None:
+        self._stop(None)
+
+    def abandon(self, error: Exception) -> None:
+        """End it, and raise `error` in whoever reads."""
+        self._error = self._error or error
+        if self._worker:
+            self.kill()
+        else:
+            self._finish(Exit(KILLED, 0, Usage(), frozenset()))
+        while self._outputs:
+            self._close(self._outputs.popitem()[1])
+
+    def resize(self, rows: int, columns: int) -> None:
+        """It has no terminal."""
+
+    def mark(self) -> None:
+        """It can start no process."""
+
+    def kill_unmarked(self) -> None:
+        """It can start no process."""
+
+    async def measure(self, *, brief: bool = False) -> Reading:
+        usage = self.exit.result().usage if self.exit.done() else self._usage()
+        memory, running = usage.peak_memory or 0, int(not self.exit.done())
+        return Reading(usage.cpu_time or 0, memory * running, memory, running, 0, False, 0, 0)
+
+    def _usage(self) -> Usage:
+        from hutch._backends.wasm.gauge import used_since
+
+        pid = self._worker.pid if self._worker else None
+        return used_since(pid, *self._before) if pid and self._before else Usage()
+
+    def _arm(self, seconds: float | None) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        if seconds is not None:
+            self._deadline = self._loop.call_later(seconds, self._stop, Status.TIMEOUT)
+
+    def _stop(self, why: Status | None, exit_code: int = KILLED) -> None:
+        """Nothing else wakes a guest that sleeps or waits."""
+        if self._worker and not self._if_killed:
+            evidence = frozenset([why] if why else [])
+            self._if_killed = Exit(exit_code, self._age(), self._usage(), evidence)
+            self._worker.kill()
+
+    def _age(self) -> float:
+        return time.monotonic() - self._began
+
+    def _hear(self, message: workers.Message | None) -> None:
+        assert self._worker
+        if message is None:
+            self._on_death(self._worker)
+        elif not self._if_killed:
+            try:
+                self._obey(self._worker, message)
+            except ProtocolError:
+                self._stop(Status.SANDBOX_LOST)
+
+    def _obey(self, worker: workers.Worker, message: workers.Message) -> None:
+        say = message["say"]
+        if say == "started" and not self._before:
+            cpu_time = replies.field(message, "cpu_time", float)
+            self._before = cpu_time, replies.field(message, "memory", int)
+            self._began = time.monotonic()
+            self._arm(self._timeout)
+            reactor.settle(self._started, None)
+        elif say == "ended":
+            ended = replies.exit(message | {"duration": self._age()})
+            if message.get("last"):
+                self._if_killed = ended
+                worker.kill()
+            else:
+                worker.rest()
+                self._finish(ended)
+        elif self._before:
+            raise ProtocolError("its worker spoke out of turn")
+        elif say == "need":
+            worker.send(self._source)
+        elif say == "announce":
+            self._arm(None)
+            _announce(replies.field(message, "message", str))
+        else:
+            kind = PolicyError if say == "refused" else BackendError
+            reactor.settle(self._started, None, kind(replies.field(message, "message", str)))
+            worker.rest()
+            self._finish(Exit(KILLED, 0, Usage(), frozenset()))
+
+    def _on_death(self, worker: workers.Worker) -> None:
+        if not self._if_killed:
+            words = worker.template.last_words()
+            reactor.log.debug("a WebAssembly worker died: %s", words)
+            if worker.pid is None:
+                cause = words.rpartition("\n")[2]
+                error = BackendError(f"a WebAssembly worker could not start: {cause}")
+                reactor.settle(self._started, None, error)
+        lost = Exit(KILLED, self._age(), Usage(), frozenset([Status.SANDBOX_LOST]))
+        self._finish(self._if_killed or lost)
+
+    def _finish(self, ended: Exit) -> None:
+        self._worker = None
+        self._arm(None)
+        while self._inputs:
+            self._close(self._inputs.popitem()[1])
+        reactor.settle(self.exit, ended)
+        for waiter in (self._started, *self._waiters):
+            reactor.settle(waiter, None)
+
+
+def _announce(message: str) -> None:
+    if message not in _announced and sys.stderr:
+        _announced.add(message)
+        with contextlib.suppress(OSError, ValueError):
+            print(f"hutch: {message}", file=sys.stderr, flush=True)

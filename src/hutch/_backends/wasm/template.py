@@ -1,0 +1,63 @@
+"""The process that workers are forked from. It never sees a guest, and its end is theirs.
+
+A fork takes a few milliseconds where a new interpreter takes hundreds, and shares most of its memory.
+"""
+
+import contextlib
+import gc
+import importlib
+import os
+import signal
+import socket
+
+from hutch._backends.wasm import orders, worker
+
+
+def main() -> None:
+    host = socket.socket(fileno=os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    pids: dict[int, int] = {}
+    try:
+        while request := _next_request(host):
+            number, language, channel = request
+            if channel is not None:
+                pids[number] = _fork(host, channel, language)
+            elif number in pids:
+                _end(pids.pop(number))
+    finally:
+        for pid in pids.values():
+            _end(pid)
+
+
+def _next_request(host: socket.socket) -> tuple[int, str, int | None] | None:
+    """With a descriptor, it asks for a worker. Without, for that worker's end."""
+    data, descriptors, *_ = socket.recv_fds(host, orders.REQUEST.size, 1)
+    if not data:
+        return None
+    number, language = orders.REQUEST.unpack(data)
+    return number, language.decode(), descriptors[0] if descriptors else None
+
+
+def _fork(host: socket.socket, channel: int, language: str) -> int:
+    with contextlib.suppress(ImportError):  # which the worker will meet too, and report
+        importlib.import_module(orders.RUNNERS[language])
+    gc.freeze()  # or a collection would copy every page
+    template = os.getpid()
+    if pid := os.fork():
+        os.close(channel)
+        with contextlib.suppress(OSError):  # both do, so that it is done whichever goes on first
+            os.setpgid(pid, pid)
+        return pid
+    try:
+        os.setpgid(0, 0)
+        host.close()
+        worker.main(socket.socket(fileno=channel), template)
+    finally:
+        os._exit(1)
+
+
+def _end(pid: int) -> None:
+    """Nothing else reaps a worker, so its id cannot have passed to another process."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+    os.waitpid(pid, 0)

@@ -1,0 +1,108 @@
+"""The runner of WASI commands, and what any guest is given of the system."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+
+import wasmtime
+
+from hutch._backends.wasm.compiled import check_export, check_imports, compiled_module
+from hutch._backends.wasm.engine import engine, metered_store
+from hutch._backends.wasm.job import TRAPPED, Job, Outcome
+from hutch._model.errors import PolicyError
+from hutch._model.spelling import quote
+
+_NAMESPACES = ("wasi_snapshot_preview1", "wasi_unstable")
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_LONGEST_COMPLAINT = 4000
+
+
+class Exited(Exception):
+    """Unwinds a guest that exits. wasmtime's own way refuses codes from 126 up."""
+
+
+def configure(job: Job, *, with_cwd: bool = True) -> wasmtime.WasiConfig:
+    """Its streams, arguments, variables and folders. It is given no sockets.
+
+    WASI has no working directory. C libraries look for relative paths in the folder named ".".
+    """
+    config = wasmtime.WasiConfig()
+    config.argv = job.argv
+    config.env = list(job.env.items())
+    # Inherited input would be buffered for the whole process, and so reach the next guest.
+    config.stdin_file = _path_of(job.stdin)
+    config.stdout_file = _path_of(job.stdout)
+    config.stderr_file = _path_of(job.stderr)
+    folders = {folder: folder for folder in sorted(job.layout.shown())}
+    with job.layout.root() as root:
+        for name, folder in (folders | {".": job.cwd} if with_cwd else folders).items():
+            # Never by name: an earlier guest may have put a link in the folder's place.
+            with suppress(OSError), root.find(job.layout.on_host(folder)) as place:
+                fd = os.open(place.name, _FOLDER, dir_fd=place.folder)
+                try:
+                    config.preopen_dir(_path_of(fd), name)
+                finally:
+                    os.close(fd)
+    return config
+
+
+def _path_of(fd: int) -> str:
+    return f"/dev/fd/{fd}"
+
+
+def exit_code_of(job: Job, call: Callable[[], int | None]) -> int:
+    try:
+        return (call() or 0) & 0xFF
+    except Exited as exited:
+        return int(exited.args[0]) & 0xFF
+    except wasmtime.ExitTrap as exited:
+        return exited.code
+    except (wasmtime.Trap, wasmtime.WasmtimeError) as trap:
+        trace, _, cause = str(trap).rpartition("Caused by:")
+        job.complain(f"{trace[:_LONGEST_COMPLAINT]}{cause.strip()[:_LONGEST_COMPLAINT]}")
+        return TRAPPED
+
+
+def _exit(code: int) -> None:
+    raise Exited(code)
+
+
+@cache
+def _linker() -> wasmtime.Linker:
+    linker = wasmtime.Linker(engine())
+    linker.define_wasi()
+    linker.allow_shadowing = True
+    for namespace in _NAMESPACES:
+        signature = wasmtime.FuncType([wasmtime.ValType.i32()], [])
+        linker.define_func(namespace, "proc_exit", signature, _exit)
+    return linker
+
+
+@contextmanager
+def prepare(job: Job) -> Iterator[Callable[[], Outcome]]:
+    name = quote(os.path.basename(job.argv[0]))
+    module = compiled_module(engine(), job.digest, job.source, job.cache_size, name)
+    linked = _link(module, name)
+    with metered_store(job.memory) as (store, meter):
+        store.set_wasi(configure(job))
+
+        def start() -> None:
+            entry = linked.instantiate(store).exports(store)["_start"]
+            assert isinstance(entry, wasmtime.Func)
+            entry(store)
+
+        yield lambda: Outcome(exit_code_of(job, start), meter.refused, meter.peak)
+
+
+def _link(module: wasmtime.Module, name: str) -> wasmtime.InstancePre:
+    check_export(module, "_start", name)
+    entry = next(each.type for each in module.exports if each.name == "_start")
+    if not isinstance(entry, wasmtime.FuncType) or entry.params:
+        raise PolicyError(f"the _start of {name} takes arguments; build it as a WASI command")
+    try:
+        return _linker().instantiate_pre(module)
+    except wasmtime.WasmtimeError as error:
+        check_imports(module, _NAMESPACES, name)
+        problem = quote(str(error).partition("\n")[0])
+        raise PolicyError(f"{name} does not fit WASI preview 1: {problem}") from None

@@ -1,0 +1,159 @@
+"""Holding a worker to the limits that wasmtime does not know, and ending it with its parent."""
+
+import os
+import resource
+import signal
+import stat
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain
+from typing import NamedTuple, NoReturn
+
+import psutil
+
+from hutch._backends.wasm.gauge import resident
+from hutch._backends.wasm.layout import Layout, size_on_disk
+from hutch._guest.paths import MAX_DEPTH
+from hutch._model.result import Status
+
+MEMORY_SLACK = 16 * 2**20
+"""For the guest's stack and tables, and what wasmtime holds on its behalf."""
+
+_REST = 0.01
+_REST_PER_COUNT = 4
+_ENTRIES_BETWEEN_CHECKS = 256
+_GUESTS_FILES = 1024
+_OWN_FILES = MAX_DEPTH + 64
+
+
+class Bounds(NamedTuple):
+    memory: int | None = None
+    cpu_time: float | None = None
+    disk: int | None = None
+    layout: Layout | None = None
+    disk_before: int = 0
+    """What is over the limit already may stay, so that the code can clear it up."""
+
+
+class Watch(NamedTuple):
+    bounds: Bounds
+    cpu_time: float
+    memory: int
+
+
+def end_worker() -> NoReturn:
+    os.killpg(0, signal.SIGKILL)  # with the builder, if there is one
+    os._exit(1)
+
+
+class Watchdog:
+    """`patrol` runs on a thread of its own. `on_breach` must end the worker."""
+
+    def __init__(self, parent: int, on_breach: Callable[[Status], NoReturn]) -> None:
+        self._parent = parent
+        self._on_breach = on_breach
+        self._self = psutil.Process()
+        self._on_duty = threading.Event()
+        self._verdict = threading.Lock()
+        self._watch: Watch | None = None
+        self._most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        self._largest_file = resource.getrlimit(resource.RLIMIT_FSIZE)
+        self._allow_files(_GUESTS_FILES)
+
+    def memory(self) -> int:
+        with self._spare_files():
+            return resident(self._self)
+
+    def watch(self, bounds: Bounds) -> Watch:
+        """From now on, and counting from now."""
+        watch = Watch(bounds, time.process_time(), resident(self._self))
+        with self._verdict:
+            self._watch = watch
+        soft, hard = self._largest_file
+        if bounds.disk is not None:  # one call could otherwise write gigabytes
+            most = 0 if bounds.disk_before > bounds.disk else bounds.disk
+            soft = most if soft == resource.RLIM_INFINITY else min(soft, most)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
+        self._on_duty.set()
+        return watch
+
+    def stand_down(self) -> None:
+        with self._verdict:
+            self._watch = None
+        self._on_duty.clear()
+        resource.setrlimit(resource.RLIMIT_FSIZE, self._largest_file)
+
+    def patrol(self) -> NoReturn:
+        next_count = 0.0
+        while self._on_duty.wait():
+            time.sleep(_REST)
+            if not (watch := self._watch):
+                continue
+            with self._spare_files():
+                self._check(watch)
+                if watch.bounds.disk is not None and (began := time.monotonic()) >= next_count:
+                    room = max(watch.bounds.disk, watch.bounds.disk_before)
+                    if self._disk_exceeds(room, watch):
+                        self._convict(watch, Status.DISK_LIMIT)
+                    next_count = began + (1 + _REST_PER_COUNT) * (time.monotonic() - began)
+        raise AssertionError
+
+    def disk_is_full(self, watch: Watch) -> bool:
+        with self._spare_files():
+            return watch.bounds.disk is not None and self._disk_exceeds(
+                watch.bounds.disk - 1, watch
+            )
+
+    def _check(self, watch: Watch) -> None:
+        if os.getppid() != self._parent:
+            end_worker()
+        memory, cpu_time = watch.bounds.memory, watch.bounds.cpu_time
+        if memory is not None and resident(self._self) - watch.memory > memory + MEMORY_SLACK:
+            self._convict(watch, Status.MEMORY_LIMIT)
+        if cpu_time is not None and time.process_time() - watch.cpu_time > cpu_time:
+            self._convict(watch, Status.CPU_LIMIT)
+
+    def _convict(self, watch: Watch, why: Status) -> None:
+        with self._verdict:
+            if self._watch is watch:  # and not a later guest
+                self._on_breach(why)
+
+    def _disk_exceeds(self, room: int, watch: Watch) -> bool:
+        assert watch.bounds.layout
+        try:
+            for count, size in enumerate(chain(_nameless_files(), watch.bounds.layout.sizes()), 1):
+                if (room := room - size) < 0:
+                    return True
+                if count % _ENTRIES_BETWEEN_CHECKS == 0:
+                    self._check(watch)
+        except OSError:
+            return True  # it could hold anything
+        return False
+
+    @contextmanager
+    def _spare_files(self) -> Iterator[None]:
+        """A guest that opens all that it may must not blind the watchdog."""
+        self._allow_files(_GUESTS_FILES + _OWN_FILES)
+        try:
+            yield
+        finally:
+            self._allow_files(_GUESTS_FILES)
+
+    def _allow_files(self, count: int) -> None:
+        most = self._most_files
+        if most != resource.RLIM_INFINITY:
+            count -= max(_GUESTS_FILES + _OWN_FILES - most, 0)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(count, 64), most))
+
+
+def _nameless_files() -> Iterator[int]:
+    """A file that was removed while open still takes room."""
+    sizes = {}
+    for name in os.listdir("/dev/fd"):
+        with suppress(OSError):
+            status = os.fstat(int(name))
+            if stat.S_ISREG(status.st_mode) and not status.st_nlink:
+                sizes[status.st_ino] = size_on_disk(status)
+    yield from sizes.values()

@@ -1,0 +1,217 @@
+"""A worker process: it runs one guest at a time, each in a fresh store.
+
+The host sends an order: a length with the descriptors, that much JSON, and the source code if it is
+not a module. The worker answers in lines of JSON, each with `say`:
+
+    hello       once, when it can take orders
+    need        it wants the module's bytes
+    announce    long work of hutch's own begins
+    refused     the program can never start; or `failed`, if that is hutch's fault
+    started     compiling is over, and the code's limits hold
+    ended       the result. With `last`, the worker then exits
+"""
+
+import contextlib
+import importlib
+import json
+import os
+import posixpath
+import socket
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from functools import cache
+from typing import Any, NoReturn
+
+from hutch._backends.wasm import orders
+from hutch._backends.wasm.engine import STACK
+from hutch._backends.wasm.job import Job, Outcome
+from hutch._backends.wasm.layout import FUNCTIONS, Layout
+from hutch._backends.wasm.watchdog import Bounds, Watch, Watchdog, end_worker
+from hutch._guest.files import OPERATIONS
+from hutch._guest.paths import open_file
+from hutch._model.errors import HutchError, PolicyError
+from hutch._model.result import Status
+
+_CANNOT_START = 126
+_CREATE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
+_COMPILER_MEMORY = 2 * 2**30
+_MOST_KEPT = 512 * 2**20  # a worker that has grown past this is not used again
+_LONGEST_MESSAGE = 2000
+_LARGEST_SETTINGS = 2**24
+
+
+class Worker:
+    def __init__(self, host: socket.socket, template: int) -> None:
+        self._host = host
+        self._saying = threading.Lock()
+        self.watchdog = Watchdog(template, self._on_breach)
+        self._watch = self.watchdog.watch(Bounds())
+
+    def serve(self) -> None:
+        self.watchdog.stand_down()
+        self._say("hello", pid=os.getpid())
+        while True:
+            header, descriptors, *_ = socket.recv_fds(self._host, orders.LENGTH.size, 4)
+            header += self._receive(orders.LENGTH.size - len(header))
+            order = orders.Order(*json.loads(self._receive(*orders.LENGTH.unpack(header))))
+            self._carry_out(order, dict(zip(order.streams, descriptors, strict=True)))
+            for fd in descriptors:
+                os.close(fd)
+
+    def _carry_out(self, order: orders.Order, streams: dict[str, int]) -> None:
+        self._watch = self.watchdog.watch(Bounds(memory=_COMPILER_MEMORY))
+        job = self._job(order, streams)
+        with contextlib.ExitStack() as afterwards:
+            try:
+                if problem := _lay_out(order, job):
+                    job.complain(problem)
+                    self._report(Outcome(_CANNOT_START), self._watch)
+                    return
+                runner = importlib.import_module(orders.RUNNERS[order.language])
+                run = afterwards.enter_context(runner.prepare(job))
+            except (HutchError, ImportError, OSError) as error:
+                self.watchdog.stand_down()
+                kind = "refused" if isinstance(error, PolicyError) else "failed"
+                self._say(kind, message=str(error)[:_LONGEST_MESSAGE])
+                return
+            watch = self._watch = self.watchdog.watch(
+                Bounds(order.memory, order.cpu_time, order.disk, job.layout, order.disk_before)
+            )
+            self._say("started", cpu_time=watch.cpu_time, memory=watch.memory)
+            outcome = run()
+            if order.script and order.temporary:
+                _clear_away(job.layout, posixpath.dirname(order.script))
+            self._report(outcome, watch)
+
+    def _job(self, order: orders.Order, streams: dict[str, int]) -> Job:
+        layout = Layout(order.top, order.workdir)
+
+        @cache
+        def source() -> bytes:
+            if order.digest:
+                self._say("need")
+            return self._receive(order.size)
+
+        if not order.digest:
+            source()
+        return Job(
+            argv=order.argv,
+            env=order.env,
+            cwd=order.cwd,
+            source=source,
+            digest=order.digest,
+            memory=order.memory,
+            cache_size=order.cache_size,
+            layout=layout,
+            stdin=streams.get("stdin", 0),
+            stdout=streams["stdout"],
+            stderr=streams["stderr"],
+            side=streams.get("side"),
+            functions=_functions(layout) if "side" in streams else None,
+            announce=self._announce,
+        )
+
+    def _announce(self, message: str) -> None:
+        self.watchdog.watch(Bounds())
+        self._say("announce", message=message)
+
+    def _report(self, outcome: Outcome, watch: Watch) -> None:
+        evidence = [Status.MEMORY_LIMIT] if outcome.out_of_memory else []
+        cpu_time = time.process_time() - watch.cpu_time
+        if outcome.exit_code and self.watchdog.disk_is_full(watch):
+            evidence.append(Status.DISK_LIMIT)
+        self.watchdog.stand_down()
+        memory = self.watchdog.memory()
+        peak = outcome.peak_memory
+        last = watch.memory > _MOST_KEPT
+        self._say(
+            "ended",
+            exit_code=outcome.exit_code,
+            evidence=evidence,
+            cpu_time=cpu_time,
+            peak_memory=max(memory - watch.memory, 0) if peak is None else peak,
+            last=last,
+        )
+
+    def _on_breach(self, why: Status) -> NoReturn:
+        self._say(
+            "ended",
+            exit_code=orders.KILLED,
+            evidence=[why],
+            cpu_time=time.process_time() - self._watch.cpu_time,
+            peak_memory=max(self.watchdog.memory() - self._watch.memory, 0),
+            last=True,
+        )
+        end_worker()
+
+    def _say(self, say: str, **details: object) -> None:
+        with self._saying:
+            self._host.sendall(f"{json.dumps({'say': say, **details})}\n".encode())
+
+    def _receive(self, size: int) -> bytes:
+        pieces = []
+        while size:
+            if not (piece := self._host.recv(size, socket.MSG_WAITALL)):
+                end_worker()
+            pieces.append(piece)
+            size -= len(piece)
+        return b"".join(pieces)
+
+
+def _lay_out(order: orders.Order, job: Job) -> str | None:
+    """Write the script. What stands in the way may be the code's doing, and so is a result."""
+    doing = f"enter {order.cwd}"
+    try:
+        if order.cwd != order.workdir:
+            job.layout.root((order.cwd,)).close()
+        if order.script:
+            doing = f"write {order.script}"
+            with job.layout.find(order.script, make_parents=order.temporary) as place:
+                fd = os.open(place.name, _CREATE, 0o644, dir_fd=place.folder)
+            with open(fd, "wb") as file:
+                file.write(job.source())
+    except OSError as error:
+        return f"hutch: cannot {doing}: {error.strerror}"
+    return None
+
+
+def _clear_away(layout: Layout, folder: str) -> None:
+    request = {"path": layout.on_host(folder), "recursive": True}
+    with contextlib.suppress(OSError), layout.root() as root:
+        list(OPERATIONS["remove"](root, request))
+
+
+def _functions(layout: Layout) -> Any:
+    """The code may have spoiled the file, and then has no functions."""
+    try:
+        with layout.find(FUNCTIONS) as place:
+            fd = open_file(place.folder, place.name)
+        with open(fd, "rb") as file:
+            settings = json.loads(file.read(_LARGEST_SETTINGS))
+        return {
+            "functions": {str(name): str(text) for name, text in settings["functions"].items()},
+            "max_size": int(settings["max_size"]),
+            "at_once": int(settings["at_once"]),
+        }
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return None
+
+
+@contextlib.contextmanager
+def _to_the_end() -> Iterator[None]:
+    """Neither thread may go on without the other."""
+    try:
+        yield
+    except BaseException:
+        traceback.print_exc()
+    end_worker()
+
+
+def main(host: socket.socket, template: int) -> None:
+    with _to_the_end():
+        worker = Worker(host, template)
+        threading.stack_size(2 * STACK)
+        threading.Thread(target=_to_the_end()(worker.serve)).start()
+        worker.watchdog.patrol()

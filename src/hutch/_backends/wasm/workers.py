@@ -1,0 +1,226 @@
+"""The host's side of the workers: starting them, talking to them, and keeping idle ones warm."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import hutch
+from hutch._backends import reactor
+from hutch._backends.forks import Descriptor, closed_on_fork
+from hutch._backends.wasm import orders
+
+Message = dict[str, Any]
+
+_LONGEST_LINE = 2**16
+_MOST_IDLE = 32
+_ALWAYS_KEPT = 2
+_IDLE_TIME = 60
+_PASSED_ON = ("HOME", "XDG_DATA_HOME", "LD_LIBRARY_PATH")
+_BOOT = (
+    "import sys; sys.path += sys.argv[2:]; sys.path.insert(0, sys.argv[1]); import hutch; "
+    "del sys.path[0]; from hutch._backends.wasm.template import main; main()"
+)
+
+_numbers = itertools.count()
+_idle: list["Worker"] = []
+_templates: dict[str | None, "_Template"] = {}
+"""By HUTCH_HOME."""
+
+
+class _Template:
+    """It ends every worker and exits when its socket closes, as it does when the caller dies."""
+
+    def __init__(self, home: str | None) -> None:
+        self._last_words = b""
+        ours, theirs = socket.socketpair()
+        self._socket = closed_on_fork(ours)
+        readable, writable = os.pipe()
+        self._stderr = Descriptor(readable)
+        try:
+            self._process = _spawn(theirs, writable, home)
+        except OSError:
+            ours.close()
+            self._stderr.close()
+            raise
+        finally:
+            theirs.close()
+            os.close(writable)
+        os.set_blocking(readable, False)
+        reactor.loop().add_reader(readable, self.last_words)
+        reactor.loop().add_reader(ours, self._retire)  # it never speaks
+
+    def is_running(self) -> bool:
+        return self._socket.fileno() >= 0 and self._process.poll() is None
+
+    def fork(self, number: int, language: str, channel: socket.socket) -> None:
+        request = orders.REQUEST.pack(number, language.encode())
+        socket.send_fds(self._socket, [request], [channel.fileno()])
+
+    def end(self, number: int) -> None:
+        with contextlib.suppress(OSError):  # a worker exits by itself once its template has gone
+            self._socket.sendall(orders.REQUEST.pack(number, b""))
+
+    def last_words(self) -> str:
+        """The latest that it or any of its workers wrote to stderr."""
+        with contextlib.suppress(OSError):
+            if words := os.read(self._stderr.fileno(), _LONGEST_LINE):
+                self._last_words = (self._last_words + words)[-_LONGEST_LINE:]
+            else:
+                reactor.loop().remove_reader(self._stderr.fileno())
+                self._stderr.close()
+        return self._last_words.decode(errors="replace").strip()
+
+    def _retire(self) -> None:
+        reactor.loop().remove_reader(self._socket)
+        self._socket.close()
+        for worker in [each for each in _idle if each.template is self]:
+            worker.kill()
+        reactor.background(reactor.in_thread(self._process.wait))
+
+
+def _spawn(channel: socket.socket, stderr: int, home: str | None) -> "subprocess.Popen[bytes]":
+    env = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
+    env |= {"HUTCH_HOME": home} if home else {}
+    found_in = [os.path.dirname(hutch.__path__[0]), *filter(os.path.isabs, sys.path)]
+    return subprocess.Popen(
+        [sys.executable, "-I", "-X", "utf8", "-c", _BOOT, *found_in],
+        stdin=channel,
+        stdout=subprocess.DEVNULL,
+        stderr=stderr,
+        cwd="/",
+        env=env,
+        start_new_session=True,
+    )
+
+
+class Worker:
+    def __init__(self, template: _Template, language: str) -> None:
+        self.template = template
+        self.language = language
+        """Of all its guests."""
+        self.pid: int | None = None
+        """Known once it has said hello."""
+        self.listener: Callable[[Message | None], None] | None = None
+        """Hears each message, and None once the process has gone."""
+        self._number = next(_numbers)
+        self._loop = asyncio.get_running_loop()
+        self._unread = b""
+        self._expiry: asyncio.TimerHandle | None = None
+        self._sending: asyncio.Task[None] | None = None
+        self._killed = False
+        ours, theirs = socket.socketpair()
+        self._socket = closed_on_fork(ours)
+        with theirs:
+            try:
+                template.fork(self._number, language, theirs)
+            except OSError:
+                ours.close()
+                raise
+        ours.setblocking(False)
+        self._loop.add_reader(ours, self._hear)
+
+    def order(self, order: orders.Order, descriptors: list[int], source: bytes) -> None:
+        text = json.dumps(order).encode()
+        data = orders.LENGTH.pack(len(text)) + text + source
+        try:
+            sent = socket.send_fds(self._socket, [data], descriptors)  # its buffer is empty
+        except OSError:
+            self.kill()
+        else:
+            self.send(data[sent:])
+
+    def send(self, data: bytes) -> None:
+        if data:  # if that fails, the listener hears of the cause
+            self._sending = reactor.background(self._loop.sock_sendall(self._socket, data))
+
+    def kill(self) -> None:
+        if not self._killed:
+            self._killed = True
+            self._wake()
+            self.template.end(self._number)
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_WR)
+
+    def rest(self) -> None:
+        """Keep it for the next guest."""
+        self.listener = None
+        _idle.append(self)
+        self._expiry = self._loop.call_later(_IDLE_TIME, self._expire)
+        if len(_idle) > _MOST_IDLE:
+            _idle[0].kill()
+
+    def _wake(self) -> None:
+        if self._expiry:
+            self._expiry.cancel()
+            self._expiry = None
+            _idle.remove(self)
+
+    def _expire(self) -> None:
+        if self not in _idle[-_ALWAYS_KEPT:]:
+            self.kill()
+
+    def _hear(self) -> None:
+        try:
+            data = self._socket.recv(_LONGEST_LINE)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            self._on_gone()
+            return
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        try:
+            for message in map(json.loads, lines):
+                if self._killed:
+                    break
+                if message["say"] == "hello":
+                    self.pid = int(message["pid"])
+                elif self.listener:
+                    self.listener(message)
+        except (ValueError, LookupError, TypeError, RecursionError):
+            self.kill()
+        if len(self._unread) > _LONGEST_LINE:
+            self._unread = b""
+            self.kill()
+
+    def _on_gone(self) -> None:
+        self.kill()  # to have it reaped
+        self._loop.remove_reader(self._socket)
+        if self._sending and self._sending.cancel():
+            self._sending.add_done_callback(lambda _: self._socket.close())
+        else:
+            self._socket.close()
+        if self.listener:
+            self.listener(None)
+
+
+def take(language: str) -> Worker:
+    """The warmest idle worker, or a new one. Raises `OSError`."""
+    home = os.environ.get("HUTCH_HOME")
+    home = os.path.abspath(os.path.expanduser(home)) if home else None
+    template = _templates.get(home)
+    if template is None or not template.is_running():
+        template = _templates[home] = _Template(home)
+    for worker in _idle[::-1]:
+        if worker.template is template and worker.language == language:
+            worker._hear()  # it may have died just now
+            if not worker._killed:
+                worker._wake()
+                return worker
+    return Worker(template, language)
+
+
+def _start_over() -> None:
+    _idle.clear()
+    _templates.clear()
+
+
+os.register_at_fork(after_in_child=_start_over)
