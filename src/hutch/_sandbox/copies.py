@@ -13,6 +13,7 @@ from hutch._model.errors import FileTooLargeError, PathError, PolicyError
 from hutch._model.operations import DEFAULT_WORKDIR, Entry, Spec
 from hutch._model.spelling import quote
 from hutch._sandbox.inventory import Inventory, TooLarge, Unfit, content_size
+from hutch._sandbox.options import host_provides_workspace
 from hutch._sandbox.upload import Item
 
 
@@ -85,14 +86,9 @@ async def _around(mounts: list[str], items: AsyncIterable[Item]) -> AsyncGenerat
         yield item
 
 
-def is_the_hosts(spec: Spec) -> bool:
-    """Whether the workspace is a host folder, or lies in one."""
-    return bool(spec.project) or any(below(spec.workdir, each) is not None for each in _shown(spec))
-
-
 def with_own_workspace(spec: Spec) -> Spec:
     """The same, but with a fresh workspace in place of a persistent one or the host's."""
-    if not is_the_hosts(spec):
+    if not host_provides_workspace(spec):
         return spec._replace(workspace=None)
 
     def is_apart(inside: str) -> bool:
@@ -109,7 +105,7 @@ def with_own_workspace(spec: Spec) -> Spec:
 
 def names_within(spec: Spec, *real_paths: str) -> list[str]:
     """What these files of the host's are called in the workspace, if they are in it."""
-    if not is_the_hosts(spec):
+    if not host_provides_workspace(spec):
         return []
     folders = find_host_folders(spec).shown
     rests = ((each, below(path, each.host)) for each in folders for path in real_paths)
@@ -117,7 +113,7 @@ def names_within(spec: Spec, *real_paths: str) -> list[str]:
 
 
 async def _not_its_own(spec: Spec) -> list[str]:
-    if not is_the_hosts(spec):
+    if not host_provides_workspace(spec):
         return _mounts_within(spec)
     if not spec.policy.hide:
         return []

@@ -17,7 +17,7 @@ from hutch._model.sizes import parse_size
 from hutch._model.spelling import quote
 from hutch._sandbox import copies
 from hutch._sandbox.core import Core
-from hutch._sandbox.options import Setup, Snapshot, StrPath
+from hutch._sandbox.options import Setup, Snapshot, StrPath, host_provides_workspace
 from hutch._sandbox.upload import BATCH, Item, read_in_thread, weigh
 
 _T = TypeVar("_T")
@@ -82,7 +82,7 @@ def with_snapshot(setup: Setup, path: object) -> Setup:
     from hutch._sandbox import snapshot_file
 
     spec, source = setup.spec, host_path(path, "snapshot")
-    if spec.workspace is not None or copies.is_the_hosts(spec):
+    if spec.workspace is not None or host_provides_workspace(spec):
         other = "a host folder" if spec.workspace is None else "workspace="
         raise PolicyError(f"snapshot= and {other} both claim the workspace; keep one")
     if stored := snapshot_file.read_packages(source):

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from hutch._backends.layers import Layers
 
 _PLAIN = Command((), "")
+_FLAGS = "NODE_OPTIONS"  # two lists of flags add up, or the caller's would drop the proxy's
 _LARGEST_LISTING = 64 * 2**20  # of JSON: some 300,000 entries
 _LONGEST_SETTLING = 0.05
 
@@ -69,7 +70,7 @@ class GuestConnection:
         if not self.alive:
             raise self._channel.fresh_error()
         if self._variables:
-            command = command._replace(env={**self._variables, **command.env})
+            command = command._replace(env=self._with_variables(command.env))
         warm = False
         if script:
             warm = command.argv[0] == "python" and launch.starts_warm(command.env)
@@ -98,7 +99,7 @@ class GuestConnection:
 
     async def expect(self, command: Command) -> None:
         """The first command is likely to be this one, with another script."""
-        env = {**self._variables, **command.env}
+        env = self._with_variables(command.env)
         if self._launch.starts_warm(env) or not self._standby or self._layers:
             return
         if await self.list((self.workdir,), ".", 1):  # start-up would import from there
@@ -213,6 +214,12 @@ class GuestConnection:
 
     def set_variables(self, variables: Mapping[str, str]) -> None:
         self._variables = variables
+
+    def _with_variables(self, env: Mapping[str, str]) -> dict[str, str]:
+        merged = {**self._variables, **env}
+        if _FLAGS in env and _FLAGS in self._variables:
+            merged[_FLAGS] = f"{self._variables[_FLAGS]} {env[_FLAGS]}"
+        return merged
 
     async def listen(self, serve: Serve) -> Listener:
         return await self._loopback().listen(serve)

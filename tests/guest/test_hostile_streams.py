@@ -1,0 +1,83 @@
+"""Ports and copies, against a guest that the test plays."""
+
+import contextlib
+import os
+import socket
+import tarfile
+
+import pytest
+from test_hostile_guest import FILE, Impostor, frame
+
+import hutch
+from hutch._backends import reactor
+from hutch._backends.guest import streams
+from hutch._guest import wire
+from hutch._sandbox.errands import wait_for
+
+READY = {"port": 80}
+NONSENSE = {
+    "a reply too soon": lambda n: frame(wire.REPLY, n, {}),
+    "data too soon": lambda n: frame(wire.DATA, n, b"x"),
+    "no port": lambda n: frame(wire.ENTRY, n, {}),
+    "an impossible port": lambda n: frame(wire.ENTRY, n, {"port": 2**16}),
+    "another kind of frame": lambda n: frame(wire.ENTRY, n, READY) + frame(wire.STDERR, n, b"x"),
+    "a flood": lambda n: frame(wire.ENTRY, n, READY) + frame(wire.DATA, n, bytes(wire.CHUNK)) * 12,
+}
+
+
+@pytest.mark.parametrize("name", NONSENSE)
+def test_nonsense_on_a_stream_costs_the_sandbox(name):
+    guest = Impostor(NONSENSE[name])
+    box = hutch.Sandbox(backend=guest)
+
+    async def hold_open():
+        async with box._core.use() as connection, connection.connect(80) as sock:
+            with sock:
+                await reactor.in_thread(guest.destroyed.wait, 10)
+
+    with contextlib.suppress(hutch.SandboxClosedError):
+        wait_for(hold_open())
+    assert guest.destroyed.wait(10)
+    with pytest.raises(hutch.SandboxClosedError, match="lost"):
+        box.start()
+
+
+@pytest.mark.parametrize("kind", [socket.SOCK_STREAM, socket.SOCK_DGRAM])
+@pytest.mark.parametrize("family", [socket.AF_INET, socket.AF_UNIX])
+def test_only_a_listening_tcp_socket_is_borrowed(family, kind):
+    with pytest.raises(wire.ProtocolError):
+        streams._listening_socket(socket.socket(family, kind).detach())
+
+
+LINK = FILE | {"path": "link", "type": "symlink", "target": "/etc"}
+LIES = {
+    "a name that leaves": ([FILE | {"path": "../a"}], hutch.PathError),
+    "a file behind a link": ([LINK, FILE | {"path": "link/a"}], hutch.PathError),
+    "a twin of a link": ([LINK, FILE | {"path": "a", "twin": "link"}], hutch.PathError),
+    "a size without content": ([FILE | {"path": "a", "size": 512}, LINK], OSError),
+    "an endless size": ([FILE | {"path": "a", "size": 2**60}], hutch.FileTooLargeError),
+}
+
+
+def packing(*items):
+    def answer(number):
+        kinds = [wire.DATA if isinstance(item, bytes) else wire.ENTRY for item in items]
+        sent = b"".join(frame(kind, number, item) for kind, item in zip(kinds, items, strict=True))
+        return sent + frame(wire.REPLY, number, {})
+
+    return hutch.Sandbox(backend=Impostor(answer))
+
+
+@pytest.mark.parametrize("name", LIES)
+def test_guest_cannot_have_an_unsafe_snapshot_written(name, tmp_path):
+    entries, error = LIES[name]
+    with packing(*entries) as box, pytest.raises(error):
+        box.snapshot(tmp_path / "state.tar")
+    assert os.listdir(tmp_path) == []
+
+
+def test_guest_cannot_slip_a_header_in_after_a_files_content(tmp_path):
+    header = tarfile.TarInfo("../planted").tobuf()
+    with packing(FILE | {"path": "a", "size": 512}, bytes(512) + header) as box:
+        box.snapshot(tmp_path / "state.tar")
+    assert b"planted" not in (tmp_path / "state.tar").read_bytes()
