@@ -7,8 +7,7 @@ import threading
 import pytest
 
 import hutch
-from hutch._batch.cases import Case
-from hutch._batch.judge import ajudge, judge
+from hutch import Case, ajudge, judge
 
 pytestmark = pytest.mark.usefixtures("native")
 needs_node = pytest.mark.skipif(not shutil.which("node"), reason="node is not installed")

@@ -1,0 +1,193 @@
+"""`hutch batch`."""
+
+import fcntl
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+from support_batch import until
+
+import hutch
+from hutch._backends.native.backend import Native
+from hutch._cli import main
+
+pytestmark = pytest.mark.usefixtures("native")
+
+COMMAND = [sys.executable, "-m", "hutch", "batch", "jobs.jsonl", "-o", "results.jsonl"]
+JOBS = [
+    {"id": "echo", "code": "print(input())", "stdin": "é", "metadata": {"model": "m"}},
+    {"id": 2, "code": "echo 3", "language": "bash", "cases": [{"stdin": "", "expected": "4"}]},
+    {"id": "2", "code": "while True: pass", "timeout": 0.1},
+]
+
+
+class Batch:
+    def __init__(self, folder, capfd):
+        self.jobs, self.output = folder / "jobs.jsonl", folder / "results.jsonl"
+        self._capfd = capfd
+
+    def write(self, jobs):
+        lines = (job if isinstance(job, str) else json.dumps(job) for job in jobs)
+        self.jobs.write_text("\n".join(lines))
+
+    def run(self, *flags):
+        status = main([*COMMAND[3:], *flags])
+        self.said = self._capfd.readouterr().err
+        return status
+
+    @property
+    def results(self):
+        records = list(map(json.loads, self.output.read_bytes().splitlines()))
+        by_id = {record["id"]: record for record in records}
+        assert len(by_id) == len(records)
+        return by_id
+
+
+@pytest.fixture
+def batch(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    made = Batch(tmp_path, capfd)
+    made.write(JOBS)
+    return made
+
+
+def test_each_line_of_the_results_is_one_jobs(batch):
+    assert batch.run() == 0
+    echo, judged, loop = (batch.results[job["id"]] for job in JOBS)
+    assert (echo["version"], echo["stdout"], echo["metadata"]) == (1, "é\n", {"model": "m"})
+    assert (judged["verdict"], judged["cases"][0]["result"]["stdout"]) == ("wrong_answer", "3\n")
+    assert loop["status"] == "timeout"
+    assert "3 jobs in" in batch.said and "1 ok, 1 timeout, 1 wrong_answer" in batch.said
+
+
+def test_a_file_saved_another_way_holds_the_same_jobs(batch):
+    batch.run()
+    before = batch.output.read_bytes()
+    lines = [json.dumps(job | {"args": None}, ensure_ascii=False, sort_keys=True) for job in JOBS]
+    batch.jobs.write_bytes("\r\n \r\n".join(lines).encode("utf-8-sig"))
+    assert batch.run() == 0
+    assert "0 jobs" in batch.said and "3 done before" in batch.said
+    assert batch.output.read_bytes() == before
+
+
+def test_bad_lines_are_reported_by_number_and_the_rest_go_on(batch):
+    bad = {
+        '{"id": 1, "code": ': "not JSON",
+        "[1]": "must be an object",
+        '{"code": ""}': '"id" must be',
+        '{"id": true, "code": ""}': '"id" must be',
+        '{"id": 5}': '"code" must be',
+        '{"id": 6, "code": "", "Timeout": 1}': "did you mean 'timeout'",
+        '{"id": 7, "code": "", "zzz": 1}': 'under "metadata"',
+        '{"id": 8, "code": "", "read": ["/"]}': "cannot set read",
+        '{"id": 9, "code": "", "limits": {"memory": "lots"}}': "memory='lots'",
+        '{"id": 10, "code": "", "cases": [{"stdin": ""}]}': "case 1: nothing says",
+        '{"id": 11, "code": "", "code": "1"}': "'code' twice",
+        '{"id": 12, "code": "", "language": "\\u001b[2J"}': "unknown language",
+        "[" * 100_000: "nested too deeply",
+    }
+    batch.write([*bad, JOBS[0], JOBS[0]])
+    assert batch.run() == 1
+    said = dict(line.split(": ", 2)[1:] for line in batch.said.splitlines()[:-1])
+    for number, problem in enumerate([*bad.values()], 1):
+        assert problem in said.pop(f"line {number}")
+    assert said == {"line 15": "line 14 has the id 'echo' too; change one"}
+    assert list(batch.results) == ["echo"]
+    assert "\x1b" not in batch.said and "14 bad lines" in batch.said
+
+
+def test_a_file_that_is_not_utf_8_is_named_as_such(batch):
+    batch.jobs.write_text(json.dumps(JOBS[0]), encoding="utf-16")
+    assert batch.run() == 125
+    assert "save it as UTF-8" in batch.said
+
+
+def test_it_resumes_after_a_kill_without_losing_or_repeating_a_job(batch):
+    code = "import os; print(os.urandom(8).hex())"
+    jobs = [{"id": n, "code": code} for n in range(30)]
+    batch.write(jobs)
+    # The jobs come through a pipe that stays open, so that it cannot finish before the kill.
+    with subprocess.Popen([*COMMAND[:4], "-", *COMMAND[5:]], stdin=subprocess.PIPE) as first:
+        first.stdin.write(batch.jobs.read_bytes())
+        first.stdin.flush()
+        until(lambda: batch.output.exists() and batch.output.read_bytes().count(b"\n") >= 5)
+        first.kill()
+    kept = batch.output.read_bytes().rpartition(b"\n")[0]
+    assert batch.run() == 0
+    assert batch.output.read_bytes().startswith(kept)
+    assert sorted(batch.results) == list(range(30))
+
+
+@pytest.mark.parametrize(("cut", "redone"), [(1, 0), (2, 1), (200, 1)])
+def test_a_last_line_that_was_cut_short_is_mended(batch, cut, redone):
+    batch.write(JOBS[:2])
+    batch.run()
+    batch.output.write_bytes(batch.output.read_bytes()[:-cut])
+    batch.write([*JOBS[:2], {"id": "new", "code": ""}])
+    assert batch.run() == 0
+    assert f"{2 - redone} done before" in batch.said
+    assert batch.results.keys() == {"echo", 2, "new"}
+    assert sorted(os.listdir()) == ["jobs.jsonl", "results.jsonl"]
+
+
+def test_hutchs_failure_has_no_verdict_and_is_tried_again_by_the_next_run(batch, monkeypatch):
+    async def broken(*_):
+        raise hutch.BackendError("it broke")
+
+    batch.write(JOBS[1:2])
+    with monkeypatch.context() as patch:
+        patch.setattr(Native, "open", broken)
+        assert batch.run("--retries=0") == 125
+    assert batch.results[2].keys() == {"version", "id", "digest", "error"}
+    assert batch.run() == 0
+    assert batch.results[2]["verdict"] == "wrong_answer"
+
+
+def test_a_job_that_changed_is_not_taken_for_done(batch):
+    batch.write(JOBS[:1])
+    batch.run()
+    batch.write([JOBS[0] | {"stdin": "other"}])
+    assert batch.run() == 1
+    assert "line 1: 'echo' has changed since it ran" in batch.said
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b'{"version": 2, "id": 1}\n{"vers', "has format 2"),
+        (b"my notes", "not a result"),
+        (b'{"id": 1, "code": ""}\n', "not a result"),
+    ],
+)
+def test_any_other_file_is_refused_untouched(batch, content, message):
+    batch.output.write_bytes(content)
+    assert batch.run() == 125
+    assert message in batch.said
+    assert batch.output.read_bytes() == content
+
+
+def test_two_batches_cannot_share_their_results(batch):
+    with batch.output.open("w") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert batch.run() == 125
+    assert "another batch" in batch.said
+
+
+def test_what_would_fail_every_job_is_said_once(batch):
+    assert batch.run("--backend=native", "--isolation=vm") == 125
+    assert batch.said.count("\n") == 1
+    assert not batch.output.exists()
+
+
+def test_a_terminal_gets_a_progress_bar(batch):
+    ours, theirs = pty.openpty()
+    subprocess.run(COMMAND, stderr=theirs, env=os.environ | {"TERM": "xterm"}, check=True)
+    shown = b""
+    while b"3 jobs in" not in shown:
+        shown += os.read(ours, 65536)
+    os.close(ours)
+    os.close(theirs)
+    assert b"3 of 3" in shown
