@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import time
+import timeit
 import warnings
 
 import pytest
@@ -238,9 +239,11 @@ REPEATED = {
 @pytest.mark.parametrize(("language", "unit"), [(n, u) for n in REPEATED for u in REPEATED[n]])
 def test_time_grows_in_step_with_the_input(language, unit):
     def seconds(size):
-        began = time.thread_time()
-        hutch.validate(unit * (size // len(unit)), language)
-        return time.thread_time() - began
+        code = unit * (size // len(unit))
+        # timeit turns the collector off, whose work depends on what other tests have left.
+        return timeit.timeit(
+            lambda: hutch.validate(code, language), timer=time.thread_time, number=1
+        )
 
     assert seconds(32_000) < 16 * 5 * seconds(2000) + 0.1  # a square would be 16 * 16
 

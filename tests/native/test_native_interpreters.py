@@ -16,7 +16,7 @@ pytest_plugins = ["native_callers"]
 pytestmark = pytest.mark.usefixtures("native")
 
 IDENTITY = "import marker, sqlite3, ssl, sys; print(sys.version, sys.prefix, marker.__file__)"
-IS_WARM = "print('hutch._linux.template' in open('/proc/self/cmdline').read())"
+IS_WARM = "print('hutch._linux.native.template' in open('/proc/self/cmdline').read())"
 
 
 def ask(python, code, **options):
