@@ -1,0 +1,1 @@
+"""The `remote` backend: sandboxes that live in `hutch serve`."""

@@ -1,0 +1,200 @@
+"""The `remote` backend. Importing this costs little and needs no extra."""
+
+import asyncio
+import os
+import re
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from hutch._backends import reactor
+from hutch._backends.guest.channel import Message
+from hutch._backends.guest.replies import field
+from hutch._backends.interface import Connection
+from hutch._backends.leases import Lease
+from hutch._backends.remote import forms
+from hutch._guest import wire
+from hutch._model.errors import BackendUnavailableError, PolicyError
+from hutch._model.operations import DEFAULT_WORKDIR, Spec
+from hutch._model.policy import Policy
+from hutch._model.spelling import quote
+
+if TYPE_CHECKING:
+    from hutch._backends.remote.client import ClientLink
+
+TOKEN = re.compile(r"[!-~]{16,1024}")
+
+_CLIENT = "hutch._backends.remote.client"
+_HOST_PATHS = ("read", "write", "hide")
+_CARRIED = ("policy", "workdir", "image", "preload", "warm", "single_use", "language", "packages")
+_LARGEST_METADATA = 64 * 2**10
+_MOST_REMEMBERED = 256
+_PATIENCE_WITH_OVERLOAD = 300.0
+_LONGEST_PAUSE = 2.0
+
+
+class Remote:
+    """Sandboxes in a `hutch serve`, within the ceiling that its operator has set.
+
+    Args:
+        url: Where it listens, such as "http://127.0.0.1:8080".
+        token: Its token, if it has one.
+
+    Attributes:
+        isolation: That of the server's backend. It is "none" until the server has been reached.
+    """
+
+    name = "remote"
+
+    def __init__(self, url: str, *, token: str | None = None) -> None:
+        self.url = _parse_url(url)
+        self.isolation = "none"
+        self._token = token.strip() if isinstance(token, str) else token
+        if token is not None and not (isinstance(token, str) and TOKEN.fullmatch(token.strip())):
+            raise PolicyError("token must be text: 16 or more ASCII characters, with no spaces")
+
+    def __repr__(self) -> str:
+        return f"Remote({self.url!r}{', token=...' if self._token else ''})"
+
+    async def learn_isolation(self) -> None:
+        await self._link()
+
+    async def concurrency(self) -> int:
+        """Enough runs at once to keep the server's workers busy while others are on their way."""
+        return 3 * (await self._link()).workers
+
+    async def check(self, spec: Spec) -> Mapping[str, str]:
+        link, request = await self._link(), {"op": "check", **_wishes(spec)}
+        if (key := wire.encode(request)) not in link.gaps:
+            with link.exchanging(request) as exchange:
+                gaps = forms.read_gaps(await link.reply(exchange))
+            if len(link.gaps) >= _MOST_REMEMBERED:
+                link.gaps.clear()
+            link.gaps[key] = gaps
+        return link.gaps[key] | _left_behind(spec)
+
+    async def open(self, spec: Spec) -> Connection:
+        return await self.open_leased(spec, Lease(os.urandom(16).hex(), {}, None, None, False))
+
+    async def open_leased(self, spec: Spec, lease: Lease) -> Connection:
+        terms = lease._asdict() | {"metadata": _portable(lease)}
+        request = {"op": "open", "lease": terms, **_wishes(spec)}
+        deadline, pause = time.monotonic() + _PATIENCE_WITH_OVERLOAD, 0.05
+        while True:
+            try:
+                return await self._enter(request, spec.policy)
+            except forms.OverloadedError:
+                # A place for a lasting sandbox may not come free for hours.
+                if not spec.single_use or time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
+
+    async def find(self, id: str) -> dict[str, Any]:
+        link = await self._link()
+        with link.exchanging({"op": "find", "id": id}) as exchange:
+            found = await link.reply(exchange)
+            return {
+                "id": id,
+                "metadata": field(found, "metadata", dict),
+                "policy": forms.read_policy(found),
+                "backend": _Joining(self, forms.read_gaps(found)),
+                "detach": True,  # it is not this process's to end
+            }
+
+    async def _enter(self, request: Message, asked: Policy) -> Connection:
+        link = await self._link()
+        from hutch._backends.remote.connection import TIME_IN_QUEUE, RemoteConnection
+
+        with ExitStack() as unless_open:
+            life = unless_open.enter_context(link.exchanging(request))
+            opened = await link.acceptance(life, TIME_IN_QUEUE)
+            connection = RemoteConnection(link, life, opened, asked)
+            held = unless_open.pop_all()
+        life.outcome.add_done_callback(lambda _: held.close())
+        return connection
+
+    async def _link(self) -> "ClientLink":
+        if _CLIENT not in sys.modules and find_spec("websockets") is None:
+            raise BackendUnavailableError(
+                "the remote extra is missing; run `pip install 'websockets>=15'`"
+            )
+        if not hasattr(sys.modules.get(_CLIENT), "link_to"):
+            await reactor.in_thread(import_module, _CLIENT)
+        from hutch._backends.remote.client import link_to
+
+        link = await link_to(self.url, self._token)
+        self.isolation = link.isolation
+        return link
+
+
+class _Joining(Remote):
+    """Opens the sandbox that `find` found, rather than a new one."""
+
+    def __init__(self, remote: Remote, gaps: dict[str, str]) -> None:
+        vars(self).update(vars(remote))
+        self._gaps = gaps
+
+    async def check(self, spec: Spec) -> Mapping[str, str]:
+        return self._gaps
+
+    async def open_leased(self, spec: Spec, lease: Lease) -> Connection:
+        return await self._enter({"op": "join", "id": lease.id}, spec.policy)
+
+
+def _parse_url(url: object) -> str:
+    example = "such as 'http://127.0.0.1:8080'"
+    if not isinstance(url, str):
+        raise PolicyError(f"url={quote(url)} must be text, {example}")
+    if re.search("[@?#]", url):  # not quoted, since it is likely to hold the token
+        raise PolicyError(f"url must be only an address, {example}; give the token as token=")
+    try:
+        parts = urlsplit(url.strip())
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or not re.fullmatch("[!-~]+", url.strip()):
+        raise PolicyError(f"url={quote(url)} must be an http or https address, {example}")
+    return parts.geturl().rstrip("/")
+
+
+def _wishes(spec: Spec) -> Message:
+    """What was given is a demand. The server may lower the rest."""
+    policy = spec.policy
+    names = sorted(policy._given.difference(_HOST_PATHS))
+    given = {name: forms.write_field(getattr(policy, name)) for name in names}
+    given["workdir"] = None if spec.workdir in (DEFAULT_WORKDIR, spec.project) else spec.workdir
+    given |= {"image": spec.image, "warm": spec.warm}
+    given |= {"preload": spec.preload, "packages": spec.packages}
+    return {
+        "given": given,
+        "defaults": forms.write_policy(policy),
+        "single_use": spec.single_use,
+        "language": spec.language,
+    }
+
+
+def _left_behind(spec: Spec) -> dict[str, str]:
+    """What names something on this machine, or would be kept on the other."""
+    names = [name for name in _HOST_PATHS if getattr(spec.policy, name)]
+    names += [name for name in Spec._fields if name not in _CARRIED]
+    return dict.fromkeys(names, "on a server, only its operator can give that")
+
+
+def _portable(lease: Lease) -> Message:
+    """Metadata is the caller's own, and need be JSON only if it has to outlive the caller."""
+    import json
+
+    try:
+        text = json.dumps(dict(lease.metadata), allow_nan=False)
+    except (TypeError, ValueError, RecursionError):
+        text = ""
+    if 0 < len(text) <= _LARGEST_METADATA:
+        return wire.decode(text.encode())
+    if lease.detach:
+        raise PolicyError("with detach=True, metadata must be JSON values, of at most 64 KiB")
+    return {}

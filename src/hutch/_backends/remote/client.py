@@ -1,0 +1,193 @@
+"""A client's end of the link: making it, asking things, and giving up on a server."""
+
+import asyncio
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from urllib.parse import urlsplit
+
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import InvalidStatus, WebSocketException
+
+from hutch._backends import reactor
+from hutch._backends.forks import closed_on_fork
+from hutch._backends.guest.channel import Exchange, Message
+from hutch._backends.guest.replies import field
+from hutch._backends.remote import forms
+from hutch._backends.remote.link import LARGEST_FRAME, LARGEST_MESSAGE, PATH, VERSION, Link
+from hutch._guest import wire
+from hutch._model.errors import BackendError, BackendUnavailableError, PolicyError
+from hutch._model.policy import ISOLATION_RANK
+
+PATIENCE = 300.0  # how long a server may leave an operation waiting without a word
+
+_TIME_TO_CONNECT = 20.0
+_TIME_TO_ANSWER_A_PING = 120.0
+_MOST_WORKERS = 4096
+_REFUSALS = {
+    401: "it wants another token; give Remote(url, token=...)",
+    403: "it refused the request; without a token it answers only to localhost",
+    404: "it is not `hutch serve`; check the URL",
+    503: "it is stopping; try again once it is back",
+}
+
+_links: dict[tuple[int, str, str | None], asyncio.Task["ClientLink"]] = {}
+
+
+class ClientLink(Link):
+    def __init__(self, url: str, websocket: ClientConnection) -> None:
+        super().__init__(websocket.send)
+        self.url = url
+        self.isolation = "none"
+        self.workers = 1
+        self.gaps: dict[bytes, dict[str, str]] = {}
+        """By request. A server's answers hold for as long as it runs."""
+        self._websocket = websocket
+        self._why = ""
+        self._last_number = 0
+        for work in (self._read_all(), self.write_all()):
+            reactor.background(work).add_done_callback(lambda _: self._end("closed the connection"))
+
+    def open(self, request: Message) -> Exchange:
+        if self.ended:
+            raise self.error()
+        if len(payload := wire.encode(request)) > LARGEST_FRAME:
+            raise PolicyError("the request is larger than 16 MiB; pass its data through files")
+        self._last_number = self._last_number % 0xFFFFFFFF + 1
+        exchange = self.exchanges[self._last_number] = Exchange(self, self._last_number)
+        self.put(wire.REQUEST, exchange.number, payload, urgent=True)
+        return exchange
+
+    @contextmanager
+    def exchanging(self, request: Message) -> Iterator[Exchange]:
+        """An exchange that is given up if the block is left early."""
+        exchange = self.open(request)
+        try:
+            with self.distrusting():
+                yield exchange
+        finally:
+            exchange.abandon()
+
+    @contextmanager
+    def distrusting(self) -> Iterator[None]:
+        """Nonsense costs the link."""
+        try:
+            yield
+        except wire.ProtocolError as error:
+            self.lose(str(error))
+            raise self.error() from None
+
+    async def receive(
+        self, exchange: Exchange, patience: float = PATIENCE
+    ) -> tuple[int, bytes] | None:
+        try:
+            async with asyncio.timeout(patience):
+                return await exchange.receive(patient=True)
+        except TimeoutError:
+            raise BackendError(
+                f"the server at {self.url} gave no answer in {patience:g} s; see its log"
+            ) from None
+
+    async def reply(self, exchange: Exchange) -> Message:
+        if await self.receive(exchange):
+            raise wire.ProtocolError("data that was not asked for")
+        return self.outcome(exchange)
+
+    async def acceptance(self, exchange: Exchange, patience: float = PATIENCE) -> Message:
+        """The first word of an exchange that lasts: what it asked for has begun."""
+        frame = await self.receive(exchange, patience)
+        if frame is None:
+            self.outcome(exchange)  # which raises why
+        if frame is None or frame[0] != wire.ENTRY:
+            raise wire.ProtocolError("an answer out of turn")
+        return wire.decode(frame[1])
+
+    def outcome(self, exchange: Exchange) -> Message:
+        if (outcome := exchange.outcome.result()) is None:
+            raise self.error()
+        succeeded, message = outcome
+        if not succeeded:
+            raise forms.read_error(message)
+        return message
+
+    async def greet(self) -> None:
+        with self.exchanging({"op": "hello", "version": VERSION}) as exchange:
+            hello = await self.reply(exchange)
+            if field(hello, "isolation", str) not in ISOLATION_RANK:
+                raise wire.ProtocolError("a bad isolation")
+            self.isolation = hello["isolation"]
+            self.workers = min(max(field(hello, "workers", int), 1), _MOST_WORKERS)
+
+    def error(self) -> BackendError:
+        return BackendError(f"the server at {self.url} {self._why}; start a new sandbox")
+
+    def lose(self, reason: str) -> None:
+        self._end(f"broke the protocol ({reason.removeprefix('its guest ')})")
+
+    async def dispatch(self, kind: int, number: int, payload: bytes) -> None:
+        if (exchange := self.exchanges.get(number)) is None:
+            raise wire.ProtocolError("an answer to nothing")
+        if kind in (wire.REPLY, wire.FAILURE):
+            outcome = kind == wire.REPLY, wire.decode(payload)
+            self.exchanges.pop(number).conclude(outcome)
+        else:
+            exchange.deliver(kind, payload)
+
+    async def _read_all(self) -> None:
+        with suppress(WebSocketException):
+            while not self.ended:
+                await self.feed(await self._websocket.recv(decode=False))
+
+    def _end(self, why: str) -> None:
+        if not self.ended:
+            self._why = why
+            self.end()
+            self._websocket.transport.abort()
+
+
+async def link_to(url: str, token: str | None) -> ClientLink:
+    """This process's link to the server, made anew if the last one has ended."""
+    key = os.getpid(), url, token
+    task = _links.get(key)
+    if task is None or (task.done() and (task.exception() or task.result().ended)):
+        task = _links[key] = reactor.background(_dial(url, token))
+    await reactor.within(None, task)
+    return task.result()
+
+
+async def _dial(url: str, token: str | None) -> ClientLink:
+    link = None
+    try:
+        async with asyncio.timeout(_TIME_TO_CONNECT):
+            link = ClientLink(url, await _handshake(url, token))
+            await link.greet()
+            return link
+    except InvalidStatus as error:
+        status = error.response.status_code
+        why = _REFUSALS.get(status, f"it answered with status {status}; check the URL")
+    except TimeoutError:
+        why = "it does not answer; check the URL"
+    except (OSError, ValueError, WebSocketException) as error:
+        why = f"{forms.printable(str(error))}; check the URL, and that `hutch serve` is running"
+    except BackendError as error:
+        why = str(error)
+    if link:
+        link.lose("no greeting")
+    raise BackendUnavailableError(f"cannot use the server at {url}: {why}")
+
+
+async def _handshake(url: str, token: str | None) -> ClientConnection:
+    parts = urlsplit(url)
+    address = parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
+    # With a socket of its own, the library follows no redirect and consults no proxy.
+    sock = await reactor.in_thread(socket.create_connection, address, _TIME_TO_CONNECT)
+    return await connect(
+        f"ws{url.removeprefix('http')}{PATH}",
+        sock=closed_on_fork(sock),
+        additional_headers={"Authorization": f"Bearer {token}"} if token else None,
+        compression=None,
+        max_size=LARGEST_MESSAGE,
+        open_timeout=None,
+        ping_timeout=_TIME_TO_ANSWER_A_PING,
+    )

@@ -1,0 +1,194 @@
+"""A sandbox's operations, carried out by a server."""
+
+import asyncio
+import socket
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Collection, Mapping
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, suppress
+
+from hutch._backends.guest.channel import Exchange, Message
+from hutch._backends.guest.relay import Relay
+from hutch._backends.guest.replies import field
+from hutch._backends.interface import Listener, Serve
+from hutch._backends.remote import forms
+from hutch._backends.remote.client import PATIENCE, ClientLink
+from hutch._backends.remote.process import RemoteProcess, measure
+from hutch._guest import wire
+from hutch._model.errors import (
+    BackendError,
+    FileTooLargeError,
+    HutchError,
+    PolicyError,
+    SandboxClosedError,
+)
+from hutch._model.operations import Command, Entry, Reading, Root
+from hutch._model.policy import Policy
+from hutch._model.spelling import quote
+
+TIME_IN_QUEUE = 3600.0
+
+_FILES_AT_ONCE = _STREAMS_AT_ONCE = 128
+_LARGEST_LISTING = 64 * 2**20
+
+
+class RemoteConnection:
+    """`life` is the exchange that opened the sandbox, and lasts as long as it does."""
+
+    def __init__(self, link: ClientLink, life: Exchange, opened: Message, asked: Policy) -> None:
+        self.workdir: str = field(opened, "workdir", str)
+        self.tmpdir: str = field(opened, "tmpdir", str)
+        self.shell: str = field(opened, "shell", str)
+        self._link = link
+        self._life = life
+        self._asked, self._granted = asked._limits, forms.read_policy(opened)._limits
+        self._variables: Mapping[str, str] = {}
+        self._closed = self._lost = False
+        self._files = asyncio.Semaphore(_FILES_AT_ONCE)
+        self._streams = asyncio.Semaphore(_STREAMS_AT_ONCE)
+
+    @property
+    def alive(self) -> bool:
+        return not (self._closed or self._lost or self._life.outcome.done())
+
+    def set_variables(self, variables: Mapping[str, str]) -> None:
+        self._variables = variables
+
+    async def start(self, command: Command) -> RemoteProcess:
+        # A default that the server has lowered is lowered for each command too.
+        for name in ("timeout", "cpu_time"):
+            if (own := getattr(command, name)) and own == getattr(self._asked, name):
+                command = command._replace(**{name: min(own, getattr(self._granted, name) or own)})
+        script, allowance = command.script, command.allowance
+        order = command._asdict() | {
+            "env": {**self._variables, **command.env},
+            "script": script and script._asdict() | {"content": len(script.content)},
+            "allowance": allowance and allowance._asdict(),
+        }
+        with ExitStack() as unless_started:
+            exchange = unless_started.enter_context(self._exchanging("start", command=order))
+            await self._send(exchange, wire.DATA, script.content if script else b"")
+            await self._link.acceptance(exchange, TIME_IN_QUEUE)
+            started = unless_started.pop_all()
+        exchange.outcome.add_done_callback(lambda _: started.close())
+        return RemoteProcess(self._link, exchange, self._life.number, command.timeout, self._lose)
+
+    async def read(self, root: Root, path: str, limit: int | None) -> AsyncGenerator[bytes]:
+        async with self._on_files("read", root, path=path, limit=limit) as exchange:
+            size = 0
+            while frame := await self._link.receive(exchange):
+                size += len(frame[1])
+                if frame[0] != wire.DATA or not frame[1] or (limit is not None and size > limit):
+                    raise wire.ProtocolError("more than the file")
+                yield frame[1]
+            self._link.outcome(exchange)
+
+    async def pack(
+        self, root: Root, path: str, *, exact: bool = False, leave_out: Collection[str] = ()
+    ) -> AsyncGenerator[Entry | bytes]:
+        details = {"path": path, "exact": exact, "leave_out": [*leave_out]}
+        async with self._on_files("pack", root, **details) as exchange:
+            while frame := await self._link.receive(exchange):
+                is_content = frame[0] == wire.DATA and frame[1]
+                yield frame[1] if is_content else forms.read_entry(wire.decode(frame[1]))
+            self._link.outcome(exchange)
+
+    async def unpack(self, root: Root, items: AsyncIterable[Entry | bytes]) -> None:
+        async with self._on_files("unpack", root) as exchange:
+            async for item in items:
+                if exchange.outcome.done():
+                    break
+                if isinstance(item, Entry):
+                    await self._send(exchange, wire.ENTRY, wire.encode(vars(item)))
+                else:
+                    await self._send(exchange, wire.DATA, item)
+            exchange.put(wire.END)
+            await self._link.reply(exchange)
+
+    async def stat(self, root: Root, path: str, *, follow: bool) -> Entry:
+        async with self._on_files("stat", root, path=path, follow=follow) as exchange:
+            return forms.read_entry(await self._link.reply(exchange))
+
+    async def list(
+        self, root: Root, path: str, depth: int | None, *, settle: bool = False
+    ) -> list[Entry]:
+        entries, size = [], 0
+        async with self._on_files("list", root, path=path, depth=depth, settle=settle) as exchange:
+            while frame := await self._link.receive(exchange):
+                if (size := size + len(frame[1])) > _LARGEST_LISTING:
+                    raise FileTooLargeError(f"{quote(path)} holds too much to list; list a part")
+                entries.append(forms.read_entry(wire.decode(frame[1])))
+            self._link.outcome(exchange)
+        return entries
+
+    async def move(self, root: Root, path: str, to: str) -> None:
+        async with self._on_files("move", root, path=path, to=to) as exchange:
+            await self._link.reply(exchange)
+
+    async def remove(self, root: Root, path: str, *, recursive: bool) -> None:
+        async with self._on_files("remove", root, path=path, recursive=recursive) as exchange:
+            await self._link.reply(exchange)
+
+    async def measure(self, *, quick: bool = False) -> Reading:
+        self._refuse_if_ended()
+        return await measure(self._link, {"sandbox": self._life.number, "quick": quick})
+
+    async def install(self, packages: tuple[str, ...]) -> None:
+        with self._exchanging("install", packages=packages) as exchange:
+            await self._link.reply(exchange)
+
+    async def listen(self, serve: Serve) -> Listener:
+        raise PolicyError("code on a server cannot connect back to its client; use functions=")
+
+    @asynccontextmanager
+    async def connect(self, port: int) -> AsyncIterator[socket.socket]:
+        await self._streams.acquire()
+        with ExitStack() as held:
+            held.callback(self._streams.release)
+            exchange = held.enter_context(self._exchanging("connect", port=port))
+            await self._link.acceptance(exchange, TIME_IN_QUEUE)
+            relay = Relay(self._link, exchange)
+            release = held.pop_all()
+        relay.task.add_done_callback(lambda _: release.close())
+        try:
+            yield relay.socket
+        finally:
+            relay.let_go()
+
+    async def reset(self) -> None:
+        # Its next user would share an id with the last, who could then `connect` to it.
+        raise BackendError("a sandbox on a server is not used again; start a new one")
+
+    async def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._life.note({"do": "close"})
+        with suppress(HutchError):
+            await self._link.receive(self._life)
+
+    def _lose(self) -> None:
+        self._lost = True
+
+    def _refuse_if_ended(self) -> None:
+        if self._closed:
+            raise SandboxClosedError("the sandbox was closed; start a new one")
+        if self._life.outcome.done():
+            with self._link.distrusting():
+                self._link.outcome(self._life)
+                raise wire.ProtocolError("a sandbox that ended for no reason")
+
+    def _exchanging(self, op: str, **details: object) -> AbstractContextManager[Exchange]:
+        self._refuse_if_ended()
+        return self._link.exchanging({"op": op, "sandbox": self._life.number, **details})
+
+    @asynccontextmanager
+    async def _on_files(self, op: str, root: Root, **details: object) -> AsyncIterator[Exchange]:
+        async with self._files:
+            with self._exchanging(op, root=root, **details) as exchange:
+                yield exchange
+
+    async def _send(self, exchange: Exchange, kind: int, data: bytes) -> None:
+        for start in range(0, len(data), wire.CHUNK):
+            try:
+                async with asyncio.timeout(PATIENCE):
+                    await exchange.send(kind, data[start : start + wire.CHUNK], patient=True)
+            except TimeoutError:
+                raise wire.ProtocolError("it takes no more data") from None

@@ -1,0 +1,80 @@
+"""The guest's frames and windows, carried between a client and a server. Both ends use this.
+
+One link carries all of a client process's sandboxes, so a run costs no handshake, and the server
+knows that the client has died when the link closes. Neither end trusts the other.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from hutch._backends.guest.channel import Exchange
+from hutch._guest import wire
+
+VERSION = 1
+PATH = "/v1/link"
+LARGEST_MESSAGE = 2 * wire.CHUNK
+LARGEST_FRAME = wire.MAX_REQUEST
+
+_BACKLOG = 16 * 2**20
+
+
+class Link:
+    """A subclass says what each frame means, and what to do when the link ends."""
+
+    def __init__(self, send: Callable[[bytes], Awaitable[object]]) -> None:
+        self.exchanges: dict[int, Exchange] = {}
+        self.ended = False
+        self._send = send
+        self._decoder = wire.Decoder(LARGEST_FRAME)
+        self._outbox = wire.Outbox()
+        self._unsent = 0
+        self._news = asyncio.Event()
+        self._caught_up = asyncio.Event()
+
+    def put(self, kind: int, number: int, payload: bytes | memoryview, *, urgent: bool) -> None:
+        """Frames that are put in one turn of the loop go out in one message."""
+        if not self.ended:
+            self._outbox.put(kind, number, payload, urgent)
+            self._unsent += wire.cost(payload)
+            self._news.set()
+
+    def lose(self, reason: str) -> None:
+        raise NotImplementedError
+
+    async def dispatch(self, kind: int, number: int, payload: bytes) -> None:
+        raise NotImplementedError
+
+    async def feed(self, message: bytes) -> None:
+        try:
+            for frame in self._decoder.feed(message):
+                if not self.ended:
+                    await self.dispatch(*frame)
+        except wire.ProtocolError as error:
+            self.lose(str(error))
+
+    async def keep_pace(self) -> None:
+        """Wait while the other end is far behind in reading what it has asked for."""
+        while self._unsent > _BACKLOG and not self.ended:
+            self._caught_up.clear()
+            await self._caught_up.wait()
+
+    async def write_all(self) -> None:
+        while not self.ended:
+            await self._news.wait()
+            self._news.clear()
+            while self._outbox and not self.ended:
+                buffers = self._outbox.peek()
+                batch = b"".join(buffers)
+                self._unsent -= sum(map(wire.cost, buffers[1::2]))
+                self._outbox.advance(len(batch))
+                for start in range(0, len(batch), LARGEST_MESSAGE):
+                    await self._send(batch[start : start + LARGEST_MESSAGE])
+                self._caught_up.set()
+
+    def end(self) -> None:
+        self.ended = True
+        exchanges, self.exchanges = self.exchanges, {}
+        for exchange in exchanges.values():
+            exchange.conclude(None)
+        self._news.set()
+        self._caught_up.set()

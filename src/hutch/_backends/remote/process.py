@@ -1,0 +1,112 @@
+"""A command on a server, and the deadline that the client keeps for it."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Literal
+
+from hutch._backends.guest.channel import Exchange, Message
+from hutch._backends.guest.replies import field
+from hutch._backends.remote import forms
+from hutch._backends.remote.client import ClientLink
+from hutch._guest import wire
+from hutch._model import signals
+from hutch._model.operations import Exit, Output, Reading
+
+_STREAMS = {kind: stream for stream, kind in forms.KINDS.items()}
+_TIME_TO_END = 15.0  # past `timeout` or a kill, by when the server has seen it end
+_WAITS_WHEN_OVERDUE = 20
+_ONE_WAIT = 1.0
+_OUTPUT_WHEN_OVERDUE = 32 * 2**20  # several times what pipes and windows can hold
+
+
+class RemoteProcess:
+    def __init__(
+        self,
+        link: ClientLink,
+        exchange: Exchange,
+        sandbox: int,
+        timeout: float | None,
+        on_loss: Callable[[], object],
+    ) -> None:
+        self._link = link
+        self._exchange = exchange
+        self._sandbox = sandbox
+        self._on_loss = on_loss
+        self._timer: asyncio.TimerHandle | None = None
+        self._killed = self._reading = self._overdue = False
+        self._late_waits = self._late_output = 0
+        if timeout:
+            self._look_again(timeout + _TIME_TO_END)
+        exchange.outcome.add_done_callback(lambda _: self._timer and self._timer.cancel())
+
+    async def read(self) -> Output | Exit:
+        self._reading = True
+        try:
+            frame = await self._exchange.receive(patient=True)
+        finally:
+            self._reading = False
+        with self._link.distrusting():
+            if frame is None:
+                reply = self._link.outcome(self._exchange)
+                if not field(reply, "alive", bool):
+                    self._on_loss()
+                return forms.read_exit(reply)
+            self._late_output += wire.cost(frame[1]) * self._overdue
+            if frame[0] not in _STREAMS or self._late_output > _OUTPUT_WHEN_OVERDUE:
+                raise wire.ProtocolError("output that no command can have written")
+        return Output(_STREAMS[frame[0]], frame[1])
+
+    async def write(self, data: bytes, stream: Literal["stdin", "side"] = "stdin") -> None:
+        await self._exchange.send(wire.SIDE if stream == "side" else wire.DATA, data, patient=True)
+
+    def close_stdin(self) -> None:
+        self._exchange.put(wire.END)
+
+    def signal(self, number: int) -> None:
+        self._exchange.note({"do": "signal", "number": number, "name": signals.name_of(number)})
+
+    def resize(self, rows: int, columns: int) -> None:
+        self._exchange.note({"do": "resize", "size": (rows, columns)})
+
+    def mark(self) -> None:
+        self._exchange.note({"do": "mark"})
+
+    def kill_unmarked(self) -> None:
+        self._exchange.note({"do": "kill_unmarked"})
+
+    def kill(self) -> None:
+        if not self._killed and not self._exchange.outcome.done():
+            self._killed = True
+            self._exchange.note({"do": "kill"}, urgent=True)
+            self._look_again(_TIME_TO_END)
+
+    async def measure(self, *, brief: bool = False) -> Reading:
+        request = {"sandbox": self._sandbox, "command": self._exchange.number, "quick": brief}
+        return await measure(self._link, request)
+
+    def _look_again(self, delay: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = asyncio.get_running_loop().call_later(delay, self._on_overdue)
+
+    def _on_overdue(self) -> None:
+        """The exit comes after the output, so only time spent reading counts against the server."""
+        self._overdue = True
+        self._late_waits += self._reading
+        if self._late_waits > _WAITS_WHEN_OVERDUE:
+            self._link.lose("a command would not end")
+        else:
+            self._look_again(_ONE_WAIT)
+
+
+async def measure(link: ClientLink, request: Message) -> Reading:
+    with link.exchanging({"op": "measure", **request}) as exchange:
+        reply = await link.reply(exchange)
+        counts = ("memory", "processes", "disk", "oom_kills", "refused_forks")
+        flags = ("disk_full", "barred", "barred_needlessly")
+        return Reading(
+            cpu_time=field(reply, "cpu_time", float, int),
+            peak_memory=field(reply, "peak_memory", int, None),
+            **{name: field(reply, name, int) for name in counts},
+            **{name: field(reply, name, bool) for name in flags},
+        )

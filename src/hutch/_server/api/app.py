@@ -1,0 +1,107 @@
+"""The routes, put together behind the guard."""
+
+import asyncio
+from contextlib import suppress
+
+from fastapi import APIRouter, FastAPI, Request, Response, WebSocket, WebSocketDisconnect
+from fastapi.exceptions import RequestValidationError
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+import hutch
+from hutch._backends import reactor
+from hutch._backends.remote.link import PATH
+from hutch._server.api import fusion, replies, runs, sandboxes, schemas
+from hutch._server.api.guard import Guard
+from hutch._server.link.visit import Visit
+from hutch._server.service import Service
+
+
+def new_app(service: Service) -> ASGIApp:
+    app = FastAPI(
+        title="hutch",
+        version=hutch.__version__,
+        description="Run code that an AI agent wrote, without trusting it.",
+        # Their pages load scripts from another site.
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+        responses={"4XX": {"model": schemas.Failure}, "5XX": {"model": schemas.Failure}},
+        generate_unique_id_function=lambda route: route.name,
+    )
+
+    async def on_error(request: Request, error: Exception) -> Response:
+        return replies.failure(service, error)
+
+    for kind in (HTTPException, RequestValidationError):
+        app.add_exception_handler(kind, on_error)
+    app.add_middleware(_Failures, service)
+    for routes in (runs.routes, fusion.routes, sandboxes.routes, _about):
+        app.include_router(routes(service))
+
+    @app.websocket(PATH)
+    async def link(websocket: WebSocket) -> None:
+        await _attend(service, websocket)
+
+    return Guard(app, service)
+
+
+class _Failures:
+    """Turns any error into an answer, or cuts the connection if an answer has begun."""
+
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app = app
+        self._service = service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        begun = scope["type"] != "http"
+
+        async def watched(message: Message) -> None:
+            nonlocal begun
+            begun = True
+            await send(message)
+
+        try:
+            await self._app(scope, receive, watched)
+        except Exception as error:
+            response = replies.failure(self._service, error)
+            if not begun:
+                await response(scope, receive, send)
+
+
+def _about(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/health")
+    async def health() -> Response:
+        """200 while it takes work, and 503 once it is stopping. It needs no token."""
+        if service.stopping:
+            return replies.as_json({"status": "stopping"}, 503)
+        return replies.as_json({"status": "ok"})
+
+    @router.get("/metrics", response_class=Response)
+    async def metrics() -> Response:
+        """In Prometheus's text format."""
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return router
+
+
+async def _attend(service: Service, websocket: WebSocket) -> None:
+    await websocket.accept()
+    visit = Visit(service, websocket.send_bytes)
+
+    async def read_all() -> None:
+        with suppress(WebSocketDisconnect):
+            while not visit.ended:
+                await visit.feed(await websocket.receive_bytes())
+                await visit.keep_pace()
+
+    both = [reactor.background(read_all()), reactor.background(visit.write_all())]
+    try:
+        await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        visit.end()
+        for task in both:
+            task.cancel()

@@ -1,0 +1,212 @@
+"""`POST /run_code`, as SandboxFusion defines it."""
+
+import base64
+import dataclasses
+import posixpath
+from contextlib import suppress
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, Field
+from starlette.exceptions import HTTPException
+
+from hutch._backends import reactor
+from hutch._backends.interface import Connection
+from hutch._backends.remote.forms import OverloadedError
+from hutch._model.errors import FileTooLargeError, PathError, PolicyError, SandboxClosedError
+from hutch._model.languages import find_language
+from hutch._model.limits import parse_duration
+from hutch._model.operations import Command
+from hutch._model.result import Result, Status
+from hutch._model.spelling import quote
+from hutch._sandbox import programs
+from hutch._sandbox.core import Core
+from hutch._sandbox.execution import Execution, follow
+from hutch._sandbox.jobs import script_goes_in_workspace
+from hutch._sandbox.options import inside_path, parse_setup
+from hutch._server.api import schemas
+from hutch._server.api.replies import as_json, retry_after, while_wanted
+from hutch._server.service import Service
+
+_LANGUAGES = {"nodejs": "node", "pytest": "python"}
+_PYTEST = ("python", "-m", "pytest", "-p", "no:cacheprovider", "{script}")
+_STEM = "hutch_main"  # `files` may well hold a main.py
+_MOST_FETCHED = 1000
+_STOPPED_BY = {Status.TIMEOUT: "timeout", Status.MEMORY_LIMIT: "memory"}
+_OUT_OF_TIME = (Status.TIMEOUT, Status.CPU_LIMIT)
+
+
+class RunCodeRequest(BaseModel):
+    code: str
+    language: str = Field(examples=["python"])
+    compile_timeout: float = 10
+    run_timeout: float = 10
+    memory_limit_MB: int = Field(-1, description="-1 for the server's ceiling.")
+    stdin: str | None = None
+    files: Annotated[dict[str, str | None], Field(fail_fast=True, description="In base64.")] = {}
+    fetch_files: Annotated[schemas.Words, Field(max_length=_MOST_FETCHED)] = []
+    args: Annotated[schemas.Words, Field(description="For pytest.")] = []
+
+
+class CommandRunResult(BaseModel):
+    status: Literal["Finished", "Error", "TimeLimitExceeded"]
+    execution_time: float
+    cpu_time: float | None
+    return_code: int | None
+    stdout: str
+    stderr: str
+
+
+class RunCodeResponse(BaseModel):
+    status: Literal["Success", "Failed", "SandboxError"]
+    message: str = ""
+    compile_result: CommandRunResult | None = None
+    run_result: CommandRunResult | None = None
+    executor_pod_name: str | None = None
+    files: dict[str, str] = {}
+
+
+def routes(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    @router.post("/run_code", response_model=RunCodeResponse)
+    async def run_code(body: RunCodeRequest, request: Request) -> Response:
+        """SandboxFusion's route. hutch's own failures have the status SandboxError."""
+        return as_json((await while_wanted(request, _answer(service, body))).model_dump())
+
+    return router
+
+
+async def _answer(service: Service, body: RunCodeRequest) -> RunCodeResponse:
+    try:
+        job = _Job(service, body)
+        async with service.workers.place():
+            return await job.carry_out()
+    except OverloadedError as error:  # the one status on which verl tries again
+        raise HTTPException(504, str(error), retry_after(service)) from None
+    except Exception as error:
+        return RunCodeResponse(status="SandboxError", message=service.report(error)["message"])
+
+
+class _Job:
+    """Its clients send their limits unasked, so one above the ceiling is lowered, not refused.
+
+    If the lowered limit then stops the code, nobody knows what the answer would have been, and
+    that is an error rather than a failure.
+    """
+
+    def __init__(self, service: Service, body: RunCodeRequest) -> None:
+        self._service = service
+        self._body = body
+        self._program = _program(body)
+        self._fetch = [inside_path(path, "fetch_files entry") for path in body.fetch_files]
+        self._compile_timeout = parse_duration(body.compile_timeout, "compile_timeout")
+        wanted: dict[str, Any] = {"timeout": parse_duration(body.run_timeout, "run_timeout")}
+        if body.memory_limit_MB > 0:
+            wanted["memory"] = body.memory_limit_MB * 2**20
+        ceiling = service.ceiling
+        self._lowered = {name for name, value in wanted.items() if ceiling.exceeds(name, value)}
+        files = {
+            name: schemas.from_base64(text, f"files[{quote(name)}]")
+            for name, text in body.files.items()
+            if text is not None
+        }
+        given = {name: wanted[name] for name in wanted.keys() - self._lowered}
+        # The request has no way to ask for the rest, so it gets what the operator allows.
+        given |= {"files": files, "network": ceiling.policy.network or None}
+        options = ceiling.fit(given, ceiling.policy._values())
+        language = self._program.language.name
+        self._core = Core(parse_setup(options, (), single_use=True, language=language), {})
+
+    async def carry_out(self) -> RunCodeResponse:
+        try:
+            async with self._core.use() as connection:
+                return await self._compile_and_run(connection)
+        finally:
+            reactor.background(self._core.close())
+
+    async def _compile_and_run(self, connection: Connection) -> RunCodeResponse:
+        stdin, ceiling = self._body.stdin, self._service.ceiling
+        base = programs.base_command(self._core.policy, connection.workdir, None)
+        steps = programs.steps_for_program(
+            base._replace(stdin=stdin is not None),
+            self._program,
+            connection.tmpdir,
+            in_workspace=script_goes_in_workspace(self._core),
+        )
+        reply = RunCodeResponse(status="Failed")
+        if steps.compile:
+            most = min(self._compile_timeout, ceiling.policy._limits.timeout or float("inf"))
+            result = await self._execute(connection, steps.compile._replace(timeout=most), None)
+            reply.compile_result = _described(result)
+            lowered = {"timeout"} if most < self._compile_timeout else set()
+        if not steps.compile or result.ok:
+            result = await self._execute(connection, steps.run, stdin)
+            reply.run_result, lowered = _described(result), self._lowered
+        reply.files = await self._fetched(connection)
+        if (limit := _STOPPED_BY.get(result.status)) in lowered:
+            reply.status = "SandboxError"
+            reply.message = (
+                f"the code met this server's ceiling on {limit}, which is below what was asked "
+                f"for; have its operator raise --{limit}"
+            )
+        elif result.ok:
+            reply.status = "Success"
+            reply.message = "the output was cut; raise --max-output" if result.truncated else ""
+        elif result.status not in (Status.ERROR, Status.TIMEOUT):
+            reply.message = str(result.status)
+        return reply
+
+    async def _execute(self, connection: Connection, command: Command, stdin: str | None) -> Result:
+        core, process = self._core, await connection.start(command)
+
+        async def cpu_time() -> float:
+            return (await process.measure()).cpu_time
+
+        execution = Execution(core, connection, core.policy, stop=process.kill, cpu_time=cpu_time)
+        result = await follow(process, execution, command.argv, stdin, None)
+        self._service.metrics.count_command(result.status, result.duration)
+        return result
+
+    async def _fetched(self, connection: Connection) -> dict[str, str]:
+        """Those that are there, up to `max_file` in all."""
+        files, room = {}, self._core.policy._limits.max_file
+        for name in self._fetch:
+            path = posixpath.join(connection.workdir, name)
+            with suppress(OSError, PathError, FileTooLargeError, SandboxClosedError):
+                content = b"".join([piece async for piece in connection.read(("/",), path, room)])
+                files[name] = base64.b64encode(content).decode()
+                room = room and room - len(content)
+        return files
+
+
+def _program(body: RunCodeRequest) -> programs.Program:
+    try:
+        language = find_language(_LANGUAGES.get(body.language, body.language))
+    except PolicyError:
+        raise PolicyError(
+            f"this server cannot run {quote(body.language)}; "
+            "it has python, pytest, nodejs, typescript, bash, c and cpp"
+        ) from None
+    is_test = body.language == "pytest"
+    name = f"{'test_' if is_test else ''}{_STEM}{language.suffixes[0]}"
+    program = programs.program_from_text(
+        body.code, language.name, body.args if is_test else (), name
+    )
+    return (
+        program._replace(language=dataclasses.replace(language, run=_PYTEST))
+        if is_test
+        else program
+    )
+
+
+def _described(result: Result) -> CommandRunResult:
+    late = result.status in _OUT_OF_TIME
+    return CommandRunResult(
+        status="TimeLimitExceeded" if late else "Finished",
+        execution_time=result.duration,
+        cpu_time=result.usage.cpu_time,
+        return_code=None if late else result.exit_code,
+        stdout=result.stdout,
+        stderr=result.stderr,
+    )

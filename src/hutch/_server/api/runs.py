@@ -1,0 +1,56 @@
+"""Work that takes a worker and a fresh sandbox: a run, or a judgement."""
+
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from hutch._batch.judge import judge_once
+from hutch._sandbox.once import run_once
+from hutch._sandbox.programs import program_from_text
+from hutch._server.api import schemas
+from hutch._server.api.replies import as_json, while_wanted
+from hutch._server.service import Service
+
+_OF_A_RUN = ("code", "language", "args", "stdin", "collect")
+_OF_A_JUDGE = ("language", "compare", "tolerance", "fail_fast")
+
+
+def routes(service: Service) -> APIRouter:
+    router = APIRouter(prefix="/v1")
+
+    def split(body: schemas.Body, own: tuple[str, ...]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The route's own fields, and the keywords of its sandbox."""
+        given = body.besides()
+        taken = {name: given.pop(name, None) for name in own}
+        return taken, service.ceiling.fit(given)
+
+    @router.post("/run", response_model=schemas.Result)
+    async def run(body: schemas.Run, request: Request) -> Response:
+        """Run source code in a fresh sandbox. However the code fails, that is a result."""
+        own, options = split(body, _OF_A_RUN)
+        program = program_from_text(own.pop("code"), own.pop("language"), own.pop("args"))
+
+        async def work() -> Response:
+            async with service.workers.place():
+                result = await run_once(program, options | own)
+            service.metrics.count_command(result.status, result.duration)
+            return as_json(result.to_dict())
+
+        return await while_wanted(request, work())
+
+    @router.post("/judge", response_model=schemas.Judgement)
+    async def judge(body: schemas.Judge, request: Request) -> Response:
+        """Judge source code against cases, each in a fresh sandbox."""
+        own, options = split(body, ("code", "cases", *_OF_A_JUDGE))
+        code, cases = own.pop("code"), own.pop("cases")
+
+        async def work() -> Response:
+            async with service.workers.place():
+                judgement = await judge_once(code, cases, options | own)
+            for case in judgement.cases:
+                service.metrics.count_command(case.result.status, case.result.duration)
+            return as_json(judgement.to_dict())
+
+        return await while_wanted(request, work())
+
+    return router

@@ -1,0 +1,157 @@
+"""Sandboxes that last from one request to the next, with their commands and files."""
+
+import json
+import os
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from starlette.types import Receive, Scope, Send
+
+from hutch._backends.leases import Lease
+from hutch._backends.remote import forms
+from hutch._model.errors import PolicyError
+from hutch._sandbox.commands import stream_job
+from hutch._sandbox.core import Core
+from hutch._sandbox.errands import await_for
+from hutch._sandbox.files import FilesCore
+from hutch._sandbox.jobs import Job, carry_out, parse_job
+from hutch._sandbox.programs import parse_command_line, program_from_text
+from hutch._server.api import schemas
+from hutch._server.api.replies import as_json, while_wanted
+from hutch._server.service import Kept, Service
+
+_LINES = "application/x-ndjson"
+_BYTES = "application/octet-stream"
+_FILE = "/{id}/files/{path:path}"
+_RAW = {_BYTES: {"schema": {"type": "string", "format": "binary"}}}
+
+
+class _Streamed(Response):
+    """Its status waits for the first piece, so that an early error is an ordinary one."""
+
+    def __init__(self, kept: Kept, pieces: AsyncGenerator[bytes], media_type: str) -> None:
+        super().__init__(media_type=media_type, headers={"X-Content-Type-Options": "nosniff"})
+        del self.headers["content-length"]
+        self._kept = kept
+        self._pieces = pieces
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._kept.call():
+            await while_wanted(Request(scope, receive), self._send_all(send))
+
+    async def _send_all(self, send: Send) -> None:
+        async with aclosing(self._pieces) as pieces:
+            piece = await anext(pieces, None)
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            while piece is not None:
+                await send({"type": "http.response.body", "body": piece, "more_body": True})
+                piece = await anext(pieces, None)
+        await send({"type": "http.response.body"})
+
+
+def routes(service: Service) -> APIRouter:
+    router = APIRouter(prefix="/v1/sandboxes")
+
+    @router.post("", status_code=201, response_model=schemas.Sandbox)
+    async def create_sandbox(body: schemas.NewSandbox, request: Request) -> Response:
+        """Start a sandbox. It lasts until it is deleted, is idle too long or reaches its ttl."""
+        id = body.id or os.urandom(12).hex()
+        lease = Lease(id, body.metadata or {}, body.ttl, body.idle_timeout, detach=True)
+        options = service.ceiling.fit(body.besides("id", "metadata", "ttl", "idle_timeout"))
+        kept = await while_wanted(request, service.keep(options, lease))
+        return as_json(_describe(kept.core), 201)
+
+    @router.get("/{id}", response_model=schemas.Sandbox)
+    async def describe_sandbox(id: str) -> Response:
+        """Asking does not put off its idle_timeout."""
+        return as_json(_describe(service.find(id).core))
+
+    @router.delete("/{id}", status_code=204)
+    async def close_sandbox(id: str) -> None:
+        """End the sandbox and all that runs in it."""
+        await service.find(id).core.close()
+
+    @router.post(
+        "/{id}/exec", response_model=schemas.Result, responses={200: {"content": {_LINES: {}}}}
+    )
+    async def execute(id: str, body: schemas.Exec, request: Request) -> Response:
+        """Run a command or source code to its end. Closing the connection stops it."""
+        kept = service.find(id)
+        job = _job(service, kept.core, body)
+        if body.stream:
+            return _Streamed(kept, _lines(service, kept.core, job), _LINES)
+        with kept.call():
+            result = await while_wanted(request, carry_out(kept.core, job))
+        service.metrics.count_command(result.status, result.duration)
+        return as_json(result.to_dict())
+
+    @router.get(_FILE, response_model=list[schemas.Entry], responses={200: {"content": _RAW}})
+    async def read_file(id: str, path: str) -> Response:
+        """A file's content, or a folder's entries if the path is empty or ends with a slash."""
+        kept = service.find(id)
+        files = FilesCore(kept.core)
+        if path and not path.endswith("/"):
+            return _Streamed(kept, files.iter_bytes(path), _BYTES)
+        with kept.call():
+            entries = await files.list(path or ".")
+        shown = schemas.Entry.model_fields
+        return as_json([{name: getattr(entry, name) for name in shown} for entry in entries])
+
+    @router.put(_FILE, status_code=204, openapi_extra={"requestBody": {"content": _RAW}})
+    async def write_file(id: str, path: str, request: Request) -> None:
+        """Write the body as a file, whole or not at all, making its parents."""
+        kept = service.find(id)
+        with kept.call():
+            await await_for(FilesCore(kept.core).write(path, request.stream()))
+
+    @router.delete(_FILE, status_code=204)
+    async def remove_file(id: str, path: str) -> None:
+        """Remove a file, or a folder with all that it holds."""
+        kept = service.find(id)
+        with kept.call():
+            await FilesCore(kept.core).remove(path)
+
+    return router
+
+
+def _describe(core: Core) -> dict[str, Any]:
+    described = {name: getattr(core, name) for name in ("id", "metadata", "workdir", "backend")}
+    return described | {
+        "enforced": sorted(core.enforced),
+        "policy": forms.write_policy(core.policy),
+    }
+
+
+def _job(service: Service, core: Core, body: schemas.Exec) -> Job:
+    options = body.besides("command", "code", "language", "args", "stream")
+    if (body.command is None) == (body.code is None):
+        raise PolicyError("give one of command and code")
+    if body.code is not None:
+        job = parse_job(
+            program_from_text(body.code, body.language, body.args), core.policy, options
+        )
+    elif body.args is None:
+        job = parse_job(parse_command_line(body.command), core.policy, options)
+    else:
+        raise PolicyError("args go with code; put a command's in its list")
+    service.ceiling.check_limits(options)
+    return job
+
+
+async def _lines(service: Service, core: Core, job: Job) -> AsyncGenerator[bytes]:
+    def line(kind: str, **details: object) -> bytes:
+        return json.dumps({"kind": kind, **details}).encode() + b"\n"
+
+    yield b""  # the command may be silent for long
+    try:
+        async with aclosing(stream_job(core, job)) as events:
+            async for event in events:
+                if result := event.result:
+                    service.metrics.count_command(result.status, result.duration)
+                    yield line("exit", result=result.to_dict())
+                elif event.text:
+                    yield line(event.kind, text=event.text)
+    except Exception as error:
+        yield line("error", error=service.report(error))

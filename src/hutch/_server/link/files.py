@@ -1,0 +1,94 @@
+"""File operations and loopback connections that a link asks of a sandbox."""
+
+import asyncio
+import socket
+from collections.abc import AsyncGenerator, AsyncIterable
+from contextlib import aclosing, suppress
+
+from hutch._backends.guest.channel import Exchange, Message
+from hutch._backends.interface import Connection
+from hutch._guest import wire
+from hutch._model.errors import FileTooLargeError, PolicyError
+from hutch._model.operations import Entry
+from hutch._server.link.requests import OnFiles, read_entry
+
+OPERATIONS = ("read", "pack", "unpack", "stat", "list", "move", "remove")
+
+
+async def operate(connection: Connection, exchange: Exchange, op: str, asked: OnFiles) -> Message:
+    root, path = asked.root, asked.path
+    if not root[0].startswith("/"):
+        raise PolicyError("a root must begin with an absolute path")
+    match op:
+        case "read":
+            async with aclosing(connection.read(root, path, asked.limit)) as pieces:
+                await _send_all(exchange, pieces)
+        case "pack":
+            if asked.exact and root != (connection.workdir,):  # it reads more than the code can
+                raise PolicyError("only the workspace can be copied exactly")
+            items = connection.pack(root, path, exact=asked.exact, leave_out=asked.leave_out)
+            async with aclosing(items):
+                await _send_all(exchange, items)
+        case "unpack":
+            await connection.unpack(root, _received(exchange))
+        case "stat":
+            return vars(await connection.stat(root, path, follow=asked.follow))
+        case "list":
+            for entry in await connection.list(root, path, asked.depth, settle=asked.settle):
+                await _send_entry(exchange, entry)
+        case "move":
+            await connection.move(root, path, asked.to)
+        case "remove":
+            await connection.remove(root, path, recursive=asked.recursive)
+    return {}
+
+
+async def _send_all(exchange: Exchange, items: AsyncIterable[Entry | bytes]) -> None:
+    async for item in items:
+        if isinstance(item, Entry):
+            await _send_entry(exchange, item)
+        else:
+            await exchange.send(wire.DATA, item, patient=True)
+
+
+async def _send_entry(exchange: Exchange, entry: Entry) -> None:
+    # It would be cut in two, and the client would drop the link for the code's doing.
+    if len(payload := wire.encode(vars(entry))) > wire.CHUNK:
+        raise FileTooLargeError("a path in the sandbox is too long to send; leave its folder out")
+    await exchange.send(wire.ENTRY, payload, patient=True)
+
+
+async def _received(exchange: Exchange) -> AsyncGenerator[Entry | bytes]:
+    in_file = False
+    while (frame := await exchange.receive(patient=True)) and frame[0] != wire.END:
+        if frame[0] == wire.ENTRY:
+            yield (entry := read_entry(frame[1]))
+            in_file = entry.type == "file"
+        elif in_file:
+            yield frame[1]
+        else:
+            raise PolicyError("content came without a file to put it in")
+    if not frame:  # what has come so far must not pass for the whole
+        raise asyncio.CancelledError
+
+
+async def splice(sock: socket.socket, exchange: Exchange, let_go: asyncio.Event) -> None:
+    """Until both sides have finished, or the client has and will read no more."""
+    loop = asyncio.get_running_loop()
+
+    async def outward() -> None:
+        with suppress(OSError):
+            while data := await loop.sock_recv(sock, wire.CHUNK):
+                await exchange.send(wire.DATA, data, patient=True)
+        exchange.put(wire.END)
+        let_go.set()
+
+    async with asyncio.TaskGroup() as both:
+        sending = both.create_task(outward())
+        while (frame := await exchange.receive(patient=True)) and frame[0] != wire.END:
+            with suppress(OSError):
+                await loop.sock_sendall(sock, frame[1])
+        with suppress(OSError):
+            sock.shutdown(socket.SHUT_WR)
+        await let_go.wait()
+        sending.cancel()

@@ -1,0 +1,140 @@
+"""What a client may send on a link. Nothing reaches a backend until it has passed these."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+
+from hutch._guest import wire
+from hutch._model.access import parse_env
+from hutch._model.errors import PolicyError
+from hutch._model.limits import parse_duration
+from hutch._model.operations import Allowance, Command, Entry, EntryType, Script
+from hutch._sandbox.options import inside_path, is_c_string
+from hutch._sandbox.programs import MAX_CODE
+
+
+def _word(text: str) -> str:
+    if not is_c_string(text):
+        raise ValueError("it holds a NUL")
+    return text
+
+
+Word = Annotated[str, AfterValidator(_word)]
+Path = Annotated[str, AfterValidator(inside_path)]
+Seconds = Annotated[float, AfterValidator(lambda value: parse_duration(value, "a duration"))]
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+Positive = Annotated[int, Field(gt=0, lt=2**63)]
+Side = Annotated[int, Field(ge=0, lt=2**16)]
+
+
+class Form(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    @classmethod
+    def read(cls, message: object) -> Self:
+        try:
+            return cls.model_validate(message)
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            place = ".".join(map(str, first["loc"]))[:200]
+            raise PolicyError(f"the server cannot take {place}: {first['msg']}") from None
+
+
+class Wishes(Form):
+    given: dict[str, Any]
+    defaults: dict[str, Any]
+    single_use: bool
+    language: Word | None
+
+
+class Terms(Form):
+    id: str
+    metadata: dict[str, Any]
+    ttl: Seconds | None
+    idle_timeout: Seconds | None
+    detach: bool
+
+
+class Opening(Wishes):
+    lease: Terms
+
+
+class Named(Form):
+    id: str
+
+
+class Source(Form):
+    language: Word
+    path: Path
+    content: Annotated[int, Field(ge=0, le=MAX_CODE)]
+    """How many bytes follow."""
+    temporary: bool
+
+
+class Room(Form):
+    memory: Positive
+    processes: Positive
+
+
+class Order(Form):
+    model_config = ConfigDict(extra="forbid")
+
+    argv: Annotated[tuple[Word, ...], Field(min_length=1, fail_fast=True)]
+    cwd: Path
+    env: Annotated[Any, AfterValidator(parse_env)]
+    timeout: Seconds | None
+    cpu_time: Seconds | None
+    stdin: bool
+    script: Source | None
+    terminal: tuple[Side, Side] | None
+    side: bool
+    allowance: Room | None
+
+    def command(self, content: bytes) -> Command:
+        script = self.script and Script(**vars(self.script) | {"content": content})
+        allowance = self.allowance and Allowance(**vars(self.allowance))
+        return Command(**vars(self) | {"script": script, "allowance": allowance})
+
+
+class Steering(Form):
+    do: Literal["signal", "resize", "mark", "kill_unmarked", "kill"]
+    number: Annotated[int, Field(ge=0, le=128)] = 0
+    name: str = ""
+    size: tuple[Side, Side] = (0, 0)
+
+
+class Measuring(Form):
+    command: int | None = None
+    quick: bool
+
+
+class Connecting(Form):
+    port: Annotated[int, Field(gt=0, lt=2**16)]
+
+
+class OnFiles(Form):
+    root: Annotated[tuple[Path, ...], Field(min_length=1, max_length=256, fail_fast=True)]
+    path: Path = ""
+    to: Path = ""
+    limit: Count | None = None
+    depth: Count | None = None
+    follow: bool = False
+    settle: bool = False
+    recursive: bool = False
+    exact: bool = False
+    leave_out: Annotated[tuple[Path, ...], Field(fail_fast=True)] = ()
+
+
+class Item(Form):
+    path: Word
+    type: EntryType
+    size: Count
+    mtime: float | None
+    mode: Annotated[int, Field(ge=0, le=0o7777)] | None
+    target: Word | None
+    version: str
+    twin: Word | None = None
+
+
+def read_entry(payload: bytes) -> Entry:
+    return Entry(**vars(Item.read(wire.decode(payload))))

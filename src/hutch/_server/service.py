@@ -1,0 +1,187 @@
+"""What the routes and the links share: the workers, and the sandboxes that are kept."""
+
+import asyncio
+import traceback
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from hutch._backends import reactor
+from hutch._backends.leases import Lease
+from hutch._backends.remote import forms
+from hutch._backends.remote.forms import OverloadedError
+from hutch._model.errors import (
+    BackendError,
+    BackendUnavailableError,
+    HutchError,
+    PolicyError,
+    SandboxClosedError,
+)
+from hutch._model.spelling import quote
+from hutch._sandbox.core import Core, optional_duration
+from hutch._sandbox.options import parse_setup
+from hutch._server.ceiling import Ceiling, too_much
+from hutch._server.gate import Gate
+from hutch._server.metrics import Metrics
+
+_LONGEST_ID = 256
+_OPEN_PER_WORKER = 4  # so that a distant client's round trips leave no worker idle
+_CALLS_AT_ONCE = 512
+
+
+@dataclass(frozen=True)
+class Settings:
+    token: str | None
+    workers: int
+    queue: int
+    queue_timeout: float
+    max_sandboxes: int
+    max_body: int
+    idle_timeout: float | None
+    ttl: float | None
+    grace: float
+
+
+class UnknownSandbox(SandboxClosedError):
+    pass
+
+
+class Stopping(BackendUnavailableError):
+    def __init__(self) -> None:
+        super().__init__("the server is stopping; try again once it is back")
+
+
+class Kept:
+    """A sandbox that lasts from one request to the next."""
+
+    def __init__(self, core: Core) -> None:
+        self.core = core
+        self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.compiling = asyncio.Lock()
+        """Allowances add up, so one command at a time has one."""
+        self._calls = 0
+
+    @contextmanager
+    def call(self) -> Iterator[None]:
+        """Each has buffers of its own."""
+        if self._calls >= _CALLS_AT_ONCE:
+            raise OverloadedError(f"a sandbox takes {_CALLS_AT_ONCE} calls at once; end some")
+        self._calls += 1
+        try:
+            yield
+        finally:
+            self._calls -= 1
+
+
+class Service:
+    def __init__(self, ceiling: Ceiling, settings: Settings) -> None:
+        self.ceiling = ceiling
+        self.settings = settings
+        self.metrics = metrics = Metrics()
+        self.stopping = False
+        queue = settings.queue, settings.queue_timeout
+        self.workers = Gate(settings.workers, *queue, metrics.wait.observe)
+        self._brief = Gate(_OPEN_PER_WORKER * settings.workers, *queue, lambda _: None)
+        self._kept: dict[str, Kept] = {}
+        self._under_way = 0
+        self._at_rest = asyncio.Event()
+        self._at_rest.set()
+        metrics.gauge("workers", "Runs that can go at once.", lambda: settings.workers)
+        metrics.gauge("running", "Workers that are busy.", lambda: self.workers.inside)
+        metrics.gauge("queued", "Runs that wait for a worker.", self._queued)
+        metrics.gauge("sandboxes", "Lasting sandboxes.", lambda: len(self._kept))
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """A graceful stop waits for this."""
+        self._under_way += 1
+        self._at_rest.clear()
+        try:
+            yield
+        finally:
+            self._under_way -= 1
+            if not self._under_way:
+                self._at_rest.set()
+
+    async def keep(self, options: Mapping[str, Any], lease: Lease) -> Kept:
+        """Start a lasting sandbox. `options` have been fitted to the ceiling."""
+        clocks = {name: self._clock(name, lease) for name in ("ttl", "idle_timeout")}
+        core = Core.lasting({**options, **clocks, "id": lease.id, "metadata": lease.metadata})
+        if self.stopping:
+            raise Stopping
+        if len(core.id) > _LONGEST_ID:
+            raise PolicyError(f"id is longer than {_LONGEST_ID} characters; shorten it")
+        if core.id in self._kept:
+            raise PolicyError(f"id {quote(core.id)} is in use on this server; choose another")
+        if len(self._kept) >= self.settings.max_sandboxes:
+            raise OverloadedError(
+                f"the server holds {len(self._kept)} sandboxes, which is its most; "
+                "close one, or have its operator raise --max-sandboxes"
+            )
+        self._kept[core.id] = kept = Kept(core)
+        kept.ended.add_done_callback(lambda _: self._kept.pop(core.id))
+        await _start(kept)
+        return kept
+
+    @asynccontextmanager
+    async def lend(self, options: Mapping[str, Any], language: str | None) -> AsyncIterator[Kept]:
+        """A sandbox for one run of `hutch.Remote`. Each of its commands takes a worker."""
+        if self.stopping:
+            raise Stopping
+        setup = parse_setup(options, (), single_use=True, language=language)
+        clocks = {"ttl": self.settings.ttl, "idle_timeout": self.settings.idle_timeout}
+        with self.working():
+            async with self._brief.place():
+                await _start(kept := Kept(Core(setup, clocks)))
+                try:
+                    yield kept
+                finally:
+                    await kept.core.close()
+
+    def find(self, id: str) -> Kept:
+        kept = self._kept.get(id)
+        if kept is None or kept.core.closed or not kept.core.backend:
+            raise UnknownSandbox(
+                f"the server has no sandbox {quote(id)}: it may have been closed or have expired; "
+                "start a new one"
+            )
+        return kept
+
+    def report(self, error: Exception) -> dict[str, Any]:
+        """An error as a client is told it. hutch's own failures are also counted and logged."""
+        if not isinstance(error, HutchError | OSError):
+            # Without its message, which may quote a client's code or output.
+            frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+            reactor.log.error("unexpected %s\n%s", type(error).__name__, frames)
+        described = forms.write_error(error)
+        if described["type"] == BackendError.__name__:
+            self.metrics.failures.inc()
+        return described
+
+    async def drain(self) -> None:
+        self.stopping = True
+        await self._at_rest.wait()
+
+    async def close(self) -> None:
+        closing = [kept.core.close() for kept in self._kept.values()]
+        await asyncio.gather(*closing, return_exceptions=True)
+
+    def _queued(self) -> int:
+        return self.workers.waiting + self._brief.waiting
+
+    def _clock(self, name: str, lease: Lease) -> float | None:
+        most: float | None = getattr(self.settings, name)
+        wanted = optional_duration(getattr(lease, name), name)
+        if wanted and most and wanted > most:
+            raise too_much(name, wanted, most)
+        return wanted if wanted and lease.detach else most  # an attached client keeps its own
+
+
+async def _start(kept: Kept) -> None:
+    kept.core.on_end = lambda *_: reactor.settle(kept.ended, None)
+    try:
+        await kept.core.start()
+    except (Exception, asyncio.CancelledError):
+        await kept.core.close()
+        raise

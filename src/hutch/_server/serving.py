@@ -1,0 +1,72 @@
+"""`hutch serve`, from the trial run to the last sandbox's end. It all runs on hutch's own loop."""
+
+import asyncio
+import socket
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import uvicorn
+
+from hutch._backends import reactor
+from hutch._backends.remote.link import LARGEST_MESSAGE
+from hutch._sandbox.core import Core
+from hutch._sandbox.errands import in_caller
+from hutch._server.api.app import new_app
+from hutch._server.ceiling import Ceiling
+from hutch._server.service import Service, Settings
+
+_KEEP_ALIVE = 75  # above a load balancer's usual 60 s
+_PING = 20.0
+_TIME_TO_ANSWER_A_PING = 60.0
+_TIME_TO_HANG_UP = 1
+
+
+async def serve(
+    options: Mapping[str, Any],
+    settings: Settings,
+    listener: socket.socket,
+    signals: asyncio.Queue[object],
+    on_ready: Callable[[Ceiling], object],
+) -> None:
+    """At the first of `signals`, finish what is under way. At the second, do not."""
+    service = Service(await _try_out(options), settings)
+    config = uvicorn.Config(
+        new_app(service),
+        http="h11",  # httptools would hold a header of any size
+        ws="websockets-sansio",
+        lifespan="off",
+        access_log=False,  # a URL may hold the token
+        log_level="error",
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=_KEEP_ALIVE,
+        timeout_graceful_shutdown=_TIME_TO_HANG_UP,
+        ws_max_size=LARGEST_MESSAGE,
+        ws_per_message_deflate=False,
+        ws_ping_interval=_PING,
+        ws_ping_timeout=_TIME_TO_ANSWER_A_PING,
+    )
+    server = uvicorn.Server(config)
+    serving = reactor.background(server.serve([listener]))
+    await in_caller(on_ready, service.ceiling)
+    await _either(serving, reactor.background(signals.get()))
+    draining, impatience = reactor.background(service.drain()), reactor.background(signals.get())
+    await _either(serving, draining, impatience, timeout=settings.grace)
+    server.should_exit = True
+    await serving
+    await service.close()  # last, so that no client takes this for its code's doing
+
+
+async def _try_out(options: Mapping[str, Any]) -> Ceiling:
+    """Whatever is wrong with the options is found now, and not by the first client."""
+    trial = Core.lasting(options)
+    try:
+        await trial.start()
+    finally:
+        await trial.close()
+    assert trial.chosen
+    return Ceiling(options, trial.chosen)
+
+
+async def _either(*tasks: asyncio.Task[Any], timeout: float | None = None) -> None:
+    await asyncio.wait(tasks, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
