@@ -75,6 +75,10 @@ class Command(Exchange):
     def standing_by(self) -> bool:
         return self.open and not self.started
 
+    @property
+    def killed(self) -> bool:
+        return self._killed
+
     def receive(self, kind: int, payload: bytes) -> None:
         if not self.started:
             self._script.append(payload)

@@ -1,0 +1,73 @@
+"""A pooled container starts its Python ahead. The code must not be able to tell."""
+
+import re
+import time
+
+import pytest
+from support_docker import backend, docker, eventually
+
+import hutch
+
+PROGRAMS = [
+    "import sys; print(__name__, __file__, sys.argv, sys.path[:2], sys.stdin.read())",
+    "import os; print(open(__file__).read(), sorted(os.listdir('/proc/self/fd')))",
+    "def f():\n    1 / 0\nf()",
+    "x = (1,\nprint(",
+    b"# coding: latin-1\nprint('\xe9')",
+    b"\xef\xbb\xbfprint(1)\r\nraise SystemExit(3)\r\n",
+    "x = 1\n" * 20_000 + "print(x)",
+    "",
+]
+START_TIME = """\
+import os
+print(int(open("/proc/self/stat").read().split()[21]) / os.sysconf("SC_CLK_TCK"))
+"""
+
+
+def waiting_interpreters(label):
+    ids = docker("ps", "--quiet", "--filter", f"label=pool={label}").split()
+    tables = [docker("top", each, "-o", "pid,state,args") for each in ids]
+    return [table for table in tables if re.search(r" S .*__main__\.py", table)]
+
+
+@pytest.fixture
+def ready(engine, request):
+    """Lends a sandbox whose interpreter is waiting."""
+    label = request.node.name
+    with hutch.Pool(size=1, backend=backend(labels={"pool": label})) as pool:
+
+        def lend():
+            eventually(lambda: pool.stats().ready and waiting_interpreters(label))
+            return pool.sandbox()
+
+        yield lend
+
+
+def seen(result):
+    text = re.sub(r"hutch-[0-9a-f]{8}", "hutch-x", result.stdout + result.stderr)
+    return result.status, result.exit_code, text
+
+
+def test_the_first_run_is_as_the_second(ready):
+    for program in PROGRAMS:
+        with ready() as box:
+            assert seen(box.run(program, stdin="in")) == seen(box.run(program, stdin="in"))
+            assert box.exec("ls -A /tmp").stdout == ""
+
+
+def test_the_waiting_interpreter_runs_the_code_under_its_limits(ready):
+    with ready() as box:
+        assert box.run("while True: pass", timeout=0.5).status == "timeout"
+    with ready() as box:
+        now = time.clock_gettime(time.CLOCK_BOOTTIME)
+        assert float(box.run(START_TIME).stdout) < now
+
+
+def test_a_wrong_guess_leaves_nothing_behind(ready):
+    look = "ls -A /tmp; grep -l __main_[_] /proc/[0-9]*/cmdline"
+    with ready() as box:
+        assert box.run("import sys; print(sys.argv[1:])", args=["a"]).stdout == "['a']\n"
+    with ready() as box:
+        assert box.exec(look).stdout == ""
+    with ready() as box:
+        assert box.shell().run(look).stdout == ""
