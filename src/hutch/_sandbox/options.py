@@ -4,11 +4,11 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Mapping
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hutch._model.access import as_list, host_path
 from hutch._model.errors import PathError, PolicyError
-from hutch._model.frozen_map import FrozenMap
 from hutch._model.operations import DEFAULT_WORKDIR, Spec
 from hutch._model.policy import FIELDS, Policy, PolicyOptions, resolve_policy
 from hutch._model.spelling import missing_path, quote
@@ -65,7 +65,7 @@ class Setup(NamedTuple):
     """Content, or the host path to copy."""
     directories: tuple[str, ...]
     functions: "HostFunctions | None" = None
-    secrets: "Mapping[str, Secret]" = FrozenMap({})
+    secrets: "Mapping[str, Secret]" = MappingProxyType({})
     snapshot: Snapshot | None = None
     index_access: "IndexAccess | None" = None
 
@@ -80,7 +80,7 @@ def parse_setup(
     get = options.get
     fields = {name: value for name, value in options.items() if name not in _OWN}
     policy = resolve_policy(get("policy"), fields, also_known=(*_OWN, *also_known))
-    secrets: Mapping[str, Secret] = FrozenMap({})
+    secrets: Mapping[str, Secret] = MappingProxyType({})
     if get("secrets") is not None:
         from hutch._model.secret import parse_secrets
 
