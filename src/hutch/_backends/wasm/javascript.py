@@ -1,0 +1,123 @@
+"""Running JavaScript on QuickJS. The part of Node that it gets is in node/."""
+
+import contextlib
+import os
+import posixpath
+import select
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
+
+import wasmtime
+
+from hutch._backends.wasm import quickjs_build
+from hutch._backends.wasm.compiled import compiled_module
+from hutch._backends.wasm.engine import engine, metered_store
+from hutch._backends.wasm.javascript_files import Files
+from hutch._backends.wasm.job import TRAPPED, Job, Outcome
+from hutch._backends.wasm.quickjs import Broken, Handle, QuickJS
+
+_CHUNK = 2**16
+# QuickJS's stack lies at the bottom of its memory, so overrunning that is out of bounds.
+_OVERFLOWS = (wasmtime.TrapCode.STACK_OVERFLOW, wasmtime.TrapCode.MEMORY_OUT_OF_BOUNDS)
+
+
+class _Exit(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def prepare(job: Job) -> Iterator[Callable[[], Outcome]]:
+    with metered_store(job.memory) as (store, meter):
+        js = QuickJS(store, _module())
+        js.start(_library()["start"], _services(job, js))
+
+        def run() -> Outcome:
+            return Outcome(_run(job, js), meter.refused, meter.peak)
+
+        yield run
+
+
+def _run(job: Job, js: QuickJS) -> int:
+    try:
+        while True:
+            js.take_turn()
+    except _Exit as ended:
+        return int(ended.args[0]) & 0xFF
+    except Broken:
+        job.complain("The JavaScript engine cannot go on; it may be out of memory.")
+    except wasmtime.Trap as trap:
+        if trap.trap_code in _OVERFLOWS:
+            job.complain("RangeError: Maximum call stack size exceeded")
+            return 1
+        job.complain("The JavaScript engine aborted; it may be out of memory.")
+    except wasmtime.WasmtimeError:
+        job.complain("The JavaScript engine aborted.")
+    return TRAPPED
+
+
+def _services(job: Job, js: QuickJS) -> dict[str, Callable[..., object]]:
+    side = {} if job.side is None else {3: job.side}
+    readable = {0: job.stdin, **side}
+    writable = {1: job.stdout, 2: job.stderr, **side}
+
+    def to_bytes(data: str | Handle) -> bytes:
+        return data.encode() if isinstance(data, str) else js.bytes_of(data)
+
+    def write(stream: int, data: str | Handle) -> None:
+        rest = memoryview(to_bytes(data))
+        with contextlib.suppress(ConnectionError):  # the host is about to end this worker
+            while rest:
+                rest = rest[os.write(writable[stream], rest) :]
+
+    def wait(milliseconds: int, *streams: int) -> list[int]:
+        timeout = None if milliseconds < 0 else milliseconds / 1000
+        ready, _, _ = select.select([readable[each] for each in streams], [], [], timeout)
+        return [each for each in streams if readable[each] in ready]
+
+    def leave(code: int) -> None:
+        raise _Exit(code)
+
+    settings = {
+        "main": _main_file(job),
+        "args": job.argv[1:],
+        "env": dict(job.env),
+        "cwd": job.cwd,
+        "host": job.functions,
+    }
+    return {
+        "settings": lambda: settings,
+        "program": lambda: job.source().decode(errors="replace"),
+        "builtin": _library().get,
+        "read": lambda stream, size: os.read(readable[stream], min(size, _CHUNK)),
+        "write": write,
+        "wait": wait,
+        "exit": leave,
+        "file": Files(job, to_bytes).serve,
+        "encode": to_bytes,
+        "decode": lambda data: to_bytes(data).decode(errors="replace"),
+        "random": lambda size: os.urandom(min(size, _CHUNK)),
+        "promiseState": js.promise_state,
+        "promiseResult": js.promise_result,
+    }
+
+
+def _main_file(job: Job) -> str:
+    """A name in the workspace, so that it finds its neighbours, which hides none of them."""
+    name = posixpath.basename(job.argv[0])
+    with contextlib.suppress(OSError), open(job.open(name), "rb") as file:
+        if file.read(len(job.source()) + 1) != job.source():
+            name = f"[run] {name}"
+    return posixpath.join(job.cwd, name)
+
+
+@cache
+def _module() -> wasmtime.Module:
+    digest, content = quickjs_build.module()
+    return compiled_module(engine(), digest, lambda: content, 1)
+
+
+@cache
+def _library() -> dict[str, str]:
+    files = Path(__file__).with_name("node").glob("*.js")
+    return {path.stem: path.read_text(encoding="utf-8") for path in files}

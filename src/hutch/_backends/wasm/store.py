@@ -1,0 +1,93 @@
+"""The folders that hold compiled modules. That is machine code, so only this user may write it."""
+
+import contextlib
+import os
+import stat
+import sys
+import tempfile
+from pathlib import Path
+
+from hutch._backends import storage
+from hutch._model.errors import BackendUnavailableError
+from hutch._model.spelling import quote
+
+_VERSION = "v1"  # another version has a folder of its own, and leaves this one alone
+LARGEST_FOLDER = 2**30
+
+
+def private_folder(name: str) -> str:
+    """Make the folder, and check that no other user can write in it or put another in its place."""
+    try:
+        storage.folder("wasm")
+        path = storage.folder(os.path.join("wasm", _VERSION, name))
+        if sys.platform != "win32":  # where a profile's access list does this
+            _check_private(Path(path))
+    except OSError as error:
+        raise BackendUnavailableError(
+            f"compiled modules cannot be kept in {quote(error.filename)}: {error.strerror}; "
+            "set HUTCH_HOME to a folder of your own"
+        ) from None
+    return path
+
+
+def _check_private(folder: Path) -> None:
+    for each in (folder, *folder.parents):
+        status = each.stat()
+        # In a sticky folder such as /tmp, others can add names but not replace ours.
+        shielded = each != folder and status.st_mode & stat.S_ISVTX
+        if status.st_uid not in (0, os.geteuid()):
+            problem = "belongs to another user; set HUTCH_HOME to a folder of your own"
+        elif _others_can_write(status) and not shielded:
+            problem = "can be written by other users; run `chmod go-w` on it, or set HUTCH_HOME"
+        else:
+            continue
+        raise BackendUnavailableError(
+            f"compiled modules would not be safe in {quote(str(folder))}: "
+            f"{quote(str(each))} {problem}"
+        )
+
+
+def _others_can_write(status: os.stat_result) -> bool:
+    if status.st_mode & stat.S_IWOTH:
+        return True
+    return bool(status.st_mode & stat.S_IWGRP) and not _is_own_group(status.st_gid)
+
+
+def _is_own_group(gid: int) -> bool:
+    """Many systems give each user a group, and a umask that lets it write."""
+    import grp
+    import pwd
+
+    try:
+        user, group = pwd.getpwuid(os.geteuid()), grp.getgrgid(gid)
+    except KeyError:
+        return False
+    return group.gr_name == user.pw_name and set(group.gr_mem) <= {user.pw_name}
+
+
+def write_whole(path: str, content: bytes | bytearray) -> None:
+    """The file appears complete or not at all. The least recently used ones make room for it."""
+    folder = os.path.dirname(path)
+    _trim(folder, LARGEST_FOLDER - len(content))
+    descriptor, draft = tempfile.mkstemp(dir=folder, suffix=".part")
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(descriptor)  # after a crash, half-written machine code must not be run
+        os.replace(draft, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.remove(draft)
+        raise
+
+
+def _trim(folder: str, room: int) -> None:
+    files = []
+    for entry in os.scandir(folder):
+        with contextlib.suppress(OSError):  # another process may be trimming too
+            files.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
+    for _, size, path in sorted(files, reverse=True):
+        if (room := room - size) < 0:
+            with contextlib.suppress(OSError):
+                os.remove(path)
