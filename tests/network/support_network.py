@@ -7,6 +7,7 @@ import socket
 import socketserver
 import ssl
 import threading
+import zipfile
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import trustme
@@ -123,6 +124,15 @@ def tcp_server(serve):
     server.server_activate()
     with running(server):
         yield server.server_address[1]
+
+
+def publish_wheel(site):
+    (site / "simple/demo").mkdir(parents=True)
+    with zipfile.ZipFile(site / "simple/demo/demo-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("demo.py", "hello")
+        wheel.writestr("demo-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: demo\nVersion: 1")
+        wheel.writestr("demo-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
+        wheel.writestr("demo-1.dist-info/RECORD", "")
 
 
 def read_head(sock):

@@ -8,9 +8,9 @@ import shlex
 import shutil
 import subprocess
 import tarfile
-import zipfile
 
 import pytest
+from support_network import publish_wheel
 
 import hutch
 
@@ -30,15 +30,6 @@ CLIENTS = {
     "uv": "uv -q pip install --target x -i {url}/simple demo && cat x/demo.py",
     "npm": "npm install -s --no-audit --registry {url}/npm/ demo && cat node_modules/demo/hello",
 }
-
-
-def publish_wheel(site):
-    (site / "simple/demo").mkdir(parents=True)
-    with zipfile.ZipFile(site / "simple/demo/demo-1-py3-none-any.whl", "w") as wheel:
-        wheel.writestr("demo.py", "hello")
-        wheel.writestr("demo-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: demo\nVersion: 1")
-        wheel.writestr("demo-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
-        wheel.writestr("demo-1.dist-info/RECORD", "")
 
 
 def publish_npm(site, url):

@@ -13,7 +13,7 @@ import pytest
 from support_network import AUTHORITY, PRELUDE, inside, read_head, relay, tcp_server
 
 import hutch
-from hutch._egress import proxy
+from hutch._egress import forward, gate, proxy
 
 
 def decisions(events):
@@ -192,6 +192,54 @@ silent = [socket.create_connection(PROXY) for _ in range(256)]
 print(get(sys.argv[1]), time.monotonic() - start >= 1, read_all(silent[0]))
 """
     assert inside(sandbox(network=[web.host]), code, f"{web.url}/hello") == "hello True b''\n"
+
+
+def test_the_code_cannot_use_up_the_callers_descriptors(native, web):
+    hog = """
+held = [socket.create_connection(PROXY) for _ in range(200)]
+print(held[-1].recv(12), flush=True)
+input()
+"""
+    caller = f"""
+import hutch, resource
+resource.setrlimit(resource.RLIMIT_NOFILE, (160, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+with hutch.Sandbox(backend="native", network=["{web.host}"]) as box:
+    hog = box.spawn(["python", "-c", {PRELUDE + hog!r}])
+    print(hog.read(timeout=30))
+    files = [open("/dev/null") for _ in range(20)]
+    print(box.exec("echo alive").stdout)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", caller], text=True)
+    assert "HTTP/1.1 503" in printed and "alive" in printed
+
+
+def test_a_client_that_closes_its_half_is_answered_or_given_up(sandbox, web, monkeypatch):
+    code = r"""
+sock = socket.create_connection(PROXY)
+sock.sendall(f"GET {sys.argv[1]} HTTP/1.0\r\n\r\n".encode())
+sock.shutdown(socket.SHUT_WR)
+print(read_all(sock)[-5:])
+"""
+    box = sandbox(network=[web.host])
+    assert inside(box, code, f"{web.url}/hello") == "b'hello'\n"
+    web.routes["/silent"] = lambda handler: handler.rfile.read()
+    monkeypatch.setattr(forward, "SILENCE_AFTER_HANG_UP", 0.05)
+    assert inside(box, code, f"{web.url}/silent") == "b''\n"
+
+
+@pytest.mark.parametrize("host", ["api.test", "other.test"])
+def test_a_tunnel_to_a_web_port_carries_only_what_can_be_checked(sandbox, web, monkeypatch, host):
+    connect = gate._connect  # no test may listen on ports 80 and 443
+    monkeypatch.setattr(gate, "_connect", lambda at, _, held: connect(at, web.port, held))
+    code = r"""
+for port in (80, 443):
+    sock = tunnel(f"api.test:{port}")
+    sock.sendall(f"GET /hello HTTP/1.0\r\nHost: {sys.argv[1]}\r\n\r\n".encode())
+    print(read_all(sock)[9:12])
+"""
+    printed = inside(sandbox(network=["api.test", "127.0.0.1"]), code, host)
+    assert printed == ("b'200'\nb''\n" if host == "api.test" else "b'403'\nb''\n")
+    assert len(web.seen) == (host == "api.test")
 
 
 def test_a_client_that_does_not_read_holds_the_server_up_until_the_sandbox_ends(sandbox):

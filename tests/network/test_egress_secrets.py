@@ -13,6 +13,9 @@ import trustme
 from support_network import AUTHORITY, PRELUDE, WebServer, inside, running
 
 import hutch
+from hutch._egress.refusals import Denied
+from hutch._egress.vault import Vault
+from hutch._model.hosts import Target
 
 VALUE = "sk-Live/4f9a+b7c1d2e3"
 CALL = "print(get(sys.argv[1], Authorization='Bearer ' + os.environ['KEY']))"
@@ -146,7 +149,8 @@ def test_every_part_of_a_reply_is_scrubbed(box, tls):
     }
     code = r"""
 for path in sys.argv[2:]:
-    sock = ssl.create_default_context().wrap_socket(tunnel(sys.argv[1]), server_hostname="localhost")
+    context = ssl.create_default_context()
+    sock = context.wrap_socket(tunnel(sys.argv[1]), server_hostname="localhost")
     sock.sendall(f"GET {path} HTTP/1.0\r\nRange: bytes=0-3\r\nAccept-Encoding: br\r\n\r\n".encode())
     print(read_all(sock))
 """
@@ -222,3 +226,12 @@ def test_a_secret_does_not_widen_a_given_list(sandbox, tls, web):
     box = sandbox(network=[web.host], secrets=secrets(tls.host))
     assert "403 hutch denied" in inside(box, CALL, f"{tls.url}/echo")
     assert tls.connections == 0
+
+
+def test_an_indexs_login_is_for_downloads_only():
+    vault = Vault({"KEY": hutch.Secret("me:pw", "a.test")}, for_index=True)
+    token = base64.b64encode(f":{vault.placeholders['KEY']}".encode())
+    headers, target = [(b"Authorization", b"Basic " + token)], Target("a.test", 443)
+    assert vault.fill(b"GET", headers, target).headers == [(b"Authorization", b"Basic bWU6cHc=")]
+    with pytest.raises(Denied, match="downloads only"):
+        vault.fill(b"PUT", headers, target)

@@ -1,6 +1,5 @@
 """The variables and files by which programs inside find the proxy, and trust what they should."""
 
-from collections.abc import Mapping
 from importlib import resources
 
 FOLDER = ".hutch-network"
@@ -19,10 +18,7 @@ def files(bundle: bytes) -> dict[str, bytes]:
     return {_NODE_PRELOAD: preload} | ({_BUNDLE: bundle} if bundle else {})
 
 
-def variables(
-    port: int, folder: str, given: Mapping[str, str], *, has_bundle: bool, proxy_loopback: bool
-) -> dict[str, str]:
-    """Those that the caller has `given` are left alone, but for Node's options, which add up."""
+def variables(port: int, folder: str, *, has_bundle: bool, proxy_loopback: bool) -> dict[str, str]:
     url = f"http://127.0.0.1:{port}"
     # ALL_PROXY is not socks5h://, since httpx then fails without a package that it rarely has.
     env = dict.fromkeys(("http_proxy", "https_proxy", "all_proxy"), url)
@@ -31,6 +27,5 @@ def variables(
     env |= {"HUTCH_SOCKS_PROXY": f"socks5h://127.0.0.1:{port}", "NODE_USE_ENV_PROXY": "1"}
     if has_bundle:
         env |= dict.fromkeys(_READ_THE_BUNDLE, f"{folder}/{_BUNDLE}")
-    node_options = f'--require "{folder}/{_NODE_PRELOAD}" {given.get("NODE_OPTIONS", "")}'
-    ours = {name: value for name, value in env.items() if name not in given}
-    return ours | {"NODE_OPTIONS": node_options.rstrip()}
+    env["NODE_OPTIONS"] = f'--require "{folder}/{_NODE_PRELOAD}"'
+    return env

@@ -15,6 +15,8 @@ from hutch._egress.scrub import ENCODINGS, Inflater, Scrubber
 from hutch._egress.streams import race, splice
 from hutch._egress.vault import Vault
 
+SILENCE_AFTER_HANG_UP = 10
+
 
 class _Server(Peer):
     def __init__(self, origin: Origin, link: Link) -> None:
@@ -88,6 +90,10 @@ class Forwarder:
             event = event if isinstance(event, h11.Data) else h11.EndOfMessage()  # no trailers
         if await self._client.stream.peek():
             await asyncio.Event().wait()
+        heard = None
+        while heard != server.events:  # it may only have closed its half, as `nc` does
+            heard = server.events
+            await asyncio.sleep(SILENCE_AFTER_HANG_UP)
 
     async def _answer(
         self, request: h11.Request, server: _Server, scrubber: Scrubber | None
@@ -126,8 +132,11 @@ class Forwarder:
         self, server: _Server, scrubber: Scrubber | None, inflater: Inflater | None
     ) -> None:
         while isinstance(event := await server.receive(), h11.Data):
+            if not scrubber:
+                await self._client.send(event)
+                continue
             for piece in inflater.feed(event.data) if inflater else [event.data]:
-                await self._pass_on(scrubber.feed(piece) if scrubber else piece)
+                await self._pass_on(scrubber.feed(piece))
         if inflater:
             inflater.end()
         await self._pass_on(scrubber.end() if scrubber else b"")

@@ -1,6 +1,7 @@
 """A connection for the code: decide, resolve once, report, and connect to what was checked."""
 
 import asyncio
+import errno
 import ipaddress
 import os
 import socket
@@ -14,7 +15,7 @@ import h11
 from hutch._egress import upstream
 from hutch._egress.refusals import Denied, Unreachable
 from hutch._egress.rules import Rules, is_loopback
-from hutch._egress.streams import Stream, TlsStream
+from hutch._egress.streams import Stream, TlsStream, is_last_reserve
 from hutch._egress.trust import Trust
 from hutch._egress.upstream import Upstream
 from hutch._model.hosts import Address, Target, as_address
@@ -153,6 +154,8 @@ async def _connect(addresses: list[Address], port: int, held: AsyncExitStack) ->
         try:
             async with AsyncExitStack() as attempt, asyncio.timeout(patience):
                 sock = attempt.enter_context(socket.socket(_family(address)))
+                if is_last_reserve(sock):
+                    raise OSError(errno.EMFILE, "out of descriptors")
                 sock.setblocking(False)
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)

@@ -10,7 +10,7 @@ function install(proxy, direct) {
   const tls = require("tls");
 
   function tunnel(host, port, done) {
-    if (direct.includes(host)) {
+    if (direct.includes(host) || `${host}:${port}` === proxy.host) {
       const socket = net.connect(port, host).once("error", done);
       return void socket.once("connect", () => done(null, socket.off("error", done)));
     }
@@ -71,6 +71,8 @@ function install(proxy, direct) {
   };
 }
 
-if (process.env.HTTPS_PROXY && !process.allowedNodeEnvironmentFlags.has("--use-env-proxy")) {
-  install(new URL(process.env.HTTPS_PROXY), (process.env.NO_PROXY || "").split(","));
+const { HUTCH_SOCKS_PROXY: address, NO_PROXY: direct = "" } = process.env; // one port serves all
+const isNode = !process.versions.deno && !process.versions.bun;
+if (address && isNode && !process.allowedNodeEnvironmentFlags.has("--use-env-proxy")) {
+  install(new URL(address), direct.split(","));
 }

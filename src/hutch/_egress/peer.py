@@ -16,17 +16,21 @@ class Peer:
     def __init__(self, stream: Stream, our_role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
         self.stream = stream
         self.http = h11.Connection(our_role, _LARGEST_HEAD)
+        self.events = 0
 
     async def receive(self) -> h11.Event:
-        await asyncio.sleep(0)  # one read can hold tens of thousands of tiny chunks
-        while (event := self.http.next_event()) is h11.NEED_DATA:
+        if (event := self.http.next_event()) is not h11.NEED_DATA:
+            await asyncio.sleep(0)  # one read can hold tens of thousands of tiny chunks
+        while event is h11.NEED_DATA:
             self.http.receive_data(await self.stream.read())
+            event = self.http.next_event()
+        self.events += 1
         assert isinstance(event, h11.Event)
         return event
 
     async def send(self, event: h11.Event) -> None:
-        if data := self.http.send(event):
-            await self.stream.write(data)
+        if pieces := self.http.send_with_data_passthrough(event):
+            await self.stream.write(pieces[0] if len(pieces) == 1 else b"".join(pieces))
 
     def next_cycle(self) -> bool:
         """False if the connection cannot carry another request."""

@@ -14,12 +14,14 @@ from hutch._egress.gate import Gate, Link
 from hutch._egress.messages import Origin
 from hutch._egress.peer import Peer
 from hutch._egress.refusals import Denied, Refusal
-from hutch._egress.streams import Stream, TlsStream, race, splice
+from hutch._egress.streams import Stream, TlsStream, is_last_reserve, race, splice
 from hutch._egress.vault import Vault
 from hutch._model.hosts import WEB_PORTS, Target, as_address, normal_host
 
 TIME_TO_ASK = 60
 """For a request's head or a handshake. Whatever is under way may be silent for any time."""
+
+_NO_ROOM = b"HTTP/1.1 503 hutch is short of descriptors; raise its `ulimit -n`\r\n\r\n"
 
 
 class Proxy:
@@ -35,6 +37,9 @@ class Proxy:
     async def serve(self, sock: socket.socket) -> None:
         client = Stream(sock)
         with sock, suppress(OSError, h11.ProtocolError):
+            if is_last_reserve(sock):
+                await client.write(_NO_ROOM)
+                return
             if sock.family in (socket.AF_INET, socket.AF_INET6):
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             async with AsyncExitStack() as held:

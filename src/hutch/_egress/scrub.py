@@ -9,7 +9,7 @@ from urllib.parse import quote, quote_plus
 
 from hutch._egress.streams import PIECE
 
-ENCODINGS = ([], [b"gzip"], [b"x-gzip"], [b"deflate"])
+ENCODINGS: tuple[list[bytes], ...] = ([], [b"gzip"], [b"x-gzip"], [b"deflate"])
 """The values of Content-Encoding that can be looked into."""
 
 _SHORTEST_ENCODED = 8  # the base64 of less would turn up by chance

@@ -1,6 +1,7 @@
 """Byte streams with no queue of their own: nothing more is read until the last piece is written."""
 
 import asyncio
+import os
 import socket
 import ssl
 from collections.abc import Callable, Coroutine
@@ -126,6 +127,14 @@ class TlsStream(Stream):
     async def _flush(self) -> None:
         async with self._writing:
             await self._inner.write(self._outgoing.read())
+
+
+def is_last_reserve(sock: socket.socket) -> bool:
+    """Whether it took one of the last quarter of this process's descriptors, given lowest first.
+
+    Those are for the caller, whose own work must not fail because the code opens connections.
+    """
+    return hasattr(os, "sysconf") and 0 < os.sysconf("SC_OPEN_MAX") * 3 // 4 <= sock.fileno()
 
 
 async def pour(source: Stream, sink: Stream) -> None:

@@ -59,7 +59,6 @@ async def attach(core: Core, connection: Connection) -> Egress:
     env = clients.variables(
         listener.port,
         f"{connection.tmpdir}/{clients.FOLDER}",
-        core.policy.env,
         has_bundle=bool(bundle),
         proxy_loopback=rules.names_loopback,
     )
