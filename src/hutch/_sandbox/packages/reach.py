@@ -4,9 +4,10 @@ They may only if the installer can reach nothing but the index, and holds no cre
 """
 
 import os
+from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from hutch._backends.interface import Backend
 from hutch._model.operations import Spec
@@ -22,7 +23,8 @@ _FILE_HOSTS = {
 }
 
 
-class Reach(NamedTuple):
+@dataclass(frozen=True)
+class Reach:
     index: Index
     network: Network
 

@@ -139,6 +139,8 @@ async def _screened(items: AsyncIterable[Entry | bytes]) -> AsyncIterator[Entry 
             if len(item.path) > _LONGEST_PATH or item.path.count("/") > _DEEPEST:
                 raise PathError(f"the path {quote(item.path)} is too long")
         yield item
+    if not count:
+        raise PathError("they are not a folder")
 
 
 def _publish(draft: str, wish: Wish) -> None:

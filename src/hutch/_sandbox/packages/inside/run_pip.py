@@ -27,7 +27,7 @@ def main() -> None:
     configure(order)
     if not importlib.util.find_spec("pip"):
         sys.path.insert(0, find_pip(order["sources"]))
-    options = ["--target", str(LAYER)]
+    options = ["--target", str(LAYER), "--no-warn-conflicts"]
     if not order["scripts"]:
         options += ["--only-binary", ":all:"]
         sys.addaudithook(refuse_programs)
@@ -62,7 +62,7 @@ def configure(order: dict[str, Any]) -> None:
     for name in ("no-input", "no-cache-dir", "disable-pip-version-check", "no-color"):
         settings[name] = ["1"]
     settings.update({"config-file": [os.devnull], "progress-bar": ["off"], "retries": ["2"]})
-    settings.update({"root-user-action": ["ignore"], "no-warn-conflicts": ["1"]})
+    settings["root-user-action"] = ["ignore"]
     for name, values in settings.items():
         os.environ[f"PIP_{name.upper().replace('-', '_')}"] = " ".join(values)
 
