@@ -9,6 +9,8 @@ import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import h11
+import idna
 import platformdirs
 import pytest
 
@@ -16,6 +18,7 @@ import hutch
 from hutch._linux.claims import remove_cgroups
 from hutch.testing._expect import eventually
 
+PACKAGES = (hutch, h11, idna, platformdirs)  # rich is only for terminals
 PYTHON = "/usr/bin/python3"  # root's own interpreter may lie where nobody else can enter
 
 _CONTROLLERS = ("pids", "memory", "cpu", "cpuacct")
@@ -62,7 +65,7 @@ def ordinary():
     uid = next(uid for uid in range(40000 + os.getpid() % 20000, 65000) if uid not in taken)
     with tempfile.TemporaryDirectory(prefix="hutch-user-", dir="/tmp") as folder:
         home, packages = Path(folder, "home"), Path(folder, "packages")
-        for package in (hutch, platformdirs):
+        for package in PACKAGES:
             source, caches = package.__path__[0], shutil.ignore_patterns("__pycache__")
             shutil.copytree(source, packages / package.__name__, ignore=caches)
         home.mkdir()

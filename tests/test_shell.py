@@ -103,7 +103,8 @@ def test_a_slow_callback_does_not_cost_the_shell(shell):
     assert result.timed_out
 
 
-def test_interrupts_at_any_moment_leave_the_shell_in_step(shell):
+def test_interrupts_at_any_moment_leave_the_shell_in_step(box):
+    shell = box.shell()  # which a kill at just the wrong moment replaces
     for n in range(150):
         shell.start("true", timeout=PATIENCE)
         shell.interrupt() if n % 2 else shell.kill()

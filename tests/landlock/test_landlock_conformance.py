@@ -6,7 +6,6 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import platformdirs
 import pytest
 import support_users
 
@@ -19,6 +18,10 @@ NEEDS_A_CONTAINER = {
     "the_code_can_serve_itself_on_localhost",
     "the_workspace_can_be_put_elsewhere",
     "a_spawned_server_answers_other_commands",
+    "an_exposed_port_carries_bytes_both_ways_until_the_sandbox_closes",
+    "an_allowed_host_is_reached_and_another_is_refused_by_name",
+    "a_program_that_ignores_the_proxy_reaches_nothing",
+    "the_proxy_serves_a_pools_next_user",
 }
 NEEDS_A_CGROUP = {"cpus_slows_a_hog"}
 CONFORMANCE = ["-m", "hutch.testing", "--backend", "landlock"]
@@ -56,7 +59,7 @@ def in_container():
         (pytest.fail if "docker" in REQUIRED else pytest.skip)(f"Docker cannot provide {IMAGE}")
     command = ["docker", "run", "--rm", "--pull=never", "--user=1234:1234"]
     command += ["--env=PYTHONPATH=/packages", "--env=HOME=/tmp"]
-    for package in (hutch, platformdirs):
+    for package in support_users.PACKAGES:
         command.append(f"--volume={package.__path__[0]}:/packages/{package.__name__}:ro")
     return lambda *args: subprocess.run(
         [*command, IMAGE, "python3", *args], capture_output=True, text=True

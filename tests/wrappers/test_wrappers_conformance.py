@@ -28,8 +28,12 @@ NEEDS_A_CONTAINER = {
     "the_code_can_serve_itself_on_localhost",
     "the_workspace_can_be_put_elsewhere",
     "a_spawned_server_answers_other_commands",
+    "an_allowed_host_is_reached_and_another_is_refused_by_name",
+    "a_program_that_ignores_the_proxy_reaches_nothing",
+    "the_proxy_serves_a_pools_next_user",
 }
 NEEDS_ISOLATION = {
+    "an_exposed_port_carries_bytes_both_ways_until_the_sandbox_closes",
     "a_run_sees_nothing_of_the_one_before",
     "host_files_can_be_neither_read_nor_changed",
     "the_system_and_the_interpreter_are_read_only",
