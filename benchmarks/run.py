@@ -16,7 +16,7 @@ import report
 
 GROUPS = (
     *("runs", "sandboxes", "cells", "docker_runs", "wasm_runs", "vm_runs"),
-    *("snapshots", "batches"),
+    *("egress", "layers", "snapshots", "batches", "served"),
 )
 
 
