@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from hutch._guest.loop import Loop
     from hutch._guest.wire import Message
 
-_SMALL_READ = 16 * 1024
 _MAX_DESCRIPTORS = 253  # the kernel's limit for one message
 _ANCILLARY_SIZE = _socket.CMSG_SPACE(4 * _MAX_DESCRIPTORS)
 _CLOEXEC = getattr(_socket, "MSG_CMSG_CLOEXEC", 0)  # macOS lacks it, and is sent no descriptors
@@ -72,7 +71,7 @@ class Channel:
 
     def _read(self) -> None:
         try:
-            size = self._decoder.missing + _SMALL_READ
+            size = self._decoder.worth_reading()
             if self._socket:
                 data, descriptors = receive_with_descriptors(self._socket, size)
             else:

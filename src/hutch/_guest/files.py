@@ -96,6 +96,8 @@ def _content(fd: int, size: int, limit: int | None = None) -> Steps:
             return None
         sent += len(chunk)
         yield wire.DATA, chunk
+        if sent == size:
+            return None
     raise failure(errno.EFBIG)
 
 

@@ -122,6 +122,33 @@ class Root:
         return names[::-1]
 
 
+class Neighbours:
+    """Finds places for new files. One after another in a folder, it walks there only once."""
+
+    def __init__(self, root: Root) -> None:
+        self._root = root
+        self._prefix = ""
+        self._folder: int | None = None
+
+    def find(self, path: str) -> Place:
+        """As `Root.find`, making parents."""
+        name = path.rpartition("/")[2]
+        if name not in ("", ".", ".."):
+            prefix = path[: -len(name)]
+            if self._folder is None or prefix != self._prefix:
+                self.forget()
+                self._folder = self._root.find(path, follow=False, make_parents=True).folder
+                self._prefix = prefix
+            if _read_link(self._folder, name) is None:
+                return Place(os.dup(self._folder), name)
+        return self._root.find(path, make_parents=True)
+
+    def forget(self) -> None:
+        if self._folder is not None:
+            os.close(self._folder)
+        self._folder = None
+
+
 def _head_start(path: str, follow: bool) -> tuple[str, str]:
     """The last folder on the way, and the rest. With no root to leave, links may be followed."""
     above, name = os.path.split(path.rstrip("/") or "/")

@@ -9,7 +9,7 @@ import stat
 from hutch._guest import loans, wire
 from hutch._guest.channel import Exchange
 from hutch._guest.disk import BLOCK
-from hutch._guest.paths import Root, failure
+from hutch._guest.paths import Neighbours, Root, failure
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -94,6 +94,7 @@ class Writer:
         """The entry under way."""
         self.draft: Draft | None = None
         self._root = root
+        self._neighbours = Neighbours(root)
         self._reserve = reserve
         self._folders: list[Message] = []
 
@@ -102,11 +103,11 @@ class Writer:
         self.path, kind, twin = entry["path"], entry["type"], entry["twin"]
         self._reserve(BLOCK)
         is_link = kind == "symlink" or twin is not None
-        place = self._root.find(self.path, follow=not is_link, make_parents=True)
         if kind == "file" and not is_link:
-            self.draft = Draft(place, entry["mode"], entry["mtime"])
+            self.draft = Draft(self._neighbours.find(self.path), entry["mode"], entry["mtime"])
             return
-        with place:
+        self._neighbours.forget()  # a new link may change where a path leads
+        with self._root.find(self.path, follow=not is_link, make_parents=True) as place:
             if twin is not None:
                 with self._root.find(twin, follow=False) as first:
                     _make_twin(place, first)
@@ -131,6 +132,8 @@ class Writer:
                 _settle_folder(place, entry["mode"], entry["mtime"])
 
     def discard(self) -> None:
+        """Also after `finish`, to close what is open."""
+        self._neighbours.forget()
         draft, self.draft = self.draft, None
         if draft:
             draft.discard()

@@ -40,6 +40,7 @@ OVERDRAFT = 4 * 1024 * 1024  # what a command left in its pipes is sent without 
 
 _HEADER = Struct("!BII")
 _COUNT = Struct("!I")
+_SMALL_READ = 16 * 1024
 _FRAME_COST = 128  # so that a window bounds the number of frames, not only their bytes
 
 NO_LOOPBACK = -1  # in place of an errno
@@ -105,8 +106,18 @@ class Decoder:
         self._pieces: list[bytes] = []
         self.missing = _HEADER.size
         """How many more bytes it takes before there can be another frame."""
+        self._read_ahead = _SMALL_READ
+
+    def worth_reading(self) -> int:
+        """Little until bulk data has come, as a large buffer costs a short run page faults."""
+        return self.missing + self._read_ahead
 
     def feed(self, data: bytes) -> list[Frame]:
+        if len(data) >= _SMALL_READ == self._read_ahead:
+            self._read_ahead = CHUNK
+            # glibc keeps free memory up to twice the largest block yet freed. Without this one,
+            # each read's buffers would be given back and faulted in again.
+            bytes(WINDOW)
         self._pieces.append(data)
         self.missing -= len(data)
         if self.missing > 0:

@@ -166,16 +166,15 @@ class Core:
             if self._connection:
                 return self._connection
             backend, self.enforced = await selection.select(self._candidates, self.setup.spec)
-            lease = leases.Lease(
-                self.id, self.metadata, self._ttl, self._idle_timeout, self.detached
-            )
+            clocks, emit = (self._ttl, self._idle_timeout), self.emit if self.hook else None
+            lease = leases.Lease(self.id, self.metadata, *clocks, self.detached, emit)
             connection = await leases.open_sandbox(backend, self.setup.spec, lease)
             self.chosen, self.workdir = backend, connection.workdir
             try:
                 await furnish(self, connection)
                 self._refuse_if_closed()
             except (Exception, asyncio.CancelledError):
-                await self.attached.aclose()
+                await self._end_attached()
                 await connection.close()
                 raise
             self._connection, self.backend = connection, backend.name
@@ -276,7 +275,7 @@ class Core:
         try:
             async with self._starting:  # a start that is under way sees the reason and backs out
                 connection = self._connection
-            await self.attached.aclose()
+            await self._end_attached()
             if connection and heir and await self._hand_over(connection, heir):
                 heir._connection, self._connection = connection, None
             elif connection:
@@ -284,6 +283,12 @@ class Core:
         finally:
             if self.on_end:
                 self.on_end(self, heir if heir and heir._connection else None)
+
+    async def _end_attached(self) -> None:
+        try:
+            await self.attached.aclose()
+        except Exception as error:  # which must not keep the sandbox itself from ending
+            log.warning("sandbox %r did not end cleanly: %s", self.id, type(error).__name__)
 
     async def _hand_over(self, connection: Connection, heir: Core) -> bool:
         if self.packages != self.setup.spec.packages:  # the next user must not see them
@@ -300,7 +305,7 @@ class Core:
             await connection.reset()
             await furnish(heir, connection, used_before=True)
         except Exception as error:
-            await heir.attached.aclose()
+            await heir._end_attached()
             log.debug("sandbox %r could not be reset: %s", self.id, type(error).__name__)
             return False
         return True

@@ -16,7 +16,6 @@ from hutch._model.result import Status
 
 Message = dict[str, Any]
 
-_READ = 64 * 1024
 _PATIENCE = 120.0  # how long a guest may leave the host waiting without a word
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
@@ -129,7 +128,7 @@ class Channel:
 
     def _read(self) -> None:
         try:
-            data = self._socket.recv(self._decoder.missing + _READ)  # drops any descriptors
+            data = self._socket.recv(self._decoder.worth_reading())  # drops any descriptors
         except BlockingIOError:
             return
         except OSError:
@@ -198,6 +197,11 @@ class Exchange:
             piece = view[start : start + wire.CHUNK]
             self._window -= wire.cost(piece)
             self.put(kind, piece)
+
+    def end(self) -> None:
+        """No more data follows. The other side may give credit for this frame too."""
+        self._window -= wire.cost(b"")
+        self.put(wire.END)
 
     async def receive(self, *, patient: bool = False) -> tuple[int, bytes] | None:
         """The next bulk frame, or None once the exchange is over."""

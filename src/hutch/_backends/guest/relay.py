@@ -34,7 +34,7 @@ class Relay:
         with suppress(OSError):
             while data := await self._loop.sock_recv(self._own_end, wire.CHUNK):
                 await self._exchange.send(wire.DATA, data, patient=True)
-        self._exchange.put(wire.END)
+        self._exchange.end()
 
     async def _outward(self) -> None:
         while frame := await self._exchange.receive(patient=True):

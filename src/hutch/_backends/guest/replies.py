@@ -13,6 +13,7 @@ from hutch._model.spelling import quote
 
 _OUTSIDE = 0
 _LARGEST = 2**63
+_ENTRY_TYPES = get_args(EntryType)
 _EVIDENCE = (
     Status.TIMEOUT,
     Status.CPU_LIMIT,
@@ -23,16 +24,16 @@ _EVIDENCE = (
 
 
 def field(message: Message, name: str, *kinds: type | None) -> Any:
-    value = message.get(name)
-    if (None if value is None else type(value)) not in kinds:
+    value: Any = message.get(name)
+    if (kind := None if value is None else type(value)) not in kinds:
         raise ProtocolError(f"its guest sent a bad {name}")
-    if isinstance(value, int | float) and not -_LARGEST <= value <= _LARGEST:
+    if (kind is int or kind is float) and not -_LARGEST <= value <= _LARGEST:
         raise ProtocolError(f"its guest sent a {name} that is out of range")
     return value
 
 
 def entry(message: Message) -> Entry:
-    if (kind := field(message, "type", str)) not in get_args(EntryType):
+    if (kind := field(message, "type", str)) not in _ENTRY_TYPES:
         raise ProtocolError("its guest sent a bad type")
     return Entry(
         path=field(message, "path", str),
