@@ -40,6 +40,17 @@ def benchmarks(quick):
             warm_ups=5,
         ),
         Benchmark(
+            "exec-paced",
+            'box.exec(["true"]), 20 ms apart',
+            {"subprocess": partial(on_host, "true"), "hutch": exec_true},
+            [Target(2.5, "subprocess")],
+            rounds=rounds,
+            calls=calls,
+            gap=0.02,
+            warm_ups=5,
+            note="The gap lets the next command's process be prepared.",
+        ),
+        Benchmark(
             "open-close",
             "opening and closing a sandbox, back to back",
             {

@@ -140,6 +140,14 @@ def test_packages_installed_with_user(ordinary_caller):
     caller.sh(f"test ! -e {caller.folder}/.local/share")
 
 
+def test_a_relative_folder_on_the_callers_path(folder):
+    put(folder, {"vendor/site-packages/marker.py": ""})
+    code = (
+        "import sys, hutch; sys.path.append('vendor/site-packages'); print(hutch.run('').backend)"
+    )
+    assert ask(sys.executable, code, cwd=folder) == "native\n"
+
+
 @pytest.mark.parametrize("form", ["path", "folder", "name"])
 def test_python_names_another_interpreter(folder, monkeypatch, form):
     python = venv(folder / "venv", another_python())
