@@ -40,8 +40,8 @@ class Server:
 
 @contextmanager
 def serving(*flags, token=None, env=None):
-    env = {name: value for name, value in os.environ.items() if name != "HUTCH_TOKEN"} | (env or {})
-    env |= {"HUTCH_TOKEN": token} if token else {}
+    inherited = {name: value for name, value in os.environ.items() if name != "HUTCH_TOKEN"}
+    env = inherited | ({"HUTCH_TOKEN": token} if token else {}) | (env or {})
     command = [sys.executable, "-m", "hutch", "serve", "--port", "0", "--grace", "1", *flags]
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")

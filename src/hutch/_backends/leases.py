@@ -1,6 +1,6 @@
 """Backends whose sandboxes live in another process, and so can be found again or left running."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from hutch._backends.interface import Backend, Connection
@@ -19,6 +19,8 @@ class Lease(NamedTuple):
     ttl: float | None
     idle_timeout: float | None
     detach: bool
+    emit: Callable[..., Awaitable[None]] | None = None
+    """Is told of the events that only the other process sees."""
 
 
 class Lessor(Protocol):

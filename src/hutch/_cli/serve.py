@@ -97,12 +97,13 @@ def _settings(args: argparse.Namespace, options: dict[str, Any]) -> "Settings":
     for name, fewest in counts.items():
         if getattr(args, name) < fewest:
             raise UsageError(f"{flag_for(name)} must be {fewest} or more")
-    durations = ("queue_timeout", "idle_timeout", "ttl", "grace")
+    values = {name: getattr(args, name) for name in counts}
+    for name in ("queue_timeout", "idle_timeout", "ttl", "grace"):
+        values[name] = parse_duration(getattr(args, name), flag_for(name))
     return Settings(
         token=_token(args.token_file),
         max_body=parse_size(args.max_body, "--max-body"),
-        **{name: getattr(args, name) for name in counts},
-        **{name: parse_duration(getattr(args, name), flag_for(name)) for name in durations},
+        **values,
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hutch._backends.interface import Backend
+from hutch._model.access import Environment
 from hutch._model.errors import PolicyError
 from hutch._model.hosts import network_within
 from hutch._model.languages import languages
@@ -16,7 +17,7 @@ from hutch._sandbox.options import SetupOptions, parse_setup
 
 _POLICY = (*Limits._fields, "on_output_limit", "network", "env", "isolation", "security")
 _OTHERS = ("backend", "image", "preload", "packages", "workdir", "warm", "files", "directories")
-_OPERATORS = SetupOptions.__annotations__.keys() - {*_POLICY, *_OTHERS}
+_OPERATORS = {*SetupOptions.__annotations__, "snapshot"} - {*_POLICY, *_OTHERS}
 _DEFAULT_MEMORY = 2**30  # what verl asks for
 _TIME_IN_FUNCTIONS = 600
 
@@ -110,7 +111,7 @@ class Ceiling:
             name: getattr(own if self.exceeds(name, wanted) else asked, name)
             for name, wanted in asked._limits._asdict().items()
         }
-        values |= {"network": asked.network, "env": type(own.env)({**asked.env, **own.env})}
+        values |= {"network": asked.network, "env": Environment({**asked.env, **own.env})}
         # The one backend already meets the operator's floor.
         values |= {name: getattr(asked, name) for name in ("isolation", "on_output_limit")
                    if name in given}  # fmt: skip

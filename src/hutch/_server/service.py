@@ -2,7 +2,7 @@
 
 import asyncio
 import traceback
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -52,10 +52,21 @@ class Stopping(BackendUnavailableError):
         super().__init__("the server is stopping; try again once it is back")
 
 
+class _Overheard(Core):
+    """A hook would do, but it runs on a thread and has every command's use polled."""
+
+    listener: Callable[[dict[str, Any]], Awaitable[None]] | None = None
+
+    async def emit(self, kind: str, **details: Any) -> None:
+        if self.listener and kind in forms.EVENTS:
+            await self.listener({"kind": kind, **details})
+
+
 class Kept:
     """A sandbox that lasts from one request to the next."""
 
     def __init__(self, core: Core) -> None:
+        assert isinstance(core, _Overheard)
         self.core = core
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.compiling = asyncio.Lock()
@@ -107,7 +118,8 @@ class Service:
     async def keep(self, options: Mapping[str, Any], lease: Lease) -> Kept:
         """Start a lasting sandbox. `options` have been fitted to the ceiling."""
         clocks = {name: self._clock(name, lease) for name in ("ttl", "idle_timeout")}
-        core = Core.lasting({**options, **clocks, "id": lease.id, "metadata": lease.metadata})
+        names = {"id": lease.id, "metadata": forms.write_metadata(lease)}
+        core = _Overheard.lasting({**options, **clocks, **names})
         if self.stopping:
             raise Stopping
         if len(core.id) > _LONGEST_ID:
@@ -133,7 +145,7 @@ class Service:
         clocks = {"ttl": self.settings.ttl, "idle_timeout": self.settings.idle_timeout}
         with self.working():
             async with self._brief.place():
-                await _start(kept := Kept(Core(setup, clocks)))
+                await _start(kept := Kept(_Overheard(setup, clocks)))
                 try:
                     yield kept
                 finally:

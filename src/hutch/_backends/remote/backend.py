@@ -32,7 +32,6 @@ TOKEN = re.compile(r"[!-~]{16,1024}")
 _CLIENT = "hutch._backends.remote.client"
 _HOST_PATHS = ("read", "write", "hide")
 _CARRIED = ("policy", "workdir", "image", "preload", "warm", "single_use", "language", "packages")
-_LARGEST_METADATA = 64 * 2**10
 _MOST_REMEMBERED = 256
 _PATIENCE_WITH_OVERLOAD = 300.0
 _LONGEST_PAUSE = 2.0
@@ -82,12 +81,15 @@ class Remote:
         return await self.open_leased(spec, Lease(os.urandom(16).hex(), {}, None, None, False))
 
     async def open_leased(self, spec: Spec, lease: Lease) -> Connection:
-        terms = lease._asdict() | {"metadata": _portable(lease)}
+        terms = lease._asdict() | {
+            "metadata": forms.write_metadata(lease),
+            "emit": bool(lease.emit),
+        }
         request = {"op": "open", "lease": terms, **_wishes(spec)}
         deadline, pause = time.monotonic() + _PATIENCE_WITH_OVERLOAD, 0.05
         while True:
             try:
-                return await self._enter(request, spec.policy)
+                return await self._enter(request, spec.policy, lease)
             except forms.OverloadedError:
                 # A place for a lasting sandbox may not come free for hours.
                 if not spec.single_use or time.monotonic() > deadline:
@@ -106,7 +108,7 @@ class Remote:
                 "detach": True,  # it is not this process's to end
             }
 
-    async def _enter(self, request: Message, asked: Policy) -> Connection:
+    async def _enter(self, request: Message, asked: Policy, lease: Lease) -> Connection:
         link = await self._link()
         from hutch._backends.remote.connection import TIME_IN_QUEUE, RemoteConnection
 
@@ -116,6 +118,8 @@ class Remote:
             connection = RemoteConnection(link, life, opened, asked)
             held = unless_open.pop_all()
         life.outcome.add_done_callback(lambda _: held.close())
+        if lease.emit:
+            reactor.background(connection.pass_on_events(lease.emit))
         return connection
 
     async def _link(self) -> "ClientLink":
@@ -143,7 +147,7 @@ class _Joining(Remote):
         return self._gaps
 
     async def open_leased(self, spec: Spec, lease: Lease) -> Connection:
-        return await self._enter({"op": "join", "id": lease.id}, spec.policy)
+        return await self._enter({"op": "join", "id": lease.id}, spec.policy, lease)
 
 
 def _parse_url(url: object) -> str:
@@ -183,18 +187,3 @@ def _left_behind(spec: Spec) -> dict[str, str]:
     names = [name for name in _HOST_PATHS if getattr(spec.policy, name)]
     names += [name for name in Spec._fields if name not in _CARRIED]
     return dict.fromkeys(names, "on a server, only its operator can give that")
-
-
-def _portable(lease: Lease) -> Message:
-    """Metadata is the caller's own, and need be JSON only if it has to outlive the caller."""
-    import json
-
-    try:
-        text = json.dumps(dict(lease.metadata), allow_nan=False)
-    except (TypeError, ValueError, RecursionError):
-        text = ""
-    if 0 < len(text) <= _LARGEST_METADATA:
-        return wire.decode(text.encode())
-    if lease.detach:
-        raise PolicyError("with detach=True, metadata must be JSON values, of at most 64 KiB")
-    return {}

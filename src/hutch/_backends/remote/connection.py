@@ -2,9 +2,18 @@
 
 import asyncio
 import socket
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Collection, Mapping
-from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, suppress
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Mapping,
+)
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager
 
+from hutch._backends import reactor
 from hutch._backends.guest.channel import Exchange, Message
 from hutch._backends.guest.relay import Relay
 from hutch._backends.guest.replies import field
@@ -16,7 +25,6 @@ from hutch._guest import wire
 from hutch._model.errors import (
     BackendError,
     FileTooLargeError,
-    HutchError,
     PolicyError,
     SandboxClosedError,
 )
@@ -161,8 +169,13 @@ class RemoteConnection:
         if not self._closed:
             self._closed = True
             self._life.note({"do": "close"})
-        with suppress(HutchError):
-            await self._link.receive(self._life)
+        await reactor.within(PATIENCE, self._life.outcome)
+
+    async def pass_on_events(self, emit: Callable[..., Awaitable[None]]) -> None:
+        while frame := await self._life.receive(patient=True):
+            with self._link.distrusting():
+                kind, details = forms.read_event(wire.decode(frame[1]))
+            await emit(kind, **details)
 
     def _lose(self) -> None:
         self._lost = True

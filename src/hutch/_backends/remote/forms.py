@@ -2,11 +2,14 @@
 
 import dataclasses
 import errno
+import json
 import os
+from contextlib import suppress
 from typing import Any, get_args
 
 from hutch._backends.guest.channel import Message
 from hutch._backends.guest.replies import field
+from hutch._backends.leases import Lease
 from hutch._guest import wire
 from hutch._model import errors
 from hutch._model.limits import UNLIMITED, Limits
@@ -17,8 +20,10 @@ from hutch._model.result import Status, Usage
 KINDS: dict[Stream, int] = {"stdout": wire.DATA, "stderr": wire.STDERR, "side": wire.SIDE}
 SHOWN = (*Limits._fields, "on_output_limit", "network")
 """The fields of a policy that a server tells its clients."""
+EVENTS = ("NetworkAllowed", "NetworkDenied")
 
 _LONGEST_TEXT = 2000
+_LARGEST_METADATA = 64 * 2**10
 
 
 class OverloadedError(errors.BackendError):
@@ -56,10 +61,23 @@ def read_policy(message: Message) -> Policy:
     """Nothing in it counts as given: it describes a sandbox, and demands nothing."""
     values = field(message, "policy", dict)
     try:
-        policy = Policy(**{name: values.get(name) for name in SHOWN})  # type: ignore[misc]
+        policy = Policy(**{name: values.get(name) for name in SHOWN})
     except errors.PolicyError:
         raise wire.ProtocolError("a bad policy") from None
     return Policy._from_parsed(policy._values(), frozenset())
+
+
+def write_metadata(lease: Lease) -> Message:
+    """It is the caller's own, and need be JSON only if it has to outlive the caller."""
+    with suppress(TypeError, ValueError, RecursionError):
+        text = json.dumps(dict(lease.metadata), allow_nan=False)
+        if len(text) <= _LARGEST_METADATA:
+            return wire.decode(text.encode())
+    if lease.detach:
+        raise errors.PolicyError(
+            "metadata must be JSON values, of at most 64 KiB, to be kept on a server"
+        )
+    return {}
 
 
 def read_gaps(message: Message) -> dict[str, str]:
@@ -97,6 +115,17 @@ def read_exit(message: Message) -> Exit:
         Usage(field(usage, "cpu_time", float, int, None), field(usage, "peak_memory", int, None)),
         frozenset(status for status in Status if status in claimed),
     )
+
+
+def read_event(message: Message) -> tuple[str, dict[str, Any]]:
+    kind = field(message, "kind", str)
+    details = {"host": printable(field(message, "host", str)), "port": field(message, "port", int)}
+    if kind == "NetworkDenied":
+        return kind, details | {"reason": printable(field(message, "reason", str))}
+    names = field(message, "secrets", list, None) or []
+    if kind != "NetworkAllowed" or not all(isinstance(name, str) for name in names):
+        raise wire.ProtocolError("a bad event")
+    return kind, details | {"secrets": tuple(map(printable, names))}
 
 
 def write_error(error: Exception) -> Message:

@@ -37,7 +37,7 @@ class RemoteProcess:
         self._late_waits = self._late_output = 0
         if timeout:
             self._look_again(timeout + _TIME_TO_END)
-        exchange.outcome.add_done_callback(lambda _: self._timer and self._timer.cancel())
+        exchange.outcome.add_done_callback(self._stop_looking)
 
     async def read(self) -> Output | Exit:
         self._reading = True
@@ -84,9 +84,12 @@ class RemoteProcess:
         request = {"sandbox": self._sandbox, "command": self._exchange.number, "quick": brief}
         return await measure(self._link, request)
 
-    def _look_again(self, delay: float) -> None:
+    def _stop_looking(self, *_: object) -> None:
         if self._timer:
             self._timer.cancel()
+
+    def _look_again(self, delay: float) -> None:
+        self._stop_looking()
         self._timer = asyncio.get_running_loop().call_later(delay, self._on_overdue)
 
     def _on_overdue(self) -> None:

@@ -9,6 +9,7 @@ from hutch._backends import reactor
 from hutch._backends.guest.channel import Exchange
 from hutch._backends.interface import Process
 from hutch._backends.remote import forms
+from hutch._backends.remote.link import LinkExchange
 from hutch._guest import wire
 from hutch._model.errors import HutchError, PolicyError
 from hutch._model.operations import Exit, Output
@@ -24,45 +25,65 @@ async def receive_script(exchange: Exchange, size: int) -> bytes:
     return bytes(content)
 
 
-async def relay(process: Process, exchange: Exchange, runs_on: Callable[[], bool]) -> Exit:
-    """If this is cancelled the command is ended, unless it `runs_on` without its client."""
-    feeding = reactor.background(_feed(process, exchange))
-    try:
-        while isinstance(item := await process.read(), Output):
-            await exchange.send(forms.KINDS[item.stream], item.data, patient=True)
-        return item
-    except asyncio.CancelledError:
-        if runs_on():
-            reactor.background(_discard_output(process))
-        else:
-            process.kill()
-            await _discard_output(process)
-        raise
-    finally:
-        feeding.cancel()
+class Running:
+    def __init__(self, process: Process, exchange: LinkExchange, *, on_terminal: bool) -> None:
+        self._process = process
+        self._exchange = exchange
+        self._on_terminal = on_terminal
+        self._typing: asyncio.Timeout | None = None
+        self._stale = 0
 
+    async def relay(self, runs_on: Callable[[], bool]) -> Exit:
+        """If this is cancelled the command is ended, unless it `runs_on` without its client."""
+        process, feeding = self._process, reactor.background(self._feed())
+        try:
+            while isinstance(item := await process.read(), Output):
+                await self._exchange.send(forms.KINDS[item.stream], item.data, patient=True)
+            return item
+        except asyncio.CancelledError:
+            if runs_on():
+                reactor.background(_discard_output(process))
+            else:
+                process.kill()
+                await _discard_output(process)
+            raise
+        finally:
+            feeding.cancel()
 
-def steer(process: Process, note: Steering) -> None:
-    match note.do:
-        case "signal":  # the client's system may number them otherwise
-            process.signal(signal.Signals.__members__.get(note.name, note.number))
-        case "resize":
-            process.resize(*note.size)
-        case "mark":
-            process.mark()
-        case "kill_unmarked":
-            process.kill_unmarked()
-        case "kill":
-            process.kill()
+    def steer(self, note: Steering) -> None:
+        match note.do:
+            case "signal":  # the client's system may number them otherwise
+                self._process.signal(signal.Signals.__members__.get(note.name, note.number))
+            case "resize":
+                self._process.resize(*note.size)
+            case "mark":
+                if self._on_terminal:
+                    self._drop_unread_input()
+                self._process.mark()
+            case "kill_unmarked":
+                self._process.kill_unmarked()
+            case "kill":
+                self._process.kill()
 
+    def _drop_unread_input(self) -> None:
+        """What waits here is as unread as what waits in the terminal."""
+        self._stale = self._exchange.backlog
+        if self._typing and not self._typing.expired():
+            self._typing.reschedule(0)
 
-async def _feed(process: Process, exchange: Exchange) -> None:
-    while frame := await exchange.receive(patient=True):
-        kind, data = frame
-        if kind == wire.END:
-            process.close_stdin()
-        else:
-            await process.write(data, "side" if kind == wire.SIDE else "stdin")
+    async def _feed(self) -> None:
+        while frame := await self._exchange.receive(patient=True):
+            kind, data = frame
+            is_stale, self._stale = self._stale > 0, max(self._stale - 1, 0)
+            if kind == wire.END:
+                self._process.close_stdin()
+            elif kind == wire.SIDE:
+                await self._process.write(data, "side")
+            elif not is_stale:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(None) as self._typing:
+                        await self._process.write(data)
+                self._typing = None
 
 
 async def _discard_output(process: Process) -> None:

@@ -53,6 +53,7 @@ class Terms(Form):
     ttl: Seconds | None
     idle_timeout: Seconds | None
     detach: bool
+    emit: bool
 
 
 class Opening(Wishes):
@@ -91,9 +92,9 @@ class Order(Form):
     allowance: Room | None
 
     def command(self, content: bytes) -> Command:
-        script = self.script and Script(**vars(self.script) | {"content": content})
-        allowance = self.allowance and Allowance(**vars(self.allowance))
-        return Command(**vars(self) | {"script": script, "allowance": allowance})
+        script = Script(**vars(self.script))._replace(content=content) if self.script else None
+        allowance = Allowance(**vars(self.allowance)) if self.allowance else None
+        return Command(**vars(self))._replace(script=script, allowance=allowance)
 
 
 class Steering(Form):

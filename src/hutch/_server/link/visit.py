@@ -6,13 +6,13 @@ from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from typing import Any, NamedTuple
 
-from hutch._backends import reactor, selection
-from hutch._backends.guest.channel import Exchange, Message
+from hutch._backends import reactor
+from hutch._backends.guest.channel import Message
 from hutch._backends.guest.replies import field
 from hutch._backends.interface import Connection, Process
 from hutch._backends.leases import Lease
 from hutch._backends.remote import forms
-from hutch._backends.remote.link import VERSION, Link
+from hutch._backends.remote.link import VERSION, Link, LinkExchange
 from hutch._guest import wire
 from hutch._model.errors import BackendUnavailableError, PolicyError, SandboxClosedError
 from hutch._model.operations import Spec
@@ -25,7 +25,6 @@ from hutch._server.service import Kept, Service
 
 _MOST_EXCHANGES = 2**16
 _ENDED_REMEMBERED = 16  # a shell or an interpreter asks what one that has just died had used
-_LARGEST_METADATA = 2**17
 
 
 class _Held(NamedTuple):
@@ -62,7 +61,7 @@ class Visit(Link):
             if exchange or len(self.exchanges) >= _MOST_EXCHANGES:
                 raise wire.ProtocolError("it sent a request out of turn")
             request = wire.decode(payload)
-            self.exchanges[number] = exchange = Exchange(self, number)
+            self.exchanges[number] = exchange = LinkExchange(self, number)
             exchange.overdraft = 2 * wire.CHUNK
             self._tasks[number] = reactor.background(self._answer(exchange, request))
         elif exchange and kind == wire.NOTE:
@@ -82,7 +81,7 @@ class Visit(Link):
             except PolicyError:
                 raise wire.ProtocolError("it sent a bad note") from None
 
-    async def _answer(self, exchange: Exchange, request: Message) -> None:
+    async def _answer(self, exchange: LinkExchange, request: Message) -> None:
         kind, number = wire.FAILURE, exchange.number
         try:
             kind, payload = wire.REPLY, wire.encode(await self._carry_out(exchange, request))
@@ -99,7 +98,7 @@ class Visit(Link):
             exchange.conclude(None)
             self.put(kind, number, payload, urgent=False)
 
-    async def _carry_out(self, exchange: Exchange, request: Message) -> Message:
+    async def _carry_out(self, exchange: LinkExchange, request: Message) -> Message:
         match op := field(request, "op", str):
             case "hello":
                 return self._hello(request)
@@ -118,7 +117,7 @@ class Visit(Link):
                 return await self._open(exchange, requests.Opening.read(request))
             case "join":
                 kept = self._service.find(requests.Named.read(request).id)
-                return await self._hold(exchange, kept, detached=True)
+                return await self._hold(exchange, kept, detached=True, tell=False)
         if (held := self._held.get(field(request, "sandbox", int))) is None:
             raise SandboxClosedError("the sandbox has ended on the server; start a new one")
         with held.kept.call():
@@ -139,41 +138,44 @@ class Visit(Link):
         return self._ceiling.fit(wishes.given, wishes.defaults)
 
     async def _gaps(self, spec: Spec) -> dict[str, str]:
-        backend = self._ceiling.backend
-        await selection.select([backend], spec)
-        gaps = dict(await backend.check(spec))
+        gaps = dict(await self._ceiling.backend.check(spec))
         if spec.policy.security != Security():
             gaps.setdefault("security", "the server's operator has changed it; leave it out")
         return gaps
 
-    async def _open(self, exchange: Exchange, opening: requests.Opening) -> Message:
-        options, lease = self._fit(opening), Lease(**vars(opening.lease))
-        if len(wire.encode(dict(lease.metadata))) > _LARGEST_METADATA:
-            raise PolicyError("metadata is larger than 64 KiB; keep its data in a file")
+    async def _open(self, exchange: LinkExchange, opening: requests.Opening) -> Message:
+        options, tell = self._fit(opening), opening.lease.emit
+        lease = Lease(**vars(opening.lease))._replace(emit=None)
         if opening.single_use:
             async with self._service.lend(options, opening.language) as kept:
-                return await self._hold(exchange, kept, detached=False)
+                return await self._hold(exchange, kept, detached=False, tell=tell)
         kept = await self._service.keep(options, lease)
         try:
-            return await self._hold(exchange, kept, detached=lease.detach)
+            return await self._hold(exchange, kept, detached=lease.detach, tell=tell)
         finally:
             if not (lease.detach and self.ended):
                 await kept.core.close()
 
-    async def _hold(self, exchange: Exchange, kept: Kept, *, detached: bool) -> Message:
+    async def _hold(
+        self, exchange: LinkExchange, kept: Kept, *, detached: bool, tell: bool
+    ) -> Message:
         """Lasts as long as the sandbox, and fails with the reason why that ended."""
         core = kept.core
         async with core.use() as connection:
             places = {name: getattr(connection, name) for name in ("workdir", "tmpdir", "shell")}
         self._held[exchange.number] = _Held(kept, detached, {}, deque())
         self._listeners[exchange.number] = lambda _: core.expire("closed")
-        exchange.put(wire.ENTRY, wire.encode(places | {"policy": forms.write_policy(core.policy)}))
+        if tell:
+            core.listener = lambda event: exchange.send(
+                wire.ENTRY, wire.encode(event), patient=True
+            )
+        await _accept(exchange, places | {"policy": forms.write_policy(core.policy)})
         await reactor.within(None, kept.ended)
         async with core.use():
             raise AssertionError("a sandbox that has ended refuses to be used")
 
     async def _operate(
-        self, op: str, held: _Held, connection: Connection, exchange: Exchange, request: Message
+        self, op: str, held: _Held, connection: Connection, exchange: LinkExchange, request: Message
     ) -> Message:
         if op in files.OPERATIONS:
             return await files.operate(connection, exchange, op, requests.OnFiles.read(request))
@@ -194,14 +196,14 @@ class Visit(Link):
                     with sock:
                         let_go = asyncio.Event()
                         self._listeners[exchange.number] = lambda _: let_go.set()
-                        exchange.put(wire.ENTRY, b"{}")
+                        await _accept(exchange, {})
                         await files.splice(sock, exchange, let_go)
             case _:
                 raise PolicyError("the server does not know that operation; upgrade its hutch")
         return {}
 
     async def _run(
-        self, held: _Held, connection: Connection, exchange: Exchange, order: requests.Order
+        self, held: _Held, connection: Connection, exchange: LinkExchange, order: requests.Order
     ) -> Message:
         core, service, number = held.kept.core, self._service, exchange.number
         single_use = core.setup.spec.single_use
@@ -221,17 +223,19 @@ class Visit(Link):
                 await holding.enter_async_context(service.workers.place(admitted=True))
             held.processes[number] = process = await connection.start(command)
             holding.callback(_forget_older, held, number)
-            self._listeners[number] = lambda note: commands.steer(
-                process, requests.Steering.read(note)
-            )
-            exchange.put(wire.ENTRY, b"{}")
-            ended = await commands.relay(
-                process, exchange, lambda: held.detached and self.ended and not needs_client
-            )
+            running = commands.Running(process, exchange, on_terminal=bool(command.terminal))
+            self._listeners[number] = lambda note: running.steer(requests.Steering.read(note))
+            await _accept(exchange, {})
+            ended = await running.relay(lambda: held.detached and self.ended and not needs_client)
         service.metrics.count_command(
             decide_status(ended.exit_code, ended.evidence), ended.duration
         )
         return forms.write_exit(ended) | {"alive": connection.alive}
+
+
+async def _accept(exchange: LinkExchange, message: Message) -> None:
+    """The first frame of an exchange that lasts. The window is open, so this does not wait."""
+    await exchange.send(wire.ENTRY, wire.encode(message))
 
 
 def _forget_older(held: _Held, number: int) -> None:
