@@ -27,14 +27,14 @@ def memory_field(path, name):
     return int(_fields(path)[name].split()[0]) * 1024
 
 
-def family():
-    """The ids of this process and all its descendants."""
+def family(top=None):
+    """The ids of a process, by default this one, and all its descendants."""
     children = {}
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError):
             parent = int(_fields(f"/proc/{pid}/status")["PPid"])
             children.setdefault(parent, []).append(int(pid))
-    found = [os.getpid()]
+    found = [top or os.getpid()]
     for pid in found:
         found += children.get(pid, [])
     return found

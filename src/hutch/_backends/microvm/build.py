@@ -14,10 +14,8 @@ from hutch._backends.microvm.kernel import Kernel
 from hutch._model.errors import BackendError, BackendUnavailableError, PolicyError
 from hutch._model.spelling import quote
 
-_DRIVERS = {
-    "always": ("virtio_mmio", "virtio_console", "9pnet_virtio", "9p"),
-    "disk": ("virtio_blk", "crc32c_generic", "ext4"),
-}
+_DRIVERS = ("virtio_mmio", "virtio_console", "9pnet_virtio", "9p")
+_DISK_DRIVERS = ("virtio_blk", "crc32c_generic", "ext4")
 _GENERAL_KERNELS = ("linux-image-amd64", "linux-image-virtual")  # Debian's, and Ubuntu's
 _KERNEL_PACKAGE = re.compile(r"^linux-(?:image|binary|modules)-\d\S+$", re.MULTILINE)
 _HARD_DEPENDENCIES = ("depends", "--recurse", "--important")
@@ -35,24 +33,22 @@ def build(kernel_file: str | None, say: Callable[[str], None]) -> Path:
             stage = Path(name)
             kernel = Kernel(Path(kernel_file) if kernel_file else _fetch_kernel(stage, say))
             say(f"preparing Linux {quote(kernel.release)}")
-            initramfs = _initramfs(kernel, find_busybox(stage, say))
-            image.store(place, stage, kernel.release, kernel=kernel.bootable(), initramfs=initramfs)
+            archives = _archives(kernel, find_busybox(stage, say))
+            image.store(place, stage, kernel.release, kernel.bootable(), *archives)
     except OSError as error:
         where = quote(str(error.filename or place))
         raise PolicyError(f"cannot build the image: {where}: {error.strerror}") from None
     return place
 
 
-def _initramfs(kernel: Kernel, busybox: bytes) -> bytes:
-    entries: dict[str, bytes | None] = {"busybox": busybox, "modules": None}
-    loaded: set[str] = set()
-    for driver, names in _DRIVERS.items():
-        entries[f"modules/{driver}"] = None
-        for name, content in kernel.modules(names).items():
-            if name not in loaded:
-                entries[f"modules/{driver}/{len(loaded):02}-{name}.ko"] = content
-                loaded.add(name)
-    return cpio.archive(entries)
+def _archives(kernel: Kernel, busybox: bytes) -> tuple[bytes, bytes]:
+    """What every VM needs, and what only one with a drive does."""
+    always = kernel.modules(_DRIVERS)
+    first: dict[str, bytes | None] = {"busybox": busybox, "modules": None}
+    second: dict[str, bytes | None] = {}
+    for turn, (name, content) in enumerate((always | kernel.modules(_DISK_DRIVERS)).items()):
+        (first if name in always else second)[f"modules/{turn:02}-{name}.ko"] = content
+    return cpio.archive(first), cpio.archive(second)
 
 
 def _fetch_kernel(stage: Path, say: Callable[[str], None]) -> Path:

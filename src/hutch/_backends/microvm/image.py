@@ -1,4 +1,4 @@
-"""What a VM boots from, as it is stored: a kernel, an initramfs, and a manifest that names them."""
+"""What a VM boots from, as it is stored: a kernel, two archives, and a manifest that names them."""
 
 import contextlib
 import hashlib
@@ -14,14 +14,16 @@ from hutch._model.spelling import quote
 
 _VERSION = 1
 _MANIFEST = "image.json"
-_PART = re.compile(r"(kernel|initramfs)-[0-9a-f]{16}")
+_PART = re.compile(r"(kernel|initramfs|disk_drivers)-[0-9a-f]{16}")
 _BUILD = "run `hutch image build vm`"
 
 
 class Image(NamedTuple):
     kernel: Path
     initramfs: Path
-    """Holds /busybox, and each driver's modules in /modules/DRIVER, named in the order to load."""
+    """Holds /busybox, and modules in /modules whose names are in the order to load them."""
+    disk_drivers: Path
+    """More modules, in an archive that follows that one if the VM has a drive."""
 
 
 def folder() -> Path:
@@ -62,12 +64,12 @@ def read_manifest(place: Path) -> dict[str, object] | None:
     return manifest
 
 
-def store(place: Path, stage: Path, release: str, *, kernel: bytes, initramfs: bytes) -> None:
+def store(place: Path, stage: Path, release: str, *parts: bytes) -> None:
     """The manifest is replaced last, so an interrupted build leaves the earlier image whole."""
     earlier = read_manifest(place) or {}
     manifest: dict[str, object] = {"version": _VERSION, "release": release}
     files = {}
-    for part, content in (("kernel", kernel), ("initramfs", initramfs)):
+    for part, content in zip(Image._fields, parts, strict=True):
         manifest[part] = name = f"{part}-{hashlib.sha256(content).hexdigest()[:16]}"
         files[name] = content
     files[_MANIFEST] = json.dumps(manifest).encode()

@@ -20,6 +20,8 @@ _SETUP_SECTORS, _MAGIC, _VERSION_TEXT, _PAYLOAD = 0x1F1, 0x202, 0x20E, 0x248
 _PVH_ENTRY_NOTE = struct.pack("<I", 18) + b"Xen\0"
 _GZIP, _XZ = b"\x1f\x8b", b"\xfd7zXZ\0"
 _PROGRAMS = {b"\x28\xb5\x2f\xfd": "zstd", b"\x02\x21\x4c\x18": "lz4"}
+_SIGNED = b"~Module signature appended~\n"
+_SIGNATURE_HEADER = 12  # which ends with the signature's size
 
 
 class Kernel:
@@ -63,7 +65,7 @@ class Kernel:
             needs = re.search(rb"\0depends=([\w,-]+)\0", content)
             for other in needs[1].decode().split(",") if needs else ():
                 add(other.replace("-", "_"))
-            found[name] = content
+            found[name] = _unsigned(content)
 
         for name in names:
             add(name)
@@ -83,6 +85,14 @@ class Kernel:
 
 def _name_of(path: Path) -> str:
     return path.name.partition(".")[0].replace("-", "_")
+
+
+def _unsigned(module: bytes) -> bytes:
+    """To check it against a key in the kernel that lies beside it would only slow each boot."""
+    if not module.endswith(_SIGNED):
+        return module
+    trailer = len(_SIGNED) + _SIGNATURE_HEADER
+    return module[: -trailer - int.from_bytes(module[-len(_SIGNED) - 4 : -len(_SIGNED)])]
 
 
 def _unpacked(content: bytes, source: Path) -> bytes:

@@ -37,8 +37,8 @@ _JAIL_DISK = 2**20
 _INIT = """\
 #!/busybox sh
 set -e
-for module in {modules}; do [ ! -e "$module" ] || /busybox insmod "$module"; done
-/busybox mount -t 9p -o ro,nosuid,nodev,noatime,trans=virtio,msize=512000,cache=loose view /view
+for module in /modules/*; do [ ! -e "$module" ] || /busybox insmod "$module"; done
+/busybox mount -t 9p -o ro,nosuid,nodev,noxattr,trans=virtio,msize=512000,cache=loose view /view
 exec /busybox env -i {command} </plan
 """
 _BOOT = (
@@ -125,7 +125,8 @@ class MicroVMLaunch(NativeLaunch):
             files = [lent(output), lent(os.open(stored.kernel, os.O_RDONLY))]
             files.append(lent(libc.memfd_create("initramfs")))
             with open(files[-1], "wb", closefd=False) as initramfs:
-                initramfs.writelines([stored.initramfs.read_bytes(), self._own_files()])
+                archives = [stored.initramfs, *[stored.disk_drivers] * self._has_disk]
+                initramfs.writelines([*(each.read_bytes() for each in archives), self._own_files()])
             if self._has_disk:
                 files.append(lent(scratch_disk.create(self.limits.disk)))
             entrances = list(map(lent, self._wall.open_entrances())) if self._wall else []
@@ -149,7 +150,6 @@ class MicroVMLaunch(NativeLaunch):
         python = [self._recipe.guest_python.executable, "-c", _BOOT]
         variables = [f"{name}={value}" for name, value in self.env.items()]
         init = _INIT.format(
-            modules="/modules/always/*" + " /modules/disk/*" * self._has_disk,
             command=shlex.join([*variables, "/busybox", "chroot", "/view", *python]),
         )
         plan = wire.encode(self._guest_plan())

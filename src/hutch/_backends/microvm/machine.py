@@ -22,7 +22,9 @@ _MOST_PROCESSORS = 64
 _KERNEL_ARGUMENTS = (
     *("console=ttyS0", "loglevel=1", "panic=-1", "reboot=t", "pci=off", "i8042.nopnp"),
     *("random.trust_cpu=on", "cryptomgr.notests", "no_timer_check", "rcupdate.rcu_expedited=1"),
+    "sysctl.vm.overcommit_memory=1",  # a small machine would refuse to reserve much address space
 )
+_EMULATED = "max,erms=off"  # with erms, the kernel copies and clears memory a byte at a time
 _OWN_FILTER = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
 
 
@@ -62,7 +64,7 @@ class Machine(NamedTuple):
         if self.kvm:
             processor = ["-accel", "kvm", "-cpu", "host"]
         else:
-            processor = ["-accel", f"tcg,tb-size={_TRANSLATIONS // _MEBIBYTE}", "-cpu", "max"]
+            processor = ["-accel", f"tcg,tb-size={_TRANSLATIONS // _MEBIBYTE}", "-cpu", _EMULATED]
             # An emulated processor does not speculate, and its clock is the host's own, which
             # the kernel would measure wrongly whenever the host is busy.
             arguments += ["mitigations=off", "tsc=reliable", f"tsc_early_khz={_clock_rate()}"]

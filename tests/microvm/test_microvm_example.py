@@ -1,0 +1,30 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import hutch
+
+sys.path.append(str(Path(__file__).parent.parent / "docker"))
+
+from support_docker import PYTHON, build_images, unavailable
+
+EXAMPLE = Path(__file__).resolve().parents[2] / "examples/four_boundaries.py"
+BACKENDS = ("native", "docker", "wasm", "microvm")
+EXPECTED = (
+    "program median: 31",
+    "endless loop timeout",
+    "long sleep timeout",
+    "memory hog memory_limit",
+)
+
+
+def test_one_program_and_three_misbehaving_ones_on_four_backends(vm):
+    for info in hutch.backends():
+        if info.name in BACKENDS and not info.available:
+            unavailable(info.name, f"{info.name} is not available: {info.reason}")
+    build_images("python")
+    command = [sys.executable, EXAMPLE, "--image", PYTHON, "--accel", "tcg"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    printed = [" ".join(line.split()) for line in done.stdout.splitlines()]
+    assert printed == [f"{name} {line}" for name in BACKENDS for line in EXPECTED], done.stderr
+    assert done.returncode == 0
