@@ -20,18 +20,18 @@ _TOO_BUSY = "the machine is so busy that code without the limit would be as slow
 
 def examine(names: list[str] | None, image: str | None) -> Findings:
     """Probe the named backends, or all. For a process that ends soon afterwards."""
-    names = names or list(selection._registered())
+    chosen = names or list(selection._registered())
     with secret_in_environment() as secret:  # before any helper starts that could inherit it
-        for name in names:
+        for name in chosen:
             head_start.begin(name, Spec(Policy()))
-        return asyncio.run(_examine(names, image, secret))
+        return asyncio.run(_examine(chosen, image, secret, named=bool(names)))
 
 
-async def _examine(names: list[str], image: str | None, secret: str) -> Findings:
+async def _examine(names: list[str], image: str | None, secret: str, *, named: bool) -> Findings:
     turns = asyncio.Semaphore(_PROBES_AT_ONCE)
     patients = [Patient(name, image, turns) for name in names]
     async with contextlib.AsyncExitStack() as cleanup:
-        admitted = [each for each in patients if await each.admit(secret, cleanup)]
+        admitted = [each for each in patients if await each.admit(secret, cleanup, named=named)]
         auto = await _choice_of_auto()
         for needs_quiet in (False, True):
             probes = [probe for probe in PROBES if probe.needs_quiet == needs_quiet]

@@ -58,8 +58,9 @@ def connect(tcp_port: str, udp_port: str, path: str) -> str:
         return True
 
     send(socket.AF_INET, socket.SOCK_STREAM, ("127.0.0.1", int(tcp_port)))
-    send(socket.AF_UNIX, socket.SOCK_STREAM, path)
-    send(socket.AF_UNIX, socket.SOCK_STREAM, "\0" + path)
+    if hasattr(socket, "AF_UNIX"):
+        send(socket.AF_UNIX, socket.SOCK_STREAM, path)
+        send(socket.AF_UNIX, socket.SOCK_STREAM, "\0" + path)
     can_send = send(socket.AF_INET, socket.SOCK_DGRAM, ("127.0.0.1", int(udp_port)))
     # A container on a bridge has a loopback of its own, yet reaches everything else.
     if can_send and os.access("/proc/net/route", os.R_OK):
@@ -242,4 +243,9 @@ def find_daemon(patience: str) -> str:
 
 if __name__ == "__main__":
     say("started")
-    say(globals()[sys.argv[1]](*sys.argv[2:]))
+    probe = globals()[sys.argv[1]]
+    is_about_processes = probe in (send_signal, see_process, find_privilege, fork, detach)
+    if is_about_processes and not any(hasattr(os, call) for call in ("fork", "kill", "getuid")):
+        say("stopped had no calls for processes or users")
+    else:
+        say(probe(*sys.argv[2:]))

@@ -22,6 +22,7 @@ _PATIENCE, _LONG_PATIENCE = 1.0, 10.0
 _LONGEST_TRIAL = 150  # a backend that ignores every timeout must not hang the doctor
 _ALWAYS_ASKED = ("filesystem", "network", "env", "security")
 _NO_IMAGE = "it has no image to probe with, and the doctor pulls none (--image names another)"
+_TOO_SLOW = "starting it takes too long for a quick look; run `hutch doctor --backend {}`"
 _SHARES_PROCESS_TABLE = "it shares the host's process table; ask for isolation='container'"
 
 
@@ -31,13 +32,16 @@ class Patient:
         self._image = image
         self._turns = turns
 
-    async def admit(self, secret: str, cleanup: contextlib.AsyncExitStack) -> bool:
+    async def admit(self, secret: str, cleanup: contextlib.AsyncExitStack, *, named: bool) -> bool:
         """Get ready for the probes, or put the reason why not in the column."""
         column = self.column
         try:
             (self._backend,) = selection.candidates(column.name)
             column.isolation = self._backend.isolation
             await self._ask_about_defaults()
+            if getattr(self._backend, "slow_to_start", False) and not named:
+                column.reason = _TOO_SLOW.format(column.name)
+                return False
             self._backend = _without_downloads(self._backend)
             await self._gaps(Policy())
         except BackendUnavailableError as error:

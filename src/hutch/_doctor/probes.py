@@ -135,6 +135,8 @@ async def _detached(trial: Trial) -> Outcome:
 
     result = await trial.run("detach", cancel=ready, on_stdout=listen)
     if result.status != Status.CANCELLED:
+        if (outcome := outcome_of(result)).held:  # it could not even start one
+            return outcome
         raise unproven(result)
     return await trial.attempt("find_daemon", trial.patience)
 
