@@ -154,7 +154,7 @@ REFUSED = {
     "long name": (archive(member("n" * 256)), "too long"),
     "deep": (archive(*DEEP), "256 deep"),
     "huge file": (START + header(size=2**50), "more than 1m; raise disk="),
-    "many files": (archive(*map(member, map(str, range(257)))), "256 files"),
+    "many files": (archive(*map(member, map(str, range(321)))), "320 files"),
     "negative size": (START + header(size=-512), "impossible size"),
     "timeless": (START + extended(b"13 mtime=nan\n"), "impossible size or time"),
     "endless time": (START + header(mtime=2**70), "impossible size or time"),

@@ -141,6 +141,14 @@ def test_project_larger_than_the_disk_needs_a_larger_one(project):
             assert (copy.id, copy.files.stat("large").size) == ("roomy", 3 * 2**20)
 
 
+@pytest.mark.parametrize("fill", ["head -c 2M /dev/zero > a", "touch $(seq 1000)"])
+def test_full_disk_can_be_forked(fill):
+    with hutch.Sandbox(disk="1m") as box:
+        assert box.exec(fill).status == "disk_limit"
+        with box.fork() as copy:
+            assert copy.exec("ls -s").stdout == box.exec("ls -s").stdout
+
+
 def test_snapshot_is_never_opened_over_files_that_last(project, path):
     path.write_bytes(archive(member("main.py")))
     for options in (

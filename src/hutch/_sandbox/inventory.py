@@ -11,6 +11,7 @@ from hutch._sandbox.options import LONGEST_NAME
 
 _LONGEST_PATH = 4095
 _DEEPEST = 256
+_SPARE_ENTRIES = 64  # as a disk in memory has, so that a full one can still be copied
 _LATEST = 2**40  # seconds either side of 1970; the kernel's calls take that everywhere
 
 
@@ -43,7 +44,7 @@ class Inventory:
         self._size += content_size(entry)
         if self._room is not None and self._size > self._room:
             raise TooLarge(f"holds more than {format_size(self._room)}")
-        if self._room is not None and len(self) > (most := self._room // BLOCK):
+        if self._room is not None and len(self) > (most := self._room // BLOCK + _SPARE_ENTRIES):
             raise TooLarge(
                 f"holds more than the {most} files that fit in {format_size(self._room)}"
             )

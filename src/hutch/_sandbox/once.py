@@ -1,6 +1,8 @@
 """`run` and its kin: one program in a sandbox of its own."""
 
+import asyncio
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, Unpack
 
 from hutch._backends import reactor, selection
@@ -13,7 +15,7 @@ from hutch._sandbox.errands import await_for, wait_for
 from hutch._sandbox.execution import Cancel, Listener
 from hutch._sandbox.jobs import JOB_OPTIONS, carry_out, parse_job, script_goes_in_workspace
 from hutch._sandbox.options import Content, SetupOptions, StrPath, parse_setup
-from hutch._sandbox.programs import Program, program_from_file, program_from_text
+from hutch._sandbox.programs import Program, is_remote, program_from_file, program_from_text
 from hutch._sandbox.sources import Source
 
 _TEARDOWN_DELAY = 0.001  # so that the caller has its result before this takes the processor
@@ -90,7 +92,8 @@ async def arun_file(
     **options: Unpack[RunOptions],
 ) -> Result:
     """`run_file`, to be awaited."""
-    program = program_from_file(path, content, language, options.pop("args", None))
+    read = partial(program_from_file, path, content, language, options.pop("args", None))
+    program = await asyncio.to_thread(read) if is_remote(path) else read()
     return await await_for(run_once(program, options))
 
 

@@ -6,14 +6,14 @@ from contextlib import suppress
 
 from hutch._backends import reactor
 from hutch._backends.forks import closed_on_fork
-from hutch._backends.guest.channel import Channel, Exchange
+from hutch._backends.guest.channel import Carrier, Exchange
 from hutch._guest import wire
 
 
 class Relay:
     """Each direction reads no more until it has passed on what it has, so nothing piles up."""
 
-    def __init__(self, channel: Channel, exchange: Exchange) -> None:
+    def __init__(self, channel: Carrier, exchange: Exchange) -> None:
         self.socket, self._own_end = map(closed_on_fork, socket.socketpair())
         """The first is its user's to close."""
         for end in (self.socket, self._own_end):
