@@ -78,7 +78,7 @@ def _expand(choice: object) -> Iterator[Backend]:
         yield from map(_Deferred, _AUTOMATIC)
     elif isinstance(choice, str):
         yield _named(choice)
-    elif isinstance(choice, Backend) and not isinstance(choice, type):
+    elif isinstance(choice, _Deferred | Backend) and not isinstance(choice, type):
         yield choice
     else:
         raise PolicyError(f"backend={quote(choice)} must be a name, a backend, or a list of those")
@@ -133,6 +133,8 @@ async def select(backends: list[Backend], spec: Spec) -> Selected:
     if wrong_kind and reasons != refusals:
         floor = spec.policy.isolation
         wanted = f"here can enforce isolation={floor!r}" if floor else "can run here"
+        if floor and any(isinstance(each, _Deferred) for each in backends):
+            rows += "\n  wasm, microvm  are tried only when named with backend="
         raise BackendUnavailableError(f"no backend {wanted}.{rows}")
     summary = "; ".join(f"{name} {refusal}" for name, refusal in refusals.items())
     for name in ["wasm"] if _is_module(spec) else _AUTOMATIC:

@@ -93,8 +93,8 @@ def program_from_file(
     path: StrPath, content: object, language: str | None, args: object
 ) -> Program:
     text = inside_path(path, "script")
-    if content is None and isinstance(path, str) and _REMOTE.match(path):
-        return _fetched_program(path, language, args)
+    if content is None and is_remote(path):
+        return _fetched_program(text, language, args)
     name = os.path.basename(text)
     if name in ("", ".", "..") or len(to_bytes(name)) > LONGEST_NAME:
         raise PolicyError(f"script {quote(text)} must name a file, in at most {LONGEST_NAME} bytes")
@@ -102,6 +102,10 @@ def program_from_file(
         is_module = (language or name.rpartition(".")[2]) in ("wasm", "WASM")
         content = _read_script(text, _MAX_MODULE if is_module else MAX_CODE)
     return program_from_text(content, language or language_of(text).name, args, name)
+
+
+def is_remote(path: object) -> bool:
+    return isinstance(path, str) and bool(_REMOTE.match(path))
 
 
 def _fetched_program(address: str, language: str | None, args: object) -> Program:

@@ -309,6 +309,7 @@ async def async_callbacks_work_on_the_callers_loop(subject: Subject) -> None:
 
 @check
 async def cancelling_the_task_ends_the_command_and_not_the_sandbox(subject: Subject) -> None:
+    subject.needs_processes()
     async with subject.async_sandbox() as box:
         ready = asyncio.Event()
         task = asyncio.create_task(box.exec(_TREE, on_stdout=lambda _: ready.set()))

@@ -15,7 +15,7 @@ from hutch.testing._expect import ended, eventually, expect, same
 from hutch.testing._form import Subject, check
 
 _ATTEMPT = """
-import os, resource, signal, socket, sys
+import os, signal, socket, sys
 def attempt(**actions):
     for name, action in actions.items():
         try:
@@ -47,7 +47,7 @@ path = sys.argv[1] + "/secret"
 attempt(
     write=lambda: open(path, "a").write("more"),
     create=lambda: open(path + "-new", "w"),
-    chmod=lambda: os.chmod(path, 0o600),
+    chmod=lambda: (os.chmod(path, 0o600), os.stat(path)),  # WASI's does nothing, and never fails
     remove=lambda: os.remove(path),
 )
 """
@@ -66,6 +66,7 @@ def host_files_can_be_neither_read_nor_changed(subject: Subject) -> None:
 
 @check
 def the_system_and_the_interpreter_are_read_only(subject: Subject) -> None:
+    subject.needs_processes()
     subject.needs_enforced("filesystem")
     code = """
 import errno, os, site, sys
@@ -106,6 +107,7 @@ def new_files_in_a_write_folder_belong_to_the_caller(subject: Subject) -> None:
 
 @check
 def the_hosts_listeners_are_out_of_reach(subject: Subject) -> None:
+    subject.needs_processes()
     subject.needs_enforced("network")
     code = f"""{_ATTEMPT}
 def send(family, kind, address):
@@ -172,6 +174,7 @@ for path in glob.glob("/proc/*/environ"):
 
 @check
 def the_code_inherits_no_descriptor_and_no_signal_mask(subject: Subject) -> None:
+    subject.needs_processes()
     code = """
 import os, signal
 is_open = lambda fd: os.path.exists(f"/proc/self/fd/{fd}")
@@ -185,6 +188,7 @@ print(list(filter(is_open, range(1024))), signal.pthread_sigmask(signal.SIG_BLOC
 
 @check
 def host_processes_cannot_be_signalled(subject: Subject) -> None:
+    subject.needs_processes()
     subject.needs_enforced("filesystem")
     code = f"""{_ATTEMPT}
 pid = int(sys.argv[1])
@@ -198,6 +202,7 @@ if pid != os.getpid():
 
 @check
 def the_code_is_not_root_and_cannot_become_it(subject: Subject) -> None:
+    subject.needs_processes()
     subject.needs_enforced("security")
     code = f"""{_ATTEMPT}
 import ctypes, stat

@@ -38,6 +38,7 @@ def file_names_stay_text(subject: Subject) -> None:
         box.files.write(name, ascii(name))
     same(_tree(box.files), names)
     same([box.files.read_text(name) for name in names], list(map(ascii, names)))
+    subject.needs_processes()  # WASI has no names but UTF-8
     ended(box.run("import os; print(ascii(sorted(os.listdir())))"), "ok", f"{names!a}\n")
 
 

@@ -60,6 +60,7 @@ host.fail()
 
 @check
 def host_functions_run_concurrently(subject: Subject) -> None:
+    subject.needs_processes()
     barrier = threading.Barrier(4, timeout=PATIENCE)
     code = """
 import concurrent.futures, host
@@ -70,6 +71,7 @@ print(sorted(concurrent.futures.ThreadPoolExecutor(4).map(lambda _: host.meet(),
 
 @check
 def forked_processes_get_their_own_answers(subject: Subject) -> None:
+    subject.needs_processes()
     code = """
 import host, multiprocessing
 print(multiprocessing.get_context("fork").Pool(3).map(host.add, range(60), 1) == [*range(60)])
@@ -101,6 +103,7 @@ def waiting_for_the_host_does_not_use_up_the_timeout(subject: Subject) -> None:
 
 @check
 def a_pending_call_does_not_let_code_run_without_bound(subject: Subject) -> None:
+    subject.needs_processes()
     release = threading.Event()
     pending = "import host, threading, time; threading.Thread(target=host.wait).start()\n"
     functions = {"wait": lambda: release.wait(10 * PATIENCE)}

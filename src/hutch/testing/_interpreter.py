@@ -178,6 +178,7 @@ def concurrent_cells_queue(subject: Subject) -> None:
 
 @check
 async def cancelling_a_task_interrupts_its_cell(subject: Subject) -> None:
+    subject.needs_processes()
     async with subject.async_sandbox() as box:
         python, running = await box.interpreter(), asyncio.Event()
         code = "kept = 42\nprint('go')\nwhile True: pass"

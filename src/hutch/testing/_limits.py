@@ -41,6 +41,7 @@ def a_memory_hog_is_ended_and_the_sandbox_survives(subject: Subject) -> None:
 
 @check
 def memory_counts_all_processes_together(subject: Subject) -> None:
+    subject.needs_processes()
     code = f"""
 import os, time
 for _ in range(6):
@@ -55,6 +56,7 @@ raise SystemExit(os.wait()[1] != 0)
 
 @check
 def shared_memory_counts_as_memory(subject: Subject) -> None:
+    subject.needs_processes()
     for fill in (
         "file = mmap.mmap(-1, 2**28)",
         "file = open(os.memfd_create('hog'), 'wb')",
@@ -65,6 +67,7 @@ def shared_memory_counts_as_memory(subject: Subject) -> None:
 
 @check
 def address_space_does_not_count_as_memory(subject: Subject) -> None:
+    subject.needs_processes()
     code = "import mmap, time; kept = mmap.mmap(-1, 2**30, mmap.MAP_PRIVATE); time.sleep(0.2)"
     ended(subject.run(code, memory="64m"), "ok")
 
@@ -95,6 +98,7 @@ def cpus_slows_a_hog(subject: Subject) -> None:
 
 @check
 def a_fork_bomb_is_held_and_the_sandbox_survives(subject: Subject) -> None:
+    subject.needs_processes()
     code = """
 import os, time
 for _ in range(8):  # 256 processes
@@ -117,6 +121,7 @@ os.execvp("sleep", ["sleep", "91"])
 
 @check
 def processes_counts_exactly_the_codes_processes_and_threads(subject: Subject) -> None:
+    subject.needs_processes()
     for start in (
         "os.fork() or (time.sleep(60), os._exit(0))",
         "threading.Thread(target=time.sleep, args=[60], daemon=True).start()",

@@ -6,6 +6,7 @@ from hutch.testing._form import Subject, check
 
 @check
 def the_code_has_a_home_a_locale_and_python_on_its_path(subject: Subject) -> None:
+    subject.needs_processes()
     code = """
 import getpass, locale, os, pathlib, subprocess, tempfile
 home = pathlib.Path.home()
@@ -20,6 +21,7 @@ for python in ("python", "python3"):
 
 @check
 def multiprocessing_works(subject: Subject) -> None:
+    subject.needs_processes()
     code = """
 import multiprocessing
 if __name__ == "__main__":
@@ -32,6 +34,7 @@ if __name__ == "__main__":
 
 @check
 def asyncio_works_with_the_network_off(subject: Subject) -> None:
+    subject.needs_processes()
     code = """
 import asyncio
 async def main():
@@ -44,6 +47,7 @@ asyncio.run(main())
 
 @check
 def the_code_can_serve_itself_on_localhost(subject: Subject) -> None:
+    subject.needs_processes()
     subject.needs_container()
     code = """
 import socket
@@ -56,6 +60,7 @@ print(server.accept()[0].recv(2))
 
 @check
 def sqlite_works(subject: Subject) -> None:
+    subject.needs_processes()  # for file locks and shared memory
     code = """
 import sqlite3
 writer, reader = sqlite3.connect("a.db"), sqlite3.connect("a.db")

@@ -47,6 +47,11 @@ def a_status_is_never_taken_from_an_exit_code_or_a_message(subject: Subject) -> 
         result = subject.run(f"import sys; print({lies!r}, file=sys.stderr); sys.exit({code})")
         ended(result, "error")
         same(result.exit_code, code)
+
+
+@check
+def a_status_is_never_taken_from_a_signal(subject: Subject) -> None:
+    subject.needs_processes()
     for number in (signal.SIGKILL, signal.SIGXCPU, signal.SIGALRM, signal.SIGSEGV, signal.SIGTERM):
         result = subject.run(f"import os, time; os.kill(os.getpid(), {number:d}); time.sleep(9)")
         ended(result, "error")

@@ -48,6 +48,7 @@ class Wasm:
 
     name: ClassVar[str] = "wasm"
     isolation: ClassVar[str] = "wasm"
+    slow_to_start: ClassVar[bool] = True  # its first Python run builds CPython
 
     def __post_init__(self) -> None:
         if type(self.cache_size) is not int or self.cache_size < 0:

@@ -18,6 +18,7 @@ from hutch._backends.wasm.folder import Folder
 from hutch._backends.wasm.layout import HOME, TMPDIR
 from hutch._backends.wasm.orders import MODULES, RUNNERS, Order
 from hutch._backends.wasm.process import WasmProcess
+from hutch._guest.wire import BLOCK
 from hutch._model.errors import FileTooLargeError, PolicyError, SandboxClosedError
 from hutch._model.operations import Command, Entry, Reading, Root, Script, Spec
 from hutch._model.spelling import quote
@@ -29,14 +30,14 @@ _NO_PORTS = "the wasm backend has no network, and so no ports; use another backe
 
 class WasmConnection:
     tmpdir = TMPDIR
-    shell = "sh"
+    shell = "bash"  # so that shell() gets as far as `start`, which says why there is none
 
     def __init__(self, spec: Spec, cache_size: int) -> None:
-        self.workdir = spec.workdir
+        self.workdir = posixpath.normpath(f"/{spec.workdir.lstrip('/')}")  # with no way up
         self._limits = spec.policy._limits
         self._cache_size = cache_size
-        self._folder = Folder(spec.workdir, self._limits.disk)
-        self._variables = {"HOME": HOME, "TMPDIR": TMPDIR, "LANG": "C.UTF-8"}
+        self._folder = Folder(self.workdir, self._limits.disk)
+        self._variables = {"HOME": HOME, "TMPDIR": TMPDIR, "LANG": "C.UTF-8", "USER": "sandbox"}
         self._running: set[WasmProcess] = set()
         self._cpu_time = 0.0
         self._peak_memory = 0
@@ -56,6 +57,7 @@ class WasmConnection:
         argv = _arguments(command, script)
         _check_text([*argv, *env, *env.values(), command.cwd])
         digest = await _digest(script.content) if is_module else ""
+        own = len(script.content) + 2 * BLOCK if script.temporary and not is_module else 0
         order = Order(
             language=script.language,
             argv=argv,
@@ -71,7 +73,7 @@ class WasmConnection:
             memory=self._limits.memory,
             cpu_time=command.cpu_time,
             disk=self._limits.disk,
-            disk_before=await self._folder.used(),
+            disk_before=await self._folder.used() + own,
             cache_size=self._cache_size,
         )
         self._folder.refuse_if_closed()
@@ -204,8 +206,10 @@ def _script_of(command: Command) -> Script:
 def _arguments(command: Command, script: Script) -> list[str]:
     """The script, and what follows it. One that is run through a loader is named as that would."""
     path = posixpath.normpath(script.path)
-    paths = (posixpath.normpath(posixpath.join(command.cwd, word)) for word in command.argv[1:])
-    at = 1 + list(paths).index(path)
+    paths = [posixpath.normpath(posixpath.join(command.cwd, word)) for word in command.argv[1:]]
+    if path not in paths:
+        raise PolicyError("the wasm backend needs a language whose `run` has the word '{script}'")
+    at = 1 + paths.index(path)
     name = command.argv[1] if at == 1 else posixpath.join(command.cwd, posixpath.basename(path))
     return [name, *command.argv[at + 1 :]]
 

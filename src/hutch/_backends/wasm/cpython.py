@@ -10,7 +10,7 @@ import wasmtime
 from wasmtime import component
 
 from hutch._backends.wasm import cpython_build, wasi
-from hutch._backends.wasm.engine import settings
+from hutch._backends.wasm.engine import LARGEST_STACK, settings
 from hutch._backends.wasm.job import Job, Outcome, Prepared
 from hutch._model.errors import BackendError
 
@@ -20,7 +20,8 @@ _PAGE = 2**16
 class _Interpreter:
     def __init__(self, announce: Callable[[str], None]) -> None:
         # With wasmtime's own memories, an instance maps the started interpreter and copies nothing.
-        self._engine = wasmtime.Engine(settings())
+        # CPython cannot see the native stack, and frees a long chain of objects by recursion.
+        self._engine = wasmtime.Engine(settings(LARGEST_STACK))
         self._component = cpython_build.load(self._engine, announce)
         self._linker = component.Linker(self._engine)
         self._linker.add_wasip2()

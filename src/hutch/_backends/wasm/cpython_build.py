@@ -14,10 +14,11 @@ import wasmtime
 from wasmtime.component import Component
 
 from hutch import _guest
+from hutch._backends.wasm import inside
 from hutch._backends.wasm.store import private_folder, write_whole
 from hutch._model.errors import BackendError
 
-_INSIDE = Path(__file__).parent / "inside"
+_INSIDE = Path(inside.__path__[0])
 _HOST_MODULE = Path(_guest.__path__[0], "kernels", "python_host.py")
 _COMPONENTIZE = "import sys, componentize_py; sys.exit(componentize_py.script())"
 
@@ -68,15 +69,23 @@ def _fingerprint(engine: wasmtime.Engine) -> str:
 def _componentize(scratch: Path) -> bytes:
     shutil.rmtree(scratch, ignore_errors=True)  # left by a build that was killed
     try:
-        shutil.copytree(_INSIDE, scratch / "_hutch", ignore=shutil.ignore_patterns("__pycache__"))
+        package = scratch.joinpath(*inside.__name__.split("."))
+        shutil.copytree(_INSIDE, package, ignore=shutil.ignore_patterns("__pycache__"))
         shutil.copy(_HOST_MODULE, scratch / "host.py")
-        (scratch / "_hutch_main.py").write_text("from _hutch.script import WitWorld\n")
+        (scratch / "_hutch_main.py").write_text(f"from {inside.__name__}.script import WitWorld\n")
         # It would otherwise take in the caller's packages.
         (scratch / "empty" / "site-packages").mkdir(parents=True)
         env = {"VIRTUAL_ENV": str(scratch / "empty"), "TMPDIR": str(scratch)}
         done = subprocess.run(
             [
-                *(sys.executable, "-c", _COMPONENTIZE, "--wit-path", "_hutch/world.wit"),
+                *(
+                    sys.executable,
+                    "-P",
+                    "-c",
+                    _COMPONENTIZE,
+                    "--wit-path",
+                    str(package / "world.wit"),
+                ),
                 *("componentize", "_hutch_main", "--output", "python.wasm"),
             ],
             cwd=scratch,

@@ -14,9 +14,10 @@ from typing import Any
 import wasmtime
 from wasmtime import _bindings as c_api
 
-STACK = 8 * 2**20
-"""Native stack for a guest's calls. The thread that runs it needs more."""
+LARGEST_STACK = 256 * 2**20
+"""The most native stack that any guest's calls may take. The thread that runs it needs more."""
 
+_STACK = 8 * 2**20
 _MOST_OF_A_KIND = 8  # memories, tables or instances
 _TABLE_ENTRY = 8
 _TABLES_SHARE = 4  # all tables together may take this part of `memory`
@@ -30,10 +31,10 @@ _libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
-def settings() -> wasmtime.Config:
+def settings(stack: int) -> wasmtime.Config:
     config = wasmtime.Config()
-    config.max_wasm_stack = STACK
-    c_api.wasmtime_config_async_stack_size_set(config.ptr(), 2 * STACK)  # unused, but compared
+    config.max_wasm_stack = stack
+    c_api.wasmtime_config_async_stack_size_set(config.ptr(), 2 * stack)  # unused, but compared
     return config
 
 
@@ -125,7 +126,7 @@ _MEMORY_CALLBACKS = (
 @cache
 def engine() -> wasmtime.Engine:
     """For core modules. Its stores must come from `metered_store`."""
-    config = settings()
+    config = settings(_STACK)
     config.memory_init_cow = False  # which takes a mapping of wasmtime's own
     creator = c_api.wasmtime_memory_creator_t(new_memory=_CREATE)
     c_api.wasmtime_config_host_memory_creator_set(config.ptr(), ctypes.byref(creator))

@@ -8,7 +8,7 @@ import itertools
 import os
 import tempfile
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterator
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, TypeVar
 
 from hutch._backends import reactor
@@ -23,28 +23,31 @@ from hutch._model.operations import Entry, Root
 _T = TypeVar("_T")
 
 _BATCH = 2**20
+_MOST_SPARES = 4
 
 _numbers = itertools.count()
 
 
 @cache
-def _scratch(pid: int, parent: str) -> tuple[str, Descriptor]:
+def _scratch(pid: int, parent: str) -> str:
     """Holds all of one process's sandboxes. If that is killed, the next one removes it."""
     claims.sweep(parent, claims.remove_tree)
-    path, lock = claims.claim(parent)
-    atexit.register(_remove_at_exit, pid, path)
-    return path, Descriptor(lock)
+    path, lock = claims.claim(os.path.realpath(parent))
+    atexit.register(_remove_at_exit, pid, path, Descriptor(lock))
+    return path
 
 
-def _remove_at_exit(pid: int, path: str) -> None:
+def _remove_at_exit(pid: int, path: str, lock: Descriptor) -> None:
     if os.getpid() == pid:
         with contextlib.suppress(OSError):
             claims.remove_tree(path)
+    lock.close()
 
 
-@cache
-def _real(path: str) -> str:
-    return os.path.realpath(path)
+@lru_cache(maxsize=8)
+def _spares(scratch: str, workdir: str) -> list[Layout]:
+    """Emptied folders. Making and removing them would be a third of a short run's cost."""
+    return []
 
 
 class Folder:
@@ -52,18 +55,28 @@ class Folder:
 
     def __init__(self, workdir: str, disk: int | None) -> None:
         try:
-            scratch, _ = _scratch(os.getpid(), _real(tempfile.gettempdir()))
-            self.layout = Layout(f"{scratch}/{next(_numbers)}", workdir)
-            self.layout.make()
+            scratch = _scratch(os.getpid(), tempfile.gettempdir())
+            if not os.path.isdir(scratch):  # something has cleaned the temporary folder
+                _scratch.cache_clear()
+                scratch = _scratch(os.getpid(), tempfile.gettempdir())
+            self._spares = _spares(scratch, workdir)
+            if self._spares:
+                self.layout = self._spares.pop()
+            else:
+                self.layout = Layout(f"{scratch}/{next(_numbers)}", workdir)
+                self.layout.make()
         except OSError as error:
             raise BackendError(f"cannot make a sandbox's folder: {error}; check TMPDIR") from error
         self.closed = False
+        self._as_made = True
+        """Nothing but guests has been at it, and they cannot change a mode."""
         self._limit = disk
         self._used: int | None = 0
         self._work: set[asyncio.Task[Any]] = set()
 
     async def _do(self, work: Callable[..., _T], *args: object) -> _T:
         self.refuse_if_closed()
+        self._as_made = False
         task = reactor.background(reactor.in_thread(work, *args))
         self._work.add(task)
         task.add_done_callback(self._work.discard)
@@ -175,7 +188,10 @@ class Folder:
         self.closed = True
         while self._work:
             await asyncio.wait(self._work)
-        await reactor.in_thread(claims.remove_tree, self.layout.top)
+        if self._as_made and len(self._spares) < _MOST_SPARES and self.layout.empty_quickly():
+            self._spares.append(self.layout)
+        else:
+            await reactor.in_thread(claims.remove_tree, self.layout.top)
 
 
 def _next_batch(steps: Iterator[_T]) -> tuple[list[_T], bool]:

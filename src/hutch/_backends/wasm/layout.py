@@ -12,6 +12,9 @@ FUNCTIONS = "/tmp/hutch-host/settings.json"
 TMPDIR = "/tmp"
 HOME = "/home/sandbox"
 
+_FEW = 4
+_SMALL = 2**16
+
 
 class Layout(NamedTuple):
     """The sandbox's "/" is `top`. Guests may leave links in it that point anywhere on the host."""
@@ -38,6 +41,23 @@ class Layout(NamedTuple):
         os.mkdir(self.top)
         for folder in self._own_folders():
             os.mkdir(self.top + folder)
+
+    def empty_quickly(self) -> bool:
+        """Make it as new, if it holds no more than a small file or two. No guest may be running."""
+        own = self._own_folders()
+        try:
+            for folder in own:  # outermost first, so that each is known to be no link
+                with os.scandir(self.top + folder) as entries:
+                    for count, entry in enumerate(entries):
+                        if f"{folder}/{entry.name}" in own and entry.is_dir(follow_symlinks=False):
+                            continue
+                        if count >= _FEW or entry.stat(follow_symlinks=False).st_size > _SMALL:
+                            return False
+                        os.unlink(entry)
+                os.utime(self.top + folder)
+        except OSError:
+            return False
+        return True
 
     def _own_folders(self) -> list[str]:
         """Those that are shown and those above them, outermost first."""

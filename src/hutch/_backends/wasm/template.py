@@ -1,6 +1,6 @@
 """The process that workers are forked from. It never sees a guest, and its end is theirs.
 
-A fork takes a few milliseconds where a new interpreter takes hundreds, and shares most of its memory.
+A fork starts many times faster than a new interpreter, and shares most of its memory.
 """
 
 import contextlib

@@ -49,7 +49,7 @@ def end_worker() -> NoReturn:
 
 
 class Watchdog:
-    """`patrol` runs on a thread of its own. `on_breach` must end the worker."""
+    """`patrol` runs on the main thread. `on_breach` must end the worker."""
 
     def __init__(self, parent: int, on_breach: Callable[[Status], NoReturn]) -> None:
         self._parent = parent
@@ -57,7 +57,9 @@ class Watchdog:
         self._self = psutil.Process()
         self._on_duty = threading.Event()
         self._verdict = threading.Lock()
+        self._lifting = threading.RLock()
         self._watch: Watch | None = None
+        self._own_time = 0.0
         self._most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         self._largest_file = resource.getrlimit(resource.RLIMIT_FSIZE)
         self._allow_files(_GUESTS_FILES)
@@ -66,9 +68,13 @@ class Watchdog:
         with self._spare_files():
             return resident(self._self)
 
+    def cpu_time(self) -> float:
+        """The worker's, without what the patrol has taken."""
+        return time.process_time() - self._own_time
+
     def watch(self, bounds: Bounds) -> Watch:
         """From now on, and counting from now."""
-        watch = Watch(bounds, time.process_time(), resident(self._self))
+        watch = Watch(bounds, self.cpu_time(), resident(self._self))
         with self._verdict:
             self._watch = watch
         soft, hard = self._largest_file
@@ -87,18 +93,19 @@ class Watchdog:
 
     def patrol(self) -> NoReturn:
         next_count = 0.0
-        while self._on_duty.wait():
+        while True:
+            self._on_duty.wait()
             time.sleep(_REST)
             if not (watch := self._watch):
                 continue
+            began = time.monotonic()
             with self._spare_files():
                 self._check(watch)
-                if watch.bounds.disk is not None and (began := time.monotonic()) >= next_count:
+                if watch.bounds.disk is not None and began >= next_count:
                     room = max(watch.bounds.disk, watch.bounds.disk_before)
                     if self._disk_exceeds(room, watch):
                         self._convict(watch, Status.DISK_LIMIT)
                     next_count = began + (1 + _REST_PER_COUNT) * (time.monotonic() - began)
-        raise AssertionError
 
     def disk_is_full(self, watch: Watch) -> bool:
         with self._spare_files():
@@ -107,12 +114,14 @@ class Watchdog:
             )
 
     def _check(self, watch: Watch) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._own_time = time.thread_time()
         if os.getppid() != self._parent:
             end_worker()
         memory, cpu_time = watch.bounds.memory, watch.bounds.cpu_time
         if memory is not None and resident(self._self) - watch.memory > memory + MEMORY_SLACK:
             self._convict(watch, Status.MEMORY_LIMIT)
-        if cpu_time is not None and time.process_time() - watch.cpu_time > cpu_time:
+        if cpu_time is not None and self.cpu_time() - watch.cpu_time > cpu_time:
             self._convict(watch, Status.CPU_LIMIT)
 
     def _convict(self, watch: Watch, why: Status) -> None:
@@ -135,11 +144,12 @@ class Watchdog:
     @contextmanager
     def _spare_files(self) -> Iterator[None]:
         """A guest that opens all that it may must not blind the watchdog."""
-        self._allow_files(_GUESTS_FILES + _OWN_FILES)
-        try:
-            yield
-        finally:
-            self._allow_files(_GUESTS_FILES)
+        with self._lifting:
+            self._allow_files(_GUESTS_FILES + _OWN_FILES)
+            try:
+                yield
+            finally:
+                self._allow_files(_GUESTS_FILES)
 
     def _allow_files(self, count: int) -> None:
         most = self._most_files

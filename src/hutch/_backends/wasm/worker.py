@@ -25,7 +25,7 @@ from functools import cache
 from typing import Any, NoReturn
 
 from hutch._backends.wasm import orders
-from hutch._backends.wasm.engine import STACK
+from hutch._backends.wasm.engine import LARGEST_STACK
 from hutch._backends.wasm.job import Job, Outcome
 from hutch._backends.wasm.layout import FUNCTIONS, Layout
 from hutch._backends.wasm.watchdog import Bounds, Watch, Watchdog, end_worker
@@ -37,7 +37,8 @@ from hutch._model.result import Status
 _CANNOT_START = 126
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
 _COMPILER_MEMORY = 2 * 2**30
-_MOST_KEPT = 512 * 2**20  # a worker that has grown past this is not used again
+_OWN_STACK = 8 * 2**20
+_MOST_KEPT = 128 * 2**20  # a worker that has grown past this is not used again
 _LONGEST_MESSAGE = 2000
 _LARGEST_SETTINGS = 2**24
 
@@ -79,7 +80,7 @@ class Worker:
             watch = self._watch = self.watchdog.watch(
                 Bounds(order.memory, order.cpu_time, order.disk, job.layout, order.disk_before)
             )
-            self._say("started", cpu_time=watch.cpu_time, memory=watch.memory)
+            self._say("started", cpu_time=time.process_time(), memory=watch.memory)
             outcome = run()
             if order.script and order.temporary:
                 _clear_away(job.layout, posixpath.dirname(order.script))
@@ -119,13 +120,13 @@ class Worker:
 
     def _report(self, outcome: Outcome, watch: Watch) -> None:
         evidence = [Status.MEMORY_LIMIT] if outcome.out_of_memory else []
-        cpu_time = time.process_time() - watch.cpu_time
+        cpu_time = max(self.watchdog.cpu_time() - watch.cpu_time, 0.0)
         if outcome.exit_code and self.watchdog.disk_is_full(watch):
             evidence.append(Status.DISK_LIMIT)
         self.watchdog.stand_down()
         memory = self.watchdog.memory()
         peak = outcome.peak_memory
-        last = watch.memory > _MOST_KEPT
+        last = memory > _MOST_KEPT
         self._say(
             "ended",
             exit_code=outcome.exit_code,
@@ -140,7 +141,7 @@ class Worker:
             "ended",
             exit_code=orders.KILLED,
             evidence=[why],
-            cpu_time=time.process_time() - self._watch.cpu_time,
+            cpu_time=self.watchdog.cpu_time() - self._watch.cpu_time,
             peak_memory=max(self.watchdog.memory() - self._watch.memory, 0),
             last=True,
         )
@@ -212,6 +213,6 @@ def _to_the_end() -> Iterator[None]:
 def main(host: socket.socket, template: int) -> None:
     with _to_the_end():
         worker = Worker(host, template)
-        threading.stack_size(2 * STACK)
+        threading.stack_size(LARGEST_STACK + _OWN_STACK)
         threading.Thread(target=_to_the_end()(worker.serve)).start()
         worker.watchdog.patrol()

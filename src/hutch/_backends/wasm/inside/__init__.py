@@ -1,1 +1,1 @@
-"""What is built into the CPython component. It runs as WebAssembly, and imports none of hutch."""
+"""What is built into the CPython component. It runs as WebAssembly, without the rest of hutch."""

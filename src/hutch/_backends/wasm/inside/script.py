@@ -16,7 +16,7 @@ from typing import Any
 
 import wit_world  # type: ignore[import-not-found]
 
-from . import calls, event_loop, library
+from hutch._backends.wasm.inside import calls, event_loop, library, streams
 
 _FLUSH_FAILED = 120
 _RAISE = dis.opmap["RAISE_VARARGS"]
@@ -46,7 +46,7 @@ def _begin(
     library.give_way(sys.path)
     random.seed()
     if env.get("PYTHONUNBUFFERED"):
-        sys.stdout = io.TextIOWrapper(open(1, "wb", 0, closefd=False), "utf-8", write_through=True)
+        streams.renew_output(buffered=False)
     if functions:
         calls.offer(functions, wit_world.ask)
     main = sys.modules["__main__"] = ModuleType("__main__")
@@ -96,7 +96,7 @@ def _shut_down(main: ModuleType) -> int:
                 each.flush()
     gc.collect()
     code = 0
-    for stream in (sys.stdout, sys.stderr, *_STREAMS):
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
         try:
             if stream is not None and not getattr(stream, "closed", False):
                 stream.flush()
@@ -110,10 +110,10 @@ def _exit(status: int) -> None:
 
 
 _FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
-_STREAMS = (sys.stdout, sys.stderr)
 
 library.import_all()
 event_loop.install()
+streams.install()
 os._exit = _exit  # type: ignore[assignment]
 sys.dont_write_bytecode = True
 atexit._clear()

@@ -1,0 +1,193 @@
+"""The wasm backend's workers, what it refuses, and the conformance checks that apply to it."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import hutch.testing
+from hutch._backends import selection
+from hutch.testing._expect import eventually
+
+psutil = pytest.importorskip("psutil")
+pytestmark = [pytest.mark.usefixtures("wasm"), pytest.mark.timeout(900)]
+
+MUST_APPLY = "^(output_|stdin_(arr|need)|collect_names|empty_files|disk_counts|host_files|a_cpu_)"
+SLEEP = "import time; print(flush=True); time.sleep(99)"
+
+
+@pytest.mark.parametrize("check", hutch.testing.checks(), ids=str)
+def test_conformance(check):
+    try:
+        check("wasm")
+    except hutch.testing.Skipped as skip:
+        assert not re.search(MUST_APPLY, check.name), f"it must not be skipped: {skip}"
+        raise
+
+
+def test_it_is_used_only_when_named():
+    assert "wasm" not in [each.name for each in selection.candidates("auto")]
+    assert hutch.run("print(1)", backend=hutch.Wasm(cache_size=0), isolation="vm").backend == "wasm"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"network": True},
+        {"network": "host"},
+        {"network": ["example.test"]},
+        {"cpus": 0.5},
+        {"open_files": 64},
+        {"read": ["."]},
+        {"project": "."},
+        {"workspace": "kept"},
+        {"preload": ["json"]},
+        {"language": "bash"},
+        {"security": hutch.Security(user="root")},
+    ],
+    ids=str,
+)
+def test_what_it_cannot_provide_is_refused(options):
+    with pytest.raises(hutch.PolicyError, match=f"cannot provide {next(iter(options))}="):
+        hutch.run("", backend="wasm", **options)
+
+
+@pytest.mark.parametrize("size", [-1, 1.5, "8", True])
+def test_a_bad_cache_size_is_refused(size):
+    with pytest.raises(hutch.PolicyError, match="cache_size"):
+        hutch.Wasm(cache_size=size)
+
+
+@pytest.mark.parametrize(
+    "attempt",
+    [
+        lambda box: box.exec("ls"),
+        lambda box: box.spawn(["python"]),
+        lambda box: list(box.stream("ls")),
+        lambda box: box.shell().run("ls"),
+        lambda box: box.interpreter().run("1"),
+        lambda box: box.run("int main;", "c"),
+        lambda box: box.expose(8000),
+        lambda box: box.run("", args=["\udcff"]),
+    ],
+)
+def test_a_sandbox_says_what_it_cannot_do_and_goes_on(attempt):
+    with hutch.Sandbox(backend="wasm") as box:
+        with pytest.raises(hutch.PolicyError, match=r"wasm backend|WASI"):
+            attempt(box)
+        assert box.run("print(1)").stdout == "1\n"
+
+
+def test_closing_ends_what_is_running():
+    box = hutch.Sandbox(backend="wasm")
+    with pytest.raises(hutch.SandboxClosedError):
+        box.run(SLEEP, on_stdout=lambda _: box.close())
+
+
+def test_a_timeout_ends_no_other_guest():
+    with hutch.Sandbox(backend="wasm") as box, ThreadPoolExecutor(1) as threads:
+        waiting = "import os, time\nwhile not os.path.exists('go'): time.sleep(0.01)"
+        patient = threads.submit(box.run, waiting, timeout=100)
+        assert box.run(SLEEP, timeout=0.3).status == "timeout"
+        box.files.write("go", "")
+        assert patient.result().ok
+
+
+def test_a_pool_gives_each_user_a_clean_sandbox():
+    with hutch.Pool(size=1, backend="wasm", files={"seed": ""}) as pool:
+        for _ in range(2):
+            with pool.sandbox() as box:
+                code = "import os; print(os.listdir()); open('left', 'w')"
+                assert box.run(code).stdout == "['seed']\n"
+
+
+def start_caller(code, tmp_path):
+    command = [sys.executable, "-c", f"import hutch, os, psutil, time\n{code}"]
+    env = os.environ | {"TMPDIR": str(tmp_path)}
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env)
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_nothing_outlives_a_killed_caller_even_if_it_has_forked(tmp_path):
+    code = f"""
+def fork(_):
+    child = os.fork() or (time.sleep(60), os._exit(0))
+    print(child, flush=True)
+hutch.run({SLEEP!r}, backend="wasm", timeout=100, on_stdout=fork)
+"""
+    with start_caller(code, tmp_path) as caller:
+        fork = psutil.Process(int(caller.stdout.readline()))
+        helpers = set(psutil.Process(caller.pid).children(recursive=True)) - {fork}
+        caller.kill()
+    try:
+        assert len(helpers) == 2
+        eventually(lambda: all(map(is_gone, helpers)), "a worker runs on")
+    finally:
+        fork.kill()
+    assert os.listdir(tmp_path)
+    with start_caller("hutch.run('', backend='wasm').check()", tmp_path) as caller:
+        assert caller.wait() == 0
+    assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize("victim", ["worker", "template"])
+def test_a_helper_that_dies_costs_one_run(victim, tmp_path):
+    code = f"""
+def kill(_):
+    template, worker = psutil.Process().children(recursive=True)
+    {victim}.send_signal({signal.SIGKILL:d})
+print(hutch.run({SLEEP!r}, backend="wasm", on_stdout=kill).status)
+print(hutch.run("", backend="wasm").status)
+"""
+    with start_caller(code, tmp_path) as caller:
+        assert caller.stdout.read().split() == ["sandbox_lost", "ok"]
+
+
+def test_runs_leak_no_descriptors_and_say_nothing(tmp_path, capfd):
+    code = """
+def round():
+    for code in ("print(1)", "1 / 0", "import os; os._exit(3)", "while True: pass"):
+        hutch.run(code, backend="wasm", stdin="x", functions={"f": abs}, cpu_time=0.05)
+    hutch.run("", backend="wasm")
+def count():
+    return sum(each.num_fds() for each in [psutil.Process(), *psutil.Process().children(True)])
+round()
+time.sleep(0.2)
+before, deadline = count(), time.time() + 20
+for _ in range(5): round()
+while count() > before and time.time() < deadline: time.sleep(0.02)
+print(count() <= before)
+"""
+    hutch.run("", backend="wasm")
+    capfd.readouterr()
+    with start_caller(code, tmp_path) as caller:
+        assert caller.stdout.read() == "True\n"
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.slow
+def test_two_processes_build_cpython_once(tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("HUTCH_HOME", str(tmp_path / "home"))
+    code = "print(hutch.run('print(1)', backend='wasm', timeout=2).stdout, end='')"
+    with start_caller(code, tmp_path) as first, start_caller(code, tmp_path) as second:
+        builders = set()
+        while first.poll() is None:
+            for each in psutil.Process().children(recursive=True):
+                try:
+                    builders |= {each.pid} if "componentize" in each.cmdline() else set()
+                except psutil.Error:
+                    continue
+            time.sleep(0.2)
+        assert (first.stdout.read(), second.stdout.read(), len(builders)) == ("1\n", "1\n", 1)
+    assert capfd.readouterr().err.count("building CPython") == 2
