@@ -35,7 +35,7 @@ class Site:
 
 
 @contextlib.contextmanager
-def serving():
+def serving(tls=None):
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             site.requests.append(self)
@@ -52,7 +52,9 @@ def serving():
             pass
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        site = Site(f"http://127.0.0.1:{server.server_port}")
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        site = Site(f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}")
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield site

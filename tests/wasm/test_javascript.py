@@ -6,9 +6,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from conftest import require_backend
 
 import hutch
+
+pytestmark = pytest.mark.usefixtures("wasm")
 
 PROGRAMS = sorted(Path(__file__).with_name("javascript").glob("*js"))
 STDIN = "3 4\r\nsecond é line\n\n" + "€" * 40_000 + "\nlast"
@@ -21,11 +22,6 @@ FILES = {
     "node_modules/kit/a.mjs": "export default 'imported';",
     "node_modules/kit/b.js": "module.exports = 'required';",
 }
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _wasm():
-    require_backend("wasm")
 
 
 def run(code, **options):

@@ -5,6 +5,9 @@ import gzip
 import hashlib
 import os
 import random
+import shutil
+import ssl
+import subprocess
 import tarfile
 import time
 from pathlib import Path
@@ -163,6 +166,27 @@ def test_a_redirect_may_not_change_to_a_weaker_protocol(site):
     site.pages["/m"] = lambda request: answer(request, 302, {"Location": f"{target}/m.wasm"})
     with pytest.raises(hutch.PolicyError, match="less secure"):
         load_module(f"{site.url}/m")
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="it makes a certificate with openssl")
+def test_https_needs_a_trusted_certificate_and_stays_https(site, monkeypatch):
+    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert"
+    names = "-subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(["openssl", *request.split(), *names.split()], check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain("cert", "key")
+    with serving(tls) as secure:
+        secure.pages["/m.wasm"] = site.pages["/m.wasm"] = MODULE
+        secure.pages["/m"] = lambda request: answer(
+            request, 302, {"Location": f"{site.url}/m.wasm"}
+        )
+        with pytest.raises(hutch.BackendError, match="CERTIFICATE_VERIFY_FAILED"):
+            load_module(f"{secure.url}/m.wasm")
+        monkeypatch.setenv("SSL_CERT_FILE", "cert")
+        assert load_module(f"{secure.url}/m.wasm").content == MODULE
+        with pytest.raises(hutch.PolicyError, match="less secure"):
+            load_module(f"{secure.url}/m")
+    assert site.requests == []
 
 
 def test_npm_packages_come_from_node_modules_first(site, tmp_path, monkeypatch):

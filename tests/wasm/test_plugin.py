@@ -13,7 +13,8 @@ import hutch
 
 wasmtime = pytest.importorskip("wasmtime")
 pytest.importorskip("extism")
-pytestmark = pytest.mark.timeout(600)  # the first may have to install Rust
+# The first test may have to install Rust.
+pytestmark = [pytest.mark.usefixtures("wasm"), pytest.mark.timeout(600)]
 
 POLL = '(import "wasi_snapshot_preview1" "poll_oneoff" (func $poll (param i32 i32 i32 i32) (result i32)))'  # noqa: E501
 SLEEPER = f"""{POLL} (memory (export "memory") 1)

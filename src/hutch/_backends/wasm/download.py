@@ -45,7 +45,7 @@ def get(url: str, max_size: int, accept: str = "*/*") -> bytes:
             raise PolicyError(f"{shown} answered HTTP {error.code}; check the address") from None
         raise BackendError(f"{shown} answered HTTP {error.code}; try again later") from None
     except (OSError, ValueError, http.client.HTTPException) as error:
-        reason = quote(str(getattr(error, "reason", error)))
+        reason = quote(str(error.reason if isinstance(error, urllib.error.URLError) else error))
         raise BackendError(
             f"{shown} could not be fetched: {reason}; check the address, or try again later"
         ) from None

@@ -119,6 +119,7 @@ def _configure() -> None:
     lines = [
         "[cache]",
         f"directory = {json.dumps(folder, ensure_ascii=False)}",
+        "optimized-compression-level = 3",  # or a later call's CPU time pays for packing it again
         f'files-total-size-soft-limit = "{LARGEST_FOLDER}"',
     ]
     write_whole(path, os.fsencode("\n".join(lines)))

@@ -9,7 +9,7 @@ import ctypes
 import json
 import struct
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import wasmtime
 from wasmtime import _ffi as ffi
@@ -54,8 +54,11 @@ class QuickJS:
             ("host_module_load", 3, self._load_import),
         ):
             linker.define_func("env", name, _signature("i32 " * arity, "i32"), function)
-        self._exports: Any = linker.instantiate(store, module).exports(store)
-        self._memory: Any = self._exports["memory"]
+        self._exports = cast(Any, linker.instantiate(store, module).exports(store))
+        self._memory: wasmtime.Memory = self._exports["memory"]
+        # The engine's memories neither move nor shrink.
+        self._base = ctypes.addressof(self._memory.data_ptr(store).contents)
+        self._size = 0
         self._functions: dict[str, tuple[Any, int]] = {}
 
     def start(self, source: str, services: Mapping[str, Callable[..., object]]) -> None:
@@ -203,9 +206,11 @@ class QuickJS:
 
     def _locate(self, address: int, size: int) -> int:
         address &= _ADDRESS
-        if not 0 <= size < 2**31 or address + size > self._memory.data_len(self._store):
+        if address + size > self._size:
+            self._size = self._memory.data_len(self._store)
+        if not 0 <= size < 2**31 or address + size > self._size:
             raise Broken
-        return ctypes.addressof(self._memory.data_ptr(self._store).contents) + address
+        return self._base + address
 
     def _export(self, name: str, *args: int) -> int:
         """Call one that takes and gives 32-bit integers. wasmtime's own call is far slower."""

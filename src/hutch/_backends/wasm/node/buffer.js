@@ -1,6 +1,12 @@
 // Bytes and text: `Buffer`, `TextEncoder` and `TextDecoder`.
 const units = (bytes) => Array.from(bytes, (byte) => String.fromCharCode(byte)).join("");
-const fromBase64 = (text) => Uint8Array.fromBase64(text.replaceAll("-", "+").replaceAll("_", "/").replace(/[^\w+/]/g, ""));
+const fromBase64 = (text) =>
+  Uint8Array.fromBase64(
+    text
+      .replaceAll("-", "+")
+      .replaceAll("_", "/")
+      .replace(/[^\w+/]/g, ""),
+  );
 const latin1 = [(text) => Uint8Array.from(text.split(""), (unit) => unit.charCodeAt(0)), units];
 const CODECS = {
   utf8: [(text) => host.encode(text.toWellFormed()), (bytes) => host.decode(bytes)],
@@ -15,19 +21,25 @@ const CODECS = {
 function codec(encoding) {
   const name = (encoding ?? "utf8").toLowerCase().replace("-", "");
   if (Object.hasOwn(CODECS, name)) return CODECS[name];
-  throw Object.assign(new TypeError(`Unknown encoding: ${encoding}`), { code: "ERR_UNKNOWN_ENCODING" });
+  throw Object.assign(new TypeError(`Unknown encoding: ${encoding}`), {
+    code: "ERR_UNKNOWN_ENCODING",
+  });
 }
 
 class Buffer extends Uint8Array {
   static from(value, ...rest) {
     if (typeof value === "string") return new Buffer(codec(rest[0])[0](value).buffer);
-    return value instanceof ArrayBuffer ? new Buffer(value, ...rest) : new Buffer(value.data ?? value);
+    return value instanceof ArrayBuffer
+      ? new Buffer(value, ...rest)
+      : new Buffer(value.data ?? value);
   }
 
-  static alloc = (size, fill = 0) => new Buffer(size).fill(typeof fill === "string" ? fill.charCodeAt(0) : fill);
+  static alloc = (size, fill = 0) =>
+    new Buffer(size).fill(typeof fill === "string" ? fill.charCodeAt(0) : fill);
   static allocUnsafe = (size) => new Buffer(size);
   static isBuffer = (value) => value instanceof Buffer;
-  static byteLength = (value, encoding) => (typeof value === "string" ? Buffer.from(value, encoding) : value).byteLength;
+  static byteLength = (value, encoding) =>
+    (typeof value === "string" ? Buffer.from(value, encoding) : value).byteLength;
 
   static concat(parts) {
     const whole = new Buffer(parts.reduce((size, part) => size + part.length, 0));
@@ -53,7 +65,9 @@ class Buffer extends Uint8Array {
 
   [Symbol.for("nodejs.util.inspect.custom")]() {
     const more = this.length - 50;
-    const shown = this.subarray(0, 50).toHex().replace(/..(?=.)/g, "$& ");
+    const shown = this.subarray(0, 50)
+      .toHex()
+      .replace(/..(?=.)/g, "$& ");
     return `<Buffer ${shown}${more > 0 ? ` ... ${more} more byte${more > 1 ? "s" : ""}` : ""}>`;
   }
 }
@@ -86,7 +100,9 @@ class TextDecoder {
   }
 
   decode(input = new Uint8Array(), { stream = false } = {}) {
-    const fresh = ArrayBuffer.isView(input) ? new Uint8Array(input.buffer, input.byteOffset, input.byteLength) : new Uint8Array(input);
+    const fresh = ArrayBuffer.isView(input)
+      ? new Uint8Array(input.buffer, input.byteOffset, input.byteLength)
+      : new Uint8Array(input);
     const bytes = this.#rest.length ? Buffer.concat([this.#rest, fresh]) : fresh;
     const end = bytes.length - (stream ? unfinished(bytes) : 0);
     this.#rest = Uint8Array.from(bytes.subarray(end));

@@ -9,13 +9,34 @@ function clone(value, seen) {
   if (value instanceof ArrayBuffer) return keep(value.slice(0));
   if (ArrayBuffer.isView(value)) {
     const type = globalThis[value[Symbol.toStringTag]];
-    return keep(new type(clone(value.buffer, seen), value.byteOffset, value.length ?? value.byteLength));
+    return keep(
+      new type(clone(value.buffer, seen), value.byteOffset, value.length ?? value.byteLength),
+    );
   }
-  if (value instanceof Error) return keep(Object.assign(new (globalThis[value.name] ?? Error)(value.message), { stack: value.stack }));
-  const copy = keep(value instanceof Map ? new Map() : value instanceof Set ? new Set() : Array.isArray(value) ? new Array(value.length) : {});
-  if (copy instanceof Map) value.forEach((each, key) => copy.set(clone(key, seen), clone(each, seen)));
+  if (value instanceof Error)
+    return keep(
+      Object.assign(new (globalThis[value.name] ?? Error)(value.message), { stack: value.stack }),
+    );
+  const copy = keep(
+    value instanceof Map
+      ? new Map()
+      : value instanceof Set
+        ? new Set()
+        : Array.isArray(value)
+          ? new Array(value.length)
+          : {},
+  );
+  if (copy instanceof Map)
+    value.forEach((each, key) => copy.set(clone(key, seen), clone(each, seen)));
   else if (copy instanceof Set) value.forEach((each) => copy.add(clone(each, seen)));
-  else for (const key of Object.keys(value)) Object.defineProperty(copy, key, { value: clone(value[key], seen), writable: true, enumerable: true, configurable: true });
+  else
+    for (const key of Object.keys(value))
+      Object.defineProperty(copy, key, {
+        value: clone(value[key], seen),
+        writable: true,
+        enumerable: true,
+        configurable: true,
+      });
   return copy;
 }
 

@@ -1,7 +1,8 @@
 // Random numbers only.
 function getRandomValues(array) {
   const bytes = new Uint8Array(array.buffer, array.byteOffset, array.byteLength);
-  for (let at = 0; at < bytes.length; at += 65536) bytes.set(host.random(Math.min(65536, bytes.length - at) | 0), at);
+  for (let at = 0; at < bytes.length; at += 65536)
+    bytes.set(host.random(Math.min(65536, bytes.length - at) | 0), at);
   return array;
 }
 
@@ -12,4 +13,8 @@ function randomUUID() {
   return bytes.toHex().replace(/(.{8})(.{4})(.{4})(.{4})/, "$1-$2-$3-$4-");
 }
 
-return { getRandomValues, randomUUID, randomBytes: (size) => getRandomValues(use("buffer").Buffer.alloc(size)) };
+return {
+  getRandomValues,
+  randomUUID,
+  randomBytes: (size) => getRandomValues(use("buffer").Buffer.alloc(size)),
+};

@@ -51,5 +51,6 @@ Object.assign(EventEmitter.prototype, {
   },
 });
 
-const once = (emitter, name) => new Promise((resolve) => emitter.once(name, (...args) => resolve(args)));
+const once = (emitter, name) =>
+  new Promise((resolve) => emitter.once(name, (...args) => resolve(args)));
 return Object.assign(EventEmitter, { EventEmitter, once });

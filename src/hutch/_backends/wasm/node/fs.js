@@ -1,6 +1,13 @@
 // Whole files and folders. Each function also comes with a callback, and with a promise.
 const path = use("path");
-const STREAMS = new Map([[0, 0], [1, 1], [2, 2], ["/dev/stdin", 0], ["/dev/stdout", 1], ["/dev/stderr", 2]]);
+const STREAMS = new Map([
+  [0, 0],
+  [1, 1],
+  [2, 2],
+  ["/dev/stdin", 0],
+  ["/dev/stdout", 1],
+  ["/dev/stderr", 2],
+]);
 const KINDS = { isFile: 8, isDirectory: 4, isSymbolicLink: 10 };
 
 const encodingIn = (options) => (typeof options === "string" ? options : options?.encoding);
@@ -46,17 +53,40 @@ function readFile(name, options) {
 
 function writeFile(name, data, options, flag = "w") {
   const encoding = encodingIn(options) ?? "utf8";
-  if (typeof data === "string") data = isUtf8(encoding) ? data.toWellFormed() : bytes(data, encoding);
-  else if (ArrayBuffer.isView(data)) data = new Uint8Array(data.buffer, data.byteOffset, data.byteLength);
-  else throw new TypeError('The "data" argument must be of type string or an instance of Buffer or TypedArray');
+  if (typeof data === "string")
+    data = isUtf8(encoding) ? data.toWellFormed() : bytes(data, encoding);
+  else if (ArrayBuffer.isView(data))
+    data = new Uint8Array(data.buffer, data.byteOffset, data.byteLength);
+  else
+    throw new TypeError(
+      'The "data" argument must be of type string or an instance of Buffer or TypedArray',
+    );
   if (STREAMS.get(name)) loop.print(STREAMS.get(name), data);
-  else ask("write", name, String(options?.flag ?? flag).replace("+", "").toWellFormed(), data);
+  else
+    ask(
+      "write",
+      name,
+      String(options?.flag ?? flag)
+        .replace("+", "")
+        .toWellFormed(),
+      data,
+    );
 }
 
 function status(operation, name, options) {
-  const found = ignoring(options?.throwIfNoEntry === false ? ["ENOENT", "ENOTDIR"] : [], () => ask(operation, name));
-  const kinds = Object.entries(KINDS).map(([test, kind]) => [test, () => found.mode >> 12 === kind]);
-  return found && Object.assign(Object.create(Object.fromEntries(kinds)), found, { mtime: new Date(found.mtimeMs) });
+  const found = ignoring(options?.throwIfNoEntry === false ? ["ENOENT", "ENOTDIR"] : [], () =>
+    ask(operation, name),
+  );
+  const kinds = Object.entries(KINDS).map(([test, kind]) => [
+    test,
+    () => found.mode >> 12 === kind,
+  ]);
+  return (
+    found &&
+    Object.assign(Object.create(Object.fromEntries(kinds)), found, {
+      mtime: new Date(found.mtimeMs),
+    })
+  );
 }
 
 function mkdir(name, options) {
@@ -67,9 +97,16 @@ function mkdir(name, options) {
 }
 
 function readdir(name, options) {
-  const entry = (each) => Object.assign(status("lstat", path.join(name, each)), { name: each, parentPath: name });
-  const below = (each) => (options?.recursive && entry(each).isDirectory() ? readdir(path.join(name, each), { recursive: true }) : []);
-  const names = ask("scandir", name).flatMap((each) => [each, ...below(each).map((inner) => `${each}/${inner}`)]);
+  const entry = (each) =>
+    Object.assign(status("lstat", path.join(name, each)), { name: each, parentPath: name });
+  const below = (each) =>
+    options?.recursive && entry(each).isDirectory()
+      ? readdir(path.join(name, each), { recursive: true })
+      : [];
+  const names = ask("scandir", name).flatMap((each) => [
+    each,
+    ...below(each).map((inner) => `${each}/${inner}`),
+  ]);
   return options?.withFileTypes ? names.map(entry) : names;
 }
 
@@ -82,7 +119,7 @@ function rm(name, options) {
 
 function mkdtemp(prefix) {
   const name = prefix + host.random(3).toHex();
-  return mkdir(name), name;
+  return (mkdir(name), name);
 }
 
 const operations = {
@@ -112,17 +149,23 @@ const fs = {
   readSync(fd, buffer, offset = 0, length = buffer.length - offset) {
     if (fd !== 0) throw new TypeError("only standard input can be read in parts; use readFileSync");
     const chunk = host.read(0, Math.max(length, 0) | 0);
-    return buffer.set(chunk, offset), chunk.length;
+    return (buffer.set(chunk, offset), chunk.length);
   },
 };
 
 for (const [name, operation] of Object.entries(operations)) {
-  const later = (...args) => use("timers").promises.setImmediate().then(() => operation(...args));
+  const later = (...args) =>
+    use("timers")
+      .promises.setImmediate()
+      .then(() => operation(...args));
   fs[`${name}Sync`] = operation;
   fs.promises[name] = later;
   fs[name] = (...args) => {
     const done = args.pop();
-    later(...args).then((value) => loop.tick(() => done(null, value)), (error) => loop.tick(() => done(error)));
+    later(...args).then(
+      (value) => loop.tick(() => done(null, value)),
+      (error) => loop.tick(() => done(error)),
+    );
   };
 }
 return fs;

@@ -1,6 +1,12 @@
 // Values as text, laid out as Node lays them out.
 const CUSTOM = Symbol.for("nodejs.util.inspect.custom");
-const DEFAULTS = { depth: 2, breakLength: 80, maxArrayLength: 100, maxStringLength: 10000, compact: 3 };
+const DEFAULTS = {
+  depth: 2,
+  breakLength: 80,
+  maxArrayLength: 100,
+  maxStringLength: 10000,
+  compact: 3,
+};
 const ESCAPES = { "\b": "\\b", "\t": "\\t", "\n": "\\n", "\f": "\\f", "\r": "\\r", "\\": "\\\\" };
 const BOXES = [Number, String, Boolean, BigInt, Symbol];
 
@@ -18,11 +24,17 @@ function holds(type, method, value) {
 }
 
 function quoted(text) {
-  const mark = ["'", '"', "`"].find((each) => !text.includes(each) && !(each === "`" && text.includes("${"))) ?? "'";
+  const mark =
+    ["'", '"', "`"].find(
+      (each) => !text.includes(each) && !(each === "`" && text.includes("${")),
+    ) ?? "'";
   const escape = (character) => {
     const code = character.charCodeAt(0).toString(16).toUpperCase();
     if (character === "'") return mark === "'" ? "\\'" : "'";
-    return ESCAPES[character] ?? (code.length > 2 ? `\\u${code.toLowerCase()}` : `\\x${code.padStart(2, "0")}`);
+    return (
+      ESCAPES[character] ??
+      (code.length > 2 ? `\\u${code.toLowerCase()}` : `\\x${code.padStart(2, "0")}`)
+    );
   };
   return mark + text.replace(/[\0-\x1f\x7f-\x9f\\'\ud800-\udfff]/gu, escape) + mark;
 }
@@ -36,7 +48,8 @@ function primitive(value) {
 function constructorName(value) {
   for (let at = value; at; at = Object.getPrototypeOf(at)) {
     const maker = Object.getOwnPropertyDescriptor(at, "constructor")?.value;
-    if (typeof maker === "function" && maker.name && maker.prototype && value instanceof maker) return maker.name;
+    if (typeof maker === "function" && maker.name && maker.prototype && value instanceof maker)
+      return maker.name;
   }
   return null;
 }
@@ -71,7 +84,11 @@ class Inspection {
   show(value, level) {
     if (!isObject(value)) return typeof value === "string" ? this.text(value) : primitive(value);
     if (typeof value[CUSTOM] === "function" && value.constructor?.prototype !== value) {
-      const own = value[CUSTOM](this.options.depth - level, { ...this.options, stylize: String }, inspect);
+      const own = value[CUSTOM](
+        this.options.depth - level,
+        { ...this.options, stylize: String },
+        inspect,
+      );
       if (typeof own === "string") return this.indented(own);
       if (own !== value) return this.show(own, level);
     }
@@ -104,7 +121,9 @@ class Inspection {
   describe(value, level, title) {
     const some = (count, items) => {
       const shown = items.take(Math.min(this.options.maxArrayLength, 2 ** 32)).toArray();
-      return count > shown.length ? [...shown, `... ${plural(count - shown.length, "more item")}`] : shown;
+      return count > shown.length
+        ? [...shown, `... ${plural(count - shown.length, "more item")}`]
+        : shown;
     };
     const inner = (each) => this.inner(each, level);
     const pair = ([key, each]) => `${inner(key)} => ${inner(each)}`;
@@ -112,23 +131,37 @@ class Inspection {
       const label = title() === "Array" ? "" : title(`(${value.length})`);
       return { label, list: true, size: value.length, items: () => this.elements(value, level) };
     }
-    for (const [type, show] of [[Map, pair], [Set, inner]]) {
+    for (const [type, show] of [
+      [Map, pair],
+      [Set, inner],
+    ]) {
       if (!holds(type, "has", value)) continue;
       const items = () => some(value.size, type.prototype[Symbol.iterator].call(value).map(show));
       return { label: title(`(${value.size})`), size: value.size, items };
     }
     if (typeof value === "function") return { base: functionLabel(value) };
-    if (Error.isError(value) || value instanceof Error) return { base: this.indented(errorLabel(value)) };
-    if (holds(Date, "getTime", value)) return { base: Number.isNaN(value.getTime()) ? "Invalid Date" : value.toISOString() };
+    if (Error.isError(value) || value instanceof Error)
+      return { base: this.indented(errorLabel(value)) };
+    if (holds(Date, "getTime", value))
+      return { base: Number.isNaN(value.getTime()) ? "Invalid Date" : value.toISOString() };
     if (value instanceof RegExp) return { base: String(value) };
-    if (value instanceof WeakMap || value instanceof WeakSet) return { label: title(), size: 1, items: () => ["<items unknown>"] };
+    if (value instanceof WeakMap || value instanceof WeakSet)
+      return { label: title(), size: 1, items: () => ["<items unknown>"] };
     if (value instanceof Promise) {
       const state = host.promiseState(value);
-      const items = () => [state ? `${state === 2 ? "<rejected> " : ""}${inner(host.promiseResult(value))}` : "<pending>"];
+      const items = () => [
+        state
+          ? `${state === 2 ? "<rejected> " : ""}${inner(host.promiseResult(value))}`
+          : "<pending>",
+      ];
       return { label: title(), size: 1, items };
     }
     const box = BOXES.find((type) => holds(type, "valueOf", value));
-    if (box) return { base: `[${box.name}: ${primitive(box.prototype.valueOf.call(value))}]`, indexed: box === String };
+    if (box)
+      return {
+        base: `[${box.name}: ${primitive(box.prototype.valueOf.call(value))}]`,
+        indexed: box === String,
+      };
     return { label: title() === "Object" ? "" : title() };
   }
 
@@ -160,16 +193,26 @@ class Inspection {
   object(value, level) {
     const name = constructorName(value);
     const tag = value[Symbol.toStringTag];
-    const tagged = typeof tag === "string" && tag && tag !== name && !Object.hasOwn(value, Symbol.toStringTag);
-    const title = (size = "") => (name === null ? `[${tag ?? "Object"}${size}: null prototype]` : `${name}${size}${tagged ? ` [${tag}]` : ""}`);
+    const tagged =
+      typeof tag === "string" && tag && tag !== name && !Object.hasOwn(value, Symbol.toStringTag);
+    const title = (size = "") =>
+      name === null
+        ? `[${tag ?? "Object"}${size}: null prototype]`
+        : `${name}${size}${tagged ? ` [${tag}]` : ""}`;
     const { base, label, list, indexed, size, items } = this.describe(value, level, title);
 
     const huge = list && size > 10000; // listing its keys would cost more than showing it
-    let keys = huge ? [] : Reflect.ownKeys(value).filter((key) => Object.prototype.propertyIsEnumerable.call(value, key));
+    let keys = huge
+      ? []
+      : Reflect.ownKeys(value).filter((key) =>
+          Object.prototype.propertyIsEnumerable.call(value, key),
+        );
     if (list || indexed) keys = keys.filter((key) => !isIndex(key));
     if (base && value instanceof Error) {
       keys = keys.filter((key) => !["name", "message", "stack"].includes(key));
-      keys.push(...["cause", "errors"].filter((key) => Object.hasOwn(value, key) && !keys.includes(key)));
+      keys.push(
+        ...["cause", "errors"].filter((key) => Object.hasOwn(value, key) && !keys.includes(key)),
+      );
     }
     const [open, close] = list ? "[]" : "{}";
     const heading = base ?? label;
@@ -180,15 +223,25 @@ class Inspection {
     this.lastLevel = level;
     let entries = [...(items?.() ?? []), ...keys.map((key) => this.property(value, key, level))];
     this.ancestors.pop();
-    const reference = this.circular.includes(value) ? `<ref *${this.circular.indexOf(value) + 1}> ` : "";
+    const reference = this.circular.includes(value)
+      ? `<ref *${this.circular.indexOf(value) + 1}> `
+      : "";
     const start = `${reference}${heading && `${heading} `}${open}`;
 
     const { compact, breakLength } = this.options;
     const count = entries.length;
     if (list && compact && count > 6) entries = this.columns(entries, value);
-    const width = entries.reduce((sum, each) => sum + each.length + 2, this.margin + start.length + 10 - (base ? 1 : 0));
+    const width = entries.reduce(
+      (sum, each) => sum + each.length + 2,
+      this.margin + start.length + 10 - (base ? 1 : 0),
+    );
     const shallow = this.lastLevel - level < compact;
-    if (shallow && count === entries.length && width <= breakLength && ![start, ...entries].some((each) => each.includes("\n"))) {
+    if (
+      shallow &&
+      count === entries.length &&
+      width <= breakLength &&
+      ![start, ...entries].some((each) => each.includes("\n"))
+    ) {
       return `${start} ${entries.join(", ")} ${close}`;
     }
     const newline = this.indented("\n");
@@ -232,11 +285,13 @@ inspect.custom = CUSTOM;
 
 function asString(value) {
   if (!isObject(value)) return typeof value === "string" ? value : primitive(value);
-  const own = typeof value === "function" || !/\[native code\]/.test(value.toString ?? "[native code]");
+  const own =
+    typeof value === "function" || !/\[native code\]/.test(value.toString ?? "[native code]");
   return own ? String(value) : inspect(value, { depth: 0 });
 }
 
-const asNumber = (convert) => (value) => primitive(typeof value === "bigint" ? value : typeof value === "symbol" ? NaN : convert(value));
+const asNumber = (convert) => (value) =>
+  primitive(typeof value === "bigint" ? value : typeof value === "symbol" ? NaN : convert(value));
 const SPECIFIERS = {
   s: asString,
   d: asNumber(Number),
@@ -250,7 +305,8 @@ const SPECIFIERS = {
 
 function format(...values) {
   if (typeof values[0] === "string" && values.length > 1) {
-    const fill = (whole, letter) => (letter === "%" ? "%" : values.length ? SPECIFIERS[letter](values.shift()) : whole);
+    const fill = (whole, letter) =>
+      letter === "%" ? "%" : values.length ? SPECIFIERS[letter](values.shift()) : whole;
     values.unshift(values.shift().replace(/%([%sdifjoOc])/g, fill));
   }
   return values.map((each) => (typeof each === "string" ? each : inspect(each))).join(" ");

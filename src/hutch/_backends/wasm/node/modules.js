@@ -11,7 +11,8 @@ let waiting = false;
 const folderOf = (file) => file.slice(0, file.lastIndexOf("/")) || "/";
 const isFile = (file) => use("fs").statSync(file, { throwIfNoEntry: false })?.isFile();
 const clean = (source) => source.replace(/^\uFEFF?(#!.*)?/, "");
-const sourceOf = (file) => (file === mainFile ? mainSource : clean(use("fs").readFileSync(file, "utf8")));
+const sourceOf = (file) =>
+  file === mainFile ? mainSource : clean(use("fs").readFileSync(file, "utf8"));
 
 function builtinName(request) {
   const name = request.replace(/^node:/, "");
@@ -25,10 +26,13 @@ function builtin(id) {
 }
 
 function resolve(request, folder, condition) {
-  const found = builtinName(request) ?? search(request.replace(/^file:\/\//, ""), folder, condition);
+  const found =
+    builtinName(request) ?? search(request.replace(/^file:\/\//, ""), folder, condition);
   if (found) return found;
   const hint = /^[./]/.test(request) ? "" : `; the wasm backend has only ${OFFERED.join(", ")}`;
-  throw Object.assign(new Error(`Cannot find module '${request}'${hint}`), { code: "MODULE_NOT_FOUND" });
+  throw Object.assign(new Error(`Cannot find module '${request}'${hint}`), {
+    code: "MODULE_NOT_FOUND",
+  });
 }
 
 function search(request, folder, condition) {
@@ -55,7 +59,8 @@ function manifestIn(folder) {
 }
 
 function entryAt(base) {
-  const named = (stem) => ["", ".js", ".json", "/index.js"].map((ending) => stem + ending).find(isFile);
+  const named = (stem) =>
+    ["", ".js", ".json", "/index.js"].map((ending) => stem + ending).find(isFile);
   const { main } = isFile(base) ? {} : manifestIn(base);
   return (main && named(use("path").join(base, main))) || named(base);
 }
@@ -65,7 +70,7 @@ function compile(file) {
   const source = sourceOf(file);
   const start = loop.lines;
   loop.places.push({ name: file, line: start + 1 });
-  loop.lines += source.split(/[\n\r\u2028\u2029]/).length + 2;
+  loop.lines += [..."\n\r\u2028\u2029"].reduce((sum, end) => sum + source.split(end).length, 0);
   const heading = "(function (exports, require, module, __filename, __dirname) {";
   return loop.compile(`${"\n".repeat(start)}${heading}\n${source}\n})`);
 }
@@ -73,7 +78,8 @@ function compile(file) {
 // As Node tells the two kinds apart. Returns nothing for an ES module.
 function asCommonJS(file) {
   if (file.endsWith(".mjs")) return;
-  if (file.endsWith(".json")) return (exports, require, module) => (module.exports = JSON.parse(sourceOf(file)));
+  if (file.endsWith(".json"))
+    return (exports, require, module) => (module.exports = JSON.parse(sourceOf(file)));
   try {
     return compile(file);
   } catch (error) {
@@ -104,29 +110,37 @@ function load(id) {
 }
 
 // The engine learns only that these failed, so the reason is kept for the report.
-const forEngine = (answer) => (...args) => {
-  try {
-    return answer(...args);
-  } catch (error) {
-    importProblem = error;
-    return 0;
-  }
-};
+const forEngine =
+  (answer) =>
+  (...args) => {
+    try {
+      return answer(...args);
+    } catch (error) {
+      importProblem = error;
+      return 0;
+    }
+  };
 
 function importedSource(id) {
   const body = id.startsWith("node:") || id in cache ? null : asCommonJS(id);
   if (body === undefined) {
     const meta = { url: `file://${id}`, filename: id, dirname: folderOf(id) };
     const source = sourceOf(id);
-    return source.includes("import.meta") ? `Object.assign(import.meta, ${JSON.stringify(meta)});${source}` : source;
+    return source.includes("import.meta")
+      ? `Object.assign(import.meta, ${JSON.stringify(meta)});${source}`
+      : source;
   }
   const exports = body ? instantiate(id, body) : load(id);
-  const names = Object.keys(Object(exports)).filter((name) => name !== "default" && /^[\w$]+$/.test(name));
+  const names = Object.keys(Object(exports)).filter(
+    (name) => name !== "default" && /^[\w$]+$/.test(name),
+  );
   Object.defineProperty(globalThis, INTERNAL, { value: load, configurable: true });
   return [
     `const all = globalThis[Symbol.for("${INTERNAL.description}")](${JSON.stringify(id)});`,
     "export default all;",
-    ...names.map((name, index) => `const _${index} = all["${name}"]; export { _${index} as "${name}" };`),
+    ...names.map(
+      (name, index) => `const _${index} = all["${name}"]; export { _${index} as "${name}" };`,
+    ),
   ].join("\n");
 }
 
@@ -135,7 +149,8 @@ function runMain() {
   const body = asCommonJS(mainFile);
   if (body) return void instantiate(mainFile, body);
   waiting = true;
-  const failed = (error) => /^Error (resolving|loading) module/.test(error?.message) && importProblem;
+  const failed = (error) =>
+    /^Error (resolving|loading) module/.test(error?.message) && importProblem;
   import(mainFile).then(
     () => (waiting = false),
     (error) => ((waiting = false), loop.uncaught(failed(error) || error)),
@@ -144,7 +159,9 @@ function runMain() {
 
 return {
   runMain,
-  resolveImport: forEngine((base, name) => (name === mainFile ? name : resolve(name, base.startsWith("/") ? folderOf(base) : cwd, "import"))),
+  resolveImport: forEngine((base, name) =>
+    name === mainFile ? name : resolve(name, base.startsWith("/") ? folderOf(base) : cwd, "import"),
+  ),
   loadImport: forEngine(importedSource),
   finish: () => loop.exit(waiting ? UNSETTLED : undefined),
 };

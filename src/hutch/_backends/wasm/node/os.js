@@ -1,2 +1,8 @@
 const { env } = host.settings;
-return { EOL: "\n", platform: () => "wasi", arch: () => "wasm32", tmpdir: () => env.TMPDIR ?? "/tmp", homedir: () => env.HOME };
+return {
+  EOL: "\n",
+  platform: () => "wasi",
+  arch: () => "wasm32",
+  tmpdir: () => env.TMPDIR ?? "/tmp",
+  homedir: () => env.HOME,
+};

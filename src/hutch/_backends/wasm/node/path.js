@@ -13,7 +13,13 @@ function normalize(path) {
 }
 
 const join = (...parts) => normalize(parts.filter((part) => part !== "").join("/"));
-const resolve = (...parts) => trimmed(parts.reduce((base, part) => (isAbsolute(part) ? join(part) : join(base, part)), host.settings.cwd));
+const resolve = (...parts) =>
+  trimmed(
+    parts.reduce(
+      (base, part) => (isAbsolute(part) ? join(part) : join(base, part)),
+      host.settings.cwd,
+    ),
+  );
 
 function dirname(path) {
   const at = trimmed(path).lastIndexOf("/");
@@ -25,18 +31,37 @@ function basename(path, ending) {
   return ending && name !== ending && name.endsWith(ending) ? name.slice(0, -ending.length) : name;
 }
 
-const extname = (path) => (basename(path) === ".." ? "" : (basename(path).match(/(?<=.)\.[^.]*$/s)?.[0] ?? ""));
+const extname = (path) =>
+  basename(path) === ".." ? "" : (basename(path).match(/(?<=.)\.[^.]*$/s)?.[0] ?? "");
 
 function relative(from, to) {
   const [start, goal] = [from, to].map((path) => namesIn(resolve(path)));
-  while (start.length && start[0] === goal[0]) start.shift(), goal.shift();
+  while (start.length && start[0] === goal[0]) (start.shift(), goal.shift());
   return [...start.fill(".."), ...goal].join("/");
 }
 
 function parse(path) {
   const [root, ext] = [isAbsolute(path) ? "/" : "", extname(path)];
-  return { root, dir: trimmed(path).includes("/") ? dirname(path) : "", base: basename(path), ext, name: basename(path, ext) };
+  return {
+    root,
+    dir: trimmed(path).includes("/") ? dirname(path) : "",
+    base: basename(path),
+    ext,
+    name: basename(path, ext),
+  };
 }
 
-const path = { sep: "/", delimiter: ":", isAbsolute, normalize, join, resolve, dirname, basename, extname, relative, parse };
+const path = {
+  sep: "/",
+  delimiter: ":",
+  isAbsolute,
+  normalize,
+  join,
+  resolve,
+  dirname,
+  basename,
+  extname,
+  relative,
+  parse,
+};
 return Object.assign(path, { posix: path });

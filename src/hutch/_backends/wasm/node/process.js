@@ -4,7 +4,9 @@ const { main, args, env, cwd } = host.settings;
 function output(fd) {
   function write(data, ...rest) {
     if (typeof data !== "string" && !(data instanceof Uint8Array)) {
-      throw new TypeError('The "chunk" argument must be of type string or an instance of Buffer or Uint8Array');
+      throw new TypeError(
+        'The "chunk" argument must be of type string or an instance of Buffer or Uint8Array',
+      );
     }
     loop.print(fd, data);
     if (typeof rest.at(-1) === "function") loop.tick(rest.at(-1));

@@ -15,7 +15,9 @@ class Interface extends EventEmitter {
   }
 
   #take = (chunk) => {
-    const lines = (typeof chunk === "string" ? chunk : this.#decoder.decode(chunk, { stream: true })).split("\n");
+    const lines = (
+      typeof chunk === "string" ? chunk : this.#decoder.decode(chunk, { stream: true })
+    ).split("\n");
     lines[0] = this.#partial + lines[0];
     this.#partial = lines.pop();
     for (const line of lines) this.#deliver(line.endsWith("\r") ? line.slice(0, -1) : line);

@@ -23,7 +23,8 @@
     lines: 10000,
     compile,
     tick: (task) => void ticks.push(task),
-    print: (stream, data) => host.write(stream, typeof data === "string" ? data.toWellFormed() : data),
+    print: (stream, data) =>
+      host.write(stream, typeof data === "string" ? data.toWellFormed() : data),
     uncaught,
     exit,
   };
@@ -47,7 +48,10 @@
       error = another;
     }
     try {
-      loop.print(2, `${error instanceof Error ? "" : "Uncaught "}${use("inspect").inspect(error)}\n`);
+      loop.print(
+        2,
+        `${error instanceof Error ? "" : "Uncaught "}${use("inspect").inspect(error)}\n`,
+      );
     } catch {
       loop.print(2, "Uncaught error, which cannot be shown; the program may be out of memory\n");
     }
@@ -97,7 +101,11 @@
   Error.prepareStackTrace = (error, frames) => {
     const lines = [Error.prototype.toString.call(error)];
     for (const frame of frames) {
-      const [file, line, name] = [frame.getFileName(), frame.getLineNumber(), frame.getFunctionName()];
+      const [file, line, name] = [
+        frame.getFileName(),
+        frame.getLineNumber(),
+        frame.getFunctionName(),
+      ];
       const place = file === "<input>" && loop.places.findLast((each) => each.line < line);
       if (!place && !file?.startsWith("/")) continue;
       const where = `${place ? place.name : file}:${line - (place?.line ?? 0)}:${frame.getColumnNumber()}`;
@@ -111,7 +119,11 @@
   function lazily(home, names) {
     for (const name of names.split(" ")) {
       const get = () => define(name, name === home ? use(home) : use(home)[name]);
-      Object.defineProperty(globalThis, name, { get, set: (value) => define(name, value), configurable: true });
+      Object.defineProperty(globalThis, name, {
+        get,
+        set: (value) => define(name, value),
+        configurable: true,
+      });
     }
   }
   lazily("console", "console");
@@ -129,6 +141,7 @@
     turn,
     resolve: (base, name) => use("modules").resolveImport(base, name),
     load: (name) => use("modules").loadImport(name),
-    rejected: (promise, reason, handled) => void (handled ? unheard.delete(promise) : unheard.set(promise, reason)),
+    rejected: (promise, reason, handled) =>
+      void (handled ? unheard.delete(promise) : unheard.set(promise, reason)),
   };
 };

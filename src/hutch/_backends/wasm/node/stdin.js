@@ -10,13 +10,14 @@ class Input extends EventEmitter {
 
   #take = () => {
     const bytes = host.read(0, 65536);
-    const chunk = this.#decoder?.decode(bytes, { stream: bytes.length > 0 }) ?? Buffer.from(bytes.buffer);
+    const chunk =
+      this.#decoder?.decode(bytes, { stream: bytes.length > 0 }) ?? Buffer.from(bytes.buffer);
     if (!bytes.length) this.#ended = true;
     if (this.#ended) this.pause();
     if (chunk.length && this.listenerCount("readable")) this.#held.push(chunk);
     if (chunk.length) this.emit("data", chunk);
     this.emit("readable");
-    if (this.#ended) this.emit("end"), this.emit("close");
+    if (this.#ended) (this.emit("end"), this.emit("close"));
   };
 
   on(name, listener) {

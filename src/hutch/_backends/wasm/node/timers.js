@@ -9,7 +9,8 @@ const before = (a, b) => (a.due - b.due || a.order - b.order) < 0;
 
 function push(entry) {
   let at = heap.length;
-  for (; at && before(entry, heap[(at - 1) >> 1]); at = (at - 1) >> 1) heap[at] = heap[(at - 1) >> 1];
+  for (; at && before(entry, heap[(at - 1) >> 1]); at = (at - 1) >> 1)
+    heap[at] = heap[(at - 1) >> 1];
   heap[at] = entry;
 }
 
@@ -34,7 +35,8 @@ class Timeout {
   #repeats;
 
   constructor(task, delay, args, repeats) {
-    if (typeof task !== "function") throw new TypeError('The "callback" argument must be of type function');
+    if (typeof task !== "function")
+      throw new TypeError('The "callback" argument must be of type function');
     this.#task = () => task.apply(this, args);
     this.#delay = delay;
     this.#repeats = repeats;
@@ -91,4 +93,12 @@ const promises = {
 };
 setTimeout[Symbol.for("nodejs.util.promisify.custom")] = promises.setTimeout;
 
-return { setTimeout, setInterval, setImmediate, clearTimeout: clear, clearInterval: clear, clearImmediate: clear, promises };
+return {
+  setTimeout,
+  setInterval,
+  setImmediate,
+  clearTimeout: clear,
+  clearInterval: clear,
+  clearImmediate: clear,
+  promises,
+};

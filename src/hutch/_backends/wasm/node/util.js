@@ -2,9 +2,14 @@ const { inspect, format } = use("inspect");
 const CUSTOM = Symbol.for("nodejs.util.promisify.custom");
 
 function promisify(original) {
-  return original[CUSTOM] ?? function (...args) {
-    return new Promise((resolve, reject) => original.call(this, ...args, (error, value) => (error ? reject(error) : resolve(value))));
-  };
+  return (
+    original[CUSTOM] ??
+    function (...args) {
+      return new Promise((resolve, reject) =>
+        original.call(this, ...args, (error, value) => (error ? reject(error) : resolve(value))),
+      );
+    }
+  );
 }
 
 return {
