@@ -149,6 +149,8 @@ def test_a_detached_sandbox_outlives_its_client_and_is_found_again(server, remot
         assert box.exec("cat a; echo $B").stdout == "kepttoo\n"
         assert (box.metadata, box.policy.memory) == ({"user": 7}, 64 << 20)
         assert is_running(sleep)
+        with box.fork() as copy:
+            assert copy.id != id and copy.files.read_text("a") == "kept"
     assert not is_running(sleep)
     with pytest.raises(hutch.SandboxClosedError, match="no sandbox"):
         hutch.Sandbox.connect(id, backend=remote)

@@ -15,7 +15,8 @@ CEILING = ("--memory", "128m", "--timeout", "20", "--env", "ROLE=grader", "--max
 
 @pytest.fixture(scope="module")
 def server(native):
-    with serving(*CEILING, "--network", "localhost:9", "--preload", "json", token=TOKEN) as server:
+    flags = "--secret", "KEY@localhost:9", "--network", "localhost:9", "--preload", "json"
+    with serving(*CEILING, *flags, token=TOKEN, env={"KEY": "the-operators"}) as server:
         yield server
 
 
@@ -120,6 +121,12 @@ def test_less_than_the_ceiling_is_given(server):
 
 def test_the_network_is_closed_unless_it_is_asked_for(server, box):
     assert server.http.get(box).json()["policy"]["network"] is False
+
+
+def test_the_code_sees_neither_the_token_nor_the_operators_secret(server):
+    body = {"code": "env", "language": "bash", "network": ["localhost:9"]}
+    seen = server.http.post("/v1/run", json=body).json()["stdout"]
+    assert "\nKEY=" in f"\n{seen}" and "the-operators" not in seen and TOKEN not in seen
 
 
 def test_a_stronger_isolation_than_the_servers_is_refused(server):

@@ -45,6 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ):
         meaning += f" (default {default})" if default else ""
         add(flag, metavar=metavar, type=kind, default=default, help=meaning)
+    add = parser.add_argument_group("packages").add_argument
+    add("--package", metavar="NAME", action="append", help="install this for every sandbox")
     add_policy_flags(parser)
 
 
@@ -83,7 +85,7 @@ def _ceiling_options(args: argparse.Namespace) -> dict[str, Any]:
         raise UsageError("--workspace can be held by one sandbox only; share a folder with --read")
     # Read once: the code may be able to write to the file, and a later sandbox must not heed that.
     policy = resolve_policy(options.get("policy"), {}) if args.policy else default_policy()
-    return options | {"policy": policy}
+    return options | {"policy": policy, "packages": args.package}
 
 
 def _settings(args: argparse.Namespace, options: dict[str, Any]) -> "Settings":

@@ -104,7 +104,7 @@ class Remote:
                 "id": id,
                 "metadata": field(found, "metadata", dict),
                 "policy": forms.read_policy(found),
-                "backend": _Joining(self, forms.read_gaps(found)),
+                "backend": _Joining(self, id, forms.read_gaps(found)),
                 "detach": True,  # it is not this process's to end
             }
 
@@ -137,16 +137,19 @@ class Remote:
 
 
 class _Joining(Remote):
-    """Opens the sandbox that `find` found, rather than a new one."""
+    """Opens the sandbox that `find` found, rather than a new one. A fork of that is a new one."""
 
-    def __init__(self, remote: Remote, gaps: dict[str, str]) -> None:
+    def __init__(self, remote: Remote, id: str, gaps: dict[str, str]) -> None:
         vars(self).update(vars(remote))
+        self._id = id
         self._gaps = gaps
 
     async def check(self, spec: Spec) -> Mapping[str, str]:
         return self._gaps
 
     async def open_leased(self, spec: Spec, lease: Lease) -> Connection:
+        if lease.id != self._id:
+            return await super().open_leased(spec, lease)
         return await self._enter({"op": "join", "id": lease.id}, spec.policy, lease)
 
 

@@ -15,14 +15,7 @@ from hutch._backends.forks import closed_on_fork
 from hutch._backends.guest.channel import Exchange, Message
 from hutch._backends.guest.replies import field
 from hutch._backends.remote import forms
-from hutch._backends.remote.link import (
-    LARGEST_FRAME,
-    LARGEST_MESSAGE,
-    PATH,
-    VERSION,
-    Link,
-    LinkExchange,
-)
+from hutch._backends.remote.link import LARGEST_FRAME, LARGEST_MESSAGE, PATH, VERSION, Link
 from hutch._guest import wire
 from hutch._model.errors import BackendError, BackendUnavailableError, PolicyError
 from hutch._model.policy import ISOLATION_RANK
@@ -62,7 +55,7 @@ class ClientLink(Link):
         if len(payload := wire.encode(request)) > LARGEST_FRAME:
             raise PolicyError("the request is larger than 16 MiB; pass its data through files")
         self._last_number = self._last_number % 0xFFFFFFFF + 1
-        exchange = self.exchanges[self._last_number] = LinkExchange(self, self._last_number)
+        exchange = self.exchanges[self._last_number] = Exchange(self, self._last_number)
         self.put(wire.REQUEST, exchange.number, payload, urgent=True)
         return exchange
 

@@ -108,7 +108,7 @@ class RemoteConnection:
                     await self._send(exchange, wire.ENTRY, wire.encode(vars(item)))
                 else:
                     await self._send(exchange, wire.DATA, item)
-            exchange.put(wire.END)
+            exchange.end()
             await self._link.reply(exchange)
 
     async def stat(self, root: Root, path: str, *, follow: bool) -> Entry:

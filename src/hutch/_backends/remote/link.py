@@ -18,20 +18,6 @@ LARGEST_FRAME = wire.MAX_REQUEST
 _BACKLOG = 16 * 2**20
 
 
-class LinkExchange(Exchange):
-    """Here the receiver gives credit for every frame that it reads, and so for an END too."""
-
-    @property
-    def backlog(self) -> int:
-        """How many frames have come and are not yet read."""
-        return len(self._frames)
-
-    def put(self, kind: int, payload: bytes | memoryview = b"", *, urgent: bool = False) -> None:
-        if kind == wire.END:
-            self._window -= wire.cost(payload)
-        super().put(kind, payload, urgent=urgent)
-
-
 class Link:
     """A subclass says what each frame means, and what to do when the link ends."""
 

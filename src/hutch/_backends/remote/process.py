@@ -60,7 +60,7 @@ class RemoteProcess:
         await self._exchange.send(wire.SIDE if stream == "side" else wire.DATA, data, patient=True)
 
     def close_stdin(self) -> None:
-        self._exchange.put(wire.END)
+        self._exchange.end()
 
     def signal(self, number: int) -> None:
         self._exchange.note({"do": "signal", "number": number, "name": signals.name_of(number)})

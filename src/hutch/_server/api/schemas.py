@@ -11,6 +11,8 @@ from hutch._model.operations import EntryType
 from hutch._model.result import Status
 from hutch._model.spelling import quote
 
+_MOST_CASES = 1000  # the answer holds the output of each
+
 Words = Annotated[list[str], Field(fail_fast=True)]
 Variables = Annotated[dict[str, str], Field(fail_fast=True)]
 Number = Annotated[int | float | Literal["unlimited"] | None, Field(examples=[10])]
@@ -66,7 +68,7 @@ class Run(Setup):
 class Judge(Setup):
     code: str
     language: str = "python"
-    cases: Annotated[list[dict[str, Any]], Field(fail_fast=True)] = Field(
+    cases: Annotated[list[dict[str, Any]], Field(fail_fast=True, max_length=_MOST_CASES)] = Field(
         examples=[[{"stdin": "1 2", "expected": "3"}, {"test": "assert add(1, 2) == 3"}]]
     )
     compare: Literal["exact", "tokens"] | None = None

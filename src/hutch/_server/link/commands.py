@@ -9,11 +9,17 @@ from hutch._backends import reactor
 from hutch._backends.guest.channel import Exchange
 from hutch._backends.interface import Process
 from hutch._backends.remote import forms
-from hutch._backends.remote.link import LinkExchange
 from hutch._guest import wire
 from hutch._model.errors import HutchError, PolicyError
 from hutch._model.operations import Exit, Output
 from hutch._server.link.requests import Steering
+
+
+class LinkExchange(Exchange):
+    @property
+    def backlog(self) -> int:
+        """How many frames have come and are not yet read."""
+        return len(self._frames)
 
 
 async def receive_script(exchange: Exchange, size: int) -> bytes:

@@ -80,7 +80,7 @@ async def splice(sock: socket.socket, exchange: Exchange, let_go: asyncio.Event)
         with suppress(OSError):
             while data := await loop.sock_recv(sock, wire.CHUNK):
                 await exchange.send(wire.DATA, data, patient=True)
-        exchange.put(wire.END)
+        exchange.end()
         let_go.set()
 
     async with asyncio.TaskGroup() as both:

@@ -12,7 +12,7 @@ from hutch._backends.guest.replies import field
 from hutch._backends.interface import Connection, Process
 from hutch._backends.leases import Lease
 from hutch._backends.remote import forms
-from hutch._backends.remote.link import VERSION, Link, LinkExchange
+from hutch._backends.remote.link import VERSION, Link
 from hutch._guest import wire
 from hutch._model.errors import BackendUnavailableError, PolicyError, SandboxClosedError
 from hutch._model.operations import Spec
@@ -21,6 +21,7 @@ from hutch._model.security import Security
 from hutch._sandbox.options import parse_setup
 from hutch._sandbox.ports import refuse_shared_loopback
 from hutch._server.link import commands, files, requests
+from hutch._server.link.commands import LinkExchange
 from hutch._server.service import Kept, Service
 
 _MOST_EXCHANGES = 2**16
