@@ -1,6 +1,6 @@
 """A Ray cluster on this machine, in a network namespace that has only loopback.
 
-Ray looks for outside addresses when it starts, and listens on every one without a password.
+Ray looks for outside addresses when it starts, and listens on every one.
 """
 
 import contextlib
@@ -30,17 +30,21 @@ def ray_cluster(*cpus):
     """One node for each number of CPUs, the head first. Nothing is connected to it yet."""
     if [name for _, name in socket.if_nameindex() if _is_up(name)] != ["lo"]:
         raise RuntimeError("call seclude() first")
+    import ray
     from ray.cluster_utils import Cluster
 
     with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as folder:  # sockets need it short
+        # Or Ray would leave a token in the home folder, and its address for others to find.
+        os.environ.update(RAY_TMPDIR=folder, RAY_AUTH_TOKEN=os.urandom(32).hex())
         cluster = Cluster()
         try:
             options = {"object_store_memory": _OBJECT_STORE, "node_ip_address": "127.0.0.1"}
-            cluster.add_node(num_cpus=cpus[0], include_dashboard=False, temp_dir=folder, **options)
+            cluster.add_node(num_cpus=cpus[0], include_dashboard=False, **options)
             for count in cpus[1:]:
                 cluster.add_node(num_cpus=count, **options)
             yield cluster
         finally:
+            ray.shutdown()
             cluster.shutdown()
 
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from support_batch import until
+from support_batch import BENCHMARKS, until
 
 import hutch
 from hutch._backends.native.backend import Native
@@ -99,10 +99,19 @@ def test_bad_lines_are_reported_by_number_and_the_rest_go_on(batch):
     assert "\x1b" not in batch.said and "14 bad lines" in batch.said
 
 
-def test_a_file_that_is_not_utf_8_is_named_as_such(batch):
-    batch.jobs.write_text(json.dumps(JOBS[0]), encoding="utf-16")
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (json.dumps(JOBS[0]).encode("utf-16"), "save it as UTF-8"),
+        (json.dumps(JOBS, indent=1).encode(), "turns an array into lines"),
+        (b"\n", "holds no jobs"),
+    ],
+    ids=["utf-16", "array", "empty"],
+)
+def test_a_file_that_is_wrong_as_a_whole_gets_one_message(batch, content, message):
+    batch.jobs.write_bytes(content)
     assert batch.run() == 125
-    assert "save it as UTF-8" in batch.said
+    assert message in batch.said and batch.said.count("\n") == 1
 
 
 def test_it_resumes_after_a_kill_without_losing_or_repeating_a_job(batch):
@@ -191,3 +200,15 @@ def test_a_terminal_gets_a_progress_bar(batch):
     os.close(ours)
     os.close(theirs)
     assert b"3 of 3" in shown
+
+
+def test_through_a_server_and_without_one(batch, monkeypatch):
+    pytest.importorskip("fastapi")
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    from served import serving
+
+    with serving() as url:
+        assert batch.run("--remote", url, "--workers=1") == 0
+    assert batch.results["echo"]["backend"] == "remote"
+    assert "1 ok, 1 timeout, 1 wrong_answer" in batch.said
+    assert batch.run("--remote", url) == 125

@@ -257,7 +257,12 @@ if (require.main === module) {
 """
 
 
-@needs_node
+@pytest.fixture(params=[pytest.param("native", marks=needs_node), "wasm"])
+def engine(request):
+    request.getfixturevalue(request.param)
+    return {"language": "node", "backend": request.param}
+
+
 @pytest.mark.parametrize(
     ("body", "expected"),
     [
@@ -269,16 +274,16 @@ if (require.main === module) {
         ("return new Promise(() => {})", ["wrong_answer", "runtime_error", "runtime_error"]),
     ],
 )
-def test_javascript(body, expected):
+def test_javascript(engine, body, expected):
     cases = [*KINDS[:2], Case(test="console.assert(await add(1, 2) === 3)")]
-    assert verdicts(NODE.replace("BODY", body), cases, language="node") == expected
+    assert verdicts(NODE.replace("BODY", body), cases, **engine) == expected
 
 
-@needs_node
-def test_a_javascript_test_that_fails_later_does_not_pass():
-    cases = [Case(test="setTimeout(() => assert.equal(add(1, 2), 3), 5)")]
+def test_a_javascript_test_that_fails_later_does_not_pass(engine):
+    cases = [Case(test="setTimeout(() => assert.equal(add(1, 2), 3), 50)")]
     code = "module.exports = {add: Math.max}"
-    assert verdicts(code, cases, language="node") == ["wrong_answer"]
+    assert verdicts(code, cases, **engine) == ["wrong_answer"]
+    assert verdicts("setTimeout(() => process.exit(0))", cases, **engine) == ["runtime_error"]
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def command_line(address):
 def a_batch_that_no_node_can_run():
     options = {"executor": "ray", "backend": "native", "isolation": "vm", "concurrency": 1}
     (outcome,) = hutch.run_many([""], **options)
-    assert isinstance(outcome.error, hutch.PolicyError), outcome
+    assert "no Ray node can run this batch: native isolates as" in str(outcome.error), outcome
 
 
 def losing_a_node(cluster):

@@ -17,7 +17,8 @@ _LONGEST_CALL = 200
 _DEFINES = re.compile(r"^(?:def|class|async def) ", re.MULTILINE)
 # A line at the margin that may do more than define or import a name.
 _ACTS = re.compile(
-    r"^(?![\s#@)\]}]|(?:def|class|async def|import|from) [^;\n]*$|\w+ *= *[\[{]\s*$).", re.MULTILINE
+    r"^(?![\s#@)\]}]|(?:def|class|async def|import|from) [^;\n]*$|[A-Z_]+ *= *\{\}?\s*$).",
+    re.MULTILINE,
 )
 
 

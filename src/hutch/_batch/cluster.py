@@ -1,16 +1,18 @@
 """Running a batch on a Ray cluster, with one actor for each slot."""
 
 import asyncio
+import logging
+import math
 import os
 import pickle
 import time
 from typing import Any
 
 from hutch._backends import reactor, selection
-from hutch._batch.capacity import Machine, needs
+from hutch._batch.capacity import needs
 from hutch._batch.jobs import Answer, Job, Order
 from hutch._batch.workers import pack_answer
-from hutch._model.errors import BackendError, BackendUnavailableError, PolicyError
+from hutch._model.errors import BackendError, BackendUnavailableError, HutchError, PolicyError
 from hutch._model.languages import Language, languages, register_language
 from hutch._sandbox.errands import wait_for
 from hutch._sandbox.options import Setup
@@ -33,7 +35,7 @@ def connect(address: str | None = None) -> None:
         return
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
-        ray.init(address, log_to_driver=False, logging_level="ERROR")
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except (ConnectionError, ValueError, RuntimeError) as error:
         raise BackendUnavailableError(f"cannot connect to Ray: {error}") from error
 
@@ -45,14 +47,14 @@ def disconnect() -> None:
 class Slot:
     """The actor. Its templates and spare sandboxes last from one job to the next."""
 
-    def prepare(self, known: tuple[Language, ...], setup: Setup) -> bytes | None:
+    def prepare(self, known: tuple[Language, ...], setup: Setup) -> str | None:
         """Returns why this node cannot run the batch. It would fail jobs faster than any other."""
         for language in known:
             register_language(language)
         try:
             wait_for(selection.select(selection.candidates(setup.backend), setup.spec))
-        except Exception as error:
-            return pack_answer(error)
+        except HutchError as error:
+            return str(error)
         return None
 
     def run(self, packed: bytes) -> bytes:
@@ -68,19 +70,15 @@ class Cluster:
     def __init__(self, setup: Setup, concurrency: int | None) -> None:
         connect()
         self._setup = Setup(setup.spec, setup.backend, {}, ())
-        policy = setup.spec.policy
-        offers = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        machines = [Machine(each.get("CPU", 0), each.get("memory", 0)) for each in offers]
-        cpus, memory = needs(policy)
-        held = sum(
-            each.holds(policy) for each in machines if each.cpus >= cpus and each.memory >= memory
-        )
-        self._slots = concurrency or max(held, 1)
-        self._actor_class: Any = ray.remote(num_cpus=cpus, memory=memory)(Slot)
+        cpus, memory = needs(setup.spec.policy)
+        cpus = math.ceil(cpus)  # Ray has no fractions above one
+        self._slots = concurrency or max(_room_for(cpus, memory), 1)
+        actor = ray.remote(num_cpus=cpus, memory=memory, scheduling_strategy="SPREAD")
+        self._actor_class: Any = actor(Slot)
         self._actors: set[Any] = set()
         self._idle: list[Any] = []
         self._working = 0
-        self._refusals: dict[int, Exception] = {}
+        self._refusals: dict[object, str] = {}
         self._chores: set[asyncio.Task[None]] = set()
         self._last_staffed = time.monotonic()
         self._closed = False
@@ -97,7 +95,7 @@ class Cluster:
 
     async def run(self, order: Order) -> Answer:
         try:
-            packed = cloudpickle.dumps(order)
+            packed = cloudpickle.dumps(order)  # type: ignore[no-untyped-call]
         except (pickle.PicklingError, TypeError, RecursionError) as error:
             raise PolicyError(f"this job cannot be sent to Ray: {error}") from None
         actor = await self._take()
@@ -129,7 +127,8 @@ class Cluster:
         while not self._idle:
             left = self._last_staffed + _PATIENCE - time.monotonic()
             if len(self._refusals) == self._slots:
-                raise pickle.loads(pack_answer(next(iter(self._refusals.values()))))
+                reason = next(iter(self._refusals.values()))
+                raise BackendUnavailableError(f"no Ray node can run this batch: {reason}")
             if left <= 0 and not self._working:
                 raise BackendUnavailableError(
                     f"Ray has had no room for a worker in {_PATIENCE:.0f} s; see `ray status`"
@@ -153,21 +152,18 @@ class Cluster:
 
     async def _staff(self, actor: Any) -> None:
         """Offer `actor` if it answers, and otherwise a new one once the cluster has room."""
-        slot, pause = id(asyncio.current_task()), _FIRST_PAUSE
+        slot, pause = object(), _FIRST_PAUSE
         while not self._closed:
             is_new = actor is None
             try:
                 actor = actor or await self._hire()
-                refusal = await actor.prepare.remote(languages(), self._setup)
-                problem = refusal and pickle.loads(refusal)
+                problem = await actor.prepare.remote(languages(), self._setup)
             except Exception as error:
-                problem = BackendUnavailableError(
-                    f"a Ray worker could not start: {_last_line(error)}; "
-                    "every node needs the same hutch and Python"
-                )
+                problem = f"{_last_line(error)}; every node needs the same hutch and Python"
             if not problem:
                 self._refusals.pop(slot, None)
-                return self._offer(actor)
+                self._offer(actor)
+                return
             self._actors.discard(actor)
             await reactor.in_thread(_dismiss, [actor] if actor else [])
             actor = None
@@ -177,13 +173,17 @@ class Cluster:
                 self._refusals[slot] = problem
                 self._changed.set()
                 await asyncio.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
-        return None
 
     async def _hire(self) -> Any:
         async with self._hiring:
             actor = await reactor.in_thread(self._actor_class.remote)
             self._actors.add(actor)
         return actor
+
+
+def _room_for(cpus: int, memory: int) -> int:
+    offers = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+    return sum(int(min(o.get("CPU", 0) / cpus, o.get("memory", 0) / memory)) for o in offers)
 
 
 def _dismiss(actors: list[Any]) -> None:

@@ -13,6 +13,9 @@ from hutch._model.spelling import quote, unknown
 
 LONGEST_LINE = 64 * 2**20
 
+_BOM = b"\xef\xbb\xbf"
+_NOT_TEXT = "the jobs are not UTF-8 text; unpack the file, or save it as UTF-8"
+_FROM_ARRAY = "; `jq -c '.[]'` turns an array into lines"
 _LONGEST_ID = 1000
 _LIMITS = (*Limits._fields, "on_output_limit")
 _FIELDS = (
@@ -41,11 +44,13 @@ def read_jobs(file: IO[bytes]) -> Iterator[Job | BadLine]:
     first_seen: dict[object, int] = {}
     for number, text in enumerate(_lines(file), 1):
         if number == 1 and text and b"\0" in text:
-            raise PolicyError("the jobs are not UTF-8 text; unpack the file, or save it as UTF-8")
+            raise PolicyError(_NOT_TEXT)
+        if number == 1 and text and text.strip(_BOM + b" \r\n") == b"[":
+            raise PolicyError(f"the jobs must be one object a line{_FROM_ARRAY}")
         try:
             if text is None:
                 raise PolicyError("it is longer than 64 MiB; give large data with --file or --read")
-            if not (text := text.removeprefix(b"\xef\xbb\xbf").strip()):
+            if not (text := text.removeprefix(_BOM).strip()):
                 continue
             fields = _parse_object(text)
             job = _parse_job(number, fields)
@@ -74,7 +79,7 @@ def _lines(file: IO[bytes]) -> Iterator[bytes | None]:
             yield text
             continue
         if b"\0" in text:  # no text at all, and perhaps without end
-            raise PolicyError("the jobs are not UTF-8 text; unpack the file, or save it as UTF-8")
+            raise PolicyError(_NOT_TEXT)
         while text and not text.endswith(b"\n"):
             text = file.readline(2**20)
         yield None
@@ -97,7 +102,7 @@ def _parse_object(text: bytes) -> dict[str, Any]:
     except ValueError:
         raise PolicyError("it has a number of more than 4,300 digits; give it as text") from None
     if not isinstance(fields, dict):
-        advice = "; `jq -c '.[]'` turns an array into lines" if isinstance(fields, list) else ""
+        advice = _FROM_ARRAY if isinstance(fields, list) else ""
         raise PolicyError(f'it must be an object, like {{"id": 1, "code": "print(1)"}}{advice}')
     return fields
 

@@ -81,8 +81,9 @@ class Hearing:
         get = options.get
         self._program = program_from_text(code, get("language") or "python", get("args"))
         shared = {name: value for name, value in options.items() if name not in _OWN}
-        setup = parse_setup(shared, _OWN, single_use=True)
-        spec = setup.spec._replace(language=self._program.language.name)
+        language = self._program.language.name
+        self._setup = parse_setup(shared, _OWN, single_use=True, language=language)
+        spec = self._setup.spec
         if spec.workspace or spec.project or spec.policy.write:
             raise PolicyError(
                 "with workspace=, project= or write=, one case could affect the next; "
@@ -90,7 +91,6 @@ class Hearing:
             )
         if not isinstance(get("fail_fast"), bool | None):
             raise PolicyError(f"fail_fast={quote(get('fail_fast'))} must be True or False")
-        self._setup = setup._replace(spec=spec)
         self._fail_fast = get("fail_fast")
         self._cancel = parse_job(self._program, spec.policy, {"cancel": get("cancel")}).cancel
         self._most = spec.policy._limits.max_output
@@ -175,6 +175,7 @@ class Hearing:
         with self._sandbox() as core:
             async with core.use() as connection:
                 script = trials.wrap(self._program, case, f"{connection.tmpdir}/{name}")
+                _check_room(core, script)  # it holds the arguments or the test too
                 result = await carry_out(core, parse_job(script, core.policy, options))
                 if result.status not in (Status.OK, Status.ERROR):
                     return result, Report()

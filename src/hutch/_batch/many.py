@@ -105,11 +105,11 @@ class _Batch:
         if not isinstance(shared.get("stdin"), Content | None):
             raise PolicyError("jobs cannot share a stream; give stdin as text, or to each Job")
         check_comparison(shared.get("compare"), shared.get("tolerance"))
-        find_language(shared.get("language", "python"))
+        language = find_language(shared.get("language", "python")).name
         shared.setdefault("backend", os.environ.get("HUTCH_BACKEND") or "auto")  # not a node's
         selection.candidates(shared["backend"])
         sandbox = {name: value for name, value in shared.items() if name not in _PER_JOB}
-        self._setup = parse_setup(sandbox, (*_OWN, *_PER_JOB), single_use=True)
+        self._setup = parse_setup(sandbox, (*_OWN, *_PER_JOB), single_use=True, language=language)
         if "policy" in shared:  # a file is read once
             shared["policy"] = self._setup.spec.policy
         self._shared = shared

@@ -3,6 +3,7 @@
 import json
 import marshal
 import os
+import sys
 from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
@@ -68,8 +69,19 @@ def _python(source: bytes, case: Case | None, report_path: str) -> str:
     kind = case.kind if case else "compile"
     order = marshal.dumps((kind, report_path, source, *step), _MARSHAL_VERSION)  # type: ignore[arg-type]
     if kind == "call":
-        return f"{_source('encode.py')}{_source('trial.py')}trial({order!r}, encode)\n"
-    return f"{_source('trial.py')}trial({order!r})\n"
+        return f"{_loader('encode.py', 'trial.py')}trial({order!r}, encode)\n"
+    return f"{_loader('trial.py')}trial({order!r})\n"
+
+
+@cache
+def _loader(*names: str) -> str:
+    """Compiling these takes longer than most cases do, so the same Python is sent bytecode."""
+    source = "".join(map(_source, names))
+    bytecode = marshal.dumps(compile(source, "<judge>", "exec", dont_inherit=True, optimize=2))
+    return (
+        "import marshal, sys\n"
+        f"exec(marshal.loads({bytecode!r}) if sys.version == {sys.version!r} else {source!r})\n"
+    )
 
 
 def _node(source: bytes, case: Case | None, report_path: str) -> str:

@@ -66,7 +66,7 @@ class Worker:
         reply = self._waiting[number] = reactor.loop().create_future()
         self.load += 1
         try:
-            await asyncio.wait([self._writer, reply], return_when=asyncio.FIRST_COMPLETED)
+            await self._started_or(reply)
             if not reply.done():
                 _send(self._writer.result(), number, packed)
             answer: Answer | Exception = pickle.loads(await reply)
@@ -78,10 +78,14 @@ class Worker:
         return answer
 
     async def close(self) -> None:
-        await asyncio.wait([self._writer, self._life], return_when=asyncio.FIRST_COMPLETED)
+        await self._started_or(self._life)
         if self._writer.done():
             self._writer.result().transport.abort()
         await reactor.within(None, self._life)
+
+    async def _started_or(self, other: asyncio.Future[Any]) -> None:
+        if not self._writer.done():
+            await asyncio.wait([self._writer, other], return_when=asyncio.FIRST_COMPLETED)
 
     async def _live(self) -> None:
         process, why = None, "it died"

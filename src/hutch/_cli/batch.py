@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import IO, Any, cast
 
+import hutch
 from hutch._backends import selection
 from hutch._batch.job_file import BadLine, Line, count_lines, read_jobs
 from hutch._batch.jobs import Job, Outcome
@@ -19,6 +20,7 @@ from hutch._cli.parser import UsageError
 from hutch._cli.policy_flags import add_policy_flags, sandbox_options
 from hutch._cli.streams import say, write
 from hutch._model.errors import FileTooLargeError, PolicyError
+from hutch._model.languages import find_language
 from hutch._model.policy import resolve_policy
 from hutch._model.spelling import missing_path, quote
 from hutch._sandbox.errands import wait_for
@@ -37,7 +39,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--concurrency", metavar="N", type=int, help="default: what the CPUs and memory hold")
     add("--workers", metavar="N", type=int, help="processes that share the host's side of the work")
     add("--retries", metavar="N", type=int, help="when hutch itself fails to run a job (default 2)")
+    add = parser.add_mutually_exclusive_group().add_argument
     add("--ray", metavar="ADDRESS", nargs="?", const="", help="spread the jobs over a Ray cluster")
+    add("--remote", metavar="URL", help="run them in a `hutch serve`, with $HUTCH_TOKEN")
     add = parser.add_argument_group("judging").add_argument
     add("--compare", metavar="HOW", help="tokens (the default) or exact")
     add("--tolerance", metavar="X", type=float, help="for numbers, absolute or relative")
@@ -48,13 +52,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     options = sandbox_options(args)
     options["policy"] = resolve_policy(options.get("policy"), {})  # once, for it may be a pipe
+    if args.remote is not None:
+        if "backend" in options:
+            raise UsageError("the server chooses the backend; leave --backend out")
+        options["backend"] = hutch.Remote(args.remote, token=os.environ.get("HUTCH_TOKEN") or None)
     own = {name: getattr(args, name) for name in _AS_GIVEN}
     own |= {"ordered": False, "executor": "local" if args.ray is None else "ray"}
     with contextlib.ExitStack() as stack:
         source = stack.enter_context(_open_jobs(args.jobs, args.output))
         ledger = _Ledger()
         outcomes = run_many(ledger.still_to_do(source), **options, **own)
-        stack.enter_context(_somewhere_to_run(args.ray, options))
+        stack.enter_context(_somewhere_to_run(args, options))
         if args.output not in (None, "-"):
             ledger.resume(stack.enter_context(contextlib.closing(ResultFile(args.output))))
         try:
@@ -64,6 +72,8 @@ def run(args: argparse.Namespace) -> int:
         except KeyboardInterrupt:
             say(f"interrupted after {ledger.summary()}")
             raise
+        if ledger.is_empty:
+            raise UsageError(f"{quote(args.jobs)} holds no jobs; check what wrote it")
         say(ledger.summary())
     return statuses.HUTCH_FAILED if ledger.errors else _BAD_LINES if ledger.bad_lines else 0
 
@@ -79,16 +89,17 @@ def _open_jobs(path: str, output: str | None) -> IO[bytes]:
 
 
 @contextlib.contextmanager
-def _somewhere_to_run(ray: str | None, options: dict[str, Any]) -> Iterator[None]:
+def _somewhere_to_run(args: argparse.Namespace, options: dict[str, Any]) -> Iterator[None]:
     """What would fail every job alike is said once, before any is read."""
-    if ray is None:
-        setup = parse_setup(options, (), single_use=True)
+    if args.ray is None:
+        language = find_language(args.language or "python").name
+        setup = parse_setup(options, (), single_use=True, language=language)
         wait_for(selection.select(selection.candidates(setup.backend), setup.spec))
         yield
         return
     from hutch._batch import cluster
 
-    cluster.connect(ray or None)
+    cluster.connect(args.ray or None)
     try:
         yield
     finally:
@@ -106,6 +117,10 @@ class _Ledger:
         self._tally: Counter[str] = Counter()
         self._output = 1
         self._began = time.monotonic()
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._fresh or self._skipped or self.bad_lines or self.errors)
 
     def resume(self, results: ResultFile) -> None:
         self._done, self._tally, self._output = results.done, results.tally, results.fileno()

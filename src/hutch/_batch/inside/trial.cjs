@@ -1,38 +1,45 @@
 // Load a JavaScript solution, then call it or test it. Only a trial that ends leaves a report.
+// This runs on Node and on QuickJS, which has no `vm`.
 
 function trial([kind, reportPath, source, text, args]) {
-  const { writeFileSync } = require("fs"), { Script } = require("vm"), assert = require("assert");
-  const { stringify } = JSON;
+  const { writeFileSync } = require("fs"), assert = require("assert");
+  const { stringify } = JSON, exit = process.exit.bind(process), evaluate = eval;
   const report = (word, detail = "") => writeFileSync(reportPath, `${word}\n${detail}`);
 
   writeFileSync(__filename, source); // in this script's place
-  let solution;
   try {
-    solution = new Script(source, { filename: __filename });
+    Function(source.replace(/^#!/, "//"));
   } catch (error) {
-    // A program that is run whole may be a module, or return at the top level.
-    if (kind !== "compile" || !/import|export|await|return/.test(error.message)) report("syntax");
+    // A program that is run whole may be a module.
+    if (kind !== "compile" || !/^\s*(import|export)\b|\bawait\b/m.test(source)) report("syntax");
     throw error;
   }
   if (kind === "compile") return;
-  const body = kind === "test" ? text : `return ${text}(...args)`;
-  const step = new Script(`(async (...args) => {${body}\n})`, { filename: "test.js" });
-  const run = step.runInThisContext();
+
+  let finished = false, leftEarly = false;
+  const leave = (process.exit = (code) => ((leftEarly = true), exit(code)));
+  const fail = (error) => {
+    if (kind === "test" && error?.code === "ERR_ASSERTION") report("failed");
+    console.error(error);
+    leave(1);
+  };
+  // At exit, so that the test's timers have had their turn.
+  process.on("exit", () => finished && !leftEarly && report("passed"));
 
   const own = { exports: {} }; // not `require.main`, so that a guarded main() does not run
   Object.assign(globalThis, { require, assert, __filename, __dirname });
   Object.assign(globalThis, { module: own, exports: own.exports });
-  solution.runInThisContext();
+  const body = kind === "test" ? text : `return ${text}(...arguments)`;
+  // In one piece with the solution, or it would not see names that `let` and `const` declare.
+  const step = evaluate(`${source}\n;(async function () {${body}\n})\n//# sourceURL=main.js`);
   const exported = typeof own.exports === "function" && { [own.exports.name]: own.exports };
   Object.assign(globalThis, exported || own.exports);
   if (kind === "test") console.assert = assert.ok; // which would only print
 
-  process.on("uncaughtExceptionMonitor", (error) => {
-    if (kind === "test" && error?.code === "ERR_ASSERTION") report("failed");
-  });
-  run(...args).then((value) => {
-    // Not before timers and node:test have had their turn. `process.exit` never gets here.
-    if (kind === "test") return process.once("beforeExit", () => report("passed"));
+  process.on("uncaughtException", fail);
+  process.on("unhandledRejection", fail);
+  step(...args).then((value) => {
+    if ((finished = kind === "test")) return;
     let json;
     try {
       json = stringify(value ?? null, plain);

@@ -1,6 +1,6 @@
 """Load a Python solution, then call it or test it. Only a trial that ends leaves a report.
 
-This is compiled for every case, so it is kept short. It runs on whichever Python the sandbox has.
+This runs on whichever Python the sandbox has, and imports nothing that start-up has not.
 """
 
 import marshal
@@ -68,3 +68,5 @@ def trial(order: bytes, encode: "type[str]" = str) -> None:
         trace = error.__traceback__ and error.__traceback__.tb_next
         sys.__excepthook__(type(error), error.with_traceback(trace), trace)
         sys.exit(1)
+    finally:
+        sys.modules.pop("main", None)  # a warm run that has imported nothing ends sooner
