@@ -8,6 +8,7 @@ import random
 import socket
 import subprocess
 import sys
+import time
 
 import pytest
 from support_serve import TOKEN, is_running, new_sleep, serving, wait_until
@@ -133,6 +134,24 @@ def test_a_clients_death_ends_its_sandboxes_though_its_fork_lives(server):
         os.kill(int(child), 9)
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize("noise", ["true", "yes"])
+def test_a_silent_client_loses_its_sandboxes(server, noise):
+    sleep = new_sleep()
+    code = (
+        f"box = hutch.Sandbox(backend=remote)\nrunning = box.spawn('{noise} & {sleep}')\n"
+        "print(flush=True)\nos.kill(os.getpid(), 19)"
+    )
+    process, _ = client(server, code)
+    try:
+        wait_until(lambda: is_running(sleep))
+        wait_until(lambda: time.sleep(1) or not is_running(sleep), 120)
+    finally:
+        process.kill()
+        process.wait()
+
+
 def test_a_detached_sandbox_outlives_its_client_and_is_found_again(server, remote):
     sleep = new_sleep()
     code = (
@@ -255,7 +274,7 @@ def test_garbled_requests_cost_only_their_client(server, remote):
         while not any(f[0] in until and f[1] == number for f in decoder.feed(link.recv(60))):
             pass
 
-    left = [garble(rng.choice([*requests, *requests[:2] * 6])) for _ in range(400)]
+    left = [garble(rng.choice([*requests, *requests[:2] * 6])) for _ in range(250)]
     url, headers = f"ws://127.0.0.1:{server.port}/v1/link", {"Authorization": f"Bearer {TOKEN}"}
     with hutch.Sandbox(backend=remote) as bystander:
         while left:

@@ -1,9 +1,11 @@
 """Starting, overload and stopping."""
 
+import asyncio
 import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 from support_serve import TOKEN, is_running, new_sleep, serving, wait_until
@@ -12,11 +14,13 @@ from websockets.sync.client import connect
 
 import hutch
 from hutch._cli import main
+from hutch._server.gate import Gate
 
 
 @pytest.fixture(scope="module")
 def small(native):
-    with serving("--workers", "1", "--queue", "1", "--max-sandboxes", "1") as server:
+    flags = "--workers", "1", "--queue", "1", "--max-sandboxes", "1", "--max-body", "1k"
+    with serving(*flags) as server:
         yield server
 
 
@@ -90,6 +94,32 @@ def test_overload_is_refused_with_advice_and_the_queue_goes_on(small):
         stop.set()
         assert busy.result().status == "cancelled"
         assert queued.result().json()["stdout"] == "1\n"
+
+
+def test_bodies_that_are_held_share_a_bound(small):
+    head = b"POST /v1/run HTTP/1.1\r\nHost: localhost\r\nContent-Length: 1024\r\n\r\n"
+    body = {"code": "#" * 100}
+    with ExitStack() as unfinished:
+        for _ in range(16):
+            sock = unfinished.enter_context(socket.create_connection(("127.0.0.1", small.port)))
+            sock.sendall(head + b" " * 1020)
+        small.http.get("/health")  # by when those have been read
+        refused = small.http.post("/v1/run", json=body)
+        assert refused.status_code == 429 and "Retry-After" in refused.headers
+    wait_until(lambda: small.http.post("/v1/run", json=body).status_code == 200)
+
+
+def test_the_wait_for_a_worker_is_bounded():
+    async def second_in_line():
+        gate = Gate(1, 1, 0.01, lambda _: None)
+        async with gate.place():
+            with pytest.raises(hutch.BackendError, match="no worker came free"):
+                async with gate.place():
+                    pass
+        async with gate.place():
+            return gate.inside, gate.waiting
+
+    assert asyncio.run(second_in_line()) == (1, 0)
 
 
 def test_remote_waits_out_a_full_queue(small):

@@ -4,6 +4,7 @@ import argparse
 import os
 import signal
 import socket
+import sys
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 _TOKEN_VARIABLE = "HUTCH_TOKEN"
 _EXTRA = ("fastapi", "uvicorn", "websockets", "prometheus_client")
 _BACKLOG = 2048
+_SILENCE_MS = 80_000
 _LONGEST_TOKEN_FILE = 4096
 
 
@@ -148,4 +150,6 @@ def _listen(host: str, port: int, token: str | None) -> socket.socket:
         ) from None
     # Connections inherit it. asyncio would set it only on a socket that names its protocol.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if sys.platform == "linux":  # or output for a silent client would hold its sandbox for long
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _SILENCE_MS)
     return listener

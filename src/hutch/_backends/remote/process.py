@@ -2,14 +2,13 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Literal
 
 from hutch._backends.guest.channel import Exchange, Message
 from hutch._backends.guest.replies import field
+from hutch._backends.guest.steering import Steered
 from hutch._backends.remote import forms
 from hutch._backends.remote.client import ClientLink
 from hutch._guest import wire
-from hutch._model import signals
 from hutch._model.operations import Exit, Output, Reading
 
 _STREAMS = {kind: stream for stream, kind in forms.KINDS.items()}
@@ -19,7 +18,7 @@ _ONE_WAIT = 1.0
 _OUTPUT_WHEN_OVERDUE = 32 * 2**20  # several times what pipes and windows can hold
 
 
-class RemoteProcess:
+class RemoteProcess(Steered):
     def __init__(
         self,
         link: ClientLink,
@@ -55,24 +54,6 @@ class RemoteProcess:
             if frame[0] not in _STREAMS or self._late_output > _OUTPUT_WHEN_OVERDUE:
                 raise wire.ProtocolError("output that no command can have written")
         return Output(_STREAMS[frame[0]], frame[1])
-
-    async def write(self, data: bytes, stream: Literal["stdin", "side"] = "stdin") -> None:
-        await self._exchange.send(wire.SIDE if stream == "side" else wire.DATA, data, patient=True)
-
-    def close_stdin(self) -> None:
-        self._exchange.end()
-
-    def signal(self, number: int) -> None:
-        self._exchange.note({"do": "signal", "number": number, "name": signals.name_of(number)})
-
-    def resize(self, rows: int, columns: int) -> None:
-        self._exchange.note({"do": "resize", "size": (rows, columns)})
-
-    def mark(self) -> None:
-        self._exchange.note({"do": "mark"})
-
-    def kill_unmarked(self) -> None:
-        self._exchange.note({"do": "kill_unmarked"})
 
     def kill(self) -> None:
         if not self._killed and not self._exchange.outcome.done():
