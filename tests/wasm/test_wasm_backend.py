@@ -157,15 +157,15 @@ print(hutch.run("", backend="wasm").status)
 def test_runs_leak_no_descriptors_and_say_nothing(tmp_path, capfd):
     code = """
 def round():
-    for code in ("print(1)", "1 / 0", "import os; os._exit(3)", "while True: pass"):
+    for code in ("while True: pass", "print(1)", "1 / 0", "import os; os._exit(3)"):
         hutch.run(code, backend="wasm", stdin="x", functions={"f": abs}, cpu_time=0.05)
-    hutch.run("", backend="wasm")
-def count():
-    return sum(each.num_fds() for each in [psutil.Process(), *psutil.Process().children(True)])
+def count():  # the caller holds one for each worker
+    helpers = psutil.Process().children(recursive=True)
+    return psutil.Process().num_fds() - len(helpers) + max(each.num_fds() for each in helpers)
 round()
-time.sleep(0.2)
 before, deadline = count(), time.time() + 20
-for _ in range(5): round()
+for _ in range(3): round()
+for _ in range(10): hutch.run("", backend="wasm")
 while count() > before and time.time() < deadline: time.sleep(0.02)
 print(count() <= before)
 """

@@ -31,6 +31,7 @@ class _Interpreter:
             imports.add_func("starved", self._note_starved)
         self._side: int | None = None
         self._starved = False
+        self._spare: tuple[wasmtime.Store, component.Func] | None = None
         self._at_start = self._memory_at_start()
 
     def _memory_at_start(self) -> int:
@@ -48,14 +49,23 @@ class _Interpreter:
     def prepare(self, job: Job) -> Iterator[Callable[[], Outcome]]:
         self._side, self._starved = job.side, False
         order = {"argv": job.argv, "env": job.env, "cwd": job.cwd, "functions": job.functions}
-        with wasmtime.Store(self._engine) as store:
+        (store, run), self._spare = self._spare or self._instantiate(), None
+        with store:
             store.set_wasi(wasi.configure(job, with_cwd=False))
             store.set_limits(memory_size=-1 if job.memory is None else self._at_start + job.memory)
-            run = self._linker.instantiate(store, self._component).get_func(store, "run")
-            assert run
             yield lambda: Outcome(
                 wasi.exit_code_of(job, lambda: run(store, json.dumps(order))), self._starved
             )
+        self._spare = self._instantiate()
+
+    def _instantiate(self) -> tuple[wasmtime.Store, component.Func]:
+        store = wasmtime.Store(self._engine)
+        store.set_wasi(wasmtime.WasiConfig())
+        instance = self._linker.instantiate(store, self._component)
+        prime, run = instance.get_func(store, "prime"), instance.get_func(store, "run")
+        assert prime and run
+        prime(store)
+        return store, run
 
     def _ask(self, _: object, line: str) -> str:
         if self._side is None:

@@ -14,6 +14,8 @@ RUNNERS = {
     "wasm": "hutch._backends.wasm.wasi",
     "extism": "hutch._backends.wasm.extism_plugin",
 }
+TAKING_TURNS = ("python", "node")
+"""The languages that get two workers, so that one makes its next instance while the other runs."""
 MODULES = ("wasm", "extism")
 """The languages whose programs are compiled modules, which are known by their digests."""
 

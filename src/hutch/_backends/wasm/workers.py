@@ -22,6 +22,7 @@ _LONGEST_LINE = 2**16
 _MOST_IDLE = 32
 _ALWAYS_KEPT = 2
 _IDLE_TIME = 60
+_CATCHING_UP = 0.004
 _PASSED_ON = ("HOME", "XDG_DATA_HOME", "LD_LIBRARY_PATH")
 _BOOT = (
     "import sys; sys.path += sys.argv[2:]; sys.path.insert(0, sys.argv[1]); import hutch; "
@@ -115,6 +116,7 @@ class Worker:
         self._expiry: asyncio.TimerHandle | None = None
         self._sending: asyncio.Task[None] | None = None
         self._killed = False
+        self._rested = 0.0
         ours, theirs = socket.socketpair()
         self._socket = closed_on_fork(ours)
         with theirs:
@@ -151,10 +153,15 @@ class Worker:
     def rest(self) -> None:
         """Keep it for the next guest."""
         self.listener = None
+        self._rested = self._loop.time()
         _idle.append(self)
         self._expiry = self._loop.call_later(_IDLE_TIME, self._expire)
         if len(_idle) > _MOST_IDLE:
             _idle[0].kill()
+
+    def is_catching_up(self) -> bool:
+        """Whether it has only just finished with a guest."""
+        return self._loop.time() < self._rested + _CATCHING_UP
 
     def _wake(self) -> None:
         if self._expiry:
@@ -209,12 +216,14 @@ def take(language: str) -> Worker:
     template = _templates.get(home)
     if template is None or not template.is_running():
         template = _templates[home] = _Template(home)
-    for worker in _idle[::-1]:
-        if worker.template is template and worker.language == language:
-            worker._hear()  # it may have died just now
-            if not worker._killed:
-                worker._wake()
-                return worker
+    idle = [each for each in _idle[::-1] if each.template is template and each.language == language]
+    if language in orders.TAKING_TURNS and idle and idle[0].is_catching_up():
+        del idle[0]
+    for worker in idle:
+        worker._hear()  # it may have died just now
+        if not worker._killed:
+            worker._wake()
+            return worker
     return Worker(template, language)
 
 

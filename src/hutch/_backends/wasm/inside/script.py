@@ -25,6 +25,18 @@ _reserve = bytearray(2**20)  # given up for the sake of a MemoryError's tracebac
 
 
 class WitWorld(wit_world.WitWorld):  # type: ignore[misc]
+    def prime(self) -> None:
+        """Page faults are most of a short run's cost, so take them on a rehearsal."""
+        random.seed()
+        order = json.loads('{"argv": ["main.py"], "env": {"A": ""}}')
+        os.environ.update(order["env"])
+        os.environ.clear()
+        with io.TextIOWrapper(io.BufferedWriter(io.BytesIO()), "utf-8") as file:
+            path = os.path.normpath(os.path.join("/", *order["argv"]))
+            main = _new_main(path)
+            exec(compile(b"print(1, 'a', file=file)", path, "exec"), vars(main), {"file": file})
+            _shut_down(main)
+
     def run(self, order: str) -> int:
         path, main = _begin(**json.loads(order))
         try:
@@ -42,17 +54,21 @@ def _begin(
     os.chdir(cwd)
     path = os.path.abspath(argv[0])
     sys.argv[:] = argv
+    os.environ.update(env)
     sys.path[:] = [os.path.dirname(path), *filter(None, env.get("PYTHONPATH", "").split(":"))]
     library.give_way(sys.path)
-    random.seed()
     if env.get("PYTHONUNBUFFERED"):
         streams.renew_output(buffered=False)
     if functions:
         calls.offer(functions, wit_world.ask)
+    return path, _new_main(path)
+
+
+def _new_main(path: str) -> ModuleType:
     main = sys.modules["__main__"] = ModuleType("__main__")
     loader = SourceFileLoader("__main__", path)
     vars(main).update(__file__=path, __cached__=None, __builtins__=builtins, __loader__=loader)
-    return path, main
+    return main
 
 
 def _exit_code(error: BaseException) -> int:
