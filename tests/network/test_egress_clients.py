@@ -62,11 +62,16 @@ def options(server, route):
     return url, {"network": [host, f"127.0.0.1:{server.port}"], "secrets": secrets}
 
 
-@pytest.mark.parametrize(
-    ("client", "route"),
-    [(client, route) for client in CLIENTS for route in ("tunnel", "secret")]
-    + [(client, "plain") for client in CLIENTS if client not in ("pip", "uv", "npm")],
-)
+def cases():
+    for client in CLIENTS:
+        yield client, "secret"
+        if client in ("pip", "uv", "npm"):  # which shun plain HTTP
+            yield pytest.param(client, "tunnel", marks=[] if client == "uv" else pytest.mark.slow)
+        else:
+            yield from ((client, "tunnel"), (client, "plain"))
+
+
+@pytest.mark.parametrize(("client", "route"), list(cases()))
 def test_a_client_needs_no_setting(sandbox, request, site, client, route):
     program = CLIENTS[client].split()[0]
     if program not in ("python", "uv") and not shutil.which(program):
@@ -80,13 +85,14 @@ def test_a_client_needs_no_setting(sandbox, request, site, client, route):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("route", ["plain", "secret"])
-def test_a_node_that_knows_of_proxies_itself(sandbox, backend_named, request, route):
-    url, access = options(request.getfixturevalue("web" if route == "plain" else "tls"), route)
+def test_a_node_that_knows_of_proxies_itself(sandbox, backend_named, tls):
+    url, access = options(tls, "secret")
     box = sandbox(**access, backend=backend_named("docker", image="node"))
     for code in (FETCH, GET):
         result = box.exec(["node", "-e", code, f"{url}/hello"])
         assert (result.stdout.strip(), result.stderr) == ("hello", "")
+    denied = box.exec(["node", "-e", FETCH, url.replace("api", "other")]).stdout
+    assert f"hutch denied other.test:{tls.port}" in denied
 
 
 def test_node_is_told_which_host_was_denied_and_keeps_its_options(sandbox, tls):
@@ -94,8 +100,8 @@ def test_node_is_told_which_host_was_denied_and_keeps_its_options(sandbox, tls):
         pytest.skip("node is not installed")
     box = sandbox(network=[tls.host], env={"NODE_OPTIONS": "--title=mine"})
     denied = box.exec(["node", "-e", FETCH, f"https://other.test:{tls.port}/"]).stdout
-    knows_of_proxies = "--use-env-proxy" in box.exec("node --help").stdout
-    assert knows_of_proxies or f"hutch denied other.test:{tls.port}" in denied
+    assert f"hutch denied other.test:{tls.port}" in denied
     cell = box.interpreter("node").run(f"await (await fetch('{tls.url}/hello')).text()")
     assert cell.value == "'hello'"
-    assert box.exec("node -p process.title").stdout == "mine\n"
+    title = box.exec("node -p process.title")
+    assert (title.stdout, title.stderr) == ("mine\n", "")

@@ -1,7 +1,18 @@
 // Sends fetch, http and https through the proxy on a Node that predates NODE_USE_ENV_PROXY.
+// A newer one's fetch is taken over too, since it reports a denial as "Request was cancelled".
 "use strict";
 
 const DISPATCHER = Symbol.for("undici.globalDispatcher.1");
+
+const isA = (name) => (value) => value && value.constructor && value.constructor.name === name;
+
+// Node 22 warns of NODE_USE_ENV_PROXY at every start, which would end up in every result's stderr.
+function muteWarning() {
+  const { emitWarning } = process;
+  process.emitWarning = function (...args) {
+    if (!args[1] || args[1].code !== "UNDICI-EHPA") emitWarning.apply(this, args);
+  };
+}
 
 function install(proxy, direct) {
   const http = require("http");
@@ -41,7 +52,9 @@ function install(proxy, direct) {
     });
   }
 
-  for (const { globalAgent } of [http, https]) {
+  const knowsOfProxies = process.allowedNodeEnvironmentFlags.has("--use-env-proxy");
+  if (knowsOfProxies) muteWarning();
+  for (const { globalAgent } of knowsOfProxies ? [] : [http, https]) {
     const plainly = globalAgent.createConnection;
     globalAgent.createConnection = function (options, done) {
       if (options.socketPath) return plainly.call(this, options, done);
@@ -52,16 +65,18 @@ function install(proxy, direct) {
   // Node does not export its fetch's Agent class, but loading fetch leaves an instance behind.
   // That takes some 30 ms, so it waits for the first call.
   const { fetch } = globalThis;
-  let dispatcher;
+  let isFirst = true;
   if (!fetch) return;
   globalThis.fetch = function (...args) {
-    if (!dispatcher) {
-      const chosen = globalThis[DISPATCHER];
+    if (isFirst) {
+      isFirst = false;
       new Headers();
-      dispatcher = globalThis[DISPATCHER];
-      // One that is not a plain Agent was the program's own choice.
-      if (!chosen || chosen.constructor.name === "Agent") {
-        globalThis[DISPATCHER] = new dispatcher.constructor({
+      const current = globalThis[DISPATCHER];
+      // Node's proxying dispatcher holds a plain Agent. Any other was the program's own choice.
+      const within = isA("EnvHttpProxyAgent")(current) ? Reflect.ownKeys(current) : [];
+      const agent = [current, ...within.map((key) => current[key])].find(isA("Agent"));
+      if (agent) {
+        globalThis[DISPATCHER] = new agent.constructor({
           connect: ({ hostname, port, protocol }, done) =>
             connect({ host: hostname.replace(/^\[|\]$/g, ""), port }, protocol === "https:", done),
         });
@@ -72,7 +87,6 @@ function install(proxy, direct) {
 }
 
 const { HUTCH_SOCKS_PROXY: address, NO_PROXY: direct = "" } = process.env; // one port serves all
-const isNode = !process.versions.deno && !process.versions.bun;
-if (address && isNode && !process.allowedNodeEnvironmentFlags.has("--use-env-proxy")) {
+if (address && !process.versions.deno && !process.versions.bun) {
   install(new URL(address), direct.split(","));
 }
