@@ -88,6 +88,8 @@ def test_node_packages_can_be_required_imported_and_run(index, npm, backend):
         assert box.run(module, "node").stdout == "pad\n"
         assert shell.run("pad && node a.mjs").stdout == "cli\npad\n"
         assert node.run("require('pad').name + (await import('pad')).name").json() == "padpad"
+        box.files.write("b.cjs", "import('pad').then((pad) => console.log(pad.name))")
+        assert box.run("require('./b.cjs')", "node").stdout == "pad\n"
         missing = box.run("import 'absent'", "node").stderr
         assert "Cannot find package 'absent'" in missing
     assert hutch.run(module, "node", packages=["pad"], backend=backend).stdout == "pad\n"
@@ -143,6 +145,29 @@ def test_installs_add_up_and_a_failure_changes_nothing(index, native):
 
         assert box.run(code).stdout == python.run(code).stdout == "1.0 True\n"
         assert python.run("open(alpha.__file__).close()").ok  # the earlier layer is still there
+
+
+def test_closing_or_cancelling_during_an_install_leaves_nothing_half_done(index, native):
+    index.add_wheel("late")
+
+    async def interrupt(box, how):
+        index.requests.clear()
+        installing = asyncio.create_task(box.install("late"))
+        while not index.requests:
+            await asyncio.sleep(0.005)
+        await how(installing)
+        return (await asyncio.gather(installing, return_exceptions=True))[0]
+
+    async def cancel(installing):
+        installing.cancel()
+
+    async def scenario():
+        async with hutch.AsyncSandbox() as box:
+            assert isinstance(await interrupt(box, cancel), asyncio.CancelledError)
+            assert box.packages == () and (await box.exec("true")).ok
+            assert isinstance(await interrupt(box, lambda _: box.close()), hutch.SandboxClosedError)
+
+    asyncio.run(scenario())
 
 
 def test_a_package_outranks_the_callers_even_when_that_is_preloaded(index, native):

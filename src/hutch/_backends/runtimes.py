@@ -69,7 +69,7 @@ def own_python() -> Python:
     return _describe(
         executable=sys.executable,
         prefixes=[sys.prefix, sys.base_prefix],
-        path=sys.path,
+        path=[os.path.abspath(entry) for entry in sys.path if entry],
         user_base=site.USER_BASE if site.ENABLE_USER_SITE else None,
         forkable=True,
     )

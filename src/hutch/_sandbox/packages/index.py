@@ -107,12 +107,12 @@ def source_of(role: str, text: str) -> Source:
 
 
 def read_settings(path: str) -> str:
-    """Empty if there is no such file."""
+    """Empty if there is no such file, or it lies where this user may not look."""
+    if not os.access(path, os.F_OK):
+        return ""
     try:
         with open(path, "rb") as file:
             content = file.read(_LARGEST_SETTINGS + 1)
-    except (FileNotFoundError, NotADirectoryError):
-        return ""
     except OSError as error:
         raise PolicyError(f"{quote(path)} cannot be read: {error.strerror}") from None
     if len(content) > _LARGEST_SETTINGS:

@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -14,13 +15,14 @@ from hutch._sandbox.packages.index import Index, Login, Source, read_settings, s
 _PYPI = "https://pypi.org/simple"
 _LISTS = ("index-url", "extra-index-url", "find-links")
 _OPTIONS = (*_LISTS, "no-index", "cert", "trusted-host")
-_UV_VARIABLES = {  # the later of two for one option wins
+_VARIABLES = {  # the later of two for one option wins
     "UV_INDEX_URL": "index-url",
     "UV_DEFAULT_INDEX": "index-url",
     "UV_EXTRA_INDEX_URL": "extra-index-url",
     "UV_INDEX": "extra-index-url",
     "UV_FIND_LINKS": "find-links",
     "UV_INSECURE_HOST": "trusted-host",
+    **{f"PIP_{name.upper().replace('-', '_')}": name for name in _OPTIONS},
 }
 _BUNDLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
 _NAMED = re.compile(r"([\w.-]+)=(.+)")
@@ -32,12 +34,11 @@ Settings = dict[str, list[str]]
 def read() -> Index:
     """Variables outrank files, and pip's outrank uv's. Blocks."""
     settings: Settings = {}
-    for path in _uv_files():
-        settings |= _from_uv_file(path)
-    for path in _pip_files():
-        settings |= _from_pip_file(path)
-    variables = _UV_VARIABLES | {f"PIP_{name.upper().replace('-', '_')}": name for name in _OPTIONS}
-    for variable, name in variables.items():
+    for paths, parse in ((_uv_files(), _from_uv_file), (_pip_files(), _from_pip_file)):
+        for path in paths:
+            if text := read_settings(path):
+                settings |= parse(path, text)
+    for variable, name in _VARIABLES.items():
         if value := os.environ.get(variable, "").strip():
             is_commas = variable == "UV_FIND_LINKS"
             settings[name] = value.split(",") if is_commas else _words(name, value)
@@ -120,9 +121,8 @@ def _uv_files() -> list[str]:
     return [f"{folder}/uv/uv.toml" for folder in ("/etc", *system, own)]
 
 
-def _from_pip_file(path: str) -> Settings:
-    if not (text := read_settings(path)):
-        return {}
+@lru_cache(maxsize=8)  # each sandbox with packages asks
+def _from_pip_file(path: str, text: str) -> Settings:
     import configparser
 
     parser = configparser.RawConfigParser(strict=False)
@@ -139,9 +139,8 @@ def _from_pip_file(path: str) -> Settings:
     return {name: _words(name, value.strip()) for name, value in found.items() if name in _OPTIONS}
 
 
-def _from_uv_file(path: str) -> Settings:
-    if not (text := read_settings(path)):
-        return {}
+@lru_cache(maxsize=8)
+def _from_uv_file(path: str, text: str) -> Settings:
     import tomllib
 
     try:

@@ -7,13 +7,14 @@ import weakref
 from hutch._backends import reactor
 from hutch._backends.interface import Connection
 from hutch._backends.layers import Layer, Layers
-from hutch._model.errors import PolicyError
+from hutch._model.errors import PolicyError, SandboxClosedError
 from hutch._sandbox.core import Core
 from hutch._sandbox.packages import npm_settings, pip_settings, requirements
 from hutch._sandbox.packages.reach import Reach, find_network
 
 _SETTINGS = {"python": pip_settings.read, "node": npm_settings.read}
 
+_looked_up: set[str] = set()
 _turns: weakref.WeakKeyDictionary[Core, asyncio.Lock] = weakref.WeakKeyDictionary()
 
 
@@ -45,6 +46,8 @@ async def provide(
         for language, wanted in requirements.by_language(packages).items()
         if wanted != had.get(language)
     ]
+    if not connection.alive:
+        raise SandboxClosedError("the sandbox ended while its packages were being installed")
     core.layers = layers
     for layer in found:
         # A preloaded module would be the caller's version, whatever the layer holds.
@@ -65,7 +68,9 @@ async def _obtain(core: Core, layers: Layers, language: str, packages: tuple[str
         wish = store.Wish(language, packages, runtime, sources, not reach.why_no_scripts())
         return reach, wish, store.find(wish)
 
-    reach, wish, layer = await reactor.in_thread(look)
+    # After the first time its few files are in memory, and a thread would cost more than they do.
+    reach, wish, layer = look() if language in _looked_up else await reactor.in_thread(look)
+    _looked_up.add(language)
     if layer:
         return layer
     from hutch._sandbox.packages import installer

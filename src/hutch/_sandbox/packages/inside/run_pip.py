@@ -94,7 +94,7 @@ def find_pip(sources: list[dict[str, str]]) -> str:
         if source["role"] != "find-links" and "copy" not in source:
             try:
                 return fetch_pip(source)
-            except (OSError, IndexError) as error:
+            except (OSError, ValueError) as error:
                 print(f"{source['place']} gave no pip: {error}")
     sys.exit("this Python has no pip, and the index has none for it; install pip beside it")
 
@@ -115,15 +115,13 @@ def fetch_pip(source: dict[str, str]) -> str:
     page, links = fetch(f"{source['place'].rstrip('/')}/pip/")
     fitting = []
     for link in map(html.unescape, re.findall(r"<a [^<]*", links.decode(errors="replace"))):
-        wheel = re.search(r'href="([^"#]*pip-(\d+(?:\.\d+)*)-py3-none-any\.whl)[^"]*', link)
+        wheel = re.search(r'href="([^"#]*pip-(\d+(?:\.\d+)*)-py3-none-any\.whl[^"#]*)', link)
         oldest = re.search(r'data-requires-python="[^"]*>=\s*3\.(\d+)', link)
-        if (
-            wheel
-            and "data-yanked" not in link
-            and (not oldest or int(oldest[1]) <= sys.version_info[1])
-        ):
-            fitting.append(([*map(int, wheel[2].split("."))], wheel[0][len('href="') :]))
-    Path("pip.whl").write_bytes(fetch(urljoin(page, sorted(fitting)[-1][1]))[1])
+        is_too_new = oldest and int(oldest[1]) > sys.version_info.minor
+        if wheel and not is_too_new and "data-yanked" not in link:
+            fitting.append(([*map(int, wheel[2].split("."))], wheel[1]))
+    _, newest = max(fitting)
+    Path("pip.whl").write_bytes(fetch(urljoin(page, newest))[1])
     return os.path.abspath("pip.whl")
 
 
