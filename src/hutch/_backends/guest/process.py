@@ -5,13 +5,12 @@ import os
 import time
 from collections.abc import Mapping
 from posixpath import basename
-from typing import Literal
 
 from hutch._backends.guest import replies, requests
 from hutch._backends.guest.channel import Channel, GuestLost, Message
 from hutch._backends.guest.launch import Launch, Meter
+from hutch._backends.guest.steering import Steered
 from hutch._guest import wire
-from hutch._model import signals
 from hutch._model.operations import Command, Exit, Output, Reading, Script, Stream
 from hutch._model.result import Status, Usage
 
@@ -23,7 +22,7 @@ _SHORTEST_CPU_CHECK = 0.005
 _CORES = os.cpu_count() or 1
 
 
-class GuestProcess:
+class GuestProcess(Steered):
     """Made ahead of need, when the guest forks its process. `start` then says what to run."""
 
     def __init__(self, channel: Channel, launch: Launch, shape: Command, *, rehearse: bool) -> None:
@@ -111,24 +110,6 @@ class GuestProcess:
             if frame[0] in _STREAMS:
                 return Output(_STREAMS[frame[0]], frame[1])
         return self._exit.result() if self._exit.done() else await asyncio.shield(self._exit)
-
-    async def write(self, data: bytes, stream: Literal["stdin", "side"] = "stdin") -> None:
-        await self._exchange.send(wire.SIDE if stream == "side" else wire.DATA, data, patient=True)
-
-    def close_stdin(self) -> None:
-        self._exchange.put(wire.END)
-
-    def signal(self, number: int) -> None:
-        self._exchange.note({"do": "signal", "number": number, "name": signals.name_of(number)})
-
-    def resize(self, rows: int, columns: int) -> None:
-        self._exchange.note({"do": "resize", "size": (rows, columns)})
-
-    def mark(self) -> None:
-        self._exchange.note({"do": "mark"})
-
-    def kill_unmarked(self) -> None:
-        self._exchange.note({"do": "kill_unmarked"})
 
     def kill(self) -> None:
         if not self._killed and not self._exchange.outcome.done():
