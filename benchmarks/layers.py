@@ -8,7 +8,6 @@ import sys
 from functools import partial
 from pathlib import Path
 
-import pytest
 from harness import Benchmark, Missing, Target, timed
 
 import hutch
@@ -70,11 +69,11 @@ def sandboxes(work, backend, language, with_packages):
             options["packages"] = ["bulky"]
             index.add_wheel("bulky", files={f"bulky/{n}.txt": f"{n}" for n in range(_FILES)})
             index.add_npm("bulky", {"index.js": "exports.version = '1.0';"})
-            patch = pytest.MonkeyPatch()  # each contender has a process of its own
-            support_index.own_settings(patch, Path.cwd())
-            patch.delenv("UV_NO_CONFIG")  # looking for settings is part of the cost
-            patch.setenv("NPM_CONFIG_REGISTRY", f"{index.url}/npm")
-            patch.setenv("PIP_INDEX_URL", f"{index.url}/simple")
+            for name in filter(support_index.is_setting, list(os.environ)):
+                del os.environ[name]  # each contender has a process of its own
+            os.environ |= {"HOME": os.getcwd(), "NPM_CONFIG_REGISTRY": f"{index.url}/npm"}
+            for name in ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL"):
+                os.environ[name] = f"{index.url}/simple"
         run = partial(work, _CODE[language][with_packages], language, options)
         try:
             run()

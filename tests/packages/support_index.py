@@ -161,13 +161,16 @@ def make_certificate(folder):
     return folder / "ca.pem", (folder / "leaf.pem", folder / "leaf.key")
 
 
+def is_setting(variable):
+    starts = ("PIP_", "UV_", "NPM_CONFIG_", "XDG_CONFIG", "NETRC", "SSL_CERT_FILE")
+    name = variable.upper()
+    return name.startswith(starts) or name.endswith(("_CA_BUNDLE", "_CA_CERTS", "_PROXY"))
+
+
 def own_settings(patch, home):
     """Leave the machine's settings out, so that nothing is asked of a real index."""
-    for name in list(os.environ):
-        is_bundle = name.endswith(("_CA_BUNDLE", "_CA_CERTS")) or name == "SSL_CERT_FILE"
-        is_setting = name.upper().startswith(("PIP_", "UV_", "NPM_CONFIG_", "XDG_CONFIG", "NETRC"))
-        if is_bundle or is_setting or name.upper().endswith("_PROXY"):
-            patch.delenv(name)
+    for name in filter(is_setting, list(os.environ)):
+        patch.delenv(name)
     patch.setenv("HOME", str(home))
     patch.setenv("PIP_CONFIG_FILE", os.devnull)
     patch.setenv("UV_NO_CONFIG", "1")

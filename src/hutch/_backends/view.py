@@ -44,7 +44,7 @@ _ETC_NETWORK_FILES = ("hosts", "resolv.conf")
 
 
 def within(path: str, folders: Iterable[str]) -> bool:
-    return any(f"{path}/".startswith(f"{folder.rstrip('/')}/") for folder in folders)
+    return f"{path}/".startswith(tuple([f"{folder.rstrip('/')}/" for folder in folders]))
 
 
 def build(
