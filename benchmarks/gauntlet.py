@@ -75,8 +75,12 @@ def _place(args):
 
         with secluded.ray_cluster(1, 1) as cluster:
             ray.init(cluster.address, logging_level="ERROR", log_to_driver=False)
-            (node,) = cluster.worker_nodes
-            yield {"executor": "ray"}, args.kill_node and (lambda: cluster.remove_node(node, False))
+
+            def replace_node():
+                cluster.remove_node(*cluster.worker_nodes, allow_graceful=False)
+                secluded.add_node(cluster, 1)
+
+            yield {"executor": "ray"}, args.kill_node and replace_node
     else:
         yield {}, None
 
@@ -88,7 +92,7 @@ def main():
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--serve", action="store_true", help="through a server that this starts")
     where.add_argument("--ray", action="store_true", help="on two nodes that this starts, as root")
-    parser.add_argument("--kill-node", action="store_true", help="with --ray: one dies on the way")
+    parser.add_argument("--kill-node", action="store_true", help="with --ray: kill and replace one")
     args = parser.parse_args()
 
     tally, numbers, mistakes, retried = Counter(), [], 0, 0

@@ -38,14 +38,17 @@ def ray_cluster(*cpus):
         os.environ.update(RAY_TMPDIR=folder, RAY_AUTH_TOKEN=os.urandom(32).hex())
         cluster = Cluster()
         try:
-            options = {"object_store_memory": _OBJECT_STORE, "node_ip_address": "127.0.0.1"}
-            cluster.add_node(num_cpus=cpus[0], include_dashboard=False, **options)
-            for count in cpus[1:]:
-                cluster.add_node(num_cpus=count, **options)
+            for count in cpus:
+                add_node(cluster, count)
             yield cluster
         finally:
             ray.shutdown()
             cluster.shutdown()
+
+
+def add_node(cluster, cpus):
+    options = {"object_store_memory": _OBJECT_STORE, "node_ip_address": "127.0.0.1"}
+    cluster.add_node(num_cpus=cpus, include_dashboard=False, **options)
 
 
 def _is_up(interface):

@@ -137,3 +137,7 @@ def test_a_line_that_is_too_long_is_passed_over(monkeypatch):
     bad, job = job_file.read_jobs(io.BytesIO(b"x" * 99 + b'\n{"id": 1, "code": ""}'))
     assert (bad.number, job.id.number) == (1, 2)
     assert "longer than" in bad.problem
+
+
+def test_every_limits_status_is_a_verdict():
+    assert set(hutch.Status) - set(hutch.Verdict) == {"ok", "error"}

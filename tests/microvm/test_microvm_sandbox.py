@@ -2,6 +2,7 @@
 
 import os
 import signal
+import stat
 import subprocess
 import sys
 import urllib.request
@@ -10,8 +11,10 @@ from pathlib import Path
 import pytest
 
 import hutch
+from hutch._backends.microvm import launch, machine, opening
 from hutch._guest import processes
 from hutch._linux.microvm import EXPORT
+from hutch._model.operations import Spec
 from hutch.testing._expect import eventually
 
 # Quotes and the like reach the VM's shell script, and commas would split QEMU's options.
@@ -82,23 +85,18 @@ def test_a_host_folder_is_live_and_keeps_its_guards(box, folder):
     assert (folder / "made").stat().st_uid == os.geteuid()
 
 
-@pytest.mark.parametrize(
-    ("command", "options", "status"),
-    [
-        ("head -c 200M /dev/zero | tail", {}, "memory_limit"),
-        ("while :; do :; done", {"cpu_time": 0.3}, "cpu_limit"),
-        ("setsid sleep 99 & sleep 99", {"timeout": 1}, "timeout"),
-        (
-            "exec sh -c 'trap \"kill 0\" EXIT; for _ in $(seq 20); do sleep 9 & done'",
-            {},
-            "process_limit",
-        ),
-    ],
-    ids=lambda value: (
-        value if value in ("memory_limit", "cpu_limit", "timeout", "process_limit") else ""
-    ),
-)
-def test_a_limit_ends_the_command_and_leaves_nothing(box, command, options, status):
+HOGS = {
+    "memory_limit": ("python -S -c \"b'x' * 200 * 2**20\"", {}),
+    "cpu_limit": ("while :; do :; done", {"cpu_time": 0.3}),
+    "timeout": ("setsid sleep 99 & sleep 99", {"timeout": 1}),
+    # dash gives up at the first refusal, and bash would try again.
+    "process_limit": (["sh", "-c", "trap 'kill 0' EXIT; " + "sleep 99 & " * 20], {}),
+}
+
+
+@pytest.mark.parametrize("status", HOGS)
+def test_a_limit_ends_the_command_and_leaves_nothing(box, status):
+    command, options = HOGS[status]
     assert box.exec(command, **options).status == status
     eventually(lambda: box.usage().processes == 0, "processes are left")
 
@@ -161,6 +159,24 @@ def test_a_vm_that_does_not_respond_still_ends_with_its_sandbox(vm):
         (qemu,) = emulators() - others
         os.kill(qemu, signal.SIGSTOP)
     assert emulators() == others
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can make a device")
+def test_the_jail_can_be_given_a_device_that_only_root_may_open(vm, tmp_path, monkeypatch):
+    """A node for /dev/zero stands in for KVM's, and the machine is emulated all the same."""
+    device = tmp_path / "device"
+    os.mknod(device, stat.S_IFCHR | 0o600, os.stat("/dev/zero").st_rdev)
+    emulated = machine.Machine.of(Spec(hutch.Policy()), kvm=False)
+    monkeypatch.setattr(launch, "KVM_DEVICE", str(device))
+    monkeypatch.setattr(opening, "EmulatingJail", launch.KvmJail)
+    monkeypatch.setattr(machine.Machine, "of", lambda *_, **__: emulated)
+    others = emulators()
+    with hutch.Sandbox(backend=vm):
+        (qemu,) = emulators() - others
+        with open(f"/proc/{qemu}/root{device}", "r+b", buffering=0) as inside:
+            assert inside.read(1) == b"\0"
+            assert os.fstat(inside.fileno()).st_uid == os.stat(f"/proc/{qemu}").st_uid != 0
 
 
 @pytest.mark.slow

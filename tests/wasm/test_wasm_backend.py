@@ -1,5 +1,6 @@
 """The wasm backend's workers, what it refuses, and the conformance checks that apply to it."""
 
+import asyncio
 import os
 import re
 import signal
@@ -96,6 +97,19 @@ def test_a_timeout_ends_no_other_guest():
         assert box.run(SLEEP, timeout=0.3).status == "timeout"
         box.files.write("go", "")
         assert patient.result().ok
+        eventually(lambda: not box.files.under("/tmp").list(), "a script was left behind")
+
+
+async def cancel_at_every_stage():
+    async with hutch.AsyncSandbox(backend="wasm") as box:
+        for delay in range(10):
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(box.run(SLEEP, stdin="x"), delay / 1000)
+        return await box.run("print(1)")
+
+
+def test_cancelling_a_task_leaves_the_sandbox_usable():
+    assert asyncio.run(cancel_at_every_stage()).stdout == "1\n"
 
 
 def test_a_pool_gives_each_user_a_clean_sandbox():

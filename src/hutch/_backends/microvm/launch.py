@@ -158,13 +158,15 @@ class MicroVMLaunch(NativeLaunch):
     def _guest_plan(self) -> dict[str, Any]:
         jail, limits = self._jail, self.limits
         in_memory = not self._has_disk
+        # A quota that cannot bind would still charge the code for the host's delays, and stall it.
+        cpus = limits.cpus if (limits.cpus or 0) < self._machine.processors else None
         disk = jail["guest"]["disk"] | {"in_memory": in_memory, "limit": limits.disk}
         return jail | {
             "env": self.env,
             "preload": self._recipe.preload,
             "shared": self._shared(),
             "disk": jail["disk"] | {"tmpfs": tmpfs_options(limits, in_memory=in_memory)},
-            "limits": {"memory": limits.memory, "cpus": limits.cpus, "processes": limits.processes},
+            "limits": {"memory": limits.memory, "cpus": cpus, "processes": limits.processes},
             "guest": jail["guest"] | {"cgroups": True, "disk": disk},
         }
 

@@ -16,7 +16,7 @@ from hutch._backends.interface import Listener, Serve
 from hutch._backends.wasm.backend import WHAT_RUNS
 from hutch._backends.wasm.folder import Folder
 from hutch._backends.wasm.layout import HOME, TMPDIR
-from hutch._backends.wasm.orders import MODULES, RUNNERS, Order
+from hutch._backends.wasm.orders import KILLED, MODULES, RUNNERS, Order
 from hutch._backends.wasm.process import WasmProcess
 from hutch._guest.wire import BLOCK
 from hutch._model.errors import FileTooLargeError, PolicyError, SandboxClosedError
@@ -79,15 +79,18 @@ class WasmConnection:
         self._folder.refuse_if_closed()
         process = WasmProcess()
         self._running.add(process)
-        process.exit.add_done_callback(lambda _: self._on_exit(process))
+        process.exit.add_done_callback(lambda _: self._on_exit(process, order))
         self._folder.changed()
         await process.start(order, script.content, command.timeout)
         return process
 
-    def _on_exit(self, process: WasmProcess) -> None:
+    def _on_exit(self, process: WasmProcess, order: Order) -> None:
         self._running.discard(process)
         self._folder.changed()
-        usage = process.exit.result().usage
+        exit_code, _, usage, _ = process.exit.result()
+        if order.script and order.temporary and exit_code == KILLED:  # before it could clear up
+            folder = posixpath.dirname(order.script)
+            reactor.background(self.remove(("/",), folder, recursive=True))
         self._cpu_time += usage.cpu_time or 0
         self._peak_memory = max(self._peak_memory, usage.peak_memory or 0)
 
@@ -136,12 +139,14 @@ class WasmConnection:
         return entries
 
     async def move(self, root: Root, path: str, to: str) -> None:
-        self._folder.changed()
         await self._perform("move", root, path, to=self._folder.layout.on_host(to))
+        self._folder.changed()
 
     async def remove(self, root: Root, path: str, *, recursive: bool) -> None:
-        self._folder.changed()
-        await self._perform("remove", root, path, recursive=recursive)
+        try:
+            await self._perform("remove", root, path, recursive=recursive)
+        finally:
+            self._folder.changed()
 
     async def measure(self, *, quick: bool = False) -> Reading:
         if self._running and not quick:

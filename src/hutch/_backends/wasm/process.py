@@ -210,7 +210,7 @@ class WasmProcess:
             self._arm(self._timeout)
             reactor.settle(self._started, None)
         elif say == "ended":
-            ended = replies.exit(message | {"duration": self._age()})
+            ended = replies.exit(message)
             if message.get("last"):
                 self._if_killed = ended
                 worker.kill()

@@ -41,6 +41,7 @@ class Watch(NamedTuple):
     bounds: Bounds
     cpu_time: float
     memory: int
+    began: float
 
 
 def end_worker() -> NoReturn:
@@ -74,7 +75,7 @@ class Watchdog:
 
     def watch(self, bounds: Bounds) -> Watch:
         """From now on, and counting from now."""
-        watch = Watch(bounds, self.cpu_time(), resident(self._self))
+        watch = Watch(bounds, self.cpu_time(), resident(self._self), time.monotonic())
         with self._verdict:
             self._watch = watch
         soft, hard = self._largest_file

@@ -120,6 +120,7 @@ class Worker:
 
     def _report(self, outcome: Outcome, watch: Watch) -> None:
         evidence = [Status.MEMORY_LIMIT] if outcome.out_of_memory else []
+        duration = time.monotonic() - watch.began
         cpu_time = max(self.watchdog.cpu_time() - watch.cpu_time, 0.0)
         if outcome.exit_code and self.watchdog.disk_is_full(watch):
             evidence.append(Status.DISK_LIMIT)
@@ -131,6 +132,7 @@ class Worker:
             "ended",
             exit_code=outcome.exit_code,
             evidence=evidence,
+            duration=duration,
             cpu_time=cpu_time,
             peak_memory=max(memory - watch.memory, 0) if peak is None else peak,
             last=last,
@@ -141,6 +143,7 @@ class Worker:
             "ended",
             exit_code=orders.KILLED,
             evidence=[why],
+            duration=time.monotonic() - self._watch.began,
             cpu_time=self.watchdog.cpu_time() - self._watch.cpu_time,
             peak_memory=max(self.watchdog.memory() - self._watch.memory, 0),
             last=True,
