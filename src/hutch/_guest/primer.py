@@ -21,7 +21,7 @@ class Primer:
         os.mkfifo(path, 0o600)
 
     def open(self, order: Message, script: bytes) -> int | None:
-        """Where to write the script, or None if the waiting interpreter is not the one to run it."""
+        """Where to write the script, or None if the waiting interpreter cannot run it."""
         # To honour a coding line, Python reads the file again from the start.
         if order != self._order or b"coding" in b"".join(script.split(b"\n", 2)[:2]):
             return None
