@@ -3,8 +3,26 @@ from pathlib import Path
 
 import pytest
 import support_users
+from hypothesis import HealthCheck, settings
 
 import hutch
+
+# Seeded, and blind to the machine's load. stress/fuzz.py asks for "long".
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.register_profile(
+    "long",
+    settings.get_profile("quick"),
+    derandomize=False,
+    max_examples=int(os.environ.get("HUTCH_FUZZ_EXAMPLES", "10000")),
+    print_blob=True,
+)
+settings.load_profile("quick")
 
 
 def require_backend(name):
