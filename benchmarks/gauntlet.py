@@ -3,7 +3,8 @@
     python benchmarks/gauntlet.py [--jobs 10000] [--serve | --ray [--kill-node]]
 
 It runs in the caller's environment. The exit status is 1 unless each job got exactly one verdict,
-the right one. Each hog has a bound of its own, in case the limit under test fails.
+the right one. In case the limit under test fails, each hog has a bound of its own: 41 processes,
+128 MiB of memory, 16 MiB of disk or a minute.
 """
 
 import argparse
@@ -19,14 +20,14 @@ import hutch
 
 _FORK_BOMB = """\
 import os, time
-for _ in range(60):
+for _ in range(10):
     if os.fork() == 0:
         os.fork(), os.fork()
         time.sleep(20)
         os._exit(0)
 """
-_MEMORY_HOG = "hoard = [b'x' * 2**20 for _ in range(256)]"
-_DISK_HOG = "for n in range(32): open(str(n), 'wb').write(bytes(2**20))"
+_MEMORY_HOG = "hoard = [b'x' * 2**20 for _ in range(128)]"
+_DISK_HOG = "for n in range(16): open(str(n), 'wb').write(bytes(2**20))"
 _LOOP = "import time\nend = time.time() + 60\nwhile time.time() < end: pass"
 HOSTILE = [
     (_LOOP, {"timeout": 0.3}, "timeout"),
@@ -40,7 +41,7 @@ HOSTILE = [
         {"max_output": "64k", "on_output_limit": "kill"},
         "output_limit",
     ),
-    ("import os; os.kill(0, 9)", {}, "runtime_error"),
+    ("import os; os.kill(os.getpid(), 9)", {}, "runtime_error"),
     ("def solve(:", {}, "compile_error"),
 ]
 _CASES = [{"test": "assert solve() == 1"}, {"expected": "1"}, {"call": "solve", "expected": 1}]
@@ -94,6 +95,8 @@ def main():
     where.add_argument("--ray", action="store_true", help="on two nodes that this starts, as root")
     parser.add_argument("--kill-node", action="store_true", help="with --ray: kill and replace one")
     args = parser.parse_args()
+    if args.kill_node and not args.ray:
+        parser.error("--kill-node goes with --ray")
 
     tally, numbers, mistakes, retried = Counter(), [], 0, 0
     with _place(args) as (options, mishap):
