@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "When standard input is not a terminal, the shell runs it as a script."
     )
     add_policy_flags(parser)
-    parser.set_defaults(json=False, collect=None)
+    parser.set_defaults(json=False, collect=None, packages=None)
 
 
 def run(args: argparse.Namespace) -> int:
