@@ -159,6 +159,8 @@ async def test_the_model_cannot_loosen_the_policy(tmp_path):
         assert "run_code" not in [tool.name for tool in (await client.list_tools()).tools]
         with pytest.raises(MCPError, match="unknown tool"):
             await client.call_tool("run_code", {"code": "1"})
+        with pytest.raises(MCPError, match="cursor"):
+            await client.list_tools(cursor="next")
         for field in ("network", "memory", "policy", "backend", "env"):
             assert "unknown argument" in await say(
                 client, "exec_command", command="ls", **{field: 1}
@@ -239,8 +241,12 @@ async def test_a_sandbox_that_has_ended_is_replaced_and_the_model_is_told():
     seat = Seat(options, {})
     await seat.start()
     await closed.wait()
-    text = (await seat.call_tool("list_files", {})).content[0].text
+    cancelled = asyncio.create_task(seat.call_tool("exec_command", {"command": "sleep 60"}))
+    await asyncio.sleep(0)
+    cancelled.cancel()
+    text, later = [(await seat.call_tool("list_files", {})).content[0].text for _ in range(2)]
     await seat.close()
+    assert later == "[the folder is empty]"
     assert text.startswith("The earlier sandbox had ended") and text.endswith("is empty]")
 
 
@@ -261,8 +267,13 @@ def test_http_needs_the_token_and_refuses_other_origins_and_too_many_clients():
         for wrong in ("Bearer", right[:-1], right + "x", token, b"Bearer \xff"):
             assert status(Authorization=wrong) == 401
         for origin in ("https://example.org", "http://127.0.0.1:1", "null"):
-            assert status(Authorization=right, Origin=origin) == 403
+            assert status(Authorization=right, Origin=origin) == status(Origin=origin) == 403
         assert status(Authorization=right, Host="example.org") == 421
+        for revision in ("2026-07-28", "1999-01-01"):
+            headers = {"Authorization": right, "MCP-Protocol-Version": revision}
+            refusal = http.post(server.url, json=HELLO, headers=headers)
+            # Not -32022: that would tell a client never to fall back to `initialize`.
+            assert (refusal.status_code, refusal.json()["error"]["code"]) == (400, -32600)
         assert status(Authorization=right) == 200
         assert status(Authorization=right) == 503
 

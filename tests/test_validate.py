@@ -209,7 +209,9 @@ def test_callers_add_rules_for_commands_calls_and_patterns():
     assert found("socket.on(); exec('git pull'); exec('sudo x')", "js", rules=rules) == [
         ("privilege", 1)
     ]
-    assert hutch.validate("//AKIA1", "c", rules).issues == [hutch.Issue("key", 1, "holds a key")]
+    assert hutch.validate("//AKIA1", "c", rules=rules).issues == [
+        hutch.Issue("key", 1, "holds a key")
+    ]
 
 
 @pytest.mark.parametrize(

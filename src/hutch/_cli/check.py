@@ -8,7 +8,7 @@ from importlib.util import decode_source
 from hutch._cli.parser import UsageError
 from hutch._cli.streams import write
 from hutch._model.languages import find_language, language_of
-from hutch._model.spelling import missing_path, quote
+from hutch._model.spelling import missing_path, printable, quote
 from hutch._validate.check import LONGEST_CODE, validate
 from hutch._validate.findings import Validation
 
@@ -31,15 +31,14 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("give either a FILE, -c CODE, or - to read the code from stdin")
     checked = [(path, _check_file(path, args.language)) for path in args.words]
     if args.code is not None:
-        checked.append(("-c", validate(args.code, args.language or "python")))
+        checked.append(("-c", validate(args.code, args.language)))
     for path, validation in checked:
         if args.json:
             lines = [json.dumps({"file": path, **validation.to_dict()})]
         else:
             lines = [f"{path}:{i.line}: {i.rule}: {i.message}" for i in validation.issues]
         for line in lines:
-            shown = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
-            write(1, f"{shown}\n".encode())
+            write(1, f"{printable(line)}\n".encode())
     return 0 if all(validation.safe for _, validation in checked) else _FOUND_SOMETHING
 
 

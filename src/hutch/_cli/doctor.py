@@ -5,6 +5,7 @@ import json
 import os
 
 from hutch._cli.parser import UsageError
+from hutch._cli.policy_flags import split_commas
 from hutch._cli.streams import write
 
 _FAILED = 1
@@ -24,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
     from hutch._doctor.findings import State
     from hutch._doctor.report import render
 
-    names = [word.strip() for value in args.backend or () for word in value.split(",")]
+    names = split_commas(args.backend or [])
     if "auto" in names:
         raise UsageError("name a backend, or leave --backend out to see which one auto picks")
     findings = examine(list(dict.fromkeys(names)), args.image)

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from hutch._cli.parser import UsageError
-from hutch._cli.policy_flags import add_policy_flags, sandbox_options
+from hutch._cli.policy_flags import add_policy_flags, sandbox_options, split_commas
 from hutch._cli.streams import say
 from hutch._model.limits import parse_duration
 from hutch._model.policy import resolve_policy
@@ -55,8 +55,8 @@ def run(args: argparse.Namespace) -> int:
     # Read once: the code may be able to write to the file, and a later sandbox must not heed that.
     options["policy"] = resolve_policy(options.get("policy"), {})
     tool_options = {
-        "include": _names(args.tools),
-        "allowed_commands": _names(args.allow_command),
+        "include": args.tools and split_commas(args.tools),
+        "allowed_commands": args.allow_command and split_commas(args.allow_command),
         "max_timeout": args.max_timeout,
         "max_text": args.max_text,
         "validate": args.validate,
@@ -69,10 +69,6 @@ def run(args: argparse.Namespace) -> int:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         asyncio.run(serve_stdio(seat))
     return 0
-
-
-def _names(values: list[str] | None) -> list[str] | None:
-    return values and [word.strip() for value in values for word in value.split(",")]
 
 
 def _serve_http(seat: "Seat", args: argparse.Namespace) -> None:
@@ -97,6 +93,8 @@ def _serve_http(seat: "Seat", args: argparse.Namespace) -> None:
         reason = os.strerror(error.errno or 0)
         raise UsageError(f"cannot listen on port {args.port}: {reason}; try --port") from None
     with listener:
+        # Connections inherit it. Without it, each answer waits 40 ms for a delayed acknowledgement.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"
         shown = f"in {_TOKEN_VARIABLE}" if given else token
         serving = serve_http(

@@ -102,9 +102,9 @@ def sandbox_options(args: argparse.Namespace) -> dict[str, Any]:
     options = {name: getattr(args, name) for name in _AS_GIVEN}
     options |= {
         "backend": None if args.backend is None else _backend(args.backend),
-        "preload": args.preload and _split_commas(args.preload),
+        "preload": args.preload and split_commas(args.preload),
         "files": args.file and _files(args.file),
-        "network": args.network and _network(_split_commas(args.network)),
+        "network": args.network and _network(split_commas(args.network)),
         "read": args.read and _shown(args.read, "read"),
         "write": args.write and _shown(args.write, "write"),
         "env": args.env and dict(map(_variable, args.env)),
@@ -126,12 +126,12 @@ def _number_if_one(text: str) -> float | str:
     return text
 
 
-def _split_commas(values: list[str]) -> list[str]:
+def split_commas(values: list[str]) -> list[str]:
     return [word.strip() for value in values for word in value.split(",")]
 
 
 def _backend(text: str) -> str | list[str]:
-    return _split_commas([text]) if "," in text else text
+    return split_commas([text]) if "," in text else text
 
 
 def _network(words: list[str]) -> bool | str | list[str]:
@@ -164,7 +164,7 @@ def _secrets(entries: list[str]) -> dict[str, object]:
                 "--secret takes the name of an exported variable and its hosts, "
                 "as in API_KEY@api.example.com"
             )
-        hosts.setdefault(name, []).extend(_split_commas([listed]))
+        hosts.setdefault(name, []).extend(split_commas([listed]))
     return {name: Secret(os.environ[name], hosts[name]) for name in hosts}
 
 

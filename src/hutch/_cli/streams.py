@@ -6,6 +6,8 @@ import os
 import select
 import sys
 
+from hutch._model.spelling import printable
+
 
 def fill_closed_descriptors() -> None:
     """Otherwise a socket could be given number 1, and with it the code's output."""
@@ -28,10 +30,9 @@ def write(fd: int, data: bytes) -> None:
 def say(message: str) -> None:
     """Put one line on stderr, escaped so that nothing quoted in it can drive a terminal."""
     line = " ".join(part.strip() for part in message.splitlines())
-    shown = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
     if sys.stderr:
         with contextlib.suppress(OSError):
-            print(f"hutch: {shown}", file=sys.stderr, flush=True)
+            print(f"hutch: {printable(line)}", file=sys.stderr, flush=True)
 
 
 class Input:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from hutch._doctor.findings import Column, Findings, State
 from hutch._doctor.probes import PROBES
+from hutch._model.spelling import printable
 
 _WIDTH = 79
 _LABELS = {probe.name: probe.label for probe in PROBES}
@@ -27,7 +28,7 @@ def render(findings: Findings, *, colour: bool, preferred: str | None) -> str:
 
 
 def _width(column: Column) -> int:
-    return max(len(_printable(column.name)), _CELL_WIDTH)
+    return max(len(printable(column.name)), _CELL_WIDTH)
 
 
 def _groups_that_fit(columns: list[Column]) -> list[list[Column]]:
@@ -49,7 +50,7 @@ def _table(columns: list[Column], colour: bool) -> Iterator[str]:
             line += ("  " if is_roomy else " ") + shown + " " * (_width(column) - len(word))
         return line.rstrip()
 
-    yield row("", [_printable(column.name) for column in columns])
+    yield row("", [printable(column.name) for column in columns])
     for name, label in _LABELS.items():
         yield row(label, [_WORDS[column.protections[name].state] for column in columns])
 
@@ -69,7 +70,7 @@ def _absence(columns: list[Column]) -> Iterator[str]:
     yield from _wrap(str(first.reason), "  ")
     if first.remedy:
         yield ""
-        yield from (f"  {_printable(line)}".rstrip() for line in first.remedy.splitlines())
+        yield from (f"  {printable(line)}".rstrip() for line in first.remedy.splitlines())
 
 
 def _notes(column: Column, probed: list[Column]) -> Iterator[str]:
@@ -131,7 +132,7 @@ def _summary(findings: Findings, preferred: str | None) -> Iterator[str]:
 
 
 def _wrap(text: str, indent: str) -> Iterator[str]:
-    text = _printable(" ".join(text.split()))
+    text = printable(" ".join(text.split()))
     text = re.sub(r"`[^`]*`", lambda command: command[0].replace(" ", _NO_BREAK), text)
     for line in textwrap.wrap(
         text,
@@ -142,8 +143,3 @@ def _wrap(text: str, indent: str) -> Iterator[str]:
         break_on_hyphens=False,
     ):
         yield line.replace(_NO_BREAK, " ")
-
-
-def _printable(text: str) -> str:
-    """Reasons quote what a sandbox or an engine said, which must not drive the terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import Any, Self
 
 from hutch._model.errors import CommandError, CommandTimeoutError
+from hutch._model.spelling import printable
 
 
 class Status(StrEnum):
@@ -176,10 +177,4 @@ def _printable_tail(output: bytes) -> str:
     """Return the last lines, indented and escaped so that they cannot drive a terminal."""
     text = output[-_TAIL_BYTES:].decode(errors="replace").replace("\r\n", "\n").rstrip()
     lines = text.split("\n")[-_TAIL_LINES:] if text else []
-    return "\n".join("  " + "".join(map(_escape, line)) for line in lines)
-
-
-def _escape(character: str) -> str:
-    if character.isprintable() or character == "\t":
-        return character
-    return character.encode("unicode_escape").decode()
+    return "\n".join("  " + printable(line, keep="\t") for line in lines)

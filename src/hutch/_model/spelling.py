@@ -21,6 +21,11 @@ def quote(value: object) -> str:
     return " ".join(text.splitlines())
 
 
+def printable(text: str, keep: str = "") -> str:
+    """Escape whatever could drive a terminal, but for the characters in `keep`."""
+    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> PolicyError:
     """Return the error for a `name` that is not among the `known` ones of its `kind`."""
     choices = list(dict.fromkeys(known))

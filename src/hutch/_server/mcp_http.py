@@ -5,12 +5,11 @@ import socket
 from collections.abc import Callable
 
 import uvicorn
-from mcp import MCPError, types
-from mcp.server.context import CallNext, HandlerResult
-from mcp.server.transport_security import TransportSecuritySettings
+from mcp import types
+from mcp.server.transport_security import TransportSecurityMiddleware, TransportSecuritySettings
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS
-from starlette.datastructures import Headers
-from starlette.responses import PlainTextResponse
+from starlette.requests import Request
+from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hutch._server.mcp_tools import Context, Seat, new_server
@@ -33,6 +32,7 @@ async def serve_http(
 
     def seat_of(context: Context) -> Seat:
         # The package asks for clean-up on `exit_stack`, but gives handlers no public way to it.
+        # Nothing else tells of a session's end, and its own tests go this way.
         connection = context.session._connection
         if "seat" not in connection.state:
             connection.state["seat"] = pattern.another()
@@ -40,52 +40,60 @@ async def serve_http(
         seat: Seat = connection.state["seat"]
         return seat
 
-    server = new_server(seat_of)
-    server.middleware.append(_insist_on_sessions)
-    address, port = listener.getsockname()
-    hosts = [f"{address}:{port}", f"localhost:{port}"]
-    app = server.streamable_http_app(
-        transport_security=TransportSecuritySettings(
-            allowed_hosts=hosts, allowed_origins=[f"http://{host}" for host in hosts]
-        ),
+    app = new_server(seat_of).streamable_http_app(
         max_sessions=max_clients,
         session_idle_timeout=idle_timeout,
         max_request_body_size=_LARGEST_REQUEST,
     )
     config = uvicorn.Config(
-        _behind_token(app, token), log_level="warning", ws="none", timeout_graceful_shutdown=1
+        _Guard(app, listener, token), log_level="warning", ws="none", timeout_graceful_shutdown=1
     )
     on_ready()
     await uvicorn.Server(config).serve([listener])
 
 
-async def _insist_on_sessions(ctx: Context, call_next: CallNext) -> HandlerResult:
+class _Guard:
+    """Checks where a request is from, then its token, then its revision of the protocol."""
+
+    def __init__(self, app: ASGIApp, listener: socket.socket, token: str) -> None:
+        address, port = listener.getsockname()
+        hosts = [f"{address}:{port}", f"localhost:{port}"]
+        origins = [f"http://{host}" for host in hosts]
+        self._places = TransportSecurityMiddleware(
+            TransportSecuritySettings(allowed_hosts=hosts, allowed_origins=origins)
+        )
+        self._app = app
+        self._token = token.encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = None
+        if scope["type"] == "http":
+            request = Request(scope)
+            refusal = (
+                await self._places.validate_request(request)
+                or self._check_token(request)
+                or _check_revision(request)
+            )
+        await (refusal or self._app)(scope, receive, send)
+
+    def _check_token(self, request: Request) -> Response | None:
+        """The package's own check is OAuth's, and would send clients looking for an issuer."""
+        scheme, _, offered = request.headers.get("authorization", "").partition(" ")
+        if hmac.compare_digest(offered.encode(), self._token) and scheme.lower() == "bearer":
+            return None
+        advice = "send the header `Authorization: Bearer TOKEN`\n"
+        return PlainTextResponse(advice, 401, {"WWW-Authenticate": "Bearer"})
+
+
+def _check_revision(request: Request) -> Response | None:
     """Revisions from 2026-07-28 have no sessions, so clients could not be told apart.
 
-    This error is how a client learns to use an earlier one.
+    A client then falls back to `initialize`, unless the error is one of those revisions' own.
     """
-    if ctx.protocol_version not in HANDSHAKE_PROTOCOL_VERSIONS:
-        raise MCPError(
-            types.UNSUPPORTED_PROTOCOL_VERSION,
-            "hutch keeps a sandbox for each session; use a revision that has sessions, or stdio",
-            {"supported": list(HANDSHAKE_PROTOCOL_VERSIONS), "requested": ctx.protocol_version},
-        )
-    return await call_next(ctx)
-
-
-def _behind_token(app: ASGIApp, token: str) -> ASGIApp:
-    """The package's own check is OAuth's, and would send clients looking for an issuer."""
-    refusal = PlainTextResponse(
-        "send the header `Authorization: Bearer TOKEN`\n", 401, {"WWW-Authenticate": "Bearer"}
-    )
-
-    def admits(scope: Scope) -> bool:
-        scheme, _, offered = Headers(scope=scope).get("authorization", "").partition(" ")
-        return hmac.compare_digest(offered.encode(), token.encode()) and scheme.lower() == "bearer"
-
-    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        await (app if scope["type"] == "lifespan" or admits(scope) else refusal)(
-            scope, receive, send
-        )
-
-    return guarded
+    revision = request.headers.get("mcp-protocol-version")
+    if revision is None or revision in HANDSHAKE_PROTOCOL_VERSIONS:
+        return None
+    supported = ", ".join(HANDSHAKE_PROTOCOL_VERSIONS)
+    message = f"unsupported MCP-Protocol-Version; use stdio, or one with sessions: {supported}"
+    error = {"code": types.INVALID_REQUEST, "message": message}
+    return JSONResponse({"jsonrpc": "2.0", "id": None, "error": error}, 400)

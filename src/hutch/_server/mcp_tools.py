@@ -26,7 +26,7 @@ class Seat:
     def __init__(self, box_options: Mapping[str, Any], tool_options: Mapping[str, Any]) -> None:
         self._box_options = box_options
         self._tool_options = tool_options
-        self._left = False
+        self._left = self._replaced = False
         self._furnish()
 
     def another(self) -> "Seat":
@@ -59,13 +59,15 @@ class Seat:
         if name not in self._tools:
             raise MCPError(types.INVALID_PARAMS, str(unknown("tool", name, self._tools)))
         try:
-            if replaced := self._box.closed and not self._left:
+            if self._box.closed and not self._left:
                 self._furnish()
+                self._replaced = True  # until an answer says so: this call may fail or be cancelled
             answer = await self._tools[name].acall(arguments)
         except HutchError as error:
             message = f"the sandbox failed, through no fault of the code: {error}"
             raise MCPError(types.INTERNAL_ERROR, message) from error
-        text = f"{_REPLACED}\n{answer.text}" if replaced else answer.text
+        text = f"{_REPLACED}\n{answer.text}" if self._replaced else answer.text
+        self._replaced = False
         content: list[types.ContentBlock] = [types.TextContent(type="text", text=text)]
         content += [
             types.ImageContent(type="image", data=image.base64, mime_type=image.mime)
@@ -79,7 +81,11 @@ class Seat:
 
 
 def new_server(seat_of: Callable[[Context], Seat]) -> Server[Any]:
-    async def list_tools(context: Context, _: object) -> types.ListToolsResult:
+    async def list_tools(
+        context: Context, page: types.PaginatedRequestParams | None
+    ) -> types.ListToolsResult:
+        if page and page.cursor:
+            raise MCPError(types.INVALID_PARAMS, "all tools come at once; leave `cursor` out")
         return seat_of(context).list_tools()
 
     async def call_tool(

@@ -94,7 +94,7 @@ class Running:
     async def _screen(self, code: str, language: str) -> None:
         if (rules := self._settings.rules) is None:
             return
-        issues = (await reactor.in_thread(validate, code, language, rules)).issues
+        issues = (await reactor.in_thread(lambda: validate(code, language, rules=rules))).issues
         if issues:
             found = (f"line {i.line}: {i.message} ({i.rule})" for i in issues[:_MOST_ISSUES])
             raise RefusedError("\n".join(["nothing was run. Change this and try again:", *found]))

@@ -22,7 +22,7 @@ _READERS = {
 
 
 def validate(
-    code: str, language: str = "python", rules: Iterable[Rule] | None = None
+    code: str, language: str | None = None, *, rules: Iterable[Rule] | None = None
 ) -> Validation:
     """Look for destructive patterns in Python, shell or JavaScript, without running it.
 
@@ -31,7 +31,7 @@ def validate(
     """
     if not isinstance(code, str):
         raise PolicyError(f"code must be text, not {type(code).__name__}")
-    name, added = find_language(language).name, parse_rules(rules, "rules")
+    name, added = find_language(language or "python").name, parse_rules(rules, "rules")
     if not can_check(name, added):
         raise PolicyError(
             f"there are no rules for {name}; only python, bash, node and deno have any"

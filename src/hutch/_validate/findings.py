@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import KW_ONLY, asdict, dataclass
 from typing import Any
 
 from hutch._model.errors import PolicyError
@@ -50,6 +50,7 @@ class Rule:
 
     name: str
     message: str
+    _: KW_ONLY
     command: str | Callable[[Sequence[str]], object] | None = None
     call: str | None = None
     pattern: str | re.Pattern[str] | None = None
