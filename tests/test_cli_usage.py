@@ -139,7 +139,13 @@ def test_flags_mean_what_the_keywords_do(tmp_path):
         write={"sub": "c"},
         hide=[".env"],
         env={"A": "", "B": "1=2"},
-        security=hutch.Security(False, "5:6", ["NET_RAW"], False, "unconfined"),
+        security=hutch.Security(
+            read_only_root=False,
+            user="5:6",
+            capabilities=["NET_RAW"],
+            no_new_privileges=False,
+            seccomp_profile="unconfined",
+        ),
     )
 
 

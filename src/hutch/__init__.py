@@ -66,8 +66,9 @@ if TYPE_CHECKING:
         languages as languages,
         register_language as register_language,
     )
+    from hutch._model.limits import UNLIMITED as UNLIMITED, Unlimited as Unlimited
     from hutch._model.operations import Entry as Entry
-    from hutch._model.policy import UNLIMITED as UNLIMITED, Policy as Policy
+    from hutch._model.policy import Policy as Policy
     from hutch._model.result import Result as Result, Status as Status, Usage as Usage
     from hutch._model.secret import Secret as Secret
     from hutch._model.security import Security as Security
@@ -92,13 +93,15 @@ if TYPE_CHECKING:
     from hutch._validate.check import validate as validate
     from hutch._validate.findings import Issue as Issue, Rule as Rule, Validation as Validation
 else:
+    del TYPE_CHECKING
     _MODULES = {
         "_model.errors": (
             "HutchError PolicyError BackendUnavailableError BackendError SandboxClosedError "
             "WorkspaceBusyError PoolTimeoutError PathError FileTooLargeError CommandError "
             "CommandTimeoutError InstallError"
         ),
-        "_model.policy": "Policy UNLIMITED",
+        "_model.policy": "Policy",
+        "_model.limits": "UNLIMITED Unlimited",
         "_model.security": "Security",
         "_model.result": "Result Status Usage",
         "_model.languages": "Language languages register_language",

@@ -1,6 +1,6 @@
 """The types that a backend of your own implements and exchanges. See docs/backends.md."""
 
-from hutch._backends.interface import Backend, Connection, Listener, Process
+from hutch._backends.interface import Backend, Connection, Listener, Process, Serve
 from hutch._model.operations import (
     Allowance,
     Command,
@@ -26,5 +26,6 @@ __all__ = [
     "Reading",
     "Root",
     "Script",
+    "Serve",
     "Spec",
 ]

@@ -20,12 +20,16 @@ class Event:
 
 @dataclass(frozen=True, kw_only=True)
 class SandboxCreated(Event):
+    """The sandbox has started, on `backend`."""
+
     kind: ClassVar[str] = "sandbox.created"
     backend: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class CommandStarted(Event):
+    """A command or a cell has begun."""
+
     kind: ClassVar[str] = "command.started"
     command_id: int
     command: str | tuple[str, ...]
@@ -33,6 +37,8 @@ class CommandStarted(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class CommandFinished(Event):
+    """A command or a cell has ended, with `result`."""
+
     kind: ClassVar[str] = "command.finished"
     command_id: int
     result: Result
@@ -40,6 +46,8 @@ class CommandFinished(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class FileWritten(Event):
+    """The caller has written a file through `files`."""
+
     kind: ClassVar[str] = "file.written"
     path: str
     size: int
@@ -88,6 +96,8 @@ class NetworkDenied(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class SandboxClosed(Event):
+    """The sandbox has ended, for `reason`."""
+
     kind: ClassVar[str] = "sandbox.closed"
     reason: Reason
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from hutch._model.errors import PolicyError
 from hutch._model.spelling import quote, unknown
@@ -27,6 +27,7 @@ class Language:
     suffixes: Sequence[str]
     run: Sequence[str]
     compile: Sequence[str] = ()
+    _: KW_ONLY
     aliases: Sequence[str] = ()
     import_variable: str | None = None
     run_elsewhere: Sequence[str] = ()

@@ -53,6 +53,8 @@ class Allowance(NamedTuple):
 
 
 class Command(NamedTuple):
+    """A program to start, and the limits on its time."""
+
     argv: tuple[str, ...]
     cwd: str
     env: Mapping[str, str] = FrozenMap({})
@@ -69,11 +71,15 @@ class Command(NamedTuple):
 
 
 class Output(NamedTuple):
+    """A piece of what a command wrote."""
+
     stream: Stream
     data: bytes
 
 
 class Exit(NamedTuple):
+    """How a command ended."""
+
     exit_code: int
     duration: float
     usage: Usage

@@ -10,7 +10,7 @@ from contextlib import aclosing
 from typing import Self
 
 from hutch._backends.reactor import log
-from hutch._model.access import host_path
+from hutch._model import access
 from hutch._model.errors import PolicyError
 from hutch._model.operations import Entry, Root
 from hutch._model.spelling import quote
@@ -122,23 +122,23 @@ class FilesCore:
         async with self._core.use() as connection:
             await connection.remove(self._root, inside_path(path), recursive=recursive)
 
-    async def upload(self, source: StrPath, path: StrPath = ".") -> None:
+    async def upload(self, host_path: StrPath, path: StrPath = ".") -> None:
         """Copy a host folder's content into `path`, or a host file to it. Run bits are kept.
 
         A file goes into `path` if that is a folder, or ends with a slash.
         """
-        host, inside = host_path(source, "upload"), inside_path(path) or "."
+        host, inside = access.host_path(host_path, "upload"), inside_path(path) or "."
         if not os.path.isdir(host) and (inside.endswith("/") or await self._is_folder(inside)):
             inside = posixpath.join(inside, os.path.basename(host))
         await self._unpack(host_items(host, inside))
 
-    async def download(self, path: StrPath, target: StrPath) -> builtins.list[str]:
+    async def download(self, path: StrPath, host_path: StrPath) -> builtins.list[str]:
         """The reverse of `upload`. Returns what it left out: special files and outward links.
 
-        Nothing lands outside `target`, and no file gets a set-uid bit.
+        Nothing lands outside `host_path`, and no file gets a set-uid bit.
         """
-        inside, host = inside_path(path), host_path(target, "download")
-        into_folder = os.path.isdir(host) or os.fspath(target).endswith(os.sep)
+        inside, host = inside_path(path), access.host_path(host_path, "download")
+        into_folder = os.path.isdir(host) or os.fspath(host_path).endswith(os.sep)
         if into_folder and not await self._is_folder(inside):
             host = os.path.join(host, posixpath.basename(inside))
         limits = self._core.policy._limits

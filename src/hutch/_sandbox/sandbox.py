@@ -1,7 +1,7 @@
 """`Sandbox` and `AsyncSandbox`."""
 
 import weakref
-from typing import Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from hutch._backends import leases
 from hutch._model.policy import Policy
@@ -14,6 +14,9 @@ from hutch._sandbox.interpreter import AsyncInterpreter, Interpreter, interprete
 from hutch._sandbox.ports import expose
 from hutch._sandbox.shell import AsyncShell, Shell, shell
 from hutch._sandbox.spawned import AsyncProcess, Process, spawn
+
+if TYPE_CHECKING:
+    from hutch._backends.remote.backend import Remote
 
 
 class _Sandbox(facade.Facade[Core]):
@@ -118,7 +121,7 @@ class Sandbox(_Sandbox):
         return self._over(copy)._own(copy)
 
     @classmethod
-    def connect(cls, id: str, *, backend: leases.Lessor) -> Self:
+    def connect(cls, id: str, *, backend: "Remote") -> Self:
         """Find a sandbox of `hutch serve` again, from any process. `close()` ends it for all."""
         box = cls(**errands.wait_for(leases.find_sandbox(id, backend)))
         box.start()
@@ -158,7 +161,7 @@ class AsyncSandbox(_Sandbox):
         return self._over(copy)._own(copy)
 
     @classmethod
-    async def connect(cls, id: str, *, backend: leases.Lessor) -> Self:
+    async def connect(cls, id: str, *, backend: "Remote") -> Self:
         """As `Sandbox.connect`."""
         box = cls(**await errands.await_for(leases.find_sandbox(id, backend)))
         await box.start()
