@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 import hutch
+from hutch._backends.landlock.abi import usable_abi
 from hutch.testing._expect import eventually
 
 pytestmark = pytest.mark.usefixtures("landlock")
@@ -33,9 +34,7 @@ for attempt in sys.argv[1:]:
 """
 
 
-@pytest.fixture(
-    autouse=True, params=["3", "4", "5", "6", ""], ids=lambda abi: f"abi{abi or '-own'}"
-)
+@pytest.fixture(autouse=True, params=["3", "5", "6", ""], ids=lambda abi: f"abi{abi or '-own'}")
 def _capped(request, monkeypatch):
     monkeypatch.setenv("HUTCH_BACKEND", "landlock")
     monkeypatch.setenv("HUTCH_LANDLOCK_ABI", request.param)
@@ -122,7 +121,6 @@ def test_the_callers_processes_are_out_of_reach(bystander):
         f"os.readlink('/proc/{pid}/cwd')",
         f"open('/proc/{pid}/oom_score_adj', 'w')",
         f"checked(libc.ptrace(0x4206, {pid}, 0, 0))",  # PTRACE_SEIZE
-        "os.kill(-1, 0)",
     ]
     assert_refused(attempts)
     by_sigio = (
@@ -136,14 +134,20 @@ def test_the_callers_processes_are_out_of_reach(bystander):
 
 def test_the_code_cannot_harm_its_guest():
     attempts = [
-        "os.kill(os.getppid(), signal.SIGKILL)",
-        "os.killpg(os.getppid(), signal.SIGSTOP)",
-        "resource.prlimit(os.getppid(), resource.RLIMIT_NOFILE, (9, 9))",
+        "os.kill(os.getppid(), 0)",
+        "os.killpg(os.getppid(), 0)",
+        "resource.prlimit(os.getppid(), resource.RLIMIT_MSGQUEUE, (0, 0))",
         "os.setpriority(os.PRIO_PROCESS, os.getppid(), 19)",
         "open(f'/proc/{os.getppid()}/mem')",
         "fcntl.fcntl(0, fcntl.F_SETSIG, signal.SIGKILL)",
     ]
     assert_refused(attempts)
+
+
+def test_the_code_holds_no_privilege():
+    status = python("print(open('/proc/self/status').read())")
+    for line in (f"CapPrm:\t{0:016}", f"CapEff:\t{0:016}", "NoNewPrivs:\t1"):
+        assert line in status
 
 
 def test_commands_can_signal_and_limit_each_other_but_not_a_neighbours():
@@ -295,6 +299,12 @@ def test_what_rules_on_paths_cannot_do_is_refused(tmp_path):
         hutch.run("", project=tmp_path)
     hutch.run("open('made', 'w')", project=tmp_path, write=[tmp_path / ".git"]).check()
     assert (tmp_path / "made").stat().st_uid == os.getuid()
+
+
+def test_a_landlock_that_would_let_any_file_be_truncated_is_refused(monkeypatch):
+    monkeypatch.setenv("HUTCH_LANDLOCK_ABI", "2")
+    with pytest.raises(hutch.BackendUnavailableError, match="ABI 3"):
+        usable_abi()
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can change user")

@@ -191,6 +191,24 @@ for descriptor in (shared, cached, cached, cached):
     wait_until(lambda: 31 * MIB < sandbox.memory() < 48 * MIB, 5)
 
 
+@pytest.mark.parametrize("nested", [False, True])
+def test_socket_buffers_are_limited_too(lab, nested):
+    code = """
+server, kept, sent = socket.create_server(('127.0.0.1', 0)), [], 0
+for _ in range(40):
+    kept += socket.create_connection(server.getsockname()), server.accept()[0]
+    kept[-2].setblocking(False)
+    try:
+        for _ in range(64):
+            sent += kept[-2].send(bytes(65536))
+    except BlockingIOError:
+        pass
+print(sent >> 20, flush=True)
+"""
+    sandbox = lab.create(memory=16 * MIB, nested=nested)
+    assert int(lab.run(sandbox.child() if nested else sandbox, code) or 0) < 32  # or it was killed
+
+
 def test_process_limit_refuses_forks(lab):
     cgroup = lab.create(processes=4)
     assert lab.run(cgroup, FORK_TEN) == "7"

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import support_users
 
 from hutch._linux import cgroup_tree
 from hutch._linux.cgroup_tree import SCOPE_ENVIRONMENT, CgroupTree, scope_command
@@ -81,6 +82,15 @@ def test_claim_does_not_move_the_caller(claim):
     if claim() is None:
         pytest.skip("no cgroup is writable here")
     assert Path("/proc/self/cgroup").read_text() == before
+
+
+def test_on_v1_the_tree_lies_below_the_callers_own_cgroups():
+    code = """
+from hutch._linux.cgroup_tree import CgroupTree
+print(*CgroupTree.claim().paths)"""
+    with support_users.ordinary() as user, support_users.delegated(user) as caller:
+        claimed = caller.run("-c", code).stdout.split()
+    assert {Path(path).parent for path in claimed} == set(caller.cgroups)
 
 
 def test_claim_sweeps_a_dead_owners_cgroups_and_keeps_a_live_ones(tree, claim):

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, seed, settings, strategies as st
 
 from hutch._linux import bpf, seccomp
+from hutch._linux.landlock import syscall_rules
 from hutch._linux.syscall_numbers import AUDIT_ARCH, numbers
 
 ALLOW, KILL = 0x7FFF0000, 0x80000000
@@ -120,7 +121,8 @@ def test_needless_kernel_surface_is_closed(machine):
         open_tree_attr mount_setattr unshare setns add_key request_key keyctl bpf perf_event_open
         userfaultfd open_by_handle_at init_module finit_module delete_module kexec_load
         kexec_file_load syslog acct swapon swapoff reboot quotactl quotactl_fd"""
-    absent = "clone3 statmount listmount io_uring_setup io_uring_enter io_uring_register"
+    absent = "clone3 statmount listmount fchroot memfd_secret"
+    absent += " io_uring_setup io_uring_enter io_uring_register"
     for names, action in (refused, EPERM), (absent, ENOSYS):
         for name in names.split():
             assert decide(default(machine, False), machine, name) == action, name
@@ -132,14 +134,14 @@ def test_only_calls_with_argument_rules_miss_the_kernels_cache(machine):
         for name, number in numbers(machine).items()
         if interpret(default(machine, False), number, AUDIT_ARCH[machine])[1] != {0, 4}
     }
-    expected = """clone ioctl socket socketpair personality prlimit64 setrlimit setpriority
+    expected = """clone ioctl fcntl socket socketpair personality prlimit64 setrlimit setpriority
         ioprio_set sched_setaffinity sched_setscheduler sched_setparam sched_setattr migrate_pages
         move_pages"""
     assert inspected == set(expected.split())
 
 
 def test_default_filter_stays_short(machine):
-    assert len(default(machine)) // 8 <= 150
+    assert len(default(machine)) // 8 <= 160
 
 
 @pytest.mark.parametrize("build", [default, guard])
@@ -157,6 +159,44 @@ def test_clone_cannot_make_a_namespace(machine, flag):
     thread = 0x3D0F00
     assert decide(default(machine), machine, "clone", thread) == ALLOW
     assert decide(default(machine), machine, "clone", thread | flag) == EPERM
+
+
+def landlock(machine, *, scoped=True):
+    return syscall_rules.command_filter(scoped=scoped, host_network=True, machine=machine)
+
+
+@pytest.mark.parametrize("build", [default, landlock])
+def test_needed_calls_are_closed_to_harmful_arguments(machine, build):
+    stream, seqpacket, packet, sctp, multipath = 1, 5, 10, 132, 262
+    closed = [
+        *(("ioctl", 0, request) for request in (0x5412, 0x541C, 0x5423, 0x40305828)),
+        *(("fcntl", 0, command) for command in (1024, 1040)),  # leases and delegations
+        *(("socket", family, stream) for family in (17, 38, 40)),  # packets, crypto and vsock
+        *(("socket", family, kind) for family in (2, 10) for kind in (seqpacket, packet)),
+        *(("socket", 2, stream, protocol) for protocol in (sctp, multipath)),
+    ]
+    needed = [("socket", 2, stream | 0o2004000, 6), ("socket", 10, 2), ("fcntl", 0, 7)]
+    allowed = [call for call in closed + needed if decide(build(machine), machine, *call) == ALLOW]
+    assert allowed == needed
+
+
+def test_a_watched_disk_can_be_freed_but_not_reserved(machine):
+    for build in (seccomp.default_filter, seccomp.guard_filter):
+        watched = build(host_writable=False, watched_disk=True, machine=machine)
+        for program in (watched, landlock(machine)):
+            allowed = [
+                mode
+                for mode in (0, 1, 3, 16)
+                if decide(program, machine, "fallocate", 0, mode) == ALLOW
+            ]
+            assert allowed == [3]  # punching a hole
+
+
+@pytest.mark.parametrize("scoped", [False, True])
+def test_without_namespaces_the_code_cannot_signal_everyone_or_answer_itself(machine, scoped):
+    program = landlock(machine, scoped=scoped)
+    assert decide(program, machine, "kill", HIGH - 1) == EPERM
+    assert decide(program, machine, "seccomp", 1, 0x8) == EPERM  # a listener of its own
 
 
 @pytest.mark.parametrize("build", [default, guard])

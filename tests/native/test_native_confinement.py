@@ -142,6 +142,10 @@ def test_the_hosts_terminals_are_out_of_sight():
             os.close(fd)
 
 
+def test_one_sandbox_cannot_use_up_the_hosts_terminals():
+    assert attempt("[os.openpty() for _ in range(65)]") == "ENOSPC"
+
+
 @pytest.mark.parametrize("disk", ["8m", "1g"])
 def test_shared_memory_is_capped(disk):
     code = "import os; s = os.statvfs('/dev/shm'); print(s.f_blocks * s.f_frsize <= 2**27)"
@@ -231,6 +235,23 @@ def test_no_descriptor_variable_or_signal_setting_is_inherited(caller, warm):
     assert caller.do(program, code).splitlines() == expected
 
 
+def test_the_helpers_keep_neither_the_callers_session_nor_its_descriptors(own_caller):
+    program = """
+        os.dup2(os.open(".", os.O_RDONLY), 77)
+        hutch.run("")
+        print(flush=True)
+        input()
+    """
+    with own_caller.start(program) as process:
+        process.stdout.readline()
+        broker = descendants(process.pid)[0]
+        assert os.getsid(broker) != os.getsid(process.pid)
+        assert own_caller.folder not in {
+            fd.resolve() for fd in Path(f"/proc/{broker}/fd").iterdir()
+        }
+        process.communicate("\n")
+
+
 # It looks for the halves side by side, so that it does not hold the whole itself.
 SEARCH_MEMORY = """
 import re, sys
@@ -260,6 +281,12 @@ def test_nothing_of_the_caller_or_of_earlier_sandboxes_is_in_memory(folder):
         output(f"print({secret!r})", **given, **options)
     for _ in range(4):  # past the spares, which were forked earlier
         assert output(SEARCH_MEMORY, args=halves) == "False\n"
+
+
+def test_the_callers_environment_is_not_in_memory(own_caller):
+    halves = [os.urandom(8).hex(), os.urandom(8).hex()]
+    own_caller.env["CALLERS_TOKEN"] = "-".join(halves)
+    assert own_caller.output(SEARCH_MEMORY, args=halves) == "False\n"
 
 
 def test_the_next_sandbox_finds_no_file_of_the_last():
@@ -319,7 +346,7 @@ def test_a_full_disk_is_not_a_memory_kill(caller):
     ("code", "limit", "status"),
     [
         ("import time; b = b'x' * 2**28; time.sleep(20)", {"memory": "32m"}, "memory_limit"),
-        ("while True: pass", {"cpu_time": 0.3}, "cpu_limit"),
+        ("import time\nwhile time.process_time() < 5: pass", {"cpu_time": 0.3}, "cpu_limit"),
         (
             "import subprocess; [subprocess.Popen(['sleep', '20']) for _ in range(50)]",
             {"processes": 8},
@@ -330,6 +357,28 @@ def test_a_full_disk_is_not_a_memory_kill(caller):
 )
 def test_limits_hold_with_or_without_a_cgroup(caller, code, limit, status):
     assert caller.run(code, **limit).status == status
+
+
+@pytest.mark.parametrize("check", ["a_timeout_ends_detached", "memory_counts_all_processes"])
+def test_the_whole_tree_is_followed_without_a_cgroup(ordinary_user, check):
+    done = ordinary_user.run("-m", "hutch.testing", "--backend", "native", "-k", check)
+    assert done.stdout.startswith(f"passed  {check}"), done.stdout + done.stderr
+
+
+def test_without_a_cgroup_each_sandbox_still_has_its_own_count_of_processes(ordinary_caller):
+    program = """
+        with hutch.Sandbox(processes=10) as one, hutch.Sandbox(processes=10) as other:
+            start = "import subprocess; [subprocess.Popen(['sleep', '20']) for _ in range(8)]"
+            print(one.run(start).status, other.run(start).status)
+    """
+    assert ordinary_caller.do(program) == "ok ok\n"
+
+
+@pytest.mark.parametrize(("disk", "expected"), [("8m", "done"), ("1g", "ENOTSUP")])
+def test_a_watched_disk_cannot_be_taken_in_one_call(disk, expected):
+    file = "os.open('file', os.O_CREAT | os.O_RDWR)"
+    assert attempt(f"call('fallocate', {file}, 0, 0, 4096)", disk=disk) == expected
+    assert attempt(f"os.posix_fallocate({file}, 0, 4096)", disk=disk) == "done"
 
 
 def test_thread_pools_are_sized_to_cpus():

@@ -10,6 +10,7 @@ import pytest
 from native_callers import need, need_root, output, put, sh
 
 import hutch
+from hutch._backends.warm.launch import hand_over
 
 pytest_plugins = ["native_callers"]
 pytestmark = pytest.mark.usefixtures("native")
@@ -42,6 +43,19 @@ def test_read_shows_a_private_folder_and_refuses_changes(caller):
     (data / "a").chmod(0o600)
     commands = ["cat /d/a", "echo >> /d/a", "touch /d/b", "rm /d/a", "chmod 777 /d/a", "ln /d/a b"]
     assert succeeding(caller, commands, read={"/d": data}) == ["cat /d/a"]
+
+
+def test_no_lease_on_a_shown_file_can_stall_the_host(folder):
+    code = "from fcntl import *; fcntl(open('/d/a'), F_SETLEASE, F_RDLCK)"
+    assert "PermissionError" in hutch.run(code, read={"/d": put(folder, {"a": ""})}).stderr
+
+
+def test_a_workspace_changes_owner_without_following_its_links(folder):
+    need_root()
+    put(folder, {"outside": "", "workspace/a": ""})
+    (folder / "workspace/link").symlink_to(folder / "outside")
+    hand_over(str(folder / "workspace"), 4321, 4322)
+    assert [(folder / name).stat().st_uid for name in ("workspace/a", "outside")] == [4321, 0]
 
 
 def test_new_files_belong_to_the_caller_and_hutch_leaves_none(caller):

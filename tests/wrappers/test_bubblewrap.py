@@ -1,5 +1,6 @@
 import os
 import subprocess
+import sys
 import threading
 
 import pytest
@@ -24,6 +25,30 @@ def test_the_code_is_never_the_hosts_root_user():
     assert os.stat(made).st_uid != 0
     with hutch.Sandbox(workspace="owned") as box:
         assert box.exec("ls").stdout == "new\n"
+
+
+def test_the_code_has_new_namespaces_the_filter_and_no_privilege():
+    kinds = ["user", "mnt", "pid", "net", "ipc", "uts", "cgroup"]
+    script = f"cd /proc/self; cat status; cd ns; readlink {' '.join(kinds)}; unshare -U true 2>&1"
+    seen = hutch.run(script, "bash").stdout
+    for line in (f"CapPrm:\t{0:016}", f"CapBnd:\t{0:016}", "NoNewPrivs:\t1", "not permitted"):
+        assert line in seen
+    for kind in kinds:
+        assert f"{kind}:[" in seen
+        assert os.readlink(f"/proc/self/ns/{kind}") not in seen
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root mounts anything before bwrap starts")
+def test_no_mount_reaches_a_caller_whose_mounts_are_shared():
+    code = """
+import hutch, subprocess
+subprocess.run(["mount", "--make-rshared", "/"], check=True)
+before = open("/proc/self/mounts").read()
+hutch.run("").check()
+assert open("/proc/self/mounts").read() == before
+"""
+    private = ["unshare", "--mount", "--propagation=private"]
+    subprocess.run([*private, sys.executable, "-c", code], check=True)
 
 
 def test_only_its_own_folders_are_writable_and_each_is_capped():

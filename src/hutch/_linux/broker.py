@@ -12,7 +12,6 @@ import _signal  # type: ignore[import-not-found]
 import _socket
 import os
 import select
-import time
 
 from hutch._guest import libc
 from hutch._linux import claims, messages
@@ -40,8 +39,6 @@ if TYPE_CHECKING:
 TEMPLATE_FD = 3
 BROKER_FD = 4
 
-_CLEANUP_TRIES = 200
-
 
 def serve(take_up: Callable[[Message], Duties]) -> NoReturn:
     _leave_callers_session()
@@ -66,7 +63,10 @@ def serve(take_up: Callable[[Message], Duties]) -> NoReturn:
     finally:
         if duties:
             duties.end_all()
-        _remove(cgroups, folders)
+        for cgroup in cgroups:
+            claims.remove_cgroups_once_empty(cgroup)
+        for folder in folders:
+            claims.remove_tree(folder)
     os._exit(0)
 
 
@@ -105,13 +105,3 @@ def _answer_requests(
             messages.send(caller, {"error": error.strerror, "path": error.filename})
         for fd in (*lent, *opened):
             os.close(fd)
-
-
-def _remove(cgroups: list[str], folders: list[str]) -> None:
-    for cgroup in cgroups:
-        for _ in range(_CLEANUP_TRIES):
-            if claims.remove_cgroups(cgroup):
-                break
-            time.sleep(0.01)
-    for folder in folders:
-        claims.remove_tree(folder)

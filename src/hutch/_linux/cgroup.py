@@ -20,6 +20,10 @@ _MOST_CPUS = 1 << 16
 _MOST_MEMORY = 1 << 62
 _MOST_PROCESSES = 1 << 22
 
+# On v1 TCP and UDP buffers are counted apart, and only in a cgroup where this has been written.
+SOCKET_LIMIT = "/memory.kmem.tcp.limit_in_bytes"
+MEMORY_LIMITS_V1 = ("/memory.limit_in_bytes", "/memory.memsw.limit_in_bytes", SOCKET_LIMIT)
+
 _PIDFDS_AT_ONCE = 64
 _REMOVED = (errno.ENOENT, errno.ENODEV)
 
@@ -221,9 +225,17 @@ class CgroupV1(Cgroup):
     _NO_QUOTA = b"-1"
 
     def __init__(
-        self, parent: CgroupV1 | None, *, pids: str, memory: str, cpuacct: str, cpu: str | None
+        self,
+        parent: CgroupV1 | None,
+        memory_limits: list[str],
+        *,
+        pids: str,
+        memory: str,
+        cpuacct: str,
+        cpu: str | None,
     ) -> None:
-        """The arguments are the folders to make this one in."""
+        """The keywords are the folders to make this one in."""
+        self._memory_limits = memory_limits
         name = _new_name()
         self._cpuacct = cpuacct + name
         self._cpu = cpu and cpu + name
@@ -235,13 +247,10 @@ class CgroupV1(Cgroup):
         if parent and parent._cpu and parent._cpu not in (pids, memory, cpuacct):
             self._joined = [*folders, parent._cpu]
 
-    def limit(
-        self, memory: int | None, cpus: float | None, processes: int | None, *, counts_swap: bool
-    ) -> None:
+    def limit(self, memory: int | None, cpus: float | None, processes: int | None) -> None:
         if memory is not None and memory < _MOST_MEMORY:
-            write(self._memory + "/memory.limit_in_bytes", b"%d" % memory)
-            if counts_swap:
-                write(self._memory + "/memory.memsw.limit_in_bytes", b"%d" % memory)
+            for name in self._memory_limits:
+                write(self._memory + name, b"%d" % memory)
         self._limit_processes(processes)
         if self._cpu and cpus is not None and cpus < _MOST_CPUS:
             quota, period = _bandwidth(cpus)
@@ -257,7 +266,13 @@ class CgroupV1(Cgroup):
                     raise
 
     def child(self) -> Cgroup:
-        return CgroupV1(self, pids=self._pids, memory=self._memory, cpuacct=self._cpuacct, cpu=None)
+        limits = self._memory_limits
+        child = CgroupV1(
+            self, limits, pids=self._pids, memory=self._memory, cpuacct=self._cpuacct, cpu=None
+        )
+        if SOCKET_LIMIT in limits:
+            write(child._memory + SOCKET_LIMIT, b"-1")
+        return child
 
     def cpu_time(self) -> float:
         return int(read(self._cpuacct + "/cpuacct.usage")) / 1e9

@@ -12,7 +12,16 @@ from __future__ import annotations
 import errno
 import os
 
-from hutch._linux.cgroup import Cgroup, CgroupV1, CgroupV2, field, read, write
+from hutch._linux.cgroup import (
+    MEMORY_LIMITS_V1,
+    SOCKET_LIMIT,
+    Cgroup,
+    CgroupV1,
+    CgroupV2,
+    field,
+    read,
+    write,
+)
 from hutch._linux.claims import claim, remove_cgroups, sweep
 
 SCOPE_ENVIRONMENT = ("XDG_RUNTIME_DIR",)
@@ -123,7 +132,6 @@ class _TreeV1(CgroupTree):
         except BaseException:
             self._abandon()
             raise
-        self._counts_swap = os.path.exists(self._memory + "/memory.memsw.limit_in_bytes")
         try:
             self._cpu = claim_for("cpu")
         except (_UnusableError, OSError):
@@ -137,16 +145,20 @@ class _TreeV1(CgroupTree):
             write(self._memory + "/memory.use_hierarchy", b"1")
         if field(read(self._memory + "/memory.oom_control"), b"oom_kill_disable"):
             write(self._memory + "/memory.oom_control", b"0")
+        self._limits = [name for name in MEMORY_LIMITS_V1 if os.path.exists(self._memory + name)]
+        if SOCKET_LIMIT in self._limits:
+            # The kernel patches itself when the first such cgroup comes and when the last goes.
+            write(self._memory + SOCKET_LIMIT, b"-1")
 
     def create(
         self, *, memory: int | None, cpus: float | None, processes: int | None, nested: bool
     ) -> Cgroup:
         cpu = self._cpu if self.limits_cpu and cpus is not None else None
         cgroup = CgroupV1(
-            None, pids=self._pids, memory=self._memory, cpuacct=self._cpuacct, cpu=cpu
+            None, self._limits, pids=self._pids, memory=self._memory, cpuacct=self._cpuacct, cpu=cpu
         )
         try:
-            cgroup.limit(memory, cpus, processes, counts_swap=self._counts_swap)
+            cgroup.limit(memory, cpus, processes)
         except BaseException:
             cgroup.remove()
             raise

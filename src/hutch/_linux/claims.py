@@ -10,6 +10,7 @@ import errno
 import fcntl
 import os
 import stat
+import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 _PREFIX = "hutch-"
 _RANDOM_BYTES = 8
+_REMOVAL_TRIES = 200
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
@@ -61,6 +63,14 @@ def remove_cgroups(path: str) -> bool:
     for child in children:
         remove_cgroups(child)
     return remove_cgroup(path)
+
+
+def remove_cgroups_once_empty(path: str) -> None:
+    """Waits a while for processes that are dying. What stays is left to the next sweep."""
+    for _ in range(_REMOVAL_TRIES):
+        if remove_cgroups(path):
+            return
+        time.sleep(0.01)
 
 
 def remove_cgroup(path: str) -> bool:

@@ -7,6 +7,7 @@ import stat
 from _struct import pack
 
 from hutch._guest.libc import function
+from hutch._linux import assurance
 
 AT_FDCWD = -100
 
@@ -24,6 +25,7 @@ _FROM_DESCRIPTOR = 0x4
 _CLOSE_ON_EXEC = 0x1
 _SET_STRING = 1
 _CREATE = 6
+_MS_BIND = 0x1000
 _MS_REC = 0x4000
 _MS_PRIVATE = 0x40000
 _MNT_DETACH = 2
@@ -65,8 +67,8 @@ def restrict(mount: int, attributes: int, *, id_map: int | None = None, below: b
     attributes |= NO_SUID | (0 if id_map is None else _ID_MAPPED)
     change = pack("4Q", attributes, 0, _MS_PRIVATE, id_map or 0)
     _mount_setattr(mount, b"", _AT_EMPTY_PATH | _AT_RECURSIVE * below, change, len(change))
-    if attributes & READ_ONLY and not os.fstatvfs(mount).f_flag & os.ST_RDONLY:
-        raise OSError(None, "a mount stayed writable")
+    if attributes & READ_ONLY:
+        assurance.require({"a read-only mount": bool(os.fstatvfs(mount).f_flag & os.ST_RDONLY)})
     return mount
 
 
@@ -96,7 +98,7 @@ def attach(mount: int, target: str) -> None:
 
 def bind(source: bytes, target: bytes) -> None:
     """Show `source` at `target` too, with the same restrictions. One call, where speed counts."""
-    _mount(source, target, 0, 0x1000, 0)
+    _mount(source, target, 0, _MS_BIND, 0)
 
 
 def detach(path: str) -> None:
@@ -114,5 +116,4 @@ def become_root(mount: int) -> None:
     _pivot_root(b".", b".")
     detach(".")
     os.chdir("/")
-    if not os.path.samestat(os.stat("/.."), os.fstat(mount)):
-        raise OSError(None, "the old root is still in reach")
+    assurance.require({"a new root": os.path.samestat(os.stat("/.."), os.fstat(mount))})

@@ -32,18 +32,47 @@ PRETEND = fail(0)
 REFUSE = fail(1)  # EPERM
 ABSENT = fail(38)  # ENOSYS: programs fall back to what they do on an older kernel
 _NO_SUCH_PROTOCOL = fail(93)  # EPROTONOSUPPORT
+UNSUPPORTED = fail(95)  # EOPNOTSUPP
 _NO_SUCH_FAMILY = fail(97)  # EAFNOSUPPORT
 
 _GUEST = 1  # its process, its only thread and its process group
 _CLONE_NEW_NAMESPACES = 0x7E020000
-_TIOCSTI, _TIOCLINUX = 0x5412, 0x541C
-_AF_UNIX, _AF_INET, _AF_INET6, _AF_NETLINK = 1, 2, 10, 16
+AF_UNIX, AF_INET, AF_INET6, AF_NETLINK = 1, 2, 10, 16
 _NETLINK_ROUTE = 0
+_RARE_SOCKET_TYPES = 0xC  # any but stream, datagram and raw
+_IP_PROTOCOLS = (0, 6, 17, 1, 58)  # the type's own, TCP, UDP, ICMP and ICMPv6
+_PUNCH_HOLE = 0x2
 _PER_LINUX32, _UNAME26, _ADDR_NO_RANDOMIZE, _QUERY_PERSONALITY = 0x8, 0x20000, 0x40000, 0xFFFFFFFF
-_PRIO_USER, _IOPRIO_WHO_USER = 2, 3
+PRIO_USER, IOPRIO_WHO_USER = 2, 3
 RLIMIT_CORE = 4
 _O_CREAT, _O_TMPFILE = 0o100, 0o20000000  # the latter without its O_DIRECTORY bit
 _S_ISUID, _S_ISGID = 0o4000, 0o2000
+
+REFUSED_IOCTLS = (
+    *(0x5412, 0x541C),  # TIOCSTI and TIOCLINUX type into a terminal that someone else reads
+    0x5423,  # TIOCSETD makes the host load a line discipline
+    *(0x40305828, 0x4030582A, 0x40305839),  # older spellings of `fallocate`
+)
+# F_SETLEASE and F_SETDELEG. Held on a file that is only shown to read, they stall its other users.
+LEASES = (1024, 1040)
+
+# The host would load a module for SCTP and its like. The C library lists addresses over netlink.
+INTERNET_SOCKET = if_one_of(
+    argument(0),
+    (AF_INET, AF_INET6),
+    if_any_bit(
+        argument(1),
+        _RARE_SOCKET_TYPES,
+        _NO_SUCH_PROTOCOL,
+        if_one_of(argument(2), _IP_PROTOCOLS, ALLOW, _NO_SUCH_PROTOCOL),
+    ),
+    if_equal(
+        argument(0),
+        AF_NETLINK,
+        if_equal(argument(2), _NETLINK_ROUTE, ALLOW, _NO_SUCH_PROTOCOL),
+        _NO_SUCH_FAMILY,
+    ),
+)
 
 # Its operations bypass seccomp altogether. libuv and others turn to threads when it is absent.
 _IO_URING: Rules = {"io_uring_setup io_uring_enter io_uring_register": ABSENT}
@@ -52,7 +81,7 @@ _KERNEL_SURFACE: Rules = {
     # Mounts
     "mount umount2 pivot_root mount_setattr": REFUSE,
     "fsopen fsconfig fsmount fspick move_mount open_tree open_tree_attr": REFUSE,
-    "statmount listmount": ABSENT,
+    "statmount listmount fchroot": ABSENT,
     "open_by_handle_at": REFUSE,
     # Namespaces. clone3 keeps its flags in memory, where a filter cannot see them.
     "unshare setns": REFUSE,
@@ -63,6 +92,7 @@ _KERNEL_SURFACE: Rules = {
     "bpf perf_event_open userfaultfd fanotify_init": REFUSE,
     "kcmp pidfd_getfd process_madvise": REFUSE,
     "lsm_get_self_attr lsm_set_self_attr lsm_list_modules": ABSENT,
+    "memfd_secret": ABSENT,  # its pages are locked, and no watchdog can count them
     **_IO_URING,
     # Running the machine
     "init_module finit_module delete_module kexec_load kexec_file_load": REFUSE,
@@ -72,15 +102,10 @@ _KERNEL_SURFACE: Rules = {
     # Obsolete
     "uselib ustat sysfs _sysctl lookup_dcookie nfsservctl": ABSENT,
     "create_module get_kernel_syms query_module": ABSENT,
-    # Typing into a terminal that someone else reads
-    "ioctl": if_one_of(argument(1), (_TIOCSTI, _TIOCLINUX), REFUSE, ALLOW),
-    # getaddrinfo and getifaddrs list addresses over routing netlink.
-    "socket socketpair": if_equal(
-        argument(0),
-        _AF_NETLINK,
-        if_equal(argument(2), _NETLINK_ROUTE, ALLOW, _NO_SUCH_PROTOCOL),
-        if_one_of(argument(0), (_AF_UNIX, _AF_INET, _AF_INET6), ALLOW, _NO_SUCH_FAMILY),
-    ),
+    # Needed, but not with every argument
+    "ioctl": if_one_of(argument(1), REFUSED_IOCTLS, REFUSE, ALLOW),
+    "fcntl": if_one_of(argument(1), LEASES, REFUSE, ALLOW),
+    "socket socketpair": if_equal(argument(0), AF_UNIX, ALLOW, INTERNET_SOCKET),
     # Debuggers and sanitizers turn address randomisation off.
     "personality": if_any_bit(
         argument(0),
@@ -105,8 +130,8 @@ def _keep_core_limit(index: int) -> Decision:
 _GUARD: Rules = {
     "sched_setaffinity sched_setscheduler sched_setparam sched_setattr": _unless_guest(0),
     "migrate_pages move_pages": _unless_guest(0),
-    "setpriority": if_equal(argument(0), _PRIO_USER, REFUSE, _unless_guest(1)),
-    "ioprio_set": if_equal(argument(0), _IOPRIO_WHO_USER, REFUSE, _unless_guest(1)),
+    "setpriority": if_equal(argument(0), PRIO_USER, REFUSE, _unless_guest(1)),
+    "ioprio_set": if_equal(argument(0), IOPRIO_WHO_USER, REFUSE, _unless_guest(1)),
     "prlimit64": if_null(2, ALLOW, _unless_guest(0, _keep_core_limit(1))),
     "setrlimit": _keep_core_limit(0),
 }
@@ -132,20 +157,34 @@ _NO_SETUID_FILES: Rules = {
     **_IO_URING,
 }
 
+# One call could take all of the host's disk before the watchdog looks. glibc then writes instead.
+_NO_PREALLOCATION: Rules = {"fallocate": if_any_bit(argument(1), _PUNCH_HOLE, ALLOW, UNSUPPORTED)}
 
-EVERY_RULE = (_KERNEL_SURFACE, _GUARD, _NO_SETUID_FILES)
+EVERY_RULE = (_KERNEL_SURFACE, _GUARD, _NO_SETUID_FILES, _NO_PREALLOCATION)
 
 
 @cache
-def default_filter(*, host_writable: bool, machine: str = THIS_MACHINE) -> bytes:
+def default_filter(
+    *, host_writable: bool, watched_disk: bool = False, machine: str = THIS_MACHINE
+) -> bytes:
     """The filter for a sandbox without a profile of its own."""
-    return build(machine, _KERNEL_SURFACE, _GUARD, _NO_SETUID_FILES if host_writable else {})
+    return build(machine, _KERNEL_SURFACE, *_guards(host_writable, watched_disk))
 
 
 @cache
-def guard_filter(*, host_writable: bool, machine: str = THIS_MACHINE) -> bytes:
+def guard_filter(
+    *, host_writable: bool, watched_disk: bool = False, machine: str = THIS_MACHINE
+) -> bytes:
     """The rules that hutch itself depends on, which hold under any profile or none."""
-    return build(machine, _GUARD, _NO_SETUID_FILES if host_writable else {})
+    return build(machine, *_guards(host_writable, watched_disk))
+
+
+def _guards(host_writable: bool, watched_disk: bool) -> list[Rules]:
+    return [
+        _GUARD,
+        _NO_SETUID_FILES if host_writable else {},
+        _NO_PREALLOCATION if watched_disk else {},
+    ]
 
 
 def build(machine: str, *tables: Rules) -> bytes:

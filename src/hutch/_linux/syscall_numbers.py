@@ -92,7 +92,7 @@ _SHARED = """
 446 landlock_restrict_self memfd_secret process_mrelease futex_waitv set_mempolicy_home_node
 451 cachestat fchmodat2 map_shadow_stack futex_wake futex_wait futex_requeue statmount listmount
 459 lsm_get_self_attr lsm_set_self_attr lsm_list_modules mseal setxattrat getxattrat listxattrat
-466 removexattrat open_tree_attr file_getattr file_setattr listns rseq_slice_yield
+466 removexattrat open_tree_attr file_getattr file_setattr listns rseq_slice_yield fchroot
 """
 
 _ROWS = {"x86_64": _X86_64 + _SHARED, "aarch64": _AARCH64 + _SHARED}

@@ -46,7 +46,7 @@ class BubblewrapLaunch(SpawnedLaunch):
             [*self._sources.command(), "--args", str(arguments), "--", *guest],
             recipe.programs.env(view.PROGRAM_LINKS, view.HOME),
             disk,
-            wrapper.sealing_plan(self._spec, host, _NAMESPACES),
+            wrapper.sealing_plan(self._spec, host, _NAMESPACES, disk_on_host=not self._fits),
             tuple(self._descriptors),
         )
 
@@ -55,13 +55,12 @@ class BubblewrapLaunch(SpawnedLaunch):
         foreign = [folder.inside for folder in self._host.shown]
         wanted = dict.fromkeys([self.workdir, *SCRATCH])
         counted = [folder for folder in wanted if not view.within(folder, foreign)]
-        fits = self._shape.fits_in_memory and not self._lease
         places, in_memory = {}, [SHARED_MEMORY]
-        if fits:
+        if self._fits:
             in_memory = counted = [*counted, SHARED_MEMORY]
         else:
             places = {path: self._on_disk(path, number) for number, path in enumerate(counted)}
-        size = str(tmpfs_options(self.limits, in_memory=fits)["size"])
+        size = str(tmpfs_options(self.limits, in_memory=self._fits)["size"])
         places |= {path: ["--size", size, "--tmpfs", path] for path in in_memory}
         return places, {
             "in_memory": True,  # so that nothing is counted before the guest has made its own disk
@@ -79,6 +78,11 @@ class BubblewrapLaunch(SpawnedLaunch):
         if is_host_root():  # not every file system can map ids, and these folders are ours
             hand_over(folder, *NOBODY)
         return ["--bind", self._sources.add(folder, writable=True, as_owner=False), inside]
+
+    @property
+    def _fits(self) -> bool:
+        """Whether the disk is kept in memory."""
+        return self._shape.fits_in_memory and not self._lease
 
     @cached_property
     def _scratch(self) -> str:

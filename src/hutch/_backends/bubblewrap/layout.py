@@ -8,6 +8,7 @@ from hutch._backends.bubblewrap.command import Sources
 from hutch._backends.host_folders import HostFolders, Shown, below, check_place
 from hutch._backends.view import LAYERS, within
 from hutch._linux.native.confine import HIDDEN_IN_PROC
+from hutch._linux.native.root import read_copies
 from hutch._model.operations import Spec
 from hutch._model.spelling import quote
 
@@ -20,11 +21,7 @@ def view_places(
 ) -> Places:
     """`as_file` gives a descriptor from which `bwrap` can read that content."""
     places = {path: ["--symlink", to, path] for path, to in view["links"].items()}
-    contents = {path: text.encode() for path, text in view["texts"].items()}
-    for path in view["copies"]:
-        with open(path, "rb") as file:
-            contents[path] = file.read()
-    for path, content in contents.items():
+    for path, content in read_copies(view).items():
         places[path] = ["--perms", "0644", "--file", str(as_file(content)), path]
     foreign = [folder.inside for folder in host.shown]
     places = {path: options for path, options in places.items() if not within(path, foreign)}

@@ -26,7 +26,9 @@ class FirejailLaunch(InPlaceLaunch):
             hand_over(self._lease.files, 0, 0)
         with open(path := f"{self._folder}/profile", "xb") as file:
             file.write(os.fsencode(self._profile()))
-        plan = wrapper.sealing_plan(self._spec, self._host, ("mnt", "pid", "ipc"))
+        plan = wrapper.sealing_plan(
+            self._spec, self._host, ("mnt", "pid", "ipc"), disk_on_host=True
+        )
         plan |= {"canary": path, "callers_shared_memory": os.stat(SHARED_MEMORY).st_dev}
         # The profile's path is as plain as those of the folders beside it, which the profile names.
         options = ["--quiet", "--deterministic-shutdown", f"--profile={path}", "--"]

@@ -12,15 +12,20 @@ def network_gaps(spec: Spec) -> dict[str, str]:
     return {"network": "it cannot allow some hosts and not others; use False or 'host'"}
 
 
-def folder_gaps(spec: Spec, host: HostFolders) -> dict[str, str]:
-    """Rules on paths only ever grant: they cannot move a folder, or take a part of one back."""
+def place_gaps(spec: Spec) -> dict[str, str]:
     gaps = {}
-    if host.hidden:
-        gaps["hide"] = f"it cannot hide {quote(host.hidden[0])} in a folder that it shows"
     for field in ("read", "write"):
         for inside, path in getattr(spec.policy, field).items():
             if inside != path:
                 gaps[field] = f"it can show {quote(path)} only at its own path; give a list"
+    return gaps
+
+
+def folder_gaps(spec: Spec, host: HostFolders) -> dict[str, str]:
+    """Rules on paths only ever grant: they cannot move a folder, or take a part of one back."""
+    gaps = place_gaps(spec)
+    if host.hidden:
+        gaps["hide"] = f"it cannot hide {quote(host.hidden[0])} in a folder that it shows"
     writable = [folder.host for folder in host.shown if folder.writable]
     for folder in host.shown:
         if not folder.writable and any(below(folder.host, outer) is not None for outer in writable):

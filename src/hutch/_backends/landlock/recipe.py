@@ -10,11 +10,10 @@ from hutch._backends.landlock.abi import usable_abi
 from hutch._backends.warm.helpers import NOBODY, PACKAGE_PARENT, is_host_root
 from hutch._backends.warm.recipe import Recipe, Start
 from hutch._linux import claims
-from hutch._linux.landlock import syscall_rules
+from hutch._linux.landlock import rules, syscall_rules
 from hutch._linux.syscall_numbers import numbers
 from hutch._model.operations import Spec
 
-_SCOPED_ABI = 6
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "ptmx")
 # There is no generated /etc here, so programs read the host's own.
 _ALSO_READABLE = (
@@ -56,7 +55,7 @@ class LandlockRecipe(Recipe):
         env["USER"] = "sandbox"  # the user may have no entry that the code can read
         env["GIT_CONFIG_NOSYSTEM"] = "1"  # git gives up on a file that it may not read
         program = syscall_rules.command_filter(
-            scoped=self.abi >= _SCOPED_ABI, host_network=self.host_network
+            scoped=self.abi >= rules.SCOPED_ABI, host_network=self.host_network
         )
         can_leave_root = is_host_root() and all(map(_is_public, [*trees, parent]))
         settings = {

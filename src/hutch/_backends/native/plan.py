@@ -33,9 +33,8 @@ def make_plan(
     over = [*(folder for folder in counted if folder != "/"), *foreign]
     covered = [tree["target"] for tree in view["trees"] if within(tree["target"], over)]
     covered = [path for path in covered if path not in foreign]
-    if any(
-        within(path, ["/sys"]) for path in foreign
-    ):  # it stays empty, to lay over hidden folders
+    # It stays empty, to lay over hidden folders.
+    if any(within(path, ["/sys"]) for path in foreign):
         raise PolicyError("nothing can be shown at '/sys'; use {inside: host}")
     for path in covered:
         check_place(path, host.shown)
@@ -43,7 +42,11 @@ def make_plan(
     links |= view["last_links"]
     own_root = bool(foreign) or shape.workdir != DEFAULT_WORKDIR or not security.read_only_root
     check_workdir(shape.workdir, view)
-    guest_filter, profile = _filters(security, any(each.writable for each in host.shown))
+    guest_filter, profile = _filters(
+        security,
+        host_writable=any(each.writable for each in host.shown),
+        watched_disk=DISK_PLACE in trees and bool(shape.limits.disk),
+    )
     return {
         "trees": trees,
         "covered": covered,
@@ -99,11 +102,11 @@ def tmpfs_options(limits: Limits, *, in_memory: bool) -> dict[str, int]:
     return {"size": size, "nr_inodes": size // _BLOCK + _SPARE_INODES}
 
 
-def _filters(security: Security, host_writable: bool) -> tuple[bytes, bytes]:
+def _filters(security: Security, host_writable: bool, watched_disk: bool) -> tuple[bytes, bytes]:
     """The guest's filter, which all inherit, and the one that only commands get on top."""
     if security.seccomp_profile is None:
-        return seccomp.default_filter(host_writable=host_writable), b""
-    guard = seccomp.guard_filter(host_writable=host_writable)
+        return seccomp.default_filter(host_writable=host_writable, watched_disk=watched_disk), b""
+    guard = seccomp.guard_filter(host_writable=host_writable, watched_disk=watched_disk)
     if security.seccomp_profile == "unconfined":
         return guard, b""
     from hutch._linux.seccomp_profile import compile_profile

@@ -10,7 +10,6 @@ from hutch._backends import reactor
 from hutch._model.errors import BackendUnavailableError
 from hutch._model.operations import Spec
 from hutch._model.security import Security
-from hutch._model.spelling import quote
 
 if TYPE_CHECKING:
     from hutch._backends.interface import Connection
@@ -42,16 +41,13 @@ class Seatbelt:
 
 
 def own_gaps(spec: Spec) -> dict[str, str]:
-    from hutch._backends.landlock.gaps import network_gaps
+    from hutch._backends.landlock.gaps import network_gaps, place_gaps
 
-    gaps = network_gaps(spec) | {
+    gaps = network_gaps(spec) | place_gaps(spec)
+    gaps |= {
         "cpus": "macOS cannot hold processes to a share of the CPU; limit cpu_time",
         "preload": "there is no warm start on macOS; leave preload= out",
     }
-    for field in ("read", "write"):
-        for inside, path in getattr(spec.policy, field).items():
-            if inside != path:
-                gaps[field] = f"it can show {quote(path)} only at its own path; give a list"
     if spec.policy.security != Security():
         gaps["security"] = "its user and profile are fixed; leave security= out"
     elif os.geteuid() == 0:

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import time
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -11,8 +10,6 @@ from hutch._linux import claims
 
 if TYPE_CHECKING:
     from hutch._linux.cgroup_tree import CgroupTree
-
-_REMOVAL_TRIES = 200
 
 
 class Claim:
@@ -27,12 +24,8 @@ class Claim:
         self._locks = [Descriptor(lock) for lock in self.tree.locks] if self.tree else []
 
     def give_up(self) -> None:
-        """Waits for processes that are dying. What stays is left to the next claim's sweep."""
         for path in self.tree.paths if self.tree else ():
-            for _ in range(_REMOVAL_TRIES):
-                if claims.remove_cgroups(path):
-                    break
-                time.sleep(0.01)
+            claims.remove_cgroups_once_empty(path)
         for lock in self._locks:
             lock.close()
 

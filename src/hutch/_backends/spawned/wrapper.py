@@ -42,11 +42,16 @@ def failure_of(argv: list[str]) -> str | None:
     return (said or f"exit code {done.returncode}") if done.returncode else None
 
 
-def sealing_plan(spec: Spec, host: HostFolders, namespaces: tuple[str, ...]) -> dict[str, Any]:
+def sealing_plan(
+    spec: Spec, host: HostFolders, namespaces: tuple[str, ...], *, disk_on_host: bool
+) -> dict[str, Any]:
     """For `hutch._linux.wrapped.seal`. The guest must not be in the caller's `namespaces`."""
     namespaces += () if spec.policy.network == "host" else ("net",)
-    host_writable = any(folder.writable for folder in host.shown)
+    program = seccomp.default_filter(
+        host_writable=any(folder.writable for folder in host.shown),
+        watched_disk=disk_on_host and bool(spec.policy._limits.disk),
+    )
     return {
-        "filter": seccomp.default_filter(host_writable=host_writable).hex(),
+        "filter": program.hex(),
         "namespaces": {kind: os.readlink(f"/proc/self/ns/{kind}") for kind in namespaces},
     }

@@ -9,13 +9,11 @@ import os
 import sys
 
 from hutch._linux import mounts, namespaces
-from hutch._linux.native.broker import Broker
+from hutch._linux.native.broker import NOBODY, Broker
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
-
-_NOBODY = 65534
 
 
 def main() -> NoReturn:
@@ -37,8 +35,9 @@ def main() -> NoReturn:
         for number, tree in enumerate(trees):
             mounts.attach(tree, f"{stage}/{number}")
         os.setgroups([])
-        os.setresgid(_NOBODY, _NOBODY, _NOBODY)
-        os.setresuid(_NOBODY, _NOBODY, _NOBODY)
+        uid, gid = NOBODY
+        os.setresgid(gid, gid, gid)
+        os.setresuid(uid, uid, uid)
         os.execv(rest[end + 1], rest[end + 1 :])
     except OSError as error:
         sys.exit(f"cannot leave the root user: {error}")

@@ -7,6 +7,7 @@ import stat
 from _struct import pack
 
 from hutch._guest.libc import function
+from hutch._linux import assurance
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ def enforce(fd: int) -> None:
         os.close(os.open("/dev", os.O_RDONLY))
     except PermissionError:
         return
-    raise OSError(None, "Landlock did not take effect")
+    assurance.require({"Landlock": False})
 
 
 def _handled(abi: int) -> int:

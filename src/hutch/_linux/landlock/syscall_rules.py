@@ -17,30 +17,35 @@ from hutch._linux.bpf import (
     if_null,
     if_one_of,
 )
-from hutch._linux.seccomp import ABSENT, REFUSE, Rules
+from hutch._linux.seccomp import (
+    ABSENT,
+    AF_UNIX,
+    IOPRIO_WHO_USER,
+    PRIO_USER,
+    REFUSE,
+    UNSUPPORTED,
+    Rules,
+)
 
 # These stand for numbers that only the guest knows, and that it puts in. No process has such an id.
 GUEST_PID = 0x7EADBEE1
 GUEST_PROCESS_GROUP = 0x7EADBEE2
 
 _DENIED = fail(13)  # EACCES
-_UNSUPPORTED = fail(95)  # EOPNOTSUPP
 
 _EVERYONE = 0xFFFFFFFF
 _AT_FDCWD = -100 & 0xFFFFFFFF
-_AF_UNIX, _AF_INET, _AF_INET6, _AF_NETLINK = 1, 2, 10, 16
 _STREAM, _SEQPACKET = 1, 5
 _SOCKET_FLAGS = (0, 0o4000, 0o2000000, 0o2004000)  # non-blocking, close-on-exec
-_F_SETOWN, _F_SETSIG, _F_SETOWN_EX, _F_SETLEASE = 8, 10, 15, 1024
+_F_SETOWN, _F_SETSIG, _F_SETOWN_EX = 8, 10, 15
 _NEW_LISTENER = 0x8
 _PR_SET_DUMPABLE = 4
 _O_WRONLY, _O_RDWR, _O_EXCL = 0o1, 0o2, 0o200
 _O_NOFOLLOW = {"x86_64": 0o400000, "aarch64": 0o100000}
 _O_DIRECTORY = {"x86_64": 0o200000, "aarch64": 0o40000}
-_PRIO_USER, _IOPRIO_WHO_USER = 2, 3
 _TIOCGPTPEER = 0x5441
 _REFUSED_IOCTLS = (
-    *(0x5412, 0x541C),  # typing into a terminal
+    *seccomp.REFUSED_IOCTLS,
     *(0x8901, 0x8902),  # choosing who gets a socket's signals
     # Changing a file through a descriptor that was opened for reading: its flags, its project,
     # its generation, and making it immutable with fs-verity or fscrypt.
@@ -52,9 +57,9 @@ _REFUSED_IOCTLS = (
 _FILE_ATTRIBUTES: Rules = {
     "chmod fchmod fchmodat fchmodat2 chown lchown fchown fchownat utimensat": NOTIFY,
     "utime utimes futimesat file_setattr": ABSENT,  # C libraries use utimensat for all three
-    "setxattr lsetxattr fsetxattr setxattrat": _UNSUPPORTED,
-    "removexattr lremovexattr fremovexattr removexattrat": _UNSUPPORTED,
-    "getxattr lgetxattr getxattrat listxattr llistxattr listxattrat": _UNSUPPORTED,
+    "setxattr lsetxattr fsetxattr setxattrat": UNSUPPORTED,
+    "removexattr lremovexattr fremovexattr removexattrat": UNSUPPORTED,
+    "getxattr lgetxattr getxattrat listxattr llistxattr listxattrat": UNSUPPORTED,
     "ioctl": if_one_of(
         argument(1), _REFUSED_IOCTLS, REFUSE, if_equal(argument(1), _TIOCGPTPEER, NOTIFY, ALLOW)
     ),
@@ -83,8 +88,8 @@ def _self_or_ask(index: int) -> Decision:
 _OTHER_PROCESSES: Rules = {
     "sched_setaffinity sched_setscheduler sched_setparam sched_setattr": _self_or_ask(0),
     "migrate_pages move_pages": _self_or_ask(0),
-    "setpriority": if_equal(argument(0), _PRIO_USER, REFUSE, _self_or_ask(1)),
-    "ioprio_set": if_equal(argument(0), _IOPRIO_WHO_USER, REFUSE, _self_or_ask(1)),
+    "setpriority": if_equal(argument(0), PRIO_USER, REFUSE, _self_or_ask(1)),
+    "ioprio_set": if_equal(argument(0), IOPRIO_WHO_USER, REFUSE, _self_or_ask(1)),
     "prlimit64": if_null(
         2, ALLOW, if_equal(argument(1), seccomp.RLIMIT_CORE, seccomp.PRETEND, _self_or_ask(0))
     ),
@@ -97,8 +102,8 @@ def _signals(*, scoped: bool) -> Rules:
     guest = (GUEST_PID, GUEST_PROCESS_GROUP, _EVERYONE)
     target = if_one_of(argument(0), guest, REFUSE, ALLOW if scoped else _self_or_ask(0))
     owner = ALLOW if scoped else if_equal(argument(1), _F_SETOWN, NOTIFY, ALLOW)
-    # A lease on a shared library would stall the host's programs. F_SETSIG could ask for SIGKILL.
-    refused = (_F_SETSIG, _F_SETLEASE) if scoped else (_F_SETSIG, _F_SETLEASE, _F_SETOWN_EX)
+    # F_SETSIG could ask for SIGKILL, and F_SETOWN_EX keeps its target in memory.
+    refused = (*seccomp.LEASES, _F_SETSIG, *(() if scoped else (_F_SETOWN_EX,)))
     return {
         "kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo": target,
         "fcntl": if_one_of(argument(1), refused, REFUSE, owner),
@@ -111,15 +116,14 @@ def _sockets(*, host_network: bool) -> Rules:
     def of_kind(*kinds: int) -> Decision:
         types = [kind | flags for kind in kinds for flags in _SOCKET_FLAGS]
         return if_equal(
-            argument(0), _AF_UNIX, if_one_of(argument(1), types, ALLOW, _DENIED), _DENIED
+            argument(0), AF_UNIX, if_one_of(argument(1), types, ALLOW, _DENIED), _DENIED
         )
 
     pairs = {"socketpair": of_kind(_STREAM, _SEQPACKET)}
     if not host_network:
         return pairs | {"socket": of_kind(_STREAM), "bind connect": NOTIFY}
     # `connect` must then go unchecked, so no socket may be made that could reach a socket file.
-    routing = if_equal(argument(0), _AF_NETLINK, if_equal(argument(2), 0, ALLOW, _DENIED), _DENIED)
-    return pairs | {"socket": if_one_of(argument(0), (_AF_INET, _AF_INET6), ALLOW, routing)}
+    return pairs | {"socket": if_equal(argument(0), AF_UNIX, _DENIED, seccomp.INTERNET_SOCKET)}
 
 
 def _judged_by_landlock(flags: int, then: Decision) -> Decision:

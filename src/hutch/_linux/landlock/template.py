@@ -8,7 +8,7 @@ import sys
 from hutch._guest import capabilities, libc
 from hutch._guest.server import Guest
 from hutch._guest.shared_user import SharedUserWatchdog
-from hutch._linux import template
+from hutch._linux import assurance, template
 from hutch._linux.landlock import rules
 from hutch._linux.landlock.supervisor import Supervisor
 
@@ -55,6 +55,7 @@ class _Mould:
             own = self._rules([f"/proc/self/fd/{stdin}"] if os.isatty(stdin) else [], rules.DEVICE)
             _enforce(self._abi, granted + own, scoped=False)
             supervisor.submit()  # last: from here on, calls wait for the guest
+            assurance.require(assurance.own_filter())
 
         guest = Guest(channel, plan["guest"], SharedUserWatchdog, confine_command)
         supervisor.serve_on(guest.loop)
@@ -84,5 +85,4 @@ def _drop_privileges(user: list[int] | None) -> None:
     capabilities.hold_capabilities(())
     libc.prctl(libc.PR_SET_NO_NEW_PRIVS, 1)
     libc.prctl(libc.PR_SET_DUMPABLE, 0)
-    if libc.prctl(libc.PR_GET_DUMPABLE):
-        raise OSError(None, "the guest stayed dumpable")
+    assurance.require(assurance.privileges(bounded=False))

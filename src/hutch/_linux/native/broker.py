@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
     from hutch._guest.wire import Message
 
-_NOBODY = (65534, 65534)
+NOBODY = (65534, 65534)
 
 
 def main() -> NoReturn:
@@ -84,7 +84,7 @@ class Broker:
                 select.select([], [], [], 10)
                 os._exit(0)
             try:
-                namespaces.map_ids(pid, (uid, gid), _NOBODY)
+                namespaces.map_ids(pid, (uid, gid), NOBODY)
                 self._id_maps[uid, gid] = os.open(f"/proc/{pid}/ns/user", os.O_RDONLY)
             finally:
                 os.kill(pid, _signal.SIGKILL)
@@ -114,7 +114,7 @@ class Broker:
         self._template = pid
         if self._is_root:
             namespaces.write_setting(f"/proc/{pid}/setgroups", "deny")
-            namespaces.map_ids(pid, self._plan["user"], _NOBODY)
+            namespaces.map_ids(pid, self._plan["user"], NOBODY)
         os.write(release, b"!")
         for fd in (mapped, release, *trees.values()):
             os.close(fd)

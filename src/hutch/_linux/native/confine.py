@@ -6,7 +6,7 @@ import _socket
 import os
 
 from hutch._guest import capabilities, libc
-from hutch._linux import mounts, namespaces
+from hutch._linux import assurance, mounts, namespaces
 from hutch._linux.native import root
 
 TYPE_CHECKING = False
@@ -118,17 +118,9 @@ def _drop_privileges(plan: Message) -> None:
 
 
 def _verify(plan: Message) -> None:
-    fd = os.open("/proc/self/status", os.O_RDONLY)
-    status = os.read(fd, 16384)
-    os.close(fd)
-    held = sum(1 << capability for capability in plan["capabilities"])
-    expected = [b"NSpid:\t1", b"Seccomp:\t2"]
-    expected += [b"Cap%s:\t%016x" % (name, held) for name in (b"Eff", b"Prm", b"Bnd")]
-    expected += [b"NoNewPrivs:\t1"] if plan["no_new_privileges"] else []
-    for line in expected:
-        if b"\n%s\n" % line not in status:
-            raise OSError(None, f"a restriction did not take effect: expected {line.decode()!r}")
-    if libc.prctl(libc.PR_GET_DUMPABLE):
-        raise OSError(None, "the guest stayed dumpable")
-    if "/" not in plan["disk"]["folders"] and not os.statvfs("/").f_flag & os.ST_RDONLY:
-        raise OSError(None, "the root stayed writable")
+    assurance.require(
+        {"a new PID namespace": os.getpid() == 1}
+        | assurance.privileges(plan["capabilities"], no_new=plan["no_new_privileges"])
+        | assurance.own_filter()
+        | ({} if "/" in plan["disk"]["folders"] else assurance.read_only_root())
+    )
