@@ -3,7 +3,6 @@
 import os
 import posixpath
 import re
-import stat
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypedDict
 
@@ -95,6 +94,8 @@ def program_from_file(
     text = inside_path(path, "script")
     if content is None and is_remote(path):
         return _fetched_program(text, language, args)
+    if content is None and os.path.isdir(text):
+        raise PolicyError(f"script {quote(text)} is a folder; name the file to run")
     name = os.path.basename(text)
     if name in ("", ".", "..") or len(to_bytes(name)) > LONGEST_NAME:
         raise PolicyError(f"script {quote(text)} must name a file, in at most {LONGEST_NAME} bytes")
@@ -118,8 +119,6 @@ def _fetched_program(address: str, language: str | None, args: object) -> Progra
 
 def _read_script(path: str, most: int) -> bytes:
     try:
-        if stat.S_ISDIR(os.stat(path).st_mode):
-            raise PolicyError(f"script {quote(path)} is a folder; name the file to run")
         with open(path, "rb") as file:
             return file.read(most + 1)
     except PermissionError:
