@@ -83,8 +83,19 @@ def test_outcomes_leave_in_order_however_they_finish(order):
     assert [outcome.index for outcome in ahead.ready] == indexes
 
 
-def test_what_waits_behind_a_slow_job_is_bounded():
-    ahead, job = window.Window(4, ordered=True), Job(bytes(2**20))
+@pytest.mark.parametrize(
+    "job",
+    [
+        Job(MIB := bytes(2**20)),
+        Job("", stdin=MIB),
+        Job("", files={"a": MIB}),
+        Job("", cases=[{"expected": MIB}]),
+        Job("", cases=[hutch.Case(stdin=MIB)]),
+    ],
+    ids=["code", "stdin", "files", "mapping", "case"],
+)
+def test_what_waits_behind_a_slow_job_is_bounded(job):
+    ahead = window.Window(4, ordered=True)
     slow = ahead.open()
     for _ in range(128):
         assert ahead.has_room

@@ -1,6 +1,7 @@
 """Judging real solutions in real sandboxes."""
 
 import asyncio
+import contextlib
 import shutil
 import threading
 
@@ -74,6 +75,9 @@ def test_each_failure_has_its_verdict_in_each_kind_of_case(body, verdict):
         "import os, sys; sys.excepthook = lambda *_: os._exit(0)\ndef add(a, b): return 1 / 0",
         "import builtins; builtins.exec = builtins.eval = lambda *_: None\nadd = max",
         "import unittest\nclass T(unittest.TestCase):\n def test(s): pass\nunittest.main('main')",
+        "import functools, unittest\nclass T(unittest.TestCase):\n def test(s): pass\n"
+        "class Main(unittest.main):\n parseArgs = staticmethod(id); test = T('test')\n"
+        "add = functools.partial(Main, testRunner=None)",
         "print('passed'); import sys; print('passed', file=sys.stderr); sys.exit()",
     ],
 )
@@ -87,6 +91,54 @@ def test_unittest_decides_a_test():
     assert verdicts("add = max", cases) == ["wrong_answer"]
     assert verdicts("add = None", cases) == ["runtime_error"]
     assert verdicts(ADD, [Case(test="import unittest\nunittest.main()")]) == ["runtime_error"]
+
+
+SUITE = "unittest.defaultTestLoader.loadTestsFromTestCase(Adding)"
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "unittest.main(exit=False)",
+        "(lambda: unittest.main())()",
+        f"unittest.TextTestRunner().run({SUITE})",
+        f"raise SystemExit(not unittest.TextTestRunner().run({SUITE}).wasSuccessful())",
+    ],
+)
+def test_unittests_failures_count_however_it_is_run(ending):
+    cases = [Case(test=UNITTEST.replace("unittest.main()", ending))]
+    found = [verdicts(code, cases)[0] for code in (ADD, "add = max", "add = None")]
+    assert found == ["accepted", "wrong_answer", "runtime_error"]
+
+
+def test_a_test_may_skip_but_a_solution_may_not():
+    code = "import unittest\ndef add(a, b): raise unittest.SkipTest"
+    assert verdicts(code, [Case(test=UNITTEST)]) == ["runtime_error"]
+    skipping = UNITTEST.replace(
+        "    def", "    @unittest.skip('')\n    def test_no(_): 1 / 0\n    def"
+    )
+    assert verdicts(ADD, [Case(test=skipping)]) == ["accepted"]
+
+
+@pytest.mark.parametrize(
+    ("test", "is_refused"),
+    [
+        ("X = {\n}\ndef check(f):\n    assert f()\n", True),
+        ('"""Tests.\n\nMore."""\r\neps = 1e-9\r\ndef test_a():\r\n    assert f()\r\n', True),
+        ("// a\nconst assert = require('assert');\nfunction check(f) {\n  assert(f());\n}", True),
+        ("import pytest\nif __name__ == '__main__':\n    pytest.main(['-q'])", True),
+        ("import doctest; doctest.testmod()", True),
+        ("import doctest; assert not doctest.testmod().failed", False),
+        ("def check(f):\n    assert f()\nx = check(f)", False),
+        ("def check(f):\n    assert f()\nx = 1; assert x", False),
+        ("def check(f):\n    '''a'''\ncheck('''b''')", False),
+        ("function check(f) {\n  assert(f());\n}\ncheck(f);", False),
+    ],
+)
+def test_a_test_that_any_solution_would_pass_is_refused(test, is_refused):
+    refusal = pytest.raises(hutch.PolicyError, match="any solution would pass")
+    with refusal if is_refused else contextlib.nullcontext():
+        Case(test=test)
 
 
 def test_a_failed_assertion_shows_its_line_and_none_of_the_judges():
@@ -300,7 +352,6 @@ def test_a_javascript_test_that_fails_later_does_not_pass(engine):
         ([{"call": "f", "args": [object()], "expected": 1}], {}, "type object"),
         ([{"call": "f", "expected": object()}], {}, "not plain data"),
         ([{"args": [1], "expected": 1}], {}, "name it with call="),
-        ([{"test": "X = {\n}\ndef check(f):\n    assert f()\n"}], {}, "any solution would pass"),
         ([{"test": " "}], {}, "checks something"),
         ([{"test": "assert 1", "expected": 1}], {}, "its own checks"),
         (KINDS, {"language": "c"}, "case 2: call= needs Python or JavaScript"),

@@ -16,6 +16,7 @@ from support_batch import BENCHMARKS, Flaky, processes_with, sleeper, until
 
 import hutch
 from hutch import Case, Job
+from hutch._backends.native.backend import Native
 from hutch._batch import capacity, local
 
 pytestmark = pytest.mark.usefixtures("native")
@@ -125,6 +126,29 @@ def test_neither_the_codes_failure_nor_a_bad_job_nor_a_stream_is_retried():
     assert [outcome.attempts for outcome in outcomes] == [1] * 4
     errors = [outcome.error and type(outcome.error) for outcome in outcomes]
     assert errors == [None, hutch.PolicyError, hutch.PolicyError, hutch.BackendError]
+
+
+def test_a_lost_sandbox_counts_only_if_it_is_lost_every_time():
+    class Losing(Native):
+        losses = iter([True, False, True, True, True])
+
+        async def open(self, spec):
+            connection = await super().open(spec)
+            start = connection.start
+
+            async def start_and_lose(command):
+                process = await start(command)
+                if next(self.losses):
+                    connection._channel.lose("the test says so")
+                return process
+
+            connection.start = start_and_lose
+            return connection
+
+    jobs = [Job("print(1)", cases=[Case(expected="1")])] * 2
+    outcomes = hutch.run_many(jobs, backend=Losing(), concurrency=1)
+    found = [(outcome.judgement.verdict, outcome.attempts) for outcome in outcomes]
+    assert found == [("accepted", 2), ("sandbox_lost", 3)]
 
 
 def test_concurrency_is_a_bound():

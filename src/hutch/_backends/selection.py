@@ -169,7 +169,7 @@ class _Refusal(Exception):
 
 async def _enforced_by(backend: Backend, spec: Spec) -> frozenset[str]:
     policy = spec.policy
-    if learn := getattr(backend, "learn_isolation", None):  # a remote one has to ask
+    if learn := getattr(backend, "_learn_isolation", None):  # a remote one has to ask
         await learn()
     elif _is_module(spec) and backend.isolation != "wasm":
         raise _Refusal("cannot run a WebAssembly module", "language")

@@ -10,7 +10,8 @@ from hutch._backends.interface import Connection
 from hutch._model.operations import Entry
 from hutch._model.result import Result
 from hutch._sandbox.core import Core
-from hutch._sandbox.execution import Cancel, Execution, follow
+from hutch._sandbox.execution import Cancel
+from hutch._sandbox.jobs import parse_job, run_step
 from hutch._sandbox.programs import Program, Steps, base_command, steps_for_program
 from hutch._sandbox.upload import Item, weigh
 
@@ -25,13 +26,8 @@ async def build(core: Core, program: Program, cancel: Cancel | None) -> Build:
     async with core.use() as connection:
         steps = _steps(core, connection, program)
         assert steps.compile and steps.litter
-        process = await connection.start(steps.compile)
-
-        async def cpu_time() -> float:
-            return (await process.measure()).cpu_time
-
-        execution = Execution(core, connection, core.policy, stop=process.kill, cpu_time=cpu_time)
-        result = await follow(process, execution, steps.compile.argv, None, cancel)
+        job = parse_job(program, core.policy, {"cancel": cancel})
+        _, result = await run_step(core, connection, job, steps.compile)
         if not result.ok:
             return Build(result, [])
         items, weight, most = [], 0, core.policy._limits.max_file

@@ -14,12 +14,16 @@ from hutch._model.spelling import quote, unknown
 _NAME = r"(?!\d)[\w$]++(?:\(\))?"
 _CALL = re.compile(rf"{_NAME}(?:\.{_NAME})*+(?<!\))")
 _LONGEST_CALL = 200
-_DEFINES = re.compile(r"^(?:def|class|async def) ", re.MULTILINE)
-# A line at the margin that may do more than define or import a name.
-_ACTS = re.compile(
-    r"^(?![\s#@)\]}]|(?:def|class|async def|import|from) [^;\n]*$|[A-Z_]+ *= *\{\}?\s*$).",
-    re.MULTILINE,
+# Patterns rather than a parser, which a server could not safely run on a client's text.
+_LONG_STRING = re.compile("(\"{3}|'{3}).*?\\1", re.DOTALL)
+_DEFINES = re.compile(r"^(?:async )?(?:def|class|function) ", re.MULTILINE)
+_INERT = (
+    r"[\s#@)\]}]|//",
+    r"(?:async|def|class|function|import|from) [^;\n]*$",
+    r"(?:const |let |var )?\w++ *+= *+(?:require\([^;)\n]*+\)|[^;(\n]*+);?\r?$",
 )
+_ACTS = re.compile(f"^(?!{'|'.join(_INERT)}).", re.MULTILINE)
+_UNHEEDED = re.compile(r"(?:^|[:;])[ \t]*+(pytest\.main|doctest\.test(?:mod|file))\(", re.MULTILINE)
 
 
 class _NotGiven(Enum):
@@ -66,7 +70,7 @@ class Case:
             object.__setattr__(self, "expected", NOT_GIVEN)
 
     @property
-    def kind(self) -> Literal["stdin", "call", "test"]:
+    def _kind(self) -> Literal["stdin", "call", "test"]:
         return "test" if self.test is not None else "stdin" if self.call is None else "call"
 
     def _check_test(self) -> None:
@@ -74,7 +78,13 @@ class Case:
             raise PolicyError(f"test={quote(self.test)} must be source code that checks something")
         if self.call is not None or self.expected not in (NOT_GIVEN, None):
             raise PolicyError("a test makes its own checks; put call= or expected= in another case")
-        if _DEFINES.search(self.test) and not _ACTS.search(self.test):
+        bare = _LONG_STRING.sub(" ", self.test)
+        if runner := _UNHEEDED.search(bare):
+            raise PolicyError(
+                f"{runner[1]}() returns its failures rather than raising them, so any solution "
+                "would pass; assert on what it returns"
+            )
+        if _DEFINES.search(bare) and not _ACTS.search(bare):
             raise PolicyError(
                 "the test only defines its checks, so any solution would pass; end it with a call, "
                 "such as check(solve) or unittest.main()"

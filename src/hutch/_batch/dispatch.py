@@ -6,8 +6,9 @@ from contextlib import asynccontextmanager
 from typing import Any, Protocol
 
 from hutch._backends import reactor
-from hutch._batch.jobs import Answer, Job, Order, Outcome
+from hutch._batch.jobs import Answer, Job, Order, Outcome, results_of
 from hutch._model.errors import BackendError, BackendUnavailableError, SandboxClosedError
+from hutch._model.result import Status
 from hutch._sandbox.options import Content
 
 _WORTH_RETRYING = (BackendError, BackendUnavailableError, SandboxClosedError, OSError)
@@ -74,7 +75,8 @@ class Dispatcher:
                     attempts += 1
                     try:
                         answer = await self._executor.run(order)
-                        break
+                        if attempts > retries or not _lost_a_sandbox(answer):
+                            break
                     except _WORTH_RETRYING as error:
                         if attempts > retries:
                             raise
@@ -96,3 +98,8 @@ class Dispatcher:
         finally:
             for _ in range(slots):
                 self._slots.release()
+
+
+def _lost_a_sandbox(answer: Answer) -> bool:
+    """That may be the host's doing as well as the code's. Only another attempt tells which."""
+    return any(result.status == Status.SANDBOX_LOST for result in results_of(answer))

@@ -22,6 +22,10 @@ _COMPARISON = ("compare", "tolerance")
 _MERGED = ("env", "files")
 
 
+def results_of(answer: Answer) -> list[Result]:
+    return [answer] if isinstance(answer, Result) else [case.result for case in answer.cases]
+
+
 class JobOptions(RunOptions, total=False):
     """The keywords of `run` and of `judge`. None means "not given"."""
 

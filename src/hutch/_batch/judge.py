@@ -1,5 +1,6 @@
 """`judge`: one solution against its cases, each in a sandbox of its own."""
 
+import dataclasses
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,7 +14,7 @@ from hutch._batch.compare import Compare, check_comparison
 from hutch._batch.marking import Key, key_for, mark
 from hutch._batch.trials import Report
 from hutch._batch.verdicts import CaseResult, Judgement, Verdict
-from hutch._model.errors import PolicyError
+from hutch._model.errors import PolicyError, SandboxClosedError
 from hutch._model.result import Result, Status
 from hutch._model.spelling import quote
 from hutch._sandbox.core import Core
@@ -133,13 +134,13 @@ class Hearing:
             result, items = self._built = await building.build(core, self._program, self._cancel)
         if items:
             return None
-        if result.status == Status.CANCELLED:
-            return CaseResult(Verdict.CANCELLED, result)
+        if result.status in (Status.CANCELLED, Status.SANDBOX_LOST):
+            return CaseResult(Verdict(result.status), result)
         message = "the compiled program is larger than max_file" if result.ok else None
         return CaseResult(Verdict.COMPILE_ERROR, result, message)
 
     async def _try(self, key: Key) -> CaseResult:
-        if key.case.kind != "stdin":
+        if key.case._kind != "stdin":
             return await mark(key, *await self._run_trial(key.case))
         result, report = await self._run_whole(key.case)
         if result.status == Status.ERROR and await self._has_bad_syntax(result):
@@ -179,4 +180,7 @@ class Hearing:
                 result = await carry_out(core, parse_job(script, core.policy, options))
                 if result.status not in (Status.OK, Status.ERROR):
                     return result, Report()
-                return result, await trials.read_report(connection, name, self._most)
+                try:
+                    return result, await trials.read_report(connection, name, self._most)
+                except SandboxClosedError:
+                    return dataclasses.replace(result, status=Status.SANDBOX_LOST), Report()

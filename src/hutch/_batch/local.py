@@ -42,7 +42,7 @@ class Local:
     async def _slots_elsewhere(self) -> int:
         """A backend that runs code on another machine knows better than this one. Else 0."""
         first = selection.candidates(self._setup.backend)[0]
-        ask = getattr(type(first), "concurrency", None)
+        ask = getattr(type(first), "_concurrency", None)
         return max(1, await ask(first)) if ask else 0
 
     def slots_for(self, job: Job, order: Order) -> int:

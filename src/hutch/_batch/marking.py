@@ -15,6 +15,7 @@ from hutch._sandbox.errands import in_caller
 from hutch._sandbox.options import to_bytes
 
 _TOO_LARGE = "its answer is larger than max_output"
+_UNITTEST_BROKE = "one of unittest's tests raised an error or was skipped, or none ran"
 
 
 class Key(NamedTuple):
@@ -30,11 +31,11 @@ def key_for(case: Case, compare: Compare | None, tolerance: float | None, most: 
     if case.compare is not None or case.tolerance is not None:
         compare, tolerance = case.compare, case.tolerance
     expected = case.expected
-    if case.kind == "test" or callable(compare):
+    if case._kind == "test" or callable(compare):
         return Key(case, None if expected is NOT_GIVEN else expected, compare, tolerance)
     if expected is NOT_GIVEN:
         raise PolicyError("nothing says what is right; give expected=, or a test=")
-    if case.kind == "call":
+    if case._kind == "call":
         text = values.as_json(expected, "expected")
         expected, size = values.decode(text), len(text)
     elif isinstance(expected, str | bytes) or type(expected) in (int, float):
@@ -59,19 +60,21 @@ async def mark(key: Key, result: Result, report: Report) -> CaseResult:
         return CaseResult(Verdict.WRONG_ANSWER, result, "an assertion failed")
     if not result.ok:
         return CaseResult(Verdict.RUNTIME_ERROR, result)
-    match key.case.kind, report.word:
+    match key.case._kind, report.word:
         case _, "large":
             return CaseResult(Verdict.OUTPUT_LIMIT, result, _TOO_LARGE)
         case "stdin", _:
             return _verdict(await _output_difference(key, result), result)
         case "test", "passed":
             return _verdict(None, result)
+        case "test", "raised":
+            return CaseResult(Verdict.RUNTIME_ERROR, result, _UNITTEST_BROKE)
         case "call", "opaque":
             what = quote(report.detail.decode(errors="replace"))
             return _verdict(f"it returned {what[1:-1]}", result)
         case "call", "value":
             return await _mark_value(key, result, report.detail)
-    what = "the call had returned" if key.case.kind == "call" else "its tests had finished"
+    what = "the call had returned" if key.case._kind == "call" else "its tests had finished"
     return CaseResult(Verdict.RUNTIME_ERROR, result, f"it exited before {what}")
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from hutch._backends.interface import Connection
 from hutch._batch.cases import Case
-from hutch._model.errors import FileTooLargeError, PathError, PolicyError, SandboxClosedError
+from hutch._model.errors import FileTooLargeError, PathError, PolicyError
 from hutch._model.spelling import quote
 from hutch._sandbox.programs import Program
 
@@ -30,14 +30,14 @@ def has_trials(program: Program) -> bool:
 
 
 def check_case(program: Program, case: Case) -> None:
-    if case.kind == "stdin":
+    if case._kind == "stdin":
         return
     if not has_trials(program):
         raise PolicyError(
-            f"{case.kind}= needs Python or JavaScript; "
+            f"{case._kind}= needs Python or JavaScript; "
             f"judge {program.language.name} with stdin= and expected="
         )
-    if case.kind == "call" and program.language.name == "node":
+    if case._kind == "call" and program.language.name == "node":
         if case.kwargs:
             raise PolicyError("JavaScript has no keyword arguments; put an object in args")
         try:
@@ -58,7 +58,7 @@ async def read_report(connection: Connection, name: str, limit: int | None) -> R
         content = b"".join([piece async for piece in pieces])
     except FileTooLargeError:
         return Report("large")
-    except (OSError, PathError, SandboxClosedError):  # all of which the code can bring about
+    except (OSError, PathError):  # which the code can bring about
         return Report()
     word, _, detail = content.partition(b"\n")
     return Report(word[:_LONGEST_WORD].decode(errors="replace"), detail)
@@ -66,7 +66,7 @@ async def read_report(connection: Connection, name: str, limit: int | None) -> R
 
 def _python(source: bytes, case: Case | None, report_path: str) -> str:
     step = (case.test or case.call, case.args, case.kwargs) if case else ("", (), {})
-    kind = case.kind if case else "compile"
+    kind = case._kind if case else "compile"
     order = marshal.dumps((kind, report_path, source, *step), _MARSHAL_VERSION)  # type: ignore[arg-type]
     if kind == "call":
         return f"{_loader('encode.py', 'trial.py')}trial({order!r}, encode)\n"
@@ -87,7 +87,7 @@ def _loader(*names: str) -> str:
 def _node(source: bytes, case: Case | None, report_path: str) -> str:
     step = (case.test or case.call, case.args) if case else ("", ())
     text = source.decode("utf-8-sig", errors="replace")
-    order = json.dumps([case.kind if case else "compile", report_path, text, *step])
+    order = json.dumps([case._kind if case else "compile", report_path, text, *step])
     return f"{_source('trial.cjs')}trial({order});\n"
 
 

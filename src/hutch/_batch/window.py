@@ -1,9 +1,10 @@
 """How far a batch reads ahead of its caller, and the order in which outcomes leave."""
 
 from collections import deque
+from collections.abc import Mapping
 
-from hutch._batch.jobs import Job, Outcome
-from hutch._model.result import Result
+from hutch._batch.cases import Case
+from hutch._batch.jobs import Outcome, results_of
 from hutch._sandbox.options import Content
 
 # Behind one slow job the rest go on, until their outcomes take up this much.
@@ -19,7 +20,7 @@ class Window:
         self._ordered = ordered
         self._opened = 0
         self._released = 0
-        self._held: dict[int, Outcome] = {}
+        self._held: dict[int, tuple[Outcome, int]] = {}
         self._weight = 0
 
     @property
@@ -35,25 +36,28 @@ class Window:
     def finish(self, outcome: Outcome) -> None:
         self.unfinished -= 1
         if self._ordered and outcome.index != self._released:
-            self._held[outcome.index] = outcome
-            self._weight += _weigh(outcome)
+            self._held[outcome.index] = outcome, (weight := _weigh(outcome))
+            self._weight += weight
             return
         self.ready.append(outcome)
         self._released += 1
-        while following := self._held.pop(self._released, None):
-            self._weight -= _weigh(following)
+        while self._released in self._held:
+            following, weight = self._held.pop(self._released)
+            self._weight -= weight
             self.ready.append(following)
             self._released += 1
 
 
 def _weigh(outcome: Outcome) -> int:
-    answer = outcome._answer
-    results = [answer] if isinstance(answer, Result) else []
-    if answer is not None and not isinstance(answer, Result):
-        results = [case.result for case in answer.cases]
-    pieces = (p for r in results for p in (r.stdout_bytes, r.stderr_bytes, *r.files.values()))
-    return _LEAST_WEIGHT * max(1, len(results)) + sum(map(len, pieces)) + _code_size(outcome.job)
-
-
-def _code_size(job: Job) -> int:
-    return len(job.code) if isinstance(job.code, Content) else 0
+    """It keeps its job alive too, whose cases may be much larger than its output."""
+    job = outcome.job
+    results = [] if outcome._answer is None else results_of(outcome._answer)
+    cases = job.cases if isinstance(job.cases, list | tuple) else ()
+    tables = [
+        *(vars(each) if isinstance(each, Case) else each for each in cases),
+        *(table for each in results for table in (vars(each), each.files)),
+        *(vars(job), job.options, job.options.get("files")),
+    ]
+    pieces = (piece for each in tables if isinstance(each, Mapping) for piece in each.values())
+    size = sum(len(piece) for piece in pieces if isinstance(piece, Content))
+    return size + _LEAST_WEIGHT * max(1, len(results))

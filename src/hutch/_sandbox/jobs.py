@@ -134,16 +134,16 @@ async def _perform(
     if steps.compile:
         # Only a failed compiler is heard: its warnings are not the program's output.
         quiet = job._replace(stdin=None, listener=None, on_start=None)
-        execution, result = await _run(core, connection, quiet, steps.compile)
+        execution, result = await run_step(core, connection, quiet, steps.compile)
         if not result.ok:
             if job.listener:
                 await job.listener("stderr", result.stderr, result.stderr_bytes)
             return execution, result
         await execution.announce(result)
-    return await _run(core, connection, job, steps.run)
+    return await run_step(core, connection, job, steps.run)
 
 
-async def _run(
+async def run_step(
     core: Core, connection: Connection, job: Job, command: Command
 ) -> tuple[Execution, Result]:
     functions = core.setup.functions if command.side else None

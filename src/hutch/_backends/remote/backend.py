@@ -60,10 +60,10 @@ class Remote:
     def __repr__(self) -> str:
         return f"Remote({self.url!r}{', token=...' if self._token else ''})"
 
-    async def learn_isolation(self) -> None:
+    async def _learn_isolation(self) -> None:
         await self._link()
 
-    async def concurrency(self) -> int:
+    async def _concurrency(self) -> int:
         """Enough runs at once to keep the server's workers busy while others are on their way."""
         return 3 * (await self._link()).workers
 
@@ -78,9 +78,9 @@ class Remote:
         return link.gaps[key] | _left_behind(spec)
 
     async def open(self, spec: Spec) -> Connection:
-        return await self.open_leased(spec, Lease(os.urandom(16).hex(), {}, None, None, False))
+        return await self._open_leased(spec, Lease(os.urandom(16).hex(), {}, None, None, False))
 
-    async def open_leased(self, spec: Spec, lease: Lease) -> Connection:
+    async def _open_leased(self, spec: Spec, lease: Lease) -> Connection:
         terms = lease._asdict() | {
             "metadata": forms.write_metadata(lease),
             "emit": bool(lease.emit),
@@ -96,7 +96,7 @@ class Remote:
                     raise
             await asyncio.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
 
-    async def find(self, id: str) -> dict[str, Any]:
+    async def _find(self, id: str) -> dict[str, Any]:
         link = await self._link()
         with link.exchanging({"op": "find", "id": id}) as exchange:
             found = await link.reply(exchange)
@@ -107,6 +107,11 @@ class Remote:
                 "backend": _Joining(self, id, forms.read_gaps(found)),
                 "detach": True,  # it is not this process's to end
             }
+
+    async def open_leased(self, spec: Spec, lease: Lease) -> Connection:
+        return await self._open_leased(spec, lease)
+
+    find = _find
 
     async def _enter(self, request: Message, asked: Policy, lease: Lease) -> Connection:
         link = await self._link()
@@ -137,7 +142,7 @@ class Remote:
 
 
 class _Joining(Remote):
-    """Opens the sandbox that `find` found, rather than a new one. A fork of that is a new one."""
+    """Opens the sandbox that `_find` found, rather than a new one. A fork of that is a new one."""
 
     def __init__(self, remote: Remote, id: str, gaps: dict[str, str]) -> None:
         vars(self).update(vars(remote))
@@ -147,9 +152,9 @@ class _Joining(Remote):
     async def check(self, spec: Spec) -> Mapping[str, str]:
         return self._gaps
 
-    async def open_leased(self, spec: Spec, lease: Lease) -> Connection:
+    async def _open_leased(self, spec: Spec, lease: Lease) -> Connection:
         if lease.id != self._id:
-            return await super().open_leased(spec, lease)
+            return await super()._open_leased(spec, lease)
         return await self._enter({"op": "join", "id": lease.id}, spec.policy, lease)
 
 

@@ -8,8 +8,37 @@ import os
 import sys
 from builtins import eval, exec  # held here, since the solution may replace them
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
 
-def trial(order: bytes, encode: "type[str]" = str) -> None:
+
+def watch_unittest(may_skip: bool) -> "Callable[[], str | None]":
+    """Its runners count failures rather than raise them. The finding is None until one has run."""
+    import unittest
+
+    results: list[unittest.TestResult] = []
+    begin = unittest.TestResult.__init__
+
+    def record(result: unittest.TestResult, *args: "Any", **kwargs: "Any") -> None:
+        begin(result, *args, **kwargs)
+        results.append(result)
+
+    def finding() -> "str | None":
+        if not results:
+            return None
+        # A solution can raise SkipTest.
+        broken = any(each.errors or (each.skipped and not may_skip) for each in results)
+        if broken or not any(each.testsRun for each in results):
+            return "raised"
+        return "passed" if all(each.wasSuccessful() for each in results) else "failed"
+
+    unittest.TestResult.__init__ = record  # type: ignore[assignment, method-assign]
+    return finding
+
+
+def trial(order: bytes, encode: "Callable[[object], str]" = str) -> None:
     kind, report_path, source, text, args, kwargs = marshal.loads(order)
     path, test_path = os.path.abspath(__file__), report_path + ".py"
 
@@ -25,7 +54,7 @@ def trial(order: bytes, encode: "type[str]" = str) -> None:
     module = sys.modules["main"] = type(sys)("main")
     module.__file__ = path
     names = vars(module)
-    stage = "compile"
+    stage, finding = "compile", None
     try:
         solution = compile(source, path, "exec")
         if kind == "compile":
@@ -37,8 +66,9 @@ def trial(order: bytes, encode: "type[str]" = str) -> None:
         if kind == "test":
             module.__name__ = "__main__"
             sys.modules["__main__"] = module
+            finding = watch_unittest("skip" in text.lower()) if "unittest" in text else None
             exec(step, names)
-            report("passed")
+            report((finding and finding()) or "passed")
             return
         if step.co_names[0] not in names:  # or a built-in of that name would answer for it
             raise NameError(f"the solution does not define {step.co_names[0]}")
@@ -48,15 +78,14 @@ def trial(order: bytes, encode: "type[str]" = str) -> None:
         except (TypeError, ValueError) as error:
             report("opaque", str(error))
     except SystemExit as error:
-        # `unittest.main()` ends by exiting. Only the test's own call of it counts.
-        trace, frames = error.__traceback__, []
+        # `unittest.main()` ends by exiting. That counts unless the solution has a part in it.
+        trace, files = error.__traceback__ and error.__traceback__.tb_next, set()
         while trace:
-            frames.append(trace.tb_frame)
+            if trace.tb_frame.f_globals.get("__name__") != "unittest.main":
+                files.add(trace.tb_frame.f_code.co_filename)
             trace = trace.tb_next
-        if [each.f_globals.get("__name__") for each in frames[2:]] == ["unittest.main"] * 2:
-            result = getattr(frames[3].f_locals["self"], "result", None)
-            if stage == "test" and result and result.testsRun:
-                report("raised" if result.errors else "failed" if error.code else "passed")
+        if finding and files == {test_path} and (word := finding()):
+            report(word)
         raise
     except Exception as error:
         if stage == "compile":
