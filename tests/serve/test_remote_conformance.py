@@ -43,7 +43,7 @@ CHECKS = [
 
 @pytest.fixture(scope="module")
 def server(native):
-    with serving(*NO_CEILING, "--network", "host", "--workers", "8", token=TOKEN) as server:
+    with serving(*NO_CEILING, "--network", "host", "--concurrency", "8", token=TOKEN) as server:
         yield server
 
 

@@ -2,7 +2,9 @@
 
 import base64
 import json
+import shutil
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support_serve import TOKEN, is_running, new_sleep, serving, wait_until
@@ -140,6 +142,17 @@ def test_a_stronger_isolation_than_the_servers_is_refused(server):
 )
 def test_one_command_cannot_raise_a_limit(server, box, asked):
     problem(server.http.post(f"{box}/exec", json={"command": "true"} | asked), 422)
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
+@pytest.mark.parametrize("stream", [False, True])
+def test_compilers_take_turns_since_each_has_memory_of_its_own(server, box, stream):
+    linker = "#!/bin/sh\nmkdir busy && sleep 0.3 && rmdir busy && echo alone >&2; exit 1"
+    server.http.post(f"{box}/exec", json={"command": "cat > ld; chmod +x ld", "stdin": linker})
+    body = {"code": "", "language": "c", "env": {"COMPILER_PATH": "/workspace"}, "stream": stream}
+    with ThreadPoolExecutor() as pool:
+        answers = pool.map(lambda _: server.http.post(f"{box}/exec", json=body).text, range(2))
+        assert ["alone" in answer for answer in answers] == [True, True]
 
 
 def test_files_go_in_and_out_of_a_sandbox(server, box):

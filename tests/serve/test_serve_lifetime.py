@@ -1,6 +1,8 @@
 """Starting, overload and stopping."""
 
 import asyncio
+import os
+import resource
 import signal
 import socket
 import threading
@@ -19,7 +21,7 @@ from hutch._server.gate import Gate
 
 @pytest.fixture(scope="module")
 def small(native):
-    flags = "--workers", "1", "--queue", "1", "--max-sandboxes", "1", "--max-body", "1k"
+    flags = "--concurrency", "1", "--queue", "1", "--max-sandboxes", "1", "--max-body", "1k"
     with serving(*flags) as server:
         yield server
 
@@ -33,7 +35,7 @@ def small(native):
         (["--token-file", "/dev/null"], "16 to 1024"),
         (["--token-file", "/nowhere"], "No such file"),
         (["--port", "70000"], "--port"),
-        (["--workers", "0"], "--workers"),
+        (["--concurrency", "0"], "--concurrency"),
         (["--ttl", "-1"], "--ttl"),
         (["--max-body", "big"], "--max-body"),
         (["--workspace", "w"], "--workspace"),
@@ -107,6 +109,15 @@ def test_bodies_that_are_held_share_a_bound(small):
         refused = small.http.post("/v1/run", json=body)
         assert refused.status_code == 429 and "Retry-After" in refused.headers
     wait_until(lambda: small.http.post("/v1/run", json=body).status_code == 200)
+
+
+def test_waiting_clients_leave_descriptors_for_the_sandboxes(native):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with ExitStack() as stack:
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 100, limits[1]))
+        server = stack.enter_context(serving())
+        assert resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE) == (limits[1],) * 2
 
 
 def test_the_wait_for_a_worker_is_bounded():

@@ -1,6 +1,7 @@
 """`hutch serve`."""
 
 import argparse
+import contextlib
 import os
 import signal
 import socket
@@ -36,8 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--token-file", metavar="FILE", help="read the token from here")
     add = parser.add_argument_group("load").add_argument
     for flag, metavar, kind, default, meaning in (
-        ("--workers", "N", int, None, "runs at once (default: what the CPUs and memory hold)"),
-        ("--queue", "N", int, 1024, "runs that may wait for a worker"),
+        ("--concurrency", "N", int, None, "runs at once (default: what the CPUs and memory hold)"),
+        ("--queue", "N", int, 1024, "runs that may wait for their turn"),
         ("--queue-timeout", "SECONDS", float, 300, "how long they may wait"),
         ("--max-sandboxes", "N", int, 64, "lasting sandboxes at once"),
         ("--max-body", "SIZE", str, "32m", "one request, but for a streamed file"),
@@ -63,6 +64,7 @@ def run(args: argparse.Namespace) -> int:
 
     options = _ceiling_options(args)
     settings = _settings(args, options)
+    _allow_many_files()
     signals: asyncio.Queue[object] = asyncio.Queue()
     with _listen(args.host, args.port, settings.token) as listener:
         host, port = listener.getsockname()[:2]
@@ -72,10 +74,20 @@ def run(args: argparse.Namespace) -> int:
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, lambda *_: reactor.call_soon(signals.put_nowait, None))
             backend, lock = ceiling.backend.name, "a token" if settings.token else "no token"
-            say(f"serving at {url} on {backend}, with {settings.workers} workers and {lock}")
+            say(f"serving at {url} on {backend}, {settings.concurrency} runs at once, with {lock}")
 
         wait_for(serve(options, settings, listener, signals, on_ready))
     return 0
+
+
+def _allow_many_files() -> None:
+    """At the usual 1,024, waiting clients would take the descriptors that sandboxes need."""
+    if sys.platform != "win32":
+        import resource
+
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        with contextlib.suppress(ValueError):  # macOS says "unlimited", and then refuses that
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _ceiling_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -95,9 +107,11 @@ def _settings(args: argparse.Namespace, options: dict[str, Any]) -> "Settings":
     from hutch._sandbox.options import parse_setup
     from hutch._server.service import Settings
 
-    if args.workers is None:
-        args.workers = default_concurrency(parse_setup(options, (), single_use=True).spec.policy)
-    counts = {"workers": 1, "queue": 0, "max_sandboxes": 0}
+    if args.concurrency is None:
+        args.concurrency = default_concurrency(
+            parse_setup(options, (), single_use=True).spec.policy
+        )
+    counts = {"concurrency": 1, "queue": 0, "max_sandboxes": 0}
     for name, fewest in counts.items():
         if getattr(args, name) < fewest:
             raise UsageError(f"{flag_for(name)} must be {fewest} or more")

@@ -33,7 +33,7 @@ _CALLS_AT_ONCE = 512
 @dataclass(frozen=True)
 class Settings:
     token: str | None
-    workers: int
+    concurrency: int
     queue: int
     queue_timeout: float
     max_sandboxes: int
@@ -92,14 +92,14 @@ class Service:
         self.metrics = metrics = Metrics()
         self.stopping = False
         queue = settings.queue, settings.queue_timeout
-        self.workers = Gate(settings.workers, *queue, metrics.wait.observe)
-        self._brief = Gate(_OPEN_PER_WORKER * settings.workers, *queue, lambda _: None)
+        self.workers = Gate(settings.concurrency, *queue, metrics.wait.observe)
+        self._brief = Gate(_OPEN_PER_WORKER * settings.concurrency, *queue, lambda _: None)
         self._kept: dict[str, Kept] = {}
         self._under_way = 0
         self._at_rest = asyncio.Event()
         self._at_rest.set()
-        metrics.gauge("workers", "Runs that can go at once.", lambda: settings.workers)
-        metrics.gauge("running", "Workers that are busy.", lambda: self.workers.inside)
+        metrics.gauge("concurrency", "Runs that can go at once.", lambda: settings.concurrency)
+        metrics.gauge("running", "Runs that are going.", lambda: self.workers.inside)
         metrics.gauge("queued", "Runs that wait for a worker.", self._queued)
         metrics.gauge("sandboxes", "Lasting sandboxes.", lambda: len(self._kept))
 

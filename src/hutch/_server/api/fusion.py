@@ -21,8 +21,7 @@ from hutch._model.result import Result, Status
 from hutch._model.spelling import quote
 from hutch._sandbox import programs
 from hutch._sandbox.core import Core
-from hutch._sandbox.execution import Execution, follow
-from hutch._sandbox.jobs import script_goes_in_workspace
+from hutch._sandbox.jobs import parse_job, run_step, script_goes_in_workspace
 from hutch._sandbox.options import inside_path, parse_setup
 from hutch._server.api import schemas
 from hutch._server.api.replies import as_json, retry_after, while_wanted
@@ -33,7 +32,11 @@ _PYTEST = ("python", "-m", "pytest", "-p", "no:cacheprovider", "{script}")
 _STEM = "hutch_main"  # `files` may well hold a main.py
 _MOST_FETCHED = 1000
 _STOPPED_BY = {Status.TIMEOUT: "timeout", Status.MEMORY_LIMIT: "memory"}
-_OUT_OF_TIME = (Status.TIMEOUT, Status.CPU_LIMIT)
+_UNFINISHED: dict[Status, Literal["Error", "TimeLimitExceeded"]] = {
+    Status.TIMEOUT: "TimeLimitExceeded",
+    Status.CPU_LIMIT: "TimeLimitExceeded",
+    Status.SANDBOX_LOST: "Error",
+}
 
 
 class RunCodeRequest(BaseModel):
@@ -150,6 +153,8 @@ class _Job:
                 f"the code met this server's ceiling on {limit}, which is below what was asked "
                 f"for; have its operator raise --{limit}"
             )
+        elif result.status == Status.SANDBOX_LOST:
+            reply.status, reply.message = "SandboxError", "the sandbox was lost; try again"
         elif result.ok:
             reply.status = "Success"
             reply.message = "the output was cut; raise --max-output" if result.truncated else ""
@@ -158,13 +163,8 @@ class _Job:
         return reply
 
     async def _execute(self, connection: Connection, command: Command, stdin: str | None) -> Result:
-        core, process = self._core, await connection.start(command)
-
-        async def cpu_time() -> float:
-            return (await process.measure()).cpu_time
-
-        execution = Execution(core, connection, core.policy, stop=process.kill, cpu_time=cpu_time)
-        result = await follow(process, execution, command.argv, stdin, None)
+        job = parse_job(self._program, self._core.policy, {"stdin": stdin})
+        _, result = await run_step(self._core, connection, job, command)
         self._service.metrics.count_command(result.status, result.duration)
         return result
 
@@ -201,12 +201,12 @@ def _program(body: RunCodeRequest) -> programs.Program:
 
 
 def _described(result: Result) -> CommandRunResult:
-    late = result.status in _OUT_OF_TIME
+    unfinished = _UNFINISHED.get(result.status)
     return CommandRunResult(
-        status="TimeLimitExceeded" if late else "Finished",
+        status=unfinished or "Finished",
         execution_time=result.duration,
         cpu_time=result.usage.cpu_time,
-        return_code=None if late else result.exit_code,
+        return_code=None if unfinished else result.exit_code,
         stdout=result.stdout,
         stderr=result.stderr,
     )

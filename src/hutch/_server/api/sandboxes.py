@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -12,12 +12,13 @@ from starlette.types import Receive, Scope, Send
 from hutch._backends.leases import Lease
 from hutch._backends.remote import forms
 from hutch._model.errors import PolicyError
+from hutch._model.result import Result
 from hutch._sandbox.commands import stream_job
 from hutch._sandbox.core import Core
 from hutch._sandbox.errands import await_for
 from hutch._sandbox.files import FilesCore
 from hutch._sandbox.jobs import Job, carry_out, parse_job
-from hutch._sandbox.programs import parse_command_line, program_from_text
+from hutch._sandbox.programs import Program, parse_command_line, program_from_text
 from hutch._server.api import schemas
 from hutch._server.api.replies import as_json, while_wanted
 from hutch._server.service import Kept, Service
@@ -81,9 +82,14 @@ def routes(service: Service) -> APIRouter:
         kept = service.find(id)
         job = _job(service, kept.core, body)
         if body.stream:
-            return _Streamed(kept, _lines(service, kept.core, job), _LINES)
+            return _Streamed(kept, _lines(service, kept, job), _LINES)
+
+        async def work() -> Result:
+            async with _turn(kept, job):
+                return await carry_out(kept.core, job)
+
         with kept.call():
-            result = await while_wanted(request, carry_out(kept.core, job))
+            result = await while_wanted(request, work())
         service.metrics.count_command(result.status, result.duration)
         return as_json(result.to_dict())
 
@@ -140,13 +146,18 @@ def _job(service: Service, core: Core, body: schemas.Exec) -> Job:
     return job
 
 
-async def _lines(service: Service, core: Core, job: Job) -> AsyncGenerator[bytes]:
+def _turn(kept: Kept, job: Job) -> AbstractAsyncContextManager[None]:
+    compiles = isinstance(job.what, Program) and job.what.language.compile
+    return kept.compiling if compiles else nullcontext()
+
+
+async def _lines(service: Service, kept: Kept, job: Job) -> AsyncGenerator[bytes]:
     def line(kind: str, **details: object) -> bytes:
         return json.dumps({"kind": kind, **details}).encode() + b"\n"
 
     yield b""  # the command may be silent for long
     try:
-        async with aclosing(stream_job(core, job)) as events:
+        async with _turn(kept, job), aclosing(stream_job(kept.core, job)) as events:
             async for event in events:
                 if result := event.result:
                     service.metrics.count_command(result.status, result.duration)

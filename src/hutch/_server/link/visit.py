@@ -130,7 +130,7 @@ class Visit(Link):
             raise BackendUnavailableError(
                 f"it speaks version {VERSION} of the link; install the same hutch on both sides"
             )
-        backend, workers = self._ceiling.backend, self._service.settings.workers
+        backend, workers = self._ceiling.backend, self._service.settings.concurrency
         return {"isolation": backend.isolation, "workers": workers}
 
     def _fit(self, wishes: requests.Wishes) -> dict[str, Any]:
