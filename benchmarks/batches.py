@@ -1,33 +1,34 @@
-"""Judging the corpus in batches, on every core. Each sample checks every verdict.
+"""Judging the corpus in batches, on every core. Each sample checks every verdict."""
 
-Run by itself, this compares 100,000 jobs with 10,000, which takes too long to go with the rest.
-"""
-
-import argparse
 import itertools
-import multiprocessing
 import os
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib.util import find_spec
 
 import corpus
-import environment
 import peers
+import probes
 import secluded
 from harness import Benchmark, Missing, Target, timed, verify
 
 import hutch
 
 _CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-_LOOKS = 20
+_LOOKS = 10  # at the memory, in each tenth of the long batch
 _COMMON_IMPORTS = ("collections", "functools", "itertools", "math", "re", "typing")
 
 
+def workload(quick):
+    """How many programs, and how many rounds."""
+    return (20, 1) if quick else (300, 3)
+
+
 def benchmarks(quick):
-    size, rounds = (20, 1) if quick else (300, 3)
+    size, rounds = workload(quick)
+    long = 200 if quick else 100_000
     return [
         Benchmark(
             "batch",
@@ -52,6 +53,17 @@ def benchmarks(quick):
             unit="ms a job",
             note="Ray is running already, and idles through the local turns. Its workers are past "
             "their first jobs.",
+        ),
+        Benchmark(
+            "batch-long",
+            f"one batch of {long:,} jobs, against its first {long // 10:,}",
+            {"hutch": partial(endurance, long)},
+            [Target(1.1)],
+            rounds=1,
+            warm_ups=0,
+            unit="x",
+            note="The larger of two ratios: the time a job, and the most memory that the caller "
+            "and its helpers held. Both go to stderr.",
         ),
     ]
 
@@ -104,31 +116,19 @@ def on_ray(size):
 
 
 def endurance(count):
-    """Milliseconds a job, and the most MiB that the caller and its helpers held at any look."""
-    import probes
-
-    programs, most = corpus.programs(), 0
+    peers.require_backend(peers.BACKEND)
+    programs, first = corpus.programs(), count // 10
     sum(_judged(programs, 20))
-    start = time.perf_counter()
-    for done, _ in enumerate(_judged(programs, count), 1):
-        if done % (count // _LOOKS) == 0:
-            most = max(most, probes.proportional_size(probes.family()))
-    return (time.perf_counter() - start) * 1000 / count, most / probes.MIB
 
+    def sample():
+        start, most, figures = time.perf_counter(), 0, []
+        for done, _ in enumerate(_judged(programs, count), 1):
+            if done % (first // _LOOKS) == 0:
+                most = max(most, probes.proportional_size(probes.family()) / probes.MIB)
+            if done in (first, count):
+                each = (time.perf_counter() - start) * 1000 / done
+                figures.append((each, most))
+                print(f"{done:>9,} jobs: {each:.2f} ms a job, {most:.1f} MiB", flush=True)
+        return max(whole / part for part, whole in zip(*figures, strict=True))
 
-def main():
-    parser = argparse.ArgumentParser(description="Compare a batch of 100,000 jobs with 10,000.")
-    parser.add_argument("--quick", action="store_true", help="a smoke test, with small batches")
-    counts = (40, 400) if parser.parse_args().quick else (10_000, 100_000)
-    environment.enter(__file__)
-    figures = []
-    for count in counts:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            figures.append(fresh.submit(endurance, count).result())
-        print("{:>8,} jobs {:8.2f} ms a job {:8.1f} MiB".format(count, *figures[-1]), flush=True)
-    time_ratio, memory_ratio = (large / small for small, large in zip(*figures, strict=True))
-    print(f"        ratio {time_ratio:8.3f}          {memory_ratio:8.3f}     (targets: 0.9 to 1.1)")
-
-
-if __name__ == "__main__":
-    main()
+    yield sample

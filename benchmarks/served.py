@@ -22,7 +22,7 @@ _CLIENTS = 64
 
 
 def benchmarks(quick):
-    size, rounds = (20, 1) if quick else (300, 3)
+    size, rounds = batches.workload(quick)
     return [
         Benchmark(
             "served",
