@@ -24,15 +24,15 @@ class Lease(NamedTuple):
 
 
 class Lessor(Protocol):
-    async def open_leased(self, spec: Spec, lease: Lease) -> Connection: ...
+    async def _open_leased(self, spec: Spec, lease: Lease) -> Connection: ...
 
-    async def find(self, id: str) -> dict[str, Any]:
+    async def _find(self, id: str) -> dict[str, Any]:
         """The keywords of a `Sandbox` that joins the one with this id."""
 
 
 async def open_sandbox(backend: Backend, spec: Spec, lease: Lease) -> Connection:
-    if hasattr(backend, "open_leased"):
-        connection: Connection = await backend.open_leased(spec, lease)
+    if hasattr(backend, "_open_leased"):
+        connection: Connection = await backend._open_leased(spec, lease)
         return connection
     if lease.detach:
         raise PolicyError(f"detach=True {_NEEDS_A_SERVER}")
@@ -42,6 +42,6 @@ async def open_sandbox(backend: Backend, spec: Spec, lease: Lease) -> Connection
 async def find_sandbox(id: str, backend: Lessor) -> dict[str, Any]:
     if not isinstance(id, str):
         raise PolicyError(f"id={quote(id)} must be text: the `id` of the sandbox to find")
-    if not hasattr(backend, "open_leased"):
+    if not hasattr(backend, "_open_leased"):
         raise PolicyError(f"connect {_NEEDS_A_SERVER}")
-    return await backend.find(id)
+    return await backend._find(id)

@@ -21,7 +21,7 @@ async def furnish(core: Core, connection: Connection, *, used_before: bool = Fal
 
         await restore(connection, core.setup.spec, core.setup.snapshot)
     await _seed(core, connection)
-    if hasattr(core.chosen, "open_leased"):  # the server sees to the rest, under its own rules
+    if hasattr(core.chosen, "_open_leased"):  # the server sees to the rest, under its own rules
         if core.setup.secrets:
             raise PolicyError("secrets= cannot be sent to a server; use a backend on this machine")
         return
