@@ -2,6 +2,7 @@
 
 import base64
 import shutil
+import venv
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
@@ -73,6 +74,15 @@ def test_pytest_runs_the_code_as_tests(server):
     only_pytest = {"pytest.ini": encoded(b"[pytest]\naddopts = --disable-plugin-autoload")}
     reply = run(server, code, "pytest", files=only_pytest, run_timeout=30)
     assert reply.status == "Failed" and "1 failed, 1 passed" in reply.run_result.stdout
+
+
+def test_a_missing_pytest_is_the_servers_fault_but_the_code_cannot_claim_so(server, tmp_path):
+    venv.create(tmp_path / "bare", symlinks=True)
+    with serving("--python", str(tmp_path / "bare"), token=TOKEN) as bare:
+        reply = post_as_verl(bare, "def test_a(): pass", language="pytest")
+    assert reply["status"] == "SandboxError" and "lacks pytest" in reply["message"]
+    claim = {"pytest.py": encoded(b"raise SystemExit('No module named pytest')")}
+    assert post_as_verl(server, "", language="pytest", files=claim)["status"] == "Failed"
 
 
 @pytest.mark.skipif(not shutil.which("node"), reason="there is no node")

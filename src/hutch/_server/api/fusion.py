@@ -13,7 +13,13 @@ from starlette.exceptions import HTTPException
 from hutch._backends import reactor
 from hutch._backends.interface import Connection
 from hutch._backends.remote.forms import OverloadedError
-from hutch._model.errors import FileTooLargeError, PathError, PolicyError, SandboxClosedError
+from hutch._model.errors import (
+    BackendUnavailableError,
+    FileTooLargeError,
+    PathError,
+    PolicyError,
+    SandboxClosedError,
+)
 from hutch._model.languages import find_language
 from hutch._model.limits import parse_duration
 from hutch._model.operations import Command
@@ -22,6 +28,7 @@ from hutch._model.spelling import quote
 from hutch._sandbox import programs
 from hutch._sandbox.core import Core
 from hutch._sandbox.jobs import parse_job, run_step, script_goes_in_workspace
+from hutch._sandbox.once import run_once
 from hutch._sandbox.options import inside_path, parse_setup
 from hutch._server.api import schemas
 from hutch._server.api.replies import as_json, retry_after, while_wanted
@@ -146,6 +153,7 @@ class _Job:
         if not steps.compile or result.ok:
             result = await self._execute(connection, steps.run, stdin)
             reply.run_result, lowered = _described(result), self._lowered
+            await self._refuse_without_pytest(result)
         reply.files = await self._fetched(connection)
         if (limit := _STOPPED_BY.get(result.status)) in lowered:
             reply.status = "SandboxError"
@@ -167,6 +175,13 @@ class _Job:
         _, result = await run_step(self._core, connection, job, command)
         self._service.metrics.count_command(result.status, result.duration)
         return result
+
+    async def _refuse_without_pytest(self, result: Result) -> None:
+        """The message is only a hint, since the code can print the same."""
+        if self._body.language == "pytest" and b"No module named pytest" in result.stderr_bytes:
+            probe = programs.program_from_text("import pytest", "python", ())
+            if not (await run_once(probe, self._service.ceiling.fit({}))).ok:
+                raise BackendUnavailableError("the server's Python lacks pytest; install it there")
 
     async def _fetched(self, connection: Connection) -> dict[str, str]:
         """Those that are there, up to `max_file` in all."""
