@@ -7,7 +7,9 @@ import re
 import pytest
 
 import hutch
-from hutch._sandbox.packages import inline, npm_settings, pip_settings, requirements
+from hutch._egress.vault import Vault
+from hutch._model.hosts import Target
+from hutch._sandbox.packages import inline, installer, npm_settings, pip_settings, requirements
 from hutch._sandbox.packages.index import Login, Source
 from hutch._sandbox.packages.reach import Reach
 
@@ -125,7 +127,7 @@ def test_pip_conf_is_read_and_variables_outrank_it(home, monkeypatch, saved):
         Source("find-links", str(home)),
     )
     assert [index.is_verified(each) for each in index.sources[:2]] == [True, False]
-    assert index.authorities() == CERTIFICATE
+    assert index.authorities() == CERTIFICATE.encode()
     assert "p@ss" not in repr(index)
     monkeypatch.setenv("UV_INDEX_URL", "https://uv.test")
     assert pip_settings.read().sources[0].place == "https://uv.test"
@@ -162,7 +164,7 @@ def test_npmrc_is_read(home, monkeypatch, saved):
         Source("registry", "https://a.test/x/y/", Login(None, "t0ken")),
         Source("@acme:registry", "https://b.test/", Login("u", "p:w")),
     )
-    assert index.authorities() == CERTIFICATE
+    assert index.authorities() == CERTIFICATE.encode()
     assert Reach(index, "listed").why_no_scripts() is None
     monkeypatch.setenv("NPM_CONFIG_STRICT_SSL", "false")
     assert "verified HTTPS" in Reach(npm_settings.read(), "listed").why_no_scripts()
@@ -183,3 +185,21 @@ def test_a_bad_setting_is_named_without_its_password(home, monkeypatch, content,
     with pytest.raises(hutch.PolicyError, match=re.escape(problem)) as refusal:
         pip_settings.read().authorities()
     assert "hunter2" not in str(refusal.value)
+
+
+def test_a_bad_host_for_the_indexs_files_is_named_with_its_variable(home, monkeypatch):
+    monkeypatch.setenv("HUTCH_INDEX_HOSTS", "https://files.test/")
+    with pytest.raises(hutch.PolicyError, match="HUTCH_INDEX_HOSTS entry 'https:"):
+        Reach(pip_settings.read(), "listed").hosts()
+
+
+@pytest.mark.parametrize("password", ["p%C3%A4ss", "pass%20", "pa%09ss"])
+def test_a_login_that_the_proxy_would_alter_allows_no_script(home, monkeypatch, password):
+    monkeypatch.setenv("PIP_INDEX_URL", f"https://me:{password}@a.test/simple")
+    assert "plain ASCII" in Reach(pip_settings.read(), "listed").why_no_scripts()
+
+
+@pytest.mark.parametrize("login", [Login("me", "a-long-token"), Login("a-long-token", "")])
+def test_a_token_is_kept_out_of_replies_whichever_half_of_the_login_it_is(login):
+    secrets = installer._secrets("INDEX", login, "a.test")
+    assert b"a-long-token" in Vault(secrets).echoes_from(Target("a.test", 443))

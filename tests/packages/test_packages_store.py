@@ -7,6 +7,7 @@ import os
 import pytest
 
 import hutch
+from hutch._backends.layers import Layers
 from hutch._model.operations import Entry
 from hutch._sandbox.packages import store
 from hutch._sandbox.packages.progress import Progress
@@ -54,6 +55,29 @@ def test_the_first_of_two_builds_stays(layers):
     assert keep(TOP, Entry("a", "file"), b"second") == first
     (folder,) = layers.iterdir()
     assert (folder / "files/a").read_bytes() == b"first"
+
+
+def test_a_failed_build_leaves_no_lock(layers):
+    async def fail():
+        async with store.turn(WISH):
+            raise hutch.InstallError("no such package")
+
+    with pytest.raises(hutch.InstallError):
+        asyncio.run(fail())
+    assert os.listdir(layers) == []
+
+
+def test_a_sandbox_gets_neither_layer_if_the_second_cannot_be_shown():
+    class Halfway(Layers):
+        async def show(self, layer):
+            if layer.language == "node":
+                raise hutch.BackendError("no room")
+            return "/here"
+
+    layers, python = Halfway(), keep(TOP)
+    with pytest.raises(hutch.BackendError):
+        asyncio.run(layers.add(python, python._replace(name="other", language="node")))
+    assert layers.additions() == []
 
 
 def test_a_killed_builds_draft_is_swept(layers):

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import IO, TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     import tarfile
@@ -20,14 +20,9 @@ class Layer(NamedTuple):
     hooks_start: bool
     """It has code for Python to run as it starts, such as a `.pth` file."""
 
-    def write_tar(self, file: IO[bytes], prefix: str) -> None:
-        """Blocks."""
-        import tarfile
-
-        with tarfile.open(fileobj=file, mode="w|") as archive:
-            self.add_to(archive, prefix)
-
     def add_to(self, archive: "tarfile.TarFile", prefix: str) -> None:
+        """Blocks."""
+
         def as_root(member: "tarfile.TarInfo") -> "tarfile.TarInfo":
             member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
             member.mtime = int(member.mtime)  # all that a .pyc file records
@@ -64,12 +59,13 @@ class Layers:
     def other_python(self) -> OtherPython | None:
         return None
 
-    async def add(self, layer: Layer) -> None:
-        """Earlier layers stay in sight, for the programs that have imported from them."""
-        if layer.name not in self._shown:
-            self._shown[layer.name] = await self.show(layer)
-        self.places = self.places | {layer.language: self._shown[layer.name]}
-        self.need_new_interpreter |= layer.hooks_start
+    async def add(self, *layers: Layer) -> None:
+        """All or none. Earlier ones stay in sight, for programs that have imported from them."""
+        for layer in layers:
+            if layer.name not in self._shown:
+                self._shown[layer.name] = await self.show(layer)
+        self.places = self.places | {each.language: self._shown[each.name] for each in layers}
+        self.need_new_interpreter |= any(layer.hooks_start for layer in layers)
 
     def additions(self) -> list[tuple[str, str, str]]:
         """Each variable that leads programs to the layers, what it gains, and its separator."""

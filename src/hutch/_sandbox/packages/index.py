@@ -2,7 +2,6 @@
 
 import base64
 import os
-import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 from urllib.parse import quote as percent_encode, unquote, urlsplit
@@ -11,7 +10,6 @@ from hutch._model.errors import PolicyError
 from hutch._model.spelling import quote
 
 _LARGEST_SETTINGS = 2**20
-_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]*-----END CERTIFICATE-----")
 
 
 @dataclass(frozen=True)
@@ -24,10 +22,15 @@ class Login:
     def text(self) -> str:
         return self.password if self.user is None else f"{self.user}:{self.password}"
 
+    @property
+    def key(self) -> str:
+        """The part that is secret. Some indexes take a token in place of the user."""
+        return self.password or self.user or ""
+
     def spellings(self) -> list[str]:
         """How it might turn up in a message."""
-        key = self.password or self.user or ""
-        return [key, percent_encode(key, ""), base64.b64encode(os.fsencode(self.text())).decode()]
+        whole = base64.b64encode(os.fsencode(self.text())).decode()
+        return [self.key, percent_encode(os.fsencode(self.key), ""), whole]
 
 
 class Source(NamedTuple):
@@ -61,27 +64,20 @@ class Index(NamedTuple):
         url = urlsplit(source.place)
         return url.scheme == "https" and not {url.hostname, source.authority} & {*self.unverified}
 
-    def authorities(self) -> str:
+    def authorities(self) -> bytes:
         """All of the certificates. Blocks."""
-        texts = [self.certificates]
+        from hutch._egress.trust import certificates_in, read_certificates
+
+        found = certificates_in(self.certificates.encode("ascii", "ignore"))
         for path in self.certificate_files:
             try:
-                for file in _files_at(path):
-                    with open(file, encoding="ascii", errors="ignore") as opened:
-                        texts.append(opened.read())
+                found += read_certificates(path)
             except OSError as error:
                 raise PolicyError(
                     f"the index's certificates at {quote(path)} cannot be read: {error.strerror}; "
                     "correct that setting"
                 ) from None
-        # Only certificates: the same file may hold a private key.
-        return "".join(f"{each}\n" for each in _CERTIFICATE.findall("\n".join(texts)))
-
-
-def _files_at(path: str) -> list[str]:
-    if not os.path.isdir(path):
-        return [path]
-    return list(filter(os.path.isfile, (f"{path}/{name}" for name in sorted(os.listdir(path)))))
+        return found
 
 
 def source_of(role: str, text: str) -> Source:

@@ -54,7 +54,7 @@ async def _install(
     setup = parse_setup(options | {"backend": core.chosen}, (), single_use=True)
     setup = setup._replace(
         spec=installer_spec(core.setup.spec, setup.spec.policy),
-        index_access=IndexAccess(authorities.encode()),
+        index_access=IndexAccess(authorities),
     )
     denied: set[str] = set()
 
@@ -80,11 +80,11 @@ async def _install(
         await installer.close()
 
 
-def _options(reach: Reach, wish: store.Wish, authorities: str) -> dict[str, Any]:
+def _options(reach: Reach, wish: store.Wish, authorities: bytes) -> dict[str, Any]:
     """The installer's sandbox. Blocks."""
     index = reach.index
     sent = (_COMMANDS[wish.language][-1], _ALSO_SENT[wish.language])
-    files: dict[str, Path | str] = {name: _INSIDE / name for name in sent}
+    files: dict[str, Path | str | bytes] = {name: _INSIDE / name for name in sent}
     if authorities and reach.network != "listed":  # or else the proxy brings them
         files["authorities.pem"] = authorities
     env: dict[str, str] = {}
@@ -119,8 +119,8 @@ def _options(reach: Reach, wish: store.Wish, authorities: str) -> dict[str, Any]
 def _secrets(variable: str, login: Login, host: str) -> dict[str, Secret]:
     """The proxy takes each out of replies. A short password might be part of a package."""
     secrets = {variable: Secret(login.text(), [host])}
-    if login.user and len(login.password.strip()) >= _UNMISTAKABLE:
-        secrets[f"{variable}_PASSWORD"] = Secret(login.password, [host])
+    if login.user and len(login.key.strip()) >= _UNMISTAKABLE:
+        secrets[f"{variable}_KEY"] = Secret(login.key, [host])
     return secrets
 
 

@@ -49,10 +49,9 @@ async def provide(
     if not connection.alive:
         raise SandboxClosedError("the sandbox ended while its packages were being installed")
     core.layers = layers
-    for layer in found:
-        # A preloaded module would be the caller's version, whatever the layer holds.
-        layers.need_new_interpreter |= layer.language == "python" and bool(core.setup.spec.preload)
-        await layers.add(layer)
+    if core.setup.spec.preload:  # which would be the caller's version, whatever a layer holds
+        layers.need_new_interpreter |= any(layer.language == "python" for layer in found)
+    await layers.add(*found)
 
 
 async def _obtain(core: Core, layers: Layers, language: str, packages: tuple[str, ...]) -> Layer:

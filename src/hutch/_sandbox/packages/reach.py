@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from typing import Literal
 
 from hutch._backends.interface import Backend
+from hutch._model.hosts import parse_pattern
 from hutch._model.operations import Spec
 from hutch._model.policy import Policy
 from hutch._sandbox.packages.index import Index
@@ -17,6 +18,7 @@ from hutch._sandbox.packages.index import Index
 Network = Literal["listed", "host", "given"]
 """An allow-list; the host's network; or whatever the backend was set up with."""
 
+_MORE_HOSTS = "HUTCH_INDEX_HOSTS"
 _FILE_HOSTS = {
     "pypi.org:443": "files.pythonhosted.org:443",
     "test.pypi.org:443": "test-files.pythonhosted.org:443",
@@ -34,8 +36,11 @@ class Reach:
             return "this backend cannot keep an installer to the index"
         if not all(map(self.index.is_verified, with_login)):
             return "the index's credentials can be kept from them only over verified HTTPS"
-        if not all(str(each.login and each.login.text()).isascii() for each in with_login):
-            return "credentials that are not ASCII cannot be kept from them"
+        texts = (source.login.text() for source in with_login if source.login)
+        if not all(
+            text.isascii() and text.isprintable() and text == text.strip() for text in texts
+        ):
+            return "only credentials in plain ASCII can be kept from them"
         if with_login and find_spec("cryptography") is None:
             return "keeping the index's credentials from them takes `pip install cryptography`"
         return None
@@ -44,7 +49,8 @@ class Reach:
         remote = [source for source in self.index.sources if not source.is_local]
         entries = [source.authority for source in remote]
         entries += filter(None, (_FILE_HOSTS.get(source.authority) for source in remote))
-        return entries + os.environ.get("HUTCH_INDEX_HOSTS", "").replace(",", " ").split()
+        more = os.environ.get(_MORE_HOSTS, "").replace(",", " ").split()
+        return entries + [str(parse_pattern(entry, _MORE_HOSTS)) for entry in more]
 
 
 async def find_network(backend: Backend, spec: Spec) -> Network:

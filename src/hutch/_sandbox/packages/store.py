@@ -82,9 +82,12 @@ async def turn(wish: Wish) -> AsyncIterator[None]:
     try:
         while not _take(lock):
             await asyncio.sleep(_TURN_POLL)
-        yield
-        with suppress(FileNotFoundError):
-            os.unlink(path)  # whoever comes later finds the layer
+        try:
+            yield
+        finally:
+            # Whoever comes later finds the layer. After a failure two may build, which is safe.
+            with suppress(FileNotFoundError):
+                os.unlink(path)
     finally:
         lock.close()
 
