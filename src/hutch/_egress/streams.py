@@ -137,20 +137,23 @@ def is_last_reserve(sock: socket.socket) -> bool:
     return hasattr(os, "sysconf") and 0 < os.sysconf("SC_OPEN_MAX") * 3 // 4 <= sock.fileno()
 
 
-async def pour(source: Stream, sink: Stream) -> None:
-    while data := await source.read():
-        await sink.write(data)
-    await sink.finish()
-
-
 async def splice(client: Stream, server: Stream) -> None:
     """Copy both ways until both have ended."""
 
     async def upload() -> None:
-        with suppress(BrokenPipeError):  # the server's answer may be on its way all the same
-            await pour(client, server)
+        while data := await client.read():
+            try:
+                await server.write(data)
+            except OSError:  # it reads no more, but its answer may be on the way all the same
+                return
+        await server.finish()
 
-    await race(upload(), pour(server, client), until=asyncio.FIRST_EXCEPTION)
+    async def download() -> None:
+        while data := await server.read():
+            await client.write(data)
+        await client.finish()
+
+    await race(upload(), download(), until=asyncio.FIRST_EXCEPTION)
 
 
 async def race(*works: Coroutine[Any, Any, object], until: str = asyncio.FIRST_COMPLETED) -> int:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from hutch._backends import peers, reactor
 from hutch._backends.forks import closed_on_fork
 from hutch._backends.interface import Connection
+from hutch._egress.streams import Stream, splice
 from hutch._model.errors import PolicyError
 from hutch._model.limits import Unlimited
 from hutch._model.spelling import quote
@@ -16,7 +17,6 @@ from hutch._sandbox.core import Core, optional_duration
 _LOOPBACK = "127.0.0.1"
 _MOST_AT_ONCE = 256
 _BACKLOG = 1024
-_PIECE = 256 * 1024
 _FIRST_PAUSE = 0.005
 _LONGEST_PAUSE = 0.1
 
@@ -83,7 +83,6 @@ class _Door:
         self._core = core
         self._port = port
         self._private = private
-        self._loop = asyncio.get_running_loop()
         if private:
             _check_that_users_can_be_told_apart()
         self._listener = closed_on_fork(socket.create_server((_LOOPBACK, 0), backlog=_BACKLOG))
@@ -133,24 +132,7 @@ class _Door:
     async def _join(self, client: socket.socket) -> None:
         async with self._core.use() as connection, connection.connect(self._port) as server:
             with server:
-                async with asyncio.TaskGroup() as both:
-                    both.create_task(self._send_in(client, server))
-                    both.create_task(self._send_out(server, client))
-
-    async def _send_in(self, client: socket.socket, server: socket.socket) -> None:
-        """A server that stops reading may still have an answer on its way, so that is no error."""
-        while data := await self._loop.sock_recv(client, _PIECE):
-            try:
-                await self._loop.sock_sendall(server, data)
-            except OSError:
-                return
-        with suppress(OSError):
-            server.shutdown(socket.SHUT_WR)
-
-    async def _send_out(self, server: socket.socket, client: socket.socket) -> None:
-        while data := await self._loop.sock_recv(server, _PIECE):
-            await self._loop.sock_sendall(client, data)
-        client.shutdown(socket.SHUT_WR)
+                await splice(Stream(client), Stream(server))
 
 
 def _check_that_users_can_be_told_apart() -> None:
