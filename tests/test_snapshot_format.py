@@ -4,17 +4,16 @@ import gzip
 import io
 import json
 import tarfile
+import tracemalloc
 import zlib
 
 import pytest
-from hypothesis import given, settings, strategies as st
+from hypothesis import given, strategies as st
 from support_snapshots import archive, member
 
 import hutch
 from hutch._model.operations import Entry
 from hutch._sandbox import snapshot_file
-
-quick = settings(derandomize=True, max_examples=100, deadline=None, database=None)
 
 ROOM = 2**20
 
@@ -68,7 +67,7 @@ def workspaces(draw):
     return items
 
 
-@quick
+@pytest.mark.fuzz
 @given(workspaces())
 def test_what_is_written_is_read_back_and_tarfile_agrees(path, items):
     written = write(path, items)
@@ -87,7 +86,7 @@ def test_every_truncation_is_refused(path, sound, pack):
             read(path, whole[:length])
 
 
-@quick
+@pytest.mark.fuzz
 @given(st.data())
 def test_damage_is_refused_or_leaves_the_content_as_it_was(path, sound, data):
     damaged = bytearray(sound)
@@ -106,7 +105,7 @@ paths = st.lists(steps, min_size=1, max_size=3).map("/".join)
 kinds = st.sampled_from([tarfile.REGTYPE, tarfile.DIRTYPE, tarfile.SYMTYPE, tarfile.LNKTYPE])
 
 
-@settings(quick, max_examples=300)
+@pytest.mark.fuzz
 @given(st.lists(st.tuples(paths, kinds, paths), max_size=4))
 def test_no_entry_is_ever_given_out_that_passes_through_a_link_or_leaves(path, members):
     path.write_bytes(
@@ -140,6 +139,38 @@ def extended(records):
 
 
 START = archive()[:1024]
+
+numbers = st.sampled_from([-1, 0, 1, 512, 2**31, 2**63, 2**80])
+values = st.sampled_from([b"workspace/b", b"workspace/../b", b"nan", b"1e999", b"9" * 400])
+keys = st.sampled_from([b"path", b"linkpath", b"size", b"mtime", b"other"])
+
+
+@st.composite
+def blocks(draw):
+    """Headers with a right checksum, which damage at random would hardly ever leave."""
+    if draw(st.booleans()):
+        value = draw(values | numbers.map(b"%d".__mod__) | st.binary(max_size=4))
+        record = b" %s=%s\n" % (draw(keys), value)
+        return extended(b"%03d" % (len(record) + 3 + draw(st.integers(-1, 1))) + record)
+    kind = draw(kinds | st.sampled_from([bytes([each]) for each in b"\x003467gxSLKV"]))
+    fields = {"size": draw(st.just(0) | numbers), "mtime": draw(numbers), "linkname": "workspace/a"}
+    name = draw(st.sampled_from(["end.json", "workspace/a"]) | paths.map("workspace/".__add__))
+    return header(name, type=kind, mode=draw(st.sampled_from([0o644, 0o4755])), **fields)
+
+
+@pytest.mark.fuzz
+@given(st.lists(blocks(), max_size=4), st.sampled_from([bytes, gzip.compress]))
+def test_whatever_the_headers_claim_memory_is_bounded_and_the_error_is_hutchs(path, parts, pack):
+    path.write_bytes(pack(b"".join([START, *parts, bytes(2048)])))
+    tracemalloc.start()
+    try:
+        with pytest.raises(hutch.PolicyError):  # since none has a right end.json
+            read(path)
+        assert tracemalloc.get_traced_memory()[1] < 3 * ROOM
+    finally:
+        tracemalloc.stop()
+
+
 DEEP = [member("/".join("d" * depth), type=tarfile.DIRTYPE) for depth in range(1, 259)]
 REFUSED = {
     "parent": (archive(member("../a")), "not a plain path"),

@@ -135,6 +135,15 @@ def publish_wheel(site):
         wheel.writestr("demo-1.dist-info/RECORD", "")
 
 
+def client_hello(name):
+    """OpenSSL's, without the header of its record."""
+    context, sent = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), ssl.MemoryBIO()
+    context.check_hostname = False
+    with contextlib.suppress(ssl.SSLWantReadError):
+        context.wrap_bio(ssl.MemoryBIO(), sent, server_hostname=name).do_handshake()
+    return sent.read()[5:]
+
+
 def read_head(sock):
     head = b""
     while not head.endswith(b"\r\n\r\n") and (byte := sock.recv(1)):

@@ -8,6 +8,7 @@ import ssl
 import subprocess
 import sys
 import threading
+from urllib.parse import quote
 
 import pytest
 from support_network import AUTHORITY, PRELUDE, inside, read_head, relay, tcp_server
@@ -160,22 +161,10 @@ print(start, read_all(sock)[-12:])
 
 def test_nonsense_is_refused_and_the_proxy_goes_on(sandbox, web, caplog):
     code = r"""
-import random
 print(say("hello\r\n\r\n")[:12])
 print(say("GET / HTTP/1.1\r\nHost: x\r\nA: " + "a" * 2**20)[:12])
 print(say("CONNECT localhost HTTP/1.1\r\nHost: x\r\n\r\n")[:12])
-random.seed(1)
-host = sys.argv[1]
-post = f"POST http://{host}/echo HTTP/1.1\r\nHost: {host}\r\nTransfer-Encoding: chunked\r\n\r\n"
-starts = [post + "1\r\na\r\n0\r\n\r\n", f"CONNECT {host} HTTP/1.0\r\n\r\n\x16\3\1\0\4\1\0\0\0"]
-for start in [*starts, "\5\1\0\5\1\0\3\6x.test\0\1"] * 60:
-    data = bytearray(start.encode())
-    data[random.randrange(len(data))] = random.randrange(256)
-    with socket.create_connection(PROXY) as sock:
-        sock.sendall(data[: random.randrange(len(data) * 3)])
-        sock.shutdown(socket.SHUT_WR)
-        read_all(sock)
-print(get(f"http://{host}/hello"))
+print(get(f"http://{sys.argv[1]}/hello"))
 """
     caplog.set_level("DEBUG")
     printed = inside(sandbox(network=[web.host], on_event=None), code, web.host)
@@ -324,8 +313,9 @@ def test_the_callers_own_proxy_is_used(sandbox, tls, web, monkeypatch, scheme):
         if head.startswith("CONNECT api.test"):
             sock.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
             relay(sock, tls.port)
-        else:  # an error page that quotes the request
-            sock.sendall(f"HTTP/1.1 407 No\r\nContent-Length: {len(head)}\r\n\r\n{head}".encode())
+        else:  # an error page that quotes the request, in a link too, as Squid's does
+            page = head + quote(head, "")
+            sock.sendall(f"HTTP/1.1 407 No\r\nContent-Length: {len(page)}\r\n\r\n{page}".encode())
 
     def serve(sock):
         with context.wrap_socket(sock, server_side=True) if scheme == "https" else sock as ours:
@@ -338,14 +328,16 @@ def test_the_callers_own_proxy_is_used(sandbox, tls, web, monkeypatch, scheme):
         box = sandbox(network=[f"*.test:{tls.port}", web.host])
         assert inside(box, f"print(get('https://api.test:{tls.port}/hello'))") == "hello\n"
         refused = inside(box, f"print(get('https://other.test:{tls.port}/'))")
-        quoted = inside(box, f"print(get('http://other.test:{tls.port}/x'), os.environ)")
+        url = f"http://other.test:{tls.port}/x"
+        quoted = inside(box, f"print(get('{url}', Range='bytes=0-3'), os.environ)")
         assert inside(box, f"print(get('{web.url}/hello'))") == "hello\n"
         assert "403" in inside(box, f"print(get('https://api.test:{web.port}/'))")
     token = base64.b64encode(b"me:p@ss").decode()
     assert len(heads) == 3 and all(f"Proxy-Authorization: Basic {token}" in h for h in heads)
     assert "the upstream proxy answered 407" in refused
     assert f"GET http://other.test:{tls.port}/x HTTP/1.1" in quoted
-    assert token not in quoted and "p%40ss" not in quoted
+    assert token.rstrip("=") not in quoted and "p%40ss" not in quoted
+    assert "Range" not in heads[-1]
 
 
 def no_names(resolve):

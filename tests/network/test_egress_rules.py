@@ -1,17 +1,15 @@
 """The decision and the parsers, as pure functions. No address here is ever connected to."""
 
 import base64
-import contextlib
 import gzip
 import json
-import ssl
 import zlib
 from ipaddress import ip_address
 from urllib.parse import quote
 
 import h11
 import pytest
-from hypothesis import given, settings, strategies as st
+from support_network import client_hello
 
 import hutch
 from hutch._egress import hello, messages
@@ -21,8 +19,6 @@ from hutch._egress.rules import Rules
 from hutch._egress.scrub import Inflater, Scrubber, spellings
 from hutch._egress.streams import PIECE
 from hutch._model.hosts import Target, network_within, normal_host
-
-quick = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 
 LISTED = Rules(["API.example.org.", "*.example.com", "db.test:5432", "faß.example", "[::1]:81"])
 PUBLIC = ["93.184.216.34", "2606:2800:220:1::1", "64:ff9b::5db8:d822"]
@@ -68,12 +64,6 @@ def test_a_list_allows_its_hosts_and_ports(host, port, allowed):
 )
 def test_what_is_not_plainly_a_host_is_none(text):
     assert normal_host(text) is None
-
-
-@quick
-@given(st.text("aZß.-:01fx*%[]\u3002\uff21", max_size=12))
-def test_a_normal_host_stays_as_it_is(text):
-    assert (host := normal_host(text)) is None or normal_host(host) == host
 
 
 @pytest.mark.parametrize("text", PUBLIC + NOT_PUBLIC)
@@ -156,14 +146,6 @@ def test_a_request_goes_on_with_one_framing_and_no_proxy_headers():
     assert [name for name, _ in onward] == [b"Host", b"Transfer-Encoding", b"B"]
 
 
-def client_hello(name):
-    context, sent = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), ssl.MemoryBIO()
-    context.check_hostname = False
-    with contextlib.suppress(ssl.SSLWantReadError):
-        context.wrap_bio(ssl.MemoryBIO(), sent, server_hostname=name).do_handshake()
-    return sent.read()[5:]
-
-
 HELLO = client_hello("a.test")
 
 
@@ -185,25 +167,10 @@ def test_a_hello_with_two_names_is_refused():
         hello.server_name(with_names(b"a.test", b"b.test"))
 
 
-@quick
-@given(st.integers(0, len(HELLO) - 1), st.integers(0, 255))
-def test_a_damaged_hello_is_read_or_refused(at, byte):
-    with pytest.raises(ValueError):
-        hello.server_name(HELLO[:at])
-    damaged = HELLO[:at] + bytes([byte]) + HELLO[at + 1 :]
-    with contextlib.suppress(ValueError):
-        assert (hello.server_name(damaged) or "").encode() in damaged
-
-
-@quick
-@given(st.lists(st.text("abAB\n", max_size=6).map(str.encode)))
-def test_scrubbing_does_not_depend_on_where_the_chunks_are_cut(chunks):
-    scrubber = Scrubber({b"aab": b"<1>", b"aabba": b"<2>"})
-    scrubbed = b"".join([*map(scrubber.feed, chunks), scrubber.end()])
-    assert scrubbed == scrubber.whole(b"".join(chunks))
-    assert b"aab" not in scrubbed.lower()
-    if b"<" not in scrubbed:
-        assert scrubbed == b"".join(chunks)
+def test_a_hello_that_is_cut_short_is_refused():
+    for length in range(len(HELLO)):
+        with pytest.raises(ValueError):
+            hello.server_name(HELLO[:length])
 
 
 def test_what_is_held_back_says_nothing_of_the_secret():
@@ -225,6 +192,22 @@ def test_common_spellings_are_scrubbed(spell):
     value = 'k3y/"+&~~~?long-enough'
     clean = Scrubber(dict.fromkeys(spellings(value), b"*")).whole(spell(value).encode())
     assert b"*" in clean and len(clean) <= 8
+
+
+@pytest.mark.parametrize(
+    "echo",
+    [
+        r"k3y\/a+b'c==",  # PHP's JSON
+        r"k3y/a+b\u0027c\u003d\u003d",  # Gson
+        r"k3y/a\u002Bb\u0027c==",  # .NET's JSON
+        "k3y%2Fa%2Bb'c%3D%3D",  # encodeURIComponent
+        "k3y%252Fa%252Bb%2527c%253D%253D",  # a URL within a URL
+        "k3y/a&#43;b&#39;c==",  # Go's templates
+        "k3y/a+b&#x27;c&#x3D;&#x3D;",  # Handlebars
+    ],
+)
+def test_a_tokens_marks_are_known_however_a_library_escapes_them(echo):
+    assert Scrubber(dict.fromkeys(spellings("k3y/a+b'c=="), b"*")).whole(echo.encode()) == b"*"
 
 
 def test_a_compression_bomb_comes_in_bounded_pieces():

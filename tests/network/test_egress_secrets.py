@@ -75,6 +75,17 @@ print(sock.getpeercert()["issuer"])
     assert "trustme" in inside(box, issuer, other, "127.0.0.1")
 
 
+def test_other_hosts_stay_trusted_when_the_authorities_are_a_folder(
+    sandbox, tls, tmp_path, monkeypatch
+):
+    (folder := tmp_path / "certs").mkdir()
+    AUTHORITY.cert_pem.write_to_path(folder / "0123abcd.0")
+    monkeypatch.setenv("SSL_CERT_DIR", str(folder))
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "absent.pem"))
+    box = sandbox(network=[tls.host], secrets=secrets("api.test"))
+    assert inside(box, CALL, f"{tls.url}/hello") == "hello\n"
+
+
 def test_each_host_gets_only_its_own_secret(sandbox, tls):
     other = f"127.0.0.1:{tls.port}"
     box = sandbox(secrets=secrets(tls.host) | {"TWO": hutch.Secret("second-value", other)})

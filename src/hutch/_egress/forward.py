@@ -45,19 +45,17 @@ class Forwarder:
     async def carry(self, request: h11.Request) -> None:
         origin, path = messages.locate(request, self._tunnel)
         server = await self._server_for(origin)
-        is_outside = self._gate.rules.allows(origin.target)
+        via, is_outside = server.forwarder, self._gate.rules.allows(origin.target)
         echoes = self._vault.echoes_from(origin.target) if is_outside else {}
+        echoes = echoes | via.echoes if via else echoes
         headers = messages.onward_headers(request, origin, scrubbed=bool(echoes))
-        if echoes and origin.tls:
+        if via:
+            path, headers = b"http://" + origin.authority + path, headers + via.headers
+        elif echoes and origin.tls:
             headers, names, originals = self._vault.fill(request.method, headers, origin.target)
             echoes = echoes | originals
             if names:
                 await self._gate.report_allowed(origin.target, names)
-        if via := server.forwarder:
-            path = b"http://" + origin.authority + path
-            headers += via.headers
-            if via.token:  # a proxy's error pages, and its answer to TRACE, quote the request
-                echoes = echoes | {via.token: b"hidden"}
         onward = h11.Request(method=request.method, target=path, headers=headers)
         scrubber = Scrubber(echoes) if echoes else None
         await race(self._send(onward, server), self._answer(request, server, scrubber))

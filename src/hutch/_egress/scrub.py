@@ -15,13 +15,24 @@ ENCODINGS: tuple[list[bytes], ...] = ([], [b"gzip"], [b"x-gzip"], [b"deflate"])
 _SHORTEST_ENCODED = 8  # the base64 of less would turn up by chance
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
+# Libraries differ in which marks they escape, and those include the + / = of many a token.
+_IN_JSON = ("", "<>&", "<>&='", "<>&+'`\"")  # most; Go; Gson; .NET
+_NOT_IN_URLS = ("", "/", "!'()*", "!#$&'()*+,/:;=?@")  # Go; Python; JavaScript's two
+_IN_HTML = (
+    {},
+    {"&#x27;": "&#039;"},  # PHP
+    {"&#x27;": "&#39;", "&quot;": "&#34;"},  # Jinja
+    {"&#x27;": "&#39;", "&quot;": "&#34;", "+": "&#43;"},  # Go
+    {"+": "&#x2b;"},  # .NET
+    {"=": "&#x3d;"},  # Handlebars
+)
+
 
 def spellings(value: str) -> set[bytes]:
     """The forms in which servers commonly repeat a header."""
-    in_json = json.dumps(value)[1:-1]
-    for_scripts = in_json.translate({ord(mark): f"\\u{ord(mark):04x}" for mark in "<>&"})
-    texts = {value, in_json, in_json.replace("/", "\\/"), for_scripts, html.escape(value)}
-    texts |= {quote(value), quote(value, safe=""), quote_plus(value)}
+    in_urls = {quote_plus(value), *(quote(value, safe) for safe in _NOT_IN_URLS)}
+    texts = {value, *in_urls, *_in_json(value), *_in_html(value)}
+    texts |= {quote(text, "") for text in in_urls}  # a redirect that carries the first URL along
     found = {text.encode() for text in texts}
     if len(value) >= _SHORTEST_ENCODED:
         for encode in (base64.b64encode, base64.urlsafe_b64encode):
@@ -32,16 +43,35 @@ def spellings(value: str) -> set[bytes]:
     return found
 
 
+def _in_json(value: str) -> Iterator[str]:
+    for marks in _IN_JSON:
+        yield "".join(
+            f"\\u{ord(each):04x}" if each in marks else json.dumps(each)[1:-1] for each in value
+        )
+    yield json.dumps(value)[1:-1].replace("/", "\\/")  # PHP
+
+
+def _in_html(value: str) -> Iterator[str]:
+    for differences in _IN_HTML:
+        text = html.escape(value)
+        for usual, own in differences.items():
+            text = text.replace(usual, own)
+        yield text
+
+
 class Scrubber:
     """Replaces each key by its value, in either letter case. No key holds a newline."""
 
     def __init__(self, replacements: Mapping[bytes, bytes]) -> None:
-        self._replacements = {key.lower(): value for key, value in replacements.items()}
-        self._longest = max(map(len, replacements))
+        shortest_first = sorted(replacements, key=len)
+        self._replacements = {key.lower(): replacements[key] for key in shortest_first}
+        self._longest = len(shortest_first[-1])
         self._held = b""
+        self._covered = 0
+        """How much of what is held belongs to a key that has been replaced."""
 
     def whole(self, data: bytes) -> bytes:
-        return self._replace(data, len(data))[0]
+        return self._replace(data, len(data), 0)[0]
 
     def feed(self, data: bytes) -> bytes:
         """Holds back the end of an unfinished line.
@@ -51,28 +81,31 @@ class Scrubber:
         """
         data = self._held + data
         settled = max(len(data) - self._longest + 1, data.rfind(b"\n") + 1)
-        clean, self._held = self._replace(data, settled)
+        clean, done = self._replace(data, settled, self._covered)
+        self._held, self._covered = data[settled:], max(done - settled, 0)
         return clean
 
     def end(self) -> bytes:
-        return self.whole(self._held)
+        return self._replace(self._held, len(self._held), self._covered)[0]
 
-    def _replace(self, data: bytes, settled: int) -> tuple[bytes, bytes]:
-        """Deal with the keys that start before `settled`. Returns the result, and what is left."""
+    def _replace(self, data: bytes, settled: int, done: int) -> tuple[bytes, int]:
+        """What stands for `data[done:settled]`, and where its last key ends.
+
+        Keys that overlap are all replaced, or one that the code knows could uncover another.
+        """
         folded = data.lower()
         keys_at: dict[int, bytes] = {}
-        for key in sorted(self._replacements, key=len):  # the longest has the last word
+        for key in self._replacements:  # the longest has the last word
             start = folded.find(key)
             while 0 <= start < settled:
                 keys_at[start] = key
                 start = folded.find(key, start + 1)
-        pieces, done = [], 0
+        pieces = []
         for start, key in sorted(keys_at.items()):
-            if start >= done:
+            if start + len(key) > done:
                 pieces += [data[done:start], self._replacements[key]]
                 done = start + len(key)
-        cut = max(done, settled)
-        return b"".join([*pieces, data[done:cut]]), data[cut:]
+        return b"".join([*pieces, data[done:settled]]), done
 
 
 class Inflater:

@@ -3,6 +3,7 @@
 import base64
 import urllib.request
 from dataclasses import dataclass, field
+from functools import cached_property
 from urllib.parse import unquote_to_bytes, urlsplit
 
 import h11
@@ -10,6 +11,7 @@ import h11
 from hutch._egress import socks
 from hutch._egress.peer import Headers, Peer
 from hutch._egress.refusals import Unreachable
+from hutch._egress.scrub import spellings
 from hutch._egress.streams import Stream
 from hutch._model.errors import PolicyError
 from hutch._model.hosts import Target
@@ -29,12 +31,17 @@ class Upstream:
         return self.scheme.startswith("http")
 
     @property
-    def token(self) -> bytes | None:
-        return base64.b64encode(b":".join(self.login)) if self.login else None
+    def headers(self) -> Headers:
+        return [(b"Proxy-Authorization", b"Basic " + self._token)] if self._token else []
+
+    @cached_property
+    def echoes(self) -> dict[bytes, bytes]:
+        """What to replace in its replies: its error pages, and its answer to TRACE, quote us."""
+        return dict.fromkeys(spellings(self._token.decode()), b"hidden") if self._token else {}
 
     @property
-    def headers(self) -> Headers:
-        return [(b"Proxy-Authorization", b"Basic " + self.token)] if self.token else []
+    def _token(self) -> bytes:
+        return base64.b64encode(b":".join(self.login or ()))
 
     async def tunnel(self, stream: Stream, to: Target, named: Target) -> None:
         """Make `stream` lead to `to`, which the code knows as `named`."""
