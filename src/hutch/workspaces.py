@@ -39,13 +39,13 @@ def export(
     workspace_archive.check_target(target := host_path(path, "export"))
     keeper = _keeper_of(name, backend)
     with workspace_archive.writing(target) as archive:
-        wait_for(keeper.export_workspace(name, archive))
+        wait_for(keeper._export_workspace(name, archive))
     return archive.left_out
 
 
 def remove(name: str, *, backend: selection.Choice = None) -> None:
     """Remove a workspace for good. Raises `WorkspaceBusyError` if a sandbox has it open."""
-    wait_for(_keeper_of(name, backend).remove_workspace(name))
+    wait_for(_keeper_of(name, backend)._remove_workspace(name))
 
 
 def _keeper_of(name: str, backend: selection.Choice) -> WorkspaceKeeper:
@@ -80,7 +80,7 @@ def _other_keepers() -> builtins.list[WorkspaceKeeper]:
 
 async def _ask(required: Sequence[WorkspaceKeeper], optional: Sequence[WorkspaceKeeper]) -> _Found:
     answers = await asyncio.gather(
-        *(keeper.list_workspaces() for keeper in required), *map(_ask_briefly, optional)
+        *(keeper._list_workspaces() for keeper in required), *map(_ask_briefly, optional)
     )
     pairs = zip((*required, *optional), answers, strict=True)
     found: dict[tuple[str, str], tuple[WorkspaceKeeper, WorkspaceInfo]] = {}
@@ -91,7 +91,7 @@ async def _ask(required: Sequence[WorkspaceKeeper], optional: Sequence[Workspace
 
 
 async def _ask_briefly(keeper: WorkspaceKeeper) -> builtins.list[WorkspaceInfo]:
-    asking = reactor.background(keeper.list_workspaces())
+    asking = reactor.background(keeper._list_workspaces())
     try:
         if await reactor.within(_PATIENCE, asking):
             return asking.result()

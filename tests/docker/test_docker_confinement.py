@@ -69,7 +69,13 @@ for thread in map(int, os.listdir("/proc/1/task")):
 
 
 def test_security_overrides_each_default():
-    security = hutch.Security(False, "root", ["CHOWN"], False, "unconfined")
+    security = hutch.Security(
+        read_only_root=False,
+        user="root",
+        capabilities=["CHOWN"],
+        no_new_privileges=False,
+        seccomp_profile="unconfined",
+    )
     with opened(security=security) as (box, container):
         assert status(box, "Uid", "CapEff", "NoNewPrivs", "Seccomp") == ["0", f"{1:016x}", "0", "0"]
         result = box.exec("touch /etc/new && chown 5 /etc/new")

@@ -62,11 +62,11 @@ class WorkspaceKeeper(Protocol):
     @property
     def name(self) -> str: ...
 
-    async def list_workspaces(self) -> list[WorkspaceInfo]: ...
+    async def _list_workspaces(self) -> list[WorkspaceInfo]: ...
 
-    async def export_workspace(self, name: str, archive: Archive) -> None: ...
+    async def _export_workspace(self, name: str, archive: Archive) -> None: ...
 
-    async def remove_workspace(self, name: str) -> None: ...
+    async def _remove_workspace(self, name: str) -> None: ...
 
 
 def check_name(name: object) -> str:
@@ -115,13 +115,13 @@ class HostKeeper:
 
     name = "native"
 
-    async def list_workspaces(self) -> list[WorkspaceInfo]:
+    async def _list_workspaces(self) -> list[WorkspaceInfo]:
         return await reactor.in_thread(_list)
 
-    async def export_workspace(self, name: str, archive: Archive) -> None:
+    async def _export_workspace(self, name: str, archive: Archive) -> None:
         await reactor.in_thread(_export, name, archive)
 
-    async def remove_workspace(self, name: str) -> None:
+    async def _remove_workspace(self, name: str) -> None:
         await reactor.in_thread(_remove, name)
 
 

@@ -109,17 +109,17 @@ class Docker:
 
         return await opening.open_sandbox(self, spec)
 
-    async def list_workspaces(self) -> "list[WorkspaceInfo]":
+    async def _list_workspaces(self) -> "list[WorkspaceInfo]":
         from hutch._backends.docker import volumes
 
         return await volumes.list_workspaces(self.socket)
 
-    async def export_workspace(self, name: str, archive: "Archive") -> None:
+    async def _export_workspace(self, name: str, archive: "Archive") -> None:
         from hutch._backends.docker import volumes
 
         await volumes.export_workspace(self.socket, name, archive)
 
-    async def remove_workspace(self, name: str) -> None:
+    async def _remove_workspace(self, name: str) -> None:
         from hutch._backends.docker import volumes
 
         await volumes.remove_workspace(self.socket, name)
