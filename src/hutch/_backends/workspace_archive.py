@@ -7,7 +7,6 @@ import os
 import posixpath
 import stat
 import tarfile
-import tempfile
 from collections.abc import Generator, Iterator
 from tarfile import TarFile, TarInfo
 from typing import IO, Any, NamedTuple
@@ -161,18 +160,25 @@ def writing(path: str) -> Iterator[Archive]:
 
 
 @contextlib.contextmanager
-def whole_or_not_at_all(path: str) -> Iterator[tuple[IO[bytes], str]]:
-    """A file that only this user can read, and its name until the block ends."""
-    fd, partial = tempfile.mkstemp(".partial", ".hutch-", os.path.dirname(path))
-    try:
-        with open(fd, "wb") as file:
+def whole_or_not_at_all(path: str, folder: int | None = None) -> Iterator[tuple[IO[bytes], str]]:
+    """A file that only this user can read, and its name until the block ends.
+
+    With a `folder`'s descriptor, both names are relative to that.
+    """
+    partial = os.path.join(os.path.dirname(path), f".hutch-{os.urandom(8).hex()}.partial")
+    with open(partial, "xb", opener=lambda *how: os.open(*how, 0o600, dir_fd=folder)) as file:
+        try:
             yield file, partial
             file.flush()
-            os.fsync(fd)
-        os.replace(partial, path)
-    except BaseException:
-        os.unlink(partial)
-        raise
+            os.fsync(file.fileno())
+            file.close()
+            os.replace(partial, path, src_dir_fd=folder, dst_dir_fd=folder)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                file.close()
+            with contextlib.suppress(FileNotFoundError):  # code that shares the folder may take it
+                os.unlink(partial, dir_fd=folder)
+            raise
 
 
 def _is_too_long(path: str) -> bool:
