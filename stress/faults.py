@@ -1,0 +1,150 @@
+"""Break things under hutch at random moments, and see that it says so clearly, and recovers.
+
+    python stress/faults.py native
+    python stress/faults.py docker --only container caller --times 3 --seed 7
+
+During a fault, a call gives the right result, `sandbox_lost`, or an error of hutch's, and never
+hangs. After it, the next run works, what was stored opens, and nothing more is held than before.
+The seed fixes the moments, but not where the scheduler has got to by then. Run it as root.
+"""
+
+import argparse
+import contextlib
+import os
+import random
+import shutil
+import subprocess
+import sys
+import time
+from collections import Counter
+
+import faults_work
+import psutil
+from enclosure import MEMORY, Enclosure, Failure, eventually, generation
+
+_FORKED = ("broker", "template", "guest", "caller", "disk", "descriptors")
+FAULTS = {
+    "native": _FORKED,
+    "landlock": _FORKED,
+    "wasm": ("template", "worker", "caller", "disk", "descriptors"),
+    "docker": ("container", "caller", "disk", "descriptors"),
+}
+_SHARE_OF_NEW_CALLERS = 0.25  # so that faults strike while hutch starts, too
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("backend", choices=FAULTS)
+    parser.add_argument("--only", nargs="+", metavar="FAULT", help="these, rather than all")
+    parser.add_argument("--times", type=int, default=20, help="for each fault")
+    parser.add_argument("--seed", type=int, default=1)
+    given = parser.parse_args()
+    known = FAULTS[given.backend]
+    if set(faults := given.only or known) - set(known):
+        parser.error(f"the faults of {given.backend} are {', '.join(known)}")
+    try:
+        with Enclosure(given.backend, small_disk="disk" in faults) as enclosure:
+            inject(enclosure, faults, given.times, given.seed)
+    except Failure as failure:
+        sys.exit(f"FAILED: {failure}")
+
+
+def inject(enclosure, faults, times, seed):
+    nothing = enclosure.census()
+    enclosure.start_caller()
+    enclosure.call(faults_work.store, enclosure.folder)
+    for _ in range(2):  # the second time, the spare sandboxes are waiting
+        enclosure.call(faults_work.recover, enclosure.folder)
+    allowed = {kind: held for kind, held in enclosure.census().items() if kind not in MEMORY}
+    for fault in faults:
+        print(f"{fault}, {times} times", flush=True)
+        seen = Counter()
+        for number in range(times):
+            chance = random.Random(f"{seed} {fault} {number}")
+            if chance.random() < _SHARE_OF_NEW_CALLERS:
+                _replace_caller(enclosure)
+            seen += _suffer(enclosure, fault, chance)
+            enclosure.call(faults_work.recover, enclosure.folder)
+            enclosure.expect_at_most(allowed)
+        for outcome, count in seen.most_common():
+            print(f"{count:6}  {outcome}", flush=True)
+    enclosure.call(faults_work.forget, enclosure.folder)
+    enclosure.kill_caller()
+    enclosure.expect_at_most(nothing)
+    print(f"passed: {len(faults) * times} faults")
+
+
+def _suffer(enclosure, fault, chance):
+    folder, first = enclosure.folder, chance.randrange(100)
+    if fault == "descriptors":
+        left = int(16 * chance.random() ** 2)
+        return enclosure.call(faults_work.work_short_of_descriptors, folder, first, left)
+    (folder / "go").touch()
+    enclosure.begin(faults_work.work, folder, first)
+    longest = 2 if enclosure.name == "docker" else 0.3
+    time.sleep(chance.uniform(0, longest))
+    if fault == "caller":
+        _replace_caller(enclosure)
+        return Counter(["its processes and containers ended by themselves"])
+    with contextlib.ExitStack() as stack:
+        if fault == "disk":
+            stack.enter_context(_full_disk(folder / "ballast", chance))
+            time.sleep(longest)
+        elif fault == "container":
+            _kill_container(enclosure, chance)
+        else:
+            _kill_helper(enclosure, fault, chance)
+        os.rename(folder / "go", folder / "stop")  # which frees nothing on the disk
+        return enclosure.answer()
+
+
+def _replace_caller(enclosure):
+    enclosure.kill_caller()
+    enclosure.expect_at_most({"processes": 0})
+    eventually(lambda: not enclosure.containers(running=True), "a container outlived its caller")
+    enclosure.start_caller()
+
+
+def _kill_helper(enclosure, kind, chance):
+    depth = FAULTS[enclosure.name].index(kind) + 1  # they are listed from the eldest down
+    victim = chance.choice(
+        eventually(lambda: generation(enclosure.caller, depth), f"there is no {kind} to kill")
+    )
+    with contextlib.suppress(psutil.NoSuchProcess):
+        victim.kill()
+        eventually(lambda: victim.status() == psutil.STATUS_ZOMBIE, f"a {kind} would not die")
+
+
+def _kill_container(enclosure, chance):
+    how = chance.choice([["kill"], ["rm", "--force"]])
+
+    def strike():
+        running = enclosure.containers(running=True)[:1]
+        return running and not subprocess.run(["docker", *how, *running], **_QUIET).returncode
+
+    eventually(strike, "there is no container to kill")
+
+
+_QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+
+
+@contextlib.contextmanager
+def _full_disk(ballast, chance):
+    """Out of blocks or out of inodes, but for a few."""
+    ballast.mkdir()
+    size = chance.choice([2**16, 0])
+    with contextlib.suppress(OSError):
+        for number in range(10_000):
+            (ballast / str(number)).write_bytes(bytes(size))
+    for file in sorted(ballast.iterdir())[: 0 if size else chance.randrange(8)]:
+        file.unlink()
+    try:
+        yield
+    finally:
+        shutil.rmtree(ballast)
+
+
+if __name__ == "__main__":
+    main()
