@@ -174,6 +174,11 @@ def test_whatever_the_headers_claim_memory_is_bounded_and_the_error_is_hutchs(pa
 DEEP = [member("/".join("d" * depth), type=tarfile.DIRTYPE) for depth in range(1, 259)]
 REFUSED = {
     "parent": (archive(member("../a")), "not a plain path"),
+    "dots": (archive(member("..", type=tarfile.DIRTYPE)), "not a plain path"),
+    "behind a link": (
+        archive(member("a", type=tarfile.SYMTYPE, linkname="/etc"), member("a/b")),
+        "not in a folder that came before",
+    ),
     "absolute": (archive(member("/etc/a")), "not a plain path"),
     "elsewhere": (START + header("/etc/a"), "not below workspace/"),
     "device": (archive(member("a", type=tarfile.CHRTYPE)), "not a plain file"),

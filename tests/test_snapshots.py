@@ -4,6 +4,7 @@ import asyncio
 import os
 import subprocess
 import tarfile
+from pathlib import Path
 
 import pytest
 from support_snapshots import archive, member
@@ -130,6 +131,29 @@ def test_snapshot_kept_in_the_project_does_not_hold_itself(project):
         for _ in range(2):
             box.snapshot(project / "state.tar")
     assert names(project / "state.tar") == [".env", ".git", ".git/HEAD", "main.py"]
+
+
+@pytest.mark.parametrize("name", ["state.tar", "saved/kept", "real/saved/kept"])
+def test_link_that_the_code_left_in_a_project_leads_no_snapshot_out(project, tmp_path, name):
+    (outside := tmp_path / "outside").mkdir()
+    (outside / "kept").write_text("the caller's")
+    with hutch.Sandbox(project=project) as box:
+        box.exec(f"mkdir real; ln -s {outside} saved; cp -P saved real").check()
+        box.exec(f"ln -s {outside}/kept state.tar").check()
+        with pytest.raises(hutch.PolicyError, match="a link"):
+            box.snapshot(project / name)
+    assert [each.read_text() for each in outside.iterdir()] == ["the caller's"]
+
+
+def test_folder_that_becomes_a_link_while_a_snapshot_is_saved_is_not_followed(project, tmp_path):
+    (project / "saved").mkdir()
+    (alias := tmp_path / "alias").symlink_to(project)  # the caller's own links are followed
+    writer = snapshot_file.Writer(str(alias / "saved/state.tar"), (), [str(project)])
+    (project / "saved").rename(project / "moved")
+    (project / "saved").symlink_to(tmp_path)
+    Path(writer.draft).write_text("planted")
+    writer.commit()
+    assert names(project / "moved/state.tar") == [] and not (tmp_path / "state.tar").exists()
 
 
 def test_project_larger_than_the_disk_needs_a_larger_one(project):

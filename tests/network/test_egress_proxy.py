@@ -14,7 +14,7 @@ import pytest
 from support_network import AUTHORITY, PRELUDE, inside, read_head, relay, tcp_server
 
 import hutch
-from hutch._egress import forward, gate, proxy
+from hutch._egress import forward, gate, proxy, rules
 
 
 def decisions(events):
@@ -45,6 +45,12 @@ def test_a_name_that_leads_to_a_private_address_is_denied(sandbox, web, any_publ
     for host in ("localhost", "127.0.0.1", "[::ffff:127.0.0.1]"):
         request = f"CONNECT {host}:{web.port} HTTP/1.1\r\nHost: x\r\n\r\n"
         assert inside(box, f"print(say({request!r}))").startswith("HTTP/1.1 403 ")
+    assert web.connections == 0
+
+
+def test_any_public_host_is_never_this_machine(sandbox, web, monkeypatch):
+    monkeypatch.setattr(rules, "is_public", lambda _: True)  # as if the loopback were public
+    assert "403" in inside(sandbox(network=True), f"print(get('http://api.test:{web.port}/hello'))")
     assert web.connections == 0
 
 
@@ -338,6 +344,18 @@ def test_the_callers_own_proxy_is_used(sandbox, tls, web, monkeypatch, scheme):
     assert f"GET http://other.test:{tls.port}/x HTTP/1.1" in quoted
     assert token.rstrip("=") not in quoted and "p%40ss" not in quoted
     assert "Range" not in heads[-1]
+
+
+def test_the_callers_proxy_gets_the_checked_address_of_a_name_that_the_code_chose(
+    sandbox, monkeypatch
+):
+    heads = []
+    monkeypatch.setattr(rules, "is_public", lambda _: True)
+    monkeypatch.setattr(gate, "is_own", lambda _: False)
+    with tcp_server(lambda sock: heads.append(read_head(sock))) as port:
+        monkeypatch.setenv("ALL_PROXY", f"127.0.0.1:{port}")
+        inside(sandbox(network=True), f"get('http://api.test:{port}'), get('http://absent.test')")
+    assert [head.split("\r\n")[0] for head in heads] == [f"CONNECT 127.0.0.1:{port} HTTP/1.1"]
 
 
 def no_names(resolve):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import errno
+import os
 import posixpath
 from collections.abc import AsyncGenerator, AsyncIterable, Collection
 from contextlib import aclosing
@@ -103,11 +104,11 @@ def with_own_workspace(spec: Spec) -> Spec:
     return spec._replace(policy=policy, project=None, workdir=DEFAULT_WORKDIR)
 
 
-def names_within(spec: Spec, *real_paths: str) -> list[str]:
+def names_within(spec: Spec, *paths: str) -> list[str]:
     """What these files of the host's are called in the workspace, if they are in it."""
     if not host_provides_workspace(spec):
         return []
-    folders = find_host_folders(spec).shown
+    folders, real_paths = find_host_folders(spec).shown, list(map(os.path.realpath, paths))
     rests = ((each, below(path, each.host)) for each in folders for path in real_paths)
     return _within(spec, [each.inside + rest for each, rest in rests if rest])
 

@@ -1,7 +1,6 @@
 """`box.snapshot`, `Sandbox(snapshot=)` and `box.fork`."""
 
 import asyncio
-import os
 from collections.abc import AsyncIterable, Callable
 from contextlib import aclosing
 from functools import partial
@@ -36,11 +35,12 @@ async def snapshot(core: Core, path: StrPath, *, max_size: Size = None) -> list[
     """
     from hutch._sandbox import snapshot_file
 
-    target, spec = os.path.realpath(host_path(path, "snapshot")), core.setup.spec
+    target, spec = host_path(path, "snapshot"), core.setup.spec
     snapshot_file.check_target(target)
     reading = copies.Reading(spec, _room(spec, max_size), "raise max_size=")
     async with core.use() as connection:
-        writer = snapshot_file.Writer(target, core.packages)
+        shared = filter(None, (spec.project, *spec.policy.write.values()))
+        writer = snapshot_file.Writer(target, core.packages, shared)
         try:
             itself = await _to_its_end(partial(copies.names_within, spec, target, writer.draft))
             async with aclosing(reading.items(connection, itself)) as items:
