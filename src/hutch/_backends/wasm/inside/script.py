@@ -7,9 +7,11 @@ import dis
 import gc
 import io
 import json
+import logging
 import os
 import random
 import sys
+import time
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import Any
@@ -56,6 +58,8 @@ def _begin(
     sys.argv[:] = argv
     os.environ.update(env)
     sys.path[:] = [os.path.dirname(path), *filter(None, env.get("PYTHONPATH", "").split(":"))]
+    logging._startTime = time.time_ns()  # type: ignore[attr-defined]
+    atexit.register(logging.shutdown)
     library.give_way(sys.path)
     if env.get("PYTHONUNBUFFERED"):
         streams.renew_output(buffered=False)
@@ -131,6 +135,8 @@ library.import_all()
 event_loop.install()
 streams.install()
 os._exit = _exit  # type: ignore[assignment]
+# The C library's own would count from the build.
+time.process_time, time.process_time_ns = time.monotonic, time.monotonic_ns
 sys.dont_write_bytecode = True
 atexit._clear()
 gc.collect()
