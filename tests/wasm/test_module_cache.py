@@ -1,7 +1,9 @@
 import hashlib
 import os
 import random
+import shutil
 import stat
+from functools import partial
 
 import pytest
 
@@ -12,8 +14,6 @@ from hutch._backends.wasm.outline import outline
 wasmtime = pytest.importorskip("wasmtime")
 compiled = pytest.importorskip("hutch._backends.wasm.compiled")
 
-WASI = {"wasi_snapshot_preview1"}
-
 
 @pytest.fixture(autouse=True)
 def home(monkeypatch, tmp_path):
@@ -21,64 +21,75 @@ def home(monkeypatch, tmp_path):
     return tmp_path / "home"
 
 
-class Shelf:
-    """Modules that each export one function, and a record of which had to be compiled."""
-
-    def __init__(self, engine=None):
-        self.engine = engine or wasmtime.Engine()
-        self.compiled = []
-
-    def get(self, name, size=2):
-        content = bytes(wasmtime.wat2wasm(f'(module (func (export "{name}")))'))
-
-        def source():
-            self.compiled.append(name)
-            return content
-
-        digest = hashlib.sha256(content).hexdigest()
-        module = compiled.compiled_module(self.engine, digest, source, size)
-        assert module.exports[0].name == name
-        return module
+def load(name):
+    """Whether a module that exports `name` had to be compiled."""
+    content, asked = bytes(wasmtime.wat2wasm(f'(module (func (export "{name}")))')), []
+    digest = hashlib.sha256(content).hexdigest()
+    module = compiled.compiled_module(digest, lambda: asked.append(True) or content, "it")
+    assert module.exports[0].name == name
+    return bool(asked)
 
 
-def test_the_least_recently_used_module_leaves_memory_but_not_the_disk():
-    shelf = Shelf()
-    a, b = shelf.get("a"), shelf.get("b")
-    assert shelf.get("a") is a
-    shelf.get("c")
-    assert shelf.get("a") is a
-    assert shelf.get("b") is not b
-    assert shelf.get("a", size=0) is not shelf.get("a", size=0)
-    assert shelf.compiled == ["a", "b", "c"]
+def test_the_least_recently_used_value_makes_room():
+    recent, made = compiled.Recent(), []
+    for key in "abacab":
+        recent.get(key, partial(made.append, key), 2)
+    for _ in range(2):
+        recent.get("d", partial(made.append, "d"), 0)
+    assert "".join(made) == "abcbdd"
 
 
-def test_the_disk_serves_only_an_engine_of_the_same_settings(home):
-    Shelf().get("a")
+@pytest.mark.parametrize(("size", "kept"), [(0, []), (1, ["b"]), (2, ["a", "b"])])
+def test_a_worker_keeps_cache_size_modules_in_memory(home, size, kept):
+    def run(name):
+        module = wasmtime.wat2wasm(f'(module (func (export "_start") (export "{name}")))')
+        hutch.run(module, "wasm", backend=hutch.Wasm(cache_size=size)).check()
+
+    run("a"), run("b")
+    folder = home / "wasm/v1/compiled"
+    for name in "ba":
+        shutil.rmtree(folder, ignore_errors=True)
+        run(name)
+        assert folder.exists() == (name not in kept)
+
+
+def test_the_disk_serves_only_an_engine_of_the_same_settings(home, monkeypatch):
+    assert [load("a"), load("a")] == [True, False]
     config = wasmtime.Config()
     config.epoch_interruption = True
-    same, different, again = Shelf(), Shelf(wasmtime.Engine(config)), Shelf()
-    for shelf in (same, different, again):
-        shelf.get("a")
-    assert (same.compiled, different.compiled, again.compiled) == ([], ["a"], [])
+    other = wasmtime.Engine(config)
+    with monkeypatch.context() as patch:
+        patch.setattr(compiled, "engine", lambda: other)
+        assert load("a")
+    assert not load("a")
     assert {stat.S_IMODE(path.stat().st_mode) for path in home.rglob("*.cwasm")} == {0o600}
 
 
 def test_a_damaged_file_is_compiled_again(home):
-    Shelf().get("a", size=0)
+    load("a")
     (path,) = home.rglob("*.cwasm")
     path.unlink()
     path.write_bytes(b"junk")
-    first, second = Shelf(), Shelf()
-    first.get("a"), second.get("a")
-    assert (first.compiled, second.compiled) == (["a"], [])
+    assert [load("a"), load("a")] == [True, False]
 
 
-@pytest.mark.parametrize("folder", ["", "wasm", "wasm/v1/compiled"])
-def test_a_folder_that_others_can_write_is_refused(home, folder):
-    Shelf().get("a")
+@pytest.mark.parametrize(
+    ("folder", "fix"), [("", "chmod go-w"), ("wasm", "chmod go-w"), ("wasm/v1/compiled", "remove")]
+)
+def test_a_folder_that_others_can_write_is_refused(home, folder, fix):
+    load("a")
     (home / folder).chmod(0o777)
-    with pytest.raises(hutch.BackendUnavailableError, match="chmod go-w"):
-        Shelf().get("a")
+    with pytest.raises(hutch.BackendUnavailableError, match=fix):
+        load("a")
+
+
+def test_hutchs_own_folders_are_private_whatever_the_umask(home):
+    usual = os.umask(0)
+    try:
+        load("a")
+    finally:
+        os.umask(usual)
+    assert not any(path.stat().st_mode & 0o077 for path in (home, *home.rglob("*")))
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a folder away")
@@ -101,18 +112,6 @@ def test_the_oldest_files_make_room(monkeypatch):
         store.write_whole(f"{folder}/{name}", bytes(100))
         os.utime(f"{folder}/{name}", (used, used))
     assert sorted(os.listdir(folder)) == ["a", "c", "d"]
-
-
-def test_an_invalid_module_a_missing_import_and_a_missing_export_are_named():
-    engine = wasmtime.Engine()
-    cut = bytes(wasmtime.wat2wasm('(module (func (export "a")))'))[:-2]
-    with pytest.raises(hutch.PolicyError, match=r"not a valid WebAssembly module.*end"):
-        compiled.compiled_module(engine, "0" * 64, lambda: cut, 1)
-    module = wasmtime.Module(engine, '(module (import "env" "f" (func)) (func (export "g")))')
-    with pytest.raises(hutch.PolicyError, match=r"not provided: 'env\.f'"):
-        compiled.check_imports(module, WASI, "it")
-    with pytest.raises(hutch.PolicyError, match=r"'_start'; it exports 'g'.*hutch\.Plugin"):
-        compiled.check_export(module, "_start", "it")
 
 
 def test_the_outline_agrees_with_wasmtime_on_damaged_modules():

@@ -1,5 +1,6 @@
 """Loading modules. Every server here is the test's own, and so is the default registry."""
 
+import asyncio
 import base64
 import gzip
 import hashlib
@@ -9,6 +10,7 @@ import shutil
 import ssl
 import subprocess
 import tarfile
+import threading
 import time
 from pathlib import Path
 
@@ -105,6 +107,23 @@ def test_a_pinned_download_is_fetched_once_unless_the_copy_is_damaged(site, tmp_
     next(tmp_path.rglob(f"{DIGEST}.wasm")).write_bytes(OTHER)
     assert load_module(url).content == MODULE
     assert len(site.requests) == 2
+
+
+def test_a_download_leaves_the_callers_event_loop_free(site):
+    asked, answered = threading.Event(), threading.Event()
+    site.pages["/m.wasm"] = lambda request: (
+        asked.set(),
+        answer(request, 404 if answered.wait(20) else 503, {}),
+    )
+
+    async def meanwhile():
+        running = asyncio.create_task(hutch.arun_file(f"{site.url}/m.wasm"))
+        await asyncio.to_thread(asked.wait, 60)
+        answered.set()
+        await running
+
+    with pytest.raises(hutch.PolicyError, match="HTTP 404"):
+        asyncio.run(meanwhile())
 
 
 def test_size_is_capped_whatever_the_server_says(site):

@@ -22,7 +22,7 @@ SLEEPER = f"""{POLL} (memory (export "memory") 1)
         (drop (call $poll (i32.const 0) (i32.const 64) (i32.const 1) (i32.const 128))))"""
 TALKER = r"""
     (import "wasi_snapshot_preview1" "fd_write" (func $write (param i32 i32 i32 i32) (result i32)))
-    (memory (export "memory") 1) (data (i32.const 0) "\08\00\00\00\03\00\00\00hi\n")
+    (memory (export "memory") 1) (data (i32.const 0) "\08\00\00\00\04\00\00\00hi\n!")
     (func (export "f")
         (drop (call $write (i32.const 1) (i32.const 0) (i32.const 1) (i32.const 16))))
 """
@@ -79,7 +79,7 @@ def test_its_log_and_what_it_prints_go_to_stderr(plugin):
     assert (logged.stdout, "mind the gap" in logged.stderr) == ("done", True)
     assert plugin.call("echo", "x").stderr == ""
     printed = written(TALKER, wasi=True).call("f")
-    assert (printed.status, printed.stdout, printed.stderr) == ("ok", "", "hi\n")
+    assert (printed.status, printed.stdout, printed.stderr) == ("ok", "", "hi\n!")
 
 
 def test_time_is_limited(plugin):

@@ -168,6 +168,31 @@ print(hutch.run("", backend="wasm").status)
         assert caller.stdout.read().split() == ["sandbox_lost", "ok"]
 
 
+def test_a_fork_that_fails_costs_one_run(tmp_path):
+    (tmp_path / "python").write_text(
+        f"""#!{sys.executable}
+import os, sys
+real, turns = os.fork, iter([True, False, True])
+os.fork = lambda: real() if next(turns) else os.read(-1, 0)
+del sys.argv[:4]
+exec(sys.argv.pop(1))
+"""
+    )
+    (tmp_path / "python").chmod(0o755)
+    code = f"""
+import sys; sys.executable = {str(tmp_path / "python")!r}
+def others(_):
+    try: hutch.run("", backend="wasm")
+    except hutch.BackendError as error: print("cannot fork" in str(error))
+    print(hutch.run("", backend="wasm").status)
+    stop.set()
+import threading; stop = threading.Event()
+print(hutch.run({SLEEP!r}, backend="wasm", on_stdout=others, cancel=stop).status)
+"""
+    with start_caller(code, tmp_path) as caller:
+        assert caller.stdout.read().split() == ["True", "ok", "cancelled"]
+
+
 def test_runs_leak_no_descriptors_and_say_nothing(tmp_path, capfd):
     code = """
 def round():

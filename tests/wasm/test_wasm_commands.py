@@ -171,6 +171,14 @@ def test_cpu_time_and_cancel_and_output_end_a_guest(tool):
     assert (result.status, result.stdout) == ("cancelled", "so far\n")
 
 
+def test_cancel_does_not_wait_for_the_compiler(tmp_path, monkeypatch):
+    monkeypatch.setenv("HUTCH_HOME", str(tmp_path))
+    (cancel := threading.Event()).set()
+    slow = "(func (param i32) (result i32) (i32.clz (local.get 0)))" * 30_000
+    assert run_text(f'(func (export "_start")) {slow}', cancel=cancel).status == "cancelled"
+    assert not list(tmp_path.rglob("*.cwasm"))
+
+
 def test_memory_is_exact_and_its_end_is_known(tool):
     fits = hutch.run_file(tool, args=["hold", "26"], memory="32m")
     assert fits.ok and 26 * MEBIBYTE < fits.usage.peak_memory <= 32 * MEBIBYTE
@@ -219,9 +227,10 @@ def test_files_without_names_count_toward_the_disk(tool):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ('(import "env" "f" (func)) (func (export "_start"))', "env.f"),
+        ('(import "env" "f" (func)) (func (export "_start"))', r"not provided: 'env\.f'"),
         ('(import "wasi_snapshot_preview1" "nope" (func)) (func (export "_start"))', "nope"),
-        ('(func (export "main"))', "_start"),
+        ('(func (export "main"))', r"'_start'; it exports 'main'.*hutch\.Plugin"),
+        ('(func (export "_start") (result i32))', "not a valid WebAssembly module.*type mismatch"),
         ('(func (export "_start") (param i32))', "takes arguments"),
     ],
 )

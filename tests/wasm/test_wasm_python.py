@@ -79,6 +79,17 @@ PROGRAMS = {
         "print(sqlite3.connect('a').execute('select * from t').fetchall())",
         "[(42,)]",
     ),
+    "has clocks that start with it": (
+        "import logging, time; age = logging.makeLogRecord({}).relativeCreated / 1000\n"
+        "print(0 <= age <= time.process_time() + 0.01, time.process_time() <= time.monotonic())",
+        "True True",
+    ),
+    "flushes its log": (
+        "import logging.handlers, sys; shown = logging.StreamHandler(sys.stdout)\n"
+        "logging.root.addHandler(logging.handlers.MemoryHandler(9, target=shown))\n"
+        "logging.warning('held')",
+        "held",
+    ),
     "frees a long chain": ("a = []\nfor _ in range(10**5): a = [a]\ndel a; print(1)", "1"),
     "runs exit handlers and finalisers": (
         "import atexit; atexit.register(print, 1, end=' ')\n"
@@ -199,6 +210,15 @@ def test_a_full_disk_is_reported_and_can_be_cleared():
             assert box.usage().disk < 2**20 < before
         assert box.run("open('one', 'wb').write(bytes(2**24))").status == "disk_limit"
         assert box.files.stat("one").size <= 2**23
+
+
+def test_overshoots_of_the_disk_limit_do_not_add_up():
+    grow = "import os\nfor _ in range(50): os.mkdir(f'out/{os.urandom(8).hex()}')"
+    with hutch.Sandbox(backend="wasm", disk="1m", directories=["out"]) as box:
+        assert any("files.remove" in (last := box.run(grow)).stderr for _ in range(200))
+        assert (last.status, box.usage().disk < 3 * 2**20) == ("disk_limit", True)
+        box.files.remove("out", recursive=True)
+        assert box.run("print(1)").stdout == "1\n"
 
 
 def test_there_is_no_network():

@@ -2,14 +2,13 @@
 
 import json
 from collections.abc import Coroutine, Mapping
-from importlib.util import find_spec
 from typing import Any, Unpack
 
-from hutch._backends.wasm.backend import Wasm
+from hutch._backends.wasm.backend import Wasm, require_support
 from hutch._backends.wasm.faults import missing_export, missing_imports
 from hutch._backends.wasm.outline import outline
 from hutch._backends.wasm.sources import MAX_MODULE, ModuleSource, load_module
-from hutch._model.errors import BackendUnavailableError, PolicyError
+from hutch._model.errors import PolicyError
 from hutch._model.languages import Language
 from hutch._model.policy import Policy, PolicyOptions, resolve_policy
 from hutch._model.result import Result
@@ -69,10 +68,7 @@ class Plugin:
             raise PolicyError(f"wasi={quote(wasi)} must be True or False")
         if not isinstance(registry, str | None):
             raise PolicyError(f"registry={quote(registry)} must be a URL, as text")
-        if find_spec("extism") is None:
-            raise BackendUnavailableError(
-                "the wasm extra is missing; run `pip install '.[wasm]'` in hutch's checkout"
-            )
+        require_support()
         self._settings = json.dumps([wasi, _parse_config(config)])
         self._policy = _without_env(resolve_policy(policy, limits, also_known=_OWN))
         self._backend = Wasm() if cache_size is None else Wasm(cache_size=cache_size)

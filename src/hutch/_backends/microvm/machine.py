@@ -44,9 +44,7 @@ class Machine(NamedTuple):
         limits = spec.policy._limits
         on_host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         memory = (limits.memory or on_host) + _KERNEL_AND_GUEST
-        if Shape.of(
-            spec
-        ).fits_in_memory:  # what the guest writes there is not the code's to pay for
+        if Shape.of(spec).fits_in_memory:  # the code does not pay for what the guest writes there
             memory += limits.disk or 0
         if not (spec.single_use and spec.language) or find_language(spec.language).compile:
             memory += _FOR_A_COMPILER

@@ -22,6 +22,7 @@ _EXTRA = {
     "wasmtime": "wasmtime",
     "componentize_py": "componentize-py",
     "quickjs_rs": "quickjs-rs",
+    "extism": "extism",
     "psutil": "psutil",
 }
 _NO_HOST_FOLDERS = "it shows no host folder; copy files in with files=, and out with collect="
@@ -55,7 +56,7 @@ class Wasm:
             raise PolicyError(f"cache_size={quote(self.cache_size)} must be a whole number from 0")
 
     async def check(self, spec: Spec) -> Mapping[str, str]:
-        _require_support()
+        require_support()
         policy = spec.policy
         gaps = dict(_GAPS)
         gaps |= {
@@ -78,7 +79,7 @@ class Wasm:
 
 
 @cache
-def _require_support() -> None:
+def require_support() -> None:
     if not hasattr(os, "fork"):
         raise BackendUnavailableError("needs descriptors that Windows lacks; run hutch in WSL")
     if missing := [package for module, package in _EXTRA.items() if find_spec(module) is None]:

@@ -24,6 +24,7 @@ from hutch._model.operations import Command, Entry, Reading, Root, Script, Spec
 from hutch._model.spelling import quote
 
 _MOST_LISTED = 300_000
+_GRACE = 2**20  # for the empty files that failed writes leave
 _QUICK_TO_HASH = 2**20
 _NO_PORTS = "the wasm backend has no network, and so no ports; use another backend"
 
@@ -41,6 +42,7 @@ class WasmConnection:
         self._running: set[WasmProcess] = set()
         self._cpu_time = 0.0
         self._peak_memory = 0
+        self._least_excess: int | None = None
         self._ending: asyncio.Task[None] | None = None
 
     @property
@@ -57,6 +59,7 @@ class WasmConnection:
         argv = _arguments(command, script)
         _check_text([*argv, *env, *env.values(), command.cwd])
         digest = await _digest(script.content) if is_module else ""
+        used = await self._folder.used()
         own = len(script.content) + 2 * BLOCK if script.temporary and not is_module else 0
         order = Order(
             language=script.language,
@@ -73,7 +76,8 @@ class WasmConnection:
             memory=self._limits.memory,
             cpu_time=command.cpu_time,
             disk=self._limits.disk,
-            disk_before=await self._folder.used() + own,
+            disk_before=used + own,
+            overgrown=self._is_overgrown(used),
             cache_size=self._cache_size,
         )
         self._folder.refuse_if_closed()
@@ -83,6 +87,14 @@ class WasmConnection:
         self._folder.changed()
         await process.start(order, script.content, command.timeout)
         return process
+
+    def _is_overgrown(self, used: int) -> bool:
+        """Each run can overshoot `disk` a little, and that must not add up."""
+        if self._limits.disk is None or used <= self._limits.disk:
+            self._least_excess = None
+            return False
+        self._least_excess = min(self._least_excess or used, used)
+        return used > self._least_excess + _GRACE
 
     def _on_exit(self, process: WasmProcess, order: Order) -> None:
         self._running.discard(process)

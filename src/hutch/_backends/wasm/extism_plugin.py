@@ -17,13 +17,12 @@ from extism_sys import ffi, lib
 
 from hutch._backends.wasm.compiled import Recent
 from hutch._backends.wasm.faults import invalid_module
-from hutch._backends.wasm.job import Job, Outcome
+from hutch._backends.wasm.job import CANNOT_START, Job, Outcome
 from hutch._backends.wasm.store import LARGEST_FOLDER, private_folder, write_whole
 from hutch._model.spelling import quote
 
 _PAGE = 2**16
 _MOST_PAGES = 2**32 - 1
-_CANNOT_START = 126
 _OUT_OF_MEMORY = ("oom", "failed to allocate extism memory")
 _LOG_LINE = re.compile(r'\A\S+ +(\w+) extism::pdk: (.*) plugin="[\w-]+"\n\Z', re.DOTALL)
 
@@ -49,7 +48,7 @@ def prepare(job: Job) -> Iterator[Callable[[], Outcome]]:
                     plugin = afterwards.enter_context(extism.Plugin(compiled, config=config))
                 except extism.Error as error:
                     job.complain(f"hutch: the plugin could not start: {error}")
-                    return Outcome(_CANNOT_START)
+                    return Outcome(CANNOT_START)
                 return _call(job, plugin, function)
 
         yield run
@@ -70,13 +69,13 @@ def _call(job: Job, plugin: extism.Plugin, function: str) -> Outcome:
     """Not `plugin.call`, which drops the return code when there is a message."""
     if not plugin.function_exists(function):
         job.complain(f"hutch: {quote(function)} takes or returns what no Extism function does")
-        return Outcome(_CANNOT_START)
+        return Outcome(CANNOT_START)
     data = bytearray()
     while chunk := os.read(job.stdin, 2**18):
         data += chunk
         if job.memory is not None and len(data) > job.memory:
             job.complain("hutch: the input is larger than memory")
-            return Outcome(_CANNOT_START, out_of_memory=True)
+            return Outcome(CANNOT_START, out_of_memory=True)
     pointer = plugin.plugin
     code = lib.extism_plugin_call(pointer, function.encode(), ffi.from_buffer(data), len(data))
     error = lib.extism_plugin_error(pointer)

@@ -38,9 +38,10 @@ def _scratch(pid: int, parent: str) -> str:
 
 
 def _remove_at_exit(pid: int, path: str, lock: Descriptor) -> None:
-    if os.getpid() == pid:
-        with contextlib.suppress(OSError):
-            claims.remove_tree(path)
+    with contextlib.suppress(OSError):  # the next process sweeps it
+        while os.getpid() == pid and os.path.exists(path):
+            with contextlib.suppress(FileNotFoundError):  # a sandbox is removing its own part
+                claims.remove_tree(path)
     lock.close()
 
 

@@ -12,7 +12,7 @@ import wasmtime
 
 from hutch._backends.wasm import quickjs_build
 from hutch._backends.wasm.compiled import compiled_module
-from hutch._backends.wasm.engine import engine, metered_store
+from hutch._backends.wasm.engine import metered_store
 from hutch._backends.wasm.javascript_files import Files
 from hutch._backends.wasm.job import TRAPPED, Job, Outcome
 from hutch._backends.wasm.quickjs import Broken, Handle, QuickJS
@@ -105,8 +105,8 @@ def _services(job: Job, js: QuickJS) -> dict[str, Callable[..., object]]:
 def _main_file(job: Job) -> str:
     """A name in the workspace, so that it finds its neighbours, which hides none of them."""
     name = posixpath.basename(job.argv[0])
-    with contextlib.suppress(OSError), open(job.open(name), "rb") as file:
-        if file.read(len(job.source()) + 1) != job.source():
+    with contextlib.suppress(OSError):
+        if job.layout.read(posixpath.join(job.cwd, name), len(job.source()) + 1) != job.source():
             name = f"[run] {name}"
     return posixpath.join(job.cwd, name)
 
@@ -114,7 +114,7 @@ def _main_file(job: Job) -> str:
 @cache
 def _module() -> wasmtime.Module:
     digest, content = quickjs_build.module()
-    return compiled_module(engine(), digest, lambda: content, 1)
+    return compiled_module(digest, lambda: content, "QuickJS")
 
 
 @cache

@@ -5,15 +5,14 @@ raises `PolicyError` for a program that could never start. It returns a context 
 value runs the program. The manager is left only once the result is on its way.
 """
 
-import os
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from hutch._backends.wasm.layout import Layout
-from hutch._guest.paths import open_file
 
+CANNOT_START = 126
 TRAPPED = 134
 """The exit code after a trap: that of `abort`, as in wasmtime's own command."""
 
@@ -55,11 +54,6 @@ class Job:
     side: int | None
     functions: Mapping[str, Any] | None
     announce: Callable[[str], None]
-
-    def open(self, path: str) -> int:
-        """Open a plain file of the sandbox's for reading. No link leads out. Raises `OSError`."""
-        with self.layout.find(os.path.join(self.cwd, path)) as place:
-            return open_file(place.folder, place.name)
 
     def complain(self, message: str) -> None:
         with open(self.stderr, "wb", closefd=False) as stream:

@@ -5,7 +5,7 @@ import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hutch._guest.paths import Place, Root, walk
+from hutch._guest.paths import Place, Root, open_file, walk
 from hutch._guest.wire import BLOCK
 
 FUNCTIONS = "/tmp/hutch-host/settings.json"
@@ -36,6 +36,11 @@ class Layout(NamedTuple):
     def find(self, path: str, *, make_parents: bool = False) -> Place:
         with self.root() as root:
             return root.find(self.on_host(path), make_parents=make_parents)
+
+    def read(self, path: str, most: int) -> bytes:
+        """The start of a plain file. Raises `OSError`."""
+        with self.find(path) as place, open(open_file(place.folder, place.name), "rb") as file:
+            return file.read(most)
 
     def make(self) -> None:
         os.mkdir(self.top)

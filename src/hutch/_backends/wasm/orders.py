@@ -39,4 +39,6 @@ class Order(NamedTuple):
     cpu_time: float | None
     disk: int | None
     disk_before: int
+    overgrown: bool
+    """The sandbox was over `disk`, and has grown even so. Nothing more may run in it."""
     cache_size: int

@@ -40,7 +40,7 @@ class WasmProcess:
         self._began = time.monotonic()
 
     async def start(self, order: Order, source: bytes, timeout: float | None) -> None:
-        """Returns once the program is compiled and running, or has ended."""
+        """`read` raises if the program can never start. Meanwhile `kill` ends its compiling."""
         self._source, self._timeout = source, timeout
         theirs: list[int] = []
         try:
@@ -49,7 +49,8 @@ class WasmProcess:
             worker.listener = self._hear
             self._arm(_COMPILE_TIMEOUT)
             worker.order(order, theirs, b"" if order.digest else source)
-            await self._started
+            if "side" in order.streams:  # the host's clock runs from here, and compiling is free
+                await self._started
         except BaseException as error:
             self.abandon(error if isinstance(error, Exception) else BackendError("cancelled"))
             if isinstance(error, OSError):
@@ -226,7 +227,7 @@ class WasmProcess:
             _announce(replies.field(message, "message", str))
         else:
             kind = PolicyError if say == "refused" else BackendError
-            reactor.settle(self._started, None, kind(replies.field(message, "message", str)))
+            self._error = kind(replies.field(message, "message", str))
             worker.rest()
             self._finish(Exit(KILLED, 0, Usage(), frozenset()))
 
@@ -236,8 +237,7 @@ class WasmProcess:
             reactor.log.debug("a WebAssembly worker died: %s", words)
             if worker.pid is None:
                 cause = words.rpartition("\n")[2]
-                error = BackendError(f"a WebAssembly worker could not start: {cause}")
-                reactor.settle(self._started, None, error)
+                self._error = BackendError(f"a WebAssembly worker could not start: {cause}")
         lost = Exit(KILLED, self._age(), Usage(), frozenset([Status.SANDBOX_LOST]))
         self._finish(self._if_killed or lost)
 

@@ -18,8 +18,8 @@ LARGEST_FOLDER = 2**30
 def private_folder(name: str) -> str:
     """Make the folder, and check that no other user can write in it or put another in its place."""
     try:
-        storage.folder("wasm")
-        path = storage.folder(os.path.join("wasm", _VERSION, name))
+        for level in ("", "wasm", f"wasm/{_VERSION}", f"wasm/{_VERSION}/{name}"):
+            path = storage.folder(level)  # one by one, or the umask would decide who may write
         if sys.platform != "win32":  # where a profile's access list does this
             _check_private(Path(path))
     except OSError as error:
@@ -38,7 +38,9 @@ def _check_private(folder: Path) -> None:
         if status.st_uid not in (0, os.geteuid()):
             problem = "belongs to another user; set HUTCH_HOME to a folder of your own"
         elif _others_can_write(status) and not shielded:
-            problem = "can be written by other users; run `chmod go-w` on it, or set HUTCH_HOME"
+            # What they have put in the folder itself would outlast a change of its mode.
+            fix = "remove it" if each == folder else "run `chmod go-w` on it"
+            problem = f"can be written by other users; {fix}, or set HUTCH_HOME"
         else:
             continue
         raise BackendUnavailableError(

@@ -9,6 +9,7 @@ import importlib
 import os
 import signal
 import socket
+import sys
 
 from hutch._backends.wasm import orders, worker
 
@@ -21,7 +22,11 @@ def main() -> None:
         while request := _next_request(host):
             number, language, channel = request
             if channel is not None:
-                pids[number] = _fork(host, channel, language)
+                try:
+                    pids[number] = _fork(host, channel, language)
+                except OSError as error:  # which must cost one run, and not all that are running
+                    print(f"cannot fork: {error.strerror}", file=sys.stderr, flush=True)
+                os.close(channel)
             elif number in pids:
                 _end(pids.pop(number))
     finally:
@@ -44,7 +49,6 @@ def _fork(host: socket.socket, channel: int, language: str) -> int:
     gc.freeze()  # or a collection would copy every page
     template = os.getpid()
     if pid := os.fork():
-        os.close(channel)
         with contextlib.suppress(OSError):  # both do, so that it is done whichever goes on first
             os.setpgid(pid, pid)
         return pid

@@ -7,8 +7,9 @@ from functools import cache
 
 import wasmtime
 
-from hutch._backends.wasm.compiled import check_export, check_imports, compiled_module
+from hutch._backends.wasm.compiled import Recent, compiled_module
 from hutch._backends.wasm.engine import engine, metered_store
+from hutch._backends.wasm.faults import missing_export, missing_imports
 from hutch._backends.wasm.job import TRAPPED, Job, Outcome
 from hutch._model.errors import PolicyError
 from hutch._model.spelling import quote
@@ -16,6 +17,8 @@ from hutch._model.spelling import quote
 _NAMESPACES = ("wasi_snapshot_preview1", "wasi_unstable")
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _LONGEST_COMPLAINT = 4000
+
+_linked: Recent[wasmtime.InstancePre] = Recent()
 
 
 class Exited(Exception):
@@ -81,9 +84,7 @@ def _linker() -> wasmtime.Linker:
 
 @contextmanager
 def prepare(job: Job) -> Iterator[Callable[[], Outcome]]:
-    name = quote(os.path.basename(job.argv[0]))
-    module = compiled_module(engine(), job.digest, job.source, job.cache_size, name)
-    linked = _link(module, name)
+    linked = _linked.get(job.digest, lambda: _link(job), job.cache_size)
     with metered_store(job.memory) as (store, meter):
         store.set_wasi(configure(job))
 
@@ -95,14 +96,24 @@ def prepare(job: Job) -> Iterator[Callable[[], Outcome]]:
         yield lambda: Outcome(exit_code_of(job, start), meter.refused, meter.peak)
 
 
-def _link(module: wasmtime.Module, name: str) -> wasmtime.InstancePre:
-    check_export(module, "_start", name)
-    entry = next(each.type for each in module.exports if each.name == "_start")
-    if not isinstance(entry, wasmtime.FuncType) or entry.params:
+def _link(job: Job) -> wasmtime.InstancePre:
+    name = quote(os.path.basename(job.argv[0]))
+    module = compiled_module(job.digest, job.source, name)
+    functions = {
+        each.name: kind
+        for each in module.exports
+        if isinstance(kind := each.type, wasmtime.FuncType)
+    }
+    if "_start" not in functions:
+        raise missing_export(name, "_start", list(functions))
+    if functions["_start"].params:
         raise PolicyError(f"the _start of {name} takes arguments; build it as a WASI command")
     try:
         return _linker().instantiate_pre(module)
     except wasmtime.WasmtimeError as error:
-        check_imports(module, _NAMESPACES, name)
+        if foreign := [each for each in module.imports if each.module not in _NAMESPACES]:
+            raise missing_imports(
+                name, [f"{each.module}.{each.name}" for each in foreign]
+            ) from None
         problem = quote(str(error).partition("\n")[0])
         raise PolicyError(f"{name} does not fit WASI preview 1: {problem}") from None

@@ -52,7 +52,7 @@ def end_worker() -> NoReturn:
 class Watchdog:
     """`patrol` runs on the main thread. `on_breach` must end the worker."""
 
-    def __init__(self, parent: int, on_breach: Callable[[Status], NoReturn]) -> None:
+    def __init__(self, parent: int, on_breach: Callable[[Watch, Status], NoReturn]) -> None:
         self._parent = parent
         self._on_breach = on_breach
         self._self = psutil.Process()
@@ -65,17 +65,21 @@ class Watchdog:
         self._largest_file = resource.getrlimit(resource.RLIMIT_FSIZE)
         self._allow_files(_GUESTS_FILES)
 
-    def memory(self) -> int:
+    def usage(self, watch: Watch) -> dict[str, float]:
         with self._spare_files():
-            return resident(self._self)
+            return {
+                "duration": time.monotonic() - watch.began,
+                "cpu_time": max(self._cpu_time() - watch.cpu_time, 0.0),
+                "peak_memory": max(resident(self._self) - watch.memory, 0),
+            }
 
-    def cpu_time(self) -> float:
+    def _cpu_time(self) -> float:
         """The worker's, without what the patrol has taken."""
         return time.process_time() - self._own_time
 
     def watch(self, bounds: Bounds) -> Watch:
         """From now on, and counting from now."""
-        watch = Watch(bounds, self.cpu_time(), resident(self._self), time.monotonic())
+        watch = Watch(bounds, self._cpu_time(), resident(self._self), time.monotonic())
         with self._verdict:
             self._watch = watch
         soft, hard = self._largest_file
@@ -93,7 +97,7 @@ class Watchdog:
         resource.setrlimit(resource.RLIMIT_FSIZE, self._largest_file)
 
     def patrol(self) -> NoReturn:
-        next_count = 0.0
+        counted, next_count = None, 0.0
         while True:
             self._on_duty.wait()
             time.sleep(_REST)
@@ -102,10 +106,11 @@ class Watchdog:
             began = time.monotonic()
             with self._spare_files():
                 self._check(watch)
-                if watch.bounds.disk is not None and began >= next_count:
+                if watch.bounds.disk is not None and (watch is not counted or began >= next_count):
                     room = max(watch.bounds.disk, watch.bounds.disk_before)
                     if self._disk_exceeds(room, watch):
                         self._convict(watch, Status.DISK_LIMIT)
+                    counted = watch
                     next_count = began + (1 + _REST_PER_COUNT) * (time.monotonic() - began)
 
     def disk_is_full(self, watch: Watch) -> bool:
@@ -122,13 +127,13 @@ class Watchdog:
         memory, cpu_time = watch.bounds.memory, watch.bounds.cpu_time
         if memory is not None and resident(self._self) - watch.memory > memory + MEMORY_SLACK:
             self._convict(watch, Status.MEMORY_LIMIT)
-        if cpu_time is not None and self.cpu_time() - watch.cpu_time > cpu_time:
+        if cpu_time is not None and self._cpu_time() - watch.cpu_time > cpu_time:
             self._convict(watch, Status.CPU_LIMIT)
 
     def _convict(self, watch: Watch, why: Status) -> None:
         with self._verdict:
             if self._watch is watch:  # and not a later guest
-                self._on_breach(why)
+                self._on_breach(watch, why)
 
     def _disk_exceeds(self, room: int, watch: Watch) -> bool:
         assert watch.bounds.layout

@@ -26,15 +26,13 @@ from typing import Any, NoReturn
 
 from hutch._backends.wasm import orders
 from hutch._backends.wasm.engine import LARGEST_STACK
-from hutch._backends.wasm.job import Job, Outcome
+from hutch._backends.wasm.job import CANNOT_START, Job, Outcome
 from hutch._backends.wasm.layout import FUNCTIONS, Layout
 from hutch._backends.wasm.watchdog import Bounds, Watch, Watchdog, end_worker
 from hutch._guest.files import OPERATIONS
-from hutch._guest.paths import open_file
 from hutch._model.errors import HutchError, PolicyError
 from hutch._model.result import Status
 
-_CANNOT_START = 126
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
 _COMPILER_MEMORY = 2 * 2**30
 _OWN_STACK = 8 * 2**20
@@ -48,10 +46,8 @@ class Worker:
         self._host = host
         self._saying = threading.Lock()
         self.watchdog = Watchdog(template, self._on_breach)
-        self._watch = self.watchdog.watch(Bounds())
 
     def serve(self) -> None:
-        self.watchdog.stand_down()
         self._say("hello", pid=os.getpid())
         while True:
             header, descriptors, *_ = socket.recv_fds(self._host, orders.LENGTH.size, 4)
@@ -62,13 +58,13 @@ class Worker:
                 os.close(fd)
 
     def _carry_out(self, order: orders.Order, streams: dict[str, int]) -> None:
-        self._watch = self.watchdog.watch(Bounds(memory=_COMPILER_MEMORY))
+        watch = self.watchdog.watch(Bounds(memory=_COMPILER_MEMORY))
         job = self._job(order, streams)
         with contextlib.ExitStack() as afterwards:
             try:
                 if problem := _lay_out(order, job):
                     job.complain(problem)
-                    self._report(Outcome(_CANNOT_START), self._watch)
+                    self._report(Outcome(CANNOT_START), watch, full=order.overgrown)
                     return
                 runner = importlib.import_module(orders.RUNNERS[order.language])
                 run = afterwards.enter_context(runner.prepare(job))
@@ -77,7 +73,7 @@ class Worker:
                 kind = "refused" if isinstance(error, PolicyError) else "failed"
                 self._say(kind, message=str(error)[:_LONGEST_MESSAGE])
                 return
-            watch = self._watch = self.watchdog.watch(
+            watch = self.watchdog.watch(
                 Bounds(order.memory, order.cpu_time, order.disk, job.layout, order.disk_before)
             )
             self._say("started", cpu_time=time.process_time(), memory=watch.memory)
@@ -118,36 +114,20 @@ class Worker:
         self.watchdog.watch(Bounds())
         self._say("announce", message=message)
 
-    def _report(self, outcome: Outcome, watch: Watch) -> None:
+    def _report(self, outcome: Outcome, watch: Watch, *, full: bool = False) -> None:
         evidence = [Status.MEMORY_LIMIT] if outcome.out_of_memory else []
-        duration = time.monotonic() - watch.began
-        cpu_time = max(self.watchdog.cpu_time() - watch.cpu_time, 0.0)
-        if outcome.exit_code and self.watchdog.disk_is_full(watch):
+        usage = self.watchdog.usage(watch)
+        last = watch.memory + usage["peak_memory"] > _MOST_KEPT
+        if outcome.peak_memory is not None:
+            usage["peak_memory"] = outcome.peak_memory
+        if full or (outcome.exit_code and self.watchdog.disk_is_full(watch)):
             evidence.append(Status.DISK_LIMIT)
         self.watchdog.stand_down()
-        memory = self.watchdog.memory()
-        peak = outcome.peak_memory
-        last = memory > _MOST_KEPT
-        self._say(
-            "ended",
-            exit_code=outcome.exit_code,
-            evidence=evidence,
-            duration=duration,
-            cpu_time=cpu_time,
-            peak_memory=max(memory - watch.memory, 0) if peak is None else peak,
-            last=last,
-        )
+        self._say("ended", exit_code=outcome.exit_code, evidence=evidence, last=last, **usage)
 
-    def _on_breach(self, why: Status) -> NoReturn:
-        self._say(
-            "ended",
-            exit_code=orders.KILLED,
-            evidence=[why],
-            duration=time.monotonic() - self._watch.began,
-            cpu_time=self.watchdog.cpu_time() - self._watch.cpu_time,
-            peak_memory=max(self.watchdog.memory() - self._watch.memory, 0),
-            last=True,
-        )
+    def _on_breach(self, watch: Watch, why: Status) -> NoReturn:
+        usage = self.watchdog.usage(watch)
+        self._say("ended", exit_code=orders.KILLED, evidence=[why], last=True, **usage)
         end_worker()
 
     def _say(self, say: str, **details: object) -> None:
@@ -166,6 +146,8 @@ class Worker:
 
 def _lay_out(order: orders.Order, job: Job) -> str | None:
     """Write the script. What stands in the way may be the code's doing, and so is a result."""
+    if order.overgrown:
+        return "hutch: the sandbox is over its disk limit; make room with files.remove()"
     doing = f"enter {order.cwd}"
     try:
         if order.cwd != order.workdir:
@@ -190,10 +172,7 @@ def _clear_away(layout: Layout, folder: str) -> None:
 def _functions(layout: Layout) -> Any:
     """The code may have spoiled the file, and then has no functions."""
     try:
-        with layout.find(FUNCTIONS) as place:
-            fd = open_file(place.folder, place.name)
-        with open(fd, "rb") as file:
-            settings = json.loads(file.read(_LARGEST_SETTINGS))
+        settings = json.loads(layout.read(FUNCTIONS, _LARGEST_SETTINGS))
         return {
             "functions": {str(name): str(text) for name, text in settings["functions"].items()},
             "max_size": int(settings["max_size"]),
