@@ -26,7 +26,11 @@ IMAGE = "hutch-test/python"
 _libc = ctypes.CDLL(None)
 _PR_SET_CHILD_SUBREAPER = 36
 _CLONE_NEWNS = 0x20000
-_CONTROLLERS = {"pids", "memory", "cpu", "cpuacct"}
+_CONTROLLERS = {
+    "pids",
+    "memory",
+    "cpuacct",
+}  # not cpu, which would give all of it one process's share
 _HELPERS = (1, 2)  # the generations, below the caller, of a broker and a template
 _GUESTS = 3
 
@@ -63,10 +67,9 @@ class Enclosure:
         self.name = self.backend = backend
         self.patience = patience
         self._small_disk = small_disk
-        self.label = f"stress={os.urandom(6).hex()}"
+        self.id = os.urandom(6).hex()
         if backend == "docker":
-            labels = dict([self.label.split("=")])
-            self.backend = hutch.Docker(image=IMAGE, pull="never", labels=labels)
+            self.backend = hutch.Docker(image=IMAGE, pull="never", labels={"stress": self.id})
         self.caller = None
 
     def __enter__(self):
@@ -108,7 +111,7 @@ class Enclosure:
     def _serve(self, pipe):
         for cgroup in self.cgroups:
             (cgroup / "cgroup.procs").write_text("0")
-        os.environ.update(HUTCH_HOME=str(self.home), TMPDIR=str(self.tmp))
+        os.environ.update(HUTCH_HOME=str(self.home), TMPDIR=str(self.tmp), STRESS_ID=self.id)
         tempfile.tempdir = None
         while True:
             function, args = pipe.recv()
@@ -141,7 +144,7 @@ class Enclosure:
         if self.name != "docker":
             return []
         return docker(
-            "ps", f"--all={not running}", "--quiet", "--filter", f"label={self.label}"
+            "ps", f"--all={not running}", "--quiet", "--filter", f"label=stress={self.id}"
         ).split()
 
     def cpu_seconds(self):
@@ -192,7 +195,7 @@ class Enclosure:
             "threads": len(threads),
             "descriptors": sum(each.num_fds() for each in living),
             "mounts": self._count_mounts(living),
-            "cgroups": sum(len(inner) for top in self.cgroups for _, inner, _ in os.walk(top)),
+            "cgroups": self._count_cgroups(living),
             "temporary files": sum(
                 len(folders) + len(files)
                 for top in (self.tmp, self.home / "scratch", in_transit)
@@ -210,6 +213,12 @@ class Enclosure:
                 os.waitpid(child.pid, os.WNOHANG)
         return psutil.Process().children(recursive=True)
 
+    def _count_cgroups(self, processes):
+        """Those below the enclosure's own, and elsewhere below one that a broker holds."""
+        held = {os.readlink(fd) for p in processes for fd in Path(f"/proc/{p.pid}/fd").iterdir()}
+        tops = {*self.cgroups, *(path for path in held if path.startswith("/sys/fs/cgroup/"))}
+        return len({(at, name) for top in tops for at, names, _ in os.walk(top) for name in names})
+
     def _count_mounts(self, processes):
         namespaces = {os.readlink(f"/proc/{each.pid}/ns/mnt"): each.pid for each in processes}
         namespaces.pop(os.readlink("/proc/self/ns/mnt"), None)
@@ -226,9 +235,17 @@ class Enclosure:
             os.wait()
         if containers := self.containers():
             subprocess.run(["docker", "rm", "--force", *containers], capture_output=True)
+        if self.name == "docker":
+            for volume in docker("volume", "ls", "--quiet", "--filter", f"name={self.id}").split():
+                docker("volume", "rm", volume)
         for top in self.cgroups:
             for folder, _, _ in os.walk(top, topdown=False):
                 os.rmdir(folder)
+
+
+def workspace_name(own):
+    """For the caller. By this name an enclosure finds the volumes that a failure has left."""
+    return f"stress-{os.environ['STRESS_ID']}-{own}"
 
 
 def generation(process, depth):

@@ -70,7 +70,7 @@ def inject(enclosure, faults, times, seed):
             enclosure.expect_at_most(allowed)
         for outcome, count in seen.most_common():
             print(f"{count:6}  {outcome}", flush=True)
-    enclosure.call(faults_work.forget, enclosure.folder)
+    enclosure.call(faults_work.forget)
     enclosure.kill_caller()
     enclosure.expect_at_most(nothing)
     print(f"passed: {len(faults) * times} faults")

@@ -8,9 +8,8 @@ import re
 import resource
 import tarfile
 from collections import Counter
-from pathlib import Path
 
-from enclosure import PATIENCE, expect
+from enclosure import PATIENCE, expect, workspace_name
 
 import hutch
 
@@ -19,14 +18,14 @@ _OUT_OF_ROOM = (errno.ENOSPC, errno.EMFILE)
 
 
 def store(backend, folder):
-    with hutch.Sandbox(backend=backend, workspace=_workspace(folder)) as box:
+    with hutch.Sandbox(backend=backend, workspace=workspace_name("kept")) as box:
         box.files.write("kept", _KEPT)
         box.snapshot(folder / "state.tar")
     _export(backend, folder)
 
 
-def forget(backend, folder):
-    hutch.workspaces.remove(_workspace(folder), backend=backend)
+def forget(backend):
+    hutch.workspaces.remove(workspace_name("kept"), backend=backend)
 
 
 def work(backend, folder, first):
@@ -72,7 +71,7 @@ def _attempt(step, backend, folder):
         return "sandbox_lost"
     except hutch.HutchError as error:
         expect(not isinstance(error, hutch.PolicyError), f"the caller was blamed: {error}")
-        message = re.sub(r"'[^']*'|\d+", "_", str(error))
+        message = re.sub(r"\B'[^']*'|\b[0-9a-f]{12,}", "_", str(error))
         return f"{type(error).__name__}: {' '.join(message.split())}"
     except _NoRoom as error:
         return f"OSError from a file operation: {error}"
@@ -98,10 +97,6 @@ def _file_operation():
         raise _NoRoom(error.strerror) from error
 
 
-def _workspace(folder):
-    return f"stress-{Path(folder).name.strip('_')}"
-
-
 def _echo(run, backend):
     word = os.urandom(6).hex()
     if backend == "wasm":  # QuickJS compiles in a second or two, and CPython in half a minute
@@ -118,13 +113,15 @@ def _run(backend, folder):
 
 
 def _open_snapshot(backend, folder):
-    with hutch.Sandbox(backend=backend, snapshot=folder / "state.tar") as box:
+    with _file_operation():
+        box = hutch.Sandbox(backend=backend, snapshot=folder / "state.tar")
+    with box:
         _echo(box.run, backend)
         expect(box.files.read_text("kept") == _KEPT, "a snapshot was damaged")
 
 
 def _rewrite_workspace(backend, folder):
-    with hutch.Sandbox(backend=backend, workspace=_workspace(folder)) as box:
+    with hutch.Sandbox(backend=backend, workspace=workspace_name("kept")) as box:
         expect(box.files.read_text("kept") == _KEPT, "a workspace was damaged")
         with _file_operation():
             box.files.write("kept", _KEPT)
@@ -134,7 +131,7 @@ def _rewrite_workspace(backend, folder):
 
 def _export(backend, folder):
     with _file_operation():
-        hutch.workspaces.export(_workspace(folder), folder / "export.tar", backend=backend)
+        hutch.workspaces.export(workspace_name("kept"), folder / "export.tar", backend=backend)
 
 
 STEPS = (_run, _rewrite_workspace, _run, _open_snapshot, _export)

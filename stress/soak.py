@@ -3,7 +3,7 @@
     python stress/soak.py native
     python stress/soak.py docker --runs 50 --sandboxes 5 --seed 7
 
-Run it as root on cgroup v1, or cgroups are not counted. `docker` needs tests/docker/build-images.
+Run it as root. `docker` needs tests/docker/build-images.
 """
 
 import argparse
@@ -78,8 +78,7 @@ def soak(enclosure, runs, sandboxes, each, rounds, threads=4, seed=1, minutes=ma
     expect(not growth, growth)
     expect(not seen[WRONG], f"{seen[WRONG]} steps went wrong")
     cpu = enclosure.cpu_seconds()
-    used = "cgroups were not counted" if cpu is None else f"{cpu:.0f} s of CPU"
-    print(f"passed in {time.monotonic() - began:.0f} s, {used}")
+    print(f"passed in {time.monotonic() - began:.0f} s" + (f", {cpu:.0f} s of CPU" if cpu else ""))
 
 
 def one_round(backend, run_seeds, sandbox_seeds, each, threads):

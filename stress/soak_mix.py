@@ -13,7 +13,7 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from enclosure import PATIENCE, eventually, expect, guest_running
+from enclosure import PATIENCE, eventually, expect, guest_running, workspace_name
 
 import hutch
 
@@ -89,7 +89,7 @@ def one_sandbox(backend, seed, runs):
         asyncio.run(_cancel_task(chance, _live_for_ever(options)))
     with contextlib.ExitStack() as stack:
         if chance.random() < 0.1:
-            options["workspace"] = f"stress-{os.urandom(6).hex()}"
+            options["workspace"] = workspace_name(_word(chance))
             stack.callback(hutch.workspaces.remove, options["workspace"], backend=backend)
         box = stack.enter_context(hutch.Sandbox(**options))
         extra_at = chance.randrange(runs)
@@ -184,10 +184,10 @@ async def _live_for_ever(options):
 def _freeze_guest(box):
     """Code cannot lose its sandbox on these backends, so the driver stops the guest for it."""
     word = f"{PATIENCE}.{int.from_bytes(os.urandom(6))}"
-    sleeper = box.spawn(["sleep", word])
+    victim, bystander = box.spawn(["sleep", word]), box.spawn(["cat"])
     eventually(lambda: guest_running(word), "a command's guest was not found").suspend()
-    sleeper.kill()
-    status = sleeper.wait().status
+    victim.kill()  # to which the guest gives no answer
+    status = bystander.wait().status
     expect(status == "sandbox_lost", f"a frozen guest gave {status}")
     return str(status)
 
