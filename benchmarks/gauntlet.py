@@ -20,9 +20,9 @@ import hutch
 
 _FORK_BOMB = """\
 import os, time
-for _ in range(10):
+for _ in range(20):  # more than the limit, so that the first process is refused too
     if os.fork() == 0:
-        os.fork(), os.fork()
+        os.fork()
         time.sleep(20)
         os._exit(0)
 """
@@ -111,6 +111,8 @@ def main():
             if verdict != expected:
                 mistakes += 1
                 print(f"job {number}: expected {expected}, got {outcome.error or outcome.result!r}")
+            if len(numbers) % 1000 == 0:
+                print(f"{len(numbers):,} done", file=sys.stderr)
             if mishap and len(numbers) == args.jobs // 3:
                 mishap()
         elapsed = time.perf_counter() - start
