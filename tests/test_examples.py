@@ -11,9 +11,29 @@ CHECKOUT = Path(__file__).resolve().parents[1]
 pytestmark = pytest.mark.usefixtures("native")
 
 
+def run(example, folder=None):
+    return subprocess.check_output([sys.executable, CHECKOUT / example], text=True, cwd=folder)
+
+
+def test_every_example_is_run_by_a_test():
+    tests = "".join(path.read_text() for path in CHECKOUT.glob("tests/**/test_*.py"))
+    examples = [path.name for path in CHECKOUT.glob("examples/*.*")]
+    assert not [name for name in examples if f'"examples/{name}"' not in tests]
+
+
+def test_an_agents_loop():
+    printed = run("examples/agent_loop.py")
+    assert printed.index("TypeError") < printed.index("status: ok\n[value]\n14")
+    assert printed.endswith("They add up to 14.\n")
+
+
+def test_an_mcp_client_gets_a_plot(tmp_path):
+    assert "Lima      5" in run("examples/mcp_client.py", tmp_path)
+    assert (tmp_path / "sales.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_fixing_a_project():
-    example = [sys.executable, CHECKOUT / "examples/fix_a_project.py"]
-    printed = subprocess.run(example, stdout=subprocess.PIPE, text=True, check=True).stdout
+    printed = run("examples/fix_a_project.py")
     assert printed.index("1 failed") < printed.index("before: error") < printed.index("1 passed")
     assert printed.endswith("after: ok\nFix add\nAdd calc\ndef add(a, b):\n    return a + b\n")
 
