@@ -108,11 +108,6 @@ class Remote:
                 "detach": True,  # it is not this process's to end
             }
 
-    async def open_leased(self, spec: Spec, lease: Lease) -> Connection:
-        return await self._open_leased(spec, lease)
-
-    find = _find
-
     async def _enter(self, request: Message, asked: Policy, lease: Lease) -> Connection:
         link = await self._link()
         from hutch._backends.remote.connection import TIME_IN_QUEUE, RemoteConnection
