@@ -44,6 +44,7 @@ class Security:
 
     def __init__(
         self,
+        *,
         read_only_root: bool = True,
         user: int | str | None = None,
         capabilities: Iterable[str] = (),

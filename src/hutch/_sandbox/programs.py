@@ -2,10 +2,15 @@
 
 import os
 import posixpath
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypedDict
 
+from hutch._backends.wasm.sources import (
+    MAX_MODULE,
+    check_header,
+    is_remote as is_remote,
+    load_module,
+)
 from hutch._model.errors import PolicyError
 from hutch._model.languages import WASM, Language, find_language, language_of
 from hutch._model.limits import Unlimited
@@ -23,8 +28,6 @@ from hutch._sandbox.options import (
 
 MAX_CODE = 16 * 2**20
 
-_MAX_MODULE = 64 * 2**20
-_REMOTE = re.compile("https?://|npm:", re.IGNORECASE)
 _COMPILER = Allowance(memory=2**30, processes=32)
 _COMPILE_TIMEOUT = 60
 _LONGEST_ARGUMENT = 2**17 - 1  # the kernel's limit
@@ -75,9 +78,7 @@ def program_from_text(
         raise PolicyError(f"code must be text or bytes, not {type(code).__name__}{hint}")
     found = find_language(language)
     if found.binary:
-        from hutch._backends.wasm.sources import check_header
-
-        if len(source := to_bytes(code)) > _MAX_MODULE:
+        if len(source := to_bytes(code)) > MAX_MODULE:
             raise PolicyError("the module is larger than 64 MiB; build it without debugging data")
         check_header(source, quote(name) if name else "the code")
     elif len(code) > MAX_CODE or len(source := to_bytes(code)) > MAX_CODE:
@@ -101,17 +102,11 @@ def program_from_file(
         raise PolicyError(f"script {quote(text)} must name a file, in at most {LONGEST_NAME} bytes")
     if content is None:
         is_module = (language or name.rpartition(".")[2]) in ("wasm", "WASM")
-        content = _read_script(text, _MAX_MODULE if is_module else MAX_CODE)
+        content = _read_script(text, MAX_MODULE if is_module else MAX_CODE)
     return program_from_text(content, language or language_of(text).name, args, name)
 
 
-def is_remote(path: object) -> bool:
-    return isinstance(path, str) and bool(_REMOTE.match(path))
-
-
 def _fetched_program(address: str, language: str | None, args: object) -> Program:
-    from hutch._backends.wasm.sources import load_module
-
     if language and not find_language(language).binary:
         raise PolicyError("only a WebAssembly module may come from a URL or npm; download the code")
     return program_from_text(load_module(address).content, WASM.name, args, "module.wasm")
