@@ -7,17 +7,16 @@ import os
 import posixpath
 import stat
 import tarfile
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from tarfile import TarFile, TarInfo
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
+from hutch._backends.folder_walk import is_too_long, open_inside, put_back, walk
 from hutch._model.errors import PolicyError
 from hutch._model.spelling import missing_path, quote
 
 _COMPRESSIONS = {".tar": "", ".tar.gz": "gz", ".tgz": "gz", ".tar.bz2": "bz2", ".tar.xz": "xz"}
-_LONGEST_PATH = 4095  # longer ones cannot be unpacked, and their names alone could fill a disk
 _CHUNK = 2**20
-_FOLDER = os.O_RDONLY | getattr(os, "O_DIRECTORY", 0)  # Windows only passes archives on
 _TYPES = {
     stat.S_IFREG: tarfile.REGTYPE,
     stat.S_IFDIR: tarfile.DIRTYPE,
@@ -42,7 +41,7 @@ class Archive:
     def add_folder(self, path: str) -> None:
         """Take all that is below a folder of the host's."""
         first_names: dict[int, str] = {}
-        with contextlib.closing(_walk(path)) as visits:
+        with contextlib.closing(walk(path)) as visits:
             for folder, name, inside, status in visits:
                 member = TarInfo(inside)
                 member.type = _TYPES.get(stat.S_IFMT(status.st_mode), tarfile.FIFOTYPE)
@@ -68,7 +67,7 @@ class Archive:
         safe = TarInfo(name)
         safe.mtime = int(member.mtime)
         safe.mode = member.mode & 0o755 | (0o700 if member.isdir() else 0o600)
-        if name == ".." or posixpath.dirname(name) not in self._folders or _is_too_long(name):
+        if name == ".." or posixpath.dirname(name) not in self._folders or is_too_long(name):
             self.left_out.append(name)
             return None
         if member.isdir():
@@ -87,9 +86,9 @@ class Archive:
         return safe
 
     def _add_file(self, member: TarInfo, folder: int, name: str) -> None:
-        fd, mode = _open(folder, name, os.O_RDONLY | os.O_NONBLOCK, stat.S_IRUSR)
+        fd, mode = open_inside(folder, name, os.O_RDONLY | os.O_NONBLOCK, stat.S_IRUSR)
         with open(fd, "rb") as file:
-            _put_back(fd, mode)
+            put_back(fd, mode)
             member.size = os.fstat(fd).st_size
             extents = list(_extents(fd, member.size))
             if sum(length for _, length in extents) == member.size:
@@ -181,10 +180,6 @@ def whole_or_not_at_all(path: str, folder: int | None = None) -> Iterator[tuple[
             raise
 
 
-def _is_too_long(path: str) -> bool:
-    return len(os.fsencode(path)) > _LONGEST_PATH
-
-
 def _stays_inside(link: str, target: str) -> bool:
     """A ".." after a name is refused, since that name may be another link."""
     parts = [part for part in target.split("/") if part not in ("", ".")]
@@ -204,88 +199,3 @@ def _extents(fd: int, size: int) -> Iterator[tuple[int, int]]:
             raise
         end = min(os.lseek(fd, start, os.SEEK_HOLE), size)
         yield start, end - start
-
-
-class _Level(NamedTuple):
-    prefix: str
-    status: os.stat_result
-    names: list[str]
-    mode: int | None
-
-
-def _walk(top: str) -> Generator[tuple[int, str, str, os.stat_result]]:
-    """Yield (open folder, name, path from the top, status). One folder is open at a time."""
-    trail: list[_Level] = []
-    folder = -1
-
-    def descend(name: str, prefix: str) -> None:
-        nonlocal folder
-        inner, mode = _open(folder if trail else None, name, _FOLDER, stat.S_IRUSR | stat.S_IXUSR)
-        if trail:
-            os.close(folder)
-        folder = inner
-        trail.append(_Level(prefix, os.fstat(inner), [], mode))
-        trail[-1].names.extend(sorted(os.listdir(inner), reverse=True))
-
-    def ascend() -> None:
-        nonlocal folder
-        inner, mode = folder, trail.pop().mode
-        try:
-            if trail:
-                folder = os.open("..", _FOLDER, dir_fd=inner)
-            _put_back(inner, mode)
-        finally:
-            os.close(inner)
-        if trail and not os.path.samestat(os.fstat(folder), trail[-1].status):
-            trail.clear()
-            os.close(folder)
-            raise OSError(errno.EBUSY, "a folder moved while it was being read", top)
-
-    try:
-        descend(top, "")
-        while trail:
-            if not trail[-1].names:
-                ascend()
-                continue
-            name = trail[-1].names.pop()
-            path, status = trail[-1].prefix + name, os.lstat(name, dir_fd=folder)
-            yield folder, name, path, status
-            if stat.S_ISDIR(status.st_mode) and not _is_too_long(path):
-                descend(name, f"{path}/")
-    finally:
-        while trail:
-            ascend()
-
-
-def _open(folder: int | None, name: str, flags: int, needed: int) -> tuple[int, int | None]:
-    """Open what is no link, giving its owner the `needed` rights. Returns any mode to put back."""
-    if not hasattr(os, "O_PATH"):
-        return _open_by_name(folder, name, flags, needed)
-    pinned = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
-    try:
-        mode = os.fstat(pinned).st_mode
-        if not stat.S_ISREG(mode) and not stat.S_ISDIR(mode):
-            raise OSError(errno.EBUSY, "it changed while it was being read", name)
-        itself = f"/proc/self/fd/{pinned}"  # by name, a link could take its place
-        if mode & needed == needed:
-            return os.open(itself, flags), None
-        os.chmod(itself, stat.S_IMODE(mode) | needed)
-        return os.open(itself, flags), stat.S_IMODE(mode)
-    finally:
-        os.close(pinned)
-
-
-def _open_by_name(folder: int | None, name: str, flags: int, needed: int) -> tuple[int, int | None]:
-    """For macOS, which can change a mode without following a link."""
-    mode = os.lstat(name, dir_fd=folder).st_mode
-    if not stat.S_ISREG(mode) and not stat.S_ISDIR(mode):
-        raise OSError(errno.EBUSY, "it changed while it was being read", name)
-    if closed := mode & needed != needed:
-        os.chmod(name, stat.S_IMODE(mode) | needed, dir_fd=folder, follow_symlinks=False)
-    fd = os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
-    return fd, stat.S_IMODE(mode) if closed else None
-
-
-def _put_back(fd: int, mode: int | None) -> None:
-    if mode is not None:
-        os.fchmod(fd, mode)

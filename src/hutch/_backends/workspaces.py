@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
-from hutch._backends import reactor, storage
+from hutch._backends import reactor, shortages, storage
 from hutch._backends.forks import Descriptor
 from hutch._backends.workspace_archive import Archive as Archive
 from hutch._model.errors import BackendError, PolicyError, WorkspaceBusyError
@@ -279,4 +279,4 @@ def _own_failures(action: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise BackendError(f"cannot {action}: {error}; check HUTCH_HOME") from error
+        raise shortages.cannot(action, error, "check HUTCH_HOME") from error

@@ -18,9 +18,12 @@ if TYPE_CHECKING:
     from hutch._guest.loop import Loop
     from hutch._guest.wire import Message
 
+HOST_IS_FULL = "its host has run out of disk space"
+
 _TURN = 0.005
 _SHORTEST_REST = 0.05
 _REST_PER_WORK = 4
+_LEAST_ROOM = 2**18  # a file system refuses writes a little before its last block
 
 
 class Disk:
@@ -48,6 +51,10 @@ class Disk:
     def full(self) -> bool:
         status = os.statvfs(self._shared_memory)
         return status.f_bavail == 0 or status.f_favail == 0
+
+    def host_is_full(self) -> bool:
+        """Whether there is no room to write, although the sandbox is within its limit."""
+        return False
 
     def closed_to_writes(self) -> bool:
         """Whether a new command must be kept from writing, since the kernel would let it."""
@@ -87,6 +94,15 @@ def _own_attributes(folder: str) -> list[str]:
         return []  # its file system has none
 
 
+def _has_no_room(folder: str) -> bool:
+    try:
+        status = os.statvfs(folder)
+    except OSError:
+        return False  # the code has removed it
+    no_blocks = status.f_blocks > 0 and status.f_bavail * status.f_frsize < _LEAST_ROOM
+    return no_blocks or (status.f_files > 0 and status.f_favail == 0)
+
+
 class WatchedDisk(Disk):
     """Folders on the host's disk, counted over and over while the code runs."""
 
@@ -117,6 +133,12 @@ class WatchedDisk(Disk):
 
     def full(self) -> bool:
         return self._used > self._limit
+
+    def host_is_full(self) -> bool:
+        return any(map(_has_no_room, self._folders_on_host())) and self.used() <= self._limit
+
+    def _folders_on_host(self) -> list[str]:
+        return self._folders
 
     def closed_to_writes(self) -> bool:
         return self.full() and self.used() > self._limit

@@ -51,6 +51,9 @@ class SplitDisk(WatchedDisk):
             for status in map(os.statvfs, self._in_memory)
         )
 
+    def _folders_on_host(self) -> list[str]:
+        return [folder for folder in self._folders if folder not in self._in_memory]
+
     def closed_to_writes(self) -> bool:
         return super().full() and self.used() > self._limit
 

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
-from hutch._backends import leases, reactor, selection
+from hutch._backends import leases, reactor, selection, shortages
 from hutch._backends.interface import Backend, Connection
 from hutch._backends.reactor import log
 from hutch._model.errors import HutchError, PolicyError, SandboxClosedError
@@ -141,6 +141,10 @@ class Core:
         except SandboxClosedError:
             self._refuse_if_closed()  # which knows why
             raise
+        except OSError as error:
+            if error.errno not in shortages.OUT_OF_DESCRIPTORS:
+                raise
+            raise shortages.cannot("use a sandbox", error) from error
         finally:
             if self._connection and not self._connection.alive:
                 self.expire("lost")
