@@ -21,6 +21,7 @@ from hutch._backends import selection
 from hutch._cli import COMMANDS
 from hutch._cli.parser import Parser
 from hutch._cli.policy_flags import add_policy_flags
+from hutch.testing import __main__ as conformance
 
 LIST = Path(__file__).with_name("public_surface.txt")
 PACKAGE = Path(hutch.__file__).parent
@@ -203,7 +204,7 @@ def _flags_below(parser):
 
 
 def _cli_lines():
-    for command, own in flags().items():
+    for command, own in [*flags().items(), *_flags_below(conformance._parser())]:
         yield command
         for flag, action in sorted(own.items()):
             takes = action and action.option_strings and action.nargs != 0

@@ -22,7 +22,6 @@ import support_surface as surface
 
 import hutch
 from hutch._model import languages
-from hutch.testing import __main__ as conformance
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = {
@@ -289,7 +288,7 @@ def hutch_commands(page):
 def test_the_commands_parse(page):
     for program, words in hutch_commands(page):
         if program.endswith(".testing"):
-            conformance._parser().parse_args(words)
+            surface.conformance._parser().parse_args(words)
         else:
             surface.parser_of(words[0]).read(words[1:])
 
