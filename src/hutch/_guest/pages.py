@@ -8,7 +8,9 @@ from __future__ import annotations
 
 from hutch._guest import libc
 
-IDLE = 0.01  # a process that has waited this long is not part of a back-to-back batch
+# Taking them all costs several times what it saves, so a spare that waits its turn in a
+# back-to-back batch must not get that far.
+IDLE = 0.04
 
 _POPULATE_READ = 22
 _POPULATE_WRITE = 23

@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import gc
 import os
+import resource
 import sys
 from _operator import call, methodcaller
 
@@ -51,6 +52,8 @@ def prepare(startup_modules: set[str], preload: list[str]) -> None:
     capi.Py_LeaveRecursiveCall.restype = None
     gc.collect()
     _dry_run()  # flushes the streams, and fills caches that each fork would fill for itself
+    # `os.wait4` imports this when it is called. Each guest would search for it and load it again.
+    sys.modules.setdefault("resource", resource)
     gc.freeze()
 
 
@@ -142,7 +145,7 @@ def _hide_own_modules(startup_modules: set[str]) -> None:
 
 
 def _hide_late_imports() -> None:
-    """Some built-in functions import when they are called: `os.wait4` loads `resource`."""
+    """What the guest has needed since the template was prepared."""
     while len(sys.modules) > _module_count:
         _kept_alive.append(sys.modules.popitem())
 
