@@ -31,6 +31,7 @@ class Shelf(NamedTuple):
 _templates: dict[Recipe, asyncio.Task[Template]] = {}
 _spares: dict[Shelf, deque[asyncio.Task[GuestConnection]]] = {}
 _of_parent: list[object] = []
+_last_taken = 0.0
 
 
 async def template_for(recipe: Recipe) -> Template:
@@ -53,6 +54,7 @@ def _is_worth_retrying(task: asyncio.Task[Template]) -> bool:
 
 def take(shelf: Shelf) -> asyncio.Task[GuestConnection]:
     """A spare sandbox if there is one, or else a new one."""
+    global _last_taken
     ready = _spares.get(shelf)
     task = None
     while ready and task is None:
@@ -60,9 +62,11 @@ def take(shelf: Shelf) -> asyncio.Task[GuestConnection]:
         if task.done() and (task.exception() or not task.result().alive):
             task = None
     task = task or reactor.background(_launch(shelf))
-    in_demand = ready is not None and not ready
+    loop = reactor.loop()
+    earlier, _last_taken = _last_taken, loop.time()
     if not helpers.caller_is_short_lived:
-        reactor.loop().call_later(0 if in_demand else _RESTOCK_DELAY, _restock, shelf)
+        in_demand = _last_taken - earlier < _RESTOCK_DELAY
+        loop.call_later(0 if in_demand else _RESTOCK_DELAY, _restock, shelf)
     return task
 
 
