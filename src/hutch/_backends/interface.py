@@ -1,13 +1,15 @@
 """The seam between sandboxes and backends. Every method is called on hutch's own event loop."""
 
-import socket
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Collection, Coroutine, Mapping
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Literal, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
 
 from hutch._model.operations import Command, Entry, Exit, Output, Reading, Root, Spec
 
-Serve = Callable[[socket.socket], Coroutine[Any, Any, object]]
+if TYPE_CHECKING:  # the command line needs this module before its slow imports
+    import socket
+
+Serve = Callable[["socket.socket"], Coroutine[Any, Any, object]]
 
 
 class Process(Protocol):
@@ -118,7 +120,7 @@ class Connection(Protocol):
         sandbox has no loopback of its own.
         """
 
-    def connect(self, port: int) -> AbstractAsyncContextManager[socket.socket]:
+    def connect(self, port: int) -> AbstractAsyncContextManager["socket.socket"]:
         """A connection to the sandbox's loopback. It waits its turn while many are open.
 
         The socket does not block, and is the caller's to close. What was sent is still delivered

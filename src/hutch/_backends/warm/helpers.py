@@ -1,10 +1,13 @@
-"""Starting a broker and its template. Nothing here waits for them, or needs an event loop."""
+"""Starting a broker and its template. Nothing here waits for them, or needs an event loop.
 
+The command line does this before its slow imports, `socket` and `signal` among them.
+"""
+
+import _signal as signal  # type: ignore[import-not-found]
+import _socket
 import contextlib
 import fcntl
 import os
-import signal
-import socket
 import sys
 from functools import cache
 
@@ -22,6 +25,14 @@ _LAST_DESCRIPTOR = 4
 # Held back until the broker has a session of its own, which not every posix_spawn can give it.
 _FROM_TERMINAL = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP)
 _SEND_TIMEOUT = 30
+
+
+class _Socket(_socket.socket):
+    """Unlike its base, it can be referred to weakly."""
+
+
+def _socket_pair() -> list[_Socket]:
+    return [closed_on_fork(_Socket(fileno=end.detach())) for end in _socket.socketpair()]
 
 
 class Helpers:
@@ -70,13 +81,13 @@ class Helpers:
 
     def _spawn(self, scope: list[str]) -> bool:
         """In a scope, wait to see whether systemd lets the broker start."""
-        self.broker, broker = map(closed_on_fork, socket.socketpair())
-        self.template, template = map(closed_on_fork, socket.socketpair())
+        self.broker, broker = _socket_pair()
+        self.template, template = _socket_pair()
         self.stderr, stderr = map(Descriptor, os.pipe())
         for sock in (self.broker, self.template):
             sock.settimeout(_SEND_TIMEOUT)
         # Pipes, though nothing reads or writes them: Python sets its streams up by their kind.
-        theirs: list[Descriptor | socket.socket] = [self.stderr, stderr, stderr, template, broker]
+        theirs: list[Descriptor | _Socket] = [self.stderr, stderr, stderr, template, broker]
         # Copies above the numbers that they are to get, so that none is overwritten first.
         copies = [fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, _LAST_DESCRIPTOR + 1) for each in theirs]
         argv = [*scope, sys.executable, "-I", "-S", "-X", "utf8", "-c", self._boot, PACKAGE_PARENT]

@@ -74,6 +74,7 @@ class Recipe:
     def _argv(self, package_parent: str) -> list[str]:
         boot = (
             f"import sys; started_with = set(sys.modules); sys.path[0] = {package_parent!a}; "
+            "import gc; gc.disable(); "  # `warm.prepare` collects once, after the imports
             f"from {self.package}.template import main; main(started_with)"
         )
         return [self.guest_python.executable, "-c", boot]

@@ -135,7 +135,7 @@ class Template:
             self._scratch[1].close()
 
 
-async def receive(sock: socket.socket, timeout: float) -> tuple[dict[str, Any], list[int]]:
+async def receive(sock: socket.SocketType, timeout: float) -> tuple[dict[str, Any], list[int]]:
     if not await reactor.readable(sock.fileno(), timeout):
         raise BackendError(f"hutch's helper process gave no answer in {timeout} s; try again")
     return messages.receive(sock)
