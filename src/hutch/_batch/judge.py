@@ -21,7 +21,7 @@ from hutch._sandbox.core import Core
 from hutch._sandbox.errands import await_for, wait_for
 from hutch._sandbox.execution import Cancel, StreamName
 from hutch._sandbox.jobs import carry_out, parse_job
-from hutch._sandbox.once import _check_room
+from hutch._sandbox.once import check_room
 from hutch._sandbox.options import Content, SetupOptions, StrPath, parse_setup
 from hutch._sandbox.programs import Program, program_from_text
 
@@ -121,7 +121,7 @@ class Hearing:
     @contextmanager
     def _sandbox(self) -> Iterator[Core]:
         core = Core(self._setup, {})
-        _check_room(core, self._program)
+        check_room(core, self._program)
         try:
             yield core
         finally:
@@ -176,7 +176,7 @@ class Hearing:
         with self._sandbox() as core:
             async with core.use() as connection:
                 script = trials.wrap(self._program, case, f"{connection.tmpdir}/{name}")
-                _check_room(core, script)  # it holds the arguments or the test too
+                check_room(core, script)  # it holds the arguments or the test too
                 result = await carry_out(core, parse_job(script, core.policy, options))
                 if result.status not in (Status.OK, Status.ERROR):
                     return result, Report()

@@ -18,7 +18,7 @@ from time import monotonic
 
 from hutch._guest import pages, processes, terminal, wire
 from hutch._guest.channel import Exchange
-from hutch._guest.child import CANNOT_RUN, NO_PROCESS, Child
+from hutch._guest.child import NEVER_STARTED, NO_PROCESS, Child
 from hutch._guest.pipes import Inlet, open_outlets
 from hutch._guest.primer import Primer
 from hutch._guest.unpack import write_all
@@ -133,7 +133,7 @@ class Command(Exchange):
             self.evidence.add(evidence)
         if not self.started:
             self.abandon()
-            self._end({"exit_code": _KILLED, "cpu_time": 0, "peak_memory": 0})
+            self._end(NEVER_STARTED | {"exit_code": _KILLED})
             return
         self._guest.watchdog.look()  # the last chance to see what it has used
         self._read_reports()
@@ -172,7 +172,7 @@ class Command(Exchange):
             self.abandon()
             if script_pipe:
                 script_pipe.close()
-            self._end({"exit_code": CANNOT_RUN, "cpu_time": 0, "peak_memory": 0})
+            self._end(NEVER_STARTED)
             return
         self.started = True
         self._started_at = monotonic()

@@ -8,10 +8,10 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import _socket
 import os
-import resource
 import time
 
 from hutch._guest import orphans, processes, warm, wire
+from hutch._guest.inheritance import discard_streams as discard_streams, forbid_core_dumps
 from hutch._guest.server import Guest
 from hutch._guest.shared_user import SharedUserWatchdog
 
@@ -71,15 +71,7 @@ def forget_caller(env: dict[str, str]) -> None:
     for number in _signal.valid_signals() - {_signal.SIGPIPE, _signal.SIGXFSZ}:  # as Python has
         if _signal.getsignal(number) == _signal.SIG_IGN:
             _signal.signal(number, _signal.SIG_DFL)
-    # Only at a limit of exactly one byte does Linux start no core handler.
-    least = min(1, resource.getrlimit(resource.RLIMIT_CORE)[1] % 2**64)
-    resource.setrlimit(resource.RLIMIT_CORE, (least, least))
-
-
-def discard_streams() -> None:
-    with open(os.devnull, "r+b", buffering=0) as null:
-        for fd in range(3):
-            os.dup2(null.fileno(), fd)
+    forbid_core_dumps()
 
 
 def _fork_minder(channel: _socket.socket) -> None:

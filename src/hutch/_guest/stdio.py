@@ -9,6 +9,7 @@ import os
 
 from hutch._guest import capabilities, libc, wire
 from hutch._guest.channel import Pipes
+from hutch._guest.inheritance import discard_streams
 from hutch._guest.server import Guest
 from hutch._guest.split_disk import SplitDisk
 from hutch._guest.walls import WalledWatchdog
@@ -45,10 +46,7 @@ def main() -> NoReturn:
         os._exit(1)
     found = {program: _locate(program, plan["search_path"]) for program in plan["programs"]}
     os.write(1, wire.encode({"programs": found}) + b"\n")
-    null = os.open("/dev/null", os.O_RDWR)
-    for fd in range(3):
-        os.dup2(null, fd)
-    os.close(null)
+    discard_streams()
     guest.serve()
 
 

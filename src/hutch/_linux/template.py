@@ -8,9 +8,9 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import _socket
 import os
-import resource
 
 from hutch._guest import libc, pages, warm
+from hutch._guest.inheritance import discard_streams, forbid_core_dumps
 from hutch._linux import messages
 
 TYPE_CHECKING = False
@@ -35,8 +35,8 @@ _CALLER_FD = 3
 
 
 def serve(startup_modules: set[str], make_mould: Callable[[Message], Mould]) -> NoReturn:
-    _silence()
-    _forbid_core_dumps()
+    discard_streams()  # they were pipes only so that Python would set them up as the code needs
+    forbid_core_dumps()
     caller = _socket.socket(fileno=_CALLER_FD)
     os.set_inheritable(_CALLER_FD, False)
     settings, _ = messages.receive(caller)
@@ -68,20 +68,6 @@ def serve(startup_modules: set[str], make_mould: Callable[[Message], Mould]) -> 
                 os.close(caller.detach())
                 _become_guest(_socket.socket(fileno=channel), mould)
             os.close(channel)
-
-
-def _silence() -> None:
-    """The streams began as pipes only so that Python sets them up as the code will need them."""
-    null = os.open("/dev/null", os.O_RDWR)
-    for fd in range(3):
-        os.dup2(null, fd)
-    os.close(null)
-
-
-def _forbid_core_dumps() -> None:
-    # One byte, not none: that is the only limit at which the kernel starts no core handler.
-    limit = min(1, resource.getrlimit(resource.RLIMIT_CORE)[1] % 2**64)
-    resource.setrlimit(resource.RLIMIT_CORE, (limit, limit))
 
 
 def _become_guest(channel: _socket.socket, mould: Mould) -> NoReturn:

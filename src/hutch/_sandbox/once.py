@@ -112,7 +112,7 @@ async def run_once(
     core = Core(parse_setup(shared, _OWN, single_use=True, language=language), {})
     job = parse_job(what, core.policy, {name: options.get(name) for name in JOB_OPTIONS})
     if isinstance(what, Program):
-        _check_room(core, what)
+        check_room(core, what)
     try:
         return await carry_out(core, job._replace(listener=listener or job.listener))
     finally:
@@ -120,10 +120,10 @@ async def run_once(
         if spec.workspace or spec.project or spec.policy.write:  # the caller may use those at once
             await core.close()
         else:
-            reactor.loop().call_later(_TEARDOWN_DELAY, lambda: reactor.background(core.close()))
+            reactor.loop().call_later(_TEARDOWN_DELAY, core.expire, "closed")
 
 
-def _check_room(core: Core, program: Program) -> None:
+def check_room(core: Core, program: Program) -> None:
     disk = core.policy._limits.disk
     if program.language.binary:  # a module is not written to the disk
         return
