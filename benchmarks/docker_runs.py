@@ -19,7 +19,7 @@ _SETTLE = 0.7  # for a container's removal, or its replacement in a pool
 
 
 def benchmarks(quick):
-    rounds, calls = (2, 5) if quick else (10, 20)
+    rounds, calls = (2, 5) if quick else (5, 20)
     return [
         Benchmark(
             "docker-exec",

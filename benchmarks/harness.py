@@ -34,7 +34,8 @@ class Target:
 class Benchmark:
     """In each of `rounds`, every contender takes a turn of `calls` samples, `gap` seconds apart.
 
-    The targets are about the contender named `subject`. Ratios are to the first contender.
+    The targets are about the contender named `subject`, and those in `more_subjects`. Ratios are
+    to the first contender. Those in `once` are slow and far off, so they take a single turn.
     """
 
     name: str
@@ -48,6 +49,8 @@ class Benchmark:
     unit: str = "ms"
     note: str = ""
     subject: str = "hutch"
+    more_subjects: Sequence[str] = ()
+    once: Sequence[str] = ()
 
 
 @dataclass
@@ -88,11 +91,12 @@ def measure(benchmark):
             workers[name] = stack.enter_context(_Worker(contender))
             workers[name].take_turn(benchmark.warm_ups, benchmark.gap)
             workers[name].outcome.samples.clear()
-        order = list(workers.values())
-        for _ in range(benchmark.rounds):
-            for worker in order:
-                time.sleep(_BETWEEN_TURNS)
-                worker.take_turn(benchmark.calls, benchmark.gap)
+        order = list(workers)
+        for number in range(benchmark.rounds):
+            for name in order:
+                if number == 0 or name not in benchmark.once:
+                    time.sleep(_BETWEEN_TURNS)
+                    workers[name].take_turn(benchmark.calls, benchmark.gap)
             order.append(order.pop(0))  # nobody always goes first
     return {name: worker.outcome for name, worker in workers.items()}
 

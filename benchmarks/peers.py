@@ -9,6 +9,7 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 from harness import Missing
 
@@ -18,6 +19,9 @@ _SYSTEM = [path for path in ("/usr", "/bin", "/lib", "/lib64", "/etc") if os.pat
 _READABLE = list(dict.fromkeys([*_SYSTEM, sys.base_prefix, sys.prefix]))
 
 BACKEND = os.environ.get("HUTCH_BACKEND") or "native"
+# By contender. Landlock is what many users get, so it is held to the same targets.
+BACKENDS = {"hutch": BACKEND, "hutch, landlock": "landlock"}
+BOTH = {"more_subjects": ["hutch, landlock"]}
 
 
 def output_of(command):
@@ -33,9 +37,14 @@ def require_backend(name):
         raise Missing(info.reason)
 
 
-def with_hutch(preload=()):
-    require_backend(BACKEND)
-    return lambda code: hutch.run(code, backend=BACKEND, preload=preload).check().stdout_bytes
+def on_both(contender, *args):
+    """A contender for each of BACKENDS. It gets the backend's name after `args`."""
+    return {name: partial(contender, *args, backend) for name, backend in BACKENDS.items()}
+
+
+def with_hutch(preload=(), backend=BACKEND):
+    require_backend(backend)
+    return lambda code: hutch.run(code, backend=backend, preload=preload).check().stdout_bytes
 
 
 def with_subprocess(preload=()):

@@ -35,21 +35,26 @@ def summarise(benchmark, outcomes):
         "note": benchmark.note,
         "unit": benchmark.unit,
         "contenders": contenders,
-        "targets": [_judge(target, benchmark, medians) for target in benchmark.targets],
+        "targets": [
+            _judge(target, subject, benchmark.unit, medians)
+            for subject in (benchmark.subject, *benchmark.more_subjects)
+            for target in benchmark.targets
+        ],
     }
 
 
-def _judge(target, benchmark, medians):
+def _judge(target, subject, unit, medians):
     bound = "under" if target.strictly else "at most"
-    scale = f"x {target.against}" if target.against else benchmark.unit
-    own, other = medians.get(benchmark.subject), medians.get(target.against)
+    scale = f"x {target.against}" if target.against else unit
+    own, other = medians.get(subject), medians.get(target.against)
     if own is None or (target.against and not other):
         value, verdict = None, "not measured"
     else:
         value = own / other if target.against else own
         met = value < target.limit if target.strictly else value <= target.limit
         verdict = "met" if met else "missed"
-    return {"target": f"{bound} {target.limit:g} {scale}", "value": value, "verdict": verdict}
+    wanted = f"{bound} {target.limit:g} {scale}"
+    return {"subject": subject, "target": wanted, "value": value, "verdict": verdict}
 
 
 def heading(machine, quick):
@@ -72,7 +77,7 @@ def render(row):
             lines.append(f"{_columns(name)}{kind}: {why}")
     for each in row["targets"]:
         seen = "" if each["value"] is None else f" ({_number(each['value'])})"
-        lines.append(f"  target: {each['target']}: {each['verdict']}{seen}")
+        lines.append(f"  target for {each['subject']}: {each['target']}: {each['verdict']}{seen}")
     return "\n".join(lines) + "\n"
 
 

@@ -1,4 +1,4 @@
-"""Sandboxes that last, on `native`, or the backend that HUTCH_BACKEND names."""
+"""Sandboxes that last, on `native` (or what HUTCH_BACKEND names) and on `landlock`."""
 
 import contextlib
 import hashlib
@@ -27,61 +27,62 @@ _MOST_MEMORY = 1536 * MIB
 
 def benchmarks(quick):
     mebibytes, files, boxes, seconds = (8, 200, 10, 1) if quick else (100, 5000, 200, 5)
-    rounds, calls = (2, 10) if quick else (10, 50)
-    once = {"rounds": 1, "warm_ups": 0}
+    rounds, calls = (2, 10) if quick else (6, 40)
+    repeated = {"rounds": rounds, **peers.BOTH}
+    once = {"rounds": 1, "warm_ups": 0, **peers.BOTH}
     return [
         Benchmark(
             "exec",
             'box.exec(["true"]), back to back',
-            {"subprocess": partial(on_host, "true"), "hutch": exec_true},
+            {"subprocess": partial(on_host, "true"), **peers.on_both(exec_true)},
             [Target(2.5, "subprocess")],
-            rounds=rounds,
             calls=calls,
             warm_ups=5,
+            **repeated,
         ),
         Benchmark(
             "exec-paced",
             'box.exec(["true"]), 20 ms apart',
-            {"subprocess": partial(on_host, "true"), "hutch": exec_true},
+            {"subprocess": partial(on_host, "true"), **peers.on_both(exec_true)},
             [Target(2.5, "subprocess")],
-            rounds=rounds,
             calls=calls,
             gap=0.02,
             warm_ups=5,
             note="The gap lets the next command's process be prepared.",
+            **repeated,
         ),
         Benchmark(
             "open-close",
             "opening and closing a sandbox, back to back",
             {
                 "python -c pass": partial(on_host, sys.executable, "-c", "pass"),
-                "hutch": open_and_close,
+                **peers.on_both(open_and_close),
             },
             [Target(1, "python -c pass")],
-            rounds=rounds,
             calls=calls,
             warm_ups=5,
+            **repeated,
         ),
         Benchmark(
             "transfer",
             f"writing and reading back {mebibytes} MiB",
-            {"cat": partial(through_cat, mebibytes), "hutch": partial(through_files, mebibytes)},
+            {"cat": partial(through_cat, mebibytes), **peers.on_both(through_files, mebibytes)},
             [Target(2, "cat")],
-            rounds=rounds,
             note='hutch has disk="128m". The pipe through cat is written and read at once.',
+            **repeated,
         ),
         Benchmark(
             "upload",
             f"uploading {files:,} files of 1 KiB",
-            {"cp -r": partial(copying, files), "hutch": partial(uploading, files)},
+            {"cp -r": partial(copying, files), **peers.on_both(uploading, files)},
             [Target(3, "cp -r")],
-            rounds=rounds,
-            note="cp writes to /dev/shm, as the sandbox's disk is in memory too.",
+            note="cp writes to /dev/shm, as native's disk is in memory too. Landlock's is not.",
+            **repeated,
         ),
         Benchmark(
             "idle-memory",
             f"{boxes} idle sandboxes, each having run a command",
-            {"hutch": partial(idle_memory, boxes)},
+            peers.on_both(idle_memory, boxes),
             [Target(5, strictly=True)],
             unit="MiB each",
             note="Proportional set size: all of hutch's processes, and the caller's growth.",
@@ -90,7 +91,7 @@ def benchmarks(quick):
         Benchmark(
             "idle-polling",
             f"{boxes} idle sandboxes, for {seconds} s",
-            {"hutch": partial(idle_wake_ups, boxes, seconds)},
+            peers.on_both(idle_wake_ups, boxes, seconds),
             [Target(0)],
             unit="wake-ups",
             note="Context switches of all of hutch's threads and processes.",
@@ -99,29 +100,25 @@ def benchmarks(quick):
     ]
 
 
-def _sandbox(**options):
-    return hutch.Sandbox(backend=peers.BACKEND, **options)
-
-
 def on_host(*command):
     yield lambda: timed(lambda: subprocess.run(command).returncode, 0)
 
 
-def exec_true():
-    peers.require_backend(peers.BACKEND)
-    with _sandbox() as box:
+def exec_true(backend):
+    peers.require_backend(backend)
+    with hutch.Sandbox(backend=backend) as box:
         yield lambda: timed(lambda: box.exec(["true"]).status, "ok")
 
 
-def open_and_close():
-    peers.require_backend(peers.BACKEND)
+def open_and_close(backend):
+    peers.require_backend(backend)
 
     def work():
-        with _sandbox() as box:
+        with hutch.Sandbox(backend=backend) as box:
             pass
         return box.backend, box.closed
 
-    yield lambda: timed(work, (peers.BACKEND, True))
+    yield lambda: timed(work, (backend, True))
 
 
 def through_cat(mebibytes):
@@ -139,8 +136,8 @@ def through_cat(mebibytes):
     yield lambda: timed(work, data)
 
 
-def through_files(mebibytes):
-    peers.require_backend(peers.BACKEND)
+def through_files(mebibytes, backend):
+    peers.require_backend(backend)
     data = os.urandom(mebibytes * MIB)
 
     def work():
@@ -152,7 +149,7 @@ def through_files(mebibytes):
         box.files.remove("data")
         return elapsed
 
-    with _sandbox(disk="128m") as box:
+    with hutch.Sandbox(backend=backend, disk="128m") as box:
         yield sample
 
 
@@ -181,8 +178,8 @@ def copying(count):
         yield sample
 
 
-def uploading(count):
-    peers.require_backend(peers.BACKEND)
+def uploading(count, backend):
+    peers.require_backend(backend)
     digest = _make_tree(count)
 
     def sample():
@@ -191,20 +188,20 @@ def uploading(count):
         box.files.remove("copy")
         return elapsed
 
-    with _sandbox() as box:
+    with hutch.Sandbox(backend=backend) as box:
         yield sample
 
 
 @contextlib.contextmanager
-def _idle(count):
+def _idle(count, backend):
     """Yield the ids of every process that keeps `count` sandboxes open."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    peers.require_backend(peers.BACKEND)
+    peers.require_backend(backend)
     with contextlib.ExitStack() as stack:
         boxes = []
         while len(boxes) < count:
-            boxes.append(stack.enter_context(_sandbox()))
+            boxes.append(stack.enter_context(hutch.Sandbox(backend=backend)))
             boxes[-1].exec(["true"]).check()
             if len(boxes) % 20 == 0:
                 pids = probes.family()
@@ -217,18 +214,18 @@ def _idle(count):
         verify({box.exec(["true"]).status for box in boxes}, {"ok"})
 
 
-def idle_memory(count):
+def idle_memory(count, backend):
     def sample():
         before = probes.proportional_size([os.getpid()])
-        with _idle(count) as pids:
+        with _idle(count, backend) as pids:
             return (probes.proportional_size(pids) - before) / count / MIB
 
     yield sample
 
 
-def idle_wake_ups(count, seconds):
+def idle_wake_ups(count, seconds, backend):
     def sample():
-        with _idle(count) as pids:
+        with _idle(count, backend) as pids:
             before = probes.context_switches(pids)
             time.sleep(seconds)
             after = probes.context_switches(pids)
