@@ -140,7 +140,7 @@ def test_link_that_the_code_left_in_a_project_leads_no_snapshot_out(project, tmp
     with hutch.Sandbox(project=project) as box:
         box.exec(f"mkdir real; ln -s {outside} saved; cp -P saved real").check()
         box.exec(f"ln -s {outside}/kept state.tar").check()
-        with pytest.raises(hutch.PolicyError, match="a link"):
+        with pytest.raises(hutch.PathError, match="a link"):
             box.snapshot(project / name)
     assert [each.read_text() for each in outside.iterdir()] == ["the caller's"]
 

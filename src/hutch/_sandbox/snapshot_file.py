@@ -11,14 +11,14 @@ import tarfile
 import zlib
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from tarfile import BLOCKSIZE, TarInfo
 from typing import IO, Any, cast
 
 from hutch._backends.workspace_archive import whole_or_not_at_all
-from hutch._model.errors import PolicyError
+from hutch._model.errors import PathError, PolicyError
 from hutch._model.operations import Entry, EntryType
 from hutch._model.spelling import missing_path, quote
+from hutch._sandbox.destinations import open_destination
 from hutch._sandbox.inventory import Inventory, TooLarge, Unfit, content_size
 from hutch._sandbox.upload import BATCH, Item
 
@@ -43,7 +43,7 @@ _FLAGS = {"file": tarfile.REGTYPE, "directory": tarfile.DIRTYPE, "symlink": tarf
 
 def check_target(path: str) -> None:
     if os.path.islink(path):  # which a sandbox may have left there
-        raise PolicyError(f"{quote(path)} is a link; remove it, or name the file that it leads to")
+        raise PathError(f"{quote(path)} is a link; remove it, or name the file that it leads to")
     if os.path.exists(path) and not os.path.isfile(path):
         raise PolicyError(f"{quote(path)} is not a plain file; name one, like 'state.tar'")
     if path.lower().endswith((".bz2", ".xz", ".zst", ".zip")):
@@ -52,40 +52,17 @@ def check_target(path: str) -> None:
         raise missing_path("folder", folder)
 
 
-def _open_folder(folder: Path, shared: Iterable[str]) -> int | None:
-    """By way of no link within the `shared` folders. None if it lies outside them."""
-    tops = list(map(os.path.realpath, shared))
-    steps = (*reversed(folder.parents), folder)
-    inside = [step for step in steps if any(step.resolve().is_relative_to(top) for top in tops)]
-    if not inside:
-        return None
-    if not os.supports_dir_fd:
-        raise PolicyError("Windows cannot save safely where the code writes; name another folder")
-    fd = os.open(inside[0], os.O_RDONLY | os.O_DIRECTORY)
-    for name in folder.relative_to(inside[0]).parts:
-        try:
-            inner = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=fd)
-        except NotADirectoryError:
-            raise PolicyError(
-                f"{quote(str(folder))} is or lies behind a link that the code can change; "
-                "save the snapshot somewhere else"
-            ) from None
-        finally:
-            os.close(fd)
-        fd = inner
-    return fd
-
-
 class Writer:
     """Takes entries that an `Inventory` has admitted, each with exactly its content."""
 
     def __init__(self, path: str, packages: Iterable[str], shared: Iterable[str] = ()) -> None:
-        """`shared` are the host's folders that the code can write in."""
         self._entries = self._checksum = self._padding = 0
         with ExitStack() as opened:
-            if (folder := _open_folder(Path(path).parent, shared)) is not None:
+            folder, name = None, path
+            if os.supports_dir_fd:  # not Windows
+                folder = open_destination(os.path.dirname(path), shared)
+                name = os.path.basename(path)
                 opened.callback(os.close, folder)
-            name = path if folder is None else os.path.basename(path)
             self._file, draft = opened.enter_context(whole_or_not_at_all(name, folder))
             self.draft = os.path.join(os.path.dirname(path), draft)
             if path.lower().endswith((".gz", ".tgz")):

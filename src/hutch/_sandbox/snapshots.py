@@ -16,6 +16,7 @@ from hutch._model.sizes import parse_size
 from hutch._model.spelling import quote
 from hutch._sandbox import copies
 from hutch._sandbox.core import Core
+from hutch._sandbox.destinations import shared_folders
 from hutch._sandbox.options import Setup, Snapshot, StrPath, host_provides_workspace
 from hutch._sandbox.upload import BATCH, Item, read_in_thread, weigh
 
@@ -39,8 +40,7 @@ async def snapshot(core: Core, path: StrPath, *, max_size: Size = None) -> list[
     snapshot_file.check_target(target)
     reading = copies.Reading(spec, _room(spec, max_size), "raise max_size=")
     async with core.use() as connection:
-        shared = filter(None, (spec.project, *spec.policy.write.values()))
-        writer = snapshot_file.Writer(target, core.packages, shared)
+        writer = snapshot_file.Writer(target, core.packages, shared_folders(spec))
         try:
             itself = await _to_its_end(partial(copies.names_within, spec, target, writer.draft))
             async with aclosing(reading.items(connection, itself)) as items:
