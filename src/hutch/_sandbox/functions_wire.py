@@ -1,19 +1,16 @@
 """Messages to and from the programs in `_guest/kernels`. Whatever arrives is hostile."""
 
-import asyncio
 import json
 import os
-import time
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from hutch import _guest
+from hutch._sandbox.lines import Lines
 
 Message = dict[str, Any]
 
-_SHORTEST = len('{"say":"ready"}')
-_LONGEST_STINT = 0.002
 _MOST_STRINGS = 32
 _MOST_OUTSIDE_STRINGS = 1024
 
@@ -38,30 +35,14 @@ class Reader:
 
     def __init__(self, limit: int, text_limit: int = 0) -> None:
         self._limit = limit
-        self._longest = max(limit, text_limit)
-        self._partial: bytearray | None = bytearray()
+        self._lines = Lines(max(limit, text_limit))
 
     async def feed(self, data: bytes, take: Callable[[Message, int], object]) -> None:
         """Call `take` with each message that `data` completes, and its size."""
-        since = time.thread_time()
-        *ends, rest = data.split(b"\n")
-        for end in [*ends[:1], *(each for each in ends[1:] if len(each) >= _SHORTEST)]:
-            self._extend(end)
-            self._finish_line(take)
-            if (spent := time.thread_time() - since) > _LONGEST_STINT:
-                await asyncio.sleep(spent)  # a flood must not hold up other sandboxes
-                since = time.thread_time()
-        self._extend(rest)
+        await self._lines.feed(data, partial(self._parse, take))
 
-    def _extend(self, data: bytes) -> None:
-        if self._partial is not None and len(self._partial) + len(data) <= self._longest:
-            self._partial += data
-        else:
-            self._partial = None
-
-    def _finish_line(self, take: Callable[[Message, int], object]) -> None:
-        line, self._partial = self._partial, bytearray()
-        if not line or (len(line) > self._limit and not _is_mostly_text(line)):
+    def _parse(self, take: Callable[[Message, int], object], line: bytearray) -> None:
+        if len(line) > self._limit and not _is_mostly_text(line):
             return
         try:
             message = json.loads(line.decode())

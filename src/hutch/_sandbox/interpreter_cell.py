@@ -1,18 +1,15 @@
 """One cell as it runs. The host holds it to its limits, as the backend sees only the kernel."""
 
 import asyncio
-import contextlib
-import os
 import time
-from collections import deque
 from collections.abc import Callable
 
 from hutch._backends import reactor
 from hutch._backends.interface import Connection
 from hutch._model import signals
-from hutch._model.errors import HutchError
-from hutch._model.operations import Exit, Reading
+from hutch._model.operations import Exit
 from hutch._model.result import Result, Status, Usage
+from hutch._sandbox.backlog import Backlog
 from hutch._sandbox.core import Core
 from hutch._sandbox.execution import Execution, StreamName
 from hutch._sandbox.functions_clock import Clock
@@ -22,13 +19,8 @@ from hutch._sandbox.interpreter_report import Report
 from hutch._sandbox.jobs import Job
 
 _INTERRUPTED = 128 + signals.SIGINT
-_KILLED = 128 + signals.SIGKILL
 _TIME_TO_START = 60.0
 _TIME_TO_STOP = 2.0
-_BACKLOG = 2**18  # output that may wait for a slow listener before the cell is held up
-_LAST_BACKLOG = 2**22  # a cell that is being stopped is not held up: past this, output is lost
-_SHORTEST_CPU_CHECK = 0.01
-_CORES = os.cpu_count() or 1
 
 
 class RunningCell:
@@ -40,19 +32,15 @@ class RunningCell:
             connection,
             job.policy,
             stop=self._stop,
-            cpu_time=self._cpu_time,
+            cpu_time=kernel.gauge.cpu_time,
             listener=job.listener,
         )
         self._kernel = kernel
         self._job = job
         self._report = report
-        self._before = kernel.reading
         self._chores: list[asyncio.TimerHandle | asyncio.Task[None] | Clock] = []
         self._clock: Clock | None = None
-        self._backlog: deque[tuple[StreamName, bytes]] = deque()
-        self._backlog_size = 0
-        self._news = asyncio.Event()
-        self._room = asyncio.Event()
+        self._backlog = Backlog()
         self._submitted = self._began = self._stopping = self._killed = self._over = False
         self._started_at = self._ended_at = time.monotonic()
 
@@ -62,8 +50,8 @@ class RunningCell:
         assert isinstance(job.what, str)
         try:
             await execution.begin(job.what, job.cancel)
-            if job.policy._limits.cpu_time or self._kernel.calls:  # threads work between cells too
-                self._before = await self._measure() or self._before
+            is_limited = job.policy._limits.cpu_time or self._kernel.calls
+            await self._kernel.gauge.zero(afresh=bool(is_limited))  # threads work between cells too
             if job.cancel is not None and job.cancel.is_set():
                 execution.stop(Status.CANCELLED)
             if not self._over:
@@ -81,13 +69,7 @@ class RunningCell:
                 self._end()
 
     async def hear(self, stream: StreamName, data: bytes) -> None:
-        if self._backlog_size < _LAST_BACKLOG:
-            self._backlog.append((stream, data))
-            self._backlog_size += len(data)
-            self._news.set()
-        while self._backlog_size > _BACKLOG and not self._stopping and not self._over:
-            self._room.clear()
-            await self._room.wait()
+        await self._backlog.put(stream, data)
 
     def note(self, message: Message) -> None:
         say = message.get("say")
@@ -129,14 +111,14 @@ class RunningCell:
     def _start_clock(self) -> None:
         if self._clock:
             return
-        calls, policy = self._kernel.calls, self._job.policy
+        calls, gauge, policy = self._kernel.calls, self._kernel.gauge, self._job.policy
         self._started_at = time.monotonic()
         self._clock = Clock(
-            policy, calls.waiting if calls else None, self._cpu_time, self._time_out
+            policy, calls.waiting if calls else None, gauge.cpu_time, self._time_out
         )
         self._chores.append(self._clock)
         if limit := policy._limits.cpu_time:
-            self._chores.append(reactor.background(self._hold_to_cpu_time(limit)))
+            self._chores.append(reactor.background(gauge.hold_to_cpu_time(limit, self.execution)))
 
     def _time_out(self) -> None:
         self.execution.stop(Status.TIMEOUT)
@@ -145,16 +127,11 @@ class RunningCell:
         if not self._clock:
             self._time_out()
 
-    async def _hold_to_cpu_time(self, limit: float) -> None:
-        while (left := limit - await self._cpu_time()) > 0:
-            await asyncio.sleep(max(left / _CORES, _SHORTEST_CPU_CHECK))
-        self.execution.stop(Status.CPU_LIMIT)
-
     def _stop(self) -> None:
         if self._stopping or self._over:
             return
         self._stopping = True
-        self._room.set()
+        self._backlog.stop_holding_up()
         if not self._submitted:
             self._end()
             return
@@ -174,69 +151,21 @@ class RunningCell:
             self._kernel.calls.give_up()
         for chore in self._chores:
             chore.cancel()
-        self._news.set()
-        self._room.set()
+        self._backlog.close()
 
     async def _follow(self) -> Result:
-        while self._backlog or not self._over:
-            if self._backlog:
-                stream, data = self._backlog.popleft()
-                self._backlog_size -= len(data)
-                self._room.set()
-                await self.execution.add(stream, data)
-            else:
-                self._news.clear()
-                await self._news.wait()
+        await self._backlog.relay(self.execution)
         return await self.execution.conclude(await self._exit())
 
     async def _exit(self) -> Exit:
-        duration, before = self._ended_at - self._started_at, self._before
+        """The peak is the kernel's, as a cell's memory includes what earlier ones left."""
+        gauge, duration = self._kernel.gauge, self._ended_at - self._started_at
         if not self._submitted:
             return Exit(_INTERRUPTED, 0.0, Usage(0.0), frozenset())
-        if (code := self._report.exit_code) is None:
-            return self._exit_with_kernel(self._kernel.exit.result(), duration)
-        if self._stopping:
-            code = _INTERRUPTED
-        if (after := await self._measure(brief=code == 0)) is None:
-            return Exit(code, duration, Usage(), frozenset())
-        evidence = set()
-        if after.oom_kills > before.oom_kills:
-            evidence.add(Status.MEMORY_LIMIT)
-        if after.refused_forks > before.refused_forks:
-            evidence.add(Status.PROCESS_LIMIT)
-        if after.disk_full:
-            evidence.add(Status.DISK_LIMIT)
-        return Exit(
-            code, duration, self._used(after.cpu_time, after.peak_memory), frozenset(evidence)
-        )
-
-    def _exit_with_kernel(self, ended: Exit, duration: float) -> Exit:
-        """The backend's evidence covers the kernel's life. Keep what may be this cell's."""
-        stale = set()
-        if self._before.oom_kills and (self._killed or ended.exit_code != _KILLED):
-            stale.add(Status.MEMORY_LIMIT)
-        if self._before.refused_forks:
-            stale.add(Status.PROCESS_LIMIT)
-        code = ended.exit_code or (_INTERRUPTED if self._stopping else 0)
-        usage = self._used(ended.usage.cpu_time, ended.usage.peak_memory)
-        return Exit(code, duration, usage, ended.evidence - stale)
-
-    def _used(self, cpu_time: float | None, peak: int | None) -> Usage:
-        """The peak is the kernel's, as a cell's memory includes what earlier ones left."""
-        return Usage(cpu_time and max(cpu_time - self._before.cpu_time, 0.0), peak)
-
-    async def _measure(self, *, brief: bool = True) -> Reading | None:
-        """None once the kernel has gone."""
-        with contextlib.suppress(HutchError):
-            reading = await self._kernel.process.measure(brief=brief)
-            if not self._kernel.exit.done():
-                self._kernel.reading = reading
-                return reading
-        return None
-
-    async def _cpu_time(self) -> float:
-        now = await self._measure()
-        return now.cpu_time - self._before.cpu_time if now else 0.0
+        if (code := self._report.exit_code) is not None:
+            return await gauge.exit(_INTERRUPTED if self._stopping else code, duration)
+        ended = gauge.last_exit(duration, by_hutch=self._killed)
+        return ended._replace(exit_code=ended.exit_code or (_INTERRUPTED if self._stopping else 0))
 
     def _later(self, delay: float, action: Callable[[], object]) -> None:
         self._chores.append(reactor.loop().call_later(delay, action))

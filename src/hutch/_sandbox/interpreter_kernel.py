@@ -9,11 +9,12 @@ from typing import Literal, NamedTuple, Protocol, Self
 
 from hutch._backends import reactor
 from hutch._backends.interface import Connection, Process
-from hutch._model.operations import Command, Exit, Output, Reading, Script
+from hutch._model.operations import Command, Exit, Output, Script
 from hutch._sandbox.core import Core
 from hutch._sandbox.execution import StreamName
 from hutch._sandbox.functions_calls import Calls, provide
 from hutch._sandbox.functions_wire import Message, Reader, encode, guest_source
+from hutch._sandbox.gauge import Gauge
 from hutch._sandbox.write_bar import WriteBar
 
 MAX_RICH = 16 * 2**20
@@ -21,7 +22,6 @@ MAX_RICH = 16 * 2**20
 
 _SHORT_REPORT = 2**16
 _LONGEST_REPORT = 2 * MAX_RICH
-_NOTHING_USED = Reading(0.0, 0, None, 0, 0, False, 0, 0)
 
 
 class Kind(NamedTuple):
@@ -70,8 +70,6 @@ class Kernel:
         self.audience: Audience | None = None
         self.ready = False
         self.cells = 0
-        self.reading = _NOTHING_USED
-        """The latest figures that were taken."""
         self.write_bar = WriteBar(process)
         self._kind = kind
         self._reader = Reader(
@@ -83,6 +81,7 @@ class Kernel:
             self._greeting = encode(setup)
         self.exit = reactor.background(self._listen())
         self.exit.add_done_callback(self._on_exit)
+        self.gauge = Gauge(process, self.exit)
 
     @classmethod
     async def start(cls, core: Core, connection: Connection, language: str) -> Self:

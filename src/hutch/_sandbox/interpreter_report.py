@@ -45,13 +45,14 @@ class Report:
 
     def cell(self, result: Result, *, state_lost: bool) -> Cell:
         value, encoded = self._value(), self._ending.get("json")
+        fits = isinstance(encoded, str) and len(encoded) <= self.max_rich // 4  # parsed, it grows
         return Cell(
             **vars(replace(result, truncated=result.truncated or self._truncated)),
             value=value,
             outputs=tuple(self._outputs),
             error=self._error() if self.exit_code else None,
             state_lost=state_lost,
-            _json=encoded if isinstance(encoded, str) else None,
+            _json=encoded if fits else None,
         )
 
     def _value(self) -> str | None:

@@ -219,8 +219,6 @@ class ShellCore:
             self._bash = await Bash.start(connection, self._core.policy, self._size, self._hear)
             self._bash.exit.add_done_callback(lambda _: self._news.set())
             await self._bash.get_ready(_PATIENCE)
-        if self._core.layers:
-            await self._bash.catch_up(self._core.layers.additions())
         if self._closed:
             await self._bash.kill()
         self._refuse_if_closed()

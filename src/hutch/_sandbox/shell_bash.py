@@ -14,18 +14,24 @@ from hutch._model.errors import BackendError
 from hutch._model.operations import Command, Exit, Output
 from hutch._model.policy import Policy
 from hutch._sandbox import shell_script
+from hutch._sandbox.gauge import Gauge
+from hutch._sandbox.lines import Lines
 from hutch._sandbox.write_bar import WriteBar
 
 _ANSWER = re.compile(rb"(started|idle) (\d{1,18})(?: (\d{1,3}))?")
 _LONGEST_ANSWER = 64
 _ASK_AGAIN = 0.25
+_TIME_TO_END = 10.0
 
 
 class Bash:
     """All that it says is the code's word. At worst that spoils the code's own result."""
 
     def __init__(
-        self, process: Process, policy: Policy, on_output: Callable[[bytes], Awaitable[None]]
+        self,
+        process: Process,
+        script: shell_script.Script,
+        on_output: Callable[[bytes], Awaitable[None]],
     ) -> None:
         self.process = process
         self.write_bar = WriteBar(process)
@@ -33,17 +39,17 @@ class Bash:
         """Whether the latest command has begun."""
         self.status: int | None = None
         """The answer to the latest question."""
-        self._script = shell_script.Script(policy._limits.open_files)
+        self._script = script
         self._on_output = on_output
         self._numbers = itertools.count(1)
         self._number = 0
-        self._partial = b""
         self._additions: list[tuple[str, str, str]] = []
         self._news = asyncio.Event()
         self._sending = asyncio.Lock()
         self._restoring: asyncio.Task[None] | None = None
         self.exit = reactor.background(self._listen())
         self.exit.add_done_callback(lambda _: self._news.set())
+        self.gauge = Gauge(process, self.exit)
 
     @classmethod
     async def start(
@@ -60,23 +66,21 @@ class Bash:
         argv = (program, "-c", script.launch, "bash")
         env = {**shell_script.ENVIRONMENT, **policy.env}
         command = Command(argv, connection.workdir, env, stdin=True, terminal=size, side=True)
-        bash = cls(await connection.start(command), policy, on_output)
+        bash = cls(await connection.start(command), script, on_output)
         bash.process.mark()
         await bash._send(b"\n" + script.setup)
         return bash
 
-    async def submit(self, command: str, stdin: str | None) -> None:
-        """Start a command, which has ended when `status` is set."""
+    async def submit(
+        self, command: str, stdin: str | None, additions: list[tuple[str, str, str]]
+    ) -> None:
+        """Start a command, which has ended when `status` is set. `additions` are the packages'."""
         self._new_question()
         line = shell_script.command_line(self._number, command, stdin)
+        if additions != self._additions:
+            line, self._additions = shell_script.additions(additions) + line, additions
         # Twice, because an interrupt that comes just too late costs bash a line.
         await self._send(line + shell_script.question(self._number) * 2)
-
-    async def catch_up(self, additions: list[tuple[str, str, str]]) -> None:
-        """With the packages that have been installed since it started. It must be idle."""
-        if additions != self._additions:
-            self._additions = additions
-            await self._send(shell_script.additions(additions))
 
     async def ask_again(self) -> None:
         await self._send(shell_script.question(self._number))
@@ -110,7 +114,8 @@ class Bash:
         self.process.signal(signals.SIGSTOP)  # once it has gone, its children cannot be told apart
         self.process.kill_unmarked()
         self.process.signal(signals.SIGKILL)
-        await reactor.within(None, self.exit)
+        if not await reactor.within(_TIME_TO_END, self.exit):
+            await self.kill()  # which the backend holds its guest to, unlike a signal
 
     async def kill(self) -> None:
         self.process.kill()
@@ -141,17 +146,15 @@ class Bash:
             await self.process.write(lines, "side")
 
     async def _listen(self) -> Exit:
+        lines = Lines(_LONGEST_ANSWER)
         while isinstance(item := await self.process.read(), Output):
-            if item.stream != "side":
+            if item.stream == "side":
+                await lines.feed(item.data, self._hear)
+            else:
                 await self._on_output(item.data)
-                continue
-            *lines, rest = (self._partial + item.data).split(b"\n")
-            self._partial = rest[:_LONGEST_ANSWER]
-            for line in lines:
-                self._hear(line)
         return item
 
-    def _hear(self, line: bytes) -> None:
+    def _hear(self, line: bytearray) -> None:
         if line == b"restarted":
             if self._restoring is None or self._restoring.done():
                 self._restoring = reactor.background(self._restore())

@@ -2,35 +2,30 @@
 
 import asyncio
 import contextlib
-import os
 import time
-from collections import deque
 from collections.abc import Coroutine
 from typing import Any
 
 from hutch._backends import reactor
-from hutch._backends.interface import Connection, Process
-from hutch._model.errors import HutchError
-from hutch._model.operations import Exit, Reading
+from hutch._backends.interface import Connection
+from hutch._model.operations import Exit
 from hutch._model.result import Result, Status, Usage
+from hutch._sandbox.backlog import Backlog
 from hutch._sandbox.core import Core
 from hutch._sandbox.execution import Execution
+from hutch._sandbox.gauge import KILLED
 from hutch._sandbox.jobs import Job
 from hutch._sandbox.shell_bash import Bash
 from hutch._sandbox.shell_stdin import Pipe, open_pipe
-from hutch._sandbox.sources import Source, chunks
+from hutch._sandbox.sources import feed
 
-_KILLED = 137
 _NO_SHELL = b"hutch: bash could not run the command; the next gets a new shell\n"
 _TIME_TO_GIVE_UP = 3.0
-_BACKLOG = 2**18  # output that may wait for a slow listener before the command is held up
-_LAST_BACKLOG = 2**22  # a command that is being stopped is not held up: past this, output is lost
-_SHORTEST_CPU_CHECK = 0.01
-_CORES = os.cpu_count() or 1
 
 
 class Turn:
     def __init__(self, core: Core, connection: Connection, bash: Bash, job: Job) -> None:
+        self._core = core
         self._connection = connection
         self._bash = bash
         self._job = job
@@ -39,17 +34,13 @@ class Turn:
             connection,
             job.policy,
             stop=self._stop,
-            cpu_time=self._cpu_time,
+            cpu_time=bash.gauge.cpu_time,
             listener=job.listener,
         )
-        self._before: Reading | None = None
         self._stopping: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._chores: set[asyncio.Task[None]] = set()
         self._typing = asyncio.Lock()
-        self._backlog: deque[bytes] = deque()
-        self._backlog_size = 0
-        self._arrival = asyncio.Event()
-        self._room = asyncio.Event()
+        self._backlog = Backlog()
         self._submitted = False
         self._over = asyncio.Event()
 
@@ -71,14 +62,14 @@ class Turn:
     async def _follow(self, pipe: Pipe | None) -> Result:
         execution, command = self._execution, self._job.what
         assert isinstance(command, str)
-        self._before = await self._measure()
+        await self._bash.gauge.zero()
         ending = feeding = None
         try:
             await execution.begin(command, self._job.cancel)
             ending = reactor.background(self._see_through(command, pipe.path if pipe else None))
-            ending.add_done_callback(lambda _: self._arrival.set())
+            ending.add_done_callback(lambda _: self._backlog.close())
             if pipe and self._job.stdin is not None:
-                feeding = reactor.background(self._feed(pipe.relay, self._job.stdin))
+                feeding = reactor.background(feed(pipe.relay, self._job.stdin, self.cancel))
             result = await self._relay(ending)
         except (Exception, asyncio.CancelledError):
             execution.go_quiet()
@@ -103,13 +94,7 @@ class Turn:
         await self._over.wait()
 
     async def hear(self, data: bytes) -> None:
-        if self._backlog_size < _LAST_BACKLOG:
-            self._backlog.append(data)
-            self._backlog_size += len(data)
-            self._arrival.set()
-        while self._backlog_size > _BACKLOG and not self._stopping.done():
-            self._room.clear()
-            await self._room.wait()
+        await self._backlog.put("stdout", data)
 
     async def type(self, data: bytes) -> None:
         """Waits while the terminal is full. What is left when the command ends is dropped."""
@@ -123,26 +108,13 @@ class Turn:
             if b"\x03" in data:
                 await self._bash.ask_again()
 
-    async def _feed(self, pipe: Process, source: Source) -> None:
-        try:
-            async for chunk in chunks(source):
-                await pipe.write(chunk)
-        except Exception:
-            self.cancel()  # it must not take a broken stream for a short one
-            raise
-        pipe.close_stdin()
-
     async def _relay(self, ending: asyncio.Task[Exit]) -> Result:
-        while self._backlog or not ending.done():
-            if self._backlog:
-                data = self._backlog.popleft()
-                self._backlog_size -= len(data)
-                self._room.set()
-                await self._execution.add("stdout", data)
-            else:
-                self._arrival.clear()
-                await self._arrival.wait()
-        return await self._execution.conclude(ending.result())
+        await self._backlog.relay(self._execution)
+        ended = ending.result()
+        # Only the shell's peak is kept, so a command's is known only when it sets a new one.
+        if (ended.usage.peak_memory or 0) <= (self._bash.gauge.before.peak_memory or 0):
+            ended = ended._replace(usage=Usage(ended.usage.cpu_time))
+        return await self._execution.conclude(ended)
 
     async def _see_through(self, command: str, stdin: str | None) -> Exit:
         bash, cancel, began = self._bash, self._job.cancel, time.monotonic()
@@ -150,9 +122,10 @@ class Turn:
             if cancel is not None and cancel.is_set():
                 self.cancel()
             if self._stopping.done():
-                return Exit(_KILLED, 0.0, Usage(0.0), frozenset())
+                return Exit(KILLED, 0.0, Usage(0.0), frozenset())
             self._chore(self._hold_to_timeout())
-            self._chore(self._hold_to_cpu_time())
+            if limit := self._job.policy._limits.cpu_time:
+                self._chore(bash.gauge.hold_to_cpu_time(limit, self._execution))
             running = self._chore(self._run(command, stdin))
             either: list[asyncio.Future[Any]] = [running, self._stopping]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -165,12 +138,14 @@ class Turn:
             await self.hear(_NO_SHELL)
             await bash.retire()
         if bash.status is None or not bash.started:
-            return self._exit_with_bash(bash.exit.result(), duration, stopped=stopped)
-        return await self._exit(_KILLED if stopped else bash.status, duration)
+            ended = bash.gauge.last_exit(duration, by_hutch=stopped)
+            return ended._replace(exit_code=KILLED) if stopped else ended
+        return await bash.gauge.exit(KILLED if stopped else bash.status, duration)
 
     async def _run(self, command: str, stdin: str | None) -> None:
         self._submitted = True
-        await self._bash.submit(command, stdin)
+        layers = self._core.layers
+        await self._bash.submit(command, stdin, layers.additions() if layers else [])
         await self._bash.until_idle()
 
     async def _abort(self) -> None:
@@ -181,58 +156,10 @@ class Turn:
                 await bash.until(lambda: bash.started or bash.status is not None)
         await (bash.abort(_TIME_TO_GIVE_UP) if bash.started else bash.retire())
 
-    async def _exit(self, code: int, duration: float) -> Exit:
-        before, after = self._before, await self._measure()
-        if before is None or after is None:
-            return Exit(code, duration, Usage(), frozenset())
-        seen = {
-            Status.MEMORY_LIMIT: after.oom_kills > before.oom_kills,
-            Status.PROCESS_LIMIT: after.refused_forks > before.refused_forks,
-            Status.DISK_LIMIT: after.disk_full,
-        }
-        evidence = frozenset(status for status in seen if seen[status])
-        return Exit(code, duration, self._since(after.cpu_time, after.peak_memory), evidence)
-
-    def _exit_with_bash(self, ended: Exit, duration: float, *, stopped: bool) -> Exit:
-        """The backend's evidence covers the life of the shell. Keep what may be this command's."""
-        evidence = set(ended.evidence)
-        if self._before and self._before.oom_kills and ended.exit_code != _KILLED:
-            evidence.discard(Status.MEMORY_LIMIT)
-        if self._before and self._before.refused_forks:
-            evidence.discard(Status.PROCESS_LIMIT)
-        usage = self._since(ended.usage.cpu_time, ended.usage.peak_memory)
-        return Exit(_KILLED if stopped else ended.exit_code, duration, usage, frozenset(evidence))
-
-    def _since(self, cpu_time: float | None, peak: int | None) -> Usage:
-        """Only the shell's peak is kept, so a command's is known only when it sets a new one."""
-        if (before := self._before) is None:
-            return Usage()
-        return Usage(
-            None if cpu_time is None else max(cpu_time - before.cpu_time, 0.0),
-            peak if peak and peak > (before.peak_memory or 0) else None,
-        )
-
-    async def _measure(self) -> Reading | None:
-        """None once bash has gone."""
-        with contextlib.suppress(HutchError):
-            reading = await self._bash.process.measure()
-            return None if self._bash.exit.done() else reading
-        return None
-
-    async def _cpu_time(self) -> float:
-        now = await self._measure()
-        return now.cpu_time - self._before.cpu_time if now and self._before else 0.0
-
     async def _hold_to_timeout(self) -> None:
         if limit := self._job.policy._limits.timeout:
             await asyncio.sleep(limit)
             self._execution.stop(Status.TIMEOUT)
-
-    async def _hold_to_cpu_time(self) -> None:
-        if limit := self._job.policy._limits.cpu_time:
-            while (left := limit - await self._cpu_time()) > 0:
-                await asyncio.sleep(max(left / _CORES, _SHORTEST_CPU_CHECK))
-            self._execution.stop(Status.CPU_LIMIT)
 
     def _end(self) -> None:
         self._over.set()
@@ -241,7 +168,7 @@ class Turn:
 
     def _stop(self) -> None:
         reactor.settle(self._stopping, None)
-        self._room.set()
+        self._backlog.stop_holding_up()
 
     def _chore(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = reactor.background(work)

@@ -1,10 +1,11 @@
 """Reading the bytes that a caller supplies, in whichever form."""
 
-from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Mapping
 from functools import partial
 from typing import IO, Any
 
 from hutch._backends import reactor
+from hutch._backends.interface import Process
 from hutch._model.errors import PolicyError
 from hutch._sandbox.errands import in_caller
 from hutch._sandbox.options import Content, to_bytes
@@ -40,6 +41,17 @@ async def chunks(source: Source) -> AsyncGenerator[bytes]:
         advance = partial(next, iter(source), _END)
         while (piece := await in_caller(advance)) is not _END:
             yield _checked(piece)
+
+
+async def feed(process: Process, source: Source, stop: Callable[[], object]) -> None:
+    """As standard input. A broken stream must not be taken for a short one, and calls `stop`."""
+    try:
+        async for chunk in chunks(source):
+            await process.write(chunk)
+    except Exception:
+        stop()
+        raise
+    process.close_stdin()
 
 
 def _checked(piece: object) -> bytes:
