@@ -1,83 +1,13 @@
 """The host's side of the channel, against a guest that the test plays."""
 
-import socket
 import struct
-import threading
 
 import pytest
+from support_guest import EXIT, FILE, Impostor, frame
 
 import hutch
 from hutch._backends.guest import channel, process
-from hutch._backends.guest.connection import GuestConnection
-from hutch._backends.guest.launch import Launch
 from hutch._guest import wire
-
-EXIT = {
-    "exit_code": 0,
-    "cpu_time": 0,
-    "peak_memory": 0,
-    "duration": 0,
-    "evidence": [],
-    "killed": False,
-}
-FILE = {
-    "path": "",
-    "type": "file",
-    "size": 0,
-    "mtime": 0,
-    "mode": 0o644,
-    "target": None,
-    "version": "",
-}
-
-
-def frame(kind, number, payload=b""):
-    payload = wire.encode(payload) if isinstance(payload, dict) else payload
-    return struct.pack("!BII", kind, number, len(payload)) + payload
-
-
-class Impostor(Launch):
-    """A backend whose guest answers a start, or a file request, with `answer(number)`."""
-
-    name = "impostor"
-    isolation = "none"
-    workdir, shell, env, meter, single_use = "/workspace", "sh", {}, None, True
-    limits = hutch.Policy()._limits
-
-    def __init__(self, answer):
-        self.answer = answer
-        self.destroyed = threading.Event()
-
-    async def check(self, spec):
-        return {}
-
-    async def open(self, spec):
-        self.socket, theirs = socket.socketpair()
-        threading.Thread(target=self._play, args=[theirs], daemon=True).start()
-        return GuestConnection(self)
-
-    def _play(self, sock):
-        decoder = wire.Decoder(wire.MAX_REQUEST)
-        with sock:
-            try:
-                while data := sock.recv(65536):
-                    for kind, number, payload in decoder.feed(data):
-                        asked = kind == wire.REQUEST and wire.decode(payload)["op"] != "command"
-                        if asked or (kind == wire.NOTE and wire.decode(payload)["do"] == "start"):
-                            if (answer := self.answer(number)) is None:
-                                return
-                            sock.sendall(answer)
-            except ConnectionError:
-                pass
-
-    def new_meter(self, allowance):
-        return None
-
-    def starts_warm(self, env):
-        return False
-
-    async def destroy(self):
-        self.destroyed.set()
 
 
 def test_honest_answer_gives_a_result():

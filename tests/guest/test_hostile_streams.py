@@ -6,7 +6,7 @@ import socket
 import tarfile
 
 import pytest
-from test_hostile_guest import FILE, Impostor, frame
+from support_guest import FILE, Impostor, frame
 
 import hutch
 from hutch._backends import reactor
@@ -78,6 +78,7 @@ def test_guest_cannot_have_an_unsafe_snapshot_written(name, tmp_path):
 
 def test_guest_cannot_slip_a_header_in_after_a_files_content(tmp_path):
     header = tarfile.TarInfo("../planted").tobuf()
-    with packing(FILE | {"path": "a", "size": 512}, bytes(512) + header) as box:
+    box = packing(FILE | {"path": "a", "size": 512}, bytes(512) + header)
+    with pytest.raises(hutch.SandboxClosedError, match="lost"):
         box.snapshot(tmp_path / "state.tar")
-    assert b"planted" not in (tmp_path / "state.tar").read_bytes()
+    assert os.listdir(tmp_path) == []

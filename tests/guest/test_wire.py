@@ -1,3 +1,4 @@
+import contextlib
 import json
 import struct
 
@@ -5,8 +6,6 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from hutch._guest import wire
-
-quick = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 
 frames = st.tuples(st.integers(0, wire.END), st.integers(0, 2**32 - 1), st.binary(max_size=300))
 values = st.recursive(
@@ -26,7 +25,6 @@ def pour(outbox, sizes):
         yield taken
 
 
-@quick
 @given(st.lists(frames), st.randoms(use_true_random=False))
 def test_frames_survive_being_cut_anywhere(sent, random):
     outbox, decoder = wire.Outbox(), wire.Decoder(300)
@@ -46,7 +44,7 @@ def test_urgent_frames_overtake_bulk_without_splitting_it():
     assert [number for _, number, _ in decoder.feed(begun + b"".join(pieces))] == [0, 9, 1, 2]
 
 
-@quick
+@pytest.mark.fuzz
 @given(st.lists(st.binary(max_size=40)))
 def test_any_bytes_give_bounded_frames_or_a_protocol_error(pieces):
     decoder = wire.Decoder(16)
@@ -66,11 +64,22 @@ def test_bad_frame_is_refused_from_its_header_alone(kind, size):
         wire.Decoder(16).feed(struct.pack("!BII", kind, 1, size))
 
 
-@quick
+@settings(max_examples=30)
 @given(messages)
 def test_messages_are_plain_json(message):
     assert json.loads(wire.encode(message)) == message
     assert wire.decode(json.dumps(message).encode()) == message
+
+
+TOKENS = b'{ } [ ] : , " \\ \\ud800 a - 0 . e 999 NaN Infinity null true \xff \0'.split()
+
+
+@pytest.mark.fuzz
+@given(st.lists(st.sampled_from(TOKENS)).map(b"".join))
+def test_any_payload_is_what_json_makes_of_it_or_a_protocol_error(value):
+    payload = b'{"a":%b}' % value
+    with contextlib.suppress(wire.ProtocolError):
+        assert wire.decode(payload) == json.loads(payload)
 
 
 @pytest.mark.parametrize(

@@ -187,7 +187,8 @@ class _Packer:
                 first = self._first_names.setdefault((status.st_dev, status.st_ino), path)
                 entry["twin"] = None if first == path else first
             yield wire.ENTRY, wire.encode(entry)
-            if not entry.get("twin"):
+            # An exact copy takes a file as it was, and an empty one could grow without end.
+            if not entry.get("twin") and (status.st_size or not self._exact):
                 yield from _content(fd, status.st_size)
             return None
         finally:

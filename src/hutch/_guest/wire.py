@@ -148,6 +148,12 @@ class Outbox:
         self._urgent: deque[tuple[bytes, bytes | memoryview]] = deque()
         self._ordered: deque[tuple[bytes, bytes | memoryview]] = deque()
         self._begun: list[bytes | memoryview] = []
+        self.taken = 0
+        """The cost of all the frames that have left the queues."""
+
+    @property
+    def urgent(self) -> int:
+        return len(self._urgent)
 
     def __bool__(self) -> bool:
         return bool(self._begun or self._urgent or self._ordered)
@@ -165,6 +171,7 @@ class Outbox:
                     header, payload = queue.popleft()
                     self._begun += (header, payload)
                     size += len(payload)
+                    self.taken += cost(payload)
         return self._begun
 
     def advance(self, written: int) -> None:

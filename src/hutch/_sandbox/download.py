@@ -7,11 +7,14 @@ from collections.abc import AsyncIterable, Sequence
 from typing import BinaryIO
 
 from hutch._backends import reactor
+from hutch._guest.wire import BLOCK
 from hutch._model.errors import FileTooLargeError, PathError
 from hutch._model.operations import Entry
 from hutch._model.sizes import format_size
 from hutch._model.spelling import quote
 from hutch._sandbox.upload import BATCH, Item, weigh
+
+_SPARE = 64 * BLOCK
 
 
 def is_plain_path(path: str) -> bool:
@@ -25,7 +28,7 @@ async def save(items: AsyncIterable[Item], target: str, room: int | None) -> lis
         raise PathError("Windows cannot write a sandbox's names safely; use files.read_bytes")
     writer = _Writer(target)
     batch: list[Item] = []
-    weight = total = 0
+    weight = total = entries = 0
     writing = None
 
     async def write(items: Sequence[Item | None]) -> None:
@@ -37,8 +40,12 @@ async def save(items: AsyncIterable[Item], target: str, room: int | None) -> lis
         async for item in items:
             batch.append(item)
             weight += weigh(item)
-            total += 1 if isinstance(item, Entry) else len(item)
-            if room is not None and total > room:  # sparse files and hard links can do that
+            if isinstance(item, Entry):
+                entries += max(BLOCK, len(item.path))
+            else:
+                total += len(item)
+            # Sparse files and hard links can do that. A disk has room for a few more entries.
+            if room is not None and (total > room or entries > room + _SPARE):
                 raise FileTooLargeError(
                     f"the download is larger than {format_size(room)}; raise max_file to allow it"
                 )
@@ -90,7 +97,7 @@ class _Writer:
         elif entry.type == "other" or (entry.type == "symlink" and _leads_out(entry)):
             self.left_out.append(entry.path)
         elif entry.type == "directory":
-            os.close(self._descend(entry.path.split("/")))
+            os.close(self._descend(entry.path.split("/"), make_last=True))
         else:
             *parents, name = entry.path.split("/")
             self._create(self._descend(parents), name, entry)
@@ -108,13 +115,15 @@ class _Writer:
             self._top = os.open(os.devnull, os.O_RDONLY)  # nothing can lie below a file
             self._create(fd, name, entry)
 
-    def _descend(self, names: list[str]) -> int:
+    def _descend(self, names: list[str], *, make_last: bool = False) -> int:
+        """Each folder has an entry of its own, so that none is made without being counted."""
         assert self._top is not None
         fd = os.dup(self._top)
-        for name in names:
+        for depth, name in enumerate(names, 1):
             try:
-                with contextlib.suppress(FileExistsError):
-                    os.mkdir(name, dir_fd=fd)
+                if make_last and depth == len(names):
+                    with contextlib.suppress(FileExistsError):
+                        os.mkdir(name, dir_fd=fd)
                 inner = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=fd)
             except NotADirectoryError:
                 path = os.path.join(self._target, *names)

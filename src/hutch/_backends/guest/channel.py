@@ -16,7 +16,8 @@ from hutch._model.result import Status
 
 Message = dict[str, Any]
 
-_PATIENCE = 120.0  # how long a guest may leave the host waiting without a word
+_PATIENCE = 120.0  # how long a guest may leave the host waiting for a reply, or a chunk's worth
+_MOST_UNREAD = 2**14  # control frames, beyond those that the open exchanges account for
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
@@ -49,6 +50,7 @@ class Channel:
         self._descriptors: list[int] = []
         self._exchanges: dict[int, Exchange] = {}
         self._last_number = 0
+        self._credited = 0
         self._blocked = False
         sock.setblocking(False)
         self._loop.add_reader(sock.fileno(), self._read)
@@ -70,6 +72,8 @@ class Channel:
             if not self._outbox:
                 self._loop.call_soon(self.flush)
             self._outbox.put(kind, number, payload, urgent)
+            if kind == wire.CREDIT and self._outbox.urgent > _MOST_UNREAD + len(self._exchanges):
+                self.lose("its guest writes and does not read")
 
     def flush(self) -> None:
         try:
@@ -78,7 +82,8 @@ class Channel:
         except BlockingIOError:
             pass
         except ConnectionError:
-            self._outbox = wire.Outbox()  # reading will find the guest's last words, or the end
+            while self._outbox:  # reading will find the guest's last words, or the end
+                self._outbox.advance(sum(map(len, self._outbox.peek())))
         except OSError as error:
             self.end(BackendError(f"cannot reach the sandbox: {error.strerror}; start a new one"))
         if self.error is None and self._blocked != bool(self._outbox):
@@ -146,6 +151,11 @@ class Channel:
     def _dispatch(self, kind: int, number: int, payload: bytes) -> None:
         if (kind, number) == (wire.FAILURE, 0):
             raise wire.ProtocolError(f"its guest failed with {payload[:1000]!r}")
+        if kind == wire.CREDIT:
+            # Credit for what is still here would let it pile up, and empty credit would be free.
+            self._credited += max(wire.decode_credit(payload), wire.CHUNK)
+            if self._credited > self._outbox.taken:
+                raise wire.ProtocolError("its guest gave credit for more than it has read")
         exchange = self._exchanges.get(number)
         if exchange is None:
             if kind != wire.CREDIT:
@@ -179,6 +189,7 @@ class Exchange:
         self._window = wire.WINDOW
         self._unreturned = 0  # what the guest has spent of its window
         self._used = 0  # the part of that which has been read
+        self._waited = 0.0  # since a chunk's worth last moved, so that a trickle is no excuse
         self._waiters: list[asyncio.Future[bool]] = []
 
     def note(self, message: Message, *, urgent: bool = False) -> None:
@@ -196,6 +207,7 @@ class Exchange:
                 await self._change(patient)
             piece = view[start : start + wire.CHUNK]
             self._window -= wire.cost(piece)
+            self._waited = 0.0
             self.put(kind, piece)
 
     def end(self) -> None:
@@ -214,7 +226,7 @@ class Exchange:
         if self._used >= wire.CHUNK:
             self.put(wire.CREDIT, wire.encode_credit(self._used), urgent=True)
             self._unreturned -= self._used
-            self._used = 0
+            self._used, self._waited = 0, 0.0
         return frame
 
     def abandon(self) -> None:
@@ -244,10 +256,14 @@ class Exchange:
     async def _change(self, patient: bool) -> None:
         loop = self._loop
         self._waiters.append(waiter := loop.create_future())
-        timer = None if patient else loop.call_later(_PATIENCE, self._wake, False)
+        if patient:
+            await waiter
+            return
+        since = loop.time()
+        timer = loop.call_later(_PATIENCE - self._waited, self._wake, False)
         try:
             if not await waiter:
                 self._channel.lose("its guest stopped answering")
         finally:
-            if timer:
-                timer.cancel()
+            timer.cancel()
+            self._waited += loop.time() - since

@@ -1,6 +1,7 @@
 """A sandbox's operations, carried out by its guest."""
 
 import asyncio
+import math
 import socket
 from collections.abc import AsyncGenerator, AsyncIterable, Collection, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
@@ -152,13 +153,19 @@ class GuestConnection:
         request: Message = {"op": "pack", "root": root, "path": path}
         request |= {"exact": exact, "leave_out": [*leave_out]}
         with requests.exchanging(self._channel, request) as exchange:
+            entry, room = None, 0.0
             while frame := await exchange.receive():
                 kind, payload = frame
-                yield (
-                    payload
-                    if kind == wire.DATA and payload
-                    else replies.entry(wire.decode(payload))
-                )
+                if kind == wire.DATA and payload:
+                    if (room := room - len(payload)) < 0:
+                        raise wire.ProtocolError("its guest sent more than the file")
+                    yield payload
+                    continue
+                is_first, entry = entry is None, replies.entry(wire.decode(payload))
+                if not entry.path and not is_first:
+                    raise wire.ProtocolError("its guest sent a file without a name")
+                room = entry.size if entry.size or exact else math.inf  # as those in /proc have
+                yield entry
             await requests.reply(self._channel, exchange)
 
     async def unpack(self, root: Root, items: AsyncIterable[Entry | bytes]) -> None:

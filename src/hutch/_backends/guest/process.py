@@ -107,7 +107,7 @@ class GuestProcess(Steered):
 
     async def read(self) -> Output | Exit:
         while frame := await self._exchange.receive(patient=True):
-            if frame[0] in _STREAMS:
+            if frame[0] in _STREAMS and frame[1]:
                 return Output(_STREAMS[frame[0]], frame[1])
         return self._exit.result() if self._exit.done() else await asyncio.shield(self._exit)
 

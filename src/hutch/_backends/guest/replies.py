@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 from typing import Any, get_args
 
 from hutch._backends.guest.channel import Message
@@ -13,6 +14,8 @@ from hutch._model.spelling import quote
 
 _OUTSIDE = 0
 _LARGEST = 2**63
+_PATHS = ("path", "target", "twin")
+_IN_NO_PATH = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # other surrogates stand for bytes
 _ENTRY_TYPES = get_args(EntryType)
 _EVIDENCE = (
     Status.TIMEOUT,
@@ -29,7 +32,13 @@ def field(message: Message, name: str, *kinds: type | None) -> Any:
         raise ProtocolError(f"its guest sent a bad {name}")
     if (kind is int or kind is float) and not -_LARGEST <= value <= _LARGEST:
         raise ProtocolError(f"its guest sent a {name} that is out of range")
+    if kind is str and name in _PATHS and _IN_NO_PATH.search(value):
+        raise ProtocolError(f"its guest sent a {name} that no file could have")
     return value
+
+
+def _amount(message: Message, name: str, *kinds: type) -> Any:
+    return max(field(message, name, int, *kinds), 0)
 
 
 def entry(message: Message) -> Entry:
@@ -38,7 +47,7 @@ def entry(message: Message) -> Entry:
     return Entry(
         path=field(message, "path", str),
         type=kind,
-        size=field(message, "size", int),
+        size=_amount(message, "size"),
         mtime=field(message, "mtime", float, int),
         mode=field(message, "mode", int) & 0o7777,
         target=field(message, "target", str if kind == "symlink" else None),
@@ -53,8 +62,8 @@ def exit(message: Message) -> Exit:
     claimed = field(message, "evidence", list)
     return Exit(
         exit_code,
-        field(message, "duration", float, int),
-        Usage(field(message, "cpu_time", float, int), field(message, "peak_memory", int)),
+        _amount(message, "duration", float),
+        Usage(_amount(message, "cpu_time", float), _amount(message, "peak_memory")),
         frozenset(status for status in _EVIDENCE if status in claimed),
     )
 
@@ -62,11 +71,11 @@ def exit(message: Message) -> Exit:
 def reading(message: Message) -> Reading:
     counts = ("memory", "peak_memory", "processes", "disk", "oom_kills", "refused_forks")
     return Reading(
-        cpu_time=field(message, "cpu_time", float, int),
+        cpu_time=_amount(message, "cpu_time", float),
         disk_full=field(message, "disk_full", bool),
         barred=field(message, "barred", bool),
         barred_needlessly=field(message, "barred_needlessly", bool),
-        **{name: field(message, name, int) for name in counts},
+        **{name: _amount(message, name) for name in counts},
     )
 
 

@@ -7,6 +7,7 @@ from hutch._backends.guest import replies
 from hutch._backends.guest.channel import Channel, Exchange, Message
 from hutch._backends.guest.launch import Meter
 from hutch._guest.wire import ProtocolError
+from hutch._model.errors import BackendError
 from hutch._model.operations import Reading
 
 
@@ -46,8 +47,11 @@ async def measure(
     channel: Channel, meter: Meter | None, command: int | None, *, quick: bool
 ) -> Reading:
     request = {"op": "measure", "command": command, "exact": not quick}
-    with exchanging(channel, request) as exchange:
-        reading = replies.reading(await reply(channel, exchange))
+    try:
+        with exchanging(channel, request) as exchange:
+            reading = replies.reading(await reply(channel, exchange))
+    except OSError as error:  # which only a file operation may raise
+        raise BackendError(f"the sandbox's use cannot be measured: {error.strerror}") from None
     if meter is None:
         return reading
     try:
