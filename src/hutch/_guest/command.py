@@ -317,15 +317,18 @@ class Command(Exchange):
 
     def _end(self, ending: Message) -> None:
         disk = self._guest.disk
-        if ending["exit_code"] or not self._guest.alone:
+        if failed := ending["exit_code"]:
             disk.changed()
-        if ending["exit_code"] and disk.full():
-            self.evidence.add("disk_limit")
+            if disk.full():
+                self.evidence.add("disk_limit")
         self._remove_script()
         if self.tally:
             ending = self.tally.settle(ending)
         details = {"duration": self._duration, "evidence": [*self.evidence], "killed": self._killed}
         self.reply(ending | details)
+        if not failed and not self._guest.alone:
+            self.channel.flush()  # only later commands depend on the count, and it takes a while
+            disk.changed()
 
     def _remove_script(self) -> None:
         if self._temporary:
