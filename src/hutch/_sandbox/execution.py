@@ -12,7 +12,7 @@ from hutch._model.result import Result, Status, decide_status
 from hutch._sandbox.alerts import Alerts
 from hutch._sandbox.core import Core
 from hutch._sandbox.output import HeadAndTail, new_decoder
-from hutch._sandbox.sources import Source, chunks
+from hutch._sandbox.sources import Source, feed
 
 StreamName = Literal["stdout", "stderr"]
 Listener = Callable[[StreamName, str, bytes], Awaitable[object]]
@@ -125,7 +125,7 @@ async def follow(
     on_side: Callable[[bytes], Awaitable[None]] | None = None,
 ) -> Result:
     """See a process through to its end. If this is cancelled or fails, the process ends first."""
-    feeding = None if stdin is None else reactor.background(_feed(process, stdin))
+    feeding = None if stdin is None else reactor.background(feed(process, stdin, process.kill))
     try:
         await execution.begin(command, cancel)
         result = await _drain(process, execution, on_side)
@@ -154,13 +154,3 @@ async def _drain(
         elif on_side:
             await on_side(item.data)
     return await execution.conclude(item)
-
-
-async def _feed(process: Process, stdin: Source) -> None:
-    try:
-        async for chunk in chunks(stdin):
-            await process.write(chunk)
-    except Exception:
-        process.kill()  # it must not take a broken stream for a short one
-        raise
-    process.close_stdin()
