@@ -211,3 +211,13 @@ def test_the_kernel_is_gvisors(gvisor):
         result = box.exec("dmesg; kill -9 1")
         assert result.backend == "gvisor" and "Starting gVisor" in result.stdout
         assert box.exec(["uname", "-r"]).stdout.strip() != os.uname().release
+
+
+def test_one_call_cannot_take_a_volumes_disk():
+    code = """
+import ctypes, errno, os
+call = ctypes.CDLL(None, use_errno=True).fallocate
+failed = call(os.open("file", os.O_CREAT | os.O_WRONLY), 0, ctypes.c_long(0), ctypes.c_long(4096))
+print(failed and ctypes.get_errno() == errno.EOPNOTSUPP)
+"""
+    assert hutch.run(code, backend=backend(), disk="300m").stdout == "True\n"

@@ -93,6 +93,19 @@ def test_what_is_not_an_engine_is_said_not_to_be(config):
         assert "is not a Docker engine" in refusal(hutch.Docker(url))
 
 
+def test_an_engines_refusal_is_passed_on(config):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+
+        def answer():
+            with server.accept()[0] as connection:
+                connection.recv(4096)
+                connection.sendall(b'HTTP/1.0 403 Forbidden\r\n\r\n{"message": "plugin\\nsays no"}')
+
+        threading.Thread(target=answer).start()
+        url = f"tcp://127.0.0.1:{server.getsockname()[1]}"
+        assert "plugin says no" in refusal(hutch.Docker(url))
+
+
 def test_bad_client_settings_are_named(config, monkeypatch):
     assert "ssh -L" in refusal(hutch.Docker("ssh://localhost"))
     (config / "config.json").write_text("[")

@@ -7,11 +7,14 @@ import signal
 import subprocess
 import sys
 import tarfile
+from unittest import mock
 
 import pytest
 from support_docker import BUSYBOX, RUN, backend, containers, docker, eventually, inspect, opened
 
 import hutch
+from hutch._backends.docker import clients, endpoint, labels
+from hutch._sandbox.errands import wait_for
 
 pytestmark = pytest.mark.usefixtures("engine")
 
@@ -89,12 +92,40 @@ hutch.run("true", "sh", **options)
     eventually(lambda: not containers(f"box={name}"))
 
 
+def test_a_cancelled_creation_does_not_keep_its_name_taken():
+    name = f"hutch-{os.urandom(6).hex()}"
+
+    async def cancel_once_sent():
+        engine = await clients.engine_at(endpoint.find(None))
+        create = engine.api.containers.create
+
+        async def create_and_cancel(*args, **options):
+            made = await create(*args, **options)
+            task.cancel()
+            await asyncio.sleep(0)
+            return made
+
+        with mock.patch.object(engine.api.containers, "create", create_and_cancel):
+            config = {"Image": BUSYBOX, "Cmd": ["true"], "Labels": {"box": name}}
+            await asyncio.wait([task := asyncio.create_task(engine.create(config, name))])
+        return task.cancelled()
+
+    assert wait_for(cancel_once_sent())
+    eventually(lambda: not containers(f"box={name}"))
+
+
+def test_an_owner_that_could_not_read_its_own_start_time_is_not_taken_for_dead():
+    with mock.patch.object(labels, "_birth", return_value="unknown"):
+        listed = {"Labels": labels.of_container("box"), "Names": ["/box"]}
+    assert not labels.is_leftover(listed)
+
+
 def test_a_start_sweeps_the_leftovers_of_dead_owners_and_nothing_else():
     code = "box = hutch.Sandbox(**options); box.start(); print(flush=True); sys.stdin.read()"
     with owner(code) as (dead, _, leftover), owner(code) as (_, _, alive):
-        labels = inspect(leftover)["Config"]["Labels"]
+        marks = inspect(leftover)["Config"]["Labels"]
         # As one made from a commit of a sandbox would have.
-        inherited = [f"--label={name}={value}" for name, value in labels.items()]
+        inherited = [f"--label={name}={value}" for name, value in marks.items()]
         stranger = docker("create", *inherited, BUSYBOX, "true")
         try:
             docker("pause", leftover)  # so that it cannot end by itself

@@ -7,7 +7,8 @@ import socket
 from collections.abc import Awaitable, Callable
 
 from hutch._backends import reactor
-from hutch._backends.docker.engine import Stream, descriptor_of, one_line
+from hutch._backends.docker.engine import Stream, descriptor_of
+from hutch._backends.docker.refusals import one_line
 from hutch._backends.forks import closed_on_fork
 from hutch._backends.guest.channel import Message
 from hutch._guest import wire

@@ -13,8 +13,9 @@ import ssl
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from hutch._backends import reactor
-from hutch._model.errors import BackendUnavailableError
+from hutch._backends import reactor, shortages
+from hutch._backends.docker.refusals import NOT_FOUND, one_line
+from hutch._model.errors import BackendUnavailableError, HutchError
 from hutch._model.spelling import quote
 
 _USUAL_SOCKET = "/var/run/docker.sock"
@@ -138,11 +139,17 @@ def _ask(endpoint: Endpoint, path: str) -> Any:
         connection.sock = _connect(endpoint)
         connection.request("GET", path)
         response = connection.getresponse()
-        return json.load(response) if response.status == 200 else None
+        if response.status == NOT_FOUND:
+            return None
+        answer = json.load(response)
     except (OSError, http.client.HTTPException, ValueError) as error:
         raise unreachable(endpoint, error) from None
     finally:
         connection.close()
+    if response.status == http.client.OK:
+        return answer
+    said = one_line(str(answer.get("message") if isinstance(answer, dict) else answer))
+    raise BackendUnavailableError(f"the engine refuses to show {quote(path)}: {said}")
 
 
 def _connect(endpoint: Endpoint) -> socket.socket:
@@ -165,7 +172,9 @@ def _connect(endpoint: Endpoint) -> socket.socket:
     return context.wrap_socket(sock, server_hostname=endpoint.address[0]) if context else sock
 
 
-def unreachable(endpoint: Endpoint, cause: BaseException | None) -> BackendUnavailableError:
+def unreachable(endpoint: Endpoint, cause: BaseException | None) -> HutchError:
+    if isinstance(cause, OSError) and cause.errno in shortages.OUT_OF_DESCRIPTORS:
+        return shortages.cannot("reach the engine", cause)
     where = endpoint.url if endpoint.url.isprintable() else quote(endpoint.url)
     if isinstance(cause, PermissionError):
         text = f"no permission to use {where}; join the `docker` group, or use rootless Docker"

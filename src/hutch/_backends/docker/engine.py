@@ -16,22 +16,14 @@ from aiodocker.volumes import DockerVolume
 from hutch._backends import reactor
 from hutch._backends.docker import labels
 from hutch._backends.docker.endpoint import Endpoint, unreachable
+from hutch._backends.docker.refusals import CONFLICT, NOT_FOUND, Conflict, Refused, one_line
 from hutch._model.errors import BackendError
 
-__all__ = ["Container", "Engine", "Refused", "Stream"]
-
-NOT_FOUND = 404
-CONFLICT = 409
+__all__ = ["Container", "Engine", "Stream"]
 
 _NO_CONNECTION = 900  # aiodocker's own status
 _PATIENCE = 300  # for one request; pulls, builds and attached streams have no limit
 _PIECE = 256 * 1024
-
-
-class Refused(BackendError):
-    """The engine answered with an error."""
-
-    status = 0
 
 
 class Engine:
@@ -70,18 +62,31 @@ class Engine:
                 cause = getattr(error.__context__, "os_error", None)
                 raise unreachable(self.endpoint, cause) from None
             if error.status not in ignoring:
-                refusal = Refused(f"the engine cannot {action}: {one_line(error.message)}")
-                refusal.status = error.status
-                raise refusal from None
+                kind = Conflict if error.status == CONFLICT else Refused
+                raise kind(f"the engine cannot {action}: {one_line(error.message)}") from None
         except (aiohttp.ClientError, TimeoutError, ConnectionError) as error:
             raise BackendError(f"the engine failed to {action}: {error!r}; see its log") from None
+
+    @asynccontextmanager
+    async def request(self, path: str, **options: Any) -> AsyncIterator[aiohttp.ClientResponse]:
+        """aiodocker leaves the closing of a response to its caller."""
+        async with self.api._query(path, **options) as response, response:
+            yield response
 
     async def create(self, config: dict[str, Any], name: str | None = None) -> Container:
         """A container with hutch's labels, which is swept up should this process die."""
         name = name or f"hutch-{os.urandom(8).hex()}"
         config = config | {"Labels": {**config.get("Labels", {}), **labels.of_container(name)}}
-        with self.failing_to("create a container"):
-            return await self.api.containers.create(config, name=name)
+        creating = reactor.background(self.api.containers.create(config, name=name))
+        try:
+            with self.failing_to("create a container"):
+                return await asyncio.shield(creating)
+        except asyncio.CancelledError:  # the engine makes it all the same, and its name is a lock
+            reactor.background(self._remove_once_made(creating))
+            raise
+
+    async def _remove_once_made(self, creating: asyncio.Task[Container]) -> None:
+        await self.remove(await creating)
 
     async def remove(self, container: Container) -> None:
         """Returns once it has gone, with its anonymous volumes."""
@@ -120,7 +125,7 @@ class Engine:
         """Save a path as a tar archive. False if there is no such path."""
         with self.failing_to(f"read {path}", ignoring=(NOT_FOUND,)):
             url = f"containers/{container.id}/archive"
-            async with self.api._query(url, params={"path": path}, timeout=None) as response:
+            async with self.request(url, params={"path": path}, timeout=None) as response:
                 async for piece in response.content.iter_chunked(_PIECE):
                     into.write(piece)
             into.seek(0)
@@ -136,7 +141,7 @@ class Engine:
         events = []
         params = {"since": "1", "filters": json.dumps({"container": [container.id]})}
         with suppress(aiodocker.DockerError, aiohttp.ClientError, TimeoutError):
-            async with self.api._query(
+            async with self.request(
                 "events", params=params, timeout=aiohttp.ClientTimeout(patience)
             ) as response:
                 async for line in response.content:
@@ -150,8 +155,3 @@ def descriptor_of(stream: Stream) -> int:
     response = stream._resp
     assert response and response.connection and response.connection.transport
     return int(response.connection.transport.get_extra_info("socket").fileno())
-
-
-def one_line(text: str) -> str:
-    """Text from an engine, a registry or an image, made safe for a message."""
-    return "".join(each if each.isprintable() else "?" for each in " ".join(text.split())[:500])

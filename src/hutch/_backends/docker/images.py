@@ -12,6 +12,7 @@ from hutch._backends.docker import credentials, users
 from hutch._backends.docker.backend import Pull
 from hutch._backends.docker.clients import shared
 from hutch._backends.docker.gaps import absent
+from hutch._backends.docker.refusals import NOT_FOUND
 from hutch._model.errors import BackendError
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ async def obtain(engine: Engine, name: str, pull: Pull) -> Image:
 
 
 async def _inspect(engine: Engine, name: str) -> Image | None:
-    with engine.failing_to(f"inspect the image {name}", ignoring=(404,)):
+    with engine.failing_to(f"inspect the image {name}", ignoring=(NOT_FOUND,)):
         found = await engine.api.images.inspect(name)
         config = found.get("Config") or {}
         env = dict(each.split("=", 1) for each in config.get("Env") or () if "=" in each)

@@ -28,7 +28,8 @@ def is_leftover(listed: dict[str, Any]) -> bool:
         return False
     match labels.get(_OWNER, "").split():
         case [machine, pid, birth] if machine == _machine() and pid.isdigit():
-            return _birth(int(pid)) not in (birth, "unknown")
+            now = _birth(int(pid))
+            return now is None or (now != birth and "unknown" not in (now, birth))
         case [_, _, _]:  # there is no asking another machine, but no owner leaves one stopped
             is_stopped = listed["State"] in ("created", "exited", "dead")
             return is_stopped and time.time() - listed["Created"] > _LONGEST_IDLE

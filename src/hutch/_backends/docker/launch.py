@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 from hutch._backends import reactor
 from hutch._backends.docker import runtime, volumes
 from hutch._backends.docker.bridge import Bridge
-from hutch._backends.docker.engine import Container, Engine, one_line
+from hutch._backends.docker.engine import Container, Engine
 from hutch._backends.docker.plan import Plan
+from hutch._backends.docker.refusals import one_line
 from hutch._backends.guest.channel import GuestLost, GuestOutOfMemory
 from hutch._backends.guest.launch import Launch
 from hutch._model.errors import BackendError, BackendUnavailableError, HutchError

@@ -11,6 +11,7 @@ from hutch._backends.docker.backend import Docker, image_for
 from hutch._backends.docker.clients import engine_at, shared
 from hutch._backends.docker.facts import Facts, facts_of
 from hutch._backends.docker.plan import Plan, read_profile
+from hutch._backends.docker.refusals import Refused
 from hutch._backends.docker.runtime import Runtime
 from hutch._backends.guest.connection import GuestConnection
 from hutch._backends.host_folders import HostFolders, find_host_folders, needs_host_folders
@@ -63,25 +64,26 @@ async def _user(engine: Engine, facts: Facts, spec: Spec, image: images.Image) -
 async def _launch(engine: Engine, plan: Plan, runtime: Runtime) -> GuestConnection:
     # These import aiodocker, which `engine_at` has done on a thread by now.
     from hutch._backends.docker.bridge import Silent
-    from hutch._backends.docker.engine import Refused
     from hutch._backends.docker.launch import DockerLaunch
+
+    async def start() -> GuestConnection:
+        await (launch := DockerLaunch(engine, plan)).start()
+        return GuestConnection(launch)
 
     if await runtime.exists():
         try:
-            await (launch := DockerLaunch(engine, plan)).start()
-            return GuestConnection(launch)
+            return await start()
         except (Silent, Refused) as error:  # perhaps the runtime is half filled
             reactor.log.debug("a container did not start at the first attempt: %s", error)
     await runtime.fill(plan.image.id)
     try:
-        await (launch := DockerLaunch(engine, plan)).start()
+        return await start()
     except Silent as words:
         raise BackendError(
             f"a container ended as it started: {words or 'no reason given'}"
         ) from None
     except Refused as error:
         raise BackendError(*error.args) from None
-    return GuestConnection(launch)
 
 
 async def _discard(task: asyncio.Task[GuestConnection]) -> None:

@@ -174,8 +174,9 @@ class Plan:
         # gVisor implements the kernel's surface itself, so there is none to take away.
         base = seccomp.default_filter if default and not self.gvisor else seccomp.guard_filter
         host_writable = bool(self.spec.project or self.spec.policy.write)
+        watched_disk = bool(self.mounts.volumes and self.limits.disk)
         return [
-            base(host_writable=host_writable, machine=machine),
+            base(host_writable=host_writable, watched_disk=watched_disk, machine=machine),
             _gvisor_filter(machine, default) if self.gvisor else _ballast_filter(machine),
         ]
 

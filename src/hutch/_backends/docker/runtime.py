@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tarfile
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,6 +21,7 @@ from hutch._backends.docker import images, labels, leftovers
 from hutch._backends.docker.backend import OFFICIAL_IMAGES, Pull
 from hutch._backends.docker.clients import shared
 from hutch._backends.docker.facts import Facts
+from hutch._backends.docker.refusals import NOT_FOUND, Conflict
 from hutch._model.errors import BackendError
 
 if TYPE_CHECKING:
@@ -64,7 +65,7 @@ class Runtime:
 
     async def exists(self) -> bool:
         """It may yet be half filled, which is too slow to find out before every start."""
-        with self._engine.failing_to("inspect a volume", ignoring=(404,)):
+        with self._engine.failing_to("inspect a volume", ignoring=(NOT_FOUND,)):
             await self._engine.api.volumes.get(self._name)  # type: ignore[no-untyped-call]
             return True
         return False
@@ -102,12 +103,9 @@ async def holder_in_turn(
     """The holder's name is the lock among processes."""
     async with AsyncExitStack() as stack:
         while True:
-            try:
+            with suppress(Conflict):
                 holder = await stack.enter_async_context(engine.holder(image, [mount], name))
                 break
-            except BackendError as error:
-                if getattr(error, "status", None) != 409:
-                    raise
             await leftovers.sweep(engine)
             await asyncio.sleep(_TURN_POLL)
         yield holder

@@ -6,6 +6,7 @@ lock holds among all of its clients, and goes with the container.
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import io
 import json
@@ -20,6 +21,7 @@ from urllib.parse import urlencode
 from hutch._backends import reactor
 from hutch._backends.docker import endpoint, labels, leftovers
 from hutch._backends.docker.clients import engine_at
+from hutch._backends.docker.refusals import CONFLICT, NOT_FOUND, Conflict
 from hutch._backends.docker.users import User
 from hutch._backends.workspaces import Archive, WorkspaceInfo, busy, check_name
 from hutch._model.errors import BackendError
@@ -63,11 +65,8 @@ async def create_container(
     if workspace is None:
         return await engine.create(config)
     for _ in range(2):
-        try:
+        with contextlib.suppress(Conflict):
             return await engine.create(config, _volume_of(workspace))
-        except BackendError as error:
-            if getattr(error, "status", None) != 409:
-                raise
         await leftovers.sweep(engine)
     raise busy(workspace)
 
@@ -118,7 +117,7 @@ async def export_workspace(socket: str | None, name: str, archive: Archive) -> N
             finally:
                 await engine.remove(holder)
         finally:
-            with engine.failing_to("remove an image", ignoring=(404, 409)):
+            with engine.failing_to("remove an image", ignoring=(NOT_FOUND, CONFLICT)):
                 await engine.api.images.delete(image)
         await reactor.in_thread(_copy_members, saved, archive)
 
@@ -127,7 +126,9 @@ async def _empty_image(engine: Engine) -> str:
     with engine.failing_to("make an empty image"):
         params = {"fromSrc": "-", "changes": f"LABEL {labels.MARK}={labels.VERSION}"}
         empty = io.BytesIO(bytes(2 * tarfile.BLOCKSIZE))
-        async with engine.api._query("images/create", "POST", params=params, data=empty) as answer:
+        async with engine.request(
+            "images/create", method="POST", params=params, data=empty
+        ) as answer:
             return str(json.loads((await answer.read()).splitlines()[-1])["status"])
 
 

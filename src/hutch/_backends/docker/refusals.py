@@ -1,0 +1,19 @@
+"""An engine's answers that are errors."""
+
+from hutch._model.errors import BackendError
+
+NOT_FOUND = 404
+CONFLICT = 409
+
+
+class Refused(BackendError):
+    """The engine answered with an error."""
+
+
+class Conflict(Refused):
+    """The name is taken, or the thing is in use."""
+
+
+def one_line(text: str) -> str:
+    """Text from an engine, a registry or an image, made safe for a message."""
+    return "".join(each if each.isprintable() else "?" for each in " ".join(text.split())[:500])
