@@ -12,7 +12,11 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
+from hutch._backends import shortages
+
 _T = TypeVar("_T")
+
+_DESCRIPTORS_OF_A_LOOP = 3
 
 log = logging.getLogger("hutch")
 
@@ -28,6 +32,8 @@ def loop() -> asyncio.AbstractEventLoop:
         return _loop
     with _lock:
         if _loop is None:
+            with shortages.needing_descriptors("start hutch's event loop"):
+                shortages.require_descriptors(_DESCRIPTORS_OF_A_LOOP)
             fresh = asyncio.SelectorEventLoop()
             _thread = threading.Thread(target=fresh.run_forever, name="hutch", daemon=True)
             _thread.start()

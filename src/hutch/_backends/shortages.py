@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+from collections.abc import Iterator
 
 from hutch._model.errors import BackendError
 
@@ -20,8 +21,19 @@ def cannot(action: str, error: OSError, otherwise: str = "try again") -> Backend
     return BackendError(f"cannot {action}: {error}; {_ADVICE.get(error.errno or 0, otherwise)}")
 
 
+@contextlib.contextmanager
+def needing_descriptors(action: str) -> Iterator[None]:
+    """Even an import needs one. Other errors may be a file operation's, and stay as they are."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in OUT_OF_DESCRIPTORS:
+            raise
+        raise cannot(action, error) from error
+
+
 def require_descriptors(count: int) -> None:
-    """Before probing the machine: a file that will not open would pass for a missing feature."""
+    """Before work that would fail halfway, or take a file that will not open for a missing one."""
     with contextlib.ExitStack() as opened:
         for _ in range(count):
             opened.callback(os.close, os.open(os.devnull, os.O_RDONLY))

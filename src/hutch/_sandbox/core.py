@@ -86,7 +86,8 @@ class Core:
         self._options = {**options, "metadata": dict(self.metadata)}
         self._ttl = optional_duration(options.get("ttl"), "ttl")
         self._idle_timeout = optional_duration(options.get("idle_timeout"), "idle_timeout")
-        self._candidates = selection.candidates(setup.backend)
+        with shortages.needing_descriptors("load a backend"):
+            self._candidates = selection.candidates(setup.backend)
         self._pid = os.getpid()
         self._connection: Connection | None = None
         self._starting = asyncio.Lock()
@@ -137,14 +138,11 @@ class Core:
         if as_activity:
             self.hold()
         try:
-            yield (self._begun and self._connection) or await self._begin()
+            with shortages.needing_descriptors("use a sandbox"):
+                yield (self._begun and self._connection) or await self._begin()
         except SandboxClosedError:
             self._refuse_if_closed()  # which knows why
             raise
-        except OSError as error:
-            if error.errno not in shortages.OUT_OF_DESCRIPTORS:
-                raise
-            raise shortages.cannot("use a sandbox", error) from error
         finally:
             if self._connection and not self._connection.alive:
                 self.expire("lost")
