@@ -104,13 +104,14 @@ def test_mounts_are_private_and_restricted(caller, with_host_folder):
 
 
 def test_the_callers_folders_are_out_of_sight(caller):
-    put(caller.folder, {"notes": ""})
+    put(caller.folder, {"notes": ""}).chmod(0o755)  # or its mode alone would keep the code out
     paths = [caller.folder / "notes", Path(__file__), "/etc/shadow", "/var/run", "/sys/kernel"]
     assert caller.sh(f"for p in {' '.join(map(str, paths))}; do ls -d $p; done; true") == ""
 
 
 def test_the_home_folder_is_out_of_sight(own_caller):
     own_caller.env["HOME"] = str(put(own_caller.folder, {".ssh/id": ""}))
+    own_caller.folder.chmod(0o755)
     own_caller.sh(f"test ! -e {own_caller.folder}/.ssh")
 
 
