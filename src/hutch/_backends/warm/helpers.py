@@ -12,6 +12,7 @@ import sys
 from functools import cache
 
 import hutch
+from hutch._backends import shortages
 from hutch._backends.forks import Descriptor, closed_on_fork
 from hutch._backends.warm.recipe import Recipe
 from hutch._linux import cgroup_tree, messages
@@ -25,6 +26,7 @@ _LAST_DESCRIPTOR = 4
 # Held back until the broker has a session of its own, which not every posix_spawn can give it.
 _FROM_TERMINAL = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP)
 _SEND_TIMEOUT = 30
+_DESCRIPTORS_TO_START = 16
 
 
 class _Socket(_socket.socket):
@@ -41,6 +43,7 @@ class Helpers:
     def __init__(self, recipe: Recipe) -> None:
         self._boot = _BOOT.format(recipe.package)
         self.pid = 0
+        shortages.require_descriptors(_DESCRIPTORS_TO_START)
         try:
             self._start(recipe)
         except BaseException:
@@ -59,13 +62,13 @@ class Helpers:
         else:
             self._spawn([])  # first, so that it starts while the rest is worked out
             self.cgroups = CgroupTree.claim()
-        self.start = recipe.start()
-        self.folder = self.start.folder and self.start.folder[0]
         paths, locks = (self.cgroups.paths, [*self.cgroups.locks]) if self.cgroups else ([], [])
-        locks += [self.start.folder[1]] if self.start.folder else []
         own = {"owner": os.getpid(), "root": is_host_root(), "cgroups": paths}
-        own["folders"] = [self.folder] if self.folder else []
         try:
+            self.start = recipe.start()
+            self.folder = self.start.folder and self.start.folder[0]
+            locks += [self.start.folder[1]] if self.start.folder else []
+            own["folders"] = [self.folder] if self.folder else []
             messages.send(self.broker, self.start.broker | own, locks)
             messages.send(self.template, self.start.settings | {"preload": recipe.preload})
         except ConnectionError:

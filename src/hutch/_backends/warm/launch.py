@@ -8,7 +8,7 @@ import socket
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hutch._backends import reactor
+from hutch._backends import folder_walk, reactor, shortages
 from hutch._backends.environment import Surroundings, thread_pools
 from hutch._backends.forks import Descriptor, closed_on_fork
 from hutch._backends.guest.metered import MeteredLaunch
@@ -74,7 +74,7 @@ class ForkedLaunch(MeteredLaunch):
 
     async def start(self) -> None:
         """Raises `EOFError` if the template has gone. Must not be cancelled."""
-        self._template.sandboxes += 1
+        self._template.sandboxes.add(self)
         try:
             async with self._template.launching:
                 await self._start()
@@ -83,7 +83,7 @@ class ForkedLaunch(MeteredLaunch):
                 self.socket.close()
             await self.destroy()
             if isinstance(error, OSError):
-                raise BackendError(f"cannot start a sandbox: {error}") from error
+                raise shortages.cannot("start a sandbox", error) from error
             raise
         if (spec := self._order.spec) and spec.project:
             self._surroundings.adopt_project(spec, self.workdir)
@@ -132,15 +132,23 @@ class ForkedLaunch(MeteredLaunch):
         is_forkable = self._shape.warm and not self._surroundings.has_own_python
         return is_forkable and self._template.recipe.starts_warm(env)
 
+    def cut_off(self) -> None:
+        """Both ends see the channel close, so the guest exits and this is destroyed."""
+        if hasattr(self, "socket"):
+            with contextlib.suppress(OSError):
+                self.socket.shutdown(socket.SHUT_RDWR)
+
     async def destroy(self) -> None:
         try:
             if self._guest:
                 await self._await_exit(self._guest)
             self._remove_cgroups()
-            if self._scratch:
-                reactor.background(reactor.in_thread(claims.remove_tree, self._scratch))
         finally:
-            self._template.sandboxes -= 1
+            if self._scratch:
+                removal = reactor.background(reactor.in_thread(claims.remove_tree, self._scratch))
+                removal.add_done_callback(lambda _: self._template.sandboxes.discard(self))
+            else:
+                self._template.sandboxes.discard(self)
             if self._order.lease:
                 self._order.lease.release()
 
@@ -161,7 +169,6 @@ class ForkedLaunch(MeteredLaunch):
 def hand_over(folder: str, uid: int, gid: int) -> None:
     """As root, give a folder of hutch's, with all in it, to the user that the code will be."""
     if os.stat(folder).st_uid != uid:
-        for _, folders, files, fd in os.fwalk(folder):
-            for name in (*folders, *files):
-                os.chown(name, uid, gid, dir_fd=fd, follow_symlinks=False)
+        for parent, name, _, _ in folder_walk.walk(folder, paths=False):
+            os.chown(name, uid, gid, dir_fd=parent, follow_symlinks=False)
         os.chown(folder, uid, gid)

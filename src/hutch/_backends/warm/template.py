@@ -4,18 +4,22 @@ import asyncio
 import contextlib
 import os
 import socket
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from hutch._backends import reactor
+from hutch._backends import reactor, shortages
 from hutch._backends.forks import Descriptor
 from hutch._backends.warm import helpers
 from hutch._backends.warm.recipe import Recipe
-from hutch._linux import messages
+from hutch._linux import claims, messages
 from hutch._model.errors import BackendError, BackendUnavailableError, PolicyError
 from hutch._model.spelling import quote
 
+if TYPE_CHECKING:
+    from hutch._backends.warm.launch import ForkedLaunch
+
 _START_TIMEOUT = 300  # a large preload on a cold disk
 _ANSWER_TIMEOUT = 60
+_REST = 0.02
 _LAUNCHES_AT_ONCE = 16  # few enough that the template's socket never fills
 
 
@@ -26,7 +30,7 @@ class Template:
         self.env: dict[str, str] = started.start.broker["env"]
         self.cgroups = started.cgroups
         self.alive = True
-        self.sandboxes = 0
+        self.sandboxes: set[ForkedLaunch] = set()
         self.launching = asyncio.Semaphore(_LAUNCHES_AT_ONCE)
         self._helpers = started
         self._broker_turn = asyncio.Lock()
@@ -37,14 +41,21 @@ class Template:
         try:
             template = cls(recipe, await reactor.in_thread(helpers.start, recipe))
         except OSError as error:
-            raise BackendError(f"cannot start hutch's helper process: {error}") from error
+            raise shortages.cannot("start hutch's helper process", error) from error
         try:
             await template._await_ready()
         except BaseException:
             template.close()
             raise
-        asyncio.get_running_loop().add_reader(template._helpers.template.fileno(), template.close)
+        loop = asyncio.get_running_loop()
+        loop.add_reader(template._helpers.template.fileno(), template.close)
+        loop.add_reader(template._helpers.stderr.fileno(), template._hear_broker)
         return template
+
+    def _hear_broker(self) -> None:
+        """By now only the broker holds this pipe. Its claims go with it, so the sandboxes must."""
+        if not os.read(self._helpers.stderr.fileno(), 65536):
+            self.close()
 
     async def _await_ready(self) -> None:
         started = self._helpers
@@ -59,9 +70,8 @@ class Template:
             with contextlib.suppress(BlockingIOError):
                 said = os.read(started.stderr.fileno(), 65536)
             last = said.decode(errors="replace").strip().rpartition("\n")[2]
-            raise BackendError(
-                f"hutch's helper process ended as it started: {quote(last)}"
-            ) from None
+            why = quote(last) if last else "it was killed; try again"
+            raise BackendError(f"hutch's helper process ended as it started: {why}") from None
         if "preload" in answer:
             raise PolicyError(
                 f"preload failed with {quote(answer['preload'])}; "
@@ -102,7 +112,6 @@ class Template:
         if self._helpers.folder:
             return self._helpers.folder
         from hutch._backends import storage
-        from hutch._linux import claims
 
         def claim() -> tuple[str, Descriptor]:
             parent = storage.folder("scratch")
@@ -121,7 +130,10 @@ class Template:
     def close(self) -> None:
         if self.alive:
             self.alive = False
-            asyncio.get_running_loop().remove_reader(self._helpers.template.fileno())
+            for watched in (self._helpers.template, self._helpers.stderr):
+                asyncio.get_running_loop().remove_reader(watched.fileno())
+            for sandbox in self.sandboxes:
+                sandbox.cut_off()
             reactor.background(self._wind_up())
 
     async def _wind_up(self) -> None:
@@ -131,8 +143,18 @@ class Template:
             self._helpers.close()
         with contextlib.suppress(ChildProcessError):  # the caller may reap its children itself
             await reactor.in_thread(os.waitpid, self._helpers.pid, 0)
+        while self.sandboxes:
+            await asyncio.sleep(_REST)
         if self._scratch:
             self._scratch[1].close()
+        await reactor.in_thread(self._sweep)
+
+    def _sweep(self) -> None:
+        """What a broker that was killed has left."""
+        for cgroup in self.cgroups.paths if self.cgroups else ():
+            claims.sweep(os.path.dirname(cgroup), claims.remove_cgroups)
+        if folder := self._scratch[0] if self._scratch else self._helpers.folder:
+            claims.sweep(os.path.dirname(folder), claims.remove_tree)
 
 
 async def receive(sock: socket.SocketType, timeout: float) -> tuple[dict[str, Any], list[int]]:

@@ -102,7 +102,7 @@ def _retire_templates() -> None:
         if not task.exception():
             template = task.result()
             spares = sum(len(ready) for key, ready in _spares.items() if key.template is template)
-            if template.sandboxes > spares:
+            if len(template.sandboxes) > spares:
                 continue
             template.close()
         del _templates[recipe]
