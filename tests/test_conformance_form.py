@@ -1,5 +1,7 @@
 """The checks themselves: they fail a faulty backend, and skip only for a declared reason."""
 
+import contextlib
+import json
 import subprocess
 import sys
 
@@ -7,6 +9,8 @@ import pytest
 
 import hutch.testing
 from hutch._backends.native.backend import Native
+from hutch.testing import _separation
+from hutch.testing._form import Subject
 
 pytestmark = pytest.mark.usefixtures("native")
 
@@ -58,6 +62,24 @@ def test_a_backend_that_shows_host_files_fails(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     with pytest.raises(AssertionError, match=r"^got "):
         CHECKS["host_files_can_be_neither_read_nor_changed"](Loose(read=[tmp_path]))
+
+
+def test_sandboxes_that_share_a_folder_or_a_network_fail(tmp_path):
+    with pytest.raises(AssertionError, match=r"^got \['files'\]"):
+        CHECKS["a_run_sees_nothing_of_the_one_before"](Loose(write={"/var/tmp": tmp_path}))
+    with pytest.raises(AssertionError, match=r"^got {'TCP port', 'UDP port', 'abstract socket'}"):
+        CHECKS["sandboxes_do_not_see_each_other"](Loose(network="host"))
+
+
+def test_the_search_for_traces_finds_every_kind_in_its_own_sandbox():
+    with contextlib.ExitStack() as cleanup:
+        clues = json.loads(_separation._leave_traces(Subject({"backend": "native"}, cleanup)))
+    assert set(clues["findable"]) == {
+        *("interpreter", "memory", "environment", "command line", "files"),
+        *("TCP port", "UDP port", "abstract socket"),
+        *("System V memory", "System V semaphore", "System V queue"),
+        *("POSIX memory", "POSIX semaphore", "POSIX queue"),
+    }
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ _TOPICS = (
     "programs",
     "limits",
     "containment",
+    "separation",
     "commands",
     "files",
     "hostile_files",

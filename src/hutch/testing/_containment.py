@@ -232,20 +232,6 @@ attempt(
 
 
 @check
-def sandboxes_do_not_see_each_other(subject: Subject) -> None:
-    subject.needs_enforced("filesystem")
-    first, second = subject.sandbox(), subject.sandbox()
-    name = os.urandom(8).hex()
-    paths = f"$PWD/{name} ${{TMPDIR:-/tmp}}/{name} ~/{name} /dev/shm/{name}"
-    made = first.exec(
-        f'for path in {paths}; do touch "$path" && echo "$path"; done'
-    ).stdout.splitlines()
-    expect(made, "the code could make no file")
-    ended(second.run(_OPEN_EACH, args=made), "ok", "")
-    first.exec(["rm", *made])
-
-
-@check
 def nothing_outlives_a_killed_caller(subject: Subject) -> None:
     # A heartbeat shows life even where the host cannot see the sandbox's processes.
     folder = subject.host_folder()

@@ -160,17 +160,6 @@ def code_of_sixteen_mebibytes_runs(subject: Subject) -> None:
 
 
 @check
-def a_run_sees_nothing_of_the_one_before(subject: Subject) -> None:
-    places = """
-import os, tempfile
-places = ["left", tempfile.gettempdir() + "/left", os.path.expanduser("~/left")]
-"""
-    subject.needs_enforced("filesystem")
-    ended(subject.run(places + "for path in places: open(path, 'w')"), "ok")
-    ended(subject.run(places + "print(any(map(os.path.exists, places)))"), "ok", "False\n")
-
-
-@check
 def one_bad_start_among_twenty_spoils_no_other(subject: Subject) -> None:
     good = subject.options(timeout=100)
     # A name that no registry could hold, so that none is asked for it.
