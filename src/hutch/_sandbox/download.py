@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterable, Sequence
+from collections.abc import AsyncIterable, Iterable, Sequence
 from typing import BinaryIO
 
 from hutch._backends import reactor
@@ -12,6 +12,7 @@ from hutch._model.errors import FileTooLargeError, PathError
 from hutch._model.operations import Entry
 from hutch._model.sizes import format_size
 from hutch._model.spelling import quote
+from hutch._sandbox.destinations import open_destination
 from hutch._sandbox.upload import BATCH, Item, weigh
 
 _SPARE = 64 * BLOCK
@@ -22,11 +23,13 @@ def is_plain_path(path: str) -> bool:
     return "\0" not in path and not {"", ".", ".."} & set(path.split("/"))
 
 
-async def save(items: AsyncIterable[Item], target: str, room: int | None) -> list[str]:
+async def save(
+    items: AsyncIterable[Item], target: str, room: int | None, shared: Iterable[str] = ()
+) -> list[str]:
     """Write a packed file or folder at `target`. Returns the paths that were left out."""
     if not os.supports_dir_fd:
         raise PathError("Windows cannot write a sandbox's names safely; use files.read_bytes")
-    writer = _Writer(target)
+    writer = _Writer(target, shared)
     batch: list[Item] = []
     weight = total = entries = 0
     writing = None
@@ -63,9 +66,10 @@ async def save(items: AsyncIterable[Item], target: str, room: int | None) -> lis
 class _Writer:
     """Goes from folder to folder by descriptor, and follows no link below the target."""
 
-    def __init__(self, target: str) -> None:
+    def __init__(self, target: str, shared: Iterable[str]) -> None:
         self.left_out: list[str] = []
         self._target = target
+        self._shared = shared
         self._top: int | None = None
         self._draft: tuple[BinaryIO, int, str, str, Entry] | None = None
 
@@ -107,8 +111,7 @@ class _Writer:
             raise PathError("only a plain file or a folder can be downloaded")
         is_folder = entry.type == "directory"
         folder, name = (self._target, "") if is_folder else os.path.split(self._target)
-        os.makedirs(folder, exist_ok=True)
-        fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        fd = open_destination(folder, self._shared, make=True)
         if is_folder:
             self._top = fd
         else:
