@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from hutch._linux.cgroup import Cgroup
     from hutch._linux.cgroup_tree import CgroupTree
 
+_REMOVAL_DELAY = 0.001  # so that the caller has its result first
+
 
 class MeteredLaunch(Launch):
     """Until `_start_metering` is called there is no meter, and the guest's watchdog serves."""
@@ -46,7 +48,7 @@ class MeteredLaunch(Launch):
                 self._separate.remove(cgroup)
                 cgroup.kill()  # nothing may go on living outside the sandbox's limits
             self._lingering.append(cgroup)
-            reactor.loop().call_soon(self._remove_emptied)
+            reactor.loop().call_later(_REMOVAL_DELAY, self._remove_emptied)
 
     def _remove_emptied(self) -> None:
         self._lingering = [cgroup for cgroup in self._lingering if not cgroup.remove()]
