@@ -19,6 +19,7 @@ from time import monotonic
 from hutch._guest import pages, processes, terminal, wire
 from hutch._guest.channel import Exchange
 from hutch._guest.child import NEVER_STARTED, NO_PROCESS, Child
+from hutch._guest.disk import HOST_IS_FULL
 from hutch._guest.pipes import Inlet, open_outlets
 from hutch._guest.primer import Primer
 from hutch._guest.unpack import write_all
@@ -321,9 +322,13 @@ class Command(Exchange):
             disk.changed()
             if disk.full():
                 self.evidence.add("disk_limit")
+        is_hosts_fault = failed and not self.evidence and not self._killed and disk.host_is_full()
         self._remove_script()
         if self.tally:
             ending = self.tally.settle(ending)
+        if is_hosts_fault:  # which must not pass for a wrong answer
+            self.reply({"message": HOST_IS_FULL}, wire.FAILURE)
+            return
         details = {"duration": self._duration, "evidence": [*self.evidence], "killed": self._killed}
         self.reply(ending | details)
         if not failed and not self._guest.alone:
