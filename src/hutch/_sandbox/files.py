@@ -16,6 +16,7 @@ from hutch._model.operations import Entry, Root
 from hutch._model.spelling import quote
 from hutch._sandbox import download, facade
 from hutch._sandbox.core import Core
+from hutch._sandbox.destinations import shared_folders
 from hutch._sandbox.options import Content, StrPath, host_provides_workspace, inside_path, to_bytes
 from hutch._sandbox.sources import Source, check_source, chunks
 from hutch._sandbox.upload import Item, check_whole_file, host_items
@@ -152,7 +153,7 @@ class FilesCore:
             self._core.use() as connection,
             aclosing(connection.pack(self._root, inside)) as items,
         ):
-            left_out = await download.save(items, host, room)
+            left_out = await download.save(items, host, room, shared_folders(self._core.setup.spec))
         if left_out:
             log.warning("download left out %d special files or outward links", len(left_out))
         return left_out
