@@ -65,7 +65,8 @@ def take(shelf: Shelf) -> asyncio.Task[GuestConnection]:
     loop = reactor.loop()
     earlier, _last_taken = _last_taken, loop.time()
     if not helpers.caller_is_short_lived:
-        in_demand = _last_taken - earlier < _RESTOCK_DELAY
+        sold_out = ready is not None and not ready
+        in_demand = sold_out or _last_taken - earlier < _RESTOCK_DELAY
         loop.call_later(0 if in_demand else _RESTOCK_DELAY, _restock, shelf)
     return task
 
