@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import io
 import os
 import posixpath
@@ -165,7 +166,7 @@ def whole_or_not_at_all(path: str, folder: int | None = None) -> Iterator[tuple[
     With a `folder`'s descriptor, both names are relative to that.
     """
     partial = os.path.join(os.path.dirname(path), f".hutch-{os.urandom(8).hex()}.partial")
-    with open(partial, "xb", opener=lambda *how: os.open(*how, 0o600, dir_fd=folder)) as file:
+    with open(partial, "xb", opener=functools.partial(os.open, mode=0o600, dir_fd=folder)) as file:
         try:
             yield file, partial
             file.flush()

@@ -18,7 +18,7 @@ _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 # Libraries differ in which marks they escape, and those include the + / = of many a token.
 _IN_JSON = ("", "<>&", "<>&='", "<>&+'`\"")  # most; Go; Gson; .NET
 _NOT_IN_URLS = ("", "/", "!'()*", "!#$&'()*+,/:;=?@")  # Go; Python; JavaScript's two
-_IN_HTML = (
+_IN_HTML: tuple[dict[str, str], ...] = (
     {},
     {"&#x27;": "&#039;"},  # PHP
     {"&#x27;": "&#39;", "&quot;": "&#34;"},  # Jinja

@@ -18,8 +18,10 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import NoReturn, Protocol
 
-    from hutch._guest.server import Guest
     from hutch._guest.wire import Message
+
+    class FirstProcess(Protocol):
+        def serve(self) -> NoReturn: ...
 
     class Mould(Protocol):
         """What differs between backends. It is made before the preload, from the settings."""
@@ -28,7 +30,9 @@ if TYPE_CHECKING:
 
         def fork(self) -> int: ...
 
-        def confine(self, channel: _socket.socket, plan: Message, trees: list[int]) -> Guest: ...
+        def confine(
+            self, channel: _socket.socket, plan: Message, trees: list[int]
+        ) -> FirstProcess: ...
 
 
 _CALLER_FD = 3

@@ -92,7 +92,7 @@ def _spawn(channel: socket.socket, stderr: int, home: str | None) -> "subprocess
     found_in = [os.path.dirname(hutch.__path__[0]), *filter(os.path.isabs, sys.path)]
     return subprocess.Popen(
         [sys.executable, "-I", "-X", "utf8", "-c", _BOOT, *found_in],
-        stdin=channel,
+        stdin=channel.fileno(),
         stdout=subprocess.DEVNULL,
         stderr=stderr,
         cwd="/",

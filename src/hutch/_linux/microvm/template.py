@@ -27,7 +27,7 @@ def main(startup_modules: set[str]) -> NoReturn:
 
 
 class _Mould(native.Mould):
-    def confine(self, channel: _socket.socket, plan: Message, trees: list[int]) -> _Jailer:  # type: ignore[override]
+    def confine(self, channel: _socket.socket, plan: Message, trees: list[int]) -> _Jailer:
         os.close(self._own_pids)
         confine(plan, trees, self._view, _make_export)
         return _Jailer(channel)

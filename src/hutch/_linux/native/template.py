@@ -44,7 +44,9 @@ class Mould:
                 namespaces.enter(self._own_pids, namespaces.PID)
         return pid
 
-    def confine(self, channel: _socket.socket, plan: Message, trees: list[int]) -> Guest:
+    def confine(
+        self, channel: _socket.socket, plan: Message, trees: list[int]
+    ) -> template.FirstProcess:
         os.close(self._own_pids)
         confine(plan, trees, self._view)
         return Guest(channel, plan["guest"])

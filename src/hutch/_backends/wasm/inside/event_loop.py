@@ -24,7 +24,7 @@ class EventLoop(asyncio.BaseEventLoop):
     def _write_to_self(self) -> None:
         """Nothing else runs while it sleeps."""
 
-    def run_in_executor(  # type: ignore[override]
+    def run_in_executor(
         self, executor: object, func: Callable[..., Any], *args: object
     ) -> "asyncio.Future[Any]":
         """At once, and with the loop standing still."""

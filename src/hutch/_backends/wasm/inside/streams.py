@@ -55,7 +55,7 @@ class _Open:
         try:
             name = os.fspath(file) if isinstance(file, str | os.PathLike) else None
             if name == os.devnull:
-                return _Null() if "b" in mode else io.TextIOWrapper(_Null(), "utf-8")  # type: ignore[type-var]
+                return _Null() if "b" in mode else io.TextIOWrapper(_Null(), "utf-8")
             if name in _DEVICES:
                 file, options["closefd"] = _DEVICES[name], False
             if (
