@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from hutch._model.errors import BackendError
 
 OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
+# These say nothing of whether a backend can run here, so they are no reason to try the next.
+PASSING = (*OUT_OF_DESCRIPTORS, errno.ENOMEM, errno.EAGAIN)
 
 _ADVICE = {
     errno.EMFILE: "close some files or sandboxes, or raise `ulimit -n`",

@@ -82,7 +82,8 @@ def _leave_callers_session() -> None:
 
 
 def report_failure(error: OSError) -> None:
-    messages.send(_socket.socket(fileno=TEMPLATE_FD), {"unavailable": str(error)})
+    report = {"unavailable": str(error), "errno": error.errno}
+    messages.send(_socket.socket(fileno=TEMPLATE_FD), report)
 
 
 def _answer_requests(

@@ -48,7 +48,7 @@ def serve(startup_modules: set[str], make_mould: Callable[[Message], Mould]) -> 
     try:
         mould = make_mould(settings)
     except OSError as error:
-        messages.send(caller, {"unavailable": str(error)})
+        messages.send(caller, {"unavailable": str(error), "errno": error.errno})
         os._exit(1)
     try:
         warm.prepare(startup_modules, settings["preload"])

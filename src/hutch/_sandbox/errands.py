@@ -41,7 +41,11 @@ class _Errand(Generic[_T]):
         self.finished = False
         self.deserted = False
         self.unanswered: set[asyncio.Future[Any]] = set()
-        self._loop = reactor.loop()
+        try:
+            self._loop = reactor.loop()
+        except BaseException:
+            work.close()  # or Python warns that it was never awaited
+            raise
         self._loop.call_soon_threadsafe(self._begin, work, context=contextvars.Context())
 
     def cancel(self) -> None:

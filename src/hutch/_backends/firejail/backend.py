@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from hutch._backends import reactor
+from hutch._backends import reactor, shortages
 from hutch._backends.native.diagnosis import unsupported
 from hutch._model.errors import BackendError, BackendUnavailableError, PolicyError
 from hutch._model.operations import Spec
@@ -67,6 +67,8 @@ class Firejail:
             try:
                 await (await self.open(Spec(Policy()))).close()
             except (BackendError, PolicyError) as error:
+                if getattr(error.__cause__, "errno", None) in shortages.PASSING:
+                    raise
                 self._failure = f"it does not work here ({error}); use another backend"
             self._probed = True
         if self._failure:

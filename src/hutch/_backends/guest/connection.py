@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, Collection, Iterator,
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from hutch._backends import reactor
+from hutch._backends import reactor, shortages
 from hutch._backends.guest import replies, requests
 from hutch._backends.guest.channel import Channel, Exchange, Message
 from hutch._backends.guest.launch import Launch
@@ -120,7 +120,7 @@ class GuestConnection:
         try:
             return GuestProcess(self._channel, self._launch, shape, rehearse=rehearse)
         except OSError as error:
-            raise BackendError(f"cannot prepare a command's cgroup: {error}") from error
+            raise shortages.cannot("prepare a command's cgroup", error) from error
 
     @contextmanager
     def _transfer(self, request: Message) -> Iterator[tuple[Exchange, Loans]]:

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import hutch
-from hutch._backends import reactor
+from hutch._backends import reactor, shortages
 from hutch._backends.environment import Surroundings, thread_pools
 from hutch._backends.forks import Descriptor, closed_on_fork
 from hutch._backends.guest.metered import MeteredLaunch
@@ -109,7 +109,7 @@ class SpawnedLaunch(MeteredLaunch):
                 self.socket.close()
             await self.destroy()
             if isinstance(error, OSError):
-                raise BackendError(f"cannot start a sandbox: {error}") from error
+                raise shortages.cannot("start a sandbox", error) from error
             raise
 
     def _spawn(self) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import os
 import subprocess
 from typing import Any
 
-from hutch._backends import runtimes
+from hutch._backends import runtimes, shortages
 from hutch._backends.environment import SYSTEM_PATH
 from hutch._backends.host_folders import HostFolders
 from hutch._linux import seccomp
@@ -37,6 +37,8 @@ def failure_of(argv: list[str]) -> str | None:
             timeout=_PROBE_TIMEOUT,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
+        if isinstance(error, OSError) and error.errno in shortages.PASSING:
+            raise shortages.cannot(f"start {argv[0]}", error) from error
         return str(error)
     said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
     return (said or f"exit code {done.returncode}") if done.returncode else None

@@ -40,13 +40,13 @@ class Template:
     async def start(cls, recipe: Recipe) -> "Template":
         try:
             template = cls(recipe, await reactor.in_thread(helpers.start, recipe))
+            try:
+                await template._await_ready()
+            except BaseException:
+                template.close()
+                raise
         except OSError as error:
             raise shortages.cannot("start hutch's helper process", error) from error
-        try:
-            await template._await_ready()
-        except BaseException:
-            template.close()
-            raise
         loop = asyncio.get_running_loop()
         loop.add_reader(template._helpers.template.fileno(), template.close)
         loop.add_reader(template._helpers.stderr.fileno(), template._hear_broker)
@@ -77,6 +77,8 @@ class Template:
                 f"preload failed with {quote(answer['preload'])}; "
                 f"check the name, and install it for {self.recipe.programs.python.executable}"
             )
+        if (number := answer.get("errno")) in shortages.PASSING:
+            raise OSError(number, os.strerror(number))
         if "unavailable" in answer:
             raise BackendUnavailableError(self.recipe.explain(answer["unavailable"]))
 

@@ -11,13 +11,13 @@ from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, 
 from functools import cache, lru_cache, partial
 from typing import Any, TypeVar
 
-from hutch._backends import reactor
+from hutch._backends import reactor, shortages
 from hutch._backends.forks import Descriptor
 from hutch._backends.guest import replies
 from hutch._backends.wasm.layout import Layout
 from hutch._guest import files, paths, unpack, wire
 from hutch._linux import claims
-from hutch._model.errors import BackendError, SandboxClosedError
+from hutch._model.errors import SandboxClosedError
 from hutch._model.operations import Entry, Root
 
 _T = TypeVar("_T")
@@ -67,7 +67,7 @@ class Folder:
                 self.layout = Layout(f"{scratch}/{next(_numbers)}", workdir)
                 self.layout.make()
         except OSError as error:
-            raise BackendError(f"cannot make a sandbox's folder: {error}; check TMPDIR") from error
+            raise shortages.cannot("make a sandbox's folder", error, "check TMPDIR") from error
         self.closed = False
         self._as_made = True
         """Nothing but guests has been at it, and they cannot change a mode."""

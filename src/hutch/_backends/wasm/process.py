@@ -8,7 +8,7 @@ import sys
 import time
 from typing import Literal
 
-from hutch._backends import reactor
+from hutch._backends import reactor, shortages
 from hutch._backends.forks import Descriptor
 from hutch._backends.guest import replies
 from hutch._backends.wasm import workers
@@ -54,7 +54,7 @@ class WasmProcess:
         except BaseException as error:
             self.abandon(error if isinstance(error, Exception) else BackendError("cancelled"))
             if isinstance(error, OSError):
-                raise BackendError(f"cannot start a WebAssembly guest: {error}") from error
+                raise shortages.cannot("start a WebAssembly guest", error) from error
             raise
         finally:
             for fd in theirs:
