@@ -79,7 +79,7 @@ def inject(enclosure, faults, times, seed):
 def _suffer(enclosure, fault, chance):
     folder, first = enclosure.folder, chance.randrange(100)
     if fault == "descriptors":
-        left = int(16 * chance.random() ** 2)
+        left = int(32 * chance.random() ** 2)
         return enclosure.call(faults_work.work_short_of_descriptors, folder, first, left)
     (folder / "go").touch()
     enclosure.begin(faults_work.work, folder, first)
@@ -90,7 +90,8 @@ def _suffer(enclosure, fault, chance):
         return Counter(["its processes and containers ended by themselves"])
     with contextlib.ExitStack() as stack:
         if fault == "disk":
-            stack.enter_context(_full_disk(folder / "ballast", chance))
+            size, spared = chance.choice([(2**16, 0), (0, chance.randrange(8))])
+            stack.enter_context(full_disk(folder / "ballast", size, spared))
             time.sleep(longest)
         elif fault == "container":
             _kill_container(enclosure, chance)
@@ -122,23 +123,20 @@ def _kill_container(enclosure, chance):
 
     def strike():
         running = enclosure.containers(running=True)[:1]
-        return running and not subprocess.run(["docker", *how, *running], **_QUIET).returncode
+        command = ["docker", *how, *running]
+        return running and subprocess.run(command, capture_output=True).returncode == 0
 
     eventually(strike, "there is no container to kill")
 
 
-_QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-
-
 @contextlib.contextmanager
-def _full_disk(ballast, chance):
-    """Out of blocks or out of inodes, but for a few."""
+def full_disk(ballast, size, spared):
+    """Out of blocks, or with empty files out of inodes, but for those of `spared` files."""
     ballast.mkdir()
-    size = chance.choice([2**16, 0])
     with contextlib.suppress(OSError):
         for number in range(10_000):
             (ballast / str(number)).write_bytes(bytes(size))
-    for file in sorted(ballast.iterdir())[: 0 if size else chance.randrange(8)]:
+    for file in sorted(ballast.iterdir())[:spared]:
         file.unlink()
     try:
         yield

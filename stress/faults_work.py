@@ -18,14 +18,15 @@ _OUT_OF_ROOM = (errno.ENOSPC, errno.EMFILE)
 
 
 def store(backend, folder):
-    with hutch.Sandbox(backend=backend, workspace=workspace_name("kept")) as box:
+    with _in_workspace(backend) as box:
         box.files.write("kept", _KEPT)
         box.snapshot(folder / "state.tar")
     _export(backend, folder)
 
 
 def forget(backend):
-    hutch.workspaces.remove(workspace_name("kept"), backend=backend)
+    if backend != "wasm":
+        hutch.workspaces.remove(workspace_name("kept"), backend=backend)
 
 
 def work(backend, folder, first):
@@ -57,8 +58,9 @@ def work_short_of_descriptors(backend, folder, first, left):
 def recover(backend, folder):
     """Every step must work at the first attempt. What was stored is read before it is rewritten."""
     _run(backend, folder)
-    with tarfile.open(folder / "export.tar") as archive:
-        expect(archive.extractfile("kept").read().decode() == _KEPT, "an export was damaged")
+    if backend != "wasm":
+        with tarfile.open(folder / "export.tar") as archive:
+            expect(archive.extractfile("kept").read().decode() == _KEPT, "an export was damaged")
     for step in (_open_snapshot, _rewrite_workspace, _export):
         step(backend, folder)
     gc.collect()
@@ -97,6 +99,12 @@ def _file_operation():
         raise _NoRoom(error.strerror) from error
 
 
+def _in_workspace(backend):
+    if backend == "wasm":  # which keeps none
+        return hutch.Sandbox(backend=backend, files={"kept": _KEPT})
+    return hutch.Sandbox(backend=backend, workspace=workspace_name("kept"))
+
+
 def _echo(run, backend):
     word = os.urandom(6).hex()
     if backend == "wasm":  # QuickJS compiles in a second or two, and CPython in half a minute
@@ -121,7 +129,7 @@ def _open_snapshot(backend, folder):
 
 
 def _rewrite_workspace(backend, folder):
-    with hutch.Sandbox(backend=backend, workspace=workspace_name("kept")) as box:
+    with _in_workspace(backend) as box:
         expect(box.files.read_text("kept") == _KEPT, "a workspace was damaged")
         with _file_operation():
             box.files.write("kept", _KEPT)
@@ -130,6 +138,8 @@ def _rewrite_workspace(backend, folder):
 
 
 def _export(backend, folder):
+    if backend == "wasm":
+        return
     with _file_operation():
         hutch.workspaces.export(workspace_name("kept"), folder / "export.tar", backend=backend)
 

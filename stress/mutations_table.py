@@ -198,7 +198,7 @@ MUTATIONS = [
         drop(CONFINE, 'namespaces.write_setting("user/max_user_namespaces", "0", settings)')),
     row("process: a core limit that starts no handler",
         "test_the_core_limit_stays_at_the_one_that_starts_no_handler[own]",
-        ("_linux/template.py", "(limit, limit)", "(0, limit)")),
+        ("_guest/inheritance.py", "(limit, limit)", "(0, limit)")),
     row("process: the core limit stays",
         "test_the_core_limit_stays_at_the_one_that_starts_no_handler[own]",
         (SECCOMP, "RLIMIT_CORE, PRETEND, ALLOW", "RLIMIT_CORE, ALLOW, ALLOW")),

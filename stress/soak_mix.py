@@ -115,6 +115,8 @@ def everything_once(backend, seed):
             seen[_run(box.run, name, _word(chance))] += 1
             box.exec(["rm", "-f", "big"])
         seen[_cancel_by_event(chance, box.run, _ENDLESS)] += 1
+    hutch.run("", **options, workspace=workspace_name(seed)).check()
+    hutch.workspaces.remove(workspace_name(seed), backend=backend)
     for change in ({"warm": False}, {"memory": "80m"}, {}):
         hutch.run("", **options | change).check()
     return seen
