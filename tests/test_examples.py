@@ -40,6 +40,6 @@ def test_fixing_a_project():
 
 def test_hutchs_own_unit_tests_run_in_a_sandbox_on_this_checkout():
     units = ["tests/model/test_result.py", "tests/guest/test_wire.py"]
-    command = [sys.executable, "-B", "-m", "pytest", "-q", "-p", "no:cacheprovider", *units]
+    command = [sys.executable, "-B", "-m", "pytest", "-q", "-o", "cache_dir=/tmp/cache", *units]
     with hutch.Sandbox(project=CHECKOUT, policy="workstation") as box:
         assert " passed" in box.exec(command).check().stdout

@@ -33,7 +33,7 @@ def box():
 
 def test_an_interpreter_that_started_over_the_disk_limit_writes_once_there_is_room():
     with hutch.Sandbox(disk="257m") as box:
-        box.exec("fallocate -l 260M big")
+        box.exec("head -c 260M /dev/zero > big")
         eventually(lambda: box.exec("ulimit -f").stdout == "0\n", "it may still write")
         python = box.interpreter()
         python.run("import os; os.remove('big')").check()

@@ -186,7 +186,7 @@ def test_another_task_can_answer_a_prompt():
 
 def test_a_shell_that_started_over_the_disk_limit_writes_once_there_is_room():
     with hutch.Sandbox(disk="257m") as box:
-        box.exec("fallocate -l 260M big")
+        box.exec("head -c 260M /dev/zero > big")
         eventually(lambda: box.exec("ulimit -f").stdout == "0\n", "it may still write")
         shell = box.shell()
         shell.run("rm big").check()

@@ -254,6 +254,17 @@ def test_deep_nesting_is_exported_as_far_as_it_can_be_unpacked_and_removed(tmp_p
     assert (os.listdir(store), os.listdir(store / ".transit")) == ([".transit"], [])
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root changes a workspace's owner")
+def test_a_workspace_of_any_depth_passes_to_another_user(landlock):
+    descend = "import os\nfor _ in range(2100): os.makedirs('d', exist_ok=True); os.chdir('d')\n"
+    options = {"workspace": "notes", "disk": hutch.UNLIMITED}
+    try:
+        hutch.run(descend, backend="landlock", **options).check()
+        hutch.run(f"{descend}open('file', 'w')", backend="native", **options).check()
+    finally:
+        workspaces.remove("notes")
+
+
 def test_an_ordinary_user_exports_and_removes_what_the_code_closed(ordinary_user):
     code = """if True:
         import hutch, os, tarfile

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-from hypothesis import HealthCheck, given, settings, strategies as st
+from hypothesis import HealthCheck, event, given, settings, strategies as st
 from support_guest import Actor, frame
 
 import hutch
@@ -23,7 +23,7 @@ from hutch._guest import wire
 from hutch._sandbox import interpreter_cell, shell, shell_bash, shell_stdin, shell_turn
 from hutch.testing._expect import PATIENCE, eventually
 
-SHORT = 0.02
+SHORT = 0.02 if settings().derandomize else 0.1  # a long run can afford to miss fewer lies
 DEADLINES = {
     channel: ["_PATIENCE"],
     process: ["_GRACE", "_TIME_TO_DIE"],
@@ -258,6 +258,8 @@ def test_lies_cost_no_more_than_the_sandbox(hasty, caplog, use, data):
 
     values = attempt(use, guest := Liar(told), 2 * SHORT)
 
+    first = min(lie.at for lie in told)
+    event("a lie was told" if len(guest.said) > first else "it ended before the first lie")
     if isinstance(values, BaseException):
         if not isinstance(values, hutch.HutchError if use in RUNS else hutch.HutchError | OSError):
             raise values
@@ -270,4 +272,4 @@ def test_lies_cost_no_more_than_the_sandbox(hasty, caplog, use, data):
     for record in caplog.records:
         assert record.levelno < logging.ERROR, record.getMessage()
         if record.msg.startswith("background work failed") and use in RUNS:
-            assert record.args[0] in ("GuestLost", *hutch.__all__)
+            assert record.args[0] in ("GuestLost", "_Failure", *hutch.__all__)

@@ -345,7 +345,7 @@ except BlockingIOError:
     output = lab.start(command, code)
     output.readline()
     with monkeypatch.context() as patch:
-        patch.setattr(signal, "pidfd_send_signal", lambda *_: None, raising=False)
+        patch.setattr("_signal.pidfd_send_signal", lambda *_: None, raising=False)
         command.kill()
     assert output.readline() == "refused\n"
     assert (command.refused_forks(), sandbox.refused_forks()) == (0, 0)

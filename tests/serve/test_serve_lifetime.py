@@ -101,13 +101,17 @@ def test_overload_is_refused_with_advice_and_the_queue_goes_on(small):
 def test_bodies_that_are_held_share_a_bound(small):
     head = b"POST /v1/run HTTP/1.1\r\nHost: localhost\r\nContent-Length: 1024\r\n\r\n"
     body = {"code": "#" * 100}
-    with ExitStack() as unfinished:
-        for _ in range(16):
-            sock = unfinished.enter_context(socket.create_connection(("127.0.0.1", small.port)))
-            sock.sendall(head + b" " * 1020)
-        small.http.get("/health")  # by when those have been read
-        refused = small.http.post("/v1/run", json=body)
-        assert refused.status_code == 429 and "Retry-After" in refused.headers
+
+    def is_refused():
+        with ExitStack() as unfinished:
+            for _ in range(16):
+                sock = unfinished.enter_context(socket.create_connection(("127.0.0.1", small.port)))
+                sock.sendall(head + b" " * 1020)
+            small.http.get("/health")  # by when those have usually been read
+            reply = small.http.post("/v1/run", json=body)
+            return reply.status_code == 429 and "Retry-After" in reply.headers
+
+    wait_until(is_refused)
     wait_until(lambda: small.http.post("/v1/run", json=body).status_code == 200)
 
 

@@ -167,8 +167,10 @@ def a_download_never_writes_through_a_link_on_the_host(subject: Subject) -> None
 @check
 def a_download_cannot_be_larger_than_the_sandbox(subject: Subject) -> None:
     box = subject.sandbox(disk="4m", max_file="4m")
-    box.exec("mkdir sparse links; truncate -s 64M sparse/a; head -c 1M /dev/zero > links/a").check()
+    box.exec("mkdir sparse links; head -c 1M /dev/zero > links/a").check()
     box.exec("for n in $(seq 64); do ln links/a links/$n; done").check()
+    hole = box.exec("truncate -s 64M sparse/a")  # which gVisor counts as used
+    expect(hole.status in ("ok", "disk_limit"), f"a sparse file was not made: {hole!r}")
     for folder in ("sparse", "links"):
         target = subject.host_folder()
         with raises(FileTooLargeError):
