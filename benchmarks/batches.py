@@ -63,7 +63,7 @@ def benchmarks(quick):
             warm_ups=0,
             unit="x",
             note="The larger of two ratios: the time a job, and the most memory that the caller "
-            "and its helpers held. Both go to stderr.",
+            "and its helpers held. Both go to stderr. Each job has one case.",
         ),
     ]
 
@@ -117,7 +117,8 @@ def on_ray(size):
 
 def endurance(count):
     peers.require_backend(peers.BACKEND)
-    programs, first = corpus.programs(), count // 10
+    programs = [each for each in corpus.programs() if len(each.cases) == 1]
+    first = count // 10
     sum(_judged(programs, 20))
 
     def sample():

@@ -35,7 +35,7 @@ def main():
     except LookupError as error:
         parser.error(str(error))
     if args.list:
-        print("\n".join(f"{each.name:<16}{each.title}" for each in chosen))
+        print("\n".join(f"{each.name:<20}{each.title}" for each in chosen))
         return 0
 
     described = machine.describe()
