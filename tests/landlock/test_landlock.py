@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -234,6 +235,9 @@ def test_shared_memory_is_private():
 
 
 def test_a_process_cannot_hide_a_deleted_file_from_the_disk_limit():
+    with tempfile.TemporaryFile() as file:
+        if os.fstat(file.fileno()).st_nlink:
+            pytest.skip("the temporary folder's file system does not show that a file is deleted")
     code = """
         import ctypes, tempfile, time
         ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # PR_SET_DUMPABLE
@@ -264,7 +268,7 @@ def test_a_guest_that_is_killed_leaves_no_process():
     with hutch.Sandbox() as box:
         pid = int(box.exec("setsid sleep 60 & echo $!").stdout)
         guest = pid
-        while Path(f"/proc/{guest}/exe").resolve().name == "sleep" or os.getsid(guest) != guest:
+        while Path(f"/proc/{guest}/comm").read_text() == "sleep\n" or os.getsid(guest) != guest:
             guest = int(Path(f"/proc/{guest}/stat").read_text().rpartition(")")[2].split()[1])
         os.kill(guest, signal.SIGKILL)
         eventually(lambda: not os.path.exists(f"/proc/{pid}"), "the code outlived its guest")

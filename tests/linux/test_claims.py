@@ -177,7 +177,18 @@ def test_remove_tree_gets_past_any_mode(mode):
     as_ordinary_user(check)
 
 
-def test_remove_tree_goes_deeper_than_paths_recursion_and_descriptors():
+@pytest.fixture
+def any_depth(tmp_path):
+    (tmp_path / "probe").mkdir()
+    try:
+        nest(tmp_path / "probe", 2100)
+    except OSError as error:
+        pytest.skip(f"this file system nests no deeper than a path: {error}")
+    finally:
+        subprocess.run(["rm", "-rf", tmp_path / "probe"])
+
+
+def test_remove_tree_goes_deeper_than_paths_recursion_and_descriptors(any_depth):
     def check(parent):
         (parent / "top").mkdir()
         nest(parent / "top", 5000)
@@ -189,7 +200,7 @@ def test_remove_tree_goes_deeper_than_paths_recursion_and_descriptors():
     as_ordinary_user(check)
 
 
-def test_remove_tree_takes_linear_time(tmp_path):
+def test_remove_tree_takes_linear_time(tmp_path, any_depth):
     def cost(depth):
         (tmp_path / "top").mkdir()
         nest(tmp_path / "top", depth)

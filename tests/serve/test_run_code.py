@@ -1,6 +1,8 @@
 """`POST /run_code`, through the `sandbox-fusion` client and as verl posts to it."""
 
 import base64
+import importlib
+import os
 import shutil
 import venv
 from concurrent.futures import ThreadPoolExecutor
@@ -8,8 +10,6 @@ from urllib.parse import quote
 
 import pytest
 import requests
-import sandbox_fusion
-from sandbox_fusion import RunCodeRequest
 from support_serve import TOKEN, serving
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -22,9 +22,15 @@ def server(native):
         assert TOKEN not in server.log() and quote(TOKEN, safe="") not in server.log()
 
 
+def official_client():
+    required = "integrations" in os.environ.get("HUTCH_TEST_REQUIRE", "").split(",")
+    return (importlib.import_module if required else pytest.importorskip)("sandbox_fusion")
+
+
 def run(server, code, language="python", **fields):
+    sandbox_fusion = official_client()
     endpoint = server.url.replace("//", f"//hutch:{quote(TOKEN, safe='')}@")
-    request = RunCodeRequest(code=code, language=language, **fields)
+    request = sandbox_fusion.RunCodeRequest(code=code, language=language, **fields)
     return sandbox_fusion.run_code(request, endpoint, max_attempts=1)
 
 
@@ -106,7 +112,7 @@ def test_verls_requests_all_succeed_at_once(server):
         code = "print(int(input()) * 2)"
         replies = list(pool.map(lambda n: post_as_verl(server, code, stdin=str(n)), range(64)))
     assert [int(reply["run_result"]["stdout"]) for reply in replies] == list(range(0, 128, 2))
-    assert replies[0].keys() == sandbox_fusion.RunCodeResponse.__fields__.keys()
+    assert replies[0].keys() == official_client().RunCodeResponse.__fields__.keys()
 
 
 def test_the_limit_that_was_asked_for_is_a_failure(server):

@@ -48,7 +48,9 @@ def test_nothing_is_left_even_if_the_guest_is_brought_down(signal, monkeypatch):
     cgroups.can_limit_cpu()  # which is remembered, so ask before cgroups are taken away
     monkeypatch.setattr(CgroupTree, "claim", lambda: None)
     with hutch.Sandbox(backend="host") as box:
-        started = box.exec("setsid sleep 60 >/dev/null 2>&1 & echo $! $(ps -o ppid= -p $PPID)")
+        started = box.exec(
+            "setsid sleep 60 >/dev/null 2>&1 & echo $! $(cut -d\\  -f4 /proc/$PPID/stat)"
+        )
         sleeper, guest = started.stdout.split()
         folder = Path(box.workdir).parent
         assert b"hutch._guest.spawned" in Path(f"/proc/{guest}/cmdline").read_bytes()

@@ -12,7 +12,7 @@ from hutch._model.errors import PolicyError
 from hutch._model.spelling import quote, unknown
 
 _NAME = r"(?!\d)[\w$]++(?:\(\))?"
-_CALL = re.compile(rf"{_NAME}(?:\.{_NAME})*+(?<!\))")
+_CALL = re.compile(rf"{_NAME}(?>\.{_NAME})*+(?<!\))")
 _LONGEST_CALL = 200
 # Patterns rather than a parser, which a server could not safely run on a client's text.
 _LONG_STRING = re.compile("(\"{3}|'{3}).*?\\1", re.DOTALL)

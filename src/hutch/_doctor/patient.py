@@ -20,6 +20,7 @@ from hutch._sandbox.sandbox import AsyncSandbox
 
 _PATIENCE, _LONG_PATIENCE = 1.0, 10.0
 _LONGEST_TRIAL = 150  # a backend that ignores every timeout must not hang the doctor
+_LONGEST_START = 900
 _ALWAYS_ASKED = ("filesystem", "network", "env", "security")
 _NO_IMAGE = "it has no image to probe with, and the doctor pulls none (--image names another)"
 _TOO_SLOW = "starting it takes too long for a quick look; run `hutch doctor --backend {}`"
@@ -39,7 +40,8 @@ class Patient:
             (self._backend,) = selection.candidates(column.name)
             column.isolation = self._backend.isolation
             await self._ask_about_defaults()
-            if getattr(self._backend, "slow_to_start", False) and not named:
+            is_slow = getattr(self._backend, "slow_to_start", False)
+            if is_slow and not named:
                 column.reason = _TOO_SLOW.format(column.name)
                 return False
             self._backend = _without_downloads(self._backend)
@@ -59,6 +61,10 @@ class Patient:
         self._targets = cleanup.enter_context(Targets(secret))
         self._shared = self._sandbox(Policy())
         cleanup.push_async_callback(self._shared.close)
+        if is_slow:  # what it builds on first use is no part of any probe's time
+            with contextlib.suppress(HutchError, TimeoutError):
+                async with asyncio.timeout(_LONGEST_START):
+                    await self._shared.run("")
         return True
 
     async def undergo(self, probes: Iterable[Probe]) -> None:

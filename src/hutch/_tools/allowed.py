@@ -18,7 +18,7 @@ from hutch._tools.arguments import RefusedError
 _LONGEST_LINE = 2**17
 
 _PIECE = re.compile(
-    r"""'[^']*+'|\\.|"((?:[^"\\]|\\.)*+)"|([;&|<>()`*\n]|\$[\w({]|(?<!\S)~)""", re.S
+    r"""'[^']*+'|\\.|"((?>[^"\\]|\\.)*+)"|([;&|<>()`*\n]|\$[\w({]|(?<!\S)~)""", re.S
 )
 _EXPANSION = re.compile(r"\\.|(`|\$[\w({])", re.S)
 

@@ -8,13 +8,13 @@ from hutch._validate.paths import UNKNOWN
 _TOKEN = re.compile(
     r"""(?P<blank>\s+|//[^\n]*|/\*.*?(?:\*/|\Z)|\A\#![^\n]*)
       | (?P<name>[\w$]+)
-      | '(?P<single>(?:[^'\\\n]|\\.)*+)'?
-      | "(?P<double>(?:[^"\\\n]|\\.)*+)"?
+      | '(?P<single>(?>[^'\\\n]|\\.)*+)'?
+      | "(?P<double>(?>[^"\\\n]|\\.)*+)"?
       | (?P<mark>\?\.|.)""",
     re.VERBOSE | re.DOTALL,
 )
-_TEMPLATE = re.compile(r"((?:[^`\\$]|\\.|\$(?!\{))*+)(\$\{|`)?", re.DOTALL)
-_REGEX = re.compile(r"(?:[^/\\\[\n]|\\.|\[(?:[^\]\\\n]|\\.)*+\]?)*+/?")
+_TEMPLATE = re.compile(r"((?>[^`\\$]|\\.|\$(?!\{))*+)(\$\{|`)?", re.DOTALL)
+_REGEX = re.compile(r"(?>[^/\\\[\n]|\\.|\[(?>[^\]\\\n]|\\.)*+\]?)*+/?")
 _ESCAPE = re.compile(r"\\(?:x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|(.))", re.DOTALL)
 _CONTROLS = {"n": "\n", "t": "\t", "r": "\r", "\n": ""}
 _BEFORE_A_VALUE = {"return", "typeof", "case", "in", "of", "await", "yield", "else"}

@@ -36,7 +36,8 @@ class InPlaceLaunch(SpawnedLaunch):
             "foreign": [],
             "shared_memory": None,
         }
-        return Invocation(self._guest_argv(), programs.env(links, home) | {"TMPDIR": tmp}, disk)
+        own = {"TMPDIR": tmp, "USER": "sandbox"}  # the user may have no entry in /etc/passwd
+        return Invocation(self._guest_argv(), programs.env(links, home) | own, disk)
 
     def why_ended(self) -> GuestLost:
         """The guest is not the first process of a namespace, so the code can kill it."""
