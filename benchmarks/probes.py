@@ -10,13 +10,17 @@ from hutch._backends import reactor
 from hutch._sandbox.errands import wait_for
 
 MIB = 2**20
+_LIFELONG = "Engine._stay_alive"  # which holds the connection to Docker
 
 
 def await_teardown():
     """`run` returns before its sandbox is gone, and no public call waits for that."""
 
+    def is_passing(task):
+        return not task.done() and task.get_coro().__qualname__ != _LIFELONG
+
     async def drain():
-        while pending := [task for task in reactor._tasks if not task.done()]:
+        while pending := list(filter(is_passing, reactor._tasks)):
             await asyncio.wait(pending)
 
     wait_for(drain())

@@ -15,7 +15,7 @@ import machine
 import report
 
 GROUPS = (
-    *("runs", "sandboxes", "cells", "docker_runs", "wasm_runs", "vm_runs"),
+    *("runs", "selection", "sandboxes", "cells", "docker_runs", "wasm_runs", "vm_runs"),
     *("egress", "layers", "snapshots", "batches", "served"),
 )
 

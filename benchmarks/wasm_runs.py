@@ -181,12 +181,12 @@ def plugin_memory_each(count):
         with ThreadPoolExecutor(count) as threads:
             calls = [threads.submit(spinning.call, "one", cancel=cancel) for _ in range(count)]
             try:
-                while not any(call.done() for call in calls):
+                while not (ended := [call.result() for call in calls if call.done()]):
                     helpers = psutil.Process().children(recursive=True)
-                    if sum(each.cpu_times().user > 0.1 for each in helpers) > count:
+                    if sum(each.cpu_times().user > 0.5 for each in helpers) >= count:
                         return _helpers_mebibytes() / count
                     cancel.wait(0.1)
-                raise RuntimeError("a call ended early")
+                raise RuntimeError(f"a call ended early: {ended[0]}")
             finally:
                 cancel.set()
 
