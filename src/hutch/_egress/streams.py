@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
-PIECE = 256 * 2**10
+PIECE = 96 * 2**10  # h11 copies each piece, and from 128 KiB malloc may map new pages for a copy
 
 _T = TypeVar("_T")
 _LINGER = 2
