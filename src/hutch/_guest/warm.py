@@ -44,6 +44,7 @@ def prepare(startup_modules: set[str], preload: list[str]) -> None:
     for name in preload:
         __import__(name)
     _reseed()  # for what it imports
+    compile("", "", "exec")  # its first call makes every class of `ast`, which outlasts a short run
     _module_count = len(sys.modules)
     warm_exit.prepare(preloaded=bool(preload))
     for function in (capi.fdopen, capi.fmemopen):
