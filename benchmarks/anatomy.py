@@ -97,6 +97,15 @@ def exec_true(backend):
         _divide("exec", lambda: box.exec(["true"]).check(), 500)
 
 
+def batch(backend):
+    import corpus
+
+    import hutch
+
+    jobs = [hutch.Job(each.code, cases=each.cases) for each in corpus.programs(120)]
+    _divide("batch", lambda: list(hutch.run_many(jobs, backend=backend)), 1, parts=len(jobs))
+
+
 def command_line(backend):
     import peers
 
@@ -104,7 +113,7 @@ def command_line(backend):
     _divide("command-line", lambda: peers.output_of(command), 20, ("benchmark", *_ROLES))
 
 
-def _divide(name, work, count, roles=_ROLES):
+def _divide(name, work, count, roles=_ROLES, parts=1):
     work()
     with _sampling() as trace:
         start = time.monotonic()
@@ -112,6 +121,7 @@ def _divide(name, work, count, roles=_ROLES):
             work()
         elapsed = time.monotonic() - start
     table = tally(trace[0], os.getpid(), roles)
+    count *= parts
     print(f"{name}: {1000 * elapsed / count:.2f} ms each. Processor time for each, in ms:")
     print(" " * 18 + "".join(f"{title:>12}" for title in ("in all", *_ACTIVITIES)))
     for role in filter(table.get, (*roles, _KERNEL, _IDLE)):
@@ -160,7 +170,7 @@ def tally(trace, top, roles):
 
 def main():
     known = {"back-to-back": back_to_back, "exec": exec_true, "command-line": command_line}
-    known["paced"] = paced  # last, since its wrappers stay
+    known |= {"batch": batch, "paced": paced}  # that one last, since its wrappers stay
     parser = argparse.ArgumentParser(description="Show where a benchmark's time goes.")
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(known)}; else all")
     parser.add_argument("--backend", choices=("native", "landlock"), default="native")

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 _BETWEEN_TURNS = 0.1  # lets one contender's background work end before the next is timed
-_LONGEST_TURN = 900
+_LONGEST_TURN = 3600
 _TIME_TO_EXIT = 60
 
 
