@@ -138,8 +138,9 @@ __hutch_describe() {
 
 builtin readonly -f $(builtin compgen -A function __hutch_)
 # The interrupt takes effect after this trap. From within it, an ERR trap that it had broken into
-# would count as running for ever.
-builtin trap '{ __hutch_pause; } 2>/dev/null; \builtin trap - INT; \builtin kill -INT "$$"' URG
+# would count as running for ever. Where a broker vets `kill`, the next signal can make it complain.
+builtin trap '{ __hutch_pause; } 2>/dev/null; \builtin trap - INT; '\
+'\builtin kill -INT "$$" 2>/dev/null' URG
 builtin trap '{ __hutch_on_error "$?"; } 2>/dev/null' ERR
 builtin trap '{ __hutch_on_exit "$?" "$BASH_COMMAND"; } 2>/dev/null' EXIT
 """
