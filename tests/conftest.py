@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,9 @@ settings.register_profile(
     print_blob=True,
 )
 settings.load_profile("quick")
+
+# A shell's background job inherits an ignored SIGINT, and so would the tests' own processes.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def require_backend(name):

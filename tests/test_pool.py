@@ -327,15 +327,11 @@ def test_ctrl_c_while_waiting_leaks_no_place():
         until(lambda: pool.stats().waiting)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with hutch.Pool(size=1) as pool, ThreadPoolExecutor() as threads:
-            with pool.sandbox(), pytest.raises(KeyboardInterrupt):
-                threads.submit(interrupt)
-                pool.acquire()
-            assert pool.acquire(timeout=30).exec("true").ok
-    finally:
-        signal.signal(signal.SIGINT, handler)
+    with hutch.Pool(size=1) as pool, ThreadPoolExecutor() as threads:
+        with pool.sandbox(), pytest.raises(KeyboardInterrupt):
+            threads.submit(interrupt)
+            pool.acquire()
+        assert pool.acquire(timeout=30).exec("true").ok
 
 
 @pytest.mark.parametrize("reuse", [False, True])
@@ -366,8 +362,12 @@ def test_a_key_whose_first_caller_was_cancelled_keeps_no_sandbox():
             if not task.done():
                 task.cancel()
 
+        async def first_caller():
+            # A task that cancels itself notices at its next pause, which may be after acquire.
+            await pool.release(await pool.acquire(key="ann"), corrupted=True)
+
         async with hutch.AsyncPool(size=1, on_event=cancel_at_the_last_moment) as pool:
-            task = asyncio.create_task(pool.acquire(key="ann"))
+            task = asyncio.create_task(first_caller())
             await asyncio.wait([task])
             assert task.cancelled()
             assert await pool.acquire(key="bob", timeout=30)

@@ -136,8 +136,6 @@ def test_nothing_outlives_the_caller(caller, ending):
 @pytest.mark.parametrize("call", ["hutch.run(code, 'bash', timeout=100)", "box.exec(code)"])
 def test_ctrl_c_stops_the_code_and_is_raised(own_caller, call):
     program = f"""
-        import signal
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         box, code = hutch.Sandbox(timeout=100), "sleep 100"
         try:
             {call}

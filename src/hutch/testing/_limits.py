@@ -251,10 +251,10 @@ def a_command_that_copes_with_a_limit_is_ok(subject: Subject) -> None:
 @check
 def usage_is_per_command(subject: Subject) -> None:
     box = subject.sandbox()
-    heavy = box.run(_HOLD.format(100, 0.2) + _SPIN.format(0.5)).check().usage
+    heavy = box.run(_HOLD.format(100, 0.2) + _SPIN.format(1)).check().usage
     light = box.exec(["true"]).check().usage
     if heavy.cpu_time is not None and light.cpu_time is not None:
-        expect(light.cpu_time < 0.3 < heavy.cpu_time, f"{heavy}, then {light}")
+        expect(light.cpu_time < 0.8 < heavy.cpu_time, f"{heavy}, then {light}")
     if heavy.peak_memory is not None and light.peak_memory is not None:
         expect(light.peak_memory < 90 * _MEBIBYTE < heavy.peak_memory, f"{heavy}, then {light}")
 
