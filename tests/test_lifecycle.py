@@ -10,6 +10,7 @@ from queue import SimpleQueue
 import pytest
 
 import hutch
+from hutch._backends import reactor
 from hutch._backends.native.backend import Native
 
 pytestmark = pytest.mark.usefixtures("native")
@@ -214,3 +215,23 @@ def test_a_forgotten_sandbox_closes_once_nothing_of_it_is_held():
     del server
     gc.collect()
     assert ending.wait() == "closed"
+
+
+@pytest.mark.parametrize(
+    "begin",
+    [lambda box: box.stream("echo; cat /dev/zero"), lambda box: hutch.run_many(["1", "2"])],
+    ids=["stream", "batch"],
+)
+def test_an_iterator_can_be_collected_on_a_thread_that_the_loop_waits_for(begin):
+    with hutch.Sandbox() as box:
+        forgotten, stuck = [begin(box)], SimpleQueue()
+        next(forgotten[0])
+
+        def collect_on_a_new_thread():
+            thread = threading.Thread(target=forgotten.clear)
+            thread.start()
+            thread.join(20)
+            stuck.put(thread.is_alive())
+
+        reactor.call_soon(collect_on_a_new_thread)
+        assert not stuck.get()

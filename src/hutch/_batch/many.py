@@ -6,6 +6,7 @@ The jobs are drawn from their iterable there, and only while the caller asks for
 import asyncio
 import contextlib
 import os
+import threading
 from collections.abc import (
     AsyncGenerator,
     AsyncIterable,
@@ -134,12 +135,13 @@ def _submit(dispatcher: Dispatcher, window: Window, job: Any) -> None:
 def _outcomes(batch: _Batch, jobs: Iterator[Any]) -> Generator[Outcome, None, None]:
     finished: SimpleQueue[Outcome] = SimpleQueue()
     dispatcher = batch.dispatcher(finished.put)
-    more, failure, pid = True, None, os.getpid()
+    more, failure, pid, reader = True, None, os.getpid(), threading.current_thread()
     try:
         window = Window(wait_for(dispatcher.start()), ordered=batch.ordered)
         while more or window.unfinished or window.ready:
             if window.ready:
                 yield window.ready.popleft()
+                reader = threading.current_thread()
             elif more and window.has_room and finished.empty():
                 try:
                     _submit(dispatcher, window, next(jobs))
@@ -151,7 +153,7 @@ def _outcomes(batch: _Batch, jobs: Iterator[Any]) -> Generator[Outcome, None, No
                 window.finish(finished.get())
     finally:
         if os.getpid() == pid:
-            clean_up(dispatcher.close(), wait=True)
+            clean_up(dispatcher.close(), owner=reader)
     if failure:
         raise failure
 

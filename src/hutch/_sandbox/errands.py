@@ -9,6 +9,7 @@ import contextlib
 import contextvars
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Coroutine
 from queue import SimpleQueue
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -135,11 +136,14 @@ async def await_for(work: Coroutine[Any, Any, _T]) -> _T:
     return errand.task.result()
 
 
-def clean_up(work: Coroutine[Any, Any, object], *, wait: bool) -> None:
-    """For finalisers, which may run on any thread and at exit."""
+def clean_up(work: Coroutine[Any, Any, object], *, owner: threading.Thread | None = None) -> None:
+    """For finalisers, which may run at exit, and on any thread. Only `owner` waits for the work.
+
+    Garbage can be collected on hutch's loop, or on a thread that the loop is waiting for.
+    """
     if sys.is_finalizing():
         work.close()
-    elif wait and not reactor.is_current():
+    elif owner and owner is threading.current_thread() and not reactor.is_current():
         wait_for(work)
     else:
         reactor.call_soon(reactor.background, work)

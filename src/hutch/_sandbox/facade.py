@@ -1,6 +1,7 @@
 """Turning a coroutine method of an implementation into a blocking or an awaitable public one."""
 
 import functools
+import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
@@ -68,12 +69,13 @@ def blocking_iterator(
     method: Callable[Concatenate[_Core, _P], AsyncGenerator[_T]],
 ) -> Callable[Concatenate[Facade[_Core], _P], Iterator[_T]]:
     def iterate(self: Facade[_Core], /, *args: _P.args, **kwargs: _P.kwargs) -> Iterator[_T]:
-        items = method(self._core, *args, **kwargs)
+        items, reader = method(self._core, *args, **kwargs), threading.current_thread()
         try:
             while (item := wait_for(_next(items))) is not _END:
                 yield item
+                reader = threading.current_thread()
         finally:
-            clean_up(_close(items), wait=True)
+            clean_up(_close(items), owner=reader)
 
     return _named_after(method, iterate)
 

@@ -232,4 +232,4 @@ def _give_back(loan: Loan, corrupted: bool) -> None:
 
 def _close_forgotten(cores: dict[int, PoolCore]) -> None:
     if (core := cores.get(os.getpid())) and core.was_used and not core.closed:
-        clean_up(core.close(), wait=False)
+        clean_up(core.close())

@@ -71,7 +71,7 @@ class _Sandbox(facade.Facade[Core]):
 
 def _close_forgotten(core: Core) -> None:
     if core.backend and not core.closed and not core.detached:
-        errands.clean_up(core.close(), wait=False)
+        errands.clean_up(core.close())
 
 
 class Sandbox(_Sandbox):

@@ -272,7 +272,7 @@ class _Shell(facade.Facade[ShellCore]):
 
 def _let_go(core: ShellCore) -> None:
     if not core.closed:
-        errands.clean_up(core.let_go(), wait=False)
+        errands.clean_up(core.let_go())
 
 
 class Shell(_Shell):
