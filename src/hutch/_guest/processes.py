@@ -40,8 +40,11 @@ class Process:
 
     def memory(self) -> int:
         """Its share of the memory that no file backs. Slower to find than `resident`."""
-        shares = read(f"/proc/{self.pid}/smaps_rollup")
-        return kilobytes(shares, b"Pss_Anon:", b"Pss_Shmem:") if shares else self.resident
+        if shares := read(f"/proc/{self.pid}/smaps_rollup"):
+            return kilobytes(shares, b"Pss_Anon:", b"Pss_Shmem:")
+        # It hides them, or has ended since it was seen, and then holds nothing.
+        pid, _ = self.identity
+        return Process(pid, stat).resident if (stat := read(f"/proc/{pid}/stat")) else 0
 
     def unlinked_files(self) -> Iterator[os.stat_result]:
         """Files that it holds open and that no folder lists, memory files among them."""
