@@ -232,11 +232,12 @@ class Command(Exchange):
         self._inlets = {wire.DATA: Inlet(loop, child.stdin, self.used)}
         if not stdin and not self._request["terminal"]:
             self._inlets[wire.DATA].close()
-        self._inlets[wire.NOTE] = Inlet(loop, child.orders)
-        self._inlets[wire.NOTE].write(order)
-        if not self._guest.alone:  # another command may have stopped it as it stood by
+        # Another command may have stopped it as it stood by. With its order, it may stop itself.
+        if not self._guest.alone:
             for pid in {self.pid, self._main}:
                 processes.send_signal(pid, _signal.SIGCONT)
+        self._inlets[wire.NOTE] = Inlet(loop, child.orders)
+        self._inlets[wire.NOTE].write(order)
         if child.side is not None:
             self._inlets[wire.SIDE] = Inlet(loop, child.side, self.used)
         self._outlets = open_outlets(loop, child.outputs, self)
