@@ -144,7 +144,7 @@ def lab(spawner):
     with lab.cleanup:
         yield lab
     assert lab.folders() == []
-    assert os.listdir("/proc/self/fd") == descriptors
+    assert set(os.listdir("/proc/self/fd")) <= set(descriptors)  # an earlier test's may close
 
 
 def test_memory_limit_kills_a_hog(lab):
