@@ -11,6 +11,7 @@ NOTE …         signal, kill, resize    →  REPLY, after the last of the outpu
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
+import errno
 import os
 import resource
 import termios
@@ -173,7 +174,7 @@ class Command(Exchange):
             self.abandon()
             if script_pipe:
                 script_pipe.close()
-            self._end(NEVER_STARTED)
+            self._end(NEVER_STARTED, refused_room=error.errno == errno.ENOSPC)
             return
         self.started = True
         self._started_at = monotonic()
@@ -317,13 +318,14 @@ class Command(Exchange):
         for outlet in self._outlets:
             outlet.close() if self._request["terminal"] else outlet.resume()
 
-    def _end(self, ending: Message) -> None:
+    def _end(self, ending: Message, refused_room: bool = False) -> None:
         disk = self._guest.disk
         if failed := ending["exit_code"]:
             disk.changed()
             if disk.full():
                 self.evidence.add("disk_limit")
-        is_hosts_fault = failed and not self.evidence and not self._killed and disk.host_is_full()
+        unexplained = failed and not self.evidence and not self._killed
+        is_hosts_fault = unexplained and disk.host_is_full(refused_room)
         self._remove_script()
         if self.tally:
             ending = self.tally.settle(ending)

@@ -52,8 +52,11 @@ class Disk:
         status = os.statvfs(self._shared_memory)
         return status.f_bavail == 0 or status.f_favail == 0
 
-    def host_is_full(self) -> bool:
-        """Whether there is no room to write, although the sandbox is within its limit."""
+    def host_is_full(self, refused: bool) -> bool:
+        """Whether there is no room to write, although the sandbox is within its limit.
+
+        If the guest's own write was just `refused`, room that has come free since does not count.
+        """
         return False
 
     def closed_to_writes(self) -> bool:
@@ -134,8 +137,9 @@ class WatchedDisk(Disk):
     def full(self) -> bool:
         return self._used > self._limit
 
-    def host_is_full(self) -> bool:
-        return any(map(_has_no_room, self._folders_on_host())) and self.used() <= self._limit
+    def host_is_full(self, refused: bool) -> bool:
+        no_room = any(refused or _has_no_room(folder) for folder in self._folders_on_host())
+        return no_room and self.used() <= self._limit
 
     def _folders_on_host(self) -> list[str]:
         return self._folders
