@@ -55,8 +55,7 @@ def inject(enclosure, faults, times, seed):
     nothing = enclosure.census()
     enclosure.start_caller()
     enclosure.call(faults_work.store, enclosure.folder)
-    for _ in range(2):  # the second time, the spare sandboxes are waiting
-        enclosure.call(faults_work.recover, enclosure.folder)
+    enclosure.call(faults_work.warm_up, enclosure.folder)
     allowed = {kind: held for kind, held in enclosure.census().items() if kind not in MEMORY}
     for fault in faults:
         print(f"{fault}, {times} times", flush=True)

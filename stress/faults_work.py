@@ -8,6 +8,8 @@ import re
 import resource
 import tarfile
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from enclosure import PATIENCE, expect, workspace_name
 
@@ -22,6 +24,16 @@ def store(backend, folder):
         box.files.write("kept", _KEPT)
         box.snapshot(folder / "state.tar")
     _export(backend, folder)
+
+
+def warm_up(backend, folder):
+    """Until hutch holds all that it keeps ready, which is then not taken for growth."""
+    if backend == "wasm":  # it keeps a second worker once two runs have come close together
+        nap = partial(hutch.run, language="node", backend=backend)
+        with ThreadPoolExecutor(2) as threads:
+            list(threads.map(nap, ["setTimeout(() => {}, 1000)"] * 2))
+    for _ in range(2):  # the second time, the spare sandboxes are waiting
+        recover(backend, folder)
 
 
 def forget(backend):
