@@ -17,7 +17,7 @@ def test_a_process_that_has_ended_since_it_was_seen_holds_no_memory():
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         os.write(child.stdin.fileno(), b"x")
         child.stdout.read(1)
-        seen = processes.Process(child.pid, processes.read(f"/proc/{child.pid}/stat"))
+        seen = processes.find(child.pid)
         assert seen.resident and seen.memory()
         child.kill()
         processes.await_end(child.pid)

@@ -44,7 +44,7 @@ class Process:
             return kilobytes(shares, b"Pss_Anon:", b"Pss_Shmem:")
         # It hides them, or has ended since it was seen, and then holds nothing.
         pid, _ = self.identity
-        return Process(pid, stat).resident if (stat := read(f"/proc/{pid}/stat")) else 0
+        return now.resident if (now := find(pid)) else 0
 
     def unlinked_files(self) -> Iterator[os.stat_result]:
         """Files that it holds open and that no folder lists, memory files among them."""
@@ -143,6 +143,11 @@ def children(pid: int) -> list[int]:
     return [int(child) for each in lists for child in each.split()]
 
 
+def find(pid: int) -> Process | None:
+    stat = read(f"/proc/{pid}/stat")
+    return Process(pid, stat) if stat else None
+
+
 def parent_of(pid: int) -> int | None:
     stat = read(f"/proc/{pid}/stat")
     return int(stat.rpartition(b")")[2].split()[1]) if stat else None
@@ -151,8 +156,7 @@ def parent_of(pid: int) -> int | None:
 def scan() -> dict[int, Process]:
     if DARWIN:
         return {pid: _DarwinProcess(kin) for pid, kin in darwin.family().members().items()}
-    found = ((pid, read(f"/proc/{pid}/stat")) for pid in pids())
-    table = {pid: Process(pid, stat) for pid, stat in found if stat}
+    table = {pid: process for pid in pids() if (process := find(pid))}
     for pid, process in table.items() if orphans.marks_matter else ():
         if process.parent == 1 and (adopter := orphans.adopter_of(pid)) in table and adopter != pid:
             process.parent = adopter
