@@ -17,7 +17,7 @@ from hutch._backends import reactor
 from hutch._backends.docker import labels
 from hutch._backends.docker.endpoint import Endpoint, unreachable
 from hutch._backends.docker.refusals import CONFLICT, NOT_FOUND, Conflict, Refused, one_line
-from hutch._model.errors import BackendError
+from hutch._model.errors import BackendError, HutchError
 
 __all__ = ["Container", "Engine", "Stream"]
 
@@ -43,6 +43,8 @@ class Engine:
             connector = aiohttp.TCPConnector(ssl=endpoint.tls() or True, limit=0, force_close=True)
         timeout = aiohttp.ClientTimeout(total=_PATIENCE)
         self.api = aiodocker.Docker(url, connector=connector, timeout=timeout)
+        self.unwanted: dict[str, Container] = {}
+        """Those whose removal failed, by id. The next sweep tries again."""
         reactor.background(self._stay_alive())
 
     async def _stay_alive(self) -> None:
@@ -90,6 +92,14 @@ class Engine:
 
     async def remove(self, container: Container) -> None:
         """Returns once it has gone, with its anonymous volumes."""
+        try:
+            await self._remove(container)
+        except HutchError:
+            self.unwanted[container.id] = container
+            raise
+        self.unwanted.pop(container.id, None)
+
+    async def _remove(self, container: Container) -> None:
         with self.failing_to("remove a container", ignoring=(NOT_FOUND,)):
             try:
                 await container.delete(force=True, v=True)

@@ -1,4 +1,4 @@
-"""Removing the containers of owners that died before those could end by themselves."""
+"""Removing the containers that their owners could not: they died, or the engine was out of reach."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 
 async def sweep(engine: Engine) -> None:
+    for container in list(engine.unwanted.values()):
+        await engine.remove(container)
     with engine.failing_to("list containers"):
         filters = json.dumps({"label": [labels.MARK]})
         containers = await engine.api.containers.list(all=True, filters=filters)
