@@ -55,6 +55,8 @@ def inject(enclosure, faults, times, seed):
     nothing = enclosure.census()
     enclosure.start_caller()
     enclosure.call(faults_work.store, enclosure.folder)
+    enclosure.call(faults_work.recover, enclosure.folder)
+    _replace_caller(enclosure)  # the next finds caches filled, and holds files of theirs open
     enclosure.call(faults_work.warm_up, enclosure.folder)
     allowed = {kind: held for kind, held in enclosure.census().items() if kind not in MEMORY}
     for fault in faults:

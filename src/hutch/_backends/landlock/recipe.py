@@ -41,6 +41,14 @@ class LandlockRecipe(Recipe):
         parent = os.path.realpath(os.environ.get("TMPDIR") or "/tmp")
         claims.sweep(parent, claims.remove_tree)
         folder, lock = claims.claim(parent)
+        try:
+            return self._start_in(folder, lock)
+        except BaseException:
+            os.close(lock)
+            claims.sweep(parent, claims.remove_tree)
+            raise
+
+    def _start_in(self, folder: str, lock: int) -> Start:
         links = self._furnish(folder)
         os.mkdir(shelf := f"{folder}/packages")
         os.chmod(shelf, 0o311)  # not to be listed, even by its owner
@@ -57,7 +65,7 @@ class LandlockRecipe(Recipe):
         program = syscall_rules.command_filter(
             scoped=self.abi >= rules.SCOPED_ABI, host_network=self.host_network
         )
-        can_leave_root = is_host_root() and all(map(_is_public, [*trees, parent]))
+        can_leave_root = is_host_root() and all(map(_is_public, [*trees, os.path.dirname(folder)]))
         settings = {
             "abi": self.abi,
             "readable": [*trees, *shown["copies"], *_existing(_ALSO_READABLE), links, shelf],
