@@ -115,6 +115,41 @@ def test_a_full_disk_on_the_host_is_not_blamed_on_the_code(backend):
     assert "free some space" in opening
 
 
+FURNISHING_ON_A_FULL_DISK = """
+import sys, hutch
+from enclosure import Enclosure
+from faults import full_disk
+
+def start(backend, folder):
+    with hutch.Sandbox(backend=backend, files={"kept": "x"}) as box:
+        box.snapshot(folder / "state.tar")
+
+def attempt(backend, folder):
+    for options in (
+        {"snapshot": folder / "state.tar"},
+        {"files": {"small": "x"}},
+        {"files": {"large": "x" * 2**22}},
+        {"files": {"over the limit": "x" * 2**22}, "disk": "1m"},
+    ):
+        try:
+            hutch.Sandbox(backend=backend, **options).start()
+        except hutch.HutchError as error:
+            print(type(error).__name__, str(error).rpartition("; ")[2][:15], flush=True)
+
+with Enclosure(sys.argv[1], small_disk=True) as enclosure:
+    enclosure.start_caller()
+    enclosure.call(start, enclosure.folder)
+    with full_disk(enclosure.folder / "ballast", size=2**20, spared=0):
+        enclosure.call(attempt, enclosure.folder)
+"""
+
+
+@pytest.mark.parametrize("backend", ["landlock", "wasm"], indirect=True)
+def test_a_full_disk_on_the_host_is_not_blamed_on_the_limit(backend):
+    said = python("-c", FURNISHING_ON_A_FULL_DISK, backend).splitlines()
+    assert said == ["BackendError free some space"] * 3 + ["PolicyError raise disk="]
+
+
 WITH_THE_BROKER_KILLED = """
 import sys, hutch, psutil
 from enclosure import Enclosure

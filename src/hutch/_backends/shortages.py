@@ -5,6 +5,7 @@ import errno
 import os
 from collections.abc import Iterator
 
+from hutch._guest.wire import HOST_IS_FULL
 from hutch._model.errors import BackendError
 
 OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
@@ -21,6 +22,12 @@ _ADVICE = {
 
 def cannot(action: str, error: OSError, otherwise: str = "try again") -> BackendError:
     return BackendError(f"cannot {action}: {error}; {_ADVICE.get(error.errno or 0, otherwise)}")
+
+
+def raise_if_host_is_full(action: str, error: Exception) -> None:
+    """For a failed write into a sandbox, before `disk=` or the code is blamed for it."""
+    if isinstance(error, OSError) and error.strerror == HOST_IS_FULL:
+        raise cannot(action, error) from None
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import NamedTuple
 
+from hutch._backends import shortages
 from hutch._backends.interface import Connection
 from hutch._model.operations import Entry
 from hutch._model.result import Result
@@ -55,7 +56,10 @@ async def install(
             else:
                 yield item
 
-    await connection.unpack((connection.tmpdir,), items())
+    try:
+        await connection.unpack((connection.tmpdir,), items())
+    except OSError as error:  # it fitted in the sandbox that built it
+        raise shortages.cannot("copy a compiled program", error) from error
     return steps.run.argv
 
 

@@ -11,7 +11,6 @@ NOTE …         signal, kill, resize    →  REPLY, after the last of the outpu
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
-import errno
 import os
 import resource
 import termios
@@ -20,7 +19,7 @@ from time import monotonic
 from hutch._guest import pages, processes, terminal, wire
 from hutch._guest.channel import Exchange
 from hutch._guest.child import NEVER_STARTED, NO_PROCESS, Child
-from hutch._guest.disk import HOST_IS_FULL
+from hutch._guest.disk import refused_by_file_system
 from hutch._guest.pipes import Inlet, open_outlets
 from hutch._guest.primer import Primer
 from hutch._guest.unpack import write_all
@@ -174,7 +173,7 @@ class Command(Exchange):
             self.abandon()
             if script_pipe:
                 script_pipe.close()
-            self._end(NEVER_STARTED, refused_room=error.errno == errno.ENOSPC)
+            self._end(NEVER_STARTED, refused_room=refused_by_file_system(error))
             return
         self.started = True
         self._started_at = monotonic()
@@ -330,7 +329,7 @@ class Command(Exchange):
         if self.tally:
             ending = self.tally.settle(ending)
         if is_hosts_fault:  # which must not pass for a wrong answer
-            self.reply({"message": HOST_IS_FULL}, wire.FAILURE)
+            self.reply({"message": "its host has run out of disk space"}, wire.FAILURE)
             return
         details = {"duration": self._duration, "evidence": [*self.evidence], "killed": self._killed}
         self.reply(ending | details)

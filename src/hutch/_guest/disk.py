@@ -8,7 +8,7 @@ from time import monotonic, process_time
 
 from hutch._guest import processes
 from hutch._guest.files import empty
-from hutch._guest.paths import Root, failure, walk
+from hutch._guest.paths import Root, walk
 from hutch._guest.wire import BLOCK as BLOCK, SHARED_MEMORY as SHARED_MEMORY
 
 TYPE_CHECKING = False
@@ -18,12 +18,21 @@ if TYPE_CHECKING:
     from hutch._guest.loop import Loop
     from hutch._guest.wire import Message
 
-HOST_IS_FULL = "its host has run out of disk space"
-
 _TURN = 0.005
 _SHORTEST_REST = 0.05
 _REST_PER_WORK = 4
 _LEAST_ROOM = 2**18  # a file system refuses writes a little before its last block
+
+
+class OverLimit(OSError):
+    """No room by hutch's own count, whatever the file system has."""
+
+    def __init__(self) -> None:
+        super().__init__(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def refused_by_file_system(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT) and not isinstance(error, OverLimit)
 
 
 class Disk:
@@ -70,7 +79,7 @@ class Disk:
         return within(self._folders) and not within(self._foreign)
 
     def reserve(self, size: int) -> None:
-        """Account for what the guest is about to write, or raise ENOSPC."""
+        """Account for what the guest is about to write, or raise `OverLimit`."""
 
     def changed(self) -> None:
         """Something may have been written."""
@@ -149,7 +158,7 @@ class WatchedDisk(Disk):
 
     def reserve(self, size: int) -> None:
         if self._used + size > self._limit and self.used() + size > self._limit:
-            raise failure(errno.ENOSPC)
+            raise OverLimit
         self._used += size
 
     def changed(self) -> None:

@@ -8,7 +8,7 @@ import stat
 
 from hutch._guest import loans, wire
 from hutch._guest.channel import Exchange
-from hutch._guest.disk import BLOCK
+from hutch._guest.disk import BLOCK, refused_by_file_system
 from hutch._guest.paths import Neighbours, Root, failure
 
 TYPE_CHECKING = False
@@ -173,7 +173,7 @@ class Unpacking(Exchange):
             else:
                 super().receive(kind, payload)
         except OSError as error:
-            raise OSError(error.errno, error.strerror, self._writer.path) from None
+            raise self._explained(error) from None
         self.used(payload)
 
     def obey(self, note: Message) -> None:
@@ -183,7 +183,12 @@ class Unpacking(Exchange):
             self._reserve(note["size"])
             loans.lend(self._loans[0], self._writer.draft.fd)
         except OSError as error:
-            raise OSError(error.errno, error.strerror, self._writer.path) from None
+            raise self._explained(error) from None
+
+    def _explained(self, error: OSError) -> OSError:
+        refused = refused_by_file_system(error) and not self._disk.full()
+        reason = wire.HOST_IS_FULL if refused and self._disk.host_is_full(True) else error.strerror
+        return OSError(error.errno, reason, self._writer.path)
 
     def _end_loans(self) -> None:
         while self._loans:

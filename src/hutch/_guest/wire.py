@@ -44,6 +44,7 @@ _SMALL_READ = 16 * 1024
 _FRAME_COST = 128  # so that a window bounds the number of frames, not only their bytes
 
 NO_LOOPBACK = -1  # in place of an errno
+HOST_IS_FULL = "No space left on the host's disk"  # as opposed to the sandbox's share of it
 NETWORK_NAMESPACE = "/proc/self/ns/net"
 
 SHARED_MEMORY = "/dev/shm"  # in memory; with a disk in memory, a part of it

@@ -7,7 +7,7 @@ import posixpath
 from collections.abc import AsyncGenerator, AsyncIterable, Collection
 from contextlib import aclosing
 
-from hutch._backends import reactor
+from hutch._backends import reactor, shortages
 from hutch._backends.host_folders import below, find_host_folders
 from hutch._backends.interface import Connection
 from hutch._model.errors import FileTooLargeError, PathError, PolicyError
@@ -67,6 +67,7 @@ async def write(connection: Connection, spec: Spec, items: AsyncIterable[Item]) 
     try:
         await connection.unpack((connection.workdir,), _around(mounts, items) if mounts else items)
     except OSError as error:
+        shortages.raise_if_host_is_full("fill the workspace", error)
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         raise PolicyError(f"there is no room for {quote(error.filename)}; raise disk=") from None

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from functools import cache, partial
 from typing import Any
 
-from hutch._backends import reactor
+from hutch._backends import reactor, shortages
 from hutch._backends.interface import Connection, Process
 from hutch._model.errors import PathError
 from hutch._model.operations import Entry
@@ -38,6 +38,7 @@ async def provide(
         await connection.unpack((connection.tmpdir,), _modules(functions))
         added["NODE_OPTIONS"] = (f"--require {json.dumps(folder + '/host.js')}", " ")
     except (OSError, PathError) as error:  # the code's doing, so its import fails
+        shortages.raise_if_host_is_full("write the host modules", error)
         reactor.log.debug("the host modules could not be written: %s", error)
     joined = {
         name: separator.join(filter(None, [value, env.get(name)]))

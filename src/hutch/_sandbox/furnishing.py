@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 from typing import TYPE_CHECKING
 
+from hutch._backends import shortages
 from hutch._backends.interface import Connection
 from hutch._model.errors import PolicyError
 from hutch._model.spelling import quote
@@ -43,6 +44,7 @@ async def _seed(core: Core, connection: Connection) -> None:
     try:
         await connection.unpack((core.workdir,), seed_items(core.setup))
     except OSError as error:
+        shortages.raise_if_host_is_full("seed the workspace", error)
         advice = "raise disk=" if error.errno == errno.ENOSPC else "check files="
         raise PolicyError(
             f"cannot seed {quote(error.filename)}: {error.strerror}; {advice}"

@@ -7,7 +7,7 @@ import ssl
 from collections.abc import AsyncIterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from hutch._backends import reactor
+from hutch._backends import reactor, shortages
 from hutch._backends.interface import Connection, Listener
 from hutch._egress import clients
 from hutch._egress.gate import Gate, Services
@@ -84,6 +84,7 @@ async def _write(connection: Connection, files: Mapping[str, bytes]) -> None:
     try:
         await connection.unpack((connection.tmpdir,), items())
     except OSError as error:
+        shortages.raise_if_host_is_full("write the proxy's settings", error)
         problem = f"cannot write the proxy's settings in {connection.tmpdir}: {error.strerror}"
         if error.errno == errno.ENOSPC:
             raise PolicyError(f"{problem}; raise disk=") from error

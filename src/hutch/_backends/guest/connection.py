@@ -169,16 +169,14 @@ class GuestConnection:
             await requests.reply(self._channel, exchange)
 
     async def unpack(self, root: Root, items: AsyncIterable[Entry | bytes]) -> None:
-        path = ""
         with self._transfer({"op": "unpack", "root": root}) as (exchange, loans):
             async for item in items:
                 if exchange.outcome.done():
                     break
                 if isinstance(item, Entry):
-                    path = item.path
                     await exchange.send(wire.ENTRY, wire.encode(vars(item)))
                 elif loans.for_guest and len(item) >= wire.WORTH_LENDING:
-                    await loans.write(exchange, item, path)
+                    await loans.write(exchange, item)
                 else:
                     await exchange.send(wire.DATA, item)
             exchange.put(wire.END)

@@ -3,6 +3,7 @@
 The guest has opened it with the code's rights. The host checks only that it is a plain file.
 """
 
+import contextlib
 import os
 import socket
 import stat
@@ -11,6 +12,7 @@ from typing import Self
 
 from hutch._backends import reactor
 from hutch._backends.guest.channel import Exchange
+from hutch._guest import wire
 from hutch._guest.wire import ProtocolError
 
 _PIECE = 2**20
@@ -47,11 +49,12 @@ class Loans:
                 size -= len(piece)
                 yield piece
 
-    async def write(self, exchange: Exchange, data: bytes, path: str) -> None:
-        """Add to the file that is being unpacked. If the guest will not lend it, it says why."""
+    async def write(self, exchange: Exchange, data: bytes) -> None:
+        """Add to the file that is being unpacked. If that fails, it is the guest that says why."""
         exchange.note({"do": "lend", "size": len(data)})
-        if (fd := await self.borrow(stat.S_ISREG)) is not None:
-            await reactor.in_thread(_write_and_close, fd, data, path)
+        fd = await self.borrow(stat.S_ISREG)
+        if fd is not None and (refused := await reactor.in_thread(_write_and_close, fd, data)):
+            await exchange.send(wire.DATA, refused)
 
     async def borrow(self, is_right_kind: Callable[[int], bool]) -> int | None:
         if not self._socket or not await reactor.readable(self._socket.fileno(), _PATIENCE):
@@ -71,9 +74,10 @@ class Loans:
         return None
 
 
-def _write_and_close(fd: int, data: bytes, path: str) -> None:
-    try:
-        with open(fd, "wb") as file:
-            file.write(data)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, path) from None
+def _write_and_close(fd: int, data: bytes) -> bytes:
+    """Returns what could not be written."""
+    rest = memoryview(data)
+    with contextlib.suppress(OSError), open(fd, "wb", buffering=0) as file:
+        while rest:
+            rest = rest[file.write(rest) :]
+    return bytes(rest)

@@ -3,7 +3,6 @@
 import asyncio
 import atexit
 import contextlib
-import errno
 import itertools
 import os
 import tempfile
@@ -15,7 +14,7 @@ from hutch._backends import reactor, shortages
 from hutch._backends.forks import Descriptor
 from hutch._backends.guest import replies
 from hutch._backends.wasm.layout import Layout
-from hutch._guest import files, paths, unpack, wire
+from hutch._guest import disk, files, unpack, wire
 from hutch._linux import claims
 from hutch._model.errors import SandboxClosedError
 from hutch._model.operations import Entry, Root
@@ -110,7 +109,7 @@ class Folder:
         if self._limit is not None and used + size > self._limit:
             used = self._count()
             if used + size > self._limit:
-                raise paths.failure(errno.ENOSPC)
+                raise disk.OverLimit
         self._used = used + size
 
     async def perform(
@@ -211,5 +210,6 @@ def _named(path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        details = {"errno": error.errno, "message": error.strerror or "", "path": path}
+        reason = wire.HOST_IS_FULL if disk.refused_by_file_system(error) else error.strerror
+        details = {"errno": error.errno, "message": reason or "", "path": path}
         raise replies.failure(details) from None
