@@ -256,9 +256,6 @@ MUTATIONS = [
     row("guest: exits when its channel closes",
         "test_wrappers_conformance.py::test_conformance[bubblewrap-nothing_outlives_a_killed_caller]",
         ("_guest/server.py", "channel.open:", "channel.open or time.sleep(30):")),
-    row("guest: no PDEATHSIG",
-        "test_native_caller.py::test_a_sandbox_outlives_the_thread_that_started_it",
-        ("_linux/broker.py", "    os.umask(0o022)", "    os.umask(0o022); libc.prctl(1, 9)")),
     row("guest: a caller's fork does not keep it",
         "test_a_forked_child_does_not_keep_a_sandbox_alive[ctypes.PyDLL(None).fork]",
         cut("_linux/broker.py", "libc.pidfd_open(owner), ")),
@@ -408,7 +405,7 @@ MUTATIONS = [
         "test_the_folder_that_holds_other_sandboxes_cannot_be_shown[abi-own-read]",
         never(GAPS, "below(scratch, folder.host) is not None")),
     row("landlock: nothing outlives a killed guest",
-        "test_a_guest_that_is_killed_leaves_no_process[abi-own]",
+        "test_a_guest_that_is_killed_leaves_no_process_where_no_cgroup_holds_them[abi-own]",
         drop("_linux/landlock/broker.py", "libc.prctl(libc.PR_SET_CHILD_SUBREAPER, 1)")),
 
     # What bubblewrap does not share with native

@@ -16,7 +16,6 @@ import pytest
 
 import hutch
 from hutch._backends.landlock.abi import usable_abi
-from hutch.testing._expect import eventually
 
 pytestmark = pytest.mark.usefixtures("landlock")
 
@@ -43,7 +42,10 @@ def _capped(request, monkeypatch):
 
 @pytest.fixture
 def bystander():
-    with subprocess.Popen(["sleep", "60"], start_new_session=True, env={"KEY": "x"}) as process:
+    """With the code's user and no privilege, or the kernel itself would protect it."""
+    user = {"user": int(python("import os; print(os.getuid())"))} if os.geteuid() == 0 else {}
+    alone = {"start_new_session": True, "env": {"KEY": "x"}}
+    with subprocess.Popen(["sleep", "60"], **alone, **user) as process:
         yield process
         process.kill()
 
@@ -264,14 +266,28 @@ def test_the_code_has_terminals_of_its_own_and_not_the_callers():
         os.close(slave)
 
 
+KILL_THE_GUEST = """
+import os, signal, hutch
+from pathlib import Path
+from hutch.testing._expect import eventually
+
+with hutch.Sandbox(backend="landlock") as box:
+    guest = pid = int(box.exec("setsid sleep 60 & echo $!").stdout)
+    eventually(lambda: Path(f"/proc/{pid}/comm").read_text() == "sleep\\n", "it did not start")
+    while guest == pid or os.getsid(guest) != guest:
+        guest = int(Path(f"/proc/{guest}/stat").read_text().rpartition(")")[2].split()[1])
+    os.kill(guest, signal.SIGKILL)
+    eventually(lambda: not os.path.exists(f"/proc/{pid}"), "the code outlived its guest")
+"""
+
+
 def test_a_guest_that_is_killed_leaves_no_process():
-    with hutch.Sandbox() as box:
-        pid = int(box.exec("setsid sleep 60 & echo $!").stdout)
-        guest = pid
-        while Path(f"/proc/{guest}/comm").read_text() == "sleep\n" or os.getsid(guest) != guest:
-            guest = int(Path(f"/proc/{guest}/stat").read_text().rpartition(")")[2].split()[1])
-        os.kill(guest, signal.SIGKILL)
-        eventually(lambda: not os.path.exists(f"/proc/{pid}"), "the code outlived its guest")
+    subprocess.run([sys.executable, "-c", KILL_THE_GUEST], check=True)
+
+
+def test_a_guest_that_is_killed_leaves_no_process_where_no_cgroup_holds_them(ordinary_user):
+    done = ordinary_user.run("-c", KILL_THE_GUEST)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 @pytest.mark.parametrize("field", ["read", "write"])

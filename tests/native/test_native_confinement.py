@@ -1,5 +1,6 @@
 """What stands between the code and the host, under the default policy and under `Security`."""
 
+import contextlib
 import errno
 import json
 import os
@@ -315,8 +316,12 @@ def test_the_guest_is_out_of_reach(statement, security):
 
 def test_signals_do_not_harm_the_guest():
     with hutch.Sandbox() as box:
-        box.exec("for n in $(seq 1 64); do kill -$n 1; done")
-        assert box.exec("echo alive").stdout == "alive\n"
+        box.exec("kill -0 1").check()
+        said = "its guest died"
+        with contextlib.suppress(hutch.BackendError):
+            box.exec("for n in $(seq 1 64); do kill -$n 1; done")
+            said = box.exec("echo alive").stdout
+        assert said == "alive\n"
 
 
 def test_the_code_is_the_first_to_go_when_memory_runs_out(caller):
