@@ -114,6 +114,34 @@ def test_a_cancelled_creation_does_not_keep_its_name_taken():
     eventually(lambda: not containers(f"box={name}"))
 
 
+def test_a_removal_that_had_no_descriptor_is_made_up_for():
+    code = """
+import resource
+from hutch._backends.docker import clients, endpoint
+from hutch._sandbox.errands import wait_for
+
+engine = wait_for(clients.engine_at(endpoint.find(None)))
+config = {"Image": options["image"], "Cmd": ["true"], "Labels": labels}
+container = wait_for(engine.create(config))
+usual = resource.getrlimit(resource.RLIMIT_NOFILE)
+resource.setrlimit(resource.RLIMIT_NOFILE, (3, usual[1]))
+try:
+    wait_for(engine.remove(container))
+except hutch.BackendError as error:
+    print(error, flush=True)
+resource.setrlimit(resource.RLIMIT_NOFILE, usual)
+input()
+hutch.run("true", "sh", **options).check()
+input()
+"""
+    with owner(code) as (process, line, container):
+        assert b"Too many open files" in line
+        process.stdin.write(b"\n")
+        process.stdin.flush()
+        eventually(lambda: not exists(container))
+        assert process.poll() is None
+
+
 def test_an_owner_that_could_not_read_its_own_start_time_is_not_taken_for_dead():
     with mock.patch.object(labels, "_birth", return_value="unknown"):
         listed = {"Labels": labels.of_container("box"), "Names": ["/box"]}

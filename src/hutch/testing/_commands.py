@@ -112,9 +112,9 @@ def a_timeout_ends_detached_children_and_nothing_else(subject: Subject) -> None:
     box = subject.sandbox()
     server = box.spawn(["cat"])
     box.exec("setsid sleep 92 &").check()
-    result = box.exec(_TREE, timeout=1)
+    result = box.exec(_TREE, timeout=(timeout := subject.moment))
     ended(result, "timeout", "ready\n")
-    expect(0.9 < result.duration < PATIENCE, f"a timeout of 1 s took {result.duration} s")
+    expect(0.9 * timeout < result.duration < PATIENCE, f"{timeout} s took {result.duration} s")
     same((sleepers(box, 91), sleepers(box, 92)), (0, 1))
     server.write("alive")
     _await_output(server, "alive")
@@ -201,9 +201,9 @@ def a_slow_reader_slows_only_its_own_command(subject: Subject) -> None:
 @check
 def a_timeout_holds_while_nobody_reads(subject: Subject) -> None:
     box = subject.sandbox()
-    events = box.stream("sleep 91 & yes", timeout=1)
+    events = box.stream("sleep 91 & yes", timeout=subject.moment)
     next(events)
-    sleep(1)
+    sleep(subject.moment)
     eventually(lambda: sleepers(box, 91) == 0, "the command outlived its timeout")
     *_, last = events
     same(last.result and last.result.status, "timeout")

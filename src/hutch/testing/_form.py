@@ -57,6 +57,14 @@ class Subject:
         folder = tempfile.TemporaryDirectory(prefix="hutch-check-")
         return Path(self._cleanup.enter_context(folder)).resolve()
 
+    @property
+    def moment(self) -> float:
+        """Seconds within which a command surely gets going, for a limit that must not come first.
+
+        A sandbox with a kernel of its own is slower, and counts the host's load as its CPU time.
+        """
+        return 4 if self._select({}).backend.isolation == "vm" else 1
+
     def needs_enforced(self, *names: str) -> None:
         """Skip unless these are in `result.enforced` under the default policy."""
         if missing := sorted(set(names) - self._select({}).enforced):

@@ -94,9 +94,10 @@ async def async_host_functions_run_on_the_callers_loop(subject: Subject) -> None
 
 @check
 def waiting_for_the_host_does_not_use_up_the_timeout(subject: Subject) -> None:
-    box = subject.sandbox(functions={"wait": time.sleep}, timeout=3)
-    code = "import host, time; host.wait(3.5); print('back', flush=True); time.sleep(99)"
-    process = box.spawn(["python", "-c", code], timeout=3)
+    timeout = 2 + subject.moment
+    box = subject.sandbox(functions={"wait": lambda: time.sleep(timeout + 0.5)}, timeout=timeout)
+    code = "import host, time; host.wait(); print('back', flush=True); time.sleep(99)"
+    process = box.spawn(["python", "-c", code], timeout=timeout)
     ended(box.interpreter().run(code), "timeout", "back\n")
     ended(process.wait(PATIENCE), "timeout", "back\n")
 

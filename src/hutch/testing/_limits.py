@@ -87,7 +87,7 @@ def cpu_time_counts_children_and_not_waiting(subject: Subject) -> None:
     box = subject.sandbox(cpu_time=0.5, timeout=100)
     box.files.write("spin.py", _SPIN.format(0.2))
     ended(box.exec("for _ in $(seq 30); do python spin.py; done"), "cpu_limit")
-    ended(box.exec("sleep 0.7"), "ok")
+    ended(box.exec(f"sleep {0.7 * subject.moment}", cpu_time=subject.moment / 2), "ok")
 
 
 @check
@@ -111,7 +111,7 @@ os.write(1, b".")
 os.execvp("sleep", ["sleep", "91"])
 """
     box = subject.sandbox(processes=20)
-    result = box.run(code, timeout=2)
+    result = box.run(code, timeout=1 + subject.moment)
     if subject.is_container():
         ended(result, "timeout")
         expect(1 < len(result.stdout) <= 22, f"{len(result.stdout)} processes ran")
@@ -214,7 +214,7 @@ def an_output_flood_leaves_the_caller_small(subject: Subject) -> None:
     box.start()
     tracemalloc.start()
     try:
-        result = box.exec("echo first; yes", timeout=2)
+        result = box.exec("echo first; yes", timeout=1 + subject.moment)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

@@ -60,9 +60,10 @@ def a_status_is_never_taken_from_a_signal(subject: Subject) -> None:
 
 @check
 def output_before_a_timeout_is_kept(subject: Subject) -> None:
-    result = subject.run("import time; print('so far', flush=True); time.sleep(99)", timeout=2)
+    code = "import time; print('so far', flush=True); time.sleep(99)"
+    result = subject.run(code, timeout=(timeout := 1 + subject.moment))
     ended(result, "timeout", "so far\n")
-    expect(1.9 < result.duration < PATIENCE, f"a timeout of 2 s took {result.duration} s")
+    expect(timeout - 0.1 < result.duration < PATIENCE, f"{timeout} s took {result.duration} s")
     with raises(CommandTimeoutError):
         result.check()
 

@@ -44,7 +44,7 @@ class Engine:
         timeout = aiohttp.ClientTimeout(total=_PATIENCE)
         self.api = aiodocker.Docker(url, connector=connector, timeout=timeout)
         self.unwanted: dict[str, Container] = {}
-        """Those whose removal failed, by id. The next sweep tries again."""
+        """Those that it could not be asked to remove, by id. The next sweep tries again."""
         reactor.background(self._stay_alive())
 
     async def _stay_alive(self) -> None:
@@ -92,12 +92,13 @@ class Engine:
 
     async def remove(self, container: Container) -> None:
         """Returns once it has gone, with its anonymous volumes."""
+        self.unwanted.pop(container.id, None)
         try:
             await self._remove(container)
-        except HutchError:
-            self.unwanted[container.id] = container
+        except HutchError as error:
+            if not isinstance(error, Refused):
+                self.unwanted[container.id] = container
             raise
-        self.unwanted.pop(container.id, None)
 
     async def _remove(self, container: Container) -> None:
         with self.failing_to("remove a container", ignoring=(NOT_FOUND,)):

@@ -1,4 +1,4 @@
-"""Removing the containers that their owners could not: they died, or the engine was out of reach."""
+"""Removing the containers that their owners could not: they died, or lost the engine."""
 
 from __future__ import annotations
 
