@@ -7,6 +7,7 @@ Run it as root. `docker` needs tests/docker/build-images.
 """
 
 import argparse
+import ctypes
 import gc
 import math
 import random
@@ -89,6 +90,7 @@ def one_round(backend, run_seeds, sandbox_seeds, each, threads):
         seen = sum(pool.map(_take, steps), Counter())
     seen += _take(partial(soak_mix.everything_once, backend, "once"))
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or glibc keeps freed pages, in an arena for each thread
     return seen
 
 
