@@ -128,6 +128,13 @@ def test_a_test_may_skip_but_a_solution_may_not():
         ("// a\nconst assert = require('assert');\nfunction check(f) {\n  assert(f());\n}", True),
         ("import pytest\nif __name__ == '__main__':\n    pytest.main(['-q'])", True),
         ("import doctest; doctest.testmod()", True),
+        ("import random\nrandom.seed(0)\ndef test_a(): assert f() == 2", True),
+        ("METADATA = dict(a=1)\ndef check(f):\n    assert f()", True),
+        ("import unittest\nclass A(unittest.TestCase):\n def test(s): assert f()\nprint(1)", True),
+        ("print(1)\n@pytest.mark.slow\ndef test_a(): assert f()", True),
+        ("def check_unused(): pass\nif __name__:\n    assert f()", False),
+        ("def now(g): g()\nprint(1)\n@now\ndef test_a(): assert f()", False),
+        ("def test_a(): assert f()\n[g() for n, g in globals().items() if 'test' in n]", False),
         ("import doctest; assert not doctest.testmod().failed", False),
         ("def check(f):\n    assert f()\nx = check(f)", False),
         ("def check(f):\n    assert f()\nx = 1; assert x", False),
@@ -139,6 +146,21 @@ def test_a_test_that_any_solution_would_pass_is_refused(test, is_refused):
     refusal = pytest.raises(hutch.PolicyError, match="any solution would pass")
     with refusal if is_refused else contextlib.nullcontext():
         Case(test=test)
+
+
+@pytest.mark.parametrize("ending", ["", UNITTEST.replace("add(1, 2)", "3")])
+def test_a_failure_in_a_tests_thread_counts(ending):
+    test = """\
+import threading
+def try_it(): assert add(1, 2) == 3
+(thread := threading.Thread(target=try_it)).start()
+thread.join()
+"""
+    cases = [Case(test=test + ending)]
+    assert verdicts(ADD, cases) == ["accepted"]
+    assert verdicts("add = max", cases) == ["wrong_answer"]
+    assert not judge("add = None", cases)
+    assert not judge("import sys\ndef add(a, b): sys.exit(0)", cases)
 
 
 def test_a_failed_assertion_shows_its_line_and_none_of_the_judges():
@@ -329,6 +351,11 @@ def engine(request):
 def test_javascript(engine, body, expected):
     cases = [*KINDS[:2], Case(test="console.assert(await add(1, 2) === 3)")]
     assert verdicts(NODE.replace("BODY", body), cases, **engine) == expected
+
+
+def test_a_bigint_comes_back_as_an_exact_integer(engine):
+    case = Case(call="f", expected=[2**70 + 1, {"a": -1}, "1"])
+    assert judge("const f = () => [2n ** 70n + 1n, {a: -1n}, '1']", [case], **engine).passed
 
 
 def test_a_javascript_test_that_fails_later_does_not_pass(engine):

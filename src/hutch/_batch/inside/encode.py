@@ -12,7 +12,10 @@ def encode(value: object, depth: int = 0) -> str:
     if value is None or isinstance(value, bool):
         return {None: "null", True: "true", False: "false"}[value]
     if isinstance(value, int):
-        return int.__repr__(value)
+        try:
+            return int.__repr__(value)
+        except ValueError:
+            raise TypeError("an integer of more than 4,300 digits") from None
     if isinstance(value, float):
         return float.__repr__(value).replace("inf", "Infinity").replace("nan", "NaN")
     if isinstance(value, str):

@@ -1,6 +1,10 @@
 // Load a JavaScript solution, then call it or test it. Only a trial that ends leaves a report.
 // This runs on Node and on QuickJS, which has no `vm`.
 
+// JSON.stringify cannot write a BigInt, so each goes through it as a marked string.
+const MARK = `bigint${Math.random().toString(36).slice(2)}:`;
+const MARKED_BIGINT = new RegExp(`"${MARK}(-?\\d+)"`, "g");
+
 function trial([kind, reportPath, source, text, args]) {
   const { writeFileSync } = require("fs"), assert = require("assert");
   const { stringify } = JSON, exit = process.exit.bind(process), evaluate = eval;
@@ -42,7 +46,7 @@ function trial([kind, reportPath, source, text, args]) {
     if ((finished = kind === "test")) return;
     let json;
     try {
-      json = stringify(value ?? null, plain);
+      json = stringify(value ?? null, plain).replace(MARKED_BIGINT, "$1");
     } catch (error) {
       return report("opaque", error.message);
     }
@@ -51,6 +55,7 @@ function trial([kind, reportPath, source, text, args]) {
 }
 
 function plain(key, value) {
+  if (typeof value === "bigint") return MARK + value;
   if (value instanceof Map) return Object.fromEntries(value);
   if (value instanceof Set) return [...value].sort((a, b) => (a > b) - (a < b));
   if (ArrayBuffer.isView(value)) return [...value];

@@ -11,6 +11,7 @@ from builtins import eval, exec  # held here, since the solution may replace the
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from types import TracebackType
     from typing import Any
 
 
@@ -38,6 +39,29 @@ def watch_unittest(may_skip: bool) -> "Callable[[], str | None]":
     return finding
 
 
+def watch_threads(test_path: str, lost: "list[BaseException]") -> None:
+    """A thread only prints what it raises. Those that were running the test's code are kept."""
+    import threading
+
+    show = threading.excepthook
+
+    def record(failure: "Any") -> None:
+        if test_path in files_in(failure.exc_traceback):
+            lost.append(failure.exc_value)
+        show(failure)
+
+    threading.excepthook = record
+
+
+def files_in(trace: "TracebackType | None") -> "set[str]":
+    files = set()
+    while trace:
+        if trace.tb_frame.f_globals.get("__name__") != "unittest.main":
+            files.add(trace.tb_frame.f_code.co_filename)
+        trace = trace.tb_next
+    return files
+
+
 def trial(order: bytes, encode: "Callable[[object], str]" = str) -> None:
     kind, report_path, source, text, args, kwargs = marshal.loads(order)
     path, test_path = os.path.abspath(__file__), report_path + ".py"
@@ -55,6 +79,7 @@ def trial(order: bytes, encode: "Callable[[object], str]" = str) -> None:
     module.__file__ = path
     names = vars(module)
     stage, finding = "compile", None
+    lost: list[BaseException] = []
     try:
         solution = compile(source, path, "exec")
         if kind == "compile":
@@ -67,7 +92,11 @@ def trial(order: bytes, encode: "Callable[[object], str]" = str) -> None:
             module.__name__ = "__main__"
             sys.modules["__main__"] = module
             finding = watch_unittest("skip" in text.lower()) if "unittest" in text else None
+            if "threading" in text:
+                watch_threads(test_path, lost)
             exec(step, names)
+            if lost:
+                raise lost[0]
             report((finding and finding()) or "passed")
             return
         if step.co_names[0] not in names:  # or a built-in of that name would answer for it
@@ -79,13 +108,9 @@ def trial(order: bytes, encode: "Callable[[object], str]" = str) -> None:
             report("opaque", str(error))
     except SystemExit as error:
         # `unittest.main()` ends by exiting. That counts unless the solution has a part in it.
-        trace, files = error.__traceback__ and error.__traceback__.tb_next, set()
-        while trace:
-            if trace.tb_frame.f_globals.get("__name__") != "unittest.main":
-                files.add(trace.tb_frame.f_code.co_filename)
-            trace = trace.tb_next
+        files = files_in(error.__traceback__ and error.__traceback__.tb_next)
         if finding and files == {test_path} and (word := finding()):
-            report(word)
+            report("failed" if lost else word)
         raise
     except Exception as error:
         if stage == "compile":
