@@ -26,6 +26,11 @@ const bytes = Buffer.from("a€😀?>");
 for (const encoding of ["hex", "base64", "base64url", "latin1"]) {
   log(bytes.toString(encoding), Buffer.from(bytes.toString(encoding), encoding).equals(bytes));
 }
+const lines = Buffer.from("ab\n€\nab");
+for (const args of [["\n"], ["ab", 1], ["ab", -2], ["€"], ["x"], [""], [10], [266], [Buffer.from("b")], ["0a", "hex"], ["0a", 3, "hex"]]) {
+  log(lines.indexOf(...args), lines.lastIndexOf(...args), lines.includes(...args));
+}
+log(Buffer.alloc(5, "ab"), Buffer.alloc(3, "ff01", "hex"), Buffer.alloc(4).fill("€", 1, 3), Buffer.alloc(2, 7).fill(""));
 const decoder = new TextDecoder();
 log([...bytes].map((byte) => decoder.decode(Uint8Array.of(byte), { stream: true })), JSON.stringify(bytes));
 log(new TextEncoder().encode("é"), structuredClone({ map: new Map([[1, [new Date(0)]]]) }));

@@ -26,6 +26,13 @@ function codec(encoding) {
   });
 }
 
+// A Buffer's methods take text, bytes or one byte, then offsets, and last perhaps an encoding.
+function bytesAndRange(value, rest) {
+  const encoding = typeof rest.at(-1) === "string" ? rest.pop() : undefined;
+  if (typeof value === "string") return [codec(encoding)[0](value), ...rest];
+  return [value instanceof Uint8Array ? value : Uint8Array.of(value), ...rest];
+}
+
 class Buffer extends Uint8Array {
   static from(value, ...rest) {
     if (typeof value === "string") return new Buffer(codec(rest[0])[0](value).buffer);
@@ -34,8 +41,7 @@ class Buffer extends Uint8Array {
       : new Buffer(value.data ?? value);
   }
 
-  static alloc = (size, fill = 0) =>
-    new Buffer(size).fill(typeof fill === "string" ? fill.charCodeAt(0) : fill);
+  static alloc = (size, fill = 0, encoding = "utf8") => new Buffer(size).fill(fill, encoding);
   static allocUnsafe = (size) => new Buffer(size);
   static isBuffer = (value) => value instanceof Buffer;
   static byteLength = (value, encoding) =>
@@ -57,6 +63,38 @@ class Buffer extends Uint8Array {
 
   slice(start, end) {
     return this.subarray(start, end);
+  }
+
+  fill(value, ...rest) {
+    const [pattern, start = 0, end = this.length] = bytesAndRange(value, rest);
+    if (pattern.length < 2) return super.fill(pattern[0] ?? 0, start, end);
+    for (let at = start; at < end; at++) this[at] = pattern[(at - start) % pattern.length];
+    return this;
+  }
+
+  indexOf(value, ...rest) {
+    const [wanted, from = 0] = bytesAndRange(value, rest);
+    const start = from < 0 ? Math.max(from + this.length, 0) : from;
+    if (!wanted.length) return Math.min(start, this.length);
+    let at = start - 1;
+    do at = super.indexOf(wanted[0], at + 1);
+    while (at >= 0 && !this.#holds(wanted, at));
+    return at;
+  }
+
+  lastIndexOf(value, ...rest) {
+    const [wanted, from = this.length] = bytesAndRange(value, rest);
+    let at = Math.min(from < 0 ? from + this.length : from, this.length - wanted.length);
+    while (at >= 0 && !this.#holds(wanted, at)) at--;
+    return Math.max(at, -1);
+  }
+
+  includes(...args) {
+    return this.indexOf(...args) >= 0;
+  }
+
+  #holds(bytes, at) {
+    return bytes.every((byte, offset) => byte === this[at + offset]);
   }
 
   equals(other) {
