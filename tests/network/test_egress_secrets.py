@@ -192,6 +192,12 @@ def test_a_streamed_reply_arrives_line_by_line(box, tls):
         heard.set()
 
 
+def test_a_reply_to_head_does_not_give_away_a_length(box, tls):
+    request = f"urllib.request.Request('{tls.url}/', method='HEAD')"
+    code = f"print(urllib.request.urlopen({request}).headers['Content-Length'])"
+    assert inside(box, code) == "None\n"
+
+
 def test_a_pools_next_user_has_a_new_placeholder_and_authority(native, tls):
     seen = set()
     with hutch.Pool(size=1, backend="native", secrets=secrets(tls.host)) as pool:

@@ -108,7 +108,7 @@ class Forwarder:
             if codings not in ENCODINGS:
                 raise Refusal(502, f"hutch cannot check {server.origin.target}'s encoded reply")
             inflater = Inflater() if codings else None
-            await self._client.send(_head(reply, scrubber, b"content-length", b"content-encoding"))
+            await self._client.send(_head(reply, scrubber, b"content-encoding"))
         else:
             await self._client.send(_head(reply, scrubber))
         try:
@@ -150,5 +150,6 @@ def _head(reply: Reply, scrubber: Scrubber | None, *dropped: bytes) -> Reply:
     headers, reason = without(messages.reply_headers(reply), *dropped), reply.reason
     if scrubber:
         clean, reason = scrubber.whole, scrubber.whole(reason)
-        headers = [(clean(key), clean(value)) for key, value in without(headers, b"accept-ranges")]
+        headers = without(headers, b"accept-ranges", b"content-length")
+        headers = [(clean(key), clean(value)) for key, value in headers]
     return type(reply)(status_code=reply.status_code, reason=reason, headers=headers)
