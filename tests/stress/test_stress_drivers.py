@@ -150,6 +150,23 @@ def test_a_full_disk_on_the_host_is_not_blamed_on_the_limit(backend):
     assert said == ["BackendError free some space"] * 3 + ["PolicyError raise disk="]
 
 
+SEEDING_A_FULL_PROJECT = """
+import hutch
+from enclosure import Enclosure
+
+with Enclosure("native", small_disk=True) as enclosure:
+    try:
+        hutch.Sandbox(project=enclosure.tmp, files={"large": bytes(33 * 2**20)}).start()
+    except hutch.BackendError as error:
+        print(error)
+"""
+
+
+@pytest.mark.parametrize("backend", ["native"], indirect=True)
+def test_a_full_disk_under_the_project_is_not_blamed_on_the_limit(backend):
+    assert python("-c", SEEDING_A_FULL_PROJECT).endswith("or the project\n")
+
+
 WITH_THE_BROKER_KILLED = """
 import sys, hutch, psutil
 from enclosure import Enclosure

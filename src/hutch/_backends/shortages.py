@@ -12,11 +12,12 @@ OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 # These say nothing of whether a backend can run here, so they are no reason to try the next.
 PASSING = (*OUT_OF_DESCRIPTORS, errno.ENOMEM, errno.EAGAIN)
 
+_FREE_SPACE = "free some space on the disk that holds HUTCH_HOME, TMPDIR or the project"
 _ADVICE = {
     errno.EMFILE: "close some files or sandboxes, or raise `ulimit -n`",
     errno.ENFILE: "close some files or sandboxes, or raise fs.file-max",
-    errno.ENOSPC: "free some space on the disk that holds HUTCH_HOME or TMPDIR",
-    errno.EDQUOT: "free some space on the disk that holds HUTCH_HOME or TMPDIR",
+    errno.ENOSPC: _FREE_SPACE,
+    errno.EDQUOT: _FREE_SPACE,
 }
 
 

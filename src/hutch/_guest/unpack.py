@@ -186,8 +186,10 @@ class Unpacking(Exchange):
             raise self._explained(error) from None
 
     def _explained(self, error: OSError) -> OSError:
-        refused = refused_by_file_system(error) and not self._disk.full()
-        reason = wire.HOST_IS_FULL if refused and self._disk.host_is_full(True) else error.strerror
+        is_hosts = refused_by_file_system(error) and (
+            not self._counted or (not self._disk.full() and self._disk.host_is_full(True))
+        )
+        reason = wire.HOST_IS_FULL if is_hosts else error.strerror
         return OSError(error.errno, reason, self._writer.path)
 
     def _end_loans(self) -> None:
