@@ -95,7 +95,7 @@ class Engine:
         self.unwanted.pop(container.id, None)
         try:
             await self._remove(container)
-        except HutchError as error:
+        except (HutchError, asyncio.CancelledError) as error:
             if not isinstance(error, Refused):
                 self.unwanted[container.id] = container
             raise
