@@ -88,15 +88,16 @@ def test_bad_lines_are_reported_by_number_and_the_rest_go_on(batch):
         '{"id": 11, "code": "", "code": "1"}': "'code' twice",
         '{"id": 12, "code": "", "language": "\\u001b[2J"}': "unknown language",
         "[" * 100_000: "nested too deeply",
+        '{"id": 14, "code": "", "metadata": {"score": 1e999}}': "NaN or infinity",
     }
     batch.write([*bad, JOBS[0], JOBS[0]])
     assert batch.run() == 1
     said = dict(line.split(": ", 2)[1:] for line in batch.said.splitlines()[:-1])
     for number, problem in enumerate([*bad.values()], 1):
         assert problem in said.pop(f"line {number}")
-    assert said == {"line 15": "line 14 has the id 'echo' too; change one"}
+    assert said == {"line 16": "line 15 has the id 'echo' too; change one"}
     assert list(batch.results) == ["echo"]
-    assert "\x1b" not in batch.said and "14 bad lines" in batch.said
+    assert "\x1b" not in batch.said and "15 bad lines" in batch.said
 
 
 @pytest.mark.parametrize(

@@ -134,6 +134,10 @@ def _parse_job(number: int, fields: dict[str, Any]) -> Job:
         raise PolicyError('"code" must be the source, as text')
     if not isinstance(options.get("stdin", ""), str):
         raise PolicyError('"stdin" must be text')
+    try:
+        json.dumps(metadata, allow_nan=False)
+    except ValueError:
+        raise PolicyError('"metadata" has NaN or infinity, which JSON lacks; use null') from None
     digest = hashlib.sha256(json.dumps(options, sort_keys=True).encode()).hexdigest()[:16]
     return Job(**options, id=Line(number, id, digest, metadata))
 
