@@ -165,11 +165,18 @@ def test_files_go_in_and_out_of_a_sandbox(server, box):
     assert "leads out" in problem(server.http.get(f"{box}/files/%2e%2e/etc/passwd"), 422)
 
 
+@pytest.mark.parametrize("name", ["a.txt%0A", "a%0Ab"])
+def test_a_files_name_may_have_a_newline(server, box, name):
+    assert server.http.put(f"{box}/files/{name}", content=b"two").status_code == 204
+    assert server.http.get(f"{box}/files/{name}").text == "two"
+    assert server.http.get(f"{box}/files/a.txt").text == "one"
+
+
 def test_an_upload_that_is_cut_short_leaves_the_old_file(server, box):
     head = f"PUT {box}/files/a.txt HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {TOKEN}\r\n"
     with socket.create_connection(("127.0.0.1", server.port)) as sock:
         sock.sendall(f"{head}Content-Length: 9\r\n\r\ntwo".encode())
-    route = 'route="/v1/sandboxes/{id}/files/{path:path}"'
+    route = 'route="/v1/sandboxes/{id}/files/{path:file}"'
     wait_until(lambda: server.metric(f'hutch_requests_total{{code="499",{route}}}'))
     assert server.http.get(f"{box}/files/a.txt").text == "one"
 

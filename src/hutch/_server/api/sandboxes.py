@@ -7,6 +7,7 @@ from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.types import Receive, Scope, Send
 
 from hutch._backends.leases import Lease
@@ -25,8 +26,15 @@ from hutch._server.service import Kept, Service
 
 _LINES = "application/x-ndjson"
 _BYTES = "application/octet-stream"
-_FILE = "/{id}/files/{path:path}"
+_FILE = "/{id}/files/{path:file}"
 _RAW = {_BYTES: {"schema": {"type": "string", "format": "binary"}}}
+
+
+class _FileConvertor(PathConvertor):
+    regex = "(?s:.*)"  # the usual one drops a final newline, and so names another file
+
+
+register_url_convertor("file", _FileConvertor())
 
 
 class _Streamed(Response):
