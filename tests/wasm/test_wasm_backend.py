@@ -230,3 +230,8 @@ def test_two_processes_build_cpython_once(tmp_path, monkeypatch, capfd):
             time.sleep(0.2)
         assert (first.stdout.read(), second.stdout.read(), len(builders)) == ("1\n", "1\n", 1)
     assert capfd.readouterr().err.count("building CPython") == 2
+
+
+def test_a_name_that_is_not_utf_8_is_refused():
+    with pytest.raises(hutch.PolicyError, match="names in UTF-8"):
+        hutch.run("", backend="wasm", files={"\udcff": ""})

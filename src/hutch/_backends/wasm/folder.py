@@ -16,8 +16,9 @@ from hutch._backends.guest import replies
 from hutch._backends.wasm.layout import Layout
 from hutch._guest import disk, files, unpack, wire
 from hutch._linux import claims
-from hutch._model.errors import SandboxClosedError
+from hutch._model.errors import PolicyError, SandboxClosedError
 from hutch._model.operations import Entry, Root
+from hutch._model.spelling import quote
 
 _T = TypeVar("_T")
 
@@ -157,6 +158,7 @@ class Folder:
                 path = item.path if isinstance(item, Entry) else path
                 with _named(path):
                     if isinstance(item, Entry):
+                        _check_name(path)
                         writer.begin(vars(item) | {"path": self.layout.on_host(path)})
                     else:
                         writer.write(item)
@@ -202,6 +204,14 @@ def _next_batch(steps: Iterator[_T]) -> tuple[list[_T], bool]:
         if size >= _BATCH:
             return batch, False
     return batch, True
+
+
+def _check_name(path: str) -> None:
+    """One such name would make every listing of its folder fail inside, and so every import."""
+    try:
+        path.encode()
+    except UnicodeEncodeError:
+        raise PolicyError(f"the wasm backend needs names in UTF-8; rename {quote(path)}") from None
 
 
 @contextlib.contextmanager
