@@ -43,7 +43,7 @@ def main() -> None:
         print("before:", run_tests(box).status)
 
         box.files.write("calc.py", box.files.read_text("calc.py").replace("a - b", "a + b"))
-        print("after:", run_tests(box).status)
+        print("after:", run_tests(box).check().status)
 
         shell = box.shell()
         shell.run("git config user.name example && git config user.email example@example.org")

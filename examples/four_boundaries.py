@@ -45,7 +45,13 @@ def main() -> int:
     parser.add_argument("--accel", help="for microvm: kvm or tcg")
     args = parser.parse_args()
     configured = {"docker": hutch.Docker(image=args.image), "microvm": hutch.MicroVM(args.accel)}
-    outcomes = [try_out(name, configured.get(name, name)) for name in args.backends]
+    outcomes = []
+    for name in args.backends:
+        try:
+            outcomes.append(try_out(name, configured.get(name, name)))
+        except hutch.BackendUnavailableError as error:
+            print(f"{name:<8} {error}", file=sys.stderr)
+            outcomes.append(False)
     return int(not all(outcomes))
 
 
