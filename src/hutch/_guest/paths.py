@@ -226,6 +226,7 @@ def walk(
     needed = stat.S_IRWXU if folders_last else stat.S_IRUSR | stat.S_IXUSR
     mode = _force_open(folder, name, needed) if closed == "force" else None
     fd = os.open(name, _LIST, dir_fd=folder)
+    forced = _Forced.join(fd, mode) if closed == "force" else None
     try:
         for child in sorted(os.listdir(fd)):
             try:
@@ -254,9 +255,44 @@ def walk(
                 if closed != "skip":
                     raise
     finally:
-        if mode is not None:
-            os.fchmod(fd, mode)
+        if forced:
+            forced.leave(fd)
         os.close(fd)
+
+
+class _Forced:
+    """A folder that was forced open. Walks overlap, so only the last to leave closes it again."""
+
+    def __init__(self, identity: tuple[int, int]) -> None:
+        self._identity = identity
+        self._walks = 0
+        self._own_mode = self._forced_mode = -1
+
+    @staticmethod
+    def join(fd: int, mode_before: int | None) -> _Forced | None:
+        if mode_before is None and not _forced:
+            return None
+        status = os.fstat(fd)
+        identity, mode = (status.st_dev, status.st_ino), status.st_mode & 0o1777
+        if mode_before is None and identity not in _forced:
+            return None
+        self = _forced.setdefault(identity, _Forced(identity))
+        found = mode if mode_before is None else mode_before
+        if found != self._forced_mode:
+            self._own_mode = found
+        self._forced_mode = mode
+        self._walks += 1
+        return self
+
+    def leave(self, fd: int) -> None:
+        self._walks -= 1
+        if not self._walks:
+            del _forced[self._identity]
+            if os.fstat(fd).st_mode & 0o1777 == self._forced_mode:  # or the code has set another
+                os.fchmod(fd, self._own_mode)
+
+
+_forced: dict[tuple[int, int], _Forced] = {}
 
 
 def _force_open(folder: int, name: str, needed: int, flags: int = _PASS_THROUGH) -> int | None:
