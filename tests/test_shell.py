@@ -10,6 +10,7 @@ import pytest
 
 import hutch
 from hutch._backends.guest.connection import GuestConnection
+from hutch._sandbox import shell_script
 from hutch.testing._expect import PATIENCE, eventually, sleepers
 
 pytestmark = pytest.mark.usefixtures("native")
@@ -191,3 +192,16 @@ def test_a_shell_that_started_over_the_disk_limit_writes_once_there_is_room():
         shell = box.shell()
         shell.run("rm big").check()
         assert shell.run("echo hi > small; cat small").check().stdout == "hi\n"
+
+
+def test_bash_heeds_the_signal_to_give_up_only_while_a_command_runs(box, shell):
+    """On a busy host it is sent again, and would break into the reading of the next line."""
+
+    def is_caught(status):
+        return bool(int(status.split()[-1], 16) >> (shell_script.ABORT - 1) & 1)
+
+    ask = f"grep SigCgt /proc/{shell.run('echo $$').stdout.strip()}/status"
+    assert is_caught(shell.run(ask).stdout)
+    assert not is_caught(box.exec(ask).stdout)
+    assert shell.run("yes", max_output=100, on_output_limit="kill").status == "output_limit"
+    assert not is_caught(box.exec(ask).stdout)

@@ -49,6 +49,12 @@ builtin readonly __hutch_run='\builtin unset PROMPT_COMMAND; {
     \command exec %%errors>&2
 } <&%%input 2>&%%errors; __hutch_check_keyboard'
 
+# The interrupt takes effect after this trap. From within it, an ERR trap that it had broken into
+# would count as running for ever. Where a broker vets `kill`, the next signal can make it complain.
+# It is set only while a command runs: in the middle of a line it would derail bash's parser.
+builtin readonly __hutch_on_abort='{ __hutch_pause; } 2>/dev/null; \builtin trap - INT; '\
+'\builtin kill -INT "$$" 2>/dev/null'
+
 # The code may have closed the copy from which bash restores its standard input.
 __hutch_check_keyboard() {
     { builtin :; } 9<&0 && [[ ! -t 0 ]] && builtin return
@@ -69,6 +75,7 @@ __hutch_accept() {
 # Gives back `$?`, and the options that hutch's own lines run without.
 __hutch_begin() {
     builtin unset __hutch_command
+    builtin trap "$__hutch_on_abort" URG
     __hutch_say "started $__hutch_number" >&%%side
     if [[ -n $__hutch_stdin ]] && ! command exec <"$__hutch_stdin"; then
         builtin echo "hutch: cannot make a pipe for stdin=" >&%%errors
@@ -81,6 +88,7 @@ __hutch_begin() {
 }
 
 __hutch_pause() {
+    builtin trap - URG
     [[ -n ${__hutch_paused-} ]] || __hutch_options=${-//[^aevx]}
     builtin set +aevxt +o vi +o emacs
     builtin export -n __hutch_status __hutch_options
@@ -137,10 +145,6 @@ __hutch_describe() {
 }
 
 builtin readonly -f $(builtin compgen -A function __hutch_)
-# The interrupt takes effect after this trap. From within it, an ERR trap that it had broken into
-# would count as running for ever. Where a broker vets `kill`, the next signal can make it complain.
-builtin trap '{ __hutch_pause; } 2>/dev/null; \builtin trap - INT; '\
-'\builtin kill -INT "$$" 2>/dev/null' URG
 builtin trap '{ __hutch_on_error "$?"; } 2>/dev/null' ERR
 builtin trap '{ __hutch_on_exit "$?" "$BASH_COMMAND"; } 2>/dev/null' EXIT
 """

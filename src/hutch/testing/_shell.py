@@ -247,7 +247,7 @@ def shell_output_is_bounded(subject: Subject) -> None:
     box, shell = _open(subject, max_output=1000)
     result = shell.run("seq 100000")
     expect(result.truncated and result.stdout.endswith("\n100000\n"), f"got {result!r}")
-    ended(shell.run("yes", on_output_limit="kill"), "output_limit")
+    ended(shell.run("seq 100000; sleep 99", on_output_limit="kill"), "output_limit")
     shell.run("{ until [ -e go ]; do sleep 0.05; done; seq 100000; touch done; } &")
     box.files.write("sub/go", "")
     eventually(lambda: box.files.exists("sub/done"), "the background job was held up")
