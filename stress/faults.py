@@ -73,6 +73,8 @@ def inject(enclosure, faults, times, seed):
             print(f"{count:6}  {outcome}", flush=True)
     enclosure.call(faults_work.forget)
     enclosure.kill_caller()
+    if enclosure.name == "wasm":  # a killed caller's folder stays until the next one sweeps it
+        nothing["temporary files"] = allowed["temporary files"]
     enclosure.expect_at_most(nothing)
     print(f"passed: {len(faults) * times} faults")
 

@@ -168,6 +168,33 @@ print(hutch.run("", backend="wasm").status)
         assert caller.stdout.read().split() == ["sandbox_lost", "ok"]
 
 
+def test_a_worker_that_finishes_just_after_its_template_died_is_not_kept(tmp_path):
+    code = """
+from hutch._backends.wasm.workers import Worker
+def rest(worker, rest=Worker.rest):
+    print(worker.pid, flush=True)
+    worker.template._process.kill()
+    worker.template._retire()
+    rest(worker)
+Worker.rest = rest
+hutch.run("", backend="wasm")
+import time; time.sleep(99)
+"""
+    with start_caller(code, tmp_path) as caller:
+        try:
+            pid = int(caller.stdout.readline())
+            eventually(lambda: has_ended(pid), "the worker lives on")
+        finally:
+            caller.kill()
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def test_a_fork_that_fails_costs_one_run(tmp_path):
     (tmp_path / "python").write_text(
         f"""#!{sys.executable}

@@ -236,7 +236,7 @@ class WasmProcess:
             words = worker.template.last_words()
             reactor.log.debug("a WebAssembly worker died: %s", words)
             if worker.pid is None:
-                cause = words.rpartition("\n")[2]
+                cause = words.rpartition("\n")[2] or "something killed it; try again"
                 self._error = BackendError(f"a WebAssembly worker could not start: {cause}")
         lost = Exit(KILLED, self._age(), Usage(), frozenset([Status.SANDBOX_LOST]))
         self._finish(self._if_killed or lost)

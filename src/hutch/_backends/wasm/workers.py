@@ -153,6 +153,9 @@ class Worker:
     def rest(self) -> None:
         """Keep it for the next guest."""
         self.listener = None
+        if not self.template.is_running():
+            self.kill()
+            return
         self._rested = self._loop.time()
         _idle.append(self)
         self._expiry = self._loop.call_later(_IDLE_TIME, self._expire)
