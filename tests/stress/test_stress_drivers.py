@@ -13,8 +13,15 @@ import hutch
 STRESS = Path(__file__).parents[2] / "stress"
 DOCKER, WASM = (pytest.param(name, marks=pytest.mark.slow) for name in ("docker", "wasm"))
 
+
+def has_all_of_roots_rights():
+    """In a container, root has not."""
+    probe = subprocess.run("unshare --mount true", shell=True, capture_output=True)
+    return sys.platform == "linux" and os.geteuid() == 0 and probe.returncode == 0
+
+
 pytestmark = [
-    pytest.mark.skipif(sys.platform != "linux" or os.geteuid() != 0, reason="takes Linux and root"),
+    pytest.mark.skipif(not has_all_of_roots_rights(), reason="takes root, with CAP_SYS_ADMIN"),
     pytest.mark.timeout(600),
 ]
 

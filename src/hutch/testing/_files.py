@@ -33,12 +33,15 @@ def files_take_content_in_every_form(subject: Subject) -> None:
 @check
 def file_names_stay_text(subject: Subject) -> None:
     box = subject.sandbox()
-    names = sorted(["-rf", "a b", "$(id)", "new\nline", "é", "*", "'\"\\", "\udcff", "..a", "~"])
+    names = sorted(["-rf", "a b", "$(id)", "new\nline", "é", "*", "'\"\\", "..a", "~"])
     for name in names:
         box.files.write(name, ascii(name))
     same(_tree(box.files), names)
     same([box.files.read_text(name) for name in names], list(map(ascii, names)))
     subject.needs_processes()  # WASI has no names but UTF-8
+    box.files.write("\udcff", "x")
+    same(_tree(box.files), names := [*names, "\udcff"])
+    same(box.files.read_text("\udcff"), "x")
     ended(box.run("import os; print(ascii(sorted(os.listdir())))"), "ok", f"{names!a}\n")
 
 
