@@ -122,6 +122,31 @@ def test_a_full_disk_on_the_host_is_not_blamed_on_the_code(backend):
     assert "free some space" in opening
 
 
+WASM_ON_A_FULL_DISK = """
+import hutch
+from enclosure import Enclosure
+from faults import full_disk
+
+def attempt(backend):
+    code = "require('fs').writeFileSync('a', 'x'.repeat(2**20))"
+    try:
+        print(hutch.run(code, "node", backend=backend).status, flush=True)
+    except hutch.BackendError as error:
+        print(str(error).rpartition("; ")[2][:15], flush=True)
+
+with Enclosure("wasm", small_disk=True) as enclosure:
+    enclosure.start_caller()
+    enclosure.call(attempt)
+    for spared in (0, 2):  # no room for the script, and then none for what it writes
+        with full_disk(enclosure.folder / "ballast", size=2**16, spared=spared):
+            enclosure.call(attempt)
+"""
+
+
+def test_a_full_disk_on_the_host_is_not_blamed_on_webassembly(wasm):
+    assert python("-c", WASM_ON_A_FULL_DISK).splitlines() == ["ok", *["free some space"] * 2]
+
+
 FURNISHING_ON_A_FULL_DISK = """
 import sys, hutch
 from enclosure import Enclosure

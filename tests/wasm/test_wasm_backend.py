@@ -1,6 +1,7 @@
 """The wasm backend's workers, what it refuses, and the conformance checks that apply to it."""
 
 import asyncio
+import contextlib
 import os
 import re
 import signal
@@ -183,16 +184,11 @@ import time; time.sleep(99)
     with start_caller(code, tmp_path) as caller:
         try:
             pid = int(caller.stdout.readline())
-            eventually(lambda: has_ended(pid), "the worker lives on")
+            with contextlib.suppress(psutil.NoSuchProcess):
+                worker = psutil.Process(pid)
+                eventually(lambda: is_gone(worker), "the worker lives on")
         finally:
             caller.kill()
-
-
-def has_ended(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_a_fork_that_fails_costs_one_run(tmp_path):

@@ -106,7 +106,7 @@ def _own_attributes(folder: str) -> list[str]:
         return []  # its file system has none
 
 
-def _has_no_room(folder: str) -> bool:
+def has_no_room(folder: str) -> bool:
     try:
         status = os.statvfs(folder)
     except OSError:
@@ -147,7 +147,7 @@ class WatchedDisk(Disk):
         return self._used > self._limit
 
     def host_is_full(self, refused: bool) -> bool:
-        no_room = any(refused or _has_no_room(folder) for folder in self._folders_on_host())
+        no_room = any(refused or has_no_room(folder) for folder in self._folders_on_host())
         return no_room and self.used() <= self._limit
 
     def _folders_on_host(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import os
 import socket
 import sys
@@ -13,7 +14,7 @@ from hutch._backends.forks import Descriptor
 from hutch._backends.guest import replies
 from hutch._backends.wasm import workers
 from hutch._backends.wasm.orders import KILLED, Order
-from hutch._guest.wire import ProtocolError
+from hutch._guest.wire import HOST_IS_FULL, ProtocolError
 from hutch._model.errors import BackendError, PolicyError
 from hutch._model.operations import Exit, Output, Reading, Stream
 from hutch._model.result import Status, Usage
@@ -212,6 +213,9 @@ class WasmProcess:
             reactor.settle(self._started, None)
         elif say == "ended":
             ended = replies.exit(message)
+            if message.get("host_is_full"):  # which must not pass for a wrong answer
+                full = OSError(errno.ENOSPC, HOST_IS_FULL)
+                self._error = shortages.cannot("finish the run", full)
             if message.get("last"):
                 self._if_killed = ended
                 worker.kill()

@@ -24,11 +24,13 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any, NoReturn
 
+from hutch._backends import shortages
 from hutch._backends.wasm import orders
 from hutch._backends.wasm.engine import LARGEST_STACK
 from hutch._backends.wasm.job import CANNOT_START, Job, Outcome
 from hutch._backends.wasm.layout import FUNCTIONS, Layout
 from hutch._backends.wasm.watchdog import Bounds, Watch, Watchdog, end_worker
+from hutch._guest.disk import has_no_room, refused_by_file_system
 from hutch._guest.files import OPERATIONS
 from hutch._model.errors import HutchError, PolicyError
 from hutch._model.result import Status
@@ -123,7 +125,10 @@ class Worker:
         if full or (outcome.exit_code and self.watchdog.disk_is_full(watch)):
             evidence.append(Status.DISK_LIMIT)
         self.watchdog.stand_down()
-        self._say("ended", exit_code=outcome.exit_code, evidence=evidence, last=last, **usage)
+        layout = watch.bounds.layout
+        no_room = bool(outcome.exit_code and not evidence and layout and has_no_room(layout.top))
+        ending = {"exit_code": outcome.exit_code, "evidence": evidence, "host_is_full": no_room}
+        self._say("ended", last=last, **ending, **usage)
 
     def _on_breach(self, watch: Watch, why: Status) -> NoReturn:
         usage = self.watchdog.usage(watch)
@@ -159,6 +164,8 @@ def _lay_out(order: orders.Order, job: Job) -> str | None:
             with open(fd, "wb") as file:
                 file.write(job.source())
     except OSError as error:
+        if refused_by_file_system(error):
+            raise shortages.cannot("write the code", error) from None
         return f"hutch: cannot {doing}: {error.strerror}"
     return None
 
