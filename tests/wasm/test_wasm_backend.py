@@ -14,6 +14,7 @@ import pytest
 
 import hutch.testing
 from hutch._backends import selection
+from hutch._backends.wasm.layout import Layout
 from hutch.testing._expect import eventually
 
 psutil = pytest.importorskip("psutil")
@@ -258,3 +259,9 @@ def test_two_processes_build_cpython_once(tmp_path, monkeypatch, capfd):
 def test_a_name_that_is_not_utf_8_is_refused():
     with pytest.raises(hutch.PolicyError, match="names in UTF-8"):
         hutch.run("", backend="wasm", files={"\udcff": ""})
+
+
+def test_a_folder_that_cannot_be_made_whole_is_not_left(tmp_path):
+    with pytest.raises(OSError, match="too long"):
+        Layout(str(tmp_path / "top"), "/work/" + "x" * 300).make()
+    assert os.listdir(tmp_path) == []

@@ -1,5 +1,6 @@
 """Where a sandbox's folders lie on the host."""
 
+import contextlib
 import os
 import stat
 from collections.abc import Iterator
@@ -43,9 +44,12 @@ class Layout(NamedTuple):
             return file.read(most)
 
     def make(self) -> None:
-        os.mkdir(self.top)
-        for folder in self._own_folders():
-            os.mkdir(self.top + folder)
+        """All of it, or none."""
+        with contextlib.ExitStack() as undo:
+            for folder in ("", *self._own_folders()):
+                os.mkdir(self.top + folder)
+                undo.callback(os.rmdir, self.top + folder)
+            undo.pop_all()
 
     def empty_quickly(self) -> bool:
         """Make it as new, if it holds no more than a small file or two. No guest may be running."""
