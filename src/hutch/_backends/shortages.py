@@ -25,9 +25,11 @@ def cannot(action: str, error: OSError, otherwise: str = "try again") -> Backend
     return BackendError(f"cannot {action}: {error}; {_ADVICE.get(error.errno or 0, otherwise)}")
 
 
-def raise_if_host_is_full(action: str, error: Exception) -> None:
+def raise_if_host_ran_out(action: str, error: Exception) -> None:
     """For a failed write into a sandbox, before `disk=` or the code is blamed for it."""
-    if isinstance(error, OSError) and error.strerror == HOST_IS_FULL:
+    if not isinstance(error, OSError):
+        return
+    if error.strerror == HOST_IS_FULL or error.errno in OUT_OF_DESCRIPTORS:
         raise cannot(action, error) from None
 
 

@@ -67,7 +67,7 @@ async def write(connection: Connection, spec: Spec, items: AsyncIterable[Item]) 
     try:
         await connection.unpack((connection.workdir,), _around(mounts, items) if mounts else items)
     except OSError as error:
-        shortages.raise_if_host_is_full("fill the workspace", error)
+        shortages.raise_if_host_ran_out("fill the workspace", error)
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         raise PolicyError(f"there is no room for {quote(error.filename)}; raise disk=") from None

@@ -44,7 +44,7 @@ async def _seed(core: Core, connection: Connection) -> None:
     try:
         await connection.unpack((core.workdir,), seed_items(core.setup))
     except OSError as error:
-        shortages.raise_if_host_is_full("seed the workspace", error)
+        shortages.raise_if_host_ran_out("seed the workspace", error)
         advice = "raise disk=" if error.errno == errno.ENOSPC else "check files="
         raise PolicyError(
             f"cannot seed {quote(error.filename)}: {error.strerror}; {advice}"

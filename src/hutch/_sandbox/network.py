@@ -84,7 +84,7 @@ async def _write(connection: Connection, files: Mapping[str, bytes]) -> None:
     try:
         await connection.unpack((connection.tmpdir,), items())
     except OSError as error:
-        shortages.raise_if_host_is_full("write the proxy's settings", error)
+        shortages.raise_if_host_ran_out("write the proxy's settings", error)
         problem = f"cannot write the proxy's settings in {connection.tmpdir}: {error.strerror}"
         if error.errno == errno.ENOSPC:
             raise PolicyError(f"{problem}; raise disk=") from error

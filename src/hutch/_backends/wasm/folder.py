@@ -26,6 +26,8 @@ _BATCH = 2**20
 _MOST_SPARES = 4
 
 _numbers = itertools.count()
+_unwanted: set[str] = set()
+"""Folders to remove. What a shortage leaves here, the next sandbox to close takes along."""
 
 
 @cache
@@ -193,7 +195,16 @@ class Folder:
         if self._as_made and len(self._spares) < _MOST_SPARES and self.layout.empty_quickly():
             self._spares.append(self.layout)
         else:
-            await reactor.in_thread(claims.remove_tree, self.layout.top)
+            _unwanted.add(self.layout.top)
+        tops = [*_unwanted]  # taken at once, so that each close waits for its own folder
+        _unwanted.clear()
+        for top in tops:
+            try:
+                await reactor.in_thread(claims.remove_tree, top)
+            except OSError as error:
+                if error.errno not in shortages.PASSING:
+                    raise
+                _unwanted.add(top)
 
 
 def _next_batch(steps: Iterator[_T]) -> tuple[list[_T], bool]:
