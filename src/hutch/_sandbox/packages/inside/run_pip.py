@@ -25,6 +25,8 @@ _STARTS_A_PROGRAM = (
 def main() -> None:
     order = json.loads(Path("order.json").read_text())
     configure(order)
+    # pip lists each one. On landlock, an editable package's folder exists but may not be read.
+    sys.path[:] = filter(can_be_searched, sys.path)
     if not importlib.util.find_spec("pip"):
         sys.path.insert(0, find_pip(order["sources"]))
     options = ["--target", str(LAYER), "--no-warn-conflicts"]
@@ -39,6 +41,14 @@ def main() -> None:
         if end.code:
             raise
     finish()
+
+
+def can_be_searched(path: str) -> bool:
+    try:
+        os.listdir(path)
+    except OSError as error:
+        return not isinstance(error, PermissionError)
+    return True
 
 
 def refuse_programs(event: str, _: object) -> None:
