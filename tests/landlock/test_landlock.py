@@ -44,8 +44,10 @@ def _capped(request, monkeypatch):
 def bystander():
     """With the code's user and no privilege, or the kernel itself would protect it."""
     user = {"user": int(python("import os; print(os.getuid())"))} if os.geteuid() == 0 else {}
-    alone = {"start_new_session": True, "env": {"KEY": "x"}}
-    with subprocess.Popen(["sleep", "60"], **alone, **user) as process:
+    bare = ["setpriv", "--bounding-set=-all"] if user.get("user") == 0 else []
+    alone = {"start_new_session": True, "env": {"KEY": "x"}, "stdout": subprocess.PIPE}
+    with subprocess.Popen([*bare, "sh", "-c", "echo; exec sleep 60"], **alone, **user) as process:
+        process.stdout.readline()
         yield process
         process.kill()
 
