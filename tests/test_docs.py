@@ -11,6 +11,7 @@ import io
 import os
 import re
 import shlex
+import shutil
 import tokenize
 import tomllib
 import urllib.request
@@ -69,11 +70,14 @@ FILES = {
     "pytest.ini": "[pytest]\naddopts = --disable-plugin-autoload",
 }
 NEEDS = {
+    "batch": ["node"],
     "cluster": ["server"],
     "integrations": ["inspect_task"],
+    "interpreter": ["node"],
     "javascript": ["wasm"],
     "microvm": ["vm_image"],
     "plugins": ["wasm", "plugin_file"],
+    "run": ["node"],
     "serve": ["server"],
     "wasm": ["wasm", "wasi_command"],
 }
@@ -96,6 +100,12 @@ def given(page, request, tmp_path, monkeypatch, native):
     for value in names.values():
         if isinstance(value, hutch.Sandbox | hutch.Pool):
             value.close()
+
+
+@pytest.fixture
+def node():
+    if not shutil.which("node"):
+        pytest.skip("node is not installed")
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ import pytest
 import hutch
 from hutch._backends import reactor
 from hutch._backends.native.backend import Native
+from hutch._guest import libc
 
 pytestmark = pytest.mark.usefixtures("native")
 
@@ -200,7 +201,7 @@ def test_closing_during_a_command_ends_it():
 def test_a_sandbox_ended_from_outside_is_lost():
     backend, ending = Gated(), Ending()
     with hutch.Sandbox(backend=backend, on_event=ending) as box:
-        signal.pidfd_send_signal(backend.opened[0]._launch._guest.fileno(), signal.SIGKILL)
+        libc.pidfd_send_signal(backend.opened[0]._launch._guest.fileno(), signal.SIGKILL)
         while not box.closed:
             time.sleep(0.01)
     assert ending.wait() == "lost"

@@ -11,6 +11,7 @@ import pytest
 
 import hutch
 from hutch._backends.native.backend import Native
+from hutch._guest import libc
 
 pytestmark = pytest.mark.usefixtures("native")
 
@@ -146,7 +147,7 @@ def test_a_dead_sandbox_is_never_handed_out(key):
             pool.release(pool.acquire(key=key))
             until(lambda: key or pool.stats().ready)
             guest = backend.opened[-1]._launch._guest.fileno()
-            signal.pidfd_send_signal(guest, signal.SIGKILL)
+            libc.pidfd_send_signal(guest, signal.SIGKILL)
             with pool.sandbox(key=key) as box:
                 assert box.exec("true").ok
 

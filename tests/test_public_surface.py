@@ -45,6 +45,10 @@ def annotations_of(name):
             yield field[0] != "_" and inspect.signature(member.fget).return_annotation
 
 
+def spelled(annotation):
+    return re.sub(r"owner=<[^>]*>", "", repr(annotation))  # which Python 3.14 adds
+
+
 def test_every_type_that_a_public_name_takes_or_gives_is_public():
     source = "".join(path.read_text() for path in surface.PACKAGE.rglob("*.py"))
     public = {name.path for name in surface.names()}
@@ -55,7 +59,7 @@ def test_every_type_that_a_public_name_takes_or_gives_is_public():
         (name.path, word)
         for name in surface.names()
         for annotation in annotations_of(name)
-        for word in re.findall(r"(?<![\w.])(?:hutch\.[\w.]+\.)?(\w+)", repr(annotation))
+        for word in re.findall(r"(?<![\w.])(?:hutch\.[\w.]+\.)?(\w+)", spelled(annotation))
         if word in private
     }
     assert not leaks

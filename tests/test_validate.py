@@ -169,7 +169,10 @@ def test_lines_are_counted_through_quotes_documents_and_continuations():
     [
         ("python", "def (", "not valid Python"),
         ("python", "-" * 100_000 + "1", "nested too deeply"),
-        ("python", "a" + ".b" * 100_000, "nested too deeply"),
+        pytest.param(
+            *("python", "a" + ".b" * 100_000, "nested too deeply"),
+            marks=pytest.mark.skipif(sys.version_info >= (3, 14), reason="this Python can read it"),
+        ),
         ("python", f"a = '{'x' * 9999}'\n" + "os.system(a)\n" * 9999, "too much text"),
         ("bash", "$(" * 1000, "nested too deeply"),
         ("bash", "cat <<END\nEND \nreboot", "never meets its end"),

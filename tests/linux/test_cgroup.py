@@ -183,7 +183,9 @@ def test_memory_counts_the_heap_and_tmpfs_but_not_cached_files(lab, tmp_path):
     sandbox = lab.create(memory=256 * MIB, nested=True)
     code = f"""
 heap = b'x' * (16 << 20)
-shared, cached = os.memfd_create('shared'), os.open('{tmp_path}/file', os.O_WRONLY | os.O_CREAT)
+import ctypes
+shared = ctypes.CDLL(None).memfd_create(b'shared', 0)
+cached = os.open('{tmp_path}/file', os.O_WRONLY | os.O_CREAT)
 for descriptor in (shared, cached, cached, cached):
     os.write(descriptor, heap)
 {SLEEP}"""
@@ -346,6 +348,7 @@ except BlockingIOError:
     output.readline()
     with monkeypatch.context() as patch:
         patch.setattr("_signal.pidfd_send_signal", lambda *_: None, raising=False)
+        patch.setattr("os.kill", lambda *_: None)  # for a Python that has no pidfds
         command.kill()
     assert output.readline() == "refused\n"
     assert (command.refused_forks(), sandbox.refused_forks()) == (0, 0)

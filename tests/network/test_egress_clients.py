@@ -8,6 +8,7 @@ import shlex
 import shutil
 import subprocess
 import tarfile
+from importlib.util import find_spec
 
 import pytest
 from support_network import publish_wheel
@@ -76,6 +77,8 @@ def test_a_client_needs_no_setting(sandbox, request, site, client, route):
     program = CLIENTS[client].split()[0]
     if program not in ("python", "uv") and not shutil.which(program):
         pytest.skip(f"{program} is not installed")
+    if client == "pip" and not find_spec("pip"):
+        pytest.skip("pip is not installed")
     url, access = options(request.getfixturevalue("web" if route == "plain" else "tls"), route)
     publish_wheel(site)
     publish_npm(site, url)

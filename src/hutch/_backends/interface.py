@@ -1,5 +1,6 @@
 """The seam between sandboxes and backends. Every method is called on hutch's own event loop."""
 
+import builtins
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Collection, Coroutine, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
@@ -100,7 +101,7 @@ class Connection(Protocol):
 
     async def list(
         self, root: Root, path: str, depth: int | None, *, settle: bool = False
-    ) -> list[Entry]:
+    ) -> builtins.list[Entry]:
         """With `settle`, returns only once a change to any entry would alter its `version`."""
 
     async def move(self, root: Root, path: str, to: str) -> None: ...

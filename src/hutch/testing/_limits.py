@@ -60,7 +60,8 @@ def shared_memory_counts_as_memory(subject: Subject) -> None:
     subject.needs_processes()
     for fill in (
         "file = mmap.mmap(-1, 2**28)",
-        "file = open(os.memfd_create('hog'), 'wb')",
+        # Some builds of Python have no os.memfd_create.
+        "import ctypes; file = open(ctypes.CDLL(None).memfd_create(b'hog', 0), 'wb')",
     ):
         code = f"import mmap, os, time\n{fill}\nfor _ in range(256): file.write(b'x' * 2**20)\n"
         ended(subject.run(f"{code}time.sleep({PATIENCE})", memory="64m"), "memory_limit")

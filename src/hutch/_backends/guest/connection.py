@@ -1,6 +1,7 @@
 """A sandbox's operations, carried out by its guest."""
 
 import asyncio
+import builtins
 import math
 import socket
 from collections.abc import AsyncGenerator, AsyncIterable, Collection, Iterator, Mapping
@@ -189,7 +190,7 @@ class GuestConnection:
 
     async def list(
         self, root: Root, path: str, depth: int | None, *, settle: bool = False
-    ) -> list[Entry]:
+    ) -> builtins.list[Entry]:
         entries = []
         request = {"op": "list", "root": root, "path": path, "depth": depth}
         with requests.exchanging(self._channel, request) as exchange:

@@ -1,6 +1,7 @@
 """A sandbox's operations, carried out by a server."""
 
 import asyncio
+import builtins
 import socket
 from collections.abc import (
     AsyncGenerator,
@@ -117,7 +118,7 @@ class RemoteConnection:
 
     async def list(
         self, root: Root, path: str, depth: int | None, *, settle: bool = False
-    ) -> list[Entry]:
+    ) -> builtins.list[Entry]:
         entries, size = [], 0
         async with self._on_files("list", root, path=path, depth=depth, settle=settle) as exchange:
             while frame := await self._link.receive(exchange):
