@@ -2,6 +2,7 @@
 
 import json
 import os
+import sysconfig
 from pathlib import Path
 from typing import Any
 from urllib.request import getproxies_environment
@@ -139,8 +140,9 @@ def _copies(source: Source, place: str) -> dict[str, Path]:
 
 def _spare_pip() -> dict[str, Path]:
     """For a Python that has none, in case this one has."""
-    bundled = Path(os.__file__).parent.glob("ensurepip/_bundled/pip-*.whl")
-    return {path.name: path for path in bundled}
+    folder = sysconfig.get_config_var("WHEEL_PKG_DIR")  # where a distribution keeps ensurepip's
+    bundled = Path(folder) if folder else Path(os.__file__).parent / "ensurepip/_bundled"
+    return {path.name: path for path in bundled.glob("pip-*.whl")}
 
 
 def _failure(
