@@ -1,5 +1,8 @@
 import os
 import signal
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -75,3 +78,21 @@ def landlock(_private_home):
 @pytest.fixture(scope="session")
 def wasm(_private_home):
     require_backend("wasm")
+
+
+@pytest.fixture
+def any_depth(tmp_path):
+    (probe := tmp_path / "probe").mkdir()
+    nest = "import os\nfor _ in range(2100): os.mkdir('d'); os.chdir('d')\nos.listdir()"
+    failed = subprocess.run([sys.executable, "-c", nest], cwd=probe, capture_output=True).returncode
+    subprocess.run(["rm", "-rf", probe])
+    if failed:
+        pytest.skip("this file system nests no deeper than a path")
+
+
+@pytest.fixture
+def holes_can_be_found(tmp_path):
+    with tempfile.TemporaryFile(dir=tmp_path) as file:
+        file.truncate(2**20)
+        if os.lseek(file.fileno(), 0, os.SEEK_HOLE):
+            pytest.skip("this file system does not say where a file's holes are")

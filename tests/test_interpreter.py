@@ -325,6 +325,7 @@ def test_a_flood_of_reports_still_times_out(box):
     assert cell.timed_out
 
 
+@needs_node
 def test_a_missing_program_is_a_result():
     with hutch.Sandbox(env={"NODE_OPTIONS": "--no-such-option"}) as box:
         cell = box.interpreter("node").run("1")

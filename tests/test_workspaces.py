@@ -225,6 +225,7 @@ def test_export_leaves_out_what_is_unsafe_to_unpack(tmp_path, store):
         assert tar.getmember("suid").mode == 0o755
 
 
+@pytest.mark.usefixtures("holes_can_be_found")
 def test_holes_and_hard_links_do_not_swell_an_export(tmp_path):
     fill(
         "printf head > holes; truncate -s 5M holes; printf tail >> holes; truncate -s 9M holes;"
@@ -242,6 +243,7 @@ def test_holes_and_hard_links_do_not_swell_an_export(tmp_path):
         assert (tmp_path / os.fsdecode(b"z\xff\n")).read_text().endswith("\n20000\n")
 
 
+@pytest.mark.usefixtures("any_depth")
 def test_deep_nesting_is_exported_as_far_as_it_can_be_unpacked_and_removed(tmp_path, store):
     nest = "import os\nfor _ in range(2100): os.mkdir('d'); os.chdir('d')"
     try:
@@ -255,6 +257,7 @@ def test_deep_nesting_is_exported_as_far_as_it_can_be_unpacked_and_removed(tmp_p
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root changes a workspace's owner")
+@pytest.mark.usefixtures("any_depth")
 def test_a_workspace_of_any_depth_passes_to_another_user(landlock):
     descend = "import os\nfor _ in range(2100): os.makedirs('d', exist_ok=True); os.chdir('d')\n"
     options = {"workspace": "notes", "disk": hutch.UNLIMITED}

@@ -177,17 +177,6 @@ def test_remove_tree_gets_past_any_mode(mode):
     as_ordinary_user(check)
 
 
-@pytest.fixture
-def any_depth(tmp_path):
-    (tmp_path / "probe").mkdir()
-    try:
-        nest(tmp_path / "probe", 2100)
-    except OSError as error:
-        pytest.skip(f"this file system nests no deeper than a path: {error}")
-    finally:
-        subprocess.run(["rm", "-rf", tmp_path / "probe"])
-
-
 def test_remove_tree_goes_deeper_than_paths_recursion_and_descriptors(any_depth):
     def check(parent):
         (parent / "top").mkdir()

@@ -82,7 +82,8 @@ def test_a_client_needs_no_setting(sandbox, request, site, client, route):
     url, access = options(request.getfixturevalue("web" if route == "plain" else "tls"), route)
     publish_wheel(site)
     publish_npm(site, url)
-    publish_repository(site)
+    if client == "git":
+        publish_repository(site)
     result = sandbox(**access, timeout=100).exec(CLIENTS[client].replace("{url}", url))
     assert result.stdout.strip() == "hello", result.stderr
 
