@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -75,6 +76,7 @@ def test_a_sandbox_outlives_the_thread_that_started_it():
         assert box.exec("ls").stdout == "a\n"
 
 
+@pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
 def test_a_projects_repositories_and_hidden_paths_are_guarded(tmp_path):
     project = tmp_path / "--odd $name\n"
     for folder in (project, project / "sub/inner"):
