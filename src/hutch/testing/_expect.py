@@ -8,6 +8,9 @@ from contextlib import contextmanager
 from hutch._model.result import Result
 from hutch._sandbox.sandbox import Sandbox
 
+OVERSHOOT = 48
+"""MiB past its limit, for a hog whose sandbox must survive it. Under gVisor, code that goes much
+further can outrun the watchdog, and takes the sandbox along."""
 PATIENCE = 20
 """Seconds allowed for what should happen at once, even on a loaded machine."""
 

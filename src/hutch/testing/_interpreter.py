@@ -8,7 +8,16 @@ from typing import Any
 from hutch._model.cell import Cell
 from hutch._sandbox.interpreter import Interpreter
 from hutch._sandbox.sandbox import Sandbox
-from hutch.testing._expect import PATIENCE, contains, ended, eventually, expect, same, sleepers
+from hutch.testing._expect import (
+    OVERSHOOT,
+    PATIENCE,
+    contains,
+    ended,
+    eventually,
+    expect,
+    same,
+    sleepers,
+)
 from hutch.testing._form import Subject, check
 
 _RICH = """
@@ -148,7 +157,7 @@ def cpu_time_holds_for_each_cell(subject: Subject) -> None:
 def a_cell_out_of_memory_costs_the_state_but_not_the_files(subject: Subject) -> None:
     subject.needs_enforced("memory")
     box, python = _open(subject, memory="128m", files={"data": "safe"})
-    cell = python.run("import time\nhog = b'x' * 400 * 2**20\ntime.sleep(20)")
+    cell = python.run(f"import time\nhog = b'x' * {128 + OVERSHOOT} * 2**20\ntime.sleep(20)")
     ended(cell, "memory_limit")
     _state_was_lost(cell, python)
     same(box.files.read_text("data"), "safe")

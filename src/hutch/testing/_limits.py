@@ -2,7 +2,16 @@
 
 import tracemalloc
 
-from hutch.testing._expect import PATIENCE, contains, ended, eventually, expect, same, sleepers
+from hutch.testing._expect import (
+    OVERSHOOT,
+    PATIENCE,
+    contains,
+    ended,
+    eventually,
+    expect,
+    same,
+    sleepers,
+)
 from hutch.testing._form import Subject, check
 
 _MEBIBYTE = 2**20
@@ -31,8 +40,7 @@ time.sleep({})
 def a_memory_hog_is_ended_and_the_sandbox_survives(subject: Subject) -> None:
     box = subject.sandbox(memory="64m", files={"kept": "text"})
     bystander = box.spawn(["cat"])
-    # Not by far: under gVisor, code that outruns the watchdog takes the sandbox along.
-    result = box.run(_HOLD.format(112, PATIENCE))
+    result = box.run(_HOLD.format(64 + OVERSHOOT, PATIENCE))
     ended(result, "memory_limit", "so far\n")
     same((result.oom_killed, result.exit_code), (True, 137))
     ended(box.exec("cat kept; exit 137"), "error", "text")
@@ -264,7 +272,7 @@ def usage_is_per_command(subject: Subject) -> None:
 def a_limit_is_blamed_only_on_the_command_that_met_it(subject: Subject) -> None:
     box = subject.sandbox(memory="64m", processes=10)
     bystander = box.spawn("read line; exit 1")
-    ended(box.run(_HOLD.format(512, PATIENCE)), "memory_limit")
+    ended(box.run(_HOLD.format(64 + OVERSHOOT, PATIENCE)), "memory_limit")
     forks = "import os, time\nfor _ in range(50): os.fork() or (time.sleep(60), os._exit(0))"
     forking = box.run(f"import atexit, os; atexit.register(os.wait)\n{forks}", timeout=1)
     expect(forking.status in ("timeout", "process_limit"), f"it ended as {forking.status}")

@@ -10,6 +10,7 @@ from hutch._model.events import Event
 from hutch._sandbox.sandbox import Sandbox
 from hutch._sandbox.shell import Shell
 from hutch.testing._expect import (
+    OVERSHOOT,
     PATIENCE,
     contains,
     ended,
@@ -259,7 +260,7 @@ def shell_output_is_bounded(subject: Subject) -> None:
 def shell_status_and_usage_are_per_command(subject: Subject) -> None:
     subject.needs_language("python")
     _, shell = _open(subject, memory="64m", cpu_time=20)
-    hog = "python3 -c 'import time; x = b\"x\" * 2**28; time.sleep(20)'"
+    hog = f"python3 -c 'import time; x = b\"x\" * {64 + OVERSHOOT} * 2**20; time.sleep(20)'"
     ended(shell.run(hog), "memory_limit")
     ended(shell.run("while :; do :; done", cpu_time=(spent := subject.moment / 2)), "cpu_limit")
     result = shell.run("false", cpu_time=0.8 * spent)
