@@ -2,12 +2,12 @@
 
 import json
 import os
-import pty
 import subprocess
 import sys
 import textwrap
 
 import pytest
+from support_terminal import terminal
 
 import hutch
 from hutch._backends.native import diagnosis
@@ -224,13 +224,9 @@ def test_the_table_fits_a_terminal_and_has_colour_only_there():
     plain = doctor("--backend", "host").stdout
     assert "\x1b" not in plain
     assert max(map(len, plain.splitlines())) < 80
-    ours, theirs = pty.openpty()
-    try:
-        doctor("--backend", "host", stdout=theirs, env={"TERM": "xterm", "NO_COLOR": ""})
-        assert b"\x1b[32mheld\x1b[0m" in os.read(ours, 65536)
-    finally:
-        os.close(ours)
-        os.close(theirs)
+    with terminal() as (device, shown):
+        doctor("--backend", "host", stdout=device, env={"TERM": "xterm", "NO_COLOR": ""})
+    assert b"\x1b[32mheld\x1b[0m" in shown
 
 
 def test_an_absent_image_is_reported_and_not_pulled():

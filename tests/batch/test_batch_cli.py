@@ -3,12 +3,12 @@
 import fcntl
 import json
 import os
-import pty
 import subprocess
 import sys
 
 import pytest
 from support_batch import BENCHMARKS, until
+from support_terminal import terminal
 
 import hutch
 from hutch._backends.native.backend import Native
@@ -193,14 +193,9 @@ def test_what_would_fail_every_job_is_said_once(batch):
 
 
 def test_a_terminal_gets_a_progress_bar(batch):
-    ours, theirs = pty.openpty()
-    subprocess.run(COMMAND, stderr=theirs, env=os.environ | {"TERM": "xterm"}, check=True)
-    shown = b""
-    while b"3 jobs in" not in shown:
-        shown += os.read(ours, 65536)
-    os.close(ours)
-    os.close(theirs)
-    assert b"3 of 3" in shown
+    with terminal() as (device, shown):
+        subprocess.run(COMMAND, stderr=device, env=os.environ | {"TERM": "xterm"}, check=True)
+    assert b"3 of 3" in shown and b"3 jobs in" in shown
 
 
 def test_through_a_server_and_without_one(batch, monkeypatch):

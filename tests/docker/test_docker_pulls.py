@@ -3,7 +3,6 @@
 import base64
 import json
 import os
-import pty
 import shutil
 import socket
 import subprocess
@@ -11,6 +10,7 @@ import sys
 
 import pytest
 from support_docker import BUSYBOX, backend, derived, docker, eventually, unavailable
+from support_terminal import terminal
 
 import hutch
 
@@ -109,8 +109,6 @@ def test_progress_shows_on_a_terminal_only(name):
     code = f"import hutch; hutch.run('', 'sh', backend=hutch.Docker(pull='always'), image={name!r})"
     command = [sys.executable, "-c", code]
     assert subprocess.run(command, capture_output=True, check=True).stderr == b""
-    master, slave = pty.openpty()
-    with open(master, "rb", buffering=0) as screen, open(slave, "wb") as terminal:
-        subprocess.run(command, stderr=terminal, check=True)
-        os.set_blocking(master, False)
-        assert f"pulling {name}".encode() in screen.read(4096)
+    with terminal() as (device, shown):
+        subprocess.run(command, stderr=device, check=True)
+    assert f"pulling {name}".encode() in shown

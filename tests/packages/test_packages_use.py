@@ -2,13 +2,13 @@
 
 import asyncio
 import os
-import pty
 import subprocess
 import sys
 import venv
 
 import pytest
 import support_index
+from support_terminal import terminal
 
 import hutch
 
@@ -244,11 +244,10 @@ def test_run_install_reads_the_scripts_dependencies_and_shows_progress(index, na
     assert b"No module named" in subprocess.run([*command, script], capture_output=True).stderr
     assert index.count("inline") == 0
 
-    screen, terminal = pty.openpty()
-    done = subprocess.run([*command, "--install", script], stdout=subprocess.PIPE, stderr=terminal)
-    shown = os.read(screen, 2**16)
-    for fd in (screen, terminal):
-        os.close(fd)
+    with terminal() as (device, shown):
+        done = subprocess.run(
+            [*command, "--install", script], stdout=subprocess.PIPE, stderr=device
+        )
     assert (done.returncode, done.stdout) == (0, b"inline 1.0\n")
     assert b"\rhutch: installing inline: " in shown and shown.endswith(b"\r\x1b[K")
 

@@ -167,7 +167,12 @@ def test_cpu_time_and_cancel_and_output_end_a_guest(tool):
     flood = hutch.run_file(tool, args=["yes"], max_output="64k", on_output_limit="kill")
     assert flood.status == "output_limit"
     cancel = threading.Event()
-    result = hutch.run_file(tool, args=["sleep"], cancel=cancel, on_stdout=lambda _: cancel.set())
+
+    def hear(text):
+        if text.endswith("\n"):  # `puts` writes the newline by itself
+            cancel.set()
+
+    result = hutch.run_file(tool, args=["sleep"], cancel=cancel, on_stdout=hear)
     assert (result.status, result.stdout) == ("cancelled", "so far\n")
 
 
