@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -38,6 +39,16 @@ def require_backend(name):
     if not info.available:
         required = name in os.environ.get("HUTCH_TEST_REQUIRE", "").split(",")
         (pytest.fail if required else pytest.skip)(f"{name} is not available: {info.reason}")
+
+
+def require_program(name):
+    if not shutil.which(name):
+        pytest.skip(f"{name} is not installed")
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("needs"):
+        require_program(*mark.args)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -11,7 +11,6 @@ import io
 import os
 import re
 import shlex
-import shutil
 import tokenize
 import tomllib
 import urllib.request
@@ -20,6 +19,7 @@ from pathlib import Path
 
 import pytest
 import support_surface as surface
+from conftest import require_program
 
 import hutch
 from hutch._model import languages
@@ -104,8 +104,7 @@ def given(page, request, tmp_path, monkeypatch, native):
 
 @pytest.fixture
 def node():
-    if not shutil.which("node"):
-        pytest.skip("node is not installed")
+    require_program("node")
 
 
 @pytest.fixture

@@ -1,4 +1,3 @@
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -33,7 +32,7 @@ def test_an_mcp_client_gets_a_plot(tmp_path):
     assert (tmp_path / "sales.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
+@pytest.mark.needs("git")
 def test_fixing_a_project():
     printed = run("examples/fix_a_project.py")
     assert printed.index("1 failed") < printed.index("before: error") < printed.index("1 passed")

@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import shutil
 import sys
 import threading
 
@@ -160,7 +159,7 @@ def test_pools_offer_functions():
         assert list(box.functions) == ["echo"]
 
 
-@pytest.mark.skipif(not shutil.which("node"), reason="Node is not installed")
+@pytest.mark.needs("node")
 def test_node_can_import_them():
     code = "import { echo } from 'host'; console.log(await echo('a'))"
     assert hutch.run_file("a.mjs", "node", content=code, functions={"echo": echo}).stdout == "a\n"

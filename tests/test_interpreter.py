@@ -2,7 +2,6 @@
 
 import io
 import json
-import shutil
 import threading
 
 import pytest
@@ -12,7 +11,6 @@ from hutch.testing._expect import PATIENCE, eventually, sleepers
 
 pytestmark = pytest.mark.usefixtures("native")
 
-needs_node = pytest.mark.skipif(not shutil.which("node"), reason="Node is not installed")
 
 # Sends what the kernel itself could.
 FORGE = """
@@ -325,7 +323,7 @@ def test_a_flood_of_reports_still_times_out(box):
     assert cell.timed_out
 
 
-@needs_node
+@pytest.mark.needs("node")
 def test_a_missing_program_is_a_result():
     with hutch.Sandbox(env={"NODE_OPTIONS": "--no-such-option"}) as box:
         cell = box.interpreter("node").run("1")
@@ -369,7 +367,7 @@ def test_bad_input_is_refused(box, call, message):
         call(box)
 
 
-@needs_node
+@pytest.mark.needs("node")
 @pytest.mark.parametrize(
     ("code", "expected"),
     [
@@ -391,19 +389,19 @@ def test_node_takes_code_as_people_write_it(box, node, code, expected):
     assert node.run(code, timeout=PATIENCE).json() == expected
 
 
-@needs_node
+@pytest.mark.needs("node")
 def test_node_variables_replace_earlier_declarations(node):
     node.run("let a = 1; const b = 2").check()
     assert node.run("[a, b]", variables={"a": 3, "b": 4}).json() == [3, 4]
 
 
-@needs_node
+@pytest.mark.needs("node")
 def test_node_sends_all_its_output_before_the_result(node):
     cell = node.run("for (let i = 0; i < 500; i++) console.log('x'.repeat(999))")
     assert len(cell.stdout) == 500_000
 
 
-@needs_node
+@pytest.mark.needs("node")
 def test_node_displays_images_and_html(node):
     cell = node.run("display(Buffer.from('89504e4700', 'hex')); display('<p>', 'text/html')")
     assert [each.data for each in cell.outputs] == [b"\x89PNG\0", "<p>"]
@@ -415,7 +413,7 @@ def test_all_of_a_cell_that_awaits_runs_on_the_loop(python):
     assert python.run("await asyncio.sleep(0)\nasyncio.get_running_loop().is_running()").json()
 
 
-@needs_node
+@pytest.mark.needs("node")
 @pytest.mark.parametrize(
     ("code", "name"),
     [
@@ -430,7 +428,7 @@ def test_node_reports_errors(node, code, name):
     assert node.run(code).error.name == name
 
 
-@needs_node
+@pytest.mark.needs("node")
 @pytest.mark.parametrize(
     "code",
     [
@@ -446,7 +444,7 @@ def test_node_prints_again_whatever_befell_its_streams(node, code):
         assert (cell.stdout, cell.stderr) == ("out\n", "err\n")
 
 
-@needs_node
+@pytest.mark.needs("node")
 def test_an_interrupted_node_loop_stops(node):
     node.run("const { setTimeout: sleep } = require('timers/promises')").check()
     assert node.run("for (;;) { await sleep(5); console.log(1) }", timeout=0.5).timed_out

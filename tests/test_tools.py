@@ -92,7 +92,7 @@ def test_other_languages_run_as_scripts(call):
         assert "deno is not installed" in refusal(call("run_code", code="1", language="ts"))
 
 
-@pytest.mark.skipif(not shutil.which("node"), reason="needs node")
+@pytest.mark.needs("node")
 def test_node_keeps_its_variables(call):
     call("run_code", code="let x = 6", language="javascript")
     assert call("run_code", code="x * 7", language="node").text.endswith("[value]\n42")

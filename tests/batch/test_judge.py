@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import shutil
 import threading
 
 import pytest
@@ -11,8 +10,7 @@ import hutch
 from hutch import Case, ajudge, judge
 
 pytestmark = pytest.mark.usefixtures("native")
-needs_node = pytest.mark.skipif(not shutil.which("node"), reason="node is not installed")
-needs_cc = pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
+needs_cc = pytest.mark.needs("cc")
 
 ADD = """\
 def add(a, b):
@@ -331,7 +329,7 @@ if (require.main === module) {
 """
 
 
-@pytest.fixture(params=[pytest.param("native", marks=needs_node), "wasm"])
+@pytest.fixture(params=[pytest.param("native", marks=pytest.mark.needs("node")), "wasm"])
 def engine(request):
     request.getfixturevalue(request.param)
     return {"language": "node", "backend": request.param}

@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -192,7 +191,7 @@ assert socket.if_nameindex() and os.openpty()
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.skipif(not shutil.which("node"), reason="needs Node")
+@pytest.mark.needs("node")
 def test_node_does_file_work_without_io_uring(tmp_path):
     script = "require('fs').promises.writeFile('f', '').then(() => console.log('done'))"
     code = f"install(); os.execlp('node', 'node', '-e', {script!r})"

@@ -99,9 +99,8 @@ def test_a_node_that_knows_of_proxies_itself(sandbox, backend_named, tls):
     assert f"hutch denied other.test:{tls.port}" in denied
 
 
+@pytest.mark.needs("node")
 def test_node_is_told_which_host_was_denied_and_keeps_its_options(sandbox, tls):
-    if not shutil.which("node"):
-        pytest.skip("node is not installed")
     box = sandbox(network=[tls.host], env={"NODE_OPTIONS": "--title=mine"})
     denied = box.exec(["node", "-e", FETCH, f"https://other.test:{tls.port}/"]).stdout
     assert f"hutch denied other.test:{tls.port}" in denied

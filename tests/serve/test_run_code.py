@@ -3,7 +3,6 @@
 import base64
 import importlib
 import os
-import shutil
 import venv
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
@@ -91,12 +90,12 @@ def test_a_missing_pytest_is_the_servers_fault_but_the_code_cannot_claim_so(serv
     assert post_as_verl(server, "", language="pytest", files=claim)["status"] == "Failed"
 
 
-@pytest.mark.skipif(not shutil.which("node"), reason="there is no node")
+@pytest.mark.needs("node")
 def test_nodejs(server):
     assert run(server, "console.log(42)", "nodejs").run_result.stdout == "42\n"
 
 
-@pytest.mark.skipif(not shutil.which("c++"), reason="there is no c++")
+@pytest.mark.needs("c++")
 def test_compiling_has_a_result_and_a_timeout_of_its_own(server):
     reply = run(server, "int main() { return 5; }", "cpp", compile_timeout=30)
     assert (reply.compile_result.return_code, reply.run_result.return_code) == (0, 5)

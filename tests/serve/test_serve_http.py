@@ -2,7 +2,6 @@
 
 import base64
 import json
-import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -144,7 +143,7 @@ def test_one_command_cannot_raise_a_limit(server, box, asked):
     problem(server.http.post(f"{box}/exec", json={"command": "true"} | asked), 422)
 
 
-@pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
+@pytest.mark.needs("cc")
 @pytest.mark.parametrize("stream", [False, True])
 def test_compilers_take_turns_since_each_has_memory_of_its_own(server, box, stream):
     linker = "#!/bin/sh\nmkdir busy && sleep 0.3 && rmdir busy && echo alone >&2; exit 1"

@@ -1,7 +1,6 @@
 """JavaScript on the wasm backend. Where Node is installed, it says what the right output is."""
 
 import os
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -28,7 +27,7 @@ def run(code, **options):
     return hutch.run(code, "node", backend="wasm", **options)
 
 
-@pytest.mark.skipif(not shutil.which("node"), reason="there is no Node to compare with")
+@pytest.mark.needs("node")
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda path: path.name)
 def test_a_program_prints_what_it_prints_on_node(program, tmp_path):
     for name, content in {**FILES, program.name: program.read_text()}.items():

@@ -6,7 +6,6 @@ import gzip
 import hashlib
 import os
 import random
-import shutil
 import ssl
 import subprocess
 import tarfile
@@ -187,7 +186,7 @@ def test_a_redirect_may_not_change_to_a_weaker_protocol(site):
         load_module(f"{site.url}/m")
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="it makes a certificate with openssl")
+@pytest.mark.needs("openssl")
 def test_https_needs_a_trusted_certificate_and_stays_https(site, monkeypatch):
     request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert"
     names = "-subj /CN=test -addext subjectAltName=IP:127.0.0.1"

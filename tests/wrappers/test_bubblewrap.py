@@ -1,5 +1,4 @@
 import os
-import shutil
 import subprocess
 import sys
 import threading
@@ -76,7 +75,7 @@ def test_a_sandbox_outlives_the_thread_that_started_it():
         assert box.exec("ls").stdout == "a\n"
 
 
-@pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
+@pytest.mark.needs("git")
 def test_a_projects_repositories_and_hidden_paths_are_guarded(tmp_path):
     project = tmp_path / "--odd $name\n"
     for folder in (project, project / "sub/inner"):
