@@ -25,11 +25,14 @@ def cannot(action: str, error: OSError, otherwise: str = "try again") -> Backend
     return BackendError(f"cannot {action}: {error}; {_ADVICE.get(error.errno or 0, otherwise)}")
 
 
-def raise_if_host_ran_out(action: str, error: Exception) -> None:
-    """For a failed write into a sandbox, before `disk=` or the code is blamed for it."""
-    if not isinstance(error, OSError):
-        return
-    if error.strerror == HOST_IS_FULL or error.errno in OUT_OF_DESCRIPTORS:
+@contextlib.contextmanager
+def needing_room(action: str) -> Iterator[None]:
+    """Around a write into a sandbox, so that neither `disk=` nor the code takes the host's blame."""
+    try:
+        yield
+    except OSError as error:
+        if error.strerror != HOST_IS_FULL and error.errno not in OUT_OF_DESCRIPTORS:
+            raise
         raise cannot(action, error) from None
 
 

@@ -65,9 +65,11 @@ async def write(connection: Connection, spec: Spec, items: AsyncIterable[Item]) 
     """Fill a new sandbox's workspace with entries that an `Inventory` has admitted."""
     mounts = _mounts_within(spec)
     try:
-        await connection.unpack((connection.workdir,), _around(mounts, items) if mounts else items)
+        with shortages.needing_room("fill the workspace"):
+            await connection.unpack(
+                (connection.workdir,), _around(mounts, items) if mounts else items
+            )
     except OSError as error:
-        shortages.raise_if_host_ran_out("fill the workspace", error)
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         raise PolicyError(f"there is no room for {quote(error.filename)}; raise disk=") from None

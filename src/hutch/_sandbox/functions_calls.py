@@ -35,10 +35,10 @@ async def provide(
     folder = f"{connection.tmpdir}/{_FOLDER}"
     added = {"PYTHONPATH": (folder, ":"), "NODE_PATH": (folder, ":")}
     try:
-        await connection.unpack((connection.tmpdir,), _modules(functions))
+        with shortages.needing_room("write the host modules"):
+            await connection.unpack((connection.tmpdir,), _modules(functions))
         added["NODE_OPTIONS"] = (f"--require {json.dumps(folder + '/host.js')}", " ")
     except (OSError, PathError) as error:  # the code's doing, so its import fails
-        shortages.raise_if_host_ran_out("write the host modules", error)
         reactor.log.debug("the host modules could not be written: %s", error)
     joined = {
         name: separator.join(filter(None, [value, env.get(name)]))

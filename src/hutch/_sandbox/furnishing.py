@@ -42,9 +42,9 @@ async def _seed(core: Core, connection: Connection) -> None:
     if not core.setup.files and not core.setup.directories:
         return
     try:
-        await connection.unpack((core.workdir,), seed_items(core.setup))
+        with shortages.needing_room("seed the workspace"):
+            await connection.unpack((core.workdir,), seed_items(core.setup))
     except OSError as error:
-        shortages.raise_if_host_ran_out("seed the workspace", error)
         advice = "raise disk=" if error.errno == errno.ENOSPC else "check files="
         raise PolicyError(
             f"cannot seed {quote(error.filename)}: {error.strerror}; {advice}"

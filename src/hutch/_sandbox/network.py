@@ -82,9 +82,9 @@ async def _write(connection: Connection, files: Mapping[str, bytes]) -> None:
             yield content
 
     try:
-        await connection.unpack((connection.tmpdir,), items())
+        with shortages.needing_room("write the proxy's settings"):
+            await connection.unpack((connection.tmpdir,), items())
     except OSError as error:
-        shortages.raise_if_host_ran_out("write the proxy's settings", error)
         problem = f"cannot write the proxy's settings in {connection.tmpdir}: {error.strerror}"
         if error.errno == errno.ENOSPC:
             raise PolicyError(f"{problem}; raise disk=") from error
