@@ -1,7 +1,6 @@
 """What a solution is tried on."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import Enum
@@ -9,33 +8,13 @@ from typing import Any, Literal
 
 from hutch._batch import values
 from hutch._batch.compare import Compare, check_comparison
+from hutch._batch.vacuous import refuse_if_vacuous
 from hutch._model.errors import PolicyError
 from hutch._model.spelling import quote, unknown
 
 _NAME = r"(?!\d)[\w$]++(?:\(\))?"
 _CALL = re.compile(rf"{_NAME}(?>\.{_NAME})*+(?<!\))")
 _LONGEST_CALL = 200
-# Patterns rather than a parser, which a server could not safely run on a client's text.
-_LONG_STRING = re.compile("(\"{3}|'{3}).*?\\1", re.DOTALL)
-_DEFINES = re.compile(r"^(?:async )?(?:def|class|function) ", re.MULTILINE)
-_INERT = (
-    r"[\s#@)\]}]|//",
-    r"(?:async|def|class|function|import|from) [^;\n]*$",
-    r"(?:const |let |var )?\w++ *+= *+(?:require\([^;)\n]*+\)|[^;(\n]*+);?\r?$",
-)
-_ACTS = re.compile(f"^(?!{'|'.join(_INERT)}).", re.MULTILINE)
-_STATEMENT = re.compile(r"^(?=[^\s#)\]}])", re.MULTILINE)
-_CHECK = re.compile(
-    r"^(?:async )?(?:def|class|function) ((?i:test|check)\w*+|\w++(?=\([\w.]*TestCase\)))",
-    re.MULTILINE,
-)
-_DECORATES = re.compile(r"@\w++(?!\.)")  # which may be the test's own way to collect checks
-_MAY_FAIL = re.compile(r"assert|raise|throw|exit")
-# With any of these, a test may reach its checks without naming them.
-_COLLECTS = re.compile(
-    r"\b(?:main|run|globals|locals|vars|dir|eval|exec|getmembers|__dict__|globalThis)\b"
-)
-_UNHEEDED = re.compile(r"(?:^|[:;])[ \t]*+(pytest\.main|doctest\.test(?:mod|file))\(", re.MULTILINE)
 
 
 class _NotGiven(Enum):
@@ -90,17 +69,7 @@ class Case:
             raise PolicyError(f"test={quote(self.test)} must be source code that checks something")
         if self.call is not None or self.expected not in (NOT_GIVEN, None):
             raise PolicyError("a test makes its own checks; put call= or expected= in another case")
-        bare = _LONG_STRING.sub(" ", self.test)
-        if runner := _UNHEEDED.search(bare):
-            raise PolicyError(
-                f"{runner[1]}() returns its failures rather than raising them, so any solution "
-                "would pass; assert on what it returns"
-            )
-        if (_DEFINES.search(bare) and not _ACTS.search(bare)) or _calls_no_check(bare):
-            raise PolicyError(
-                "the test only defines its checks, so any solution would pass; end it with a call, "
-                "such as check(solve) or unittest.main()"
-            )
+        refuse_if_vacuous(self.test)
 
     def _check_call(self) -> None:
         call = self.call
@@ -119,15 +88,6 @@ class Case:
         given = {name: value for name, value in vars(self).items() if value is not NOT_GIVEN}
         shown = (f"{n}={quote(v)}" for n, v in given.items() if n == "expected" or v)
         return f"Case({', '.join(shown)})"
-
-
-def _calls_no_check(test: str) -> bool:
-    """Whether all that it does beside defining checks is to set up, as with `random.seed(0)`."""
-    checks, mentions = _CHECK.findall(test), Counter(re.findall(r"\w+", test))
-    if not checks or any(mentions[name] > 1 for name in checks) or _COLLECTS.search(test):
-        return False
-    rest = (each for each in _STATEMENT.split(test) if not _DEFINES.match(each))
-    return not any(_MAY_FAIL.search(each) or _DECORATES.match(each) for each in rest)
 
 
 _FIELDS = tuple(each.name for each in fields(Case))

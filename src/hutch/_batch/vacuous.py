@@ -1,0 +1,57 @@
+"""Spotting a test that any solution would pass.
+
+This uses patterns rather than a parser, which a server could not safely run on a client's text.
+"""
+
+import re
+from collections import Counter
+
+from hutch._model.errors import PolicyError
+
+_LONG_STRING = re.compile("(\"{3}|'{3}).*?\\1", re.DOTALL)
+_UNHEEDED = re.compile(r"(?:^|[:;])[ \t]*+(pytest\.main|doctest\.test(?:mod|file))\(", re.MULTILINE)
+_DEFINES = re.compile(r"^(?:async )?(?:def|class|function) ", re.MULTILINE)
+_CHECK = re.compile(
+    _DEFINES.pattern + r"((?i:test|check)\w*+|\w++(?=\([\w.]*TestCase\)))", re.MULTILINE
+)
+_INERT = (
+    r"[\s#@)\]}]|//",
+    r"(?:async|def|class|function|import|from) [^;\n]*$",
+    r"(?:const |let |var )?\w++ *+= *+(?:require\([^;)\n]*+\)|[^;(\n]*+);?\r?$",
+)
+_ACTS = re.compile(f"^(?!{'|'.join(_INERT)}).", re.MULTILINE)
+_STATEMENT = re.compile(r"^(?=[^\s#)\]}])", re.MULTILINE)
+_DECORATES = re.compile(r"@\w++(?!\.)")  # which may be the test's own way to collect checks
+_MAY_FAIL = re.compile(r"assert|raise|throw|exit")
+# With any of these, a test may reach its checks without naming them.
+_COLLECTS = re.compile(
+    r"\b(?:main|run|globals|locals|vars|dir|eval|exec|getmembers|__dict__|globalThis)\b"
+)
+
+
+def refuse_if_vacuous(test: str) -> None:
+    test = _LONG_STRING.sub(" ", test)
+    if runner := _UNHEEDED.search(test):
+        raise PolicyError(
+            f"{runner[1]}() returns its failures rather than raising them, so any solution "
+            "would pass; assert on what it returns"
+        )
+    if _DEFINES.search(test) and not _may_run_a_check(test):
+        raise PolicyError(
+            "the test only defines its checks, so any solution would pass; end it with a call, "
+            "such as check(solve) or unittest.main()"
+        )
+
+
+def _may_run_a_check(test: str) -> bool:
+    """Not if it does nothing but define, or else only sets up, as with `random.seed(0)`."""
+    if not _ACTS.search(test):
+        return False
+    checks = _CHECK.findall(test)
+    if not checks or _COLLECTS.search(test):  # then there is no telling what its calls reach
+        return True
+    mentions = Counter(re.findall(r"\w+", test))
+    if any(mentions[name] > 1 for name in checks):
+        return True
+    rest = (each for each in _STATEMENT.split(test) if not _DEFINES.match(each))
+    return any(_MAY_FAIL.search(each) or _DECORATES.match(each) for each in rest)
