@@ -27,7 +27,7 @@ _MOST_SPARES = 4
 
 _numbers = itertools.count()
 _unwanted: set[str] = set()
-"""Folders to remove. What a shortage leaves here, the next sandbox to close takes along."""
+"""Folders that a shortage kept from being removed. The next sandbox to close takes them along."""
 
 
 @cache
@@ -194,17 +194,22 @@ class Folder:
             await asyncio.wait(self._work)
         if self._as_made and len(self._spares) < _MOST_SPARES and self.layout.empty_quickly():
             self._spares.append(self.layout)
-        else:
-            _unwanted.add(self.layout.top)
-        tops = [*_unwanted]  # taken at once, so that each close waits for its own folder
-        _unwanted.clear()
-        for top in tops:
-            try:
-                await reactor.in_thread(claims.remove_tree, top)
-            except OSError as error:
-                if error.errno not in shortages.PASSING:
-                    raise
-                _unwanted.add(top)
+        elif not await _remove(self.layout.top):
+            return
+        while _unwanted and await _remove(_unwanted.pop()):
+            pass
+
+
+async def _remove(top: str) -> bool:
+    """False if a shortage has put it off."""
+    try:
+        await reactor.in_thread(claims.remove_tree, top)
+    except OSError as error:
+        if error.errno not in shortages.PASSING:
+            raise
+        _unwanted.add(top)
+        return False
+    return True
 
 
 def _next_batch(steps: Iterator[_T]) -> tuple[list[_T], bool]:
