@@ -1,6 +1,8 @@
 """The disk's watchdog, a removal and a snapshot may all be in one closed folder at once."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -44,3 +46,31 @@ def test_a_mode_that_the_code_sets_meanwhile_is_kept(closed, chosen, is_walked_a
         paused_in(closed).close()
     first.close()
     assert mode(closed) == chosen
+
+
+CLOSED_DURING_A_COUNT = """
+import os, sys
+from hutch._guest.capabilities import hold_capabilities
+from hutch._guest.disk import WatchedDisk
+
+folder, closings = sys.argv[1], int(sys.argv[2])
+hold_capabilities(())  # or modes would mean nothing to root
+disk = WatchedDisk({"folders": [folder], "foreign": [], "limit": 2**20}, None, None, None)
+undisturbed, total = disk.used(), 0
+for size in disk._sizes():
+    total += size
+    if closings and size > 0:
+        os.chmod(folder, 0)
+        closings -= 1
+os.chmod(folder, 0o700)
+print("exact" if total == undisturbed else "over" if total > 2**20 else total)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it drops Linux's capabilities")
+@pytest.mark.parametrize(("closings", "count"), [(1, "exact"), (2, "exact"), (99, "over")])
+def test_closing_a_folder_is_no_overflow_unless_it_keeps_the_count_out(tmp_path, closings, count):
+    for name in "abc":
+        (tmp_path / name).touch()
+    command = [sys.executable, "-c", CLOSED_DURING_A_COUNT, tmp_path, str(closings)]
+    assert subprocess.check_output(command, text=True) == f"{count}\n"

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _TURN = 0.005
 _SHORTEST_REST = 0.05
 _REST_PER_WORK = 4
+_TRIES = 3
 _LEAST_ROOM = 2**18  # a file system refuses writes a little before its last block
 
 
@@ -195,16 +196,28 @@ class WatchedDisk(Disk):
             self._loop.call_later(max(_SHORTEST_REST, _REST_PER_WORK * self._work), self._take_turn)
 
     def _sizes(self) -> Iterator[int]:
+        """Steps that add up to what is used."""
+        for _ in range(_TRIES):
+            counted = 0
+            try:
+                for size in self._file_sizes():
+                    counted += size
+                    yield size
+                return
+            except PermissionError:  # the code closed a folder that the count was in: start over
+                yield -counted
+            except OSError:
+                break
+        # Nested too deep, or closed again as fast as it was opened: it could hold anything.
+        yield 0 if self._limit == float("inf") else int(self._limit) + 1
+
+    def _file_sizes(self) -> Iterator[int]:
         seen = set()
-        try:
-            for status in self._files():
-                identity = (status.st_dev, status.st_ino)
-                yield 0 if identity in seen else max(status.st_blocks * 512, BLOCK)
-                if status.st_nlink != 1:
-                    seen.add(identity)
-        except OSError:
-            # Nested too deep, or closed again as fast as it was opened: it could hold anything.
-            yield 0 if self._limit == float("inf") else int(self._limit) + 1
+        for status in self._files():
+            identity = (status.st_dev, status.st_ino)
+            yield 0 if identity in seen else max(status.st_blocks * 512, BLOCK)
+            if status.st_nlink != 1:
+                seen.add(identity)
 
     def _files(self) -> Iterator[os.stat_result]:
         devices = set()
