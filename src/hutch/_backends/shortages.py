@@ -27,7 +27,7 @@ def cannot(action: str, error: OSError, otherwise: str = "try again") -> Backend
 
 @contextlib.contextmanager
 def needing_room(action: str) -> Iterator[None]:
-    """Around a write into a sandbox, so that neither `disk=` nor the code takes the host's blame."""
+    """Around a write into a sandbox, before `disk=` or the code is blamed for its failure."""
     try:
         yield
     except OSError as error:

@@ -418,7 +418,10 @@ def _bandwidth(cpus: float) -> tuple[int, int]:
 
 
 def _open_pidfd(pid: int) -> int | None:
-    """None where the kernel, its system call filter or this build of Python has no pidfds."""
+    """None where the kernel, its system call filter or this build of Python has no pidfds.
+
+    The guest's `libc` needs no such build, but would add the import of ctypes to every caller.
+    """
     if not hasattr(os, "pidfd_open") or not hasattr(signal, "pidfd_send_signal"):
         return None
     try:
