@@ -41,14 +41,10 @@ def require_backend(name):
         (pytest.fail if required else pytest.skip)(f"{name} is not available: {info.reason}")
 
 
-def require_program(name):
-    if not shutil.which(name):
-        pytest.skip(f"{name} is not installed")
-
-
 def pytest_runtest_setup(item):
     for mark in item.iter_markers("needs"):
-        require_program(*mark.args)
+        if not shutil.which(*mark.args):
+            pytest.skip(f"{mark.args[0]} is not installed")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -19,7 +19,6 @@ from pathlib import Path
 
 import pytest
 import support_surface as surface
-from conftest import require_program
 
 import hutch
 from hutch._model import languages
@@ -70,14 +69,11 @@ FILES = {
     "pytest.ini": "[pytest]\naddopts = --disable-plugin-autoload",
 }
 NEEDS = {
-    "batch": ["node"],
     "cluster": ["server"],
     "integrations": ["inspect_task"],
-    "interpreter": ["node"],
     "javascript": ["wasm"],
     "microvm": ["vm_image"],
     "plugins": ["wasm", "plugin_file"],
-    "run": ["node"],
     "serve": ["server"],
     "wasm": ["wasm", "wasi_command"],
 }
@@ -100,11 +96,6 @@ def given(page, request, tmp_path, monkeypatch, native):
     for value in names.values():
         if isinstance(value, hutch.Sandbox | hutch.Pool):
             value.close()
-
-
-@pytest.fixture
-def node():
-    require_program("node")
 
 
 @pytest.fixture
@@ -222,8 +213,13 @@ def runnable(page):
     return left
 
 
+def marked(page):
+    uses_node = Path(page).stem in ("batch", "interpreter", "run")
+    return pytest.param(page, marks=[pytest.mark.needs("node")] if uses_node else [])
+
+
 @pytest.mark.timeout(900)  # it may have to build CPython, or boot an emulated VM
-@pytest.mark.parametrize("page", pages_with("python"))
+@pytest.mark.parametrize("page", [marked(page) for page in pages_with("python")])
 def test_the_python_runs(page, given):
     for code in runnable(page):
         reopen(given, code)
