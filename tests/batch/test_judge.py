@@ -351,6 +351,21 @@ def test_javascript(engine, body, expected):
     assert verdicts(NODE.replace("BODY", body), cases, **engine) == expected
 
 
+@pytest.mark.needs("node")
+def test_the_failures_of_nodes_test_runner_count():
+    version = hutch.run("console.log(process.versions.node)", language="node").stdout
+    tells_why = [int(part) for part in version.split(".")[:2]] >= [20, 12]
+    failed = "wrong_answer" if tells_why else "runtime_error"
+    cases = [Case(test="require('node:test')('adds', () => assert.equal(add(1, 2), 3))")]
+    for function, expected in [
+        ("(a, b) => a + b", "accepted"),
+        ("() => JSON.parse('{')", "runtime_error"),
+        ("() => 0", failed),
+        ("() => 0; process.on('exit', () => (process.exitCode = 0))", failed),
+    ]:
+        assert verdicts(f"const add = {function}", cases, language="node") == [expected], function
+
+
 def test_a_bigint_comes_back_as_an_exact_integer(engine):
     case = Case(call="f", expected=[2**70 + 1, {"a": -1}, "1"])
     assert judge("const f = () => [2n ** 70n + 1n, {a: -1n}, '1']", [case], **engine).passed

@@ -20,15 +20,20 @@ function trial([kind, reportPath, source, text, args]) {
   }
   if (kind === "compile") return;
 
-  let finished = false, leftEarly = false;
+  let finished = false, leftEarly = false, caught;
   const leave = (process.exit = (code) => ((leftEarly = true), exit(code)));
+  const blame = (error) => kind === "test" && error?.code === "ERR_ASSERTION" && report("failed");
   const fail = (error) => {
-    if (kind === "test" && error?.code === "ERR_ASSERTION") report("failed");
+    blame(error);
     console.error(error);
     leave(1);
   };
   // At exit, so that the test's timers have had their turn.
-  process.on("exit", () => finished && !leftEarly && report("passed"));
+  process.on("exit", (code) => (code ? blame(caught) : finished && !leftEarly && report("passed")));
+  // Node's test runner catches what its tests throw, and only sets the exit code.
+  if (kind === "test" && /require\(.node:test.\)/.test(text)) {
+    require("node:test").afterEach(({ error }) => void (caught ??= error?.cause));
+  }
 
   const own = { exports: {} }; // not `require.main`, so that a guarded main() does not run
   Object.assign(globalThis, { require, assert, __filename, __dirname });
