@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 import support_users
 from hypothesis import HealthCheck, settings
-
-import hutch
+from support_needs import require_backend
 
 # Seeded, and blind to the machine's load. stress/fuzz.py asks for "long".
 settings.register_profile(
@@ -31,14 +30,6 @@ settings.load_profile("quick")
 
 # A shell's background job inherits an ignored SIGINT, and so would the tests' own processes.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-
-
-def require_backend(name):
-    """Skip without the backend. CI lists in HUTCH_TEST_REQUIRE those that must not be skipped."""
-    (info,) = (each for each in hutch.backends() if each.name == name)
-    if not info.available:
-        required = name in os.environ.get("HUTCH_TEST_REQUIRE", "").split(",")
-        (pytest.fail if required else pytest.skip)(f"{name} is not available: {info.reason}")
 
 
 def pytest_runtest_setup(item):

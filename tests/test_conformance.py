@@ -1,16 +1,16 @@
 """The conformance checks on `native`: as this user, and as ordinary users if this one is root."""
 
-import os
 import re
 
 import pytest
+from support_needs import is_required
 
 import hutch.testing
 
 pytestmark = pytest.mark.usefixtures("native")
 
 # Elsewhere than in CI, Node or a compiler may be missing.
-EXACT = "native" in os.environ.get("HUTCH_TEST_REQUIRE", "").split(",")
+EXACT = is_required("native")
 NEEDS_A_CGROUP = {"cpus_slows_a_hog"}
 
 

@@ -7,9 +7,9 @@ import sys
 import textwrap
 
 import pytest
+from support_needs import require_backend
 from support_terminal import terminal
 
-import hutch
 from hutch._backends.native import diagnosis
 from hutch._backends.selection import candidates
 
@@ -46,13 +46,6 @@ class Honest:
 
 class Wrapped(Honest):
 """
-
-
-def require_backend(name):
-    (info,) = (each for each in hutch.backends() if each.name == name)
-    if not info.available:
-        required = name in os.environ.get("HUTCH_TEST_REQUIRE", "").split(",")
-        (pytest.fail if required else pytest.skip)(info.reason)
 
 
 def doctor(*flags, env=(), stdout=subprocess.PIPE):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from support_batch import BENCHMARKS
+from support_needs import unavailable
 
 
 @pytest.fixture
@@ -17,8 +18,7 @@ def ray_here(native):
     if not (
         find_spec("ray") and sys.platform == "linux" and not os.geteuid() and shutil.which("ip")
     ):
-        required = "ray" in os.environ.get("HUTCH_TEST_REQUIRE", "").split(",")
-        (pytest.fail if required else pytest.skip)("this needs ray, iproute2 and root")
+        unavailable("ray", "this needs ray, iproute2 and root")
 
 
 @pytest.mark.timeout(400)

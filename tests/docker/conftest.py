@@ -1,20 +1,13 @@
 import shutil
 
 import pytest
-from support_docker import RUN, build_images, containers, eventually, unavailable
-
-import hutch
-
-
-def _require(name):
-    (info,) = (each for each in hutch.backends() if each.name == name)
-    if not info.available:
-        unavailable(name, f"{name} is not available: {info.reason}")
+from support_docker import RUN, build_images, containers, eventually
+from support_needs import require_backend, unavailable
 
 
 @pytest.fixture(scope="session")
 def engine(_private_home):
-    _require("docker")
+    require_backend("docker")
     if not shutil.which("docker"):
         unavailable("docker", "the docker command is not installed")
     build_images("busybox", "debian")
@@ -24,7 +17,7 @@ def engine(_private_home):
 
 @pytest.fixture(scope="session")
 def gvisor(engine):
-    _require("gvisor")
+    require_backend("gvisor")
 
 
 @pytest.fixture(scope="session")

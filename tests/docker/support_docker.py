@@ -7,7 +7,7 @@ import subprocess
 import time
 from pathlib import Path
 
-import pytest
+from support_needs import unavailable
 
 import hutch
 import hutch.testing
@@ -31,11 +31,6 @@ def backend(**options):
     """One that never asks a registry, unless it is told to."""
     labels = {"test-run": RUN, **options.pop("labels", {})}
     return hutch.Docker(**{"pull": "never", "image": DEBIAN, "labels": labels, **options})
-
-
-def unavailable(name, reason):
-    required = name in os.environ.get("HUTCH_TEST_REQUIRE", "").split(",")
-    (pytest.fail if required else pytest.skip)(reason)
 
 
 def build_images(*names):

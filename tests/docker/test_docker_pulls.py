@@ -9,7 +9,8 @@ import subprocess
 import sys
 
 import pytest
-from support_docker import BUSYBOX, backend, derived, docker, eventually, unavailable
+from support_docker import BUSYBOX, backend, derived, docker, eventually
+from support_needs import unavailable
 from support_terminal import terminal
 
 import hutch

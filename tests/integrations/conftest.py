@@ -14,8 +14,8 @@ from support_docker import (
     containers,
     derived,
     docker,
-    unavailable,
 )
+from support_needs import unavailable
 
 import hutch
 

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from support_needs import unavailable
 
 sys.path.append(str(Path(__file__).parents[1] / "docker"))  # for support_docker
 
@@ -21,13 +22,9 @@ os.environ.update(
 
 
 def require(*modules):
-    """Skip the calling module without these, unless HUTCH_TEST_REQUIRE lists "integrations"."""
     for module in modules:
         if find_spec(module) is None:
-            reason = f"{module} is not installed"
-            if "integrations" in os.environ.get("HUTCH_TEST_REQUIRE", "").split(","):
-                pytest.fail(reason, pytrace=False)
-            pytest.skip(reason, allow_module_level=True)
+            unavailable("integrations", f"{module} is not installed")
 
 
 def expect_failure(request, exceptions, raises):

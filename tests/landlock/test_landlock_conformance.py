@@ -1,6 +1,5 @@
 """The conformance checks on `landlock`: as this user, as an ordinary one, and in a container."""
 
-import os
 import re
 import shutil
 import subprocess
@@ -8,12 +7,12 @@ from pathlib import Path
 
 import pytest
 import support_users
+from support_needs import is_required, unavailable
 
 import hutch.testing
 
 pytestmark = [pytest.mark.usefixtures("landlock"), pytest.mark.timeout(900)]
 
-REQUIRED = os.environ.get("HUTCH_TEST_REQUIRE", "").split(",")
 NEEDS_A_CONTAINER = {
     "the_code_can_serve_itself_on_localhost",
     "the_workspace_can_be_put_elsewhere",
@@ -32,7 +31,7 @@ def assert_skips_only(expected, done):
     assert done.returncode == 0, done.stderr + done.stdout
     passed = re.findall(r"^passed +(\w+)", done.stdout, re.MULTILINE)
     skipped = {check.name for check in hutch.testing.checks()} - set(passed)
-    assert skipped == expected if "landlock" in REQUIRED else skipped >= expected
+    assert skipped == expected if is_required("landlock") else skipped >= expected
 
 
 def test_as_an_ordinary_user_on_the_oldest_abi():
@@ -56,7 +55,7 @@ def in_container():
     """Runs Python as an ordinary user, in a container with nothing but Docker's defaults."""
     build = [Path(__file__).parents[1] / "docker/build-images", "debian"]
     if not shutil.which("docker") or subprocess.run(build, capture_output=True).returncode:
-        (pytest.fail if "docker" in REQUIRED else pytest.skip)(f"Docker cannot provide {IMAGE}")
+        unavailable("docker", f"Docker cannot provide {IMAGE}")
     command = ["docker", "run", "--rm", "--pull=never", "--user=1234:1234"]
     command += ["--env=PYTHONPATH=/packages", "--env=HOME=/tmp"]
     for package in support_users.PACKAGES:

@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+from support_needs import unavailable
 
 import hutch
 
@@ -17,9 +18,8 @@ def vm(_private_home):
         patch.setenv("HUTCH_VM_ACCEL", "tcg")
         (info,) = (each for each in hutch.backends() if each.name == "microvm")
         if not info.available:
-            required = "microvm" in os.environ.get("HUTCH_TEST_REQUIRE", "").split(",")
             reason = f"microvm is not available: {info.reason}, with HUTCH_VM_IMAGE={folder}"
-            (pytest.fail if required else pytest.skip)(reason)
+            unavailable("microvm", reason)
         yield hutch.MicroVM(accel="tcg")
 
 

@@ -2,11 +2,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import hutch
+from support_needs import require_backend
 
 sys.path.append(str(Path(__file__).parent.parent / "docker"))
 
-from support_docker import PYTHON, build_images, unavailable
+from support_docker import PYTHON, build_images
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples/four_boundaries.py"
 BACKENDS = ("native", "docker", "wasm", "microvm")
@@ -19,9 +19,8 @@ EXPECTED = (
 
 
 def test_one_program_and_three_misbehaving_ones_on_four_backends(vm):
-    for info in hutch.backends():
-        if info.name in BACKENDS and not info.available:
-            unavailable(info.name, f"{info.name} is not available: {info.reason}")
+    for name in BACKENDS:
+        require_backend(name)
     build_images("python")
     command = [sys.executable, EXAMPLE, "--image", PYTHON, "--accel", "tcg"]
     done = subprocess.run(command, capture_output=True, text=True)

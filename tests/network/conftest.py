@@ -4,6 +4,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from support_needs import require_backend
 from support_network import AUTHORITY, WebServer, running
 
 import hutch
@@ -71,10 +72,7 @@ def backend_named():
     """Skips without it, unless CI requires it. An engine's gets an image built for the tests."""
 
     def find(name, image="debian", label=""):
-        (info,) = (each for each in hutch.backends() if each.name == name)
-        if not info.available:
-            required = name in os.environ.get("HUTCH_TEST_REQUIRE", "").split(",")
-            (pytest.fail if required else pytest.skip)(f"{name} is not available: {info.reason}")
+        require_backend(name)
         if name not in ("docker", "gvisor"):
             return name
         subprocess.run([Path(__file__).parents[1] / "docker/build-images", image], check=True)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import support_index
+from support_needs import require_backend, unavailable
 
 import hutch
 
@@ -42,7 +43,7 @@ def index(_server, home, monkeypatch):
 @pytest.fixture
 def npm():
     if not shutil.which("npm"):
-        _unavailable("npm", "npm is not installed")
+        unavailable("npm", "npm is not installed")
 
 
 @pytest.fixture
@@ -50,20 +51,13 @@ def backend(request, monkeypatch):
     """A backend's name, and for an engine's the image, as in "docker debian"."""
     name, _, image = request.param.partition(" ")
     monkeypatch.setenv("HUTCH_VM_IMAGE", os.environ.get("HUTCH_VM_IMAGE") or str(_VM_IMAGE))
-    (info,) = (each for each in hutch.backends() if each.name == name)
-    if not info.available:
-        _unavailable(name, f"{name} is not available: {info.reason}")
+    require_backend(name)
     if not image:
         return hutch.MicroVM(accel="tcg") if name == "microvm" else name
     if subprocess.run([_BUILD_IMAGES, image], capture_output=True).returncode:
-        _unavailable(name, "the test images cannot be built")
+        unavailable(name, "the test images cannot be built")
     runtime = "runsc" if name == "gvisor" else None
     return hutch.Docker(pull="never", image=f"hutch-test/{image}", runtime=runtime)
-
-
-def _unavailable(name, reason):
-    required = name in os.environ.get("HUTCH_TEST_REQUIRE", "").split(",")
-    (pytest.fail if required else pytest.skip)(reason)
 
 
 def pytest_collection_modifyitems(items):

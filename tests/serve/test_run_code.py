@@ -2,13 +2,13 @@
 
 import base64
 import importlib
-import os
 import venv
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
 import pytest
 import requests
+from support_needs import is_required
 from support_serve import TOKEN, serving
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -22,7 +22,7 @@ def server(native):
 
 
 def official_client():
-    required = "integrations" in os.environ.get("HUTCH_TEST_REQUIRE", "").split(",")
+    required = is_required("integrations")
     return (importlib.import_module if required else pytest.importorskip)("sandbox_fusion")
 
 

@@ -6,13 +6,13 @@ import hashlib
 import http.server
 import io
 import json
-import os
 import subprocess
 import tarfile
 import threading
 from pathlib import Path
 
 import pytest
+from support_needs import is_required
 
 
 class Site:
@@ -90,7 +90,7 @@ def rust_plugin():
     built = subprocess.run(
         [Path(__file__).with_name("build-plugin")], capture_output=True, text=True
     )
-    if built.returncode == 77 and "wasm" not in os.environ.get("HUTCH_TEST_REQUIRE", "").split(","):
+    if built.returncode == 77 and not is_required("wasm"):
         pytest.skip(f"no Rust for WebAssembly: {built.stderr}")
     assert built.returncode == 0, built.stderr
     return Path(built.stdout.strip())

@@ -6,6 +6,7 @@ import subprocess
 import threading
 
 import pytest
+from support_needs import unavailable
 
 import hutch
 
@@ -63,8 +64,7 @@ def tool(tmp_path_factory):
     path = tmp_path_factory.mktemp("wasi") / "tool.wasm"
     command = ["clang", "--target=wasm32-wasi", "-O1", "-o", path, "-x", "c", "-"]
     if not shutil.which("clang") or subprocess.run(command, input=TOOL.encode()).returncode:
-        required = "wasm" in os.environ.get("HUTCH_TEST_REQUIRE", "").split(",")
-        (pytest.fail if required else pytest.skip)("needs clang, lld and wasi-libc")
+        unavailable("wasm", "needs clang, lld and wasi-libc")
     return path
 
 

@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support_wrappers import is_required, require
+from support_needs import is_required
+from support_wrappers import require
 
 import hutch.testing
 from hutch._linux import mounts, namespaces
