@@ -20,6 +20,7 @@ class Language:
         aliases: Other names for it.
         import_variable: The variable that tells it where to look for the workspace's modules.
         run_elsewhere: Takes the place of `run` for a script that is kept out of the workspace.
+            `{import_map}` is the URL of an import map that leads from its folder back there.
         binary: Its programs are WebAssembly modules, which only the `wasm` backend runs.
     """
 
@@ -70,6 +71,8 @@ if (isModule && Module.register) {
   Object.assign(main, {filename: name, paths: module.paths})._compile(source, name);
 }"""
 
+_DENO = ("deno", "run", "--allow-all", "--quiet")
+
 WASM = Language("wasm", [".wasm"], ["wasm", "{script}"], binary=True)
 """Not in the table, which is of languages that code is written in."""
 
@@ -118,8 +121,9 @@ for _language in (
     Language(
         "deno",
         [".ts", ".mts"],
-        ["deno", "run", "--allow-all", "--quiet", "{script}"],
+        [*_DENO, "{script}"],
         aliases=["typescript", "ts"],
+        run_elsewhere=[*_DENO, "--import-map={import_map}", "{script}"],
     ),
     Language(
         "c",

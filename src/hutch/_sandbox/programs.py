@@ -2,8 +2,10 @@
 
 import os
 import posixpath
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypedDict
+from urllib.parse import quote_from_bytes
 
 from hutch._backends.wasm.sources import (
     MAX_MODULE,
@@ -174,9 +176,13 @@ def steps_for_program(base: Command, program: Program, tmpdir: str, *, in_worksp
             env = {**env, variable: ":".join(filter(None, [base.cwd, env.get(variable)]))}
     script = Script(language.name, path, program.source, temporary=path.startswith(folder))
 
+    def value_of(blank: re.Match[str]) -> str:
+        if blank[1] == "import_map":
+            return _import_map(path, base.cwd)
+        return shown if blank[1] == "script" else f"{folder}/{program.name}.out"
+
     def fill(words: Sequence[str]) -> tuple[str, ...]:
-        binary = f"{folder}/{program.name}.out"
-        return tuple(word.replace("{binary}", binary).replace("{script}", shown) for word in words)
+        return tuple(re.sub("{(script|binary|import_map)}", value_of, word) for word in words)
 
     run = _fitting(base._replace(argv=fill(template) + program.args, env=env))
     if not compiled:
@@ -184,6 +190,17 @@ def steps_for_program(base: Command, program: Program, tmpdir: str, *, in_worksp
     argv = fill(language.compile)
     compile = Command(argv, base.cwd, env, _COMPILE_TIMEOUT, script=script, allowance=_COMPILER)
     return Steps(run, compile, folder)
+
+
+def _import_map(script: str, cwd: str) -> str:
+    import json  # here, so that `import hutch` does not pay for it
+
+    own, beside, workspace = (
+        f"file://{quote_from_bytes(to_bytes(path))}"
+        for path in (script, f"{posixpath.dirname(script)}/", posixpath.join(cwd, ""))
+    )
+    text = json.dumps({"imports": {own: own, beside: workspace}})
+    return f"data:application/json,{quote_from_bytes(text.encode())}"
 
 
 def _fitting(command: Command) -> Command:
