@@ -72,7 +72,8 @@ def test_passing_four_fifths_of_a_limit_is_warned_of_once_while_it_runs(limit, m
 @pytest.mark.parametrize("disk", [10 * MIB, 257 * MIB])
 def test_a_quick_command_that_nearly_fills_the_disk_is_warned_of(disk):
     events = []
-    with hutch.Sandbox(on_event=events.append, disk=disk) as box:
+    # A file that was just written can count as memory too, until the kernel updates its figures.
+    with hutch.Sandbox(on_event=events.append, disk=disk, memory="1g") as box:
         box.run(f"import os; os.posix_fallocate(os.open('a', 65), 0, {disk * 9 // 10})").check()
     assert [each.limit for each in of_type(events, hutch.LimitWarning)] == ["disk"]
 

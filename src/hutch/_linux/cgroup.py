@@ -79,7 +79,10 @@ class Cgroup:
         raise NotImplementedError
 
     def memory(self) -> int:
-        """Bytes in use now. Files in tmpfs count; cached files, which can be dropped, do not."""
+        """Bytes in use now. Files in tmpfs count; cached files, which can be dropped, do not.
+
+        The kernel may count newly cached files two seconds late. Until then this is too high.
+        """
         raise NotImplementedError
 
     def peak_memory(self) -> int | None:
