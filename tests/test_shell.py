@@ -122,6 +122,20 @@ def test_wait_leaves_the_command_running(shell):
     assert shell.wait().status == "cancelled"
 
 
+@pytest.mark.parametrize(("job_control", "interrupted"), [("-m", True), ("+m", False)])
+def test_sigint_is_not_the_first_try_without_job_control(
+    box, monkeypatch, job_control, interrupted
+):
+    shell = box.shell()
+    shell.run(f"set {job_control}; X=1").check()
+    process, sent = shell._core._bash.process, []
+    send = type(process).signal
+    monkeypatch.setattr(type(process), "signal", lambda *args: (sent.append(args[1]), send(*args)))
+    assert shell.run("sleep 99; X=2", timeout=0.1).timed_out
+    assert (sent[sent.index(signal.SIGURG) + 1] == signal.SIGINT) == interrupted
+    assert shell.run("echo $X").stdout == "1\n"
+
+
 def test_a_shell_that_will_not_give_up_is_replaced_and_its_earlier_jobs_live(box):
     shell = box.shell()
     shell.run("sleep 722 &")

@@ -198,7 +198,7 @@ _CALL = {"call": "1", "name": "add", "args": [1], "kwargs": {"b": 2}}
 
 def _bash(lines):
     if accepted := re.match(rb"__hutch_accept (\d+)", lines):
-        yield from [(wire.SIDE, b"started %b\n" % accepted[1]), (wire.DATA, b"hi")]
+        yield from [(wire.SIDE, b"started %b m\n" % accepted[1]), (wire.DATA, b"hi")]
     if asked := re.search(rb"__hutch_answer (\d+)", lines):
         yield wire.SIDE, b"idle %b 0\n" % asked[1]
 

@@ -18,7 +18,7 @@ from hutch._sandbox.gauge import Gauge
 from hutch._sandbox.lines import Lines
 from hutch._sandbox.write_bar import WriteBar
 
-_ANSWER = re.compile(rb"(started|idle) (\d{1,18})(?: (\d{1,3}))?")
+_ANSWER = re.compile(rb"(started|idle) (\d{1,18})(?: (\d{1,3})| (m?))")
 _LONGEST_ANSWER = 64
 _ASK_AGAIN = 0.25
 _TIME_TO_END = 10.0
@@ -43,6 +43,7 @@ class Bash:
         self._on_output = on_output
         self._numbers = itertools.count(1)
         self._number = 0
+        self._has_job_control = False
         self._additions: list[tuple[str, str, str]] = []
         self._news = asyncio.Event()
         self._sending = asyncio.Lock()
@@ -105,7 +106,10 @@ class Bash:
 
     async def abort(self, patience: float) -> None:
         """End the command and all that it started. If bash will not give it up, end bash."""
-        if not await self._insist(patience, self._interrupt):
+        # Without job control, as on gVisor, a SIGINT that comes just as bash begins to wait for a
+        # child makes it spin for ever in its own handler. There the first try goes without.
+        tries = itertools.chain([self._has_job_control], itertools.repeat(True))
+        if not await self._insist(patience, lambda: self._interrupt(with_sigint=next(tries))):
             await self.retire()
         self.process.kill_unmarked()
 
@@ -121,10 +125,12 @@ class Bash:
         self.process.kill()
         await reactor.within(None, self.exit)
 
-    def _interrupt(self) -> None:
+    def _interrupt(self, *, with_sigint: bool) -> None:
         # Bash first, or it would go on to the next line when its child dies.
-        for number in (shell_script.ABORT, signals.SIGINT, signals.SIGCONT):
-            self.process.signal(number)
+        self.process.signal(shell_script.ABORT)
+        if with_sigint:
+            self.process.signal(signals.SIGINT)
+        self.process.signal(signals.SIGCONT)
         self.process.kill_unmarked()
 
     async def _insist(self, patience: float, nudge: Callable[[], object]) -> bool:
@@ -160,7 +166,7 @@ class Bash:
                 self._restoring = reactor.background(self._restore())
         elif (answer := _ANSWER.fullmatch(line)) and int(answer[2]) == self._number:
             if answer[1] == b"started":
-                self.started = True
+                self.started, self._has_job_control = True, bool(answer[4])
             elif self.status is None:
                 self.status = int(answer[3] or 0) % 256
             self._news.set()

@@ -4,7 +4,7 @@ Bash is interactive, for only then does it outlive an interrupt or an error. Wha
 keyboard is the side channel, and its prompts and job notices go to /dev/null. Commands alone get
 the terminal. Bash answers on the side channel, a line at a time:
 
-    started N       command N has begun, and may now be interrupted
+    started N [m]   command N has begun, and may now be interrupted; m if job control is on
     idle N STATUS   the answer to question N: nothing runs, and the last command ended so
     restarted       bash has replaced itself, and needs `setup` again
 """
@@ -76,7 +76,7 @@ __hutch_accept() {
 __hutch_begin() {
     builtin unset __hutch_command
     builtin trap "$__hutch_on_abort" URG
-    __hutch_say "started $__hutch_number" >&%%side
+    __hutch_say "started $__hutch_number ${-//[^m]}" >&%%side
     if [[ -n $__hutch_stdin ]] && ! command exec <"$__hutch_stdin"; then
         builtin echo "hutch: cannot make a pipe for stdin=" >&%%errors
         __hutch_status=126
