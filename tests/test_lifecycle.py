@@ -1,7 +1,9 @@
 import asyncio
+import functools
 import gc
 import os
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -205,6 +207,25 @@ def test_a_sandbox_ended_from_outside_is_lost():
         while not box.closed:
             time.sleep(0.01)
     assert ending.wait() == "lost"
+
+
+def test_a_half_read_file_that_another_thread_collects_closes_quietly(monkeypatch, request):
+    complaints = []
+    monkeypatch.setattr(sys, "unraisablehook", lambda each: complaints.append(each.exc_value))
+    request.addfinalizer(functools.partial(sys.setswitchinterval, sys.getswitchinterval()))
+    with hutch.Sandbox(files={"a": bytes(2**22)}) as box, ThreadPoolExecutor(1) as other:
+        gc.collect()
+        gc.freeze()  # or each collection walks all that the test run has imported
+        request.addfinalizer(gc.unfreeze)
+        complaints.clear()
+        sys.setswitchinterval(1e-6)
+        for _ in range(300):
+            cycle = [box.files.iter_bytes("a")]
+            cycle.append(cycle)
+            next(cycle[0])
+            del cycle
+            other.submit(gc.collect).result()
+    assert complaints == []
 
 
 def test_a_forgotten_sandbox_closes_once_nothing_of_it_is_held():

@@ -14,6 +14,9 @@ _Handle = TypeVar("_Handle", bound="Facade[Any]")
 
 _END: Any = object()
 
+# Kept from the collector, which would finalise one on its own thread while the loop closes it.
+_unclosed: set[AsyncGenerator[Any]] = set()
+
 
 class Facade(Generic[_Core]):
     _core: _Core
@@ -97,10 +100,12 @@ def async_iterator(
 
 
 async def _next(items: AsyncGenerator[_T]) -> _T:
+    _unclosed.add(items)
     return await anext(items, _END)
 
 
 async def _close(items: AsyncGenerator[Any]) -> None:
+    _unclosed.discard(items)
     await items.aclose()
 
 
