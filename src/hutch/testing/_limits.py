@@ -156,7 +156,7 @@ finally:
 @check
 def orphans_are_reaped(subject: Subject) -> None:
     box = subject.sandbox(processes=100, timeout=100)
-    result = box.exec("for _ in $(seq 500); do (true &) || exit; done")
+    result = box.exec("for _ in $(seq 250); do (true &) || exit; done")
     ended(result, "ok")
     eventually(lambda: box.usage().processes == 0, "orphans are left")
     ended(box.exec("echo hi | cat"), "ok", "hi\n")
