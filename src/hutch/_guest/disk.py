@@ -22,6 +22,7 @@ _TURN = 0.005
 _SHORTEST_REST = 0.05
 _REST_PER_WORK = 4
 _TRIES = 3
+_LARGE_FILES = 1024  # how many, at the most, fit within the limit
 _LEAST_ROOM = 2**18  # a file system refuses writes a little before its last block
 
 
@@ -136,6 +137,9 @@ class WatchedDisk(Disk):
         self._work = 0.0
         self._again = False
         self._used = self.used() if settings["limit"] else 0
+        # What is over the limit and not growing may be being cleaned up: let that go on.
+        self._tolerated = self._used
+        self._excused = 0  # what a command found when it started, if the count began before that
 
     def used(self) -> int:
         self._used = sum(self._sizes())
@@ -155,7 +159,11 @@ class WatchedDisk(Disk):
         return self._folders
 
     def closed_to_writes(self) -> bool:
-        return self.full() and self.used() > self._limit
+        if self._used <= self._limit or self.used() <= self._limit:
+            return False
+        self._excused = self._used
+        self._tolerated = max(self._tolerated, self._used)
+        return True
 
     def reserve(self, size: int) -> None:
         if self._used + size > self._limit and self.used() + size > self._limit:
@@ -175,6 +183,7 @@ class WatchedDisk(Disk):
         self._loop.cancel(self._take_turn)
         if self._count is None:
             self._count, self._total, self._work = self._sizes(), 0, 0.0
+            self._excused = 0
         started, end_of_turn = process_time(), monotonic() + _TURN
         finished = True
         for size in self._count:
@@ -183,14 +192,14 @@ class WatchedDisk(Disk):
                 finished = False
                 break
         self._work += process_time() - started
-        # What is over the limit and shrinking is being cleaned up: let that go on.
-        if self._total > max(self._limit, self._used):
-            self._used = self._total
+        if self._total > max(self._limit, self._tolerated):
+            self._used = self._tolerated = self._total
             self._on_overflow()
         if not finished:
             self._loop.call_later(0, self._take_turn)
             return
         self._count, self._used = None, self._total
+        self._tolerated = max(self._total, self._excused)
         if self._again or self._is_busy():
             self._again = False
             self._loop.call_later(max(_SHORTEST_REST, _REST_PER_WORK * self._work), self._take_turn)
@@ -212,12 +221,14 @@ class WatchedDisk(Disk):
         yield 0 if self._limit == float("inf") else int(self._limit) + 1
 
     def _file_sizes(self) -> Iterator[int]:
-        seen = set()
+        seen: dict[tuple[int, int], int] = {}
         for status in self._files():
             identity = (status.st_dev, status.st_ino)
-            yield 0 if identity in seen else max(status.st_blocks * 512, BLOCK)
-            if status.st_nlink != 1:
-                seen.add(identity)
+            size, counted = max(status.st_blocks * 512, BLOCK), seen.get(identity, 0)
+            yield max(size - counted, 0)
+            # Any file is met twice if it moves meanwhile, but to remember all takes much memory.
+            if status.st_nlink != 1 or size > self._limit / _LARGE_FILES:
+                seen[identity] = max(size, counted)
 
     def _files(self) -> Iterator[os.stat_result]:
         devices = set()

@@ -54,9 +54,6 @@ class SplitDisk(WatchedDisk):
     def _folders_on_host(self) -> list[str]:
         return [folder for folder in self._folders if folder not in self._in_memory]
 
-    def closed_to_writes(self) -> bool:
-        return super().full() and self.used() > self._limit
-
     def _sizes(self) -> Iterator[int]:
         if not self._kernel_counts:
             yield from super()._sizes()

@@ -1,0 +1,97 @@
+"""A count of the disk is made in turns, and the files change between them."""
+
+import pytest
+
+from hutch._guest import disk, processes
+from hutch._guest.loop import Loop
+
+LIMIT = 2**20
+
+
+class Watched:
+    def __init__(self, folder):
+        self.overflows = 0
+        self._loop = Loop()
+        settings = {"folders": [str(folder)], "foreign": [], "limit": LIMIT}
+        self.disk = disk.WatchedDisk(settings, self._loop, lambda: False, self._overflow)
+
+    def _overflow(self):
+        self.overflows += 1
+
+    def begin_count(self):
+        """It pauses after the first file."""
+        self.disk.changed()
+        assert self.disk._count
+
+    def finish_count(self):
+        while self.disk._count:
+            self._loop.turn()
+
+    def count(self):
+        self.begin_count()
+        self.finish_count()
+
+
+@pytest.fixture(autouse=True)
+def one_file_a_turn(monkeypatch):
+    monkeypatch.setattr(disk, "_TURN", -1)
+    monkeypatch.setattr(processes, "scan", dict)
+
+
+def grow(path, share_of_limit):
+    with path.open("ab") as file:
+        file.write(b"x" * int(share_of_limit * LIMIT))
+
+
+def test_a_file_removed_during_a_count_is_not_taken_for_growth(tmp_path):
+    grow(tmp_path / "a-script", 0.1)
+    grow(tmp_path / "big", 2)
+    watched = Watched(tmp_path)
+    watched.begin_count()
+    (tmp_path / "a-script").unlink()
+    assert watched.disk.closed_to_writes()
+    watched.finish_count()
+    watched.count()
+    assert watched.overflows == 0
+
+
+def test_a_new_command_is_not_blamed_for_what_was_written_before_it(tmp_path):
+    grow(tmp_path / "big", 2)
+    watched = Watched(tmp_path)
+    watched.begin_count()
+    grow(tmp_path / "big", 1)
+    assert watched.disk.closed_to_writes()
+    watched.finish_count()
+    watched.count()
+    assert watched.overflows == 0
+
+
+def test_what_was_cleaned_up_cannot_be_written_again(tmp_path):
+    grow(tmp_path / "a", 2)
+    grow(tmp_path / "b", 2)
+    watched = Watched(tmp_path)
+    assert watched.disk.closed_to_writes()
+    (tmp_path / "b").unlink()
+    watched.count()
+    grow(tmp_path / "a", 1)
+    watched.count()
+    assert watched.overflows == 1
+
+
+def test_asking_for_the_usage_excuses_no_growth(tmp_path):
+    watched = Watched(tmp_path)
+    grow(tmp_path / "big", 2)
+    assert watched.disk.used() > LIMIT
+    watched.count()
+    assert watched.overflows == 1
+
+
+@pytest.mark.parametrize(("growth", "overflows"), [(0, 0), (0.6, 1)])
+def test_a_large_file_moved_during_a_count_is_counted_once(tmp_path, growth, overflows):
+    grow(tmp_path / "big", 0.6)
+    (tmp_path / "later").mkdir()
+    watched = Watched(tmp_path)
+    watched.begin_count()
+    grow((tmp_path / "big").rename(tmp_path / "later/big"), growth)
+    watched.finish_count()
+    assert watched.overflows == overflows
