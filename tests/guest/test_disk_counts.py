@@ -1,5 +1,7 @@
 """A count of the disk is made in turns, and the files change between them."""
 
+import os
+
 import pytest
 
 from hutch._guest import disk, processes
@@ -74,6 +76,44 @@ def test_what_was_cleaned_up_cannot_be_written_again(tmp_path):
     (tmp_path / "b").unlink()
     watched.count()
     grow(tmp_path / "a", 1)
+    watched.count()
+    assert watched.overflows == 1
+
+
+def test_blocks_that_the_file_system_adds_by_itself_are_not_taken_for_growth(tmp_path):
+    grow(tmp_path / "big", 2)
+    with (tmp_path / "in-pieces").open("wb") as file:
+        for piece in range(64):
+            os.pwrite(file.fileno(), b"x", piece * 2**16)
+        watched = Watched(tmp_path)
+        watched.count()
+        before = watched.disk.used()
+        os.fsync(file.fileno())
+    if watched.disk.used() == before:
+        pytest.skip("this file system added no block when it wrote the file back")
+    watched.count()
+    assert watched.overflows == 0
+
+
+def test_small_steps_over_the_limit_add_up(tmp_path):
+    grow(tmp_path / "big", 2)
+    watched = Watched(tmp_path)
+    overflows = []
+    for _ in range(3):
+        grow(tmp_path / "big", 0.1)
+        watched.count()
+        overflows.append(watched.overflows)
+    assert overflows == [0, 0, 1]
+
+
+@pytest.mark.parametrize("share_at_first", [0, 2])
+def test_a_disk_within_its_limit_gets_no_margin(tmp_path, share_at_first):
+    grow(tmp_path / "old", share_at_first)
+    grow(tmp_path / "big", 0.95)
+    watched = Watched(tmp_path)
+    (tmp_path / "old").unlink()
+    watched.count()
+    grow(tmp_path / "big", 0.06)
     watched.count()
     assert watched.overflows == 1
 

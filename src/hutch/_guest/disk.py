@@ -24,6 +24,7 @@ _REST_PER_WORK = 4
 _TRIES = 3
 _LARGE_FILES = 1024  # how many, at the most, fit within the limit
 _LEAST_ROOM = 2**18  # a file system refuses writes a little before its last block
+_MARGIN = 2**18  # ext4 adds blocks of its own to a file when it writes it back, minutes later
 
 
 class OverLimit(OSError):
@@ -138,7 +139,7 @@ class WatchedDisk(Disk):
         self._again = False
         self._used = self.used() if settings["limit"] else 0
         # What is over the limit and not growing may be being cleaned up: let that go on.
-        self._tolerated = self._used
+        self._tolerated = self._with_margin(self._used)
         self._excused = 0  # what a command found when it started, if the count began before that
 
     def used(self) -> int:
@@ -162,7 +163,7 @@ class WatchedDisk(Disk):
         if self._used <= self._limit or self.used() <= self._limit:
             return False
         self._excused = self._used
-        self._tolerated = max(self._tolerated, self._used)
+        self._tolerated = max(self._tolerated, self._with_margin(self._used))
         return True
 
     def reserve(self, size: int) -> None:
@@ -193,16 +194,20 @@ class WatchedDisk(Disk):
                 break
         self._work += process_time() - started
         if self._total > max(self._limit, self._tolerated):
-            self._used = self._tolerated = self._total
+            self._used, self._tolerated = self._total, self._with_margin(self._total)
             self._on_overflow()
         if not finished:
             self._loop.call_later(0, self._take_turn)
             return
         self._count, self._used = None, self._total
-        self._tolerated = max(self._total, self._excused)
+        # Only downward, or growth in small steps would get a new margin with each count.
+        self._tolerated = min(self._tolerated, self._with_margin(max(self._total, self._excused)))
         if self._again or self._is_busy():
             self._again = False
             self._loop.call_later(max(_SHORTEST_REST, _REST_PER_WORK * self._work), self._take_turn)
+
+    def _with_margin(self, used: int) -> int:
+        return used + _MARGIN if used > self._limit else used
 
     def _sizes(self) -> Iterator[int]:
         """Steps that add up to what is used."""
