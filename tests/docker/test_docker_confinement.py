@@ -8,6 +8,7 @@ import pytest
 from support_docker import BUSYBOX, DEBIAN, RUN, backend, docker, inspect, opened
 
 import hutch
+from hutch._backends.guest.connection import GuestConnection
 
 pytestmark = pytest.mark.usefixtures("engine")
 
@@ -172,6 +173,15 @@ for _ in range(400):
         hog.kill()
         hog.wait()
         assert box.exec(["true"]).ok
+
+
+def test_a_command_that_gets_no_process_says_so(monkeypatch):
+    # No spare threads and no process standing by: a refusal of theirs would give the status too.
+    monkeypatch.setattr(GuestConnection, "_stand_by", lambda self, rehearse: None)
+    with opened(processes="unlimited") as (box, container):
+        docker("update", "--pids-limit", "1", container)
+        result = box.exec(["true"])
+    assert (result.status, result.exit_code) == ("process_limit", 126)
 
 
 def test_a_compilers_allowance_is_not_the_programs():

@@ -31,6 +31,7 @@ NOT_FOUND = 127
 
 NO_PROCESS = 2**22  # above any id that the kernel gives out
 NEVER_STARTED = {"exit_code": CANNOT_RUN, "cpu_time": 0, "peak_memory": 0}
+_FORK_REFUSED = NEVER_STARTED | {"fork_refused": True}
 
 _ALL_DESCRIPTORS = 2**31 - 1
 
@@ -73,7 +74,7 @@ class Child:
             self.pid = os.fork()
         except BlockingIOError:  # the code holds every process that is allowed, so this is a result
             self.pid = NO_PROCESS
-            _report(reports, NEVER_STARTED)
+            _report(reports, _FORK_REFUSED)
         if self.pid == 0:
             _live(request, streams, orders, reports, entrances, confine, kept, self.farewell)
         for fd in (*streams, orders, reports):
@@ -121,7 +122,7 @@ def _live(
         _detach_from_guest(request)
     except Exception as error:
         refused = isinstance(error, BlockingIOError)
-        _report(reports, NEVER_STARTED if refused else {"failure": str(error)})
+        _report(reports, _FORK_REFUSED if refused else {"failure": str(error)})
         os._exit(1)
     os.close(reports)  # first: from here on the code's other processes can reach into this one
     try:

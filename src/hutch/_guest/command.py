@@ -318,6 +318,8 @@ class Command(Exchange):
             outlet.close() if self._request["terminal"] else outlet.resume()
 
     def _end(self, ending: Message, refused_room: bool = False) -> None:
+        if ending.pop("fork_refused", False):  # which was before the kernel's count for it began
+            self.evidence.add("process_limit")
         disk = self._guest.disk
         if failed := ending["exit_code"]:
             disk.changed()
