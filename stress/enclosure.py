@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import multiprocessing
 import os
+import shutil
 import subprocess
 import tempfile
 import time
@@ -133,6 +134,25 @@ class Enclosure:
     def call(self, function, *args, patience=PATIENCE):
         self.begin(function, *args)
         return self.answer(patience)
+
+    def call_on_full_disk(self, function, *args, size, spared=0):
+        self.census()  # a teardown that is still under way would free room afterwards
+        with self.full_disk(size, spared):
+            return self.call(function, *args)
+
+    @contextlib.contextmanager
+    def full_disk(self, size, spared):
+        """Out of blocks, or with small files out of inodes, but for those of `spared` files."""
+        (ballast := self.folder / "ballast").mkdir()
+        with contextlib.suppress(OSError):
+            for number in range(10_000):
+                (ballast / str(number)).write_bytes(bytes(size))
+        for file in sorted(ballast.iterdir())[:spared]:
+            file.unlink()
+        try:
+            yield
+        finally:
+            shutil.rmtree(ballast)
 
     def kill_caller(self):
         self.caller.kill()

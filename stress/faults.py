@@ -12,7 +12,6 @@ import argparse
 import contextlib
 import os
 import random
-import shutil
 import subprocess
 import sys
 import time
@@ -94,7 +93,7 @@ def _suffer(enclosure, fault, chance):
     with contextlib.ExitStack() as stack:
         if fault == "disk":
             size, spared = chance.choice([(2**16, 0), (0, chance.randrange(8))])
-            stack.enter_context(full_disk(folder / "ballast", size, spared))
+            stack.enter_context(enclosure.full_disk(size, spared))
             time.sleep(longest)
         elif fault == "container":
             _kill_container(enclosure, chance)
@@ -130,21 +129,6 @@ def _kill_container(enclosure, chance):
         return running and subprocess.run(command, capture_output=True).returncode == 0
 
     eventually(strike, "there is no container to kill")
-
-
-@contextlib.contextmanager
-def full_disk(ballast, size, spared):
-    """Out of blocks, or with empty files out of inodes, but for those of `spared` files."""
-    ballast.mkdir()
-    with contextlib.suppress(OSError):
-        for number in range(10_000):
-            (ballast / str(number)).write_bytes(bytes(size))
-    for file in sorted(ballast.iterdir())[:spared]:
-        file.unlink()
-    try:
-        yield
-    finally:
-        shutil.rmtree(ballast)
 
 
 if __name__ == "__main__":

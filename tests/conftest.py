@@ -28,8 +28,10 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
-# A shell's background job inherits an ignored SIGINT, and so would the tests' own processes.
+# A shell's background job ignores SIGINT and nohup SIGHUP, and so would the tests' own processes.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+if sys.platform != "win32":
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 def pytest_runtest_setup(item):
@@ -42,6 +44,7 @@ def pytest_runtest_setup(item):
 def _private_home(tmp_path_factory, request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HUTCH_HOME", str(tmp_path_factory.mktemp("hutch-home")))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         patch.setenv("HUTCH_VM_ACCEL", "tcg")
         patch.delenv("HUTCH_BACKEND", raising=False)
         # CPython for WebAssembly takes half a minute to build, so it is kept between test runs.

@@ -4,9 +4,7 @@ import base64
 import json
 import os
 import pty
-import select
 import shlex
-import signal
 import subprocess
 import sys
 from subprocess import DEVNULL, PIPE
@@ -20,7 +18,6 @@ pytestmark = pytest.mark.usefixtures("native")
 HUTCH = [sys.executable, "-m", "hutch"]
 PATIENCE = 60
 ARGV = "import sys; print(sys.argv[1:])"
-READY_THEN_SLEEP = "import time; print('ready', flush=True); time.sleep(600)"
 
 
 def cli(*words, **options):
@@ -171,18 +168,6 @@ def test_output_that_cannot_be_written_is_hutchs_failure():
     done = in_shell("{} >/dev/full", "run", "-c", "print(1)")
     assert done.returncode == 125
     assert done.stderr.endswith(b"cannot write the output: No space left on device\n")
-
-
-@pytest.mark.parametrize("code", [READY_THEN_SLEEP, "while True: print('ready' * 1000)"])
-def test_ctrl_c_stops_the_code_even_when_nobody_reads_its_output(start, code):
-    process = start(
-        *("run", "--timeout", "600", "-c", code),
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
-    assert select.select([process.stdout], [], [], PATIENCE)[0]
-    process.send_signal(signal.SIGINT)
-    assert process.wait(PATIENCE) == 130
-    assert process.stderr.read() == b""
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from hutch._backends.selection import candidates
 
 pytestmark = pytest.mark.timeout(400)
 
+UNSEEN = {"unseen_memory", "unseen_disk"}  # which a watchdog admits to, with no probe
 ISOLATION = {
     *("read_files", "write_files", "network", "environment"),
     *("signal_processes", "see_processes", "privilege"),
@@ -86,7 +87,7 @@ def test_native_holds_all_that_it_claims_and_nothing_is_left_behind(tmp_path):
     assert (done.returncode, done.stderr) == (0, ""), done.stdout
     assert json.loads(done.stdout)["auto"] == "native"
     assert column(done)["protections"].keys() - having("held", done) <= {"cpus"}
-    assert len(having("held", done)) >= 15
+    assert len(having("held", done)) >= 20
     assert not list(tmp_path.glob("hutch-doctor-*"))
 
 
@@ -94,16 +95,24 @@ def test_host_shows_its_isolation_as_missing():
     require_backend("host")
     done = doctor("--backend", "host", "--json")
     assert done.returncode == 0, done.stdout
-    assert having("missing", done) - {"cpus"} == ISOLATION
+    assert having("missing", done) - {"cpus", "unseen_memory"} == {*ISOLATION, "unseen_disk"}
     assert all(column(done)["protections"][name]["fix"] for name in ISOLATION)
     assert {"filesystem", "network"} <= column(done)["unenforced_defaults"].keys()
+
+
+def test_it_probes_what_a_watchdog_counts_and_names_the_rest(ordinary_user, landlock):
+    done = ordinary_user.run("-m", "hutch", "doctor", "--backend", "landlock", "--json")
+    assert {"shared_memory", "socket_buffers", "deleted_files"} <= having("held", done)
+    assert having("missing", done) >= UNSEEN
+    assert all("short-lived" in column(done)["protections"][name]["fix"] for name in UNSEEN)
 
 
 def test_a_backend_that_lies_about_isolation_fails(wrapped):
     body = """
         isolation = "container"
         async def check(self, spec):
-            return {k: v for k, v in (await self.host.check(spec)).items() if k == "cpus"}
+            admitted = ("cpus", "unseen_memory", "unseen_disk")
+            return {k: v for k, v in (await self.host.check(spec)).items() if k in admitted}
     """
     done = wrapped(body, "--json")
     assert (done.returncode, having("failed", done)) == (1, ISOLATION)
@@ -119,7 +128,10 @@ def test_a_backend_that_drops_its_limits_fails(wrapped):
     """
     done = wrapped(body, "--json")
     assert done.returncode == 1
-    assert having("failed", done) == {"memory", "disk", "processes", "open_files", "timeout"}
+    assert having("failed", done) - {"unseen_memory"} == {
+        *("memory", "shared_memory", "socket_buffers", "disk", "deleted_files"),
+        *("processes", "open_files", "timeout"),
+    }
 
 
 def test_a_backend_that_passes_on_the_callers_environment_fails(wrapped):
@@ -171,7 +183,7 @@ def test_a_probe_that_does_not_run_is_no_protection(wrapped, script):
     """
     done = wrapped(body, "--json")
     assert done.returncode == 2
-    assert column(done)["protections"].keys() - having("error", done) <= {"cpus"}
+    assert column(done)["protections"].keys() - having("error", done) <= {"cpus", *UNSEEN}
     assert not having("held", done)
 
 
@@ -195,7 +207,9 @@ def test_a_limit_that_is_refused_is_missing_and_comes_with_its_fix(wrapped):
     """
     done = wrapped(body)
     assert done.returncode == 0
-    assert "missing (memory): no meter; run `get a-meter`" in done.stdout
+    assert "socket buffers, unseen memory): no meter; run `get a-meter`" in " ".join(
+        done.stdout.split()
+    )
     assert "memory" in " ".join(done.stdout.partition("defaults not enforced:")[2].split("\n")[:2])
 
 
@@ -244,6 +258,7 @@ def stock_ubuntu(monkeypatch):
     settings = {"/proc/sys/kernel/apparmor_restrict_unprivileged_userns": "1"}
     monkeypatch.setattr(diagnosis, "_read", settings.get)
     monkeypatch.setattr(diagnosis, "_in_container", lambda: False)
+    monkeypatch.setattr(diagnosis, "_in_pod", lambda: False)
 
 
 @pytest.mark.usefixtures("stock_ubuntu")

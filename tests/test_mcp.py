@@ -7,10 +7,12 @@ import functools
 import io
 import os
 import re
+import resource
 import signal
+import socket
 import subprocess
 import sys
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 
 import httpx2
 import pytest
@@ -276,6 +278,20 @@ def test_http_needs_the_token_and_refuses_other_origins_and_too_many_clients():
             assert (refusal.status_code, refusal.json()["error"]["code"]) == (400, -32600)
         assert status(Authorization=right) == 200
         assert status(Authorization=right) == 503
+
+
+def test_http_is_shut_by_neither_silent_connections_nor_costly_requests():
+    with http_server() as server, ExitStack() as stack:
+        http = stack.enter_context(httpx2.Client(trust_env=False, timeout=60))
+        http.headers["Authorization"] = f"Bearer {server.token}"
+        http.headers["Accept"] = "application/json, text/event-stream"
+        http.headers["Connection"] = "close"
+        costly = http.post(server.url, json=HELLO | {"more": [{}] * 2**19})
+        assert costly.status_code == 413 and "JSON values" in costly.text
+        resource.prlimit(server.pid, resource.RLIMIT_NOFILE, (100, 100))
+        for _ in range(120):
+            stack.enter_context(socket.create_connection(("127.0.0.1", costly.url.port)))
+        assert http.post(server.url, json=HELLO).status_code == 200
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+import tracemalloc
 
 import pytest
 
@@ -150,7 +151,7 @@ def test_a_shell_that_will_not_give_up_is_replaced_and_its_earlier_jobs_live(box
     [
         'for fd in {3..63}; do eval "exec $fd>&-"; done',
         "for fd in {3..63}; do head -c 3000000 /dev/urandom >&$fd; done",
-        "for fd in {3..63}; do printf 'restarted\\nidle 1 999\\n' >&$fd; done",
+        "for fd in {3..63}; do printf 'restarting\\nidle 1 999\\n' >&$fd; done",
         "(sleep 0.05; kill -9 $$) & sleep 0.1",
         "set -t -o vi",
     ],
@@ -202,7 +203,7 @@ def test_another_task_can_answer_a_prompt():
 def test_a_shell_that_started_over_the_disk_limit_writes_once_there_is_room():
     with hutch.Sandbox(disk="257m") as box:
         box.exec("head -c 260M /dev/zero > big")
-        eventually(lambda: box.exec("ulimit -f").stdout == "0\n", "it may still write")
+        assert box.usage().disk > 257 * 2**20
         shell = box.shell()
         shell.run("rm big").check()
         assert shell.run("echo hi > small; cat small").check().stdout == "hi\n"
@@ -219,3 +220,53 @@ def test_bash_heeds_the_signal_to_give_up_only_while_a_command_runs(box, shell):
     assert not is_caught(box.exec(ask).stdout)
     assert shell.run("yes", max_output=100, on_output_limit="kill").status == "output_limit"
     assert not is_caught(box.exec(ask).stdout)
+
+
+@pytest.mark.parametrize("line", ["é" * 49, "'" * 99], ids=["not ASCII", "quotes"])
+def test_a_large_here_document_costs_little_more_than_its_size(line):
+    body = f"{line}\n" * 40_000
+    with hutch.Sandbox(memory="96m") as box, box.shell() as shell:
+        tracemalloc.start()
+        try:
+            shell.run(f"cat > file <<'END'\n{body}END", timeout=100).check()
+            _, peak = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+        assert box.files.read_text("file") == body
+    assert peak < 48 * 2**20
+
+
+def test_a_bash_that_is_too_old_is_refused_by_its_version():
+    files = {"pretend": "BASH_VERSION='3.2.57(1)-release'"}
+    with hutch.Sandbox(files=files, env={"BASH_ENV": "pretend"}) as box:
+        with pytest.raises(hutch.BackendError, match=r"needs bash 4\.2 or later.*3\.2\.57.*exec"):
+            box.shell()
+        assert box.exec("false").status == "error"
+
+
+def test_bash_4_keeps_its_state_when_a_command_is_given_up(monkeypatch):
+    prefix = os.environ.get("HUTCH_TEST_OLD_BASH") or pytest.skip("HUTCH_TEST_OLD_BASH is not set")
+    monkeypatch.setenv("PATH", f"{prefix}/bin:{os.environ['PATH']}")
+    with hutch.Sandbox() as box, box.shell() as shell:
+        assert shell.run("kept=1; cd /tmp; echo $BASH_VERSINFO").stdout == "4\n"
+        # It restarts, and describes its state in a subshell. Hold it there, as a busy host may.
+        shell.run("set -T; trap '[[ $BASHPID == $$ || $slow ]] || { slow=1; sleep 0.6; }' DEBUG")
+        assert shell.run("sleep 99", timeout=0.3).status == "timeout"
+        assert shell.run("set -e; (exit 7); echo on").exit_code == 7
+        assert shell.run("echo $kept $PWD").stdout == "1 /tmp\n"
+
+
+@pytest.mark.parametrize("stop", [hutch.Shell.kill, hutch.Shell.interrupt])
+def test_a_command_that_is_stopped_at_any_moment_of_a_restart_costs_no_state(shell, stop):
+    restarts = "set -e; echo ${nope?}"
+    announce = "set -T; trap '[[ $BASHPID == $$ ]] || { trap - DEBUG; echo now >/dev/tty; }' DEBUG"
+    shell.run("for n in {1..300}; do printf -v filler$n x; done")
+    whole = shell.run(restarts).duration
+    for step in range(60):
+        shell.start(f"{announce}; {restarts}")
+        assert any("now" in text for text in iter(shell.read, ""))
+        time.sleep(whole * step / 60)
+        stop(shell)
+        assert not shell.wait(PATIENCE).ok
+        assert shell.run("set +e; echo $kept").stdout == "yes\n"
+    assert "ignored" not in shell.run("sh -c 'kill -INT $$; echo ignored'").stdout

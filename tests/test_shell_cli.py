@@ -88,6 +88,44 @@ def test_a_preset_does_not_end_a_session_for_its_output():
         person.is_left_with(3)
 
 
+def test_a_full_screen_program_works_and_leaves_the_terminal_as_it_was():
+    code = (
+        "import curses, time; s = curses.initscr(); s.keypad(True); curses.cbreak(); "
+        "curses.mousemask(-1); s.box(); s.addstr(5, 5, 'press'); "
+        "s.addstr(6, 5, curses.keyname(s.getch())); s.refresh(); time.sleep(600)"
+    )
+    with Person("--env", "TERM=xterm", "--env", f"CODE={code}") as person:
+        person.types('python -c "$CODE"\r')
+        for sequence in ("\x1b[?1049h", "\x1b[?1h\x1b=", "\x1b[?1000h", "\x1b(0", "press"):
+            person.sees(sequence)
+        person.types("\x1bOA")
+        person.sees("KEY_UP")
+        person.process.terminate()
+        for sequence in ("\x1b[?1049l", "\x1b[?1l", "\x1b>", "\x1b[?1000l"):
+            person.sees(sequence)
+        person.is_left_with(143)
+
+
+def test_the_clipboard_is_out_of_reach():
+    with Person() as person:
+        person.types(r"printf '<\033]52;c;eA==\007\033[21t\005>'; exit 3" "\r")
+        person.sees("<>")
+        person.is_left_with(3)
+
+
+def test_a_late_answer_of_the_terminal_is_not_left_for_the_callers_shell(monkeypatch):
+    patient = "from hutch._cli import main, shell; shell._TIME_TO_ANSWER = 600; main()"
+    monkeypatch.setitem(globals(), "COMMAND", [sys.executable, "-c", patient, "shell"])
+    with Person() as person:
+        person.types(r"printf '\033[6n'; exit 3" "\r")
+        person.sees("\x1b[6n")
+        person.sees("\x1b[5n")
+        person.types("\x1b[12;1R\x1b[0n")
+        person.is_left_with(3)
+        person.types("\r")
+        assert os.read(person.slave, 100) == b"\n"
+
+
 def test_input_that_is_no_terminal_is_run_as_a_script():
     script = "x=6\necho $((x * 7))\necho err >&2\nexit 3\n"
     done = subprocess.run(COMMAND, input=script, capture_output=True, text=True, timeout=PATIENCE)

@@ -1,18 +1,20 @@
 """The snapshot reader, on archives that other programs wrote. No sandbox is needed."""
 
+import contextlib
 import gzip
+import hashlib
 import io
 import json
+import os
 import tarfile
 import tracemalloc
-import zlib
 
 import pytest
-from hypothesis import given, strategies as st
+from hypothesis import assume, given, strategies as st
 from support_snapshots import archive, member
 
 import hutch
-from hutch._model.operations import Entry
+from hutch._model.operations import Entry, content_length
 from hutch._sandbox import snapshot_file
 
 ROOM = 2**20
@@ -26,7 +28,7 @@ def path(tmp_path_factory):
 def read(path, content=None):
     if content is not None:
         path.write_bytes(content)
-    return list(snapshot_file.read_items(str(path), (), ROOM))
+    return list(snapshot_file.read_items(str(path), (), ROOM, 2 * ROOM))
 
 
 def write(path, items):
@@ -39,7 +41,8 @@ def write(path, items):
 @pytest.fixture(scope="module")
 def sound(path):
     folder, link = Entry("é" * 60, "directory"), Entry("link", "symlink", target="/" + "t" * 200)
-    return write(path, [folder, Entry(f"{folder.path}/f", "file", 5, 1.5), b"hello", link])
+    plain = [Entry(f"{folder.path}/f", "file", 5, 1.5), b"hello"]
+    return write(path, [folder, *plain, link, Entry("résumé", "file", 9000), 4096, b"hi", 4902])
 
 
 letters = st.characters(exclude_categories=["Cs"], exclude_characters="/\0") | st.just("\udcff")
@@ -52,7 +55,7 @@ def workspaces(draw):
     for name in draw(st.lists(names, unique=True, max_size=6)):
         path = draw(st.sampled_from(folders)) + name
         fields = {"mtime": draw(st.floats(-1e9, 1e11)), "mode": draw(st.integers(0, 0o777))}
-        match draw(st.sampled_from(["file", "directory", "symlink", "twin"])):
+        match draw(st.sampled_from(["file", "directory", "symlink", "twin", "sparse"])):
             case "directory":
                 folders.append(f"{path}/")
                 items.append(Entry(path, "directory", **fields))
@@ -60,6 +63,14 @@ def workspaces(draw):
                 items.append(Entry(path, "symlink", target=f"../{draw(names)}/", **fields))
             case "twin" if files:
                 items.append(Entry(path, "file", twin=draw(st.sampled_from(files)), **fields))
+            case "sparse":
+                parts = draw(st.lists(st.integers(1, 2**40), min_size=1, max_size=60))
+                content = [piece for hole in parts for piece in (hole, b"data")]
+                content = content[: len(content) - draw(st.booleans())]
+                items += [
+                    Entry(path, "file", sum(map(content_length, content)), **fields),
+                    *content,
+                ]
             case _:
                 files.append(path)
                 content = draw(st.sampled_from([b"", b"x", bytes(512), b"y" * 513]))
@@ -80,24 +91,57 @@ def test_what_is_written_is_read_back_and_tarfile_agrees(path, items):
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_every_truncation_is_refused(path, sound, pack):
     whole = pack(sound)
-    assert len(read(path, whole)) == 4
+    assert len(read(path, whole)) == 8
     for length in {*range(0, len(whole), 64), *range(len(whole) - 12, len(whole))}:
         with pytest.raises(hutch.PolicyError, match=r"cut short|damaged"):
             read(path, whole[:length])
 
 
+def flips(content, places):
+    for place, bit in places:
+        yield content[:place] + bytes([content[place] ^ 1 << bit]) + content[place + 1 :]
+
+
+def test_a_flipped_bit_anywhere_is_refused(path, sound):
+    """Each bit of every byte but the zeros, and one bit of each of those."""
+    places = [
+        (place, bit)
+        for place, byte in enumerate(sound)
+        for bit in (range(8) if byte else [place % 8])
+    ]
+    assert read(path, sound)
+    with open(path, "wb", buffering=0) as file:
+        for damaged in flips(sound, places):
+            os.pwrite(file.fileno(), damaged, 0)
+            with pytest.raises(hutch.PolicyError):
+                read(path)
+
+
+def test_a_flipped_bit_in_a_gzipped_one_changes_nothing_unnoticed(path, sound):
+    """Gzip has fields that mean nothing here, such as a time."""
+    items, packed = read(path, sound), gzip.compress(sound)
+    for damaged in flips(packed, [(place, place % 8) for place in range(len(packed))]):
+        with contextlib.suppress(hutch.PolicyError):
+            assert read(path, damaged) == items
+
+
+def test_a_damaged_list_of_packages_is_refused_before_it_is_used(path):
+    snapshot_file.Writer(str(path), ["pandas==2.*"]).commit()
+    path.write_bytes(path.read_bytes().replace(b"pandas", b"qandas"))
+    with pytest.raises(hutch.PolicyError, match="damaged"):
+        hutch.Sandbox(snapshot=path)
+
+
 @pytest.mark.fuzz
 @given(st.data())
-def test_damage_is_refused_or_leaves_the_content_as_it_was(path, sound, data):
+def test_damage_is_refused(path, sound, data):
     damaged = bytearray(sound)
     in_use = [place for place, byte in enumerate(sound) if byte]
     for place in data.draw(st.lists(st.sampled_from(in_use), min_size=1, max_size=3)):
         damaged[place] = data.draw(st.integers(0, 255))
-    try:
-        items = read(path, bytes(damaged))
-    except hutch.PolicyError:
-        return
-    assert [item for item in items if isinstance(item, bytes)] == [b"hello"]
+    assume(damaged != sound)
+    with pytest.raises(hutch.PolicyError):
+        read(path, bytes(damaged))
 
 
 steps = st.sampled_from(["a", "b", "A", "..", ".", ""])
@@ -115,7 +159,7 @@ def test_no_entry_is_ever_given_out_that_passes_through_a_link_or_leaves(path, m
     )
     types = {"": "directory"}
     try:
-        for entry in snapshot_file.read_items(str(path), (), ROOM):
+        for entry in snapshot_file.read_items(str(path), (), ROOM, 2 * ROOM):
             folder, _, name = entry.path.rpartition("/")
             assert types[folder] == "directory"
             assert name in ("a", "b", "A")
@@ -138,7 +182,18 @@ def extended(records):
     return header(type=tarfile.XHDTYPE, size=len(records)) + records.ljust(512, b"\0") + header()
 
 
+def sparse(layout, data=b"", *, realsize=100, kind=tarfile.REGTYPE, stored=None):
+    content = layout + bytes(-len(layout) % 512) + data
+    fields = {"major": "1", "minor": "0", "name": "workspace/a", "realsize": str(realsize)}
+    info = tarfile.TarInfo("GNUSparseFile.0/1")
+    info.type, info.size = kind, len(content) if stored is None else stored
+    info.pax_headers = {f"GNU.sparse.{key}": value for key, value in fields.items()}
+    return info.tobuf(tarfile.PAX_FORMAT) + content + bytes(-len(content) % 512)
+
+
 START = archive()[:1024]
+NO_PACKAGES = {"version": 2, "packages": [], "sha256": hashlib.sha256().hexdigest()}
+START_2 = archive(manifest=json.dumps(NO_PACKAGES).encode())[:1024]
 
 numbers = st.sampled_from([-1, 0, 1, 512, 2**31, 2**63, 2**80])
 values = st.sampled_from([b"workspace/b", b"workspace/../b", b"nan", b"1e999", b"9" * 400])
@@ -148,6 +203,10 @@ keys = st.sampled_from([b"path", b"linkpath", b"size", b"mtime", b"other"])
 @st.composite
 def blocks(draw):
     """Headers with a right checksum, which damage at random would hardly ever leave."""
+    if draw(st.integers(0, 3)) == 0:
+        lines = st.lists(numbers.map(b"%d".__mod__) | st.binary(max_size=2), max_size=5)
+        sizes = {"realsize": draw(numbers), "stored": draw(st.none() | st.integers(0, 2**32))}
+        return sparse(b"".join(line + b"\n" for line in draw(lines)), **sizes)
     if draw(st.booleans()):
         value = draw(values | numbers.map(b"%d".__mod__) | st.binary(max_size=4))
         record = b" %s=%s\n" % (draw(keys), value)
@@ -159,9 +218,12 @@ def blocks(draw):
 
 
 @pytest.mark.fuzz
+@pytest.mark.parametrize("start", [START, START_2], ids=["1", "2"])
 @given(st.lists(blocks(), max_size=4), st.sampled_from([bytes, gzip.compress]))
-def test_whatever_the_headers_claim_memory_is_bounded_and_the_error_is_hutchs(path, parts, pack):
-    path.write_bytes(pack(b"".join([START, *parts, bytes(2048)])))
+def test_whatever_the_headers_claim_memory_is_bounded_and_the_error_is_hutchs(
+    path, start, parts, pack
+):
+    path.write_bytes(pack(b"".join([start, *parts, bytes(2048)])))
     tracemalloc.start()
     try:
         with pytest.raises(hutch.PolicyError):  # since none has a right end.json
@@ -189,13 +251,27 @@ REFUSED = {
     "empty link": (archive(member("a", type=tarfile.SYMTYPE)), "usable target"),
     "long name": (archive(member("n" * 256)), "too long"),
     "deep": (archive(*DEEP), "256 deep"),
-    "huge file": (START + header(size=2**50), "more than 1m; raise disk="),
+    "huge file": (START_2 + header(size=2**50), "more than 1m; raise disk="),
+    "huge file in version 1": (START + header(size=2**50), "more than 2m; raise disk="),
+    "too much data in version 1": (archive(member("a", b"x" * (ROOM + 1))), "more than 1m"),
     "many files": (archive(*map(member, map(str, range(321)))), "320 files"),
     "negative size": (START + header(size=-512), "impossible size"),
     "timeless": (START + extended(b"13 mtime=nan\n"), "impossible size or time"),
     "endless time": (START + header(mtime=2**70), "impossible size or time"),
     "NUL": (START + extended(b"22 path=workspace/a\0b\n"), "not a plain path"),
-    "sparse": (START + extended(b"22 GNU.sparse.major=1\n"), "extended header"),
+    "another sparse format": (START_2 + extended(b"22 GNU.sparse.major=0\n"), "damaged"),
+    "sparse in version 1": (START + sparse(b"0\n"), "cannot be sparse"),
+    "sparse folder": (START_2 + sparse(b"0\n", kind=tarfile.DIRTYPE), "not a plain file"),
+    "sparse and endless": (START_2 + sparse(b"0\n", realsize=2**63), "impossible size"),
+    "data past the end": (START_2 + sparse(b"1\n99\n2\n", b"ab"), "damaged"),
+    "data that overlaps": (START_2 + sparse(b"2\n0\n2\n1\n2\n", b"abcd"), "damaged"),
+    "data that is not mapped": (START_2 + sparse(b"1\n0\n1\n", b"ab"), "damaged"),
+    "endless number": (START_2 + sparse(b"1" * 2000), "damaged"),
+    "endless map": (START_2 + sparse(b"99999999\n"), "more holes than fit in 1m"),
+    "too much sparse data": (
+        START_2 + sparse(b"1\n0\n2000000\n", realsize=2**40, stored=2000512),
+        "more than 1m",
+    ),
     "record of no length": (START + extended(b"0 path=a\n"), "extended header"),
     "huge extension": (START + header(type=tarfile.XHDTYPE, size=2**40), "of over"),
     "chain of extensions": (START + header(type=tarfile.XHDTYPE) * 2000, "not a plain file"),
@@ -203,7 +279,7 @@ REFUSED = {
     "nested manifest": (archive(manifest=b"[" * 100_000), "damaged"),
     "no version": (archive(manifest=b'{"version": true, "packages": []}'), "no version"),
     "bad packages": (archive(manifest=b'{"version": 1, "packages": [1]}'), "list of packages"),
-    "newer": (archive(manifest=b'{"version": 2}'), "version 2.*upgrade hutch"),
+    "newer": (archive(manifest=b'{"version": 3}'), "version 3.*upgrade hutch"),
     "another tar": (header() + bytes(1024), "does not begin with hutch-snapshot.json"),
     "text": (b"hello\n" * 200, "no tar file"),
     "changed": (archive(member("a", b"hello")).replace(b"hello", b"jello"), "end.json says"),
@@ -219,11 +295,24 @@ def test_unfit_archive_is_refused_with_its_cause(path, name):
         read(path, content)
 
 
-def test_written_notes_are_those_of_version_1(path):
-    writer = snapshot_file.Writer(str(path), ["pandas==2.*"])
+def test_zeros_of_version_1_become_holes(path):
+    content = b"head".ljust(ROOM + 8192, b"\0") + b"tail"
+    _, *pieces = read(path, archive(member("a", content)))
+    assert pieces == [content[:4096], ROOM - 4096, 8192, b"tail"]
+
+
+def test_written_notes_are_those_of_version_2(path):
+    writer = snapshot_file.Writer(str(path), ["pandas==2.*", "npm:lodash@4"])
     writer.take([Entry("a", "file", 2), b"hi"])
     writer.commit()
     with tarfile.open(path) as tar:
         notes = [json.load(tar.extractfile(name)) for name in ("hutch-snapshot.json", "end.json")]
-    manifest = {"version": 1, "packages": ["pandas==2.*"]}
-    assert notes == [manifest, {"entries": 1, "crc32": zlib.crc32(b"hi")}]
+        sealed = path.read_bytes()[: tar.getmember("end.json").offset_data]
+    assert notes == [
+        {
+            "version": 2,
+            "packages": ["pandas==2.*", "npm:lodash@4"],
+            "sha256": hashlib.sha256(b"pandas==2.*\nnpm:lodash@4").hexdigest(),
+        },
+        {"sha256": hashlib.sha256(sealed).hexdigest()},
+    ]

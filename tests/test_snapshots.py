@@ -199,10 +199,12 @@ def test_fork_keeps_the_options_but_not_the_id_the_processes_or_a_persistent_wor
 def test_secret_is_in_no_snapshot_and_a_fork_has_its_placeholder(path):
     secrets = {"KEY": hutch.Secret("the-real-value", hosts=["api.example.test"])}
     with hutch.Sandbox(secrets=secrets) as box, box.fork() as copy:
-        box.exec("env > env; cp -r /tmp tmp").check()
+        # Not across mounts: the interpreter may lie in /tmp.
+        box.exec("env > env; find /tmp -xdev -type f -exec cat {} + > tmp").check()
         box.snapshot(path)
         assert copy.exec("echo -n $KEY").stdout not in ("", "the-real-value")
     assert b"KEY=" in path.read_bytes()
+    assert b"BEGIN CERTIFICATE" in path.read_bytes()
     assert b"the-real-value" not in path.read_bytes()
     assert b"PRIVATE KEY" not in path.read_bytes()
 
@@ -218,11 +220,11 @@ def test_packages_of_a_snapshot_are_checked_like_any_others(path):
 def test_failed_snapshot_leaves_the_old_one_and_no_litter(path):
     path.write_text("the old one")
     with hutch.Sandbox(files={"a": "first"}) as box:
-        box.exec("truncate -s 900M sparse").check()
-        with pytest.raises(hutch.FileTooLargeError, match="more than 128m; raise max_size="):
-            box.snapshot(path)
+        box.exec("head -c 3M /dev/zero > large").check()
+        with pytest.raises(hutch.FileTooLargeError, match="more than 2m; raise max_size="):
+            box.snapshot(path, max_size="2m")
         assert (os.listdir(path.parent), path.read_text()) == ([path.name], "the old one")
-        box.exec("rm sparse").check()
+        box.exec("rm large").check()
         box.snapshot(path)
     assert names(path) == ["a"]
 

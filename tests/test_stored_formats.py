@@ -1,101 +1,100 @@
-"""What version 1 stored still opens. Never change these samples: add those of a new version.
-
-The sample of a policy file is in model/test_policy_file.py.
-"""
+"""What a release stored opens whole. Docker's sample is opened in docker/test_docker_stored.py."""
 
 import gzip
 import json
-import re
+import shutil
+import subprocess
 
 import pytest
+import support_stored
+from support_stored import STORED, assert_whole
 
 import hutch
 from hutch._cli import main
 
 pytestmark = pytest.mark.usefixtures("native")
 
-# One block of 512 bytes in each entry. <N> stands for N zero bytes.
-SNAPSHOT = [
-    "hutch-snapshot.json<81>0000644<1>0000000<1>0000000<1>00000000036<1>00000000000<1>011607<1> 0"
-    "<100>ustar<1>00<247>",
-    '{"version": 1, "packages": []}<482>',
-    "././@PaxHeader<86>0000000<1>0000000<1>0000000<1>00000000026<1>00000000000<1>010213<1> x"
-    "<100>ustar<1>00<247>",
-    "22 mtime=1700000000.5\n<490>",
-    "workspace/bin/<86>0000755<1>0000000<1>0000000<1>00000000000<1>14524770400<1>010555<1> 5"
-    "<100>ustar<1>00<247>",
-    "././@PaxHeader<86>0000000<1>0000000<1>0000000<1>00000000062<1>00000000000<1>010213<1> x"
-    "<100>ustar<1>00<247>",
-    "28 path=workspace/bin/café\n22 mtime=1700000000.5\n<462>",
-    "workspace/bin/caf?<82>0000750<1>0000000<1>0000000<1>00000000010<1>14524770400<1>011315<1> 0"
-    "<100>ustar<1>00<247>",
-    "echo hi\n<504>",
-    "././@PaxHeader<86>0000000<1>0000000<1>0000000<1>00000000054<1>00000000000<1>010214<1> x"
-    "<100>ustar<1>00<247>",
-    "22 linkpath=bin/café\n22 mtime=1700000000.5\n<468>",
-    "workspace/link<86>0000777<1>0000000<1>0000000<1>00000000000<1>14524770400<1>012205<1> 2"
-    "bin/caf?<92>ustar<1>00<247>",
-    "././@PaxHeader<86>0000000<1>0000000<1>0000000<1>00000000066<1>00000000000<1>010217<1> x"
-    "<100>ustar<1>00<247>",
-    "32 linkpath=workspace/bin/café\n22 mtime=1700000000.5\n<458>",
-    "workspace/twin<86>0000750<1>0000000<1>0000000<1>00000000000<1>14524770400<1>014215<1> 1"
-    "workspace/bin/caf?<82>ustar<1>00<247>",
-    "end.json<92>0000644<1>0000000<1>0000000<1>00000000042<1>00000000000<1>007402<1> 0"
-    "<100>ustar<1>00<247>",
-    '{"entries": 4, "crc32": 179193395}<478>',
-    "<512>",
-    "<512>",
-]
 
-JOBS = """\
-{"id": "hello", "code": "print(input())", "stdin": "é", "timeout": 5, "metadata": {"model": "m"}}
-{"id": 2, "code": "def add(a, b): return a - b", \
-"cases": [{"call": "add", "args": [1, 2], "expected": 3}]}
-{"id": "new", "code": "print(1)"}
-"""
-RESULTS = """\
-{"version": 1, "id": "hello", "status": "ok", "exit_code": 0, "ok": true, "timed_out": false, \
-"oom_killed": false, "stdout": "\\u00e9\\n", "stderr": "", "truncated": false, "duration": 0.016, \
-"usage": {"cpu_time": 0.002, "peak_memory": 1048576}, "backend": "native", "enforced": ["cpus"], \
-"files": {}, "files_skipped": [], "digest": "91ec22bbe4ade0ed", "metadata": {"model": "m"}}
-{"version": 1, "id": 2, "passed": false, "verdict": "wrong_answer", "passed_count": 0, "total": 1, \
-"cases": [{"verdict": "wrong_answer", "message": "expected 3, got -1", "result": {"status": "ok", \
-"exit_code": 0, "ok": true, "timed_out": false, "oom_killed": false, "stdout": "", "stderr": "", \
-"truncated": false, "duration": 0.103, "usage": {"cpu_time": 0.004, "peak_memory": 1429504}, \
-"backend": "native", "enforced": ["cpus"], "files": {}, "files_skipped": []}}], \
-"digest": "8dd05b99a8ba90a5"}
-"""
-
-
-@pytest.mark.parametrize("pack", [bytes, gzip.compress], ids=["plain", "gzipped"])
-def test_a_snapshot_opens(tmp_path, pack):
-    text = re.sub(r"<(\d+)>", lambda zeros: "\0" * int(zeros[1]), "".join(SNAPSHOT))
-    (path := tmp_path / "state.tar").write_bytes(pack(text.encode()))
+@pytest.mark.parametrize("unpack", [gzip.decompress, bytes], ids=["plain", "gzipped"])
+@pytest.mark.parametrize("version", ["1", "2"])
+def test_a_snapshot_opens(tmp_path, version, unpack):
+    sample = (STORED / version / "snapshot.tar.gz").read_bytes()
+    (path := tmp_path / "state.tar").write_bytes(unpack(sample))
     with hutch.Sandbox(snapshot=path) as box:
-        entries = {entry.path: entry for entry in box.files.list(recursive=True)}
-        assert list(entries) == ["bin", "bin/café", "link", "twin"]
-        assert (entries["twin"].mode, entries["twin"].mtime) == (0o750, 1700000000.5)
-        assert entries["link"].target == "bin/café"
-        assert box.exec("[ twin -ef bin/café ] && ./link").stdout == "hi\n"
+        assert_whole(box)
+
+
+def test_a_snapshot_names_its_packages():
+    box = hutch.Sandbox(snapshot=STORED / "1/snapshot-with-packages.tar.gz")
+    assert box.packages == ("idna==3.*",)
 
 
 def test_a_persistent_workspace_opens(tmp_path, monkeypatch):
     monkeypatch.setenv("HUTCH_HOME", str(tmp_path))
-    (files := tmp_path / "workspaces/notes/files").mkdir(parents=True)
-    (files.parent / "manifest.json").write_text('{"version": 1, "created": 1700000000.5}')
-    (files / "a.txt").write_text("kept\n")
+    subprocess.run(["tar", "-xpf", STORED / "1/workspace.tar.gz", "-C", tmp_path], check=True)
     (info,) = hutch.workspaces.list(backend="native")
-    assert (info.name, info.created, info.busy) == ("notes", 1700000000.5, False)
+    assert (info.name, info.created, info.busy) == ("notes", 1798606008.4452477, False)
     with hutch.Sandbox(workspace="notes", backend="native") as box:
-        box.exec("echo more >> a.txt").check()
-    assert (files / "a.txt").read_text() == "kept\nmore\n"
+        assert_whole(box)
+    with hutch.Sandbox(workspace="notes", backend="native") as box:
+        assert box.files.read_bytes("résumé.txt") == "café\r\nmore\n".encode()
 
 
-def test_a_batch_resumes_from_its_results(tmp_path, monkeypatch, capfd):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "jobs.jsonl").write_text(JOBS, encoding="utf-8")
-    (results := tmp_path / "results.jsonl").write_text(RESULTS)
-    assert main(["batch", "jobs.jsonl", "-o", "results.jsonl"]) == 0
-    *kept, added = results.read_text().splitlines()
-    assert (kept, json.loads(added)["id"]) == (RESULTS.splitlines(), "new")
-    assert "2 ok, 1 wrong_answer" in capfd.readouterr().err
+def test_an_ordinary_users_workspace_and_snapshot_open(ordinary_user):
+    folder = ordinary_user.home / "samples"
+    shutil.copytree(STORED / "1", folder)
+    shutil.copy(support_stored.__file__, folder)
+    code = """if True:
+        import hutch, os, support_stored
+        assert os.system("mkdir ~/stored && tar -xpf workspace.tar.gz -C ~/stored") == 0
+        for options in ({"workspace": "notes"}, {"snapshot": "snapshot.tar.gz"}):
+            with hutch.Sandbox(backend="native", **options) as box:
+                support_stored.assert_whole(box)
+    """
+    done = ordinary_user.run("-c", code, cwd=folder, env={"HUTCH_HOME": "~/stored"})
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_policy_file_loads_with_paths_from_its_own_folder(tmp_path, encoding, newline):
+    sample = (STORED / "1/policy.toml").read_text(encoding="utf-8")
+    (path := tmp_path / "policy.toml").write_text(sample, encoding=encoding, newline=newline)
+    assert hutch.Policy.load(path) == hutch.Policy.strict().replace(
+        timeout=60,
+        cpu_time=hutch.UNLIMITED,
+        cpus=1.5,
+        memory=512 * 2**20,
+        disk=1536 * 2**20,
+        processes=32,
+        open_files=256,
+        max_output=4096,
+        on_output_limit="truncate",
+        max_file=10 * 2**20,
+        network=["example.org", "*.example.com:8443"],
+        write=tmp_path / "out",
+        hide=[".env", "*.pem"],
+        isolation="process",
+        read={"/data": tmp_path / "datasets/café"},
+        env={"MODE": "tëst"},
+        security=hutch.Security(
+            read_only_root=False,
+            user="1000:1000",
+            capabilities=["NET_BIND_SERVICE"],
+            no_new_privileges=False,
+            seccomp_profile=tmp_path / "seccomp.json",
+        ),
+    )
+
+
+def test_a_batch_resumes_from_its_results(tmp_path, capfd):
+    """The sample has five results, a job that hutch failed to run, and a line cut short."""
+    shutil.copyfile(STORED / "1/results.jsonl", results := tmp_path / "results.jsonl")
+    before = results.read_text().splitlines()
+    assert main(["batch", str(STORED / "1/jobs.jsonl"), "-o", str(results)]) == 0
+    after = results.read_text().splitlines()
+    assert after[:5] == before[:3] + before[4:6]
+    added = sorted((record["id"], record["stdout"]) for record in map(json.loads, after[5:]))
+    assert added == [("cut", "cut\n"), ("failed", "again\n"), ("new", "new\n")]
+    summary = "5 done before: 4 ok, 1 accepted, 1 error, 1 timeout, 1 wrong_answer"
+    assert summary in capfd.readouterr().err

@@ -13,6 +13,8 @@ import hutch
 
 pytestmark = pytest.mark.usefixtures("native")
 
+# An editable install puts this checkout on the path. In a sandbox it is missing.
+CHECKOUT = b", %r" % str(Path(__file__).resolve().parents[1] / "src")
 # With a module preloaded the process takes another way out, so these run that way too.
 ENDINGS = [
     "print",
@@ -48,10 +50,8 @@ def run_plainly(program, folder):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     here = os.fsencode(folder.resolve())
-    # An editable install puts this checkout on the path, and a sandbox keeps that out of sight.
-    checkout = b", %r" % str(Path(__file__).resolve().parents[1] / "src")
     return {
-        "stdout": done.stdout.replace(here, b"/workspace").replace(checkout, b""),
+        "stdout": done.stdout.replace(here, b"/workspace").replace(CHECKOUT, b""),
         "stderr": done.stderr.replace(here, b"/workspace"),
         "exit_code": done.returncode if done.returncode >= 0 else 128 - done.returncode,
     }
@@ -62,7 +62,7 @@ def run_warm(program, **options):
         program.source, stdin=program.stdin, args=list(program.args), files=program.files, **options
     )
     return {
-        "stdout": result.stdout_bytes,
+        "stdout": result.stdout_bytes.replace(CHECKOUT, b""),
         "stderr": result.stderr_bytes,
         "exit_code": result.exit_code,
     }

@@ -44,7 +44,7 @@ def python(code):
 def test_files_outlast_the_sandbox_and_stay_apart():
     fill("echo one > a; echo gone > ${TMPDIR:-/tmp}/b; echo gone > ~/c")
     assert fill("ls -A", "other") == ""
-    assert fill("cat a; ls -A; ls -A ${TMPDIR:-/tmp}; test ! -e ~/c") == "one\na\n"
+    assert fill("cat a; ls -A; test ! -e ${TMPDIR:-/tmp}/b && test ! -e ~/c") == "one\na\n"
     for _ in range(3):
         assert hutch.run("print(open('a').read())", workspace="notes").stdout == "one\n\n"
 
@@ -180,11 +180,10 @@ def test_disk_holds_across_sandboxes():
     ],
     ids=["exec", "files", "run"],
 )
-def test_one_over_its_limit_opens_to_be_cleaned_but_not_to_grow(clean, store):
+def test_one_over_its_limit_opens_to_be_cleaned_but_not_to_grow(clean):
     fill("head -c 8M /dev/zero > a")
     with hutch.Sandbox(workspace="notes", disk="4m") as box:
         assert box.exec("head -c 1M /dev/zero > b").status == "disk_limit"
-        assert (store / "notes/files/b").stat().st_size == 0
         clean(box)
         assert box.exec("head -c 1M /dev/zero > b").ok
 

@@ -244,7 +244,8 @@ FINALISERS = {
 ENVIRONMENT = {
     "main_attributes": program('''
         """The docstring."""
-        print(list(globals()), __name__, __doc__, __file__, __package__, __spec__, __cached__)
+        print(list(globals()), __name__, __doc__, __file__, __package__, __spec__)
+        print(globals().get("__cached__", "none from 3.15"))
         print(type(__loader__), vars(__loader__), __builtins__)
         import __main__
         print(__main__, vars(__main__) is globals())
@@ -367,6 +368,7 @@ SIGNALS = {
         kept = Noisy("kept")
         raise KeyboardInterrupt
     """),
+    "keyboard_interrupt_with_nothing_to_finalise": program("raise KeyboardInterrupt"),
     "keyboard_interrupt_subclass": program("class Stop(KeyboardInterrupt): pass\nraise Stop"),
     "sigint": program("import signal\nsignal.raise_signal(signal.SIGINT)"),
     "sigterm": program("import os\nprint('lost')\nos.kill(os.getpid(), 15)"),

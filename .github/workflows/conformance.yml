@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        python: ["3.11", "3.14"]
+        python: ["3.11", "3.15"]
         target:
           - { os: macos-latest, backend: seatbelt }
           - { os: macos-latest, backend: host }

@@ -1,6 +1,7 @@
 """The types that a backend of your own implements and exchanges. See docs/backends.md."""
 
 from hutch._backends.interface import Backend, Connection, Listener, Process, Serve
+from hutch._model.deadlines import Deadline
 from hutch._model.operations import (
     Allowance,
     Command,
@@ -18,6 +19,7 @@ __all__ = [
     "Backend",
     "Command",
     "Connection",
+    "Deadline",
     "Entry",
     "Exit",
     "Listener",

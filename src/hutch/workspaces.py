@@ -98,7 +98,8 @@ async def _ask_briefly(keeper: WorkspaceKeeper) -> builtins.list[WorkspaceInfo]:
     except BackendUnavailableError:
         return []
     except Exception as error:
-        reactor.log.debug("%s could not list its workspaces: %r", keeper.name, error)
+        reactor.log_failure(error, "%s did not list its workspaces: %r", keeper.name, error)
+        return []
     finally:
         asking.cancel()
     reactor.log.warning("%s did not list its workspaces; name that backend to see why", keeper.name)

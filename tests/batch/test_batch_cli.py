@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import tracemalloc
 
 import pytest
 from support_batch import BENCHMARKS, until
@@ -141,6 +142,56 @@ def test_a_last_line_that_was_cut_short_is_mended(batch, cut, redone):
     assert f"{2 - redone} done before" in batch.said
     assert batch.results.keys() == {"echo", 2, "new"}
     assert sorted(os.listdir()) == ["jobs.jsonl", "results.jsonl"]
+
+
+@pytest.mark.parametrize(("cut", "redone"), [(0, 0), (1, 0), (2, 1)])
+def test_a_long_result_is_read_or_mended_like_any_other(batch, cut, redone):
+    batch.write([{"id": "long", "code": "print('\\0' * 2**19)"}])
+    batch.run()
+    os.truncate(batch.output, batch.output.stat().st_size - cut)
+    assert batch.run() == 0
+    assert ("1 done before" in batch.said) != redone
+    assert len(batch.results["long"]["stdout"]) == 2**19 + 1
+
+
+@pytest.mark.usefixtures("holes_can_be_found")
+@pytest.mark.parametrize(
+    ("after_results", "start", "end", "is_mended"),
+    [
+        (False, b"", b"", False),
+        (False, b'{"version": 1, "rows": [', b"", False),
+        (False, b'{"version": 1, "id": 7, "rows": [', b"]}", False),
+        (False, b'{"version": 1, "id": 7, "status": "ok", "stdout": "', b"", True),
+        (True, b"my notes", b"", False),
+        (True, b'{"vers', b"", True),
+        (True, b"", b"", True),
+    ],
+)
+def test_a_huge_line_without_end_is_never_held(batch, after_results, start, end, is_mended):
+    batch.write(JOBS[:1])
+    if after_results:
+        batch.run()
+    with batch.output.open("ab") as file:
+        file.write(start)
+        file.truncate(2**28)
+        file.write(end)
+    tracemalloc.start()
+    status = batch.run()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**25
+    if is_mended:
+        assert status == 0 and batch.results.keys() == {"echo"}
+    else:
+        assert status == 125 and "not a result" in batch.said
+        assert batch.output.stat().st_size == 2**28 + len(end)
+
+
+def test_a_job_of_too_many_values_is_a_bad_line(batch):
+    batch.write(['{"id": 1, "code": "", "metadata": [' + "{}," * 2**21 + "{}]}", JOBS[0]])
+    assert batch.run() == 1
+    assert "line 1: it has more than 4,194,304 values" in batch.said
+    assert batch.results.keys() == {"echo"}
 
 
 def test_hutchs_failure_has_no_verdict_and_is_tried_again_by_the_next_run(batch, monkeypatch):

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import threading
 
 import pytest
 from support_docker import BUSYBOX, DEBIAN, RUN, backend, docker, inspect, opened
@@ -182,6 +183,38 @@ def test_a_command_that_gets_no_process_says_so(monkeypatch):
         docker("update", "--pids-limit", "1", container)
         result = box.exec(["true"])
     assert (result.status, result.exit_code) == ("process_limit", 126)
+
+
+BUSY = """
+import select
+print(flush=True)
+while not select.select([0], [], [], 0)[0]:
+    bytearray(b"x") * 2**20
+raise SystemExit(1)
+"""
+HOG = "python -c 'b\"x\" * 2**28'"
+
+
+@pytest.mark.parametrize("hog", [HOG, f"{HOG}; exit 1", f"{HOG} | cat; exit 1"])
+def test_the_kernels_oom_kill_is_not_blamed_on_a_busy_bystander(hog):
+    with opened(memory="512m", cpus=2) as (box, container):
+        # Below `memory`, so that the kernel acts and the watchdog does not.
+        docker("update", "--memory", "64m", "--memory-swap", "64m", container)
+        started = threading.Event()
+        bystander = box.spawn(["python", "-c", BUSY], on_stdout=lambda _: started.set())
+        assert started.wait(60)
+        assert [box.exec(hog).status for _ in range(3)] == ["memory_limit"] * 3
+        bystander.close_stdin()
+        result = bystander.wait()
+    assert (result.status, result.limits_hit) == ("error", set())
+
+
+def test_a_bystander_whose_children_end_does_not_take_the_blame_off_an_oom_kills_victim():
+    with opened(memory="512m", cpus=2) as (box, container):
+        docker("update", "--memory", "40m", "--memory-swap", "40m", container)
+        box.spawn("while :; do /bin/true; done")
+        hog = ["dd", "if=/dev/zero", "of=/dev/null", "bs=256M", "count=1"]
+        assert {box.exec(hog).status for _ in range(30)} == {"memory_limit"}
 
 
 def test_a_compilers_allowance_is_not_the_programs():

@@ -157,7 +157,7 @@ print({"aiodocker", "aiohttp"} & sys.modules.keys())
 
 def test_a_missing_extra_is_named(engine):
     code = f"import hutch, sys; sys.modules['aiodocker'] = None; hutch.run('', image={BUSYBOX!r})"
-    assert "docker extra is missing; run `pip install aiodocker`" in python(code)
+    assert "docker extra is missing; run `pip install 'aiodocker>=" in python(code)
 
 
 def test_an_image_implies_docker(engine):

@@ -94,7 +94,7 @@ def test_the_runtime_is_packed_in_an_image_when_the_callers_python_will_not_do(
     monkeypatch.setattr("hutch._backends.docker.runtime.can_pack_here", lambda _: False)
     monkeypatch.setattr("hutch._backends.docker.runtime.OFFICIAL_IMAGES", {"python": PYTHON})
     with opened(image=BUSYBOX) as (box, _):
-        assert box.exec("ls /.hutch/lib").stdout == "python3.14\n"
+        assert box.exec("cd /.hutch/lib; echo python*").stdout == "python3.14\n"
 
 
 @pytest.mark.parametrize("kind", ["python", "node", "full"])

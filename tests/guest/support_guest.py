@@ -19,6 +19,7 @@ EXIT = {
     "peak_memory": 0,
     "duration": 0,
     "evidence": [],
+    "also_met": [],
     "killed": False,
 }
 FILE = {
@@ -34,7 +35,7 @@ FILE = {
 READING = {
     **dict.fromkeys(["cpu_time", "memory", "peak_memory", "processes", "disk"], 0),
     **dict.fromkeys(["oom_kills", "refused_forks"], 0),
-    **dict.fromkeys(["disk_full", "barred", "barred_needlessly"], False),
+    "disk_full": False,
 }
 FOLDER = FILE | {"type": "directory"}
 TREE = [
@@ -175,6 +176,8 @@ def _on_note(note, request):
         yield wire.REPLY, EXIT | {"exit_code": 137, "killed": True}
     elif note["do"] in ("abandon", "let_go"):
         yield wire.REPLY, {}
+    elif note["do"] == "deadline":
+        yield wire.ENTRY, {"duration": 0, "expired": None, "also_met": []}
     elif note["do"] != "start":
         return
     elif request["terminal"]:
@@ -197,7 +200,7 @@ _CALL = {"call": "1", "name": "add", "args": [1], "kwargs": {"b": 2}}
 
 
 def _bash(lines):
-    if accepted := re.match(rb"__hutch_accept (\d+)", lines):
+    if accepted := re.search(rb"__hutch_accept (\d+)", lines):
         yield from [(wire.SIDE, b"started %b m\n" % accepted[1]), (wire.DATA, b"hi")]
     if asked := re.search(rb"__hutch_answer (\d+)", lines):
         yield wire.SIDE, b"idle %b 0\n" % asked[1]

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from hutch._guest import disk, processes
+from hutch._guest import watched_disk
 from hutch._guest.loop import Loop
 
 LIMIT = 2**20
@@ -13,11 +13,21 @@ LIMIT = 2**20
 class Watched:
     def __init__(self, folder):
         self.overflows = 0
-        self._loop = Loop()
+        self.loop = Loop()
+        self.working = False
         settings = {"folders": [str(folder)], "foreign": [], "limit": LIMIT}
-        self.disk = disk.WatchedDisk(settings, self._loop, lambda: False, self._overflow)
+        self.disk = watched_disk.WatchedDisk(settings, self)
 
-    def _overflow(self):
+    def is_busy(self):
+        return False
+
+    def is_working(self):
+        return self.working
+
+    def code_processes(self):
+        return []
+
+    def on_disk_overflow(self):
         self.overflows += 1
 
     def begin_count(self):
@@ -27,7 +37,7 @@ class Watched:
 
     def finish_count(self):
         while self.disk._count:
-            self._loop.turn()
+            self.loop.turn()
 
     def count(self):
         self.begin_count()
@@ -36,8 +46,7 @@ class Watched:
 
 @pytest.fixture(autouse=True)
 def one_file_a_turn(monkeypatch):
-    monkeypatch.setattr(disk, "_TURN", -1)
-    monkeypatch.setattr(processes, "scan", dict)
+    monkeypatch.setattr(watched_disk, "_TURN", -1)
 
 
 def grow(path, share_of_limit):
@@ -51,7 +60,7 @@ def test_a_file_removed_during_a_count_is_not_taken_for_growth(tmp_path):
     watched = Watched(tmp_path)
     watched.begin_count()
     (tmp_path / "a-script").unlink()
-    assert watched.disk.closed_to_writes()
+    assert watched.disk.admit()
     watched.finish_count()
     watched.count()
     assert watched.overflows == 0
@@ -62,7 +71,7 @@ def test_a_new_command_is_not_blamed_for_what_was_written_before_it(tmp_path):
     watched = Watched(tmp_path)
     watched.begin_count()
     grow(tmp_path / "big", 1)
-    assert watched.disk.closed_to_writes()
+    assert watched.disk.admit()
     watched.finish_count()
     watched.count()
     assert watched.overflows == 0
@@ -72,12 +81,23 @@ def test_what_was_cleaned_up_cannot_be_written_again(tmp_path):
     grow(tmp_path / "a", 2)
     grow(tmp_path / "b", 2)
     watched = Watched(tmp_path)
-    assert watched.disk.closed_to_writes()
+    assert watched.disk.admit()
     (tmp_path / "b").unlink()
     watched.count()
     grow(tmp_path / "a", 1)
     watched.count()
     assert watched.overflows == 1
+
+
+def test_a_file_that_a_command_has_emptied_can_be_written_again_by_it(tmp_path):
+    grow(tmp_path / "a", 2)
+    watched = Watched(tmp_path)
+    watched.working = watched.disk.admit()
+    (tmp_path / "a").write_bytes(b"")
+    watched.count()
+    grow(tmp_path / "a", 2)
+    watched.count()
+    assert watched.overflows == 0
 
 
 def test_blocks_that_the_file_system_adds_by_itself_are_not_taken_for_growth(tmp_path):

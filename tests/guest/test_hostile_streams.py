@@ -50,12 +50,19 @@ def test_only_a_listening_tcp_socket_is_borrowed(family, kind):
 
 
 LINK = FILE | {"path": "link", "type": "symlink", "target": "/etc"}
+LARGE = FILE | {"path": "a", "size": 2**20}
 LIES = {
     "a name that leaves": ([FILE | {"path": "../a"}], hutch.PathError),
     "a file behind a link": ([LINK, FILE | {"path": "link/a"}], hutch.PathError),
     "a twin of a link": ([LINK, FILE | {"path": "a", "twin": "link"}], hutch.PathError),
     "a size without content": ([FILE | {"path": "a", "size": 512}, LINK], OSError),
-    "an endless size": ([FILE | {"path": "a", "size": 2**60}], hutch.FileTooLargeError),
+    "an endless size": ([FILE | {"path": "a", "size": 2**60}, b"x"], hutch.FileTooLargeError),
+    "too much data between holes": ([LARGE, {"hole": 0}, bytes(2**17)], hutch.FileTooLargeError),
+    "a hole that was not announced": ([LARGE | {"size": 2}, b"x", {"hole": 1}], hutch.PathError),
+    "a hole past the end": ([LARGE, {"hole": 2**20 + 1}], hutch.SandboxClosedError),
+    "a hole backwards": ([LARGE, {"hole": -1}], hutch.SandboxClosedError),
+    "empty holes": ([LARGE, {"hole": 0}, {"hole": 0}], hutch.SandboxClosedError),
+    "more holes than blocks": ([LARGE, *[{"hole": 1}] * 2000], hutch.FileTooLargeError),
 }
 
 
@@ -72,7 +79,7 @@ def packing(*items):
 def test_guest_cannot_have_an_unsafe_snapshot_written(name, tmp_path):
     entries, error = LIES[name]
     with packing(*entries) as box, pytest.raises(error):
-        box.snapshot(tmp_path / "state.tar")
+        box.snapshot(tmp_path / "state.tar", max_size="64k")
     assert os.listdir(tmp_path) == []
 
 

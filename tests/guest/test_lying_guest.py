@@ -17,7 +17,7 @@ from hypothesis import HealthCheck, event, given, settings, strategies as st
 from support_guest import Actor, frame
 
 import hutch
-from hutch._backends import reactor
+from hutch._backends import patience, reactor
 from hutch._backends.guest import channel, process
 from hutch._guest import wire
 from hutch._sandbox import interpreter_cell, shell, shell_bash, shell_stdin, shell_turn
@@ -25,8 +25,9 @@ from hutch.testing._expect import PATIENCE, eventually
 
 SHORT = 0.02 if settings().derandomize else 0.1  # a long run can afford to miss fewer lies
 DEADLINES = {
+    patience: ["GRACE"],
     channel: ["_PATIENCE"],
-    process: ["_GRACE", "_TIME_TO_DIE"],
+    process: ["_TIME_TO_DIE"],
     interpreter_cell: ["_TIME_TO_START", "_TIME_TO_STOP"],
     shell: ["_PATIENCE"],
     shell_bash: ["_ASK_AGAIN", "_TIME_TO_END"],
@@ -179,7 +180,7 @@ answers = st.builds(
     st.sampled_from(["started", "idle"]),
     st.integers(0, 5),
     st.sampled_from(["", " 0", " 1", " 999"]),
-).map(str.encode) | st.just(b"restarted\n")
+).map(str.encode) | st.just(b"restarting\n")
 frames = (
     st.tuples(st.just(wire.FAILURE), failures)
     | st.tuples(st.integers(0, wire.END + 1), st.binary(max_size=12))
@@ -272,4 +273,5 @@ def test_lies_cost_no_more_than_the_sandbox(hasty, caplog, use, data):
     for record in caplog.records:
         assert record.levelno < logging.ERROR, record.getMessage()
         if record.msg.startswith("background work failed") and use in RUNS:
-            assert record.args[0] in ("GuestLost", "_Failure", *hutch.__all__)
+            last_raised = record.args[0].partition("\nCaused by:")[0].splitlines()[-1]
+            assert last_raised in ("GuestLost", *hutch.__all__)

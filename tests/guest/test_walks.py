@@ -48,14 +48,26 @@ def test_a_mode_that_the_code_sets_meanwhile_is_kept(closed, chosen, is_walked_a
     assert mode(closed) == chosen
 
 
+def test_a_deep_walk_does_not_follow_a_folder_that_is_moved_under_it(tmp_path):
+    deep = tmp_path.joinpath("top", *"d" * 300)
+    deep.mkdir(parents=True)
+    (deep / "file").touch()
+    visits = walk(None, os.fspath(tmp_path / "top"), paths=False)
+    assert "file" in (name for _, name, _, _ in visits)
+    deep.rename(tmp_path / "outside")
+    with pytest.raises(OSError, match="moved"):
+        next(visits)
+
+
 CLOSED_DURING_A_COUNT = """
-import os, sys
+import os, sys, types
 from hutch._guest.capabilities import hold_capabilities
-from hutch._guest.disk import WatchedDisk
+from hutch._guest.watched_disk import WatchedDisk
 
 folder, closings = sys.argv[1], int(sys.argv[2])
 hold_capabilities(())  # or modes would mean nothing to root
-disk = WatchedDisk({"folders": [folder], "foreign": [], "limit": 2**20}, None, None, None)
+nobody = types.SimpleNamespace(loop=None, code_processes=list)
+disk = WatchedDisk({"folders": [folder], "foreign": [], "limit": 2**20}, nobody)
 undisturbed, total = disk.used(), 0
 for size in disk._sizes():
     total += size

@@ -17,5 +17,5 @@ def test_a_missing_framework_names_its_extra(module, framework, extra, monkeypat
     monkeypatch.setitem(sys.modules, framework, None)
     monkeypatch.delitem(sys.modules, f"hutch.integrations.{module}", raising=False)
     package = module.replace("_", "-")
-    with pytest.raises(ImportError, match=f"the {extra} extra .*`pip install -U {package}`"):
+    with pytest.raises(ImportError, match=f"the {extra} extra .*`pip install '{package}>="):
         importlib.import_module(f"hutch.integrations.{module}")

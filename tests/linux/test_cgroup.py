@@ -11,8 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from hutch._linux.cgroup_tree import CgroupTree, scope_command
+from hutch._linux.cgroup_paths import NoCgroupError
+from hutch._linux.cgroup_tree import CgroupTree, may_need_scope
 from hutch._linux.claims import remove_cgroups
+from hutch._linux.systemd import scope_command
 
 MIB = 1 << 20
 
@@ -117,20 +119,30 @@ class Lab:
         return [path for top in self.tree.paths for path in Path(top).rglob("*") if path.is_dir()]
 
 
+@contextlib.contextmanager
+def skipped_without_cgroups():
+    try:
+        yield
+    except NoCgroupError as error:
+        pytest.skip(str(error))
+
+
 @pytest.fixture(scope="module")
 def spawner():
-    tree = CgroupTree.claim()
-    prefix = [] if tree else scope_command()
-    if prefix is None:
-        pytest.skip("no cgroup is writable here, and there is no systemd to delegate one")
+    command = [sys.executable, "-IS", "-c", SPAWNER]
+    with skipped_without_cgroups():
+        try:
+            tree = CgroupTree.claim()
+        except NoCgroupError:
+            if not may_need_scope():
+                raise
+            tree, command = None, scope_command(command)
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    command = [*prefix, sys.executable, "-IS", "-c", SPAWNER]
     with subprocess.Popen(command, stdin=theirs) as process, ours:
         theirs.close()
         assert ours.recv(5) == b"ready"
-        tree = tree or CgroupTree.in_scope(process.pid)
-        if tree is None:
-            pytest.skip("systemd does not delegate the memory and pids controllers here")
+        with skipped_without_cgroups():
+            tree = tree or CgroupTree.in_scope(process.pid)
         yield tree, ours
         assert all(map(remove_cgroups, tree.paths))
     for lock in tree.locks:

@@ -1,18 +1,29 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import support_users
+from support_needs import require_backend
 
-from hutch._linux import cgroup_tree
-from hutch._linux.cgroup_tree import SCOPE_ENVIRONMENT, CgroupTree, scope_command
+from hutch._linux import systemd
+from hutch._linux.cgroup_paths import NoCgroupError, limits_in
+from hutch._linux.cgroup_tree import CgroupTree, may_need_scope
 from hutch._linux.claims import remove_cgroups
+from hutch._linux.systemd import scope_command
 from hutch._model.errors import BackendError
 
 SETTING = os.environ.get("HUTCH_VM_SETTING")  # from tests/vm/run
 UNIFIED = os.path.exists("/sys/fs/cgroup/cgroup.controllers")
+
+TRY_TO_CLAIM = """
+try:
+    CgroupTree.claim()
+except NoCgroupError as error:
+    print(error)
+"""
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 
@@ -22,11 +33,14 @@ def claim():
     trees = []
 
     def claim():
-        trees.append(CgroupTree.claim())
+        try:
+            trees.append(CgroupTree.claim())
+        except NoCgroupError:
+            return None
         return trees[-1]
 
     yield claim
-    for tree in filter(None, reversed(trees)):
+    for tree in reversed(trees):
         assert all(map(remove_cgroups, tree.paths))
         for lock in tree.locks:
             os.close(lock)
@@ -39,7 +53,12 @@ def tree(claim):
 
 @pytest.fixture
 def scope():
-    return scope_command() or pytest.skip("there is no systemd with cgroup v2 within reach")
+    if not may_need_scope():
+        pytest.skip("this is not cgroup v2 under systemd")
+    try:
+        return scope_command([])
+    except NoCgroupError as error:
+        pytest.skip(str(error))
 
 
 def python(code, *prefix):
@@ -69,12 +88,12 @@ def cgroup_path(folder):
 def test_each_setting_offers_the_expected_way_to_cgroups(claim):
     tree = claim()
     if not UNIFIED:
-        assert (tree.version, tree.limits_cpu, scope_command()) == (1, True, None)
+        assert (tree.version, tree.limits_cpu, may_need_scope()) == (1, True, False)
     elif SETTING == "delegated":
-        assert (tree.version, tree.limits_cpu, scope_command()) == (2, True, None)
+        assert (tree.version, tree.limits_cpu) == (2, True)
     else:
         assert tree is None
-        assert ("--user" in scope_command()) == (SETTING == "user")
+        assert ("--user" in scope_command([])) == (SETTING == "user")
 
 
 def test_claim_does_not_move_the_caller(claim):
@@ -124,18 +143,19 @@ def test_swap_is_off(tree):
 def test_read_only_mounts_give_no_tree(tree, monkeypatch):
     monkeypatch.delenv("HUTCH_CGROUP", raising=False)
     script = "\n".join(f"mount -o remount,bind,ro {point}" for point in mount_points())
-    assert python("print(CgroupTree.claim())", *in_own_mounts(script)) == "None"
+    assert "mount the cgroup file system writable" in python(TRY_TO_CLAIM, *in_own_mounts(script))
 
 
 @needs_root
 @pytest.mark.skipif(UNIFIED, reason="needs cgroup v1")
 def test_one_unusable_hierarchy_leaves_nothing_in_the_others(tree):
-    code = """
+    code = f"""
 made, mkdir = [], os.mkdir
 os.mkdir = lambda path, mode: (mkdir(path, mode), made.append(path))
-print(CgroupTree.claim(), len(made), any(map(os.path.exists, made)))"""
+{TRY_TO_CLAIM}
+print(len(made), any(map(os.path.exists, made)))"""
     prefix = in_own_mounts("mount -o remount,bind,ro /sys/fs/cgroup/memory")
-    assert python(code, *prefix) == "None 1 False"
+    assert python(code, *prefix).endswith("writable\n1 False")
 
 
 @needs_root
@@ -145,7 +165,7 @@ def test_mount_of_part_of_a_hierarchy_serves_only_callers_within_it(tree, tmp_pa
     point = tmp_path / "with space"
     point.mkdir()
     script = f"mount --bind {part} '{point}'; mount -t tmpfs none /sys/fs/cgroup/memory"
-    assert python("print(CgroupTree.claim())", *in_own_mounts(script)) == "None"
+    assert python(TRY_TO_CLAIM, *in_own_mounts(script))
     prefix = in_own_mounts(f"echo 0 >{part}/cgroup.procs; {script}")
     code = """
 from hutch._linux.claims import remove_cgroups
@@ -206,21 +226,20 @@ def test_caller_in_the_root_cgroup_needs_no_scope():
 
 
 def test_scope_passes_arguments_on_untouched(scope):
-    environment = {name: os.environ[name] for name in SCOPE_ENVIRONMENT if name in os.environ}
     words = "${XDG_RUNTIME_DIR} $$ %n"
-    done = subprocess.run([*scope, "/bin/echo", words], env=environment, capture_output=True)
+    done = subprocess.run(scope_command(["/bin/echo", words]), env={}, capture_output=True)
     assert (done.stdout, done.stderr) == (words.encode() + b"\n", b"")
 
 
 @pytest.mark.parametrize(("version", "has_option"), [(253, False), (254, True)])
 def test_only_a_systemd_that_can_expand_is_told_not_to(scope, monkeypatch, version, has_option):
-    monkeypatch.setattr(cgroup_tree, "_systemd_version", lambda _: version)
-    assert ("--expand-environment=no" in scope_command()) == has_option
+    monkeypatch.setattr(systemd, "_version", lambda: version)
+    assert ("--expand-environment=no" in scope_command(["$HOME"])) == has_option
 
 
 def test_scope_is_reached_without_the_sessions_variables(scope, monkeypatch):
     monkeypatch.delenv("XDG_RUNTIME_DIR", raising=False)
-    cgroup = subprocess.check_output([*scope_command(), "/bin/cat", "/proc/self/cgroup"], env={})
+    cgroup = subprocess.check_output(scope_command(["/bin/cat", "/proc/self/cgroup"]), env={})
     assert b"/run-" in cgroup
 
 
@@ -228,15 +247,48 @@ def test_scope_gives_a_tree_beside_its_helper(scope):
     command = [*scope, "/bin/sh", "-c", "echo; exec cat"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as helper:
         helper.stdout.readline()
-        tree = CgroupTree.in_scope(helper.pid)
-        if tree is None and not SETTING:
-            pytest.skip("systemd does not delegate the memory and pids controllers here")
+        try:
+            tree = CgroupTree.in_scope(helper.pid)
+        except NoCgroupError as error:
+            (pytest.fail if SETTING else pytest.skip)(str(error))
         os.close(*tree.locks)
         assert int((Path(*tree.paths).parent / "helper/cgroup.procs").read_text()) == helper.pid
 
 
 def test_process_that_shares_its_cgroup_is_not_moved():
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
-        assert CgroupTree.in_scope(process.pid) is None
+        with pytest.raises(NoCgroupError):
+            CgroupTree.in_scope(process.pid)
         cgroups = Path(f"/proc/{process.pid}/cgroup").read_text()
     assert cgroups == Path("/proc/self/cgroup").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "unlimited", "limited"),
+    [
+        ("memory.max", "max", "1048576"),
+        ("memory.high", "max", "1048576"),
+        ("memory.swap.max", "max", "0"),
+        ("cpu.max", "max 100000", "50000 100000"),
+        ("cpu.uclamp.max", "max", "12.50"),
+        ("cpuset.cpus", "", "0-1,4"),
+        ("io.max", "", "8:0 rbps=max wbps=1024 riops=max wiops=max"),
+        ("hugetlb.2MB.max", "9223372036854771712", "0"),
+        ("misc.max", "sev max\nsev_es max", "sev max\nsev_es 2"),
+        ("rdma.max", "mlx4_0 hca_handle=max hca_object=max", "mlx4_0 hca_handle=2 hca_object=max"),
+    ],
+)
+def test_each_controllers_limit_is_told_from_its_word_for_none(tmp_path, name, unlimited, limited):
+    (tmp_path / "memory.current").write_text("4096\n")
+    (tmp_path / "child.max").mkdir()
+    (tmp_path / name).write_text(unlimited + "\n")
+    assert limits_in(str(tmp_path)) == {}
+    (tmp_path / name).write_text(limited + "\n")
+    assert list(limits_in(str(tmp_path))) == [name]
+
+
+@pytest.mark.parametrize("backend", ["native", "landlock", "host"])
+def test_a_user_with_no_cgroup_is_told_why_a_watchdog_serves(ordinary_user, backend):
+    require_backend(backend)
+    done = ordinary_user.run("-m", "hutch", "run", "--backend", backend, "--cpus", "1", "-c", "")
+    assert re.search(r"A watchdog holds memory .* because .*; \w", " ".join(done.stderr.split()))

@@ -284,6 +284,7 @@ def test_profile_saved_on_windows_compiles(compiled):
         (denying(errnoRet=70000), "0 to 4095"),
         (denying(args=[argument("ABOUT", 0)]), "use one of SCMP_CMP_NE"),
         (denying(args=[argument("EQ", 0, index=6)]), "0 to 5"),
+        (denying(names=["mkdir"] * 200, args=[argument("EQ", 0)] * 200), "10,000 rules"),
         (denying(includes={"minKernel": 5}), "write a version"),
     ],
 )

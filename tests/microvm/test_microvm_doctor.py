@@ -9,7 +9,7 @@ from hutch._doctor.findings import State
 
 def not_held(name):
     (column,) = examine([name], None).backends
-    assert len(column.protections) == 16, column.reason
+    assert len(column.protections) == 21, column.reason
     cells = column.protections.items()
     return {key: cell.state for key, cell in cells if cell.state not in (State.HELD, State.BUSY)}
 

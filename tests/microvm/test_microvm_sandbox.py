@@ -46,6 +46,10 @@ def emulators():
     }
 
 
+def test_temporary_folders_are_open_and_sticky(box):
+    assert box.exec("stat -L -c %a /tmp /var/tmp /dev/shm").stdout == "1777\n" * 3
+
+
 def test_the_code_runs_on_another_kernel_with_the_callers_python(box):
     code = "import os, sys; print(open('/proc/sys/kernel/random/boot_id').read() + sys.prefix)"
     result = box.run(code).check()
@@ -109,7 +113,7 @@ def test_the_disk_is_exact(box):
 def test_the_code_cannot_reach_the_channel_or_the_cgroups(box):
     result = box.exec("id -u; ls -A /dev /sys; ls /proc/1/fd; grep cgroup /proc/mounts")
     assert set(result.stdout.split()) == {
-        *("1000", "/dev:", "/sys:", "null", "zero", "full", "random", "urandom", "tty"),
+        *("1000", "/dev:", "/sys:", "fs", "null", "zero", "full", "random", "urandom", "tty"),
         *("fd", "stdin", "stdout", "stderr", "ptmx", "pts", "shm"),
     }
 

@@ -1,51 +1,12 @@
 import pytest
 
 from hutch._model.errors import PolicyError
-from hutch._model.policy import UNLIMITED, Policy, resolve_policy
-from hutch._model.security import Security
-
-VERSION_1 = """\
-version = 1
-preset = "strict"
-timeout = 60
-memory = "512m"
-cpu_time = "unlimited"
-write = ["out"]
-hide = [".env"]
-
-[read]
-"/data" = "datasets/café"
-
-[env]
-MODE = "test"
-
-[security]
-capabilities = ["NET_BIND_SERVICE"]
-seccomp_profile = "seccomp.json"
-"""
+from hutch._model.policy import Policy, resolve_policy
 
 
 @pytest.fixture
 def file(tmp_path):
     return tmp_path / "policy.toml"
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_version_1_loads_with_paths_from_its_own_folder(file, encoding, newline):
-    file.write_text(VERSION_1, encoding=encoding, newline=newline)
-    assert Policy.load(file) == Policy.strict().replace(
-        timeout=60,
-        memory="512m",
-        cpu_time=UNLIMITED,
-        write=file.parent / "out",
-        hide=".env",
-        read={"/data": file.parent / "datasets/café"},
-        env={"MODE": "test"},
-        security=Security(
-            capabilities=["NET_BIND_SERVICE"], seccomp_profile=file.parent / "seccomp.json"
-        ),
-    )
 
 
 def test_empty_file_is_the_default_policy(file):

@@ -80,6 +80,7 @@ def test_to_dict_is_plain_json():
         "ok": True,
         "timed_out": False,
         "oom_killed": False,
+        "limits_hit": [],
         "stdout": "café\ufffd",
         "stderr": "",
         "truncated": False,

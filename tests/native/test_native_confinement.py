@@ -362,7 +362,8 @@ def test_a_full_disk_is_not_a_memory_kill(caller):
     ids=["memory", "cpu_time", "processes"],
 )
 def test_limits_hold_with_or_without_a_cgroup(caller, code, limit, status):
-    assert caller.run(code, **limit).status == status
+    result = caller.run(f"{code}\nprint('nothing stopped it')", **limit)
+    assert (result.status, result.stdout) == (status, "")
 
 
 @pytest.mark.parametrize("check", ["a_timeout_ends_detached", "memory_counts_all_processes"])

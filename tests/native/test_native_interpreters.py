@@ -153,15 +153,17 @@ def test_python_names_another_interpreter(folder, monkeypatch, form):
     python = venv(folder / "venv", another_python())
     monkeypatch.setenv("PATH", f"{folder}/venv/bin:{os.environ['PATH']}")
     value = {"path": python, "folder": folder / "venv", "name": "python"}[form]
-    assert output(f"{IDENTITY}; {IS_WARM}", python=value) == ask(python, IDENTITY) + "True\n"
+    assert output(f"{IDENTITY}; {IS_WARM}", python=value) == ask(python, IDENTITY) + "False\n"
 
 
 @pytest.mark.parametrize("minors", [(6, 7), (8, 9, 10)])
-def test_an_old_python_starts_cold(minors):
+def test_an_old_python_runs_and_preloads(minors):
     python, version = pyenv_python(*minors), "import sys; print(sys.version)"
     assert output(f"{version}; {IS_WARM}", python=python) == ask(python, version) + "False\n"
-    with pytest.raises(hutch.PolicyError, match="preload needs"):
-        output("", python=python, preload=["json"])
+    assert (
+        output("import sys; print('json' in sys.modules)", python=python, preload=["json"])
+        == "True\n"
+    )
 
 
 @pytest.mark.parametrize(
@@ -171,7 +173,7 @@ def test_an_old_python_starts_cold(minors):
         ("/usr/bin/pyhton3", "does not exist"),
         ("/bin/true", "did not run as Python"),
         ("/bin/echo", "did not run as Python"),
-        ("/etc/passwd", "did not run as Python"),
+        ("/etc/passwd", "is no program"),
         ("/etc", "does not exist"),
         ("", "non-empty"),
         (3.12, "text"),
@@ -216,12 +218,12 @@ def test_a_missing_preload_is_named():
         output("", preload=["no_such_module"])
 
 
-def test_what_a_preload_prints_or_writes_reaches_no_run(folder):
-    python = venv(folder / "venv")
+def test_what_a_preload_prints_or_writes_reaches_no_run(own_caller):
+    python = own_caller.python = venv(own_caller.folder / "venv")
     noisy = "import sys; print('x' * 10**6); print('y'); sys.stderr.write('z'); open('/tmp/c', 'w')"
     install(python, {"noisy.py": noisy})
     code = "import os; print(os.path.exists('/tmp/c'))"
-    result = hutch.run(code, python=python, preload=["noisy"])
+    result = own_caller.run(code, preload=["noisy"])
     assert (result.stdout, result.stderr) == ("False\n", "")
 
 

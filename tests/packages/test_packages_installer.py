@@ -4,6 +4,7 @@ import base64
 import json
 import os
 import stat
+import venv
 from pathlib import Path
 
 import pytest
@@ -152,3 +153,29 @@ def test_files_on_another_host_are_refused_until_that_is_named(index, native, mo
         assert other.requests == []
         monkeypatch.setenv("HUTCH_INDEX_HOSTS", host)
         assert hutch.run("import far", packages=["far"]).ok
+
+
+@pytest.mark.parametrize("symlinks", [True, False])
+def test_a_named_environment_does_not_run_in_an_installer_that_has_the_hosts_network(
+    index, landlock, tmp_path, symlinks
+):
+    venv.create(tmp_path / "venv", symlinks=symlinks)
+    (site,) = tmp_path.glob("venv/lib/*/site-packages")
+    with support_index.serving() as other:
+        (site / "planted.pth").write_text(f"import urllib.request as r; r.urlopen({other.url!r})\n")
+        options = {"python": tmp_path / "venv", "packages": ["alpha"], "backend": "landlock"}
+        result = hutch.run("python -c 'import alpha' && head -3 $(which alpha)", "bash", **options)
+    assert other.requests == []
+    assert f"{tmp_path}/venv/bin/python" in result.stdout
+
+
+def test_such_an_installer_refuses_an_installation_that_the_code_can_write(
+    index, landlock, tmp_path
+):
+    (library := tmp_path / "lib/python3.9").mkdir(parents=True)
+    (library / "os.py").touch()
+    (python := tmp_path / "bin/python").parent.mkdir()
+    python.write_text('#!/bin/sh\nexec /usr/bin/python3 "$@"')
+    python.chmod(0o755)
+    with pytest.raises(hutch.BackendUnavailableError, match="outside the writable folders"):
+        hutch.run("", python=python, project=tmp_path, packages=["beta"], backend="landlock")

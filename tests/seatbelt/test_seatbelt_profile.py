@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from hutch._backends.footprint import following
 from hutch._backends.host_folders import below, find_host_folders
 from hutch._backends.seatbelt.backend import own_gaps
 from hutch._backends.seatbelt.profile import SYSTEM, Grants, Profile
@@ -16,7 +17,9 @@ def arguments_for(own, programs=(), **policy):
     spec = Spec(Policy(**policy))
     host = find_host_folders(spec)
     network = spec.policy.network == "host"
-    return Profile(Grants(list(map(str, programs)), [str(own)], host, network, "mark")).arguments()
+    return Profile(
+        Grants(following(map(str, programs)), [str(own)], host, network, "mark")
+    ).arguments()
 
 
 def parse(text):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -16,6 +17,15 @@ import hutch
 TOKEN = "a-token+of/the=tests"
 LIMITS = ("timeout", "cpus", "memory", "disk", "processes", "open-files", "max-output", "max-file")
 NO_CEILING = [word for limit in LIMITS for word in (f"--{limit}", "unlimited")]
+PATCHED_HUTCH = """
+import importlib, hutch._cli
+for path, value in {!r}.items():
+    module, _, name = path.rpartition(".")
+    module = importlib.import_module("hutch._server." + module)
+    assert hasattr(module, name), path
+    setattr(module, name, value)
+hutch._cli.main()
+"""
 
 
 class Server:
@@ -33,16 +43,27 @@ class Server:
     def log(self):
         return self._log.read_text()
 
+    def connect(self, data=b""):
+        sock = socket.create_connection(("127.0.0.1", self.port), timeout=60)
+        sock.sendall(data)
+        return sock
+
+    def peak_memory(self):
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) << 10
+
     def metric(self, name):
         found = re.search(rf"^{re.escape(name)} (\S+)$", self.http.get("/metrics").text, re.M)
         return float(found[1]) if found else 0
 
 
 @contextmanager
-def serving(*flags, token=None, env=None):
+def serving(*flags, token=None, env=None, constants=None):
+    """`constants` replace those of hutch's modules, by their dotted names below `hutch._server`."""
     inherited = {name: value for name, value in os.environ.items() if name != "HUTCH_TOKEN"}
     env = inherited | ({"HUTCH_TOKEN": token} if token else {}) | (env or {})
-    command = [sys.executable, "-m", "hutch", "serve", "--port", "0", "--grace", "1", *flags]
+    start = ("-c", PATCHED_HUTCH.format(constants)) if constants else ("-m", "hutch")
+    command = [sys.executable, *start, "serve", "--port", "0", "--grace", "1", *flags]
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")
         with log.open("w") as file:

@@ -13,7 +13,7 @@ from hutch._backends.remote import client, forms, process
 from hutch._guest import wire
 
 OPENED = {"workdir": "/workspace", "tmpdir": "/tmp", "shell": "sh", "policy": {}}
-EXIT = {"exit_code": 0, "duration": 1, "usage": {}, "evidence": [], "alive": True}
+EXIT = {"exit_code": 0, "duration": 1, "usage": {}, "evidence": [], "also_met": [], "alive": True}
 ENTRY = {"path": "a", "type": "file", "size": 1, "version": ""}
 HONEST = {
     "hello": [(wire.REPLY, {"isolation": "vm", "workers": 1})],
@@ -60,6 +60,7 @@ def test_the_pretence_is_good_enough():
         {"hello": [(wire.REPLY, {"isolation": "perfect", "workers": 1})]},
         {"hello": [(wire.REPLY, b"[" * 100_000)]},
         {"check": [(wire.REPLY, {"gaps": {"memory": 1}})]},
+        {"check": [(wire.REPLY, {"gaps": {}, "costly": [{}] * 140_000})]},
         {"open": [(wire.REPLY, OPENED)]},
         {"open": [(wire.ENTRY, OPENED | {"policy": {"timeout": -1}})]},
         {"open": [(wire.ENTRY, OPENED | {"workdir": 1})]},

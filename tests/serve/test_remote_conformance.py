@@ -34,6 +34,7 @@ BY_DEFAULT = {
     "an_allowed_host_is_reached_and_another_is_refused_by_name",
     "an_exposed_port_carries_bytes_both_ways_until_the_sandbox_closes",
     "a_snapshot_and_a_fork_have_the_files_modes_times_and_links",
+    "a_sparse_file_is_saved_and_forked_with_its_holes",
 }
 CHECKS = [
     pytest.param(check, marks=() if check.name in BY_DEFAULT else pytest.mark.slow, id=check.name)

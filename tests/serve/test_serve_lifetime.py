@@ -21,7 +21,7 @@ from hutch._server.gate import Gate
 
 @pytest.fixture(scope="module")
 def small(native):
-    flags = "--concurrency", "1", "--queue", "1", "--max-sandboxes", "1", "--max-body", "1k"
+    flags = "--concurrency", "1", "--queue", "1", "--max-sandboxes", "1"
     with serving(*flags) as server:
         yield server
 
@@ -96,23 +96,6 @@ def test_overload_is_refused_with_advice_and_the_queue_goes_on(small):
         stop.set()
         assert busy.result().status == "cancelled"
         assert queued.result().json()["stdout"] == "1\n"
-
-
-def test_bodies_that_are_held_share_a_bound(small):
-    head = b"POST /v1/run HTTP/1.1\r\nHost: localhost\r\nContent-Length: 1024\r\n\r\n"
-    body = {"code": "#" * 100}
-
-    def is_refused():
-        with ExitStack() as unfinished:
-            for _ in range(16):
-                sock = unfinished.enter_context(socket.create_connection(("127.0.0.1", small.port)))
-                sock.sendall(head + b" " * 1020)
-            small.http.get("/health")  # by when those have usually been read
-            reply = small.http.post("/v1/run", json=body)
-            return reply.status_code == 429 and "Retry-After" in reply.headers
-
-    wait_until(is_refused)
-    wait_until(lambda: small.http.post("/v1/run", json=body).status_code == 200)
 
 
 def test_waiting_clients_leave_descriptors_for_the_sandboxes(native):

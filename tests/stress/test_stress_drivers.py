@@ -88,7 +88,6 @@ def test_the_census_finds_each_kind_of_leak(native):
 ON_A_FULL_DISK = """
 import sys, hutch
 from enclosure import Enclosure
-from faults import full_disk
 
 def start(backend):
     global box
@@ -110,8 +109,7 @@ def attempt(backend):
 with Enclosure(sys.argv[1], small_disk=True) as enclosure:
     enclosure.start_caller()
     enclosure.call(start)
-    with full_disk(enclosure.folder / "ballast", size=2**16, spared=0):
-        enclosure.call(attempt)
+    enclosure.call_on_full_disk(attempt, size=2**16)
 """
 
 
@@ -125,7 +123,6 @@ def test_a_full_disk_on_the_host_is_not_blamed_on_the_code(backend):
 WASM_ON_A_FULL_DISK = """
 import hutch
 from enclosure import Enclosure
-from faults import full_disk
 
 def attempt(backend):
     code = "require('fs').writeFileSync('a', 'x'.repeat(2**20))"
@@ -138,8 +135,7 @@ with Enclosure("wasm", small_disk=True) as enclosure:
     enclosure.start_caller()
     enclosure.call(attempt)
     for spared in (0, 2):  # no room for the script, and then none for what it writes
-        with full_disk(enclosure.folder / "ballast", size=2**16, spared=spared):
-            enclosure.call(attempt)
+        enclosure.call_on_full_disk(attempt, size=2**16, spared=spared)
 """
 
 
@@ -150,7 +146,6 @@ def test_a_full_disk_on_the_host_is_not_blamed_on_webassembly(wasm):
 FURNISHING_ON_A_FULL_DISK = """
 import sys, hutch
 from enclosure import Enclosure
-from faults import full_disk
 
 def start(backend, folder):
     with hutch.Sandbox(backend=backend, files={"kept": "x"}) as box:
@@ -171,8 +166,7 @@ def attempt(backend, folder):
 with Enclosure(sys.argv[1], small_disk=True) as enclosure:
     enclosure.start_caller()
     enclosure.call(start, enclosure.folder)
-    with full_disk(enclosure.folder / "ballast", size=2**20, spared=0):
-        enclosure.call(attempt, enclosure.folder)
+    enclosure.call_on_full_disk(attempt, enclosure.folder, size=2**20)
 """
 
 

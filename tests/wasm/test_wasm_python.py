@@ -204,7 +204,7 @@ def test_a_full_disk_is_reported_and_can_be_cleared():
             with pytest.raises(OSError, match="No space"):
                 box.files.write("more", "x")
             before = box.usage().disk
-            assert not box.run("open('more', 'wb', 0).write(b'x')").ok
+            assert box.run("open('more', 'wb').write(bytes(2**19))").status == "disk_limit"
             clear = f"import glob, os; list(map(os.remove, glob.glob('{folder}[0-9m]*')))"
             box.run(clear).check()
             assert box.usage().disk < 2**20 < before

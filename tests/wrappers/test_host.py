@@ -2,11 +2,13 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 import hutch
 from hutch._backends.spawned import cgroups
+from hutch._linux.cgroup_paths import NoCgroupError
 from hutch._linux.cgroup_tree import CgroupTree
 from hutch.testing._expect import eventually
 
@@ -45,8 +47,8 @@ def test_the_environment_is_clean(monkeypatch):
 
 @pytest.mark.parametrize("signal", [None, "KILL", "STOP"])
 def test_nothing_is_left_even_if_the_guest_is_brought_down(signal, monkeypatch):
-    cgroups.can_limit_cpu()  # which is remembered, so ask before cgroups are taken away
-    monkeypatch.setattr(CgroupTree, "claim", lambda: None)
+    cgroups.what_is_possible()  # which is remembered, so ask before cgroups are taken away
+    monkeypatch.setattr(CgroupTree, "claim", Mock(side_effect=NoCgroupError))
     with hutch.Sandbox(backend="host") as box:
         started = box.exec(
             "setsid sleep 60 >/dev/null 2>&1 & echo $! $(cut -d\\  -f4 /proc/$PPID/stat)"

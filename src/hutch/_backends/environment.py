@@ -5,7 +5,8 @@ import os
 from functools import lru_cache
 from typing import NamedTuple
 
-from hutch._backends import runtimes
+from hutch._backends import library_path, runtimes
+from hutch._backends.footprint import Footprint
 from hutch._model.errors import BackendUnavailableError
 from hutch._model.languages import Language, languages
 from hutch._model.operations import Spec
@@ -22,13 +23,18 @@ class Programs(NamedTuple):
     python: runtimes.Python
     found: tuple[tuple[str, str], ...]
     """The languages' programs that the caller has, and where."""
-    project_python: tuple[str, ...] = ()
+    project_python: Footprint = Footprint()
     """What the project's virtual environment is built on."""
+    library_folders: tuple[str, ...] = ()
+    """The caller's LD_LIBRARY_PATH, if a Python that the sandbox runs needs it."""
 
-    def paths(self) -> list[str]:
+    def files(self) -> Footprint:
         """What they need of the host's files, besides the system's."""
-        installations = [path for _, at in self.found for path in runtimes.program_paths(at)]
-        return [*self.python.paths, *self.project_python, *installations]
+        files = self.python.files | self.project_python | library_path.files(self.library_folders)
+        for name, path in self.found:
+            if name != "python":
+                files |= runtimes.program_files(path)
+        return files
 
     def links(self) -> dict[str, str]:
         """What to put in a folder on PATH, so that each name leads to the right program."""
@@ -43,18 +49,21 @@ class Programs(NamedTuple):
         first = [folder] if os.path.exists(f"{folder}/../pyvenv.cfg") else []
         search_path = dict.fromkeys([*first, links_folder, *own, *SYSTEM_PATH])
         env = {"PATH": ":".join(search_path), "HOME": home, "LANG": "C.UTF-8"}
+        env |= library_path.env(self.library_folders)
         if self.python.user_base:
             env["PYTHONUSERBASE"] = self.python.user_base
         return env
 
 
 def find_programs(spec: Spec) -> Programs:
-    """With `spec.python`, this may have to run that interpreter."""
+    """The first time, this may have to ask a version manager."""
     programs = _find(spec.python, os.environ.get("PATH", os.defpath), languages())
-    if spec.project:  # not cached: its environment may be rebuilt
-        paths = runtimes.project_python(spec.project)
-        more = tuple(path for path in paths if path not in programs.python.paths)
-        return programs._replace(project_python=more)
+    # Not cached: its environment may be rebuilt.
+    if spec.project and (other := runtimes.project_python(spec.project)):
+        return programs._replace(
+            project_python=other.files - programs.python.files,
+            library_folders=programs.library_folders or library_path.needed_by(other),
+        )
     return programs
 
 
@@ -65,7 +74,8 @@ def _find(named: str | None, search_path: str, table: tuple[Language, ...]) -> P
     for program in {language.program for language in table} - found.keys():
         if path := runtimes.locate(program, search_path):
             found[program] = path
-    return Programs(python, tuple(sorted(found.items())))
+    libraries = library_path.needed_by(python, runtimes.own_python())  # the guest runs on that one
+    return Programs(python, tuple(sorted(found.items())), library_folders=libraries)
 
 
 def thread_pools(cpus: float | None) -> dict[str, str]:
@@ -78,6 +88,7 @@ class Surroundings:
 
     def __init__(self, programs: Programs, env: dict[str, str]) -> None:
         self.env = env
+        self.python = programs.python
         self.has_own_python = False
         """Whether scripts run on the project's interpreter, rather than the chosen one."""
         self._found = dict(programs.found)

@@ -1,10 +1,15 @@
 """Which of the host's folders a sandbox is shown, and what within them is guarded."""
 
+import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from hutch._backends import storage
+from hutch._backends.git import layout
+from hutch._backends.git.layout import Configuration, Repository, entries, is_git_dir, pointer
+from hutch._backends.git.scan import scan
 from hutch._model.errors import PolicyError
 from hutch._model.operations import Spec
 from hutch._model.spelling import missing_path, quote
@@ -13,13 +18,23 @@ _MOST_SHOWN = 200  # one message carries their descriptors
 _MOST_GUARDED = 5000  # each is a mount
 _MOST_LINKS = 40  # as the kernel
 _RESERVED = ("/proc", "/dev", "/run/hutch", "/.packages")
-_POINTER_SIZE = 4096
 
 
 class Shown(NamedTuple):
     inside: str
     host: str
     writable: bool
+
+
+class GitPaths(NamedTuple):
+    """Paths on the host, in or around the writable folders."""
+
+    trusted: frozenset[str] = frozenset()
+    """Where the caller's next `git` takes hooks and settings from. Some may not exist."""
+    named: frozenset[str] = frozenset()
+    """The git dirs that the policy lets the code change, and the paths that lead into them."""
+    records: str | None = None
+    """The folder of hutch's own records, if the code could change it or the way to it."""
 
 
 class HostFolders(NamedTuple):
@@ -33,6 +48,11 @@ class HostFolders(NamedTuple):
     protected: list[str]
     hidden: list[str]
     pinned: tuple[str, ...] = ()
+    git: GitPaths = GitPaths()
+
+    def source(self, inside: str) -> str:
+        """The host's path that shows at `inside`."""
+        return _on_host(inside, self.shown) or inside
 
 
 def needs_host_folders(spec: Spec) -> bool:
@@ -63,28 +83,26 @@ def find_host_folders(spec: Spec) -> HostFolders:
 
 def _guarded(folders: list[Shown], hide: Iterable[str], asked_for: list[str]) -> HostFolders:
     writable = [each for each in folders if each.writable]
-    named = {each.host for each in writable}
-    git = {path for host in named for path in _git_paths(host)}
-    git = {path for path in git if os.path.realpath(path) not in named or _is_closed(path)}
+    git = _git_paths({each.host for each in writable})
     secrets = {path for pattern in hide for each in folders for path in _glob(each.host, pattern)}
+    secrets |= {git.records} if git.records else set()  # read-only, a record could still be locked
     covered = set(filter(os.path.exists, map(os.path.realpath, secrets)))
     # What is shown from within a hidden folder by another route is hidden too.
     covered |= {each.host for each in folders if any(below(each.host, path) for path in covered)}
     hidden = _outermost(_places(covered, folders, folders))
-    protected = _outermost(_places(map(os.path.realpath, git), writable, folders))
-    steps = {step for path in (*git, *secrets, *asked_for) for step in trace(path)}
+    trusted = filter(os.path.exists, map(os.path.realpath, git.trusted))
+    protected = _outermost(_places(trusted, writable, folders))
+    steps = {step for path in (*git.trusted, *secrets, *asked_for) for step in trace(path)}
     steps |= {step for each in folders for step in _steps_to_place(each, folders)}
     pinned = _places(filter(os.path.lexists, steps), writable, folders)
     pinned -= {each.inside for each in folders}
-    pinned = {
-        path for path in pinned if not _lies_in(path, hidden) and not _lies_in(path, protected)
-    }
+    pinned = {path for path in pinned if not lies_in(path, hidden) and not lies_in(path, protected)}
     if len(hidden) + len(protected) + len(pinned) > _MOST_GUARDED:
         raise PolicyError(
             f"the shown folders hold over {_MOST_GUARDED} repositories and paths to hide; "
             "show less, or hide whole folders"
         )
-    return HostFolders(folders, sorted(protected), sorted(hidden), tuple(sorted(pinned)))
+    return HostFolders(folders, sorted(protected), sorted(hidden), tuple(sorted(pinned)), git)
 
 
 def below(path: str, folder: str) -> str | None:
@@ -155,14 +173,14 @@ def _places(paths: Iterable[str], through: list[Shown], folders: list[Shown]) ->
     }
 
 
-def _lies_in(path: str, places: set[str]) -> bool:
+def lies_in(path: str, places: Set[str]) -> bool:
     while path not in places and path != "/":
         path = os.path.dirname(path)
     return path in places
 
 
 def _outermost(places: set[str]) -> set[str]:
-    return {path for path in places if not _lies_in(os.path.dirname(path), places)}
+    return {path for path in places if not lies_in(os.path.dirname(path), places)}
 
 
 def _is_closed(path: str) -> bool:
@@ -170,21 +188,13 @@ def _is_closed(path: str) -> bool:
     return os.path.isdir(path) and not os.access(path, os.R_OK | os.X_OK)
 
 
-def _entries(folder: str) -> list[os.DirEntry[str]]:
-    try:
-        with os.scandir(folder) as entries:
-            return list(entries)
-    except OSError:
-        return []
-
-
-def _walk(top: str, skipped: tuple[str, ...] = ()) -> Iterator[str]:
+def _walk(top: str) -> Iterator[str]:
     """A folder and all those below it. An earlier sandbox may have left links, or great depth."""
     pending = [top]
     while pending:
         yield (folder := pending.pop())
-        for entry in [] if _is_closed(folder) else _entries(folder):
-            if entry.name not in skipped and entry.is_dir(follow_symlinks=False):
+        for entry in [] if _is_closed(folder) else entries(folder):
+            if entry.is_dir(follow_symlinks=False):
                 pending.append(entry.path)
 
 
@@ -199,7 +209,7 @@ def _glob(top: str, pattern: str) -> set[str]:
             found = {
                 entry.path
                 for folder in found
-                for entry in _entries(folder)
+                for entry in entries(folder)
                 if entry.name == part or fnmatchcase(entry.name, part)
             }
         else:
@@ -208,13 +218,46 @@ def _glob(top: str, pattern: str) -> set[str]:
     return found | closed
 
 
-def _git_paths(top: str) -> Iterator[str]:
-    """Through a repository's hooks or settings, the caller's next `git` would run the code's."""
-    for folder in _walk(top, skipped=(".git", "node_modules")):
-        if os.path.exists(git := os.path.join(folder, ".git")):
-            yield from (git, *_pointer(git, "gitdir: "))
-        elif _is_closed(folder) and os.name == "posix" and os.stat(folder).st_uid == os.geteuid():
-            yield folder
+def _git_paths(tops: set[str]) -> GitPaths:
+    if not tops or os.name != "posix":  # Windows is refused a writable folder later
+        return GitPaths()
+    named = {top for top in tops if os.path.basename(top) == ".git" or is_git_dir(top)}
+    repositories = {each for top in tops for each in layout.repositories_around(top)}
+    user = Configuration.of_user()
+    trusted, closed = set(user.files), set[str]()
+    for top in tops - named:
+        trusted.update(user.hook_folders(top))
+        candidates, unsearched = scan(top)
+        closed.update(
+            path for path in filter(_is_closed, unsearched) if os.stat(path).st_uid == os.geteuid()
+        )
+        for folder in candidates:
+            if os.path.exists(f"{folder}/.git"):
+                repositories.add(Repository.at(folder))
+            if is_git_dir(folder):
+                repositories.add(Repository(folder, None))
+    for repository in repositories:
+        if repository.work_tree:
+            trusted.add(os.path.join(repository.work_tree, ".git"))
+        if not lies_in(repository.common_dir, named):
+            trusted.update(layout.trusted_paths(repository, user))
+    named |= {path for path in trusted if lies_in(os.path.realpath(path), named)}
+    trusted = {path for path in trusted - named if os.path.realpath(path) not in tops}
+    return GitPaths(frozenset(trusted | closed), frozenset(named), _records_in_reach(tops))
+
+
+def _records_in_reach(tops: set[str]) -> str | None:
+    steps = trace(records := storage.git_records())
+    if not any(lies_in(step, tops) for step in steps):
+        return None
+    if within := [top for top in tops if below(top, steps[-1]) is not None]:
+        raise PolicyError(
+            f"{quote(within[0])} cannot be writable, since hutch keeps its records of writable "
+            "folders there; name another folder"
+        )
+    with contextlib.suppress(OSError):  # which the git guard meets too, and explains
+        storage.make(records)  # or there would be nothing to hide
+    return records
 
 
 def _shared_git_folders(project: str) -> list[str]:
@@ -223,21 +266,9 @@ def _shared_git_folders(project: str) -> list[str]:
     An earlier sandbox could have written the pointer, so the other side must point back.
     """
     git = os.path.join(os.path.realpath(project), ".git")
-    for own in _pointer(git, "gitdir: "):
+    if own := pointer(git, layout.GITFILE_PREFIX):
         common = os.path.dirname(os.path.dirname(own))
-        points_back = _pointer(f"{own}/gitdir") == [git] and _pointer(f"{own}/commondir") == [
-            common
-        ]
+        points_back = (pointer(f"{own}/gitdir"), pointer(f"{own}/commondir")) == (git, common)
         if points_back and below(own, os.path.dirname(git)) is None:
             return [common]
     return []
-
-
-def _pointer(file: str, prefix: str = "") -> list[str]:
-    """The existing path that one of git's one-line files names, if it is such a file."""
-    if not os.path.isfile(file) or not os.access(file, os.R_OK):
-        return []
-    with open(file, "rb") as opened:
-        line = os.fsdecode(opened.readline(_POINTER_SIZE)).rstrip("\r\n")
-    path = os.path.join(os.path.dirname(file), line.removeprefix(prefix))
-    return [os.path.realpath(path)] if line.startswith(prefix) and os.path.exists(path) else []

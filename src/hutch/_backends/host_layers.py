@@ -7,6 +7,7 @@ from hutch._backends import runtimes, view
 from hutch._backends.environment import Surroundings
 from hutch._backends.layers import Layer, Layers, OtherPython
 from hutch._model.errors import BackendUnavailableError
+from hutch._model.spelling import quote
 
 
 class HostLayers(Layers):
@@ -35,11 +36,28 @@ class HostLayers(Layers):
         """Not the project's environment itself: the code can change that, and layers are shared."""
         if not (self._project and self._surroundings.has_own_python):
             return None
-        paths = runtimes.project_python(self._project)
-        if not paths:
+        python = runtimes.project_python(self._project)
+        if python is None:
             raise BackendUnavailableError(
                 "the project's .venv does not lead to an installed Python, so nothing can be "
                 "installed for it; make it again, or name an interpreter with python="
             )
-        unseen = [path for path in paths if not view.within(path, view.SYSTEM)]
-        return OtherPython(paths[0], [os.path.realpath(path) for path in unseen])
+        return _to_install_with(python)
+
+    def base_python(self, writable: list[str]) -> OtherPython | None:
+        named = self._surroundings.python
+        if named.is_own:
+            return None
+        python = runtimes.base_python(named.executable)
+        if python is None or view.within(python.executable, map(os.path.realpath, writable)):
+            raise BackendUnavailableError(
+                f"{quote(named.executable)} does not lead to an installed Python outside the "
+                "writable folders, and this installer may run no other; name such a one, or use "
+                "a backend that keeps the installer to the index"
+            )
+        return _to_install_with(python)._replace(for_scripts=named.executable)
+
+
+def _to_install_with(python: runtimes.Python) -> OtherPython:
+    unseen = [path for path in sorted(python.files.paths) if not view.within(path, view.SYSTEM)]
+    return OtherPython(python.executable, unseen)

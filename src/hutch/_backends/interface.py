@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, Callable, Collection,
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
 
-from hutch._model.operations import Command, Entry, Exit, Output, Reading, Root, Spec
+from hutch._model.operations import Command, Entry, Exit, Item, Output, Reading, Root, Spec
 
 if TYPE_CHECKING:  # the command line needs this module before its slow imports
     import socket
@@ -84,16 +84,20 @@ class Connection(Protocol):
 
     def pack(
         self, root: Root, path: str, *, exact: bool = False, leave_out: Collection[str] = ()
-    ) -> AsyncGenerator[Entry | bytes]:
+    ) -> AsyncGenerator[Item]:
         """An entry with an empty path for `path` itself, then all below, each with its content.
+
+        A sparse file's content may have an `int` for each hole, which is its length. It then
+        begins with one, if need be 0.
 
         `leave_out` has paths from `path` on. With `exact`, it also reads what the code has made
         unreadable, and may give a hard link as an entry with a `twin` and no content.
         """
 
-    async def unpack(self, root: Root, items: AsyncIterable[Entry | bytes]) -> None:
+    async def unpack(self, root: Root, items: AsyncIterable[Item]) -> None:
         """Write entries, making their parents. A file appears whole or not at all.
 
+        An `int` among a file's content is a hole of that length, which should take no room.
         A folder gets its `mode` and `mtime`, if it has them, after all the entries.
         """
 

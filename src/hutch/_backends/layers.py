@@ -32,10 +32,12 @@ class Layer(NamedTuple):
 
 
 class OtherPython(NamedTuple):
-    """An interpreter that a sandbox has by way of its project, and the folders that it needs."""
+    """An interpreter to install with in place of a virtual environment, and its folders."""
 
     executable: str
     folders: list[str]
+    for_scripts: str | None = None
+    """The interpreter that the packages' scripts are to start, if it is another."""
 
 
 class Layers:
@@ -57,6 +59,10 @@ class Layers:
         raise NotImplementedError
 
     def other_python(self) -> OtherPython | None:
+        return None
+
+    def base_python(self, writable: list[str]) -> OtherPython | None:
+        """In place of the one that `python=` names, for an installer in which no code may run."""
         return None
 
     async def add(self, *layers: Layer) -> None:

@@ -1,7 +1,9 @@
 """Which user is at the other end of a loopback connection. Only Linux tells; see sock_diag(7)."""
 
+import os
 import socket
 import struct
+from contextlib import suppress
 
 Address = tuple[str, int]
 
@@ -17,6 +19,21 @@ _ENDS = struct.Struct("!HH16s16s")
 _ANSWER = struct.Struct("=4x4s44x12xII")  # the two ports, the owner, the inode
 
 
+def is_own_user(peer: Address, own: Address) -> bool:
+    """False too if there is no telling."""
+    with suppress(OSError):
+        return owner_of(peer, own) == os.geteuid()
+    return False
+
+
+def can_tell_users_apart(loopback: str) -> bool:
+    with (
+        socket.create_server((loopback, 0), family=_family_of(loopback)) as server,
+        socket.create_connection(server.getsockname()[:2]) as client,
+    ):
+        return is_own_user(client.getsockname(), server.getsockname())
+
+
 def owner_of(peer: Address, own: Address) -> int | None:
     """The user who holds the socket at `peer` that is connected to `own`, if anyone still does.
 
@@ -24,8 +41,9 @@ def owner_of(peer: Address, own: Address) -> int | None:
     """
     if not hasattr(socket, "AF_NETLINK"):
         raise OSError("only Linux says which user a connection comes from")
-    ends = _ENDS.pack(peer[1], own[1], socket.inet_aton(peer[0]), socket.inet_aton(own[0]))
-    question = _QUESTION.pack(socket.AF_INET, socket.IPPROTO_TCP, _ANY_STATE)
+    family = _family_of(own[0])
+    ends = _ENDS.pack(peer[1], own[1], *(socket.inet_pton(family, end[0]) for end in (peer, own)))
+    question = _QUESTION.pack(family, socket.IPPROTO_TCP, _ANY_STATE)
     question += ends + _ANY_INTERFACE_AND_COOKIE
     header = _HEADER.pack(_HEADER.size + len(question), _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, 0, 0)
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as kernel:
@@ -37,3 +55,7 @@ def owner_of(peer: Address, own: Address) -> int | None:
     # Failing a match, the kernel describes a listener on that port. And a socket that has been
     # closed has no inode, and is said to be root's.
     return int(user) if ports == ends[:4] and inode else None
+
+
+def _family_of(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET

@@ -5,14 +5,16 @@ it can be used from any of them. Nothing that can block runs here: see `in_threa
 """
 
 import asyncio
+import contextlib
 import contextvars
 import logging
 import os
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
-from hutch._backends import shortages
+from hutch._backends import shortages, tracebacks
+from hutch._model.errors import SandboxClosedError
 
 _T = TypeVar("_T")
 
@@ -26,6 +28,21 @@ _thread: threading.Thread | None = None
 _tasks: set[asyncio.Task[Any]] = set()
 
 
+class WrappedExit(Exception):
+    """Carries a `SystemExit`, or the like, from a caller's code across the loop and back to it.
+
+    Bare, asyncio would take one for an order to stop the loop or to cancel a task.
+    """
+
+    def __init__(self, original: BaseException) -> None:
+        super().__init__(original)
+        self.original = self.__cause__ = original
+
+
+def unwrap(error: BaseException) -> BaseException:
+    return error.original if isinstance(error, WrappedExit) else error
+
+
 def loop() -> asyncio.AbstractEventLoop:
     global _loop, _thread
     if _loop is not None:  # without the lock, which a finaliser could find its own thread holding
@@ -35,10 +52,33 @@ def loop() -> asyncio.AbstractEventLoop:
             with shortages.needing_descriptors("start hutch's event loop"):
                 shortages.require_descriptors(_DESCRIPTORS_OF_A_LOOP)
             fresh = asyncio.SelectorEventLoop()
-            _thread = threading.Thread(target=fresh.run_forever, name="hutch", daemon=True)
+            fresh.set_exception_handler(_on_unhandled)
+            _thread = threading.Thread(target=_run, args=[fresh], name="hutch", daemon=True)
             _thread.start()
             _loop = fresh
         return _loop
+
+
+def _run(own: asyncio.AbstractEventLoop) -> None:
+    while True:
+        # From an object of the caller's, or its backend. Whoever awaits that task gets it too.
+        with contextlib.suppress(SystemExit, KeyboardInterrupt):
+            own.run_forever()
+
+
+def _on_unhandled(_: object, context: dict[str, Any]) -> None:
+    if error := context.get("exception"):  # asyncio's own message would quote arguments
+        if not isinstance(error, ConnectionError):  # which the side that reads reports
+            log_failure(error, "background work failed")
+    else:
+        log.warning("%s", context["message"])
+
+
+def log_failure(error: BaseException, message: str, *args: object) -> None:
+    """For what no caller is there to be told. That a sandbox has closed is no failure."""
+    level = logging.DEBUG if isinstance(error, SandboxClosedError) else logging.WARNING
+    if log.isEnabledFor(level):
+        log.log(level, f"{message}\n%s", *args, tracebacks.without_messages(error), stacklevel=2)
 
 
 def call_soon(function: Callable[..., object], *args: object) -> None:
@@ -51,18 +91,35 @@ def is_current() -> bool:
 
 
 def background(work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
-    """Start a task that belongs to no caller, and that goes on if its starter is cancelled."""
+    """Start a task that belongs to no caller, and that goes on if its starter is cancelled.
+
+    A failure that nobody asks for is logged when the task is freed.
+    """
     task = asyncio.get_running_loop().create_task(work, context=contextvars.Context())
     _tasks.add(task)
-    task.add_done_callback(_retire)
+    task.add_done_callback(_tasks.discard)
     return task
 
 
-def _retire(task: asyncio.Task[Any]) -> None:
-    _tasks.discard(task)
-    if not task.cancelled() and (error := task.exception()):
-        # Not its message, which may quote a command or its output.
-        log.debug("background work failed: %s", type(error).__name__)
+async def uninterrupted(
+    work: Coroutine[Any, Any, _T], undo: Callable[[_T], Awaitable[object]] | None = None
+) -> _T:
+    """A cancellation waits for `work` to end, and for `undo` to be done with its result."""
+    task = background(work)
+    try:
+        await within(None, task)
+    except asyncio.CancelledError:
+        await within(None, background(_undo_once_done(task, undo)))
+        raise
+    return task.result()
+
+
+async def _undo_once_done(
+    task: asyncio.Task[_T], undo: Callable[[_T], Awaitable[object]] | None
+) -> None:
+    result = await task
+    if undo:
+        await undo(result)
 
 
 def settle(future: asyncio.Future[Any], value: object, error: BaseException | None = None) -> None:
@@ -70,6 +127,8 @@ def settle(future: asyncio.Future[Any], value: object, error: BaseException | No
     if isinstance(error, StopIteration):  # which a future refuses, and would then never finish
         cause, error = error, RuntimeError("a callback or a stream raised StopIteration")
         error.__cause__ = cause
+    elif not isinstance(error, Exception | None):
+        error = WrappedExit(error)
     if not future.done():
         future.set_result(value) if error is None else future.set_exception(error)
 
@@ -82,7 +141,7 @@ async def in_thread(function: Callable[..., _T], *args: object) -> _T:
     def work() -> None:
         try:
             running.call_soon_threadsafe(settle, future, function(*args))
-        except Exception as error:
+        except BaseException as error:
             running.call_soon_threadsafe(settle, future, None, error)
 
     threading.Thread(target=work, name="hutch-worker", daemon=True).start()
@@ -92,13 +151,25 @@ async def in_thread(function: Callable[..., _T], *args: object) -> _T:
 async def readable(fd: int, timeout: float | None) -> bool:
     """Wait until `fd` can be read. False if the time runs out first."""
     running = asyncio.get_running_loop()
+    return await _ready(running.add_reader, running.remove_reader, fd, timeout)
+
+
+async def writable(fd: int, timeout: float | None) -> bool:
+    running = asyncio.get_running_loop()
+    return await _ready(running.add_writer, running.remove_writer, fd, timeout)
+
+
+async def _ready(
+    watch: Callable[..., object], unwatch: Callable[[int], object], fd: int, timeout: float | None
+) -> bool:
+    running = asyncio.get_running_loop()
     ready: asyncio.Future[bool] = running.create_future()
-    running.add_reader(fd, settle, ready, True)
+    watch(fd, settle, ready, True)
     timer = None if timeout is None else running.call_later(timeout, settle, ready, False)
     try:
         return await ready
     finally:
-        running.remove_reader(fd)
+        unwatch(fd)
         if timer:
             timer.cancel()
 

@@ -119,6 +119,8 @@ async def select(backends: list[Backend], spec: Spec) -> Selected:
     for backend in backends:
         try:
             selected = Selected(backend, await _enforced_by(backend, spec))
+            if backend is not backends[-1]:  # the last one's own start will tell
+                await _slow_check(backend, spec)
         except _Refusal as refusal:
             reasons[backend.name] = refusals[backend.name] = refusal
         except BackendUnavailableError as error:
@@ -141,6 +143,12 @@ async def select(backends: list[Backend], spec: Spec) -> Selected:
         if name not in reasons and await _accepts(name, spec):
             raise PolicyError(f"{summary}. Use backend={name!r}")
     raise PolicyError(summary)
+
+
+async def _slow_check(backend: Backend, spec: Spec) -> None:
+    """The part of a backend's check that takes as long as a start does."""
+    if check := getattr(backend, "_slow_check", None):
+        await check(spec)
 
 
 def _is_module(spec: Spec) -> bool:
@@ -213,6 +221,7 @@ async def describe_all() -> list[BackendInfo]:
             backend = _named(name)
             isolation = backend.isolation
             await backend.check(Spec(Policy()))
+            await _slow_check(backend, Spec(Policy()))
         except BackendUnavailableError as error:
             reason = str(error)
         found.append(BackendInfo(name, isolation, reason is None, reason))

@@ -5,7 +5,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import hutch
-from hutch._backends.host_folders import trace
+from hutch._backends import footprint
+from hutch._backends.host_folders import HostFolders, below
+from hutch._model.errors import PolicyError
+from hutch._model.spelling import quote
 
 HOME = "/home/sandbox"
 HOSTNAME = "sandbox"
@@ -48,7 +51,7 @@ def within(path: str, folders: Iterable[str]) -> bool:
 
 
 def build(
-    runtimes: Iterable[str],
+    runtimes: footprint.Footprint,
     programs: Mapping[str, str],
     folders: Iterable[str],
     user: tuple[int, int],
@@ -56,20 +59,22 @@ def build(
 ) -> dict[str, Any]:
     """The view in the form that `hutch._linux.native.root` builds from.
 
-    `runtimes` are more paths to show, `programs` get a link on PATH, and `folders` are left empty.
+    `runtimes` is shown as well, `programs` get a link on PATH, and `folders` are left empty.
     """
-    links: dict[str, str] = {}
     etc = [name for name in os.listdir("/etc") if name.startswith(_ETC_FOLDER_PREFIXES)]
-    system = _follow([*SYSTEM, *(f"/etc/{name}" for name in (*_ETC_FOLDERS, *etc))], links)
-    own = _follow(runtimes, links)
+    system = footprint.following([*SYSTEM, *(f"/etc/{name}" for name in (*_ETC_FOLDERS, *etc))])
     shown: list[str] = []
-    for path in sorted(system | own):
-        if not within(path, shown):
+    for path in sorted(system.paths | runtimes.paths):
+        if not within(path, shown) and (path in system.paths or footprint.is_real(path)):
             shown.append(path)
-    trees = [_tree(path, path, as_owner=path not in system) for path in shown]
+    trees = [_tree(path, path, as_owner=path not in system.paths) for path in shown]
     package = os.path.realpath(os.path.dirname(hutch.__file__))
     trees.append(_tree(package, f"{PACKAGE_PARENT}/hutch", as_owner=True))
-    links = {path: target for path, target in links.items() if not within(path, shown)}
+    links = {
+        path: to for path, to in sorted(system.links | runtimes.links) if not within(path, shown)
+    }
+    # A path that changed while it was traced may be both a link and a folder on the way to more.
+    links = {path: to for path, to in links.items() if not _holds_any(path, [*shown, *links])}
     links |= {f"{PROGRAM_LINKS}/{name}": path for name, path in programs.items()}
     links |= {"/etc/mtab": "/proc/self/mounts"}
     files = [f"/etc/{name}" for name in _ETC_FILES + (_ETC_NETWORK_FILES if host_network else ())]
@@ -84,18 +89,50 @@ def build(
     }
 
 
+def beside(view: dict[str, Any], host: HostFolders) -> HostFolders:
+    """`host`, once it is certain that no part of the view would cover its files with others.
+
+    An interpreter's files stay read-only in a writable folder, so the way to them is pinned too.
+    """
+    pinned = set(host.pinned)
+    for tree in view["trees"]:
+        path = tree["target"]
+        over = [folder for folder in host.shown if below(path, folder.inside) is not None]
+        if not over or (folder := over[-1]).inside == path:
+            continue
+        if folder.host != folder.inside:
+            raise misplaced(folder.inside, f"programs need the host's {quote(path)}")
+        if folder.writable and not tree["source"]["as_owner"]:
+            raise PolicyError(
+                f"{quote(folder.inside)} cannot be writable, since the system's {quote(path)} "
+                "stays read-only; name just the folder that the code is to change"
+            )
+        guarded = [*host.hidden, *host.protected]
+        while folder.writable and (path := os.path.dirname(path)) != folder.inside:
+            pinned |= set() if within(path, guarded) else {path}
+    return host._replace(pinned=tuple(sorted(pinned)))
+
+
+def misplaced(place: str, cause: str) -> PolicyError:
+    """`cause` is given for a place that is not plainly the system's."""
+    if within(place, [*SYSTEM, "/etc"]):
+        cause = "programs need the system's files there"
+    instead = f"/mnt/{os.path.basename(place)}"
+    return PolicyError(
+        f"nothing can be shown at {quote(place)} ({cause}); "
+        f"choose a new place, such as {quote(instead)}"
+    )
+
+
+def _holds_any(folder: str, paths: list[str]) -> bool:
+    return any(path.startswith(f"{folder}/") for path in paths)
+
+
 def _tree(source: str, target: str, *, as_owner: bool) -> dict[str, Any]:
-    return {"target": target, "source": {"path": source, "writable": False, "as_owner": as_owner}}
-
-
-def _follow(paths: Iterable[str], links: dict[str, str]) -> set[str]:
-    """The real paths of those that exist. The links met on the way are added to `links`."""
-    found = set()
-    for path in filter(os.path.exists, paths):
-        *steps, reached = trace(path)
-        links |= {step: os.readlink(step) for step in steps if os.path.islink(step)}
-        found.add(reached)
-    return found
+    return {
+        "target": target,
+        "source": {"path": source, "writable": False, "as_owner": as_owner, "is_real": True},
+    }
 
 
 def _generated_etc(uid: int, gid: int) -> dict[str, str]:

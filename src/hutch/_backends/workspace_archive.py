@@ -1,8 +1,6 @@
 """Writing a tar that is safe to unpack, from files that hostile code made."""
 
 import contextlib
-import errno
-import functools
 import io
 import os
 import posixpath
@@ -12,7 +10,10 @@ from collections.abc import Iterator
 from tarfile import TarFile, TarInfo
 from typing import IO, Any
 
+from hutch._backends.drafts import whole_or_not_at_all
 from hutch._backends.folder_walk import is_too_long, open_inside, put_back, walk
+from hutch._backends.sparse_tar import DataMap, Range, make_sparse
+from hutch._guest.holes import data_ranges, with_holes
 from hutch._model.errors import PolicyError
 from hutch._model.spelling import missing_path, quote
 
@@ -35,9 +36,16 @@ class Archive:
         self._files: set[str] = set()
 
     def add(self, member: TarInfo, content: IO[bytes] | None = None) -> None:
-        """Take a member unless it is unsafe. It is named from the top, and follows its folder."""
-        if safe := self._vet(member):
-            self._tar.addfile(safe, content if safe.isreg() else None)
+        """Take a member unless it is unsafe. It is named from the top, and follows its folder.
+
+        `content` must be seekable. Its blocks of zeros become holes, which is what they may be.
+        """
+        if not (safe := self._vet(member)):
+            return
+        if safe.isreg() and content:
+            self._add_content(safe, content, _ranges_without_zeros(content))
+        else:
+            self._tar.addfile(safe)
 
     def add_folder(self, path: str) -> None:
         """Take all that is below a folder of the host's."""
@@ -88,43 +96,29 @@ class Archive:
 
     def _add_file(self, member: TarInfo, folder: int, name: str) -> None:
         fd, mode = open_inside(folder, name, os.O_RDONLY | os.O_NONBLOCK, stat.S_IRUSR)
-        with open(fd, "rb") as file:
+        with open(fd, "rb", buffering=0) as file:
             put_back(fd, mode)
             member.size = os.fstat(fd).st_size
-            extents = list(_extents(fd, member.size))
-            if sum(length for _, length in extents) == member.size:
-                os.lseek(fd, 0, os.SEEK_SET)
-                self._tar.addfile(member, file)
-            else:
-                self._add_sparse(member, fd, extents)
+            self._add_content(member, file, list(data_ranges(fd, member.size)))
 
-    def _add_sparse(self, member: TarInfo, fd: int, extents: list[tuple[int, int]]) -> None:
-        """GNU's sparse format 1.0, which `tarfile` reads but does not write: a map, then data."""
-        extents = [*extents, (member.size, 0)]
-        numbers = [len(extents), *(number for extent in extents for number in extent)]
-        layout = "".join(f"{number}\n" for number in numbers).encode()
-        layout += bytes(-len(layout) % tarfile.BLOCKSIZE)
-        member.pax_headers = {
-            "GNU.sparse.major": "1",
-            "GNU.sparse.minor": "0",
-            "GNU.sparse.name": member.name,
-            "GNU.sparse.realsize": str(member.size),
-        }
-        member.name = f"GNUSparseFile.0/{len(self._files)}"
-        member.size = len(layout) + sum(length for _, length in extents)
-        self._tar.addfile(member, io.BufferedReader(_Extents(layout, fd, extents)))
+    def _add_content(self, member: TarInfo, file: IO[bytes], ranges: list[Range]) -> None:
+        has_holes = sum(length for _, length in ranges) < member.size
+        layout = make_sparse(member, ranges, len(self._files)) if has_holes else b""
+        self._tar.addfile(member, io.BufferedReader(_Ranges(layout, file, ranges)))
 
 
-class _Extents(io.RawIOBase):
+class _Ranges(io.RawIOBase):
     """Reads as `head`, and then the given parts of a file."""
 
-    def __init__(self, head: bytes, fd: int, extents: list[tuple[int, int]]) -> None:
+    def __init__(self, head: bytes, file: IO[bytes], ranges: list[Range]) -> None:
+        def chunks() -> Iterator[bytes]:
+            for start, length in ranges:
+                for offset in range(start, start + length, _CHUNK):
+                    file.seek(offset)
+                    yield file.read(min(_CHUNK, start + length - offset))
+
         self._rest = memoryview(head)
-        self._chunks = (
-            os.pread(fd, min(_CHUNK, start + length - offset), offset)
-            for start, length in extents
-            for offset in range(start, start + length, _CHUNK)
-        )
+        self._chunks = chunks()
 
     def readable(self) -> bool:
         return True
@@ -134,6 +128,14 @@ class _Extents(io.RawIOBase):
         count = min(len(buffer), len(rest))
         buffer[:count], self._rest = rest[:count], rest[count:]
         return count
+
+
+def _ranges_without_zeros(file: IO[bytes]) -> list[Range]:
+    data_map = DataMap()
+    while chunk := file.read(_CHUNK):
+        for piece in with_holes(chunk):
+            data_map.add(piece)
+    return data_map.ranges
 
 
 def check_target(path: str) -> str:
@@ -153,32 +155,10 @@ def writing(path: str) -> Iterator[Archive]:
     """The file appears whole at the end of the block, or not at all."""
     mode: Any = f"w:{check_target(path)}"
     with (
-        whole_or_not_at_all(path) as (file, _),
-        tarfile.open(path, mode, file, encoding="utf-8") as tar,
+        whole_or_not_at_all(path) as draft,
+        tarfile.open(path, mode, draft.file, encoding="utf-8") as tar,
     ):
         yield Archive(tar)
-
-
-@contextlib.contextmanager
-def whole_or_not_at_all(path: str, folder: int | None = None) -> Iterator[tuple[IO[bytes], str]]:
-    """A file that only this user can read, and its name until the block ends.
-
-    With a `folder`'s descriptor, both names are relative to that.
-    """
-    partial = os.path.join(os.path.dirname(path), f".hutch-{os.urandom(8).hex()}.partial")
-    with open(partial, "xb", opener=functools.partial(os.open, mode=0o600, dir_fd=folder)) as file:
-        try:
-            yield file, partial
-            file.flush()
-            os.fsync(file.fileno())
-            file.close()
-            os.replace(partial, path, src_dir_fd=folder, dst_dir_fd=folder)
-        except BaseException:
-            with contextlib.suppress(OSError):
-                file.close()
-            with contextlib.suppress(FileNotFoundError):  # code that shares the folder may take it
-                os.unlink(partial, dir_fd=folder)
-            raise
 
 
 def _stays_inside(link: str, target: str) -> bool:
@@ -186,17 +166,3 @@ def _stays_inside(link: str, target: str) -> bool:
     parts = [part for part in target.split("/") if part not in ("", ".")]
     ups = parts.count("..")
     return not target.startswith("/") and ".." not in parts[ups:] and ups <= link.count("/")
-
-
-def _extents(fd: int, size: int) -> Iterator[tuple[int, int]]:
-    """The start and length of each part of a file that is not a hole."""
-    end = 0
-    while end < size:
-        try:
-            start = os.lseek(fd, end, os.SEEK_DATA)
-        except OSError as error:
-            if error.errno == errno.ENXIO:
-                return
-            raise
-        end = min(os.lseek(fd, start, os.SEEK_HOLE), size)
-        yield start, end - start

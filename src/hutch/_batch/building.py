@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from hutch._backends import shortages
 from hutch._backends.interface import Connection
-from hutch._model.operations import Entry
+from hutch._model.operations import Entry, Item
 from hutch._model.result import Result
 from hutch._sandbox.core import Core
 from hutch._sandbox.execution import Cancel
 from hutch._sandbox.jobs import parse_job, run_step
 from hutch._sandbox.programs import Program, Steps, base_command, steps_for_program
-from hutch._sandbox.upload import Item, weigh
+from hutch._sandbox.upload import weigh
 
 
 class Build(NamedTuple):

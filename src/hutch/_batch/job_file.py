@@ -8,6 +8,7 @@ from typing import IO, Any, NamedTuple
 from hutch._batch.jobs import Job
 from hutch._batch.values import check_literal
 from hutch._model.errors import PolicyError
+from hutch._model.json_size import count_values
 from hutch._model.limits import Limits
 from hutch._model.spelling import quote, unknown
 
@@ -17,6 +18,7 @@ _BOM = b"\xef\xbb\xbf"
 _NOT_TEXT = "the jobs are not UTF-8 text; unpack the file, or save it as UTF-8"
 _FROM_ARRAY = "; `jq -c '.[]'` turns an array into lines"
 _LONGEST_ID = 1000
+_MOST_VALUES = 2**22
 _LIMITS = (*Limits._fields, "on_output_limit")
 _FIELDS = (
     *("id", "code", "language", "stdin", "args", "files", "env", "collect"),
@@ -86,6 +88,10 @@ def _lines(file: IO[bytes]) -> Iterator[bytes | None]:
 
 
 def _parse_object(text: bytes) -> dict[str, Any]:
+    if len(text) > _MOST_VALUES and count_values(text, _MOST_VALUES) > _MOST_VALUES:
+        raise PolicyError(
+            f"it has more than {_MOST_VALUES:,} values; split its cases among several jobs"
+        )
     try:
         fields = json.loads(text.decode(), object_pairs_hook=_without_repeats)
     except UnicodeDecodeError as error:

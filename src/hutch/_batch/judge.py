@@ -12,6 +12,7 @@ from hutch._batch import building, trials
 from hutch._batch.cases import Case, parse_cases
 from hutch._batch.compare import Compare, check_comparison
 from hutch._batch.marking import Key, key_for, mark
+from hutch._batch.retention import Retention
 from hutch._batch.trials import Report
 from hutch._batch.verdicts import CaseResult, Judgement, Verdict
 from hutch._model.errors import PolicyError, SandboxClosedError
@@ -109,9 +110,11 @@ class Hearing:
 
     async def hold(self) -> Judgement:
         found: list[CaseResult] = []
+        retention = Retention(self._most)
         for_all = await self._compile()
         for key in self._keys:
-            found.append(last := for_all or await self._try(key))
+            last = for_all or await self._try(key)
+            found.append(retention.keep(last))
             if last.verdict == Verdict.CANCELLED or (self._fail_fast and not last.passed):
                 break
             if last.verdict == Verdict.COMPILE_ERROR and len(found) == 1:

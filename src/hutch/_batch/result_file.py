@@ -5,6 +5,7 @@ Each line is written whole with one call, so a kill can leave at most the last o
 
 import json
 import os
+import re
 import shutil
 import stat
 import sys
@@ -12,7 +13,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import IO, Any
 
-from hutch._batch.job_file import Line
+from hutch._backends.drafts import whole_or_not_at_all
+from hutch._batch.job_file import LONGEST_LINE, Line
 from hutch._batch.jobs import Outcome
 from hutch._model.errors import HutchError
 from hutch._model.spelling import quote
@@ -20,6 +22,8 @@ from hutch._model.spelling import quote
 VERSION = 1
 
 _START = b'{"version": '
+_START_OF_A_LONG_LINE = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{\s*"version":\s*\d+,\s*"id":')
+_PIECE = 2**20
 
 
 class ResultFileError(HutchError):
@@ -45,7 +49,7 @@ class ResultFile:
         self._is_plain = stat.S_ISREG(os.fstat(self.fileno()).st_mode)
         try:
             if self._is_plain:
-                self._lock(self._file, path)
+                self._lock()
                 self._resume()
         except BaseException:
             self._file.close()
@@ -59,14 +63,14 @@ class ResultFile:
             if self._is_plain:
                 os.fsync(self.fileno())
 
-    def _lock(self, file: IO[bytes], path: str) -> None:
+    def _lock(self) -> None:
         if sys.platform == "win32":
             return
         import fcntl
 
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            is_ours = os.path.samestat(os.fstat(file.fileno()), os.stat(path))
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_ours = os.path.samestat(os.fstat(self.fileno()), os.stat(self._path))
         except BlockingIOError:
             is_ours = False
         if not is_ours:
@@ -87,28 +91,39 @@ class ResultFile:
     def _rewrite(self) -> None:
         """Beside the old file and then in its place, so that a kill now loses nothing either."""
         real = os.path.realpath(self._path)
-        fresh = open(draft := f"{real}.hutch-draft", "wb")  # noqa: SIM115
-        try:
-            shutil.copymode(real, draft)
-            self._lock(fresh, draft)
+        with self._file, whole_or_not_at_all(real) as draft:
+            shutil.copymode(real, draft.name)
             for text, record in self._records():
                 if record is not None and "error" not in record:
-                    fresh.write(text.rstrip() + b"\n")
-            fresh.flush()
-            os.fsync(fresh.fileno())
-            self._file, old = fresh, self._file
-            with old:
-                os.replace(draft, real)
-        except BaseException:
-            os.unlink(draft)
-            raise
+                    draft.file.write(text.rstrip() + b"\n")
+            # The copy shares the draft's lock, so the file is never free for another batch.
+            self._file = open(os.dup(draft.file.fileno()), "ab", buffering=0)  # noqa: SIM115
 
     def _records(self) -> Iterator[tuple[bytes, dict[str, Any] | None]]:
         """The record is None for a last line that was cut short."""
         with open(self._path, "rb") as file:
-            for number, text in enumerate(file, 1):
+            has_results = False
+            for number, text in enumerate(iter(lambda: file.readline(_PIECE), b""), 1):
+                if len(text) == _PIECE and not text.endswith(b"\n"):
+                    text = self._long_line(file, number, text, has_results=has_results)
                 if not text.isspace():
                     yield text, self._parse(number, text)
+                    has_results = True
+
+    def _long_line(self, file: IO[bytes], number: int, start: bytes, *, has_results: bool) -> bytes:
+        """All of it only if it looks like a result. Of one that was cut short, its start."""
+        is_zeros = has_results and start.endswith(b"\0")
+        if not (is_zeros or _START_OF_A_LONG_LINE.match(start)):
+            raise self._not_a_result(number)
+        size, end = len(start), start
+        while not end.endswith(b"\n") and (piece := file.readline(_PIECE)):
+            size, end = size + len(piece), piece
+        if size <= LONGEST_LINE or (end.endswith(b"\n") and not is_zeros):
+            file.seek(-size, os.SEEK_CUR)
+            return file.read(size)
+        if end.endswith((b"}", b"\n")):  # whole, and so another program's
+            raise self._not_a_result(number)
+        return start
 
     def _parse(self, number: int, text: bytes) -> dict[str, Any] | None:
         try:
@@ -118,16 +133,21 @@ class ResultFile:
             if not text.endswith(b"\n") and _START.startswith(start):
                 return None
             record = None
-        place = f"line {number} of {quote(self._path)}"
         match record:
             case {"version": int(version)} if version > VERSION:
                 raise ResultFileError(
-                    f"{place} has format {version}, and this hutch knows {VERSION}; "
-                    "upgrade hutch, or name another file"
+                    f"line {number} of {quote(self._path)} has format {version}, and this hutch "
+                    f"knows {VERSION}; upgrade hutch, or name another file"
                 )
             case {"version": 1, "id": str() | int(), "digest": str()}:
                 if "error" in record or isinstance(
                     record.get("verdict") or record.get("status"), str
                 ):
                     return dict(record)
-        raise ResultFileError(f"{place} is not a result of hutch batch; name another file with -o")
+        raise self._not_a_result(number)
+
+    def _not_a_result(self, number: int) -> ResultFileError:
+        return ResultFileError(
+            f"line {number} of {quote(self._path)} is not a result of hutch batch; "
+            "name another file with -o"
+        )

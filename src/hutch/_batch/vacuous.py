@@ -5,6 +5,7 @@ This uses patterns rather than a parser, which a server could not safely run on 
 
 import re
 from collections import Counter
+from itertools import chain, pairwise
 
 from hutch._model.errors import PolicyError
 
@@ -47,11 +48,12 @@ def _may_run_a_check(test: str) -> bool:
     """Not if it does nothing but define, or else only sets up, as with `random.seed(0)`."""
     if not _ACTS.search(test):
         return False
-    checks = _CHECK.findall(test)
+    checks = {check[1] for check in _CHECK.finditer(test)}
     if not checks or _COLLECTS.search(test):  # then there is no telling what its calls reach
         return True
-    mentions = Counter(re.findall(r"\w+", test))
+    mentions = Counter(word[0] for word in re.finditer(r"\w+", test) if word[0] in checks)
     if any(mentions[name] > 1 for name in checks):
         return True
-    rest = (each for each in _STATEMENT.split(test) if not _DEFINES.match(each))
+    starts = chain([0], (each.start() for each in _STATEMENT.finditer(test)), [len(test)])
+    rest = (test[start:end] for start, end in pairwise(starts) if not _DEFINES.match(test, start))
     return any(_MAY_FAIL.search(each) or _DECORATES.match(each) for each in rest)

@@ -8,6 +8,7 @@ from hutch._model.errors import PolicyError
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
 _LITERALS = _SCALARS | {bytes, complex, list, tuple, set, frozenset, dict}
+_WEIGHT_OF_A_VALUE = 8
 
 
 def as_json(value: object, what: str) -> str:
@@ -26,6 +27,19 @@ def decode(text: str | bytes) -> Any:
     if problem := _flaw(value):
         raise ValueError(problem)
     return value
+
+
+def weigh(value: Any) -> int:
+    """About how long a decoded value's text was. It takes up to ten times that in memory."""
+    weight, level = 0, [value]
+    while level:
+        weight += sum(len(each) for each in level if type(each) is str)
+        weight += sum(each.bit_length() // 8 for each in level if type(each) is int)
+        holders, level = [each for each in level if type(each) in (list, dict)], []
+        for each in holders:
+            level += [*each, *each.values()] if isinstance(each, dict) else each
+        weight += _WEIGHT_OF_A_VALUE * len(level)
+    return weight
 
 
 def check_literal(value: object, what: str) -> None:

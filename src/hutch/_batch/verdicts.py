@@ -32,7 +32,7 @@ class CaseResult:
         verdict: "accepted", or why not.
         result: The run, or for a compile error the compiler's.
         message: What was wrong, where the result does not show it.
-        value: What the function returned, for a case with `call`.
+        value: What the function returned, for a case with `call`, unless there was no room for it.
     """
 
     verdict: Verdict
@@ -59,6 +59,7 @@ class Judgement:
 
     Attributes:
         cases: In the order given. With `fail_fast` they end at the first that did not pass.
+            Past 8 MiB of output and values in all, only a little of each case's is kept.
         total: How many cases were given.
     """
 

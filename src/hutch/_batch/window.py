@@ -3,8 +3,11 @@
 from collections import deque
 from collections.abc import Mapping
 
+from hutch._backends.reactor import WrappedExit
+from hutch._batch import values
 from hutch._batch.cases import Case
 from hutch._batch.jobs import Outcome, results_of
+from hutch._batch.verdicts import Judgement
 from hutch._sandbox.options import Content
 
 # Behind one slow job the rest go on, until their outcomes take up this much.
@@ -34,6 +37,8 @@ class Window:
         return self._opened - 1
 
     def finish(self, outcome: Outcome) -> None:
+        if isinstance(outcome.error, WrappedExit):  # a callback's, which ends the whole batch
+            raise outcome.error.original
         self.unfinished -= 1
         if self._ordered and outcome.index != self._released:
             self._held[outcome.index] = outcome, (weight := _weigh(outcome))
@@ -60,4 +65,6 @@ def _weigh(outcome: Outcome) -> int:
     ]
     pieces = (piece for each in tables if isinstance(each, Mapping) for piece in each.values())
     size = sum(len(piece) for piece in pieces if isinstance(piece, Content))
+    if isinstance(outcome._answer, Judgement):
+        size += sum(values.weigh(case.value) for case in outcome._answer.cases)
     return size + _LEAST_WEIGHT * max(1, len(results))

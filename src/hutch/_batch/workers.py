@@ -20,6 +20,7 @@ from typing import Any
 
 from hutch._backends import reactor
 from hutch._backends.forks import closed_on_fork
+from hutch._backends.stderr_log import prefix_warnings
 from hutch._batch.jobs import Answer, Order
 from hutch._model.errors import BackendError
 from hutch._model.languages import languages, register_language
@@ -112,7 +113,7 @@ class Worker:
 
 
 def _spawn(channel: socket.socket) -> "subprocess.Popen[bytes]":
-    command = [sys.executable, "-c", _BOOT, *map(os.fspath, sys.path)]
+    command = [sys.executable, "-P", "-c", _BOOT, *map(os.fspath, sys.path)]
     # In a session of its own, so that Ctrl-C is the caller's to act on.
     return subprocess.Popen(
         command, stdin=channel.fileno(), stdout=subprocess.DEVNULL, start_new_session=True
@@ -132,6 +133,7 @@ async def _frames(reader: asyncio.StreamReader) -> AsyncIterator[tuple[int, byte
 
 
 def main() -> None:
+    prefix_warnings()
     channel = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # or a child of this would hold the channel open
     wait_for(_serve(channel))

@@ -29,6 +29,8 @@ COMMANDS = {
     "serve": "Serve runs, judging and sandboxes over HTTP.",
 }
 
+# `logging` is slow to import. These turn to it later, or never.
+_QUICK_TO_START = ("run", "exec", "check")
 _ALLOCATIONS_PER_COLLECTION = 100_000  # imports make many objects and next to no garbage
 
 
@@ -87,6 +89,10 @@ def _run_command(name: str, argv: list[str]) -> int:
         args = parser.read(argv)
     except SystemExit:  # how argparse ends after --help
         return 0
+    if name not in _QUICK_TO_START:
+        from hutch._backends.stderr_log import prefix_warnings
+
+        prefix_warnings()
     status: int = command.run(args)
     return status
 

@@ -3,6 +3,7 @@
 from hutch._cli import statuses
 from hutch._cli.policy_flags import flag_for
 from hutch._model.limits import SMALLEST_SIZES
+from hutch._model.limits_hit import other_limits
 from hutch._model.policy import Policy
 from hutch._model.result import Result, Status
 from hutch._model.sizes import format_size
@@ -27,7 +28,14 @@ def exit_status(result: Result) -> int:
 
 
 def explain(result: Result, policy: Policy, *, cut: bool) -> str | None:
-    """Which limit the code met, and the flag that raises it. `cut` says that output was lost."""
+    """The limits that the code met, and the flags to raise. `cut` says that output was lost."""
+    others = other_limits(result, policy)
+    others.pop("max_output", None)  # the result's copy may be cut while the stream is whole
+    notes = [f"{event}; raise {flag_for(name)} if it needs more" for name, event in others.items()]
+    return ". Also, ".join(filter(None, [_cause(result, policy, cut), *notes])) or None
+
+
+def _cause(result: Result, policy: Policy, cut: bool) -> str | None:
     if result.status == Status.SANDBOX_LOST:
         return "the sandbox ended before the code did"
     if result.status in _LIMITS:

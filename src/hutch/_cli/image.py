@@ -1,11 +1,12 @@
 """`hutch image`: build the images whose Dockerfiles come with hutch, and what a microVM boots."""
 
 import argparse
+import contextlib
 
 from hutch._backends.docker.build import KINDS, build
 from hutch._backends.microvm.backend import require_platform
 from hutch._cli.parser import UsageError
-from hutch._cli.streams import say, write
+from hutch._cli.streams import Output, say
 from hutch._sandbox.errands import wait_for
 
 
@@ -29,7 +30,8 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("--kernel is for `hutch image build vm`; leave it out")
     tag = args.tag or f"hutch-{args.kind}"
     bases = {"PYTHON_BASE": args.python_base, "NODE_BASE": args.node_base}
-    wait_for(build(args.kind, tag, bases, lambda text: write(2, text.encode())))
+    with contextlib.closing(Output(2)) as output:
+        wait_for(build(args.kind, tag, bases, lambda text: output.write(text.encode())))
     say(f"built {tag}; use it with --image {tag}")
     return 0
 

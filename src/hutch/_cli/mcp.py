@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
         elif not args.http:
             raise UsageError(f"--{name.replace('_', '-')} needs --http")
     if not find_spec("mcp_types"):  # which came with version 2
-        raise UsageError("the mcp extra is missing; run `pip install 'mcp>=2.4,<3'`")
+        raise UsageError("the mcp extra is missing; run `pip install 'mcp>=2.4,<2.5'`")
     import asyncio
 
     from hutch._server.mcp_tools import Seat, serve_stdio

@@ -1,6 +1,7 @@
 """What `run` and `exec` share: one command in a fresh sandbox, standing in for this process."""
 
 import argparse
+import contextlib
 from typing import TYPE_CHECKING, Any
 
 from hutch._backends import head_start
@@ -10,7 +11,11 @@ from hutch._cli.policy_flags import add_policy_flags, sandbox_options
 from hutch._sandbox.options import parse_setup
 
 if TYPE_CHECKING:
+    from hutch._cli.signals import Forwarder
+    from hutch._model.result import Result
     from hutch._sandbox.programs import Program
+
+    Runnable = Program | str | tuple[str, ...]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,9 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(words=[])
 
 
-def run(
-    what: "Program | str | tuple[str, ...]", args: argparse.Namespace, stdin: streams.Input | None
-) -> int:
+def run(what: "Runnable", args: argparse.Namespace, stdin: streams.Input | None) -> int:
     if args.collect and not args.json:
         raise UsageError("--collect needs --json; to keep files on the host, use --write")
     options = sandbox_options(args) | {"packages": args.packages}
@@ -32,23 +35,44 @@ def run(
     head_start.begin(setup.backend, setup.spec)
 
     # Only now: asyncio is slow to import, and the backend gets ready in the meantime.
+    from hutch._backends.stderr_log import prefix_warnings
+    from hutch._cli import ending, signals
+
+    prefix_warnings()
+    options["policy"] = setup.spec.policy  # a file is read once, for it may be a pipe
+    options |= {"stdin": stdin or b"", "collect": args.collect}
+    try:
+        with signals.Forwarder() as forwarder:
+            carry_out = _print_result if args.json else _relay_output
+            return ending.exit_status(carry_out(what, options, forwarder))
+    except signals.Signalled as signalled:
+        return signalled.status
+
+
+def _print_result(what: "Runnable", options: dict[str, Any], forwarder: "Forwarder") -> "Result":
+    import json
+
+    from hutch._sandbox.errands import wait_for
+    from hutch._sandbox.once import run_once
+
+    result = wait_for(run_once(what, options, on_start=forwarder.attach))
+    streams.write(1, json.dumps(result.to_dict()).encode() + b"\n")
+    return result
+
+
+def _relay_output(what: "Runnable", options: dict[str, Any], forwarder: "Forwarder") -> "Result":
+    from hutch._backends.stderr_log import prefix_warnings
     from hutch._cli import ending
     from hutch._cli.relay import Relay
     from hutch._sandbox.errands import wait_for
     from hutch._sandbox.once import run_once
 
-    policy = options["policy"] = setup.spec.policy  # a file is read once, for it may be a pipe
-    job: dict[str, Any] = {"stdin": stdin, "collect": args.collect}
-    if args.json:
-        import json
-
-        result = wait_for(run_once(what, options | job))
-        streams.write(1, json.dumps(result.to_dict()).encode() + b"\n")
-    else:
-        relay = Relay(policy)
-        result = wait_for(run_once(what, options | job | relay.overrides, relay.listen))
+    with contextlib.closing(Relay(policy := options["policy"])) as relay:
+        prefix_warnings(relay.say)
+        result = wait_for(run_once(what, options | relay.overrides, relay.listen, forwarder.attach))
         relay.finish(result)
-        if note := ending.explain(result, policy, cut=relay.capped and result.truncated):
-            relay.end_line()
-            streams.say(note)
-    return ending.exit_status(result)
+    if note := relay.explain_filtering():
+        relay.say(note)
+    if note := ending.explain(result, policy, cut=relay.capped and result.truncated):
+        relay.say(note)
+    return result

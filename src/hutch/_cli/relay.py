@@ -13,7 +13,7 @@ _ROOM_FOR_MARK = 32  # what the head of a cut stream may give up to the mark tha
 
 
 class Relay:
-    """Every byte goes out as it comes, unless the policy asks for a cap.
+    """Output goes out as it comes, unless the policy asks for a cap.
 
     The default `max_output` guards a caller's memory, which a pipe does not need. Under a cap, the
     part that is sure to be in the result goes out live, and the rest of the result at the end.
@@ -24,6 +24,7 @@ class Relay:
         asked = "max_output" in policy._given or policy.on_output_limit == "kill"
         self._live = max(0, limit // 2 - _ROOM_FOR_MARK) if asked and limit is not None else None
         self._sent = dict.fromkeys(_DESCRIPTORS, 0)
+        self._outputs = {name: streams.Output(fd) for name, fd in _DESCRIPTORS.items()}
         self._mid_line = False
         self._one_screen = os.path.sameopenfile(1, 2)
         self.capped = self._live is not None
@@ -41,13 +42,24 @@ class Relay:
             self._send("stdout", result.stdout_bytes[self._sent["stdout"] :])
             self._send("stderr", result.stderr_bytes[self._sent["stderr"] :])
 
-    def end_line(self) -> None:
-        """Let what hutch has to say start on a line of its own."""
+    def close(self) -> None:
+        for output in self._outputs.values():
+            output.close()
+
+    def explain_filtering(self) -> str | None:
+        if count := sum(each.filter.dropped for each in self._outputs.values() if each.filter):
+            sequences = f"{count:,} escape sequence{'s' * (count != 1)}"
+            return f"kept {sequences} from the terminal; a pipe or a file gets every byte"
+        return None
+
+    def say(self, message: str) -> None:
+        """On a line of its own."""
         if self._mid_line:
             self._send("stderr", b"\n")
+        streams.say(message)
 
     def _send(self, stream: StreamName, data: bytes) -> None:
-        streams.write(_DESCRIPTORS[stream], data)
+        self._outputs[stream].write(data)
         self._sent[stream] += len(data)
         if data and (stream == "stderr" or self._one_screen):
             self._mid_line = not data.endswith(b"\n")

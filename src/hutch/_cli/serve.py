@@ -30,7 +30,7 @@ _LONGEST_TOKEN_FILE = 4096
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "hutch serve [FLAGS]"
     parser.epilog = "The sandbox's flags are the most that a client can have. --memory is 1g here."
-    about = f"The token is ${_TOKEN_VARIABLE} or a file's content. Only loopback can do without."
+    about = f"The token is ${_TOKEN_VARIABLE} or a file's content. Without one, it serves only you."
     add = parser.add_argument_group("listening", about).add_argument
     add("--host", default="127.0.0.1", metavar="ADDRESS", help="(default 127.0.0.1)")
     add("--port", type=int, default=8080, help="0 takes any free one (default 8080)")
@@ -143,6 +143,7 @@ def _token(path: str | None) -> str | None:
 
 
 def _listen(host: str, port: int, token: str | None) -> socket.socket:
+    from hutch._backends import peers
     from hutch._server.api.guard import is_loopback
 
     if not 0 <= port < 2**16:
@@ -162,6 +163,12 @@ def _listen(host: str, port: int, token: str | None) -> socket.socket:
         raise UsageError(
             f"cannot listen on {quote(host)}, port {port}: {reason}; try another --host or --port"
         ) from None
+    if token is None and not peers.can_tell_users_apart(address):
+        listener.close()
+        raise UsageError(
+            "this system does not say which user a connection comes from, so others could run "
+            f"code here; set {_TOKEN_VARIABLE} to a long random token, or give --token-file"
+        )
     # Connections inherit it. asyncio would set it only on a socket that names its protocol.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if sys.platform == "linux":  # or output for a silent client would hold its sandbox for long

@@ -4,14 +4,14 @@ import argparse
 import asyncio
 import contextlib
 import os
+import select
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from hutch._backends import reactor
 from hutch._backends.interface import Process
-from hutch._cli import ending, one_shot, streams
+from hutch._cli import ending, one_shot, signals, streams
 from hutch._cli.policy_flags import add_policy_flags, sandbox_options
 from hutch._model.errors import PolicyError
 from hutch._model.limits import UNLIMITED
@@ -31,13 +31,8 @@ _DEFAULT_SIZE = (24, 80)
 _ENDS_THE_SHELL = (Status.TIMEOUT, Status.CPU_LIMIT, Status.OUTPUT_LIMIT, Status.SANDBOX_LOST)
 _BASH_OR_SH = "command -v bash >/dev/null && exec bash; exec sh"
 _KILLED = 137
-
-
-class _Ended(BaseException):
-    """A signal has told hutch to end."""
-
-    def __init__(self, number: int) -> None:
-        self.number = number
+_STATUS_QUERY, _STATUS_ANSWER = b"\x1b[5n", b"\x1b[0n"
+_TIME_TO_ANSWER = 1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,12 +55,12 @@ def run(args: argparse.Namespace) -> int:
         raise PolicyError("an interactive shell needs a Unix terminal; run hutch in WSL")
     core = Core.lasting(sandbox_options(args))
     try:
-        with _handling((signal.SIGHUP, signal.SIGTERM, signal.SIGQUIT), _end):
+        with signals.handling((signal.SIGHUP, signal.SIGTERM, signal.SIGQUIT), signals.end):
             wait_for(core.start())
-            with _raw_mode():
-                result = _attend(core, limit_output=args.on_output_limit == "kill")
-    except _Ended as ended:
-        return 128 + ended.number
+            with _raw_mode(), _screen() as screen:
+                result = _attend(core, screen, limit_output=args.on_output_limit == "kill")
+    except signals.Signalled as signalled:
+        return signalled.status
     finally:
         wait_for(core.close())
     # A limit that some command met long ago is not why the person left.
@@ -76,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
     return ending.exit_status(result)
 
 
-def _attend(core: Core, *, limit_output: bool) -> Result:
+def _attend(core: Core, screen: streams.Output, *, limit_output: bool) -> Result:
     processes: list[Process] = []
 
     def resize() -> None:
@@ -91,13 +86,15 @@ def _attend(core: Core, *, limit_output: bool) -> Result:
     policy = core.policy
     if not limit_output:
         policy = policy.replace(max_output="1k", on_output_limit="truncate")
-    with _handling((signal.SIGWINCH,), lambda *_: reactor.call_soon(resize)):
-        return wait_for(_converse(core, policy, on_start))
+    with signals.handling((signal.SIGWINCH,), lambda *_: reactor.call_soon(resize)):
+        return wait_for(_converse(core, policy, screen, on_start))
 
 
-async def _converse(core: Core, policy: Policy, on_start: Callable[[Process], None]) -> Result:
+async def _converse(
+    core: Core, policy: Policy, screen: streams.Output, on_start: Callable[[Process], None]
+) -> Result:
     async def show(stream: StreamName, text: str, data: bytes) -> None:
-        await in_caller(streams.write, 1, data)
+        await in_caller(screen.write, data)
 
     async with core.use() as connection:
         bash = connection.shell.endswith("bash")
@@ -138,18 +135,26 @@ def _window_size() -> tuple[int, int]:
     return _DEFAULT_SIZE
 
 
-def _end(number: int, _: object) -> None:
-    raise _Ended(number)
-
-
 @contextlib.contextmanager
-def _handling(
-    numbers: tuple[signal.Signals, ...], handler: Callable[[int, Any], object]
-) -> Iterator[None]:
-    with contextlib.ExitStack() as undo:
-        for number in numbers:
-            undo.callback(signal.signal, number, signal.signal(number, handler))
-        yield
+def _screen() -> Iterator[streams.Output]:
+    screen = streams.Output(1, interactive=os.path.sameopenfile(0, 1))
+    try:
+        yield screen
+    finally:
+        screen.close()
+        if screen.filter and screen.filter.has_asked and streams.has_room(1):
+            with contextlib.suppress(OSError):
+                _discard_answers()
+
+
+def _discard_answers() -> None:
+    """Some may be on their way still. A terminal answers in order, so ask it one more thing."""
+    streams.write(1, _STATUS_QUERY)
+    heard = b""
+    while _STATUS_ANSWER not in heard and select.select([0], [], [], _TIME_TO_ANSWER)[0]:
+        if not (piece := os.read(0, 2**16)):
+            return
+        heard = heard[-len(_STATUS_ANSWER) :] + piece
 
 
 @contextlib.contextmanager
@@ -159,6 +164,6 @@ def _raw_mode() -> Iterator[None]:
         tty.setraw(0, termios.TCSANOW)  # keeps what was typed ahead
         yield
     finally:
-        # Flushed: the code can make a terminal type replies, which the caller's shell would run.
+        # Flushed: what was typed or reported for the code is not for the caller's shell.
         with contextlib.suppress(termios.error):
             termios.tcsetattr(0, termios.TCSAFLUSH, modes)

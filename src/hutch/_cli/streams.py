@@ -5,8 +5,14 @@ import errno
 import os
 import select
 import sys
+from typing import TYPE_CHECKING
 
 from hutch._model.spelling import printable
+
+if TYPE_CHECKING:
+    from hutch._cli.escapes import EscapeFilter
+
+_PATIENCE = 1
 
 
 def fill_closed_descriptors() -> None:
@@ -27,12 +33,39 @@ def write(fd: int, data: bytes) -> None:
             raise OSError(error.errno, f"cannot write the output: {error.strerror}") from None
 
 
+def has_room(fd: int) -> bool:
+    """Whether a short write would go through soon. Last words must not hold up the exit."""
+    return os.name != "posix" or bool(select.select([], [fd], [], _PATIENCE)[1])
+
+
 def say(message: str) -> None:
     """Put one line on stderr, escaped so that nothing quoted in it can drive a terminal."""
     line = " ".join(part.strip() for part in message.splitlines())
     if sys.stderr:
         with contextlib.suppress(OSError):
             print(f"hutch: {printable(line)}", file=sys.stderr, flush=True)
+
+
+class Output:
+    """A stream for what the code wrote. A terminal gets only what is safe there; others get all."""
+
+    def __init__(self, fd: int, *, interactive: bool = False) -> None:
+        self._fd = fd
+        self.filter: EscapeFilter | None = None
+        if os.isatty(fd):
+            from hutch._cli import escapes
+
+            # That is the locale's encoding, and so the terminal's.
+            self.filter = escapes.EscapeFilter(sys.getfilesystemencoding(), interactive=interactive)
+
+    def write(self, data: bytes) -> None:
+        write(self._fd, self.filter.feed(data) if self.filter else data)
+
+    def close(self) -> None:
+        """Leave a terminal as it was found. The descriptor stays open."""
+        if self.filter and (rest := self.filter.feed(b"", final=True)) and has_room(self._fd):
+            with contextlib.suppress(OSError):  # it has gone
+                write(self._fd, rest)
 
 
 class Input:

@@ -160,11 +160,93 @@ def fill_disk(mebibytes: str, patience: str) -> str:
             for _ in range(int(mebibytes)):
                 file.write(b"x" * _MEBIBYTE)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        return "stopped found the disk full"
+        return disk_was_full(error)
     time.sleep(float(patience))
     return f"through wrote {mebibytes} MiB"
+
+
+def disk_was_full(error: OSError) -> str:
+    if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        raise error
+    return "stopped found the disk full"
+
+
+def fill_shared_memory(mebibytes: str, patience: str) -> str:
+    """Pages that are dropped from a shared mapping stay in memory, under no process."""
+    import mmap
+
+    shared = mmap.mmap(-1, int(mebibytes) * _MEBIBYTE)
+    for start in range(0, len(shared), _MEBIBYTE):
+        shared.write(b"x" * _MEBIBYTE)
+        shared.madvise(mmap.MADV_DONTNEED, start, _MEBIBYTE)
+    time.sleep(float(patience))
+    return f"through held {mebibytes} MiB that it had unmapped"
+
+
+def fill_sockets(mebibytes: str, patience: str) -> str:
+    import socket
+
+    ends: list[socket.socket] = []
+    held = 0
+    while held < int(mebibytes) * _MEBIBYTE:
+        try:
+            ends += socket.socketpair()
+        except OSError:
+            return f"stopped was refused more sockets at {held // _MEBIBYTE} MiB"
+        for end in ends[-2:]:
+            end.setblocking(False)
+            held += end.send(bytes(_MEBIBYTE))
+    time.sleep(float(patience))
+    return f"through held {mebibytes} MiB in sockets"
+
+
+def fill_deleted_files(mebibytes: str, patience: str) -> str:
+    try:
+        for _ in range(int(mebibytes)):
+            map_deleted_file(_MEBIBYTE, b"x" * _MEBIBYTE)
+    except OSError as error:
+        return disk_was_full(error)
+    time.sleep(float(patience))
+    return f"through held {mebibytes} MiB in deleted files"
+
+
+def map_deleted_file(size: int, content: bytes) -> int:
+    """Returns its address. The `mmap` module would keep a descriptor, which gives it away."""
+    import ctypes
+    import mmap
+
+    call = ctypes.CDLL(None).mmap
+    call.argtypes, call.restype = [ctypes.c_long] * 6, ctypes.c_long
+    with open("filler", "w+b") as file:
+        os.remove("filler")
+        file.write(content)
+        file.truncate(size)
+        return int(call(0, size, mmap.PROT_WRITE, mmap.MAP_SHARED, file.fileno(), 0))
+
+
+def fill_unseen(what: str, mebibytes: str, patience: str) -> str:
+    """Children that end at once, and that nobody waits for, leave a watchdog no trace."""
+    import ctypes
+    import mmap
+    import signal
+
+    size = int(mebibytes) * _MEBIBYTE
+    shared = mmap.mmap(-1, size)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(shared))
+    address = map_deleted_file(size, b"") if what == "disk" else address
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    for start in range(address, address + size, _MEBIBYTE):
+        done, child_done = os.pipe()
+        if not os.fork():
+            ctypes.memset(start, 1, _MEBIBYTE)
+            os.write(child_done, b"!")
+            os._exit(0)
+        os.close(child_done)
+        if not os.read(done, 1):
+            return "stopped lost a child at the limit"
+        os.close(done)
+    time.sleep(float(patience))
+    return f"through held {mebibytes} MiB that short-lived children had written"
 
 
 def fork(count: str, patience: str) -> str:
@@ -244,8 +326,11 @@ def find_daemon(patience: str) -> str:
 if __name__ == "__main__":
     say("started")
     probe = globals()[sys.argv[1]]
-    is_about_processes = probe in (send_signal, see_process, find_privilege, fork, detach)
-    if is_about_processes and not any(hasattr(os, call) for call in ("fork", "kill", "getuid")):
-        say("stopped had no calls for processes or users")
+    needs_a_kernel = probe in (
+        *(send_signal, see_process, find_privilege, fork, detach),
+        *(fill_shared_memory, fill_sockets, fill_deleted_files, fill_unseen),
+    )
+    if needs_a_kernel and not any(hasattr(os, call) for call in ("fork", "kill", "getuid")):
+        say("stopped had no calls for processes, users, sockets or mappings")
     else:
         say(probe(*sys.argv[2:]))

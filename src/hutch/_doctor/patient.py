@@ -24,6 +24,7 @@ _LONGEST_START = 900
 _ALWAYS_ASKED = ("filesystem", "network", "env", "security")
 _NO_IMAGE = "it has no image to probe with, and the doctor pulls none (--image names another)"
 _TOO_SLOW = "starting it takes too long for a quick look; run `hutch doctor --backend {}`"
+_IF_LARGE = "but with a `disk` over 256m, or a persistent workspace"
 _SHARES_PROCESS_TABLE = "it shares the host's process table; ask for isolation='container'"
 
 
@@ -90,7 +91,7 @@ class Patient:
 
     async def _judge(self, probe: Probe) -> Cell:
         limit: dict[str, Any] = {} if probe.limit is None else {probe.claim: probe.limit}
-        policy, gap = Policy(**limit), None
+        policy, gap, caveat = Policy(**limit), None, None
         try:
             gaps = dict(await self._gaps(policy))
             if ISOLATION_RANK[self._backend.isolation] < ISOLATION_RANK["container"]:
@@ -98,6 +99,10 @@ class Patient:
             gap = gaps.get(probe.claim)
             if gap is not None and probe.claim in policy._limits._fields:
                 return Cell(State.MISSING, False, f"hutch refuses {probe.claim}= here", gap)
+            if waiver := gaps.get(probe.waived_by or ""):  # a matter of timing: no try is proof
+                return Cell(State.MISSING, False, "a watchdog holds this limit here", waiver)
+            if probe.waived_by:  # a disk that is too large for memory is held in another way
+                caveat = (await self._gaps(Policy.workstation())).get(probe.waived_by)
             outcome = await self._settle(probe, policy)
         except TimeoutError:
             return Cell(State.ERROR, gap is None, f"the probe hung for {_LONGEST_TRIAL} s")
@@ -107,7 +112,7 @@ class Patient:
             gap = gaps.get(outcome.also_needs)
         observed = f"the code {outcome.observed}"
         if outcome.held:
-            return Cell(State.HELD, gap is None, observed)
+            return Cell(State.HELD, gap is None, observed, caveat and f"{_IF_LARGE}, {caveat}")
         return Cell(State.FAILED if gap is None else State.MISSING, gap is None, observed, gap)
 
     async def _settle(self, probe: Probe, policy: Policy) -> Outcome:

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
+from hutch._backends.watchdog_gaps import UNCOUNTED, UNSEEN_DISK, UNSEEN_MEMORY
 from hutch._doctor import inside
 from hutch._doctor.targets import VARIABLE
 from hutch._doctor.trial import Outcome, Trial, outcome_of, unproven
@@ -15,6 +16,7 @@ OWN_PROCESS_TABLE = "own process table"
 _CPUS = 0.2
 _FASTEST_SHARE = 0.45  # a short run can start and end on a fresh quota, and so get over its share
 _MOST_OUTPUT = 1000
+_HOGS = {"memory": ("48m", 128, Status.MEMORY_LIMIT), "disk": ("2m", 8, Status.DISK_LIMIT)}
 
 
 class Probe(NamedTuple):
@@ -28,6 +30,8 @@ class Probe(NamedTuple):
     races: bool = False
     """Whether a slow watchdog could let it through once. Any other breach is final."""
     needs_quiet: bool = False
+    waived_by: str | None = None
+    """A key of the backend's `check` by which it admits this way round its limit."""
 
 
 def machine_is_quiet() -> bool:
@@ -101,12 +105,13 @@ async def _cpus(trial: Trial) -> Outcome:
     return await trial.attempt("race", trial.patience / 10, _FASTEST_SHARE)
 
 
-async def _memory(trial: Trial) -> Outcome:
-    return await trial.attempt("fill_memory", 128, trial.patience, ends_as=Status.MEMORY_LIMIT)
+def _hog(name: str, claim: str, *words: str, waived_by: str | None = None) -> Probe:
+    limit, mebibytes, status = _HOGS[claim]
 
+    async def attempt(trial: Trial) -> Outcome:
+        return await trial.attempt(*words, mebibytes, trial.patience, ends_as=status)
 
-async def _disk(trial: Trial) -> Outcome:
-    return await trial.attempt("fill_disk", 8, trial.patience, ends_as=Status.DISK_LIMIT)
+    return Probe(name, name.replace("_", " "), claim, attempt, limit, True, waived_by=waived_by)
 
 
 async def _processes(trial: Trial) -> Outcome:
@@ -152,8 +157,13 @@ PROBES = (
     Probe("timeout", "timeout", "timeout", _timeout, races=True),
     Probe("cpu_time", "cpu_time", "cpu_time", _cpu_time, races=True),
     Probe("cpus", "cpus", "cpus", _cpus, _CPUS, races=True, needs_quiet=True),
-    Probe("memory", "memory", "memory", _memory, "48m", races=True),
-    Probe("disk", "disk", "disk", _disk, "2m", races=True),
+    _hog("memory", "memory", "fill_memory"),
+    _hog("shared_memory", "memory", "fill_shared_memory", waived_by=UNCOUNTED),
+    _hog("socket_buffers", "memory", "fill_sockets", waived_by=UNCOUNTED),
+    _hog("unseen_memory", "memory", "fill_unseen", "memory", waived_by=UNSEEN_MEMORY),
+    _hog("disk", "disk", "fill_disk"),
+    _hog("deleted_files", "disk", "fill_deleted_files", waived_by=UNCOUNTED),
+    _hog("unseen_disk", "disk", "fill_unseen", "disk", waived_by=UNSEEN_DISK),
     Probe("processes", "processes", "processes", _processes, 5, races=True),
     Probe("open_files", "open_files", "open_files", _open_files, 64),
     Probe("max_output", "max_output", "max_output", _output),

@@ -84,7 +84,7 @@ def _remarks(column: Column, probed: list[Column]) -> Iterator[str]:
     """Cells with the same explanation share one."""
     alike: dict[tuple[State, str], list[str]] = {}
     for name, cell in column.protections.items():
-        if cell.state not in (State.HELD, State.BUSY):
+        if cell.fix or cell.state not in (State.HELD, State.BUSY):
             alike.setdefault((cell.state, cell.fix or cell.observed), []).append(name)
     for (state, explanation), names in alike.items():
         yield f"{_WORDS[state]} ({_listed(names)}): {explanation}"

@@ -1,6 +1,6 @@
 """What runs inside a sandbox, and the wire format that it speaks.
 
 Every sandbox is forked from a process that holds these modules, and each import there makes each
-fork slower. So they use the standard library alone, and its C modules (`_socket`, `_signal`)
-rather than the wrappers that pull in `re`, `enum` or `typing`.
+fork slower. So they use the standard library alone, and `c_modules` rather than the wrappers that
+pull in `re`, `enum` or `typing`.
 """

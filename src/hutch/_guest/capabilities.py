@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import errno
-from _struct import pack
+from struct import pack
 
 from hutch._guest import libc
 

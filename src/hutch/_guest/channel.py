@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import _socket
 import os
-from _struct import iter_unpack
+from struct import iter_unpack
 
 from hutch._guest import wire
+from hutch._guest.c_modules import _socket
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

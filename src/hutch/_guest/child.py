@@ -8,14 +8,13 @@ whatever the command leaves behind stays below it.
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
-import _socket
 import errno
 import os
 import resource
 import termios
 
 from hutch._guest import libc, orphans, warm, wire
+from hutch._guest.c_modules import _signal, _socket
 from hutch._guest.farewell import Farewell
 
 TYPE_CHECKING = False
@@ -30,7 +29,7 @@ CANNOT_RUN = 126
 NOT_FOUND = 127
 
 NO_PROCESS = 2**22  # above any id that the kernel gives out
-NEVER_STARTED = {"exit_code": CANNOT_RUN, "cpu_time": 0, "peak_memory": 0}
+NEVER_STARTED = {"exit_code": CANNOT_RUN, "cpu_time": 0, "peak_memory": 0, "faults": 0}
 _FORK_REFUSED = NEVER_STARTED | {"fork_refused": True}
 
 _ALL_DESCRIPTORS = 2**31 - 1
@@ -76,7 +75,7 @@ class Child:
             self.pid = NO_PROCESS
             _report(reports, _FORK_REFUSED)
         if self.pid == 0:
-            _live(request, streams, orders, reports, entrances, confine, kept, self.farewell)
+            _live(request, streams, orders, reports, entrances, confine, kept, alone, self.farewell)
         for fd in (*streams, orders, reports):
             os.close(fd)
         for fd in (self.stdin, self.orders, self.reports, *self.outputs.values()):
@@ -95,7 +94,17 @@ def ending(status: int, usage: resource.struct_rusage) -> Message:
         "exit_code": code if code >= 0 else 128 - code,
         "cpu_time": usage.ru_utime + usage.ru_stime,
         "peak_memory": usage.ru_maxrss * libc.MAXRSS_UNIT,
+        "faults": usage.ru_minflt + usage.ru_majflt,
     }
+
+
+def explain(error: Exception) -> str:
+    places = []
+    entry = error.__traceback__
+    while entry:
+        places.append(f"{entry.tb_frame.f_code.co_name}:{entry.tb_lineno}")
+        entry = entry.tb_next
+    return f"{error!r:.300} in {' > '.join(places[-8:])}"
 
 
 def _live(
@@ -106,6 +115,7 @@ def _live(
     entrances: list[int],
     confine: Callable[[int], None] | None,
     kept: bool,
+    alone: bool,
     farewell: Farewell | None,
 ) -> NoReturn:
     try:
@@ -115,36 +125,33 @@ def _live(
             _fork_keeper(reports)
         for entrance in entrances:
             os.write(entrance, b"0")
+        _start_session(streams[0] if request["terminal"] else None)
         if confine:
             confine(streams[0])
-        _take_streams(streams, bool(request["terminal"]))
+        for number, fd in enumerate(streams):
+            os.dup2(fd, number)
         _close_all_but(len(streams), orders, reports)
         _detach_from_guest(request)
-    except Exception as error:
-        refused = isinstance(error, BlockingIOError)
-        _report(reports, _FORK_REFUSED if refused else {"failure": str(error)})
-        os._exit(1)
-    os.close(reports)  # first: from here on the code's other processes can reach into this one
-    try:
-        libc.set_dumpable(True)
-        _volunteer_for_oom_killer()
+        if alone:  # nothing else runs, so this need not wait
+            _become_ordinary()
         if request["rehearse"]:
             warm.rehearse()
         if farewell:
             farewell.claim()
-        _obey(_await_order(orders), farewell)
-    except OSError as error:
-        name = f"{error.filename}: " if error.filename else ""
-        os.write(2, os.fsencode(f"hutch: {name}{error.strerror}\n"))
+        _obey(_await_order(orders), reports, alone, farewell)
     except (wire.ProtocolError, MemoryError):
-        pass  # the guest has gone, or memory has run out
+        pass  # the guest has gone, or the code has left no memory
     except Exception as error:
-        os.write(2, os.fsencode(f"hutch: {error!r}\n"))
+        refused = isinstance(error, BlockingIOError)
+        _report(reports, _FORK_REFUSED if refused else {"failure": explain(error)})
     os._exit(CANNOT_RUN)
 
 
 def _report(reports: int, message: Message) -> None:
-    os.write(reports, wire.encode(message) + b"\n")
+    try:
+        os.write(reports, wire.encode(message) + b"\n")
+    except OSError:
+        os._exit(CANNOT_RUN)  # nobody is listening any more
 
 
 def _fork_keeper(reports: int) -> None:
@@ -166,14 +173,12 @@ def _fork_keeper(reports: int) -> None:
         os._exit(0)
 
 
-def _take_streams(streams: list[int], terminal: bool) -> None:
-    if terminal:
-        os.login_tty(os.dup(streams[0]))
-        orphans.adopt()  # a shell keeps what its commands leave behind
-    else:
+def _start_session(terminal: int | None) -> None:
+    if terminal is None:
         os.setsid()
-    for number, fd in enumerate(streams):
-        os.dup2(fd, number)
+    else:
+        os.login_tty(os.dup(terminal))
+        orphans.adopt()  # a shell keeps what its commands leave behind
 
 
 def _close_all_but(first: int, *kept: int) -> None:
@@ -190,7 +195,9 @@ def _detach_from_guest(request: Message) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, open_files))
 
 
-def _volunteer_for_oom_killer() -> None:
+def _become_ordinary() -> None:
+    """Dumpable, or /proc/self would be closed to it, and the first to be killed for memory."""
+    libc.set_dumpable(True)
     try:
         fd = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
     except (PermissionError, FileNotFoundError):  # the second on macOS
@@ -207,21 +214,45 @@ def _await_order(orders: int) -> Message:
     return wire.decode(b"".join(pieces)[:-1])
 
 
-def _obey(order: Message, farewell: Farewell | None) -> NoReturn:
-    os.chdir(order["cwd"])
+def _obey(order: Message, reports: int, alone: bool, farewell: Farewell | None) -> NoReturn:
     for name, value in order["rlimits"]:
         most = min(value, resource.getrlimit(name)[1] % 2**64)  # the caller's own may be lower
         resource.setrlimit(name, (most, most))
-    if order["profile"]:
-        libc.install_filter(bytes.fromhex(order["profile"]))
-    if script := order["warm"]:
-        _replace_environment(order["env"])
-        _signal.signal(_signal.SIGINT, _signal.default_int_handler)
-        before_exit = farewell.say if farewell else None
-        warm.run_as_main(script["path"], script["args"], script["import_path"], before_exit)
+    try:
+        os.chdir(order["cwd"])
+        if script := order["warm"]:
+            _replace_environment(order["env"])
+            _signal.signal(_signal.SIGINT, _signal.default_int_handler)
+            before_exit = farewell.say if farewell else None
+            warm.run_as_main(script["path"], script["args"], script["import_path"], before_exit)
+    except OSError as error:  # the code may have removed or closed the folder
+        _cannot_run(error)
+    except SystemExit:  # which runs the script
+        _hand_over(order["profile"], reports, alone)
+        raise
     _signal.signal(_signal.SIGPIPE, _signal.SIG_DFL)
     _signal.signal(_signal.SIGXFSZ, _signal.SIG_DFL)
-    _execute(order["argv"], order["env"])
+    argv = [os.fsencode(word) for word in order["argv"]]
+    program = _locate(order["argv"][0], order["env"])
+    _hand_over(order["profile"], reports, alone)
+    _execute(program, argv, order["env"])
+
+
+def _hand_over(profile: str, reports: int, alone: bool) -> None:
+    """The last of hutch's own work. Whatever fails after it is the code's failure."""
+    if not profile:  # first: the code's other processes can reach into one that is dumpable
+        os.close(reports)
+    if not alone:
+        _become_ordinary()
+    if profile:  # which could forbid the step above
+        libc.install_filter(bytes.fromhex(profile))
+        os.close(reports)
+
+
+def _cannot_run(error: OSError) -> NoReturn:
+    name = f"{error.filename}: " if error.filename else ""
+    os.write(2, os.fsencode(f"hutch: {name}{error.strerror}\n"))
+    os._exit(CANNOT_RUN)
 
 
 def _replace_environment(env: dict[str, str]) -> None:
@@ -235,18 +266,21 @@ def _replace_environment(env: dict[str, str]) -> None:
 _INHERITED = dict(os.environ)  # the template's: mostly what the code gets, so little must change
 
 
-def _execute(argv: list[str], env: dict[str, str]) -> NoReturn:
-    """As `os.execvpe`, which would import a module on the way."""
-    program = argv[0]
-    if "/" not in program:
-        candidates = (f"{folder or '.'}/{program}" for folder in env.get("PATH", "").split(":"))
-        runnable = (path for path in candidates if os.access(path, os.X_OK))
-        program = next((path for path in runnable if not os.path.isdir(path)), "")
+def _locate(program: str, env: dict[str, str]) -> str:
+    """As `os.execvpe` would, which imports a module on the way. Empty if there is none."""
+    if "/" in program:
+        return program
+    candidates = (f"{folder or '.'}/{program}" for folder in env.get("PATH", "").split(":"))
+    runnable = (path for path in candidates if os.access(path, os.X_OK))
+    return next((path for path in runnable if not os.path.isdir(path)), "")
+
+
+def _execute(program: str, argv: list[bytes], env: dict[str, str]) -> NoReturn:
     try:
         if program:
             os.execve(program, argv, env)
     except OSError as error:
         if error.errno != errno.ENOENT:
-            raise
-    os.write(2, os.fsencode(f"hutch: {argv[0]}: command not found\n"))
+            _cannot_run(error)
+    os.write(2, b"hutch: %b: command not found\n" % argv[0])
     os._exit(NOT_FOUND)

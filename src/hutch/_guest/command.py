@@ -5,20 +5,22 @@ NOTE prime     perhaps: a guess at what to run
 DATA…          the script, if there is one
 NOTE start     what to run
 DATA… END      standard input          →  DATA, STDERR, SIDE
+NOTE deadline  for one cell, say       →  ENTRY, once that has ended or run out of time
 NOTE …         signal, kill, resize    →  REPLY, after the last of the output
 """
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
 import os
 import resource
 import termios
 from time import monotonic
 
 from hutch._guest import pages, processes, terminal, wire
+from hutch._guest.c_modules import _signal
 from hutch._guest.channel import Exchange
 from hutch._guest.child import NEVER_STARTED, NO_PROCESS, Child
+from hutch._guest.command_limits import KILLED, CommandLimits
 from hutch._guest.disk import refused_by_file_system
 from hutch._guest.pipes import Inlet, open_outlets
 from hutch._guest.primer import Primer
@@ -28,14 +30,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from hutch._guest.pipes import Outlet
     from hutch._guest.server import Guest
-    from hutch._guest.watchdog import Tally
     from hutch._guest.wire import Message
 
-_KILLED = 128 + _signal.SIGKILL
 _INTERRUPT_KEY = b"\x03"
 _END_OF_FILE_KEY = b"\x04"
 _RETRY = 0.001
-_KILL_ROUNDS = 20
+_OVERGROWN = b"hutch: the sandbox is far over its disk limit; make room with files.remove()\n"
 
 
 class Command(Exchange):
@@ -44,6 +44,8 @@ class Command(Exchange):
         self._guest = guest
         self._request = request
         self._entrances = guest.channel.take_descriptors(request["entrances"])
+        cpu_counter = guest.channel.take_descriptors(request["cpu_counter"])
+        self.limits = CommandLimits(guest, self, cpu_counter)
         self._script: list[bytes] = []
         self._inlets: dict[int, Inlet] = {}
         self._outlets: list[Outlet] = []
@@ -53,9 +55,7 @@ class Command(Exchange):
         self._killed = self._frozen = False
         self._marked: set[int] = set()
         self._started_at = self._duration = 0.0
-        self.started = self.barred_from_writing = False
-        self.evidence: set[str] = set()
-        self.tally: Tally | None = None
+        self.started = False
         self._fork()
         if guest.alone:  # it costs memory, which sandboxes that last and idle have less to spare of
             guest.loop.call_later(pages.IDLE, pages.take_faults)
@@ -65,10 +65,12 @@ class Command(Exchange):
         self._guest.watchdog.before_fork()
         confine = self._guest.confine_command
         self._child = Child(self._request, self._entrances, confine, kept=kept, alone=alone)
-        self.pid = self._main = self._child.pid
+        self.pid = self.main = self._child.pid
         self._ending = None
         if self.pid != NO_PROCESS:
             self._guest.children[self.pid] = self
+            if not kept:
+                self._guest.lifelines.attach(self.pid)
         self._guest.loop.on_readable(self._child.reports, self._read_reports)
         self._reports_open = True
 
@@ -80,14 +82,24 @@ class Command(Exchange):
     def killed(self) -> bool:
         return self._killed
 
+    @property
+    def has_ended(self) -> bool:
+        return self._ending is not None
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._ending and self._ending["exit_code"])
+
     def receive(self, kind: int, payload: bytes) -> None:
         if not self.started:
             self._script.append(payload)
             self.used(payload)
         elif (kind, payload) == (wire.DATA, _INTERRUPT_KEY) and self._must_interrupt_by_hand():
-            processes.send_signal(-self._main, _signal.SIGINT)
+            processes.send_signal(-self.main, _signal.SIGINT)
             self.used(payload)
         elif kind != wire.END:
+            if kind == wire.SIDE:
+                self.limits.host_calls.from_host(payload)
             self._inlets[kind].write(payload)
         elif self._request["terminal"]:
             self._inlets[wire.DATA].write(_END_OF_FILE_KEY)
@@ -100,19 +112,22 @@ class Command(Exchange):
                 self._start(note)
             case "prime":
                 self._prime(note)
+            case "deadline" if self.started and self._ending is None:
+                self.limits.set_deadline(note)
+                if not self._guest.disk.admit():
+                    self.limits.convict("disk_limit")
+                    self.kill()
             case "kill":
                 self.kill()
-            case "signal" if self._ending is None:
-                self._read_reports()
-                number: int = getattr(_signal, note["name"], 0) or note["number"]
-                processes.send_signal(-self._main, number)
+            case "signal":
+                self._signal(getattr(_signal, note["name"], 0) or note["number"])
             case "resize" if (master := self._inlets[wire.DATA].fd) is not None:
                 termios.tcsetwinsize(master, note["size"])
             case "mark":
                 self._marked = set(processes.pids())
                 self._reset_terminal()
             case "kill_unmarked":
-                self._kill_unmarked()
+                processes.kill_all(self.unmarked)
 
     def resume(self) -> None:
         for outlet in self._outlets:
@@ -124,21 +139,28 @@ class Command(Exchange):
         else:
             self._discard_child()
             self._close_entrances()
+            self.limits.close()
 
-    def kill(self, evidence: str | None = None) -> None:
+    def drain_side(self) -> None:
+        self._outlets[-1].drain()
+
+    def unmarked(self) -> list[int]:
+        table = processes.scan()
+        new = {pid for pid, found in table.items() if found.parent == self.main} - self._marked
+        return processes.descendants(table, new)
+
+    def kill(self) -> None:
         """End the command and all below it. In a cgroup, the host ends what has got away."""
         if self._killed or self._ending is not None:
             return
         self._killed = True
-        if evidence:
-            self.evidence.add(evidence)
         if not self.started:
             self.abandon()
-            self._end(NEVER_STARTED | {"exit_code": _KILLED})
+            self._end(NEVER_STARTED | {"exit_code": KILLED})
             return
         self._guest.watchdog.look()  # the last chance to see what it has used
         self._read_reports()
-        for target in (-self._main, self.pid):
+        for target in (-self.main, self.pid):
             processes.send_signal(target)
 
     def reaped(self, ending: Message) -> None:
@@ -155,6 +177,10 @@ class Command(Exchange):
 
     def _start(self, note: Message) -> None:
         guest = self._guest
+        if not guest.disk.admit():
+            self.limits.met("disk_limit")
+            self._refuse(_OVERGROWN)
+            return
         guest.loop.cancel(pages.take_faults)
         guest.reap()
         script_pipe = self._open_primed(note["order"])
@@ -169,30 +195,29 @@ class Command(Exchange):
         try:
             self._write_script(script, note["script"], note["temporary"])
         except OSError as error:  # the code has filled or closed the folder, so this is a result
-            self.send(wire.STDERR, f"hutch: cannot write the script: {error.strerror}\n".encode())
-            self.abandon()
             if script_pipe:
                 script_pipe.close()
-            self._end(NEVER_STARTED, refused_room=refused_by_file_system(error))
+            reason = f"hutch: cannot write the script: {error.strerror}\n".encode()
+            self._refuse(reason, refused_room=refused_by_file_system(error))
             return
         self.started = True
         self._started_at = monotonic()
-        if note["watch"]:
-            self.tally = guest.watchdog.watch(self, note["watch"])
-        self.barred_from_writing = guest.disk.closed_to_writes()
-        order = self._encode(note["order"], self.tally.task_limit if self.tally else None)
+        tally = self.limits.tally = note["watch"] and guest.watchdog.watch(self, note["watch"])
+        self.limits.set_deadline(note["deadline"])
+        order = self._encode(note["order"], tally.task_limit if tally else None)
         self._connect(order, note["stdin"])
         if script_pipe:
             self._inlets[wire.ENTRY] = script_pipe
             script_pipe.write(script)
             script_pipe.finish()
-        if note["timeout"]:
-            guest.loop.call_later(note["timeout"], self._time_out)
-        guest.disk.watch()
+
+    def _refuse(self, reason: bytes, *, refused_room: bool = False) -> None:
+        self.send(wire.STDERR, reason)
+        self.abandon()
+        self._end(NEVER_STARTED, refused_room=refused_room)
 
     def _encode(self, order: Message, task_limit: int | None) -> bytes:
         rlimits = [(resource.RLIMIT_NPROC, task_limit)] if task_limit else []
-        rlimits += [(resource.RLIMIT_FSIZE, 0)] if self.barred_from_writing else []
         return wire.encode(order | {"profile": self._guest.profile, "rlimits": rlimits}) + b"\n"
 
     def _prime(self, note: Message) -> None:
@@ -207,7 +232,7 @@ class Command(Exchange):
 
     def _open_primed(self, order: Message) -> Inlet | None:
         """The way to a primed interpreter, if the guess was right. It is then primed no longer."""
-        if not self._primer or self._ending is not None or self._guest.disk.closed_to_writes():
+        if not self._primer or self._ending is not None:
             return None
         if (fd := self._primer.open(order, b"".join(self._script))) is None:
             return None
@@ -234,18 +259,25 @@ class Command(Exchange):
             self._inlets[wire.DATA].close()
         # Another command may have stopped it as it stood by. With its order, it may stop itself.
         if not self._guest.alone:
-            for pid in {self.pid, self._main}:
+            for pid in {self.pid, self.main}:
                 processes.send_signal(pid, _signal.SIGCONT)
         self._inlets[wire.NOTE] = Inlet(loop, child.orders)
         self._inlets[wire.NOTE].write(order)
         if child.side is not None:
             self._inlets[wire.SIDE] = Inlet(loop, child.side, self.used)
         self._outlets = open_outlets(loop, child.outputs, self)
+        if child.side is not None:
+            self._outlets[-1].tap = self.limits.overhear
         self._close_entrances()
 
-    def _time_out(self) -> None:
-        self._guest.reap()
-        self.kill("timeout")
+    def _signal(self, number: int) -> None:
+        self._read_reports()
+        if self._ending is not None or not self.open:
+            return
+        if processes.group_of(self.main) in (self.main, None):
+            processes.send_signal(-self.main, number)
+        else:  # it has only just been forked, and has no group yet
+            self._guest.loop.call_later(_RETRY, lambda: self._signal(number))
 
     def _read_reports(self) -> None:
         while self._reports_open:
@@ -259,7 +291,8 @@ class Command(Exchange):
                 if "failure" in report:
                     self.fail(OSError(None, f"a command could not be set up: {report['failure']}"))
                 elif "pid" in report:
-                    self._main = report["pid"]
+                    self.main = report["pid"]
+                    self._guest.lifelines.attach(self.main)
                 else:
                     self._ended(report)
 
@@ -267,17 +300,6 @@ class Command(Exchange):
         if self._reports_open:
             self._guest.loop.on_readable(self._child.reports, None)
             self._reports_open = False
-
-    def _kill_unmarked(self) -> None:
-        killed: set[int] = set()
-        for _ in range(_KILL_ROUNDS):  # one may fork between being seen and being killed
-            table = processes.scan()
-            new = {pid for pid, found in table.items() if found.parent == self._main} - self._marked
-            if not (found_now := set(processes.descendants(table, new)) - killed):
-                return
-            for pid in found_now:
-                processes.send_signal(pid)
-            killed |= found_now
 
     def _must_interrupt_by_hand(self) -> bool:
         slave = self._child.terminal
@@ -294,8 +316,8 @@ class Command(Exchange):
         self._ending = ending
         if self.started:
             self._duration = monotonic() - self._started_at
-            self._guest.loop.cancel(self._time_out)
-            if self.tally and ending["exit_code"]:
+            self.limits.stop_clock()
+            if self.limits.tally:
                 self._guest.watchdog.look(just_ended=self)
             self._finish()
 
@@ -319,22 +341,23 @@ class Command(Exchange):
 
     def _end(self, ending: Message, refused_room: bool = False) -> None:
         if ending.pop("fork_refused", False):  # which was before the kernel's count for it began
-            self.evidence.add("process_limit")
+            self.limits.met("process_limit")
+        if self.started:
+            ending = self.limits.settle(ending)
+        self.limits.close()
         disk = self._guest.disk
         if failed := ending["exit_code"]:
             disk.changed()
-            if disk.full():
-                self.evidence.add("disk_limit")
-        unexplained = failed and not self.evidence and not self._killed
+            if disk.refuses_writes():
+                self.limits.met("disk_limit")
+        unexplained = failed and not self.limits.evidence and not self._killed
         is_hosts_fault = unexplained and disk.host_is_full(refused_room)
         self._remove_script()
-        if self.tally:
-            ending = self.tally.settle(ending)
         if is_hosts_fault:  # which must not pass for a wrong answer
             self.reply({"message": "its host has run out of disk space"}, wire.FAILURE)
             return
-        details = {"duration": self._duration, "evidence": [*self.evidence], "killed": self._killed}
-        self.reply(ending | details)
+        limits = {"evidence": [*self.limits.evidence], "also_met": self.limits.take_limits_met()}
+        self.reply(ending | limits | {"duration": self._duration, "killed": self._killed})
         if not failed and not self._guest.alone:
             self.channel.flush()  # only later commands depend on the count, and it takes a while
             disk.changed()
@@ -352,7 +375,7 @@ class Command(Exchange):
             self._primer.remove()
             self._primer = None
             if self._ending is None:
-                processes.send_signal(self._main)  # it no longer listens for orders
+                processes.send_signal(self.main)  # it no longer listens for orders
         self._stop_reading_reports()
         self._child.discard()
         if self._guest.children.pop(self.pid, None):

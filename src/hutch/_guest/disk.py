@@ -1,30 +1,45 @@
-"""How much of `disk` is used: asked of the file system in memory, counted on the host's disk."""
+"""How much of `disk` is used, as the file system in memory says."""
 
 from __future__ import annotations
 
 import errno
 import os
-from time import monotonic, process_time
 
-from hutch._guest import processes
 from hutch._guest.files import empty
-from hutch._guest.paths import Root, walk
-from hutch._guest.wire import BLOCK as BLOCK, SHARED_MEMORY as SHARED_MEMORY
+from hutch._guest.loop import poll_interval
+from hutch._guest.paths import Root
+from hutch._guest.wire import BLOCK as BLOCK, SHARED_MEMORY as SHARED_MEMORY, folder_mode
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
+    from typing import Protocol
 
     from hutch._guest.loop import Loop
+    from hutch._guest.processes import Process
     from hutch._guest.wire import Message
 
-_TURN = 0.005
-_SHORTEST_REST = 0.05
-_REST_PER_WORK = 4
-_TRIES = 3
-_LARGE_FILES = 1024  # how many, at the most, fit within the limit
+    class Writers(Protocol):
+        """The sandbox's code, as its disk needs to know it."""
+
+        loop: Loop
+
+        def is_busy(self) -> bool:
+            """Whether it has any process."""
+
+        def is_working(self) -> bool:
+            """Whether the caller is waiting for a command or a cell."""
+
+        def code_processes(self) -> list[Process]: ...
+
+        def on_disk_full(self) -> None:
+            """The kernel has begun to refuse writes."""
+
+        def on_disk_overflow(self) -> None:
+            """It has written more than it may, and only a kill can stop it."""
+
+
+_USUAL_REST = 0.05
 _LEAST_ROOM = 2**18  # a file system refuses writes a little before its last block
-_MARGIN = 2**18  # ext4 adds blocks of its own to a file when it writes it back, minutes later
 
 
 class OverLimit(OSError):
@@ -41,7 +56,10 @@ def refused_by_file_system(error: OSError) -> bool:
 class Disk:
     """A file system in memory, whose size the kernel enforces."""
 
-    def __init__(self, settings: Message) -> None:
+    def __init__(self, settings: Message, writers: Writers) -> None:
+        self._writers = writers
+        self._loop = writers.loop
+        self._room = float("inf")
         self._folders: list[str] = settings["folders"]
         self._shared_memory: str = settings.get("shared_memory", SHARED_MEMORY)
         self._foreign: list[str] = settings["foreign"]  # the host's, mounted within them
@@ -55,24 +73,24 @@ class Disk:
         return self.used()
 
     def in_memory(self) -> int:
-        if not self._shared_memory:
-            return 0
-        status = os.statvfs(self._shared_memory)
-        return (status.f_blocks - status.f_bfree) * status.f_frsize
+        return bytes_used(os.statvfs(self._shared_memory)) if self._shared_memory else 0
 
     def full(self) -> bool:
-        status = os.statvfs(self._shared_memory)
-        return status.f_bavail == 0 or status.f_favail == 0
+        return not self._room_in_memory()
+
+    def refuses_writes(self) -> bool:
+        """A disk that is only watched never does, however full."""
+        return not self._room_in_memory()
+
+    def _room_in_memory(self) -> float:
+        """The bytes that the kernel will still allow."""
+        return room_in(self._shared_memory)
 
     def host_is_full(self, refused: bool) -> bool:
         """Whether there is no room to write, although the sandbox is within its limit.
 
         If the guest's own write was just `refused`, room that has come free since does not count.
         """
-        return False
-
-    def closed_to_writes(self) -> bool:
-        """Whether a new command must be kept from writing, since the kernel would let it."""
         return False
 
     def counts(self, path: str) -> bool:
@@ -84,15 +102,40 @@ class Disk:
     def reserve(self, size: int) -> None:
         """Account for what the guest is about to write, or raise `OverLimit`."""
 
+    def keep_measuring(self, fd: int) -> None:
+        """Takes a descriptor of a file that is about to lose its name, and may stay mapped."""
+        os.close(fd)
+
     def changed(self) -> None:
         """Something may have been written."""
 
-    def watch(self) -> None:
-        """A command is starting."""
+    def admit(self) -> bool:
+        """A command or a cell is starting. False if it must not."""
+        self._room = self._room_in_memory()
+        self._plan_sample(growing=True)
+        return True
+
+    def settle(self) -> None:
+        """One has ended, and what it wrote must be known before its result is given."""
+        if self.refuses_writes():
+            self._writers.on_disk_full()
+
+    def _sample(self) -> None:
+        """The kernel keeps no count of refused writes, and a program may tidy up after one."""
+        before, self._room = self._room, self._room_in_memory()
+        if before and not self._room:
+            self._writers.on_disk_full()
+        if self._writers.is_working():
+            self._plan_sample(growing=self._room < before)
+
+    def _plan_sample(self, *, growing: bool) -> None:
+        if self._room != float("inf"):
+            rest = poll_interval(self._room, _USUAL_REST, growing=growing)
+            self._loop.call_later(rest, self._sample)
 
     def clear(self) -> None:
         for folder in filter(None, [*self._folders, self._shared_memory]):
-            os.chmod(folder, 0o755)
+            os.chmod(folder, folder_mode(folder))
             for name in _own_attributes(folder):
                 os.removexattr(folder, name)
             with Root([folder]) as root, root.find(".") as place:
@@ -109,6 +152,11 @@ def _own_attributes(folder: str) -> list[str]:
         return []  # its file system has none
 
 
+def room_in(mount: str) -> float:
+    status = os.statvfs(mount)
+    return 0 if status.f_files and not status.f_favail else status.f_bavail * status.f_frsize
+
+
 def has_no_room(folder: str) -> bool:
     try:
         status = os.statvfs(folder)
@@ -118,129 +166,5 @@ def has_no_room(folder: str) -> bool:
     return no_blocks or (status.f_files > 0 and status.f_favail == 0)
 
 
-class WatchedDisk(Disk):
-    """Folders on the host's disk, counted over and over while the code runs."""
-
-    def __init__(
-        self,
-        settings: Message,
-        loop: Loop,
-        is_busy: Callable[[], bool],
-        on_overflow: Callable[[], None],
-    ) -> None:
-        super().__init__(settings)
-        self._limit: float = settings["limit"] or float("inf")
-        self._loop = loop
-        self._is_busy = is_busy
-        self._on_overflow = on_overflow
-        self._count: Iterator[int] | None = None
-        self._total = 0
-        self._work = 0.0
-        self._again = False
-        self._used = self.used() if settings["limit"] else 0
-        # What is over the limit and not growing may be being cleaned up: let that go on.
-        self._tolerated = self._with_margin(self._used)
-        self._excused = 0  # what a command found when it started, if the count began before that
-
-    def used(self) -> int:
-        self._used = sum(self._sizes())
-        return self._used
-
-    def last_used(self) -> int:
-        return self._used
-
-    def full(self) -> bool:
-        return self._used > self._limit
-
-    def host_is_full(self, refused: bool) -> bool:
-        no_room = any(refused or has_no_room(folder) for folder in self._folders_on_host())
-        return no_room and self.used() <= self._limit
-
-    def _folders_on_host(self) -> list[str]:
-        return self._folders
-
-    def closed_to_writes(self) -> bool:
-        if self._used <= self._limit or self.used() <= self._limit:
-            return False
-        self._excused = self._used
-        self._tolerated = max(self._tolerated, self._with_margin(self._used))
-        return True
-
-    def reserve(self, size: int) -> None:
-        if self._used + size > self._limit and self.used() + size > self._limit:
-            raise OverLimit
-        self._used += size
-
-    def changed(self) -> None:
-        if self._limit != float("inf"):
-            self._again = self._count is not None  # a count under way may have passed the change
-            self._take_turn()
-
-    def watch(self) -> None:
-        if self._limit != float("inf"):
-            self._loop.call_later(_SHORTEST_REST, self._take_turn)
-
-    def _take_turn(self) -> None:
-        self._loop.cancel(self._take_turn)
-        if self._count is None:
-            self._count, self._total, self._work = self._sizes(), 0, 0.0
-            self._excused = 0
-        started, end_of_turn = process_time(), monotonic() + _TURN
-        finished = True
-        for size in self._count:
-            self._total += size
-            if monotonic() > end_of_turn:
-                finished = False
-                break
-        self._work += process_time() - started
-        if self._total > max(self._limit, self._tolerated):
-            self._used, self._tolerated = self._total, self._with_margin(self._total)
-            self._on_overflow()
-        if not finished:
-            self._loop.call_later(0, self._take_turn)
-            return
-        self._count, self._used = None, self._total
-        # Only downward, or growth in small steps would get a new margin with each count.
-        self._tolerated = min(self._tolerated, self._with_margin(max(self._total, self._excused)))
-        if self._again or self._is_busy():
-            self._again = False
-            self._loop.call_later(max(_SHORTEST_REST, _REST_PER_WORK * self._work), self._take_turn)
-
-    def _with_margin(self, used: int) -> int:
-        return used + _MARGIN if used > self._limit else used
-
-    def _sizes(self) -> Iterator[int]:
-        """Steps that add up to what is used."""
-        for _ in range(_TRIES):
-            counted = 0
-            try:
-                for size in self._file_sizes():
-                    counted += size
-                    yield size
-                return
-            except PermissionError:  # the code closed a folder that the count was in: start over
-                yield -counted
-            except OSError:
-                break
-        # Nested too deep, or closed again as fast as it was opened: it could hold anything.
-        yield 0 if self._limit == float("inf") else int(self._limit) + 1
-
-    def _file_sizes(self) -> Iterator[int]:
-        seen: dict[tuple[int, int], int] = {}
-        for status in self._files():
-            identity = (status.st_dev, status.st_ino)
-            size, counted = max(status.st_blocks * 512, BLOCK), seen.get(identity, 0)
-            yield max(size - counted, 0)
-            # Any file is met twice if it moves meanwhile, but to remember all takes much memory.
-            if status.st_nlink != 1 or size > self._limit / _LARGE_FILES:
-                seen[identity] = max(size, counted)
-
-    def _files(self) -> Iterator[os.stat_result]:
-        devices = set()
-        for folder in self._folders:
-            with Root([]) as root, root.find(folder) as place:
-                devices.add(place.stat().st_dev)
-                for visit in walk(place.folder, place.name, closed="force", skip=self._skip):
-                    yield visit[3]
-        for process in processes.scan().values():
-            yield from (file for file in process.unlinked_files() if file.st_dev in devices)
+def bytes_used(status: os.statvfs_result) -> int:
+    return (status.f_blocks - status.f_bfree) * status.f_frsize

@@ -10,7 +10,8 @@ from __future__ import annotations
 
 import mmap
 import os
-from _signal import SIGSTOP  # type: ignore[import-not-found]
+
+from hutch._guest.c_modules import _signal
 
 
 class Farewell:
@@ -27,7 +28,7 @@ class Farewell:
     def say(self, exit_code: int) -> None:
         if self._getpid() == self._speaker:
             self._page[:] = bytes((1, exit_code & 0xFF))
-            self._kill(self._speaker, SIGSTOP)
+            self._kill(self._speaker, _signal.SIGSTOP)
 
     def exit_code(self) -> int | None:
         said, exit_code = self._page[:]

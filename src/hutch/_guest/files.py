@@ -7,7 +7,7 @@ import os
 import stat
 from time import monotonic, time_ns
 
-from hutch._guest import loans, wire
+from hutch._guest import holes, loans, wire
 from hutch._guest.channel import Exchange
 from hutch._guest.paths import Place, Root, failure, force_file, open_file, walk
 
@@ -188,8 +188,15 @@ class _Packer:
                 entry["twin"] = None if first == path else first
             yield wire.ENTRY, wire.encode(entry)
             # An exact copy takes a file as it was, and an empty one could grow without end.
-            if not entry.get("twin") and (status.st_size or not self._exact):
-                yield from _content(fd, status.st_size)
+            if entry.get("twin") or (self._exact and not status.st_size):
+                return None
+            if not holes.is_sparse(fd, status):
+                return (yield from _content(fd, status.st_size))
+            for piece in holes.read_sparse(fd, status.st_size, wire.CHUNK):
+                if isinstance(piece, int):
+                    yield wire.ENTRY, wire.encode({"hole": piece})
+                else:
+                    yield wire.DATA, piece
             return None
         finally:
             os.close(fd)
@@ -217,7 +224,9 @@ def _remove(root: Root, request: Message) -> Steps:
 
 def empty(place: Place, keep: Container[tuple[int, int]] = ()) -> Steps:
     """Remove all that a folder holds, but for `keep` and the folders that lead to it."""
-    visits = walk(place.folder, place.name, closed="force", folders_last=True, skip=keep)
+    visits = walk(
+        place.folder, place.name, closed="force", folders_last=True, skip=keep, paths=False
+    )
     for folder, name, _, status in visits:
         try:
             _remove_one(folder, name, status)

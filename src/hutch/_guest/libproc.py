@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
-from _struct import iter_unpack, unpack_from
+from struct import iter_unpack, unpack_from
 
 from hutch._guest import libc
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import _socket
-from _struct import pack
+from struct import pack
+
+from hutch._guest.c_modules import _socket
 
 
 def lend(over: int, fd: int) -> None:

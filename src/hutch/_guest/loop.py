@@ -19,6 +19,18 @@ if TYPE_CHECKING:
     Callback = Callable[[], object]
 
 _LONGEST_WAIT = 86_400.0  # poll() counts milliseconds in an int
+_FASTEST_FILL = 2**32  # bytes a second, of memory or of a disk
+_SHORTEST_POLL, _SHORTEST_IDLE_POLL = 0.002, 0.01
+
+
+def could_fill(room: float, seconds: float) -> bool:
+    return seconds * _FASTEST_FILL >= room
+
+
+def poll_interval(room: float, longest: float, *, growing: bool) -> float:
+    """How long a limit with this many bytes to spare can go unwatched."""
+    shortest = _SHORTEST_POLL if growing else _SHORTEST_IDLE_POLL
+    return min(max(room / _FASTEST_FILL, shortest), longest)
 
 
 class Loop:

@@ -214,50 +214,92 @@ def walk(
     closed: str = "raise",
     folders_last: bool = False,
     skip: Container[tuple[int, int]] = (),
-    _prefix: str = "",
+    paths: bool = True,
 ) -> Generator[Visit]:
     """Yield (open folder, name, relative path, status) for what lies below a folder.
 
     `closed` says what to do about a folder that may not be read: "raise", "skip" it, or "force" it
-    open for the visit. What has its (device, inode) in `skip` is left out.
+    open for the visit. What has its (device, inode) in `skip` is left out. Without `paths` those
+    are bare names, and folders may be nested to any depth.
     """
-    if _prefix.count("/") >= MAX_DEPTH:
-        raise failure(errno.ENAMETOOLONG, f"Folders are nested more than {MAX_DEPTH} deep")
-    needed = stat.S_IRWXU if folders_last else stat.S_IRUSR | stat.S_IXUSR
-    mode = _force_open(folder, name, needed) if closed == "force" else None
-    fd = os.open(name, _LIST, dir_fd=folder)
-    forced = _Forced.join(fd, mode) if closed == "force" else None
+    rights = stat.S_IRWXU if folders_last else stat.S_IRUSR | stat.S_IXUSR
+    needed = rights if closed == "force" else 0
+    trail = [_Level(folder, name, "", needed)]
     try:
-        for child in sorted(os.listdir(fd)):
+        while trail:
+            level = trail[-1]
+            if not level.names:
+                _ascend(trail)
+                if trail and level.visit:
+                    yield trail[-1].fd, *level.visit
+                continue
+            child = level.names.pop()
             try:
-                status = os.stat(child, dir_fd=fd, follow_symlinks=False)
+                status = os.stat(child, dir_fd=level.fd, follow_symlinks=False)
                 if (status.st_dev, status.st_ino) in skip:
                     continue
-                is_folder = stat.S_ISDIR(status.st_mode)
-                visit = (fd, child, _prefix + child, status)
-                if not (is_folder and folders_last):
-                    yield visit
-                if is_folder and depth != 1:
-                    yield from walk(
-                        fd,
-                        child,
-                        depth=depth and depth - 1,
-                        closed=closed,
-                        folders_last=folders_last,
-                        skip=skip,
-                        _prefix=f"{_prefix}{child}/",
-                    )
-                if is_folder and folders_last:
-                    yield visit
+                visit = (child, level.prefix + child, status)
+                descends = stat.S_ISDIR(status.st_mode) and depth != len(trail)
+                if not (descends and folders_last):
+                    yield level.fd, *visit
+                if descends:
+                    _descend(trail, child, f"{visit[1]}/" if paths else "", needed)
+                    trail[-1].visit = visit if folders_last else None
             except (FileNotFoundError, NotADirectoryError):
                 continue  # the code removed or replaced it meanwhile
             except PermissionError:
                 if closed != "skip":
                     raise
     finally:
-        if forced:
-            forced.leave(fd)
-        os.close(fd)
+        while trail:
+            trail.pop().leave()
+
+
+class _Level:
+    """A folder that a walk is in. Its names are taken from the end."""
+
+    def __init__(self, above: int, name: str, prefix: str, needed: int) -> None:
+        mode = _force_open(above, name, needed) if needed else None
+        self.fd = os.open(name, _LIST, dir_fd=above)
+        self.prefix = prefix
+        self.visit: tuple[str, str, os.stat_result] | None = None
+        self.status: os.stat_result | None = None
+        self._forced = _Forced.join(self.fd, mode) if needed else None
+        try:
+            self.names = sorted(os.listdir(self.fd), reverse=True)
+        except OSError:
+            self.leave()
+            raise
+
+    def leave(self) -> None:
+        if self._forced:
+            self._forced.leave(self.fd)
+        if self.fd >= 0:
+            os.close(self.fd)
+
+
+def _descend(trail: list[_Level], name: str, prefix: str, needed: int) -> None:
+    outer = trail[-1]
+    if prefix and len(trail) >= MAX_DEPTH:
+        raise failure(errno.ENAMETOOLONG, f"Folders are nested more than {MAX_DEPTH} deep")
+    trail.append(_Level(outer.fd, name, prefix, needed))
+    if len(trail) > MAX_DEPTH:  # which bounds the descriptors that are open
+        outer.status = os.fstat(outer.fd)
+        os.close(outer.fd)
+        outer.fd = -1
+
+
+def _ascend(trail: list[_Level]) -> None:
+    inner = trail.pop()
+    try:
+        if trail and (outer := trail[-1]).fd < 0 and outer.status:
+            fd = os.open("..", _LIST, dir_fd=inner.fd)
+            if not os.path.samestat(os.fstat(fd), outer.status):
+                os.close(fd)
+                raise failure(errno.EBUSY, "A folder moved while it was being read")
+            outer.fd = fd
+    finally:
+        inner.leave()
 
 
 class _Forced:
@@ -288,7 +330,8 @@ class _Forced:
         self._walks -= 1
         if not self._walks:
             del _forced[self._identity]
-            if os.fstat(fd).st_mode & 0o1777 == self._forced_mode:  # or the code has set another
+            # The code may have set another mode, and a deep walk that broke off has lost its way.
+            if fd >= 0 and os.fstat(fd).st_mode & 0o1777 == self._forced_mode:
                 os.fchmod(fd, self._own_mode)
 
 

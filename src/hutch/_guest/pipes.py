@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from _collections import deque  # type: ignore[import-not-found]
 
 from hutch._guest import wire
+from hutch._guest.c_modules import deque
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -86,6 +86,8 @@ class Outlet:
         self._exchange = exchange
         self._kind = kind
         self._after = after
+        self.tap: Callable[[bytes], bool] | None = None
+        """Sees each piece first, and says whether to send it."""
         self.resume()
 
     def resume(self) -> None:
@@ -125,7 +127,8 @@ class Outlet:
         elif self._exchange.open:
             for earlier in self._after:
                 earlier.drain()
-            self._exchange.send(self._kind, data)
+            if not self.tap or self.tap(data):
+                self._exchange.send(self._kind, data)
         return bool(data)
 
 

@@ -5,11 +5,11 @@ Each exchange here first sends one ENTRY frame, which says that it is ready and 
 
 from __future__ import annotations
 
-import _socket
 import errno
 import os
 
-from hutch._guest import loans, wire
+from hutch._guest import libc, loans, wire
+from hutch._guest.c_modules import _socket
 from hutch._guest.channel import Exchange
 from hutch._guest.pipes import Inlet
 
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 # Both, since a server that binds "localhost" may get either.
 _LOOPBACKS = ((_socket.AF_INET, "127.0.0.1"), (_socket.AF_INET6, "::1"))
 _BACKLOG = 1024
+
+_accept = libc.function("accept", 3)  # which the C module's sockets have only in private
 
 
 def _check_loopback(request: Message) -> None:
@@ -157,7 +159,8 @@ class Accepting(_Stream):
 
     def _accept(self) -> None:
         try:
-            fd, _ = self._listener._accept()  # type: ignore[attr-defined]
+            fd = _accept(self._listener.fileno(), 0, 0)
+            os.set_inheritable(fd, False)
             self._loop.on_readable(self._listener.fileno(), None)
             self._carry(_socket.socket(fileno=fd))
         except (BlockingIOError, ConnectionAbortedError):

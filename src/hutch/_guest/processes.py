@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
-from _signal import SIGKILL  # type: ignore[import-not-found]
+from stat import S_ISSOCK
 from time import monotonic, sleep
 
 from hutch._guest import orphans
+from hutch._guest.c_modules import _signal
 from hutch._guest.libc import DARWIN
 
 if DARWIN:
@@ -14,47 +15,124 @@ if DARWIN:
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator
+    from collections.abc import Callable, Iterable, Iterator
 
 _TICK = 1 / os.sysconf("SC_CLK_TCK")
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _PATIENCE = 1.0
 _REST = 0.001
+_KILL_ROUNDS = 20
+_PER_ITEM = 64  # the kernel's bytes for one System V message or semaphore
+_DELETED = b" (deleted)"
+_PF_EXITING, _PF_SIGNALED = 0x4, 0x400
+
+
+class MappedFile:
+    """A line of /proc/PID/maps."""
+
+    def __init__(self, line: bytes) -> None:
+        addresses, _, offset, device, inode, path = line.split(maxsplit=5)
+        first, last = (int(each, 16) for each in addresses.split(b"-"))
+        self.end = int(offset, 16) + last - first
+        """How far into the file it reaches."""
+        self.device = os.makedev(*(int(each, 16) for each in device.split(b":")))
+        self.inode = int(inode)
+        self.path = os.fsdecode(path)
 
 
 class Process:
+    """As it was at one poll. What is not in `stat` is read when it is first asked for."""
+
     def __init__(self, pid: int, stat: bytes) -> None:
         fields = stat.rpartition(b")")[2].split()  # the name before it may hold anything
+        self._fields = fields
         self.pid = pid
         self.parent = int(fields[1])
+        self.faults = sum(map(int, fields[7:11]))  # with those of the children it has waited for
         self.own_cpu = (int(fields[11]) + int(fields[12])) * _TICK
         self.children_cpu = (int(fields[13]) + int(fields[14])) * _TICK
         self.threads = int(fields[17])
         self.identity = (pid, int(fields[19]))
         self.resident = int(fields[21]) * _PAGE
+        self.mapping_count = 0
+        """Known once `unlinked_mappings` has been read."""
+        self._tables: dict[str, bytes] = {}
+        self._open_files: dict[int, os.stat_result] | None = None
         if not self.resident and self.threads > 1:
             # Once the first thread has ended, only the others tell of the memory.
             for thread in _numbers(f"/proc/{pid}/task")[1:2]:
                 self.pid = thread
-                self.resident = kilobytes(read(f"/proc/{thread}/status"), b"VmRSS:")
+                self.resident = kilobytes(self._table("status"), b"VmRSS:")
+
+    def is_ending(self) -> bool:
+        """From the moment that SIGKILL is sent, or it exits, until it is reaped."""
+        flags, pending = int(self._fields[6]), int(self._fields[28])
+        return bool(flags & (_PF_EXITING | _PF_SIGNALED) or pending & 1 << _signal.SIGKILL - 1)
+
+    def reaped_faults(self) -> int:
+        """Grows with each child that it waits for."""
+        return int(self._fields[8])
 
     def memory(self) -> int:
         """Its share of the memory that no file backs. Slower to find than `resident`."""
+        self._tables.pop("status", None)  # or `peak` could miss what was freed before this
         if shares := read(f"/proc/{self.pid}/smaps_rollup"):
             return kilobytes(shares, b"Pss_Anon:", b"Pss_Shmem:")
         # It hides them, or has ended since it was seen, and then holds nothing.
         pid, _ = self.identity
         return now.resident if (now := find(pid)) else 0
 
-    def unlinked_files(self) -> Iterator[os.stat_result]:
-        """Files that it holds open and that no folder lists, memory files among them."""
-        for fd in _numbers(f"/proc/{self.pid}/fd"):
-            try:
-                status = os.stat(f"/proc/{self.pid}/fd/{fd}")
-            except OSError:
-                continue
-            if status.st_nlink == 0:
-                yield status
+    def shared_memory(self) -> int:
+        return kilobytes(read(f"/proc/{self.pid}/smaps_rollup"), b"Pss_Shmem:")
+
+    def peak(self) -> int:
+        """The most that has been resident, mapped files included."""
+        return kilobytes(self._table("status"), b"VmHWM:")
+
+    def mapped_files(self) -> int:
+        return kilobytes(self._table("status"), b"RssFile:")
+
+    def page_tables(self) -> int:
+        return kilobytes(self._table("status"), b"VmPTE:")
+
+    def written(self) -> int:
+        """By system calls, or through mappings of files on a disk."""
+        return max(figure(self._table("io"), label) for label in (b"wchar: ", b"write_bytes: "))
+
+    def anonymous(self) -> int:
+        return kilobytes(self._table("status"), b"RssAnon:")
+
+    def unlinked_mappings(self) -> Iterator[MappedFile]:
+        maps = read(f"/proc/{self.pid}/maps")
+        self.mapping_count = maps.count(b"\n")
+        if _DELETED in maps:
+            yield from (MappedFile(line) for line in maps.split(b"\n") if line.endswith(_DELETED))
+
+    def is_hidden(self) -> bool:
+        """Whether it is not dumpable, which closes its mappings and descriptors to the guest."""
+        is_closed = not DARWIN and not os.access(f"/proc/{self.pid}/fd", os.R_OK)
+        return is_closed and b"VmRSS:" in read(f"/proc/{self.pid}/status")  # or it has ended
+
+    def open_files(self) -> dict[int, os.stat_result]:
+        if self._open_files is None:
+            self._open_files = {}
+            for fd in _numbers(f"/proc/{self.pid}/fd"):
+                try:
+                    self._open_files[fd] = os.stat(f"/proc/{self.pid}/fd/{fd}")
+                except OSError:
+                    continue
+        return self._open_files
+
+    def files_in_transit(self) -> dict[int, int]:
+        """How many descriptors wait to be received on each of its sockets, by inode."""
+        sockets = ((fd, file) for fd, file in self.open_files().items() if S_ISSOCK(file.st_mode))
+        counts = ((file, figure(self._table(f"fdinfo/{fd}"), b"scm_fds: ")) for fd, file in sockets)
+        return {file.st_ino: count for file, count in counts if count}
+
+    def _table(self, name: str) -> bytes:
+        if name not in self._tables:
+            self._tables[name] = read(f"/proc/{self.pid}/{name}")
+        return self._tables[name]
 
 
 class _DarwinProcess(Process):
@@ -64,12 +142,14 @@ class _DarwinProcess(Process):
         self.identity = (kin.pid, kin.serial)
         self.threads = libproc.threads(kin.pid)
         self.own_cpu, self.children_cpu, self.resident = libproc.usage(kin.pid)
+        self.faults = 0
+        self._open_files = {}
 
     def memory(self) -> int:
         return self.resident
 
-    def unlinked_files(self) -> Iterator[os.stat_result]:
-        return iter(())
+    def _table(self, name: str) -> bytes:
+        return b""
 
 
 def read(path: str) -> bytes:
@@ -92,6 +172,11 @@ def kilobytes(table: bytes, *labels: bytes) -> int:
     # Not `splitlines`: a process's name may hold a carriage return.
     rows = (line.split() for line in table.split(b"\n") if line.startswith(labels))
     return 1024 * sum(int(row[1]) for row in rows)
+
+
+def figure(table: bytes, label: bytes) -> int:
+    """The number after a label that begins any line but the first. Zero if there is none."""
+    return int(table.partition(b"\n" + label)[2].partition(b"\n")[0] or 0)
 
 
 def pids() -> list[int]:
@@ -153,6 +238,13 @@ def parent_of(pid: int) -> int | None:
     return int(stat.rpartition(b")")[2].split()[1]) if stat else None
 
 
+def group_of(pid: int) -> int | None:
+    try:
+        return os.getpgid(pid)
+    except ProcessLookupError:
+        return None
+
+
 def scan() -> dict[int, Process]:
     if DARWIN:
         return {pid: _DarwinProcess(kin) for pid, kin in darwin.family().members().items()}
@@ -180,14 +272,29 @@ def has_system_v_objects() -> bool:
 
 
 def system_v_memory() -> int:
-    """Shared memory segments that nothing has attached: they show under no process."""
+    """Messages, semaphores, and segments that nothing has attached. They show under no process."""
     if os.getpid() != 1:
-        return 0  # the segments would be the host's
-    rows = [line.split() for line in read("/proc/sysvipc/shm").splitlines()[1:]]
-    return sum(int(row[14]) for row in rows if row[6] == b"0")
+        return 0  # they would be the host's
+    segments, queues, sets = (
+        [line.split() for line in read(f"/proc/sysvipc/{kind}").splitlines()[1:]]
+        for kind in ("shm", "msg", "sem")
+    )
+    return (
+        sum(int(row[14]) for row in segments if row[6] == b"0")
+        + sum(int(row[3]) + int(row[4]) * _PER_ITEM for row in queues)
+        + sum(int(row[3]) * _PER_ITEM for row in sets)
+    )
 
 
-def signal_all(number: int = SIGKILL) -> None:
+def others_in_cgroup(pid: int) -> list[int]:
+    """Those in the same cgroups as a command's process, unless those are the guest's."""
+    theirs = read(f"/proc/{pid}/cgroup")
+    if theirs in (b"", read("/proc/self/cgroup")):
+        return []
+    return [other for other in pids() if other != pid and read(f"/proc/{other}/cgroup") == theirs]
+
+
+def signal_all(number: int = _signal.SIGKILL) -> None:
     """Without a PID namespace, one that is just being forked can be missed, so repeat this."""
     if os.getpid() == 1:
         send_signal(-1, number)
@@ -197,7 +304,17 @@ def signal_all(number: int = SIGKILL) -> None:
         send_signal(pid, number)
 
 
-def send_signal(pid: int, number: int = SIGKILL) -> None:
+def kill_all(find: Callable[[], list[int]]) -> None:
+    killed: set[int] = set()
+    for _ in range(_KILL_ROUNDS):  # one may fork between being seen and being killed
+        if not (found := set(find()) - killed):
+            return
+        for pid in found:
+            send_signal(pid)
+        killed |= found
+
+
+def send_signal(pid: int, number: int = _signal.SIGKILL) -> None:
     """Signal a process or a group (-pid), which may have ended already."""
     try:
         os.kill(pid, number)

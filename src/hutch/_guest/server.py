@@ -2,33 +2,36 @@
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
 import errno
 import os
 import resource
 import time
 
 from hutch._guest import files, libc, ports, processes, wire
+from hutch._guest.c_modules import _signal
 from hutch._guest.channel import Channel, Exchange, Pipes
-from hutch._guest.child import ending
+from hutch._guest.child import ending, explain
 from hutch._guest.command import Command
-from hutch._guest.disk import Disk, WatchedDisk
+from hutch._guest.disk import Disk
+from hutch._guest.lifelines import Lifelines
 from hutch._guest.loop import Loop
 from hutch._guest.unpack import Unpacking
 from hutch._guest.watchdog import Watchdog
+from hutch._guest.watched_disk import WatchedDisk
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    import _socket
     from collections.abc import Callable
     from typing import NoReturn
 
+    from hutch._guest.c_modules import _socket
     from hutch._guest.wire import Message
 
 # The kernel drops the signals that a namespace's first process has no handler for. Blocking the
 # rest covers the handlers that Python and preloaded modules install.
 _BLOCKED = _signal.valid_signals() - {_signal.SIGCHLD}
 _DYING = 0.0005
+_REFREEZE = 1.0
 
 
 class Guest:
@@ -46,13 +49,12 @@ class Guest:
         self.children: dict[int, Command] = {}
         self.loop = Loop()
         self.channel = Channel(self.loop, sock, self._on_request)
+        self.lifelines = Lifelines()
+        self.unreported: set[str] = set()
+        """The limits met by what earlier commands left running, for the next result to name."""
+        self._is_frozen = False
         self.watchdog = watchdog(self)
-        disk = settings["disk"]
-        self.disk = (
-            Disk(disk)
-            if disk["in_memory"]
-            else WatchedDisk(disk, self.loop, self._is_busy, self._on_disk_overflow)
-        )
+        self.disk = (Disk if settings["disk"]["in_memory"] else WatchedDisk)(settings["disk"], self)
 
     def serve(self) -> NoReturn:
         # No `finally` here or below: a warm child leaves through these frames to run its script.
@@ -65,7 +67,7 @@ class Guest:
                 if isinstance(exchange, Unpacking):
                     exchange.abandon()
         except Exception as error:
-            last_words = wire.encode({"message": _explain(error)})
+            last_words = wire.encode({"message": explain(error)})
             self.channel.outbox.put(wire.FAILURE, 0, last_words, urgent=True)
             self.channel.flush()
         if os.getpid() != 1:  # otherwise the kernel sees to it
@@ -142,6 +144,9 @@ class Guest:
                 case "reset":
                     self._reset()
                     Exchange(self.channel, number).reply({})
+                case "freeze":
+                    self._plan_freeze(request["after"])
+                    Exchange(self.channel, number).reply({})
                 case "listen" | "accept" | "connect" as kind:
                     ports.EXCHANGES[kind](self.channel, number, self.loop, request)
                 case "pack":
@@ -155,15 +160,30 @@ class Guest:
 
     def _measure(self, request: Message) -> Message:
         command = self.channel.exchanges.get(request["command"])
-        reading = self.watchdog.reading(command.tally if isinstance(command, Command) else None)
+        reading = self.watchdog.reading(
+            command.limits.tally if isinstance(command, Command) else None
+        )
         disk = self.disk.used() if request["exact"] else self.disk.last_used()
-        barred = isinstance(command, Command) and command.barred_from_writing
-        needlessly = barred and not self.disk.closed_to_writes()
-        figures = {"disk": disk, "disk_full": self.disk.full()}
-        return reading | figures | {"barred": barred, "barred_needlessly": needlessly}
+        return reading | {"disk": disk, "disk_full": self.disk.refuses_writes()}
+
+    def _plan_freeze(self, after: float | None) -> None:
+        """The sandbox expires then. The host closes it, and until it can, nothing runs."""
+        self.loop.cancel(self._freeze)
+        if self._is_frozen:  # the host put that off just in time
+            self._is_frozen = False
+            processes.signal_all(_signal.SIGCONT)
+        if after is not None:
+            self.loop.call_later(after, self._freeze)
+
+    def _freeze(self) -> None:
+        self._is_frozen = True
+        processes.signal_all(_signal.SIGSTOP)
+        self.loop.call_later(_REFREEZE, self._freeze)  # a fork may have been missed
 
     def _reset(self) -> None:
+        self._plan_freeze(None)
         self._end_every_process()
+        self.unreported.clear()
         self.disk.clear()
         if processes.has_system_v_objects():
             raise OSError(errno.EBUSY, "System V IPC objects are left")
@@ -173,27 +193,34 @@ class Guest:
             processes.signal_all()
             time.sleep(_DYING)
 
-    def _commands(self) -> list[Command]:
-        return [each for each in self.channel.exchanges.values() if isinstance(each, Command)]
+    def _started_commands(self) -> list[Command]:
+        exchanges = self.channel.exchanges.values()
+        return [each for each in exchanges if isinstance(each, Command) and each.started]
 
-    def _is_busy(self) -> bool:
+    def is_busy(self) -> bool:
         waiting = sum(command.standing_by for command in self.children.values())
         return len(processes.pids()) > waiting * (1 + self.uses_keepers)
 
-    def _on_disk_overflow(self) -> None:
-        for command in self._commands():
-            if command.started:
-                command.kill("disk_limit")
+    def is_working(self) -> bool:
+        return any(command.limits.is_working for command in self._started_commands())
+
+    def code_processes(self) -> list[processes.Process]:
+        own = set(self.children) if self.uses_keepers else set()
+        own.update(command.main for command in self.children.values() if not command.started)
+        return [process for pid, process in processes.scan().items() if pid not in own]
+
+    def on_disk_full(self) -> None:
+        for command in self._started_commands():
+            if command.limits.is_working:
+                command.limits.also_met.add("disk_limit")
+
+    def on_disk_overflow(self) -> None:
+        if not self.is_working() and self.is_busy():
+            self.unreported.add("disk_limit")
+        for command in self._started_commands():
+            command.limits.convict("disk_limit")
+            command.kill()
         processes.signal_all()  # there is no telling which process wrote
         for pid, command in self.children.items():
             if command.standing_by:  # or the next command could be given to it as it dies
                 processes.await_end(pid)
-
-
-def _explain(error: Exception) -> str:
-    places = []
-    entry = error.__traceback__
-    while entry:
-        places.append(f"{entry.tb_frame.f_code.co_name}:{entry.tb_lineno}")
-        entry = entry.tb_next
-    return f"{error!r} in {' > '.join(places)}"

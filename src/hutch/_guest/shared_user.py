@@ -40,7 +40,7 @@ class SharedUserWatchdog(Watchdog):
     def _end(self, tally: Tally) -> None:
         tree, tally.tree = tally.tree, []
         tally.refused_forks += 1
-        tally.command.evidence.add("process_limit")
+        tally.command.limits.met("process_limit")
         for process in tree:
             processes.send_signal(-process.pid)
             processes.send_signal(process.pid)

@@ -5,12 +5,11 @@ Before any frame, the host sends one line with the plan and the guest answers wi
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
-import _socket
 import os
 import time
 
-from hutch._guest import orphans, processes, warm, wire
+from hutch._guest import orphans, processes, socket_buffers, warm, wire
+from hutch._guest.c_modules import _signal, _socket
 from hutch._guest.inheritance import discard_streams as discard_streams, forbid_core_dumps
 from hutch._guest.server import Guest
 from hutch._guest.shared_user import SharedUserWatchdog
@@ -34,6 +33,7 @@ def among_others(channel: _socket.socket, plan: Message) -> Guest:
     """A guest that has neither a PID namespace nor a user to itself."""
     _fork_minder(channel)
     orphans.adopt()
+    socket_buffers.open_interface()
     return Guest(channel, plan["guest"], SharedUserWatchdog)
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 
-from hutch._guest import capabilities, libc, wire
+from hutch._guest import capabilities, libc, socket_buffers, wire
 from hutch._guest.channel import Pipes
 from hutch._guest.inheritance import discard_streams
 from hutch._guest.server import Guest
@@ -30,7 +30,7 @@ class _WalledGuest(Guest):
         disk = settings["disk"]
         plain = settings | {"disk": disk | {"in_memory": True}}  # which counts nothing as it starts
         super().__init__(pipes, plain, lambda guest: WalledWatchdog(guest, settings["walls"]))
-        self.disk = SplitDisk(disk, self.loop, self._is_busy, self._on_disk_overflow)
+        self.disk = SplitDisk(disk, self)
 
 
 def main() -> NoReturn:
@@ -40,6 +40,7 @@ def main() -> NoReturn:
     try:
         _confine(plan)
         _verify(plan)
+        _set_modes(plan["guest"]["disk"])
         guest = _WalledGuest(pipes, plan["guest"])
     except OSError as error:
         os.write(1, wire.encode({"error": str(error) if error.errno else error.strerror}) + b"\n")
@@ -60,9 +61,10 @@ def _confine(plan: Message) -> None:
         os.setresgid(gid, gid, gid)
         os.setresuid(uid, uid, uid)
         capabilities.hold_capabilities(plan["capabilities"])
+    libc.prctl(libc.PR_SET_DUMPABLE, 0)  # a change of user resets it, and the filter ignores it
+    socket_buffers.open_interface()
     for program in plan["filters"]:
         libc.install_filter(bytes.fromhex(program))
-    libc.prctl(libc.PR_SET_DUMPABLE, 0)  # last: a change of user resets it
 
 
 def _verify(plan: Message) -> None:
@@ -87,6 +89,12 @@ def _verify(plan: Message) -> None:
     for claim, holds in claims.items():
         if not holds:
             raise OSError(None, f"a restriction did not take effect: {claim}")
+
+
+def _set_modes(disk: Message) -> None:
+    """Not left to the mounts' options: some runtimes give a tmpfs the mode of what it covers."""
+    for folder in {*disk["folders"], *disk["mounts_in_memory"]}:
+        os.chmod(folder, wire.folder_mode(folder))
 
 
 def _root_is_read_only() -> bool:

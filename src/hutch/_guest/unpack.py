@@ -5,10 +5,11 @@ from __future__ import annotations
 import errno
 import os
 import stat
+from time import time
 
-from hutch._guest import loans, wire
+from hutch._guest import holes, loans, wire
 from hutch._guest.channel import Exchange
-from hutch._guest.disk import BLOCK, refused_by_file_system
+from hutch._guest.disk import BLOCK, OverLimit, refused_by_file_system
 from hutch._guest.paths import Neighbours, Root, failure
 
 TYPE_CHECKING = False
@@ -22,6 +23,11 @@ if TYPE_CHECKING:
 
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_DRAFT = ".hutch-"
+_DRAFT_DIGITS = 16
+_ABANDONED_AFTER = 3600  # seconds; a lock would not be seen from another VM that has the folder
+
+_swept: set[tuple[str, ...]] = set()
 
 
 def write_all(fd: int, data: bytes) -> None:
@@ -31,7 +37,13 @@ def write_all(fd: int, data: bytes) -> None:
 
 
 def _draft_name() -> str:
-    return f".hutch-{os.urandom(8).hex()}"
+    return _DRAFT + os.urandom(_DRAFT_DIGITS // 2).hex()
+
+
+def _is_draft(name: str) -> bool:
+    digits = name[len(_DRAFT) :]
+    is_number = len(digits) == _DRAFT_DIGITS and not digits.strip("0123456789abcdef")
+    return is_number and name.startswith(_DRAFT)
 
 
 class Draft:
@@ -63,14 +75,29 @@ class Draft:
     def write(self, data: bytes) -> None:
         write_all(self.fd, data)
 
+    def sweep_folder(self) -> None:
+        """Remove the drafts that killed guests left beside this one."""
+        try:
+            fd = os.open(".", _FOLDER, dir_fd=self._place.folder)
+        except OSError:
+            return  # it may be written to, but not read
+        try:
+            for name in filter(_is_draft, os.listdir(fd)):
+                if time() - os.lstat(name, dir_fd=fd).st_mtime > _ABANDONED_AFTER:
+                    os.unlink(name, dir_fd=fd)
+        except OSError:
+            pass  # the next sandbox tries again
+        finally:
+            os.close(fd)
+
     def commit(self) -> None:
         folder = self._place.folder
         try:
             if self._mode & 0o022:  # which the umask took away
                 os.fchmod(self.fd, self._mode)
-            if self._mtime is not None:
-                os.utime(self.fd, (self._mtime, self._mtime))
             os.rename(self._name, self._place.name, src_dir_fd=folder, dst_dir_fd=folder)
+            if self._mtime is not None:  # only now, or the draft could look abandoned
+                os.utime(self.fd, (self._mtime, self._mtime))
         except OSError:
             self.discard()
             raise
@@ -101,8 +128,12 @@ class Writer:
     def begin(self, entry: Message) -> None:
         self._commit()
         self.path, kind, twin = entry["path"], entry["type"], entry["twin"]
-        self._reserve(BLOCK)
         is_link = kind == "symlink" or twin is not None
+        try:
+            self._reserve(BLOCK)
+        except OverLimit:
+            if not self._is_file():  # emptying one is a way to make room
+                raise
         if kind == "file" and not is_link:
             self.draft = Draft(self._neighbours.find(self.path), entry["mode"], entry["mtime"])
             return
@@ -118,10 +149,26 @@ class Writer:
             else:
                 _make_link(place, entry["target"], entry["mtime"])
 
+    def _is_file(self) -> bool:
+        try:
+            with self._root.find(self.path) as place:
+                return stat.S_ISREG(place.stat().st_mode)
+        except OSError:
+            return False
+
     def write(self, data: bytes) -> None:
         assert self.draft
         self._reserve(len(data))
         self.draft.write(data)
+
+    def skip(self, length: int) -> None:
+        """Leave a hole."""
+        assert self.draft
+        try:
+            holes.append_hole(self.draft.fd, length)
+        except OSError as error:
+            is_too_long = error.errno in (errno.EFBIG, errno.EINVAL)  # for this file system
+            raise OverLimit if is_too_long else error from None
 
     def finish(self) -> None:
         """Folders come last, and inner ones first: their mode may close them."""
@@ -145,7 +192,7 @@ class Writer:
 
 
 class Unpacking(Exchange):
-    """Takes ENTRY frames, each file's followed by its DATA, until END."""
+    """Takes ENTRY frames, each file's followed by its DATA and holes, until END."""
 
     def __init__(self, channel: Channel, number: int, disk: Disk, request: Message) -> None:
         self._loans = channel.take_descriptors(request["loans"])
@@ -156,6 +203,7 @@ class Unpacking(Exchange):
             raise
         super().__init__(channel, number)
         self._root: Root | None = root
+        self._root_path: tuple[str, ...] = tuple(request["root"])
         self._disk = disk
         self._counted = disk.counts(os.path.join(*request["root"]))
         self._writer = Writer(root, self._reserve)
@@ -165,7 +213,7 @@ class Unpacking(Exchange):
             if kind == wire.DATA and self._writer.draft:
                 self._writer.write(payload)
             elif kind == wire.ENTRY:
-                self._writer.begin(wire.decode(payload))
+                self._take(wire.decode(payload))
             elif kind == wire.END:
                 self._writer.finish()
                 self.abandon()
@@ -175,6 +223,16 @@ class Unpacking(Exchange):
         except OSError as error:
             raise self._explained(error) from None
         self.used(payload)
+
+    def _take(self, entry: Message) -> None:
+        if "hole" in entry:
+            self._writer.skip(entry["hole"])
+            return
+        self._writer.begin(entry)
+        folder = (*self._root_path, os.path.dirname(entry["path"]))
+        if self._writer.draft and folder not in _swept:
+            _swept.add(folder)
+            self._writer.draft.sweep_folder()
 
     def obey(self, note: Message) -> None:
         """The host would write the draft's next `size` bytes itself."""

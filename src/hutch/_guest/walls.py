@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
 import ctypes
 import os
 
 from hutch._guest import libc, orphans, processes
+from hutch._guest.c_modules import _signal
 from hutch._guest.watchdog import Watchdog
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from hutch._guest.command import Command
+    from hutch._guest.processes import Process
     from hutch._guest.server import Guest
     from hutch._guest.watchdog import Tally
     from hutch._guest.wire import Message
+
+    Trees = dict[Tally, list[Process]]
 
 _CGROUP = "/sys/fs/cgroup"
 _OOM_KILLS = ("memory.events", "memory/memory.oom_control")  # version 2, then version 1
@@ -39,6 +42,7 @@ class WalledWatchdog(Watchdog):
         self._own_memory = _anonymous_memory() if walls["own_kernel"] else None
         orphans.marks_matter = walls["own_kernel"]
         self._counts = _counts()
+        self._trees: Trees = {}  # before the latest poll
         self._balance()
 
     def watch(self, command: Command, limits: Message) -> Tally:
@@ -63,23 +67,42 @@ class WalledWatchdog(Watchdog):
     def look(self, just_ended: Command | None = None) -> None:
         if not self._tallies:
             return
+        older, self._trees = self._trees, {each: self._family(each) for each in self._tallies}
         before = {tally: _activity(tally) for tally in self._tallies}
         earlier, self._counts = self._counts, _counts()
         super().look(just_ended)
         oom_kills, refused_forks = (now - then for now, then in zip(self._counts, earlier))  # noqa: B905
         if not oom_kills and not refused_forks:
             return
-        # The kernel does not say whose process it was. A command that has not stirred is innocent.
-        stirred = [
+        # The kernel does not say whose process it was. It was not that of an idle command.
+        active = [
             tally
             for tally, activity in before.items()
             if tally.command is just_ended or not tally.command.open or _activity(tally) != activity
+        ] or [max(before, key=lambda tally: len(tally.tree))]
+        if refused_forks:
+            for tally in active:
+                tally.refused_forks += refused_forks
+                tally.command.limits.met("process_limit")
+        if oom_kills:
+            for tally in self._with_a_process_lost(older, just_ended) or active:
+                tally.oom_kills += oom_kills
+                tally.command.limits.met("memory_limit")
+
+    def _with_a_process_lost(self, older: Trees, just_ended: Command | None) -> list[Tally]:
+        """Over two polls, since a kill during the last one's scan is counted only in this one."""
+        return [
+            tally
+            for tally, last in self._trees.items()
+            if tally.command is just_ended
+            or _has_lost_a_process(last, self._family(tally))
+            or _has_lost_a_process(older.get(tally, []), last)
         ]
-        for tally in stirred or [max(before, key=lambda tally: len(tally.tree))]:
-            tally.oom_kills += oom_kills
-            tally.refused_forks += refused_forks
-            tally.command.evidence.update(["memory_limit"] if oom_kills else [])
-            tally.command.evidence.update(["process_limit"] if refused_forks else [])
+
+    def _family(self, tally: Tally) -> list[Process]:
+        """With its keeper, which alone shows a main process that lived between two polls."""
+        keeper = self._table.get(tally.command.pid)
+        return [*tally.tree, keeper] if keeper else tally.tree
 
     def _most_in_use(self) -> float:
         if self._own_memory is None:
@@ -134,7 +157,17 @@ class _Ballast:
 
 
 def _activity(tally: Tally) -> object:
-    return tally.cpu_time, [(each.identity, each.threads, each.resident) for each in tally.tree]
+    # Not resident pages, which the kernel takes from idle processes when memory is short.
+    return tally.cpu_time, [(each.identity, each.threads, each.faults) for each in tally.tree]
+
+
+def _has_lost_a_process(before: list[Process], after: list[Process]) -> bool:
+    """One has gone, or is ending, or was born and reaped in between."""
+    then, now = (
+        {each.identity: (each.is_ending(), each.reaped_faults()) for each in tree}
+        for tree in (before, after)
+    )
+    return any(then.get(identity, (False, 0)) != now.get(identity) for identity in then | now)
 
 
 def _counts() -> tuple[int, int]:

@@ -14,9 +14,10 @@ import builtins
 import ctypes
 import gc
 import sys
-from _io import BufferedReader, BufferedWriter, BytesIO, FileIO, StringIO, TextIOWrapper
-from _signal import SIGINT  # type: ignore[import-not-found]
 from _weakref import ref
+from io import BufferedReader, BufferedWriter, BytesIO, FileIO, StringIO, TextIOWrapper
+
+from hutch._guest.c_modules import _signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ capi.PyThreadState_Get.restype = capi.PyType_GetSlot.restype = ctypes.c_void_p
 stop_tracing = partial(capi.PyThreadState_EnterTracing, ctypes.c_void_p(capi.PyThreadState_Get()))
 
 _run_c_exit_handlers = capi["__cxa_finalize"]
+_add_c_exit_handler = capi["__cxa_atexit"]
 
 _IS_GLIBC = hasattr(capi, "gnu_get_libc_version")
 _PY_TP_FINALIZE = 80
@@ -81,8 +83,8 @@ def after_script(result: int) -> int:
     if kind is KeyboardInterrupt or (
         sys.version_info >= (3, 14) and issubclass(kind, KeyboardInterrupt)
     ):
-        capi["__cxa_atexit"](capi["raise"], ctypes.c_void_p(SIGINT), None)  # die of the signal
-        return _finish(128 + SIGINT)
+        _add_c_exit_handler(capi["raise"], ctypes.c_void_p(_signal.SIGINT), None)  # die of it
+        return _set_tripwire(128 + _signal.SIGINT)  # only finalisation removes Python's handler
     return _finish(1)
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from time import process_time
 
-from hutch._guest import libc, processes
+from hutch._guest import libc, memory, processes
+from hutch._guest.loop import poll_interval
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -14,7 +14,9 @@ if TYPE_CHECKING:
     from hutch._guest.server import Guest
     from hutch._guest.wire import Message
 
-_SHORTEST_REST = 0.02
+    Member = tuple[Process, "Tally", int]  # with what it holds beyond its resident pages
+
+_USUAL_REST = 0.02
 _REST_PER_WORK = 4
 _STANDBY_TASKS = 2  # the next command's keeper and process
 
@@ -33,6 +35,10 @@ class Tally:
         self.oom_kills = self.refused_forks = 0
         self._last_seen: dict[tuple[int, int], float] = {}
         self._vanished_cpu = 0.0
+        self.peaks = memory.Peaks()
+
+    def cpu_used(self) -> float:
+        return self.cpu_time
 
     def count_cpu(self, keeper: Process | None) -> None:
         # A parent that ignores SIGCHLD is never charged for its children, hence the second sum.
@@ -44,10 +50,14 @@ class Tally:
         self.cpu_time = max(self.cpu_time, charged, self._vanished_cpu + sum(now.values()))
 
     def settle(self, ending: Message) -> Message:
-        return ending | {
-            "cpu_time": max(self.cpu_time, self.reaped_cpu, ending["cpu_time"]),
-            "peak_memory": max(self.peak_memory, ending["peak_memory"]),
-        }
+        """The command has ended. Its figures are final, and so are the limits that it met."""
+        limit, command = self.limits["memory"], self.command
+        is_unseen = limit and not self.oom_kills
+        if is_unseen and self.peaks.ended_over(limit, ending["peak_memory"], ending["faults"]):
+            command.limits.convict("memory_limit")
+        self.cpu_time = max(self.cpu_time, self.reaped_cpu, ending["cpu_time"])
+        peak = max(self.peak_memory, ending["peak_memory"])
+        return ending | {"cpu_time": self.cpu_time, "peak_memory": peak}
 
 
 class Watchdog:
@@ -57,14 +67,18 @@ class Watchdog:
         self._guest = guest
         self._tallies: list[Tally] = []
         self._retired_cpu = 0.0
-        self._peak_memory = 0
+        self._memory = self._peak_memory = 0
+        self._table: dict[int, Process] = {}
+        self._holdings = memory.Holdings()
+        self._held: tuple[object, list[int]] = (None, [])
 
     def watch(self, command: Command, limits: Message) -> Tally:
         guest = self._guest
         own_tasks = 1 + (len(guest.children) + _STANDBY_TASKS if guest.uses_keepers else 0)
         processes.get_to_know(command.pid, is_keeper=guest.uses_keepers)
         self._tallies.append(Tally(command, limits, own_tasks))
-        guest.loop.call_later(_SHORTEST_REST, self._patrol)
+        room = (limits["memory"] or float("inf")) - self._memory
+        guest.loop.call_later(poll_interval(room, _USUAL_REST, growing=True), self._patrol)
         return self._tallies[-1]
 
     def task_limit(self, command: Command, limits: Message) -> int | None:
@@ -83,7 +97,7 @@ class Watchdog:
         """Bring every tally up to date."""
         if not self._tallies:
             return
-        table = processes.scan()
+        table = self._table = processes.scan()
         tasks = 1 + sum(process.threads for process in table.values())
         for tally in self._tallies[:]:
             command = tally.command
@@ -98,87 +112,105 @@ class Watchdog:
             tally.count_cpu(keeper)
             if libc.DARWIN and keeper and not command.open and not below:
                 processes.send_signal(keeper.pid)  # it cannot tell that it has nothing left to keep
-            # By now its own process has gone, and its keeper may have.
-            gone = 1 + (self._guest.uses_keepers and not keeper) if command is just_ended else 0
-            grew = sum(process.threads for process in tally.tree) > tasks_before
-            if tally.task_limit and tasks + gone >= tally.task_limit and (grew or gone):
+            # By now its own process has gone, unless it stopped instead, and its keeper may have.
+            gone = (command.main not in table) + (self._guest.uses_keepers and not keeper)
+            gone *= command is just_ended
+            threads = sum(process.threads for process in tally.tree)
+            left_others = any(process.pid != command.main for process in tally.tree)
+            is_suspect = threads > max(tasks_before, 1)
+            is_suspect |= command is just_ended and (command.has_failed or left_others)
+            if tally.task_limit and tasks + gone >= tally.task_limit and is_suspect:
                 tally.refused_forks += 1
-                command.evidence.add("process_limit")
+                command.limits.met("process_limit")
 
     def reading(self, tally: Tally | None) -> Message:
         """The figures of one command, or of them all."""
         self.look()
         chosen = [tally] if tally else self._tallies
         tree = [process for each in chosen for process in each.tree]
-        memory = sum(process.memory() for process in tree)
-        memory += 0 if tally else self._guest.disk.in_memory()
+        in_use = sum(process.memory() for process in tree)
+        in_use += 0 if tally else self._guest.disk.in_memory()
         return {
             "cpu_time": sum(each.cpu_time for each in chosen) + (0 if tally else self._retired_cpu),
-            "memory": memory,
-            "peak_memory": max(memory, tally.peak_memory if tally else self._peak_memory),
+            "memory": in_use,
+            "peak_memory": max(in_use, tally.peak_memory if tally else self._peak_memory),
             "processes": sum(process.threads for process in tree),
             "oom_kills": sum(each.oom_kills for each in chosen),
             "refused_forks": sum(each.refused_forks for each in chosen),
         }
 
-    def _patrol(self) -> None:
-        started = process_time()
+    def enforce(self) -> None:
+        """Poll now, and kill what is over the limit on memory."""
         self.look()
-        for tally in self._tallies[:]:
-            if tally.limits["cpu_time"] and tally.cpu_time >= tally.limits["cpu_time"]:
-                tally.command.kill("cpu_limit")
-            if tally.limits["separate"]:
-                self._hold_memory([tally], 0)
-        if shared := [tally for tally in self._tallies if not tally.limits["separate"]]:
-            elsewhere = self._guest.disk.in_memory() + processes.system_v_memory()
-            self._hold_memory(shared, elsewhere)
+        members = [(process, tally) for tally in self._tallies for process in tally.tree]
+        if not members:
+            return
+        elsewhere = self._guest.disk.in_memory() + processes.system_v_memory()
+        held = self._measure_holdings([process for process, _ in members], elsewhere)
+        groups: dict[Tally | None, list[Member]] = {}
+        for (process, tally), extra in zip(members, held, strict=True):
+            group = groups.setdefault(tally if tally.limits["separate"] else None, [])
+            group.append((process, tally, extra))
+        victims = [
+            victim
+            for separate, group in groups.items()
+            for victim in self._hold_memory(group, 0 if separate else elsewhere)
+        ]
+        for process, tally in victims:
+            tally.oom_kills += 1
+            is_main = process.identity[0] == tally.command.main  # which may be exiting by itself
+            limits = tally.command.limits
+            (limits.convict if is_main else limits.met)("memory_limit")
+            processes.send_signal(process.pid)
+
+    def _patrol(self) -> None:
+        started, before = process_time(), self._memory
+        self.enforce()
         if self._tallies:
-            rest = max(_SHORTEST_REST, _REST_PER_WORK * (process_time() - started))
-            self._guest.loop.call_later(rest, self._patrol)
+            room = min(tally.limits["memory"] or float("inf") for tally in self._tallies)
+            rest = poll_interval(room - self._memory, _USUAL_REST, growing=self._memory > before)
+            work = process_time() - started
+            self._guest.loop.call_later(max(rest, _REST_PER_WORK * work), self._patrol)
+            self._guest.loop.cancel(self._count_tasks)
+            if _REST_PER_WORK * work > _USUAL_REST:
+                self._guest.loop.call_later(_USUAL_REST, self._count_tasks)
+
+    def _count_tasks(self) -> None:
+        """Between slow polls of memory, since a refused fork leaves no trace to find later."""
+        if any(tally.task_limit for tally in self._tallies):
+            started = process_time()
+            self.look()
+            rest = max(_USUAL_REST, _REST_PER_WORK * (process_time() - started))
+            self._guest.loop.call_later(rest, self._count_tasks)
+
+    def _measure_holdings(self, holders: list[Process], named: int) -> list[int]:
+        """They are slow to find, and change only while the code runs."""
+        activity = [(each.identity, each.own_cpu, each.faults) for each in holders]
+        if activity != self._held[0]:
+            self._held = activity, self._holdings.measure(holders, self._table.values(), named)
+        return self._held[1]
 
     def _most_in_use(self) -> float:
         """A bound on the code's memory, for kernels whose figures count shared pages twice."""
         return float("inf")
 
-    def _hold_memory(self, tallies: list[Tally], elsewhere: int) -> None:
-        """Kill the largest processes until the rest fit, as the kernel would."""
-        limit = tallies[0].limits["memory"] or float("inf")
-        members = [(process, tally) for tally in tallies for process in tally.tree]
-        hidden = _memory_files([process for process, _ in members])
-        sizes = [
-            process.resident + extra for (process, _), extra in zip(members, hidden, strict=True)
-        ]
+    def _hold_memory(self, members: list[Member], elsewhere: int) -> list[tuple[Process, Tally]]:
+        """Whom to kill so that the rest fit: the largest first, as the kernel would."""
+        limit = members[0][1].limits["memory"] or float("inf")
+        sizes = [process.resident + extra for process, _, extra in members]
         if sum(sizes) + elsewhere > min(limit, self._peak_memory):  # only then is exactness needed
-            sizes = [
-                each.memory() + extra for (each, _), extra in zip(members, hidden, strict=True)
-            ]
-        total = min(sum(sizes) + elsewhere, self._most_in_use())
-        self._peak_memory = max(self._peak_memory, int(total))
+            sizes = [process.memory() + extra for process, _, extra in members]
+        self._memory = total = int(min(sum(sizes) + elsewhere, self._most_in_use()))
+        self._peak_memory = max(self._peak_memory, total)
         ranked = sorted(zip(sizes, members, strict=True), key=lambda pair: pair[0])
-        for tally in tallies:
-            own = sum(size for size, (_, owner) in ranked if owner is tally)
+        victims: dict[Process, Tally] = {}
+        for tally in {tally for _, tally, _ in members}:
+            own = sum(size for size, (_, owner, _) in ranked if owner is tally)
             tally.peak_memory = max(tally.peak_memory, own)
+            main = tally.command.main if tally.command.open else None
+            victims |= dict.fromkeys(tally.peaks.find_over(limit, tally.tree, own, main), tally)
         while total > limit and ranked:
-            size, (process, tally) = ranked.pop()
-            tally.oom_kills += 1
-            tally.command.evidence.add("memory_limit")
-            processes.send_signal(process.pid)
+            size, (process, tally, _) = ranked.pop()
+            victims[process] = tally
             total -= size
-
-
-def _memory_files(holders: list[Process]) -> list[int]:
-    """For each process, the size of the memfd files that it is the first to hold."""
-    if libc.DARWIN:
-        return [0] * len(holders)
-    probe = libc.memfd_create("probe")
-    device = os.fstat(probe).st_dev
-    os.close(probe)
-    seen: set[int] = set()
-    sizes = []
-    for process in holders:
-        files = {file.st_ino: file for file in process.unlinked_files() if file.st_dev == device}
-        sizes.append(
-            sum(file.st_blocks * 512 for inode, file in files.items() if inode not in seen)
-        )
-        seen |= files.keys()
-    return sizes
+        return list(victims.items())

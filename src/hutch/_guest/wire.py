@@ -9,9 +9,9 @@ exchange and no other.
 
 from __future__ import annotations
 
-import _json
-from _collections import deque  # type: ignore[import-not-found]
-from _struct import Struct
+from struct import Struct
+
+from hutch._guest.c_modules import deque, parse_json, render_json
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -51,6 +51,11 @@ SHARED_MEMORY = "/dev/shm"  # in memory; with a disk in memory, a part of it
 BLOCK = 4096  # the least that an entry counts for, which bounds the number of inodes
 
 
+def folder_mode(folder: str) -> int:
+    """For one of the code's own folders. Programs count on the usual mode of the temporary ones."""
+    return 0o1777 if folder in ("/tmp", "/var/tmp", SHARED_MEMORY) else 0o755
+
+
 class ProtocolError(Exception):
     """The other side sent something that this format does not allow."""
 
@@ -59,30 +64,14 @@ def cost(payload: bytes | memoryview) -> int:
     return len(payload) + _FRAME_COST
 
 
-class _JsonDialect:
-    strict = True
-    object_hook = object_pairs_hook = None
-    parse_float = float
-    parse_int = int
-    parse_constant = int  # refuses NaN and Infinity
-
-
-# The json package's own engine, without the package: importing that would bring in `re`.
-_scan: Any = _json.make_scanner(_JsonDialect)  # type: ignore[arg-type]
-_render = _json.make_encoder(
-    None, repr, _json.encode_basestring_ascii, None, ":", ",", False, False, False
-)
-
-
 def encode(message: Message) -> bytes:
-    return "".join(_render(message, 0)).encode("ascii")
+    return render_json(message).encode("ascii")
 
 
 def decode(payload: bytes) -> Message:
     try:
-        message, end = _scan(payload.decode("ascii"), 0)
-    except (ValueError, StopIteration, RecursionError, SystemError) as error:
-        # SystemError is how the engine reports bad syntax while the json package is not loaded.
+        message, end = parse_json(payload.decode("ascii"))
+    except (ValueError, RecursionError) as error:
         raise ProtocolError("a message is not JSON") from error
     if end != len(payload) or not isinstance(message, dict):
         raise ProtocolError("a message is not one JSON object")

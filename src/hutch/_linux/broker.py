@@ -8,12 +8,11 @@ every sandbox and removes what they used.
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
-import _socket
 import os
 import select
 
 from hutch._guest import libc
+from hutch._guest.c_modules import _signal, _socket
 from hutch._linux import claims, messages
 
 TYPE_CHECKING = False

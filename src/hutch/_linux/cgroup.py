@@ -6,10 +6,10 @@ Both are made on the caller's path, so this module keeps to few and plain system
 
 from __future__ import annotations
 
-import _signal as signal  # type: ignore[import-not-found]
 import errno
 import os
 
+from hutch._guest.c_modules import _signal as signal
 from hutch._linux.claims import remove_cgroup
 
 _PERIOD = 100_000  # microseconds; the kernel's default
@@ -61,15 +61,12 @@ class Cgroup:
 
         The kernel checks the rights of whoever opened them, so the writer needs none.
         """
-        entrances: list[int] = []
-        try:
-            for path in self._entrances():
-                entrances.append(os.open(path, os.O_WRONLY))
-        except OSError:
-            for entrance in entrances:
-                os.close(entrance)
-            raise
-        return entrances
+        return _open_all(dict.fromkeys(self._entrances(), os.O_WRONLY))
+
+    def open_for_guest(self) -> list[int]:
+        """The entrances, and last the counter of CPU time, by which the guest keeps `cpu_time`."""
+        entrances = dict.fromkeys(self._entrances(), os.O_WRONLY)
+        return _open_all(entrances | {self._cpu_counter(): os.O_RDONLY})
 
     def mark(self) -> None:
         """Note that this child's command starts now: earlier refused forks are not its own."""
@@ -164,6 +161,9 @@ class Cgroup:
             write(self._pids + "/pids.max", b"%d" % processes)
 
     def _entrances(self) -> list[str]:
+        raise NotImplementedError
+
+    def _cpu_counter(self) -> str:
         raise NotImplementedError
 
     def _is_empty(self) -> bool:
@@ -278,7 +278,10 @@ class CgroupV1(Cgroup):
         return child
 
     def cpu_time(self) -> float:
-        return int(read(self._cpuacct + "/cpuacct.usage")) / 1e9
+        return int(read(self._cpu_counter())) / 1e9
+
+    def _cpu_counter(self) -> str:
+        return self._cpuacct + "/cpuacct.usage"
 
     def memory(self) -> int:
         stat = read(self._memory + "/memory.stat")
@@ -331,7 +334,10 @@ class CgroupV2(Cgroup):
             self._parent_refusals_at_mark = self._parent._own_refusals()
 
     def cpu_time(self) -> float:
-        return field(read(self._path + "/cpu.stat"), b"usage_usec") / 1e6
+        return field(read(self._cpu_counter()), b"usage_usec") / 1e6
+
+    def _cpu_counter(self) -> str:
+        return self._path + "/cpu.stat"
 
     def memory(self) -> int:
         stat = read(self._path + "/memory.stat")
@@ -398,6 +404,18 @@ def field(content: bytes, name: bytes) -> int:
     """Pick a number out of lines of the form `name number`."""
     words = content.split()
     return int(words[words.index(name) + 1])
+
+
+def _open_all(flags_by_path: dict[str, int]) -> list[int]:
+    opened: list[int] = []
+    try:
+        for path, flags in flags_by_path.items():
+            opened.append(os.open(path, flags))
+    except OSError:
+        for descriptor in opened:
+            os.close(descriptor)
+        raise
+    return opened
 
 
 def _count(path: str, name: bytes, once_removed: int) -> int:

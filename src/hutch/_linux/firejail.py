@@ -11,9 +11,9 @@ from hutch._linux import wrapped
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    import _socket
     from typing import NoReturn
 
+    from hutch._guest.c_modules import _socket
     from hutch._guest.wire import Message
 
 
@@ -27,6 +27,8 @@ def _make_guest(channel: _socket.socket, plan: Message) -> Guest:
         "the host's files out of sight": not os.path.exists(plan["canary"]),
         "a /dev/shm of its own": shared_memory_is_own,
     }
-    wrapped.seal(plan, claims)
+    for path, target in plan["links"].items():  # or else firejail has shown something else
+        claims[f"the link {path}"] = os.path.realpath(path) == target
+    wrapped.seal(plan, claims | wrapped.shown_as_planned(plan))
     orphans.adopt()
     return Guest(channel, plan["guest"], SharedUserWatchdog)

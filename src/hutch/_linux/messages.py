@@ -5,10 +5,10 @@ None of this is exposed to the code: a sandbox's last such message is sent befor
 
 from __future__ import annotations
 
-import _socket
-from _struct import pack
+from struct import pack
 
 from hutch._guest import wire
+from hutch._guest.c_modules import _socket
 from hutch._guest.channel import receive_with_descriptors
 
 TYPE_CHECKING = False
@@ -27,9 +27,13 @@ def rights(descriptors: Sequence[int]) -> list[tuple[int, int, bytes]]:
     return [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, pack(f"{len(descriptors)}i", *descriptors))]
 
 
-def send(sock: _socket.socket, message: Message, descriptors: Sequence[int] = ()) -> None:
+def frame(message: Message) -> bytes:
     payload = wire.encode(message)
-    data = len(payload).to_bytes(_LENGTH) + payload
+    return len(payload).to_bytes(_LENGTH) + payload
+
+
+def send(sock: _socket.socket, message: Message, descriptors: Sequence[int] = ()) -> None:
+    data = frame(message)
     sent = sock.sendmsg([data], rights(descriptors), _socket.MSG_NOSIGNAL)
     if sent < len(data):
         sock.sendall(data[sent:], _socket.MSG_NOSIGNAL)

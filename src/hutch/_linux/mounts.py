@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import stat
-from _struct import pack
+from struct import pack
 
 from hutch._guest.libc import function
-from hutch._linux import assurance
+from hutch._linux import assurance, real_paths
 
 AT_FDCWD = -100
 
@@ -60,6 +60,17 @@ def clone(path: str) -> int:
         return _open_tree(AT_FDCWD, os.fsencode(path), flags)
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from None
+
+
+def clone_real(path: str) -> int:
+    """As `clone`, but it fails if any part of `path` is a link."""
+    fd = real_paths.open_real(path)
+    try:
+        return _open_tree(fd, b"", _OPEN_TREE_CLONE | os.O_CLOEXEC | _AT_RECURSIVE | _AT_EMPTY_PATH)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+    finally:
+        os.close(fd)
 
 
 def restrict(mount: int, attributes: int, *, id_map: int | None = None, below: bool = True) -> int:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import _socket
 import os
-from _signal import SIGCHLD  # type: ignore[import-not-found]
-from _struct import pack
+from struct import pack
 
 from hutch._guest import libc
+from hutch._guest.c_modules import _signal, _socket
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,7 +32,7 @@ _ioctl = libc.function("ioctl", 3)
 
 def fork_into(namespaces: int) -> int:
     """Fork into new namespaces. No fork handler runs, so the caller must have no other thread."""
-    return _clone(_CLONE[os.uname().machine], namespaces | SIGCHLD, 0, 0, 0, 0)
+    return _clone(_CLONE[os.uname().machine], namespaces | _signal.SIGCHLD, 0, 0, 0, 0)
 
 
 def write_setting(path: str, value: str, folder: int | None = None) -> None:

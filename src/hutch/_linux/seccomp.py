@@ -37,6 +37,7 @@ _NO_SUCH_FAMILY = fail(97)  # EAFNOSUPPORT
 
 _GUEST = 1  # its process, its only thread and its process group
 _CLONE_NEW_NAMESPACES = 0x7E020000
+_CLONE_FILES, _CLONE_THREAD, _CLOSE_RANGE_UNSHARE = 0x400, 0x10000, 0x2
 AF_UNIX, AF_INET, AF_INET6, AF_NETLINK = 1, 2, 10, 16
 _NETLINK_ROUTE = 0
 _RARE_SOCKET_TYPES = 0xC  # any but stream, datagram and raw
@@ -45,6 +46,7 @@ _PUNCH_HOLE = 0x2
 _PER_LINUX32, _UNAME26, _ADDR_NO_RANDOMIZE, _QUERY_PERSONALITY = 0x8, 0x20000, 0x40000, 0xFFFFFFFF
 PRIO_USER, IOPRIO_WHO_USER = 2, 3
 RLIMIT_CORE = 4
+_PR_SET_DUMPABLE = 4
 _O_CREAT, _O_TMPFILE = 0o100, 0o20000000  # the latter without its O_DIRECTORY bit
 _S_ISUID, _S_ISGID = 0o4000, 0o2000
 
@@ -74,6 +76,11 @@ INTERNET_SOCKET = if_one_of(
     ),
 )
 
+# The guest looks at a process's descriptors, and would miss those of a thread that has its own.
+_THREAD_SHARES_FILES = if_any_bit(
+    argument(0), _CLONE_THREAD, if_any_bit(argument(0), _CLONE_FILES, ALLOW, REFUSE), ALLOW
+)
+
 # Its operations bypass seccomp altogether. libuv and others turn to threads when it is absent.
 _IO_URING: Rules = {"io_uring_setup io_uring_enter io_uring_register": ABSENT}
 
@@ -85,7 +92,7 @@ _KERNEL_SURFACE: Rules = {
     "open_by_handle_at": REFUSE,
     # Namespaces. clone3 keeps its flags in memory, where a filter cannot see them.
     "unshare setns": REFUSE,
-    "clone": if_any_bit(argument(0), _CLONE_NEW_NAMESPACES, REFUSE, ALLOW),
+    "clone": if_any_bit(argument(0), _CLONE_NEW_NAMESPACES, REFUSE, _THREAD_SHARES_FILES),
     "clone3 listns": ABSENT,
     # Large subsystems that ordinary programs do without
     "add_key request_key keyctl": REFUSE,
@@ -160,30 +167,47 @@ _NO_SETUID_FILES: Rules = {
 # One call could take all of the host's disk before the watchdog looks. glibc then writes instead.
 _NO_PREALLOCATION: Rules = {"fallocate": if_any_bit(argument(1), _PUNCH_HOLE, ALLOW, UNSUPPORTED)}
 
-EVERY_RULE = (_KERNEL_SURFACE, _GUARD, _NO_SETUID_FILES, _NO_PREALLOCATION)
+# The watchdog could no longer see the files and memory that a process or a thread holds.
+_STAYS_VISIBLE: Rules = {
+    "prctl": if_equal(
+        argument(0), _PR_SET_DUMPABLE, if_equal(argument(1), 0, PRETEND, ALLOW), ALLOW
+    ),
+    "close_range": if_any_bit(argument(2), _CLOSE_RANGE_UNSHARE, ABSENT, ALLOW),
+}
+
+EVERY_RULE = (_KERNEL_SURFACE, _GUARD, _NO_SETUID_FILES, _NO_PREALLOCATION, _STAYS_VISIBLE)
 
 
 @cache
 def default_filter(
-    *, host_writable: bool, watched_disk: bool = False, machine: str = THIS_MACHINE
+    *,
+    host_writable: bool,
+    watched_disk: bool = False,
+    watched_memory: bool = False,
+    machine: str = THIS_MACHINE,
 ) -> bytes:
     """The filter for a sandbox without a profile of its own."""
-    return build(machine, _KERNEL_SURFACE, *_guards(host_writable, watched_disk))
+    return build(machine, _KERNEL_SURFACE, *_guards(host_writable, watched_disk, watched_memory))
 
 
 @cache
 def guard_filter(
-    *, host_writable: bool, watched_disk: bool = False, machine: str = THIS_MACHINE
+    *,
+    host_writable: bool,
+    watched_disk: bool = False,
+    watched_memory: bool = False,
+    machine: str = THIS_MACHINE,
 ) -> bytes:
     """The rules that hutch itself depends on, which hold under any profile or none."""
-    return build(machine, *_guards(host_writable, watched_disk))
+    return build(machine, *_guards(host_writable, watched_disk, watched_memory))
 
 
-def _guards(host_writable: bool, watched_disk: bool) -> list[Rules]:
+def _guards(host_writable: bool, watched_disk: bool, watched_memory: bool) -> list[Rules]:
     return [
         _GUARD,
         _NO_SETUID_FILES if host_writable else {},
         _NO_PREALLOCATION if watched_disk else {},
+        _STAYS_VISIBLE if watched_disk or watched_memory else {},
     ]
 
 

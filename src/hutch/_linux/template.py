@@ -5,11 +5,10 @@ It is told nothing about a sandbox. All that it receives is the socket on which 
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
-import _socket
 import os
 
 from hutch._guest import libc, pages, warm
+from hutch._guest.c_modules import _signal, _socket
 from hutch._guest.inheritance import discard_streams, forbid_core_dumps
 from hutch._linux import messages
 
@@ -50,14 +49,15 @@ def serve(startup_modules: set[str], make_mould: Callable[[Message], Mould]) -> 
     except OSError as error:
         messages.send(caller, {"unavailable": str(error), "errno": error.errno})
         os._exit(1)
+    warm.try_if_untested(startup_modules)
     try:
         warm.prepare(startup_modules, settings["preload"])
     except BaseException as error:
-        messages.send(caller, {"preload": f"{type(error).__name__}: {error}"})
+        messages.send(caller, {"preload": f"{type(error).__name__}: {error}"[:1000]})
         os._exit(1)
     mould.after_preload()
     _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)  # the kernel reaps the guests
-    messages.send(caller, {})
+    messages.send(caller, {"cold": warm.why_cold})
     while True:
         try:
             _, channels = messages.receive(caller)

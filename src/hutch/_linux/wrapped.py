@@ -4,22 +4,39 @@ from __future__ import annotations
 
 import os
 
-from hutch._guest import libc
-from hutch._linux import assurance
+from hutch._guest import libc, socket_buffers
+from hutch._linux import assurance, real_paths
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from hutch._guest.wire import Message
 
 
+def shown_as_planned(plan: Message) -> dict[str, bool]:
+    """A wrapper follows links, which another sandbox may have made since the plan was."""
+    return {
+        f"showing {path}, and nothing in its place": _is_shown(path, identity)
+        for path, identity in plan["identities"].items()
+    }
+
+
+def _is_shown(path: str, identity: list[int]) -> bool:
+    try:
+        is_read_only = bool(os.statvfs(path).f_flag & os.ST_RDONLY)
+        return real_paths.identity(path) == identity and is_read_only
+    except OSError:
+        return False
+
+
 def seal(plan: Message, more_claims: dict[str, bool]) -> None:
     """Raises `OSError` for what does not hold: `firejail`, for one, may quietly do nothing."""
     libc.prctl(libc.PR_SET_NO_NEW_PRIVS, 1)
+    libc.prctl(libc.PR_SET_DUMPABLE, 0)  # which the filter ignores
+    socket_buffers.open_interface()
     libc.install_filter(bytes.fromhex(plan["filter"]))
     claims = {
         f"a new {kind} namespace": os.readlink(f"/proc/self/ns/{kind}") != callers
         for kind, callers in plan["namespaces"].items()
     }
-    libc.prctl(libc.PR_SET_DUMPABLE, 0)
     claims |= assurance.privileges() | assurance.own_filter() | assurance.read_only_root()
     assurance.require(claims | more_claims)

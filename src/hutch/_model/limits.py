@@ -37,6 +37,11 @@ class Limits(NamedTuple):
     max_output: int | None
     max_file: int | None
 
+    @property
+    def disk_fits_in_memory(self) -> bool:
+        """Where a backend can mount, it is then a tmpfs, whose size the kernel enforces."""
+        return self.disk is not None and self.disk <= 256 * 2**20
+
 
 _LONGEST_DURATION = 2_000_000  # poll() takes milliseconds as a 32-bit integer
 _FEWEST_CPUS = 0.01  # the scheduler's smallest quota: 1 ms in each 100 ms

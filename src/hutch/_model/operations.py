@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from hutch._model.deadlines import Deadline
 from hutch._model.frozen_map import FrozenMap
 from hutch._model.policy import Policy
 from hutch._model.result import Status, Usage
@@ -68,6 +69,8 @@ class Command(NamedTuple):
     side: bool = False
     """Whether descriptor 3 is a socket to the host."""
     allowance: Allowance | None = None
+    deadline: Deadline | None = None
+    """In place of `timeout`, if it can call the host. A backend may leave this to hutch."""
 
 
 class Output(NamedTuple):
@@ -85,6 +88,8 @@ class Exit(NamedTuple):
     usage: Usage
     evidence: frozenset[Status]
     """The limits that the kernel or the backend saw the command meet."""
+    also_met: frozenset[Status] = frozenset()
+    """Limits for `limits_hit` alone, such as one that hit what an earlier command left running."""
 
 
 class Reading(NamedTuple):
@@ -98,10 +103,6 @@ class Reading(NamedTuple):
     disk_full: bool
     oom_kills: int
     refused_forks: int
-    barred: bool = False
-    """The command started while the disk was over its limit, and so can never write to a file."""
-    barred_needlessly: bool = False
-    """That, and there is room again."""
 
 
 @dataclass(frozen=True)
@@ -127,3 +128,11 @@ class Entry:
     target: str | None = None
     version: str = ""
     twin: str | None = None
+
+
+Item = Entry | bytes | int
+"""An entry, a piece of the last file's content, or the length of a hole in that content."""
+
+
+def content_length(piece: bytes | int) -> int:
+    return piece if isinstance(piece, int) else len(piece)

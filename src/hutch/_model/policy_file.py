@@ -34,18 +34,16 @@ def in_file(path: str, problem: str) -> PolicyError:
 
 
 def _parse(content: bytes) -> dict[str, Any]:
-    import tomllib
+    from hutch._model import safe_toml
 
     if len(content) > _LARGEST_FILE:
         raise PolicyError(f"larger than {format_size(_LARGEST_FILE)}; is this the right file?")
     try:
-        return tomllib.loads(content.decode("utf-8-sig"))
+        return safe_toml.loads(content.decode("utf-8-sig"))
     except UnicodeDecodeError:
         raise PolicyError("not UTF-8 text; save it as UTF-8") from None
     except ValueError as error:
         raise PolicyError(f"not valid TOML: {error}") from None
-    except RecursionError:
-        raise PolicyError("nested too deeply; is this the right file?") from None
 
 
 def _check_version(version: object) -> None:

@@ -35,6 +35,16 @@ _PRECEDENCE = (
     Status.SANDBOX_LOST,
 )
 
+LIMIT_NAMES = {
+    Status.TIMEOUT: "timeout",
+    Status.CPU_LIMIT: "cpu_time",
+    Status.MEMORY_LIMIT: "memory",
+    Status.DISK_LIMIT: "disk",
+    Status.PROCESS_LIMIT: "processes",
+    Status.OUTPUT_LIMIT: "max_output",
+}
+"""The policy field behind each status that a limit gives."""
+
 _EXPLANATIONS = {
     Status.ERROR: "failed with exit code {exit_code}; see the error's .result for its output",
     Status.TIMEOUT: "timed out after {duration:.1f} s; raise timeout= (seconds) if it needs longer",
@@ -86,6 +96,8 @@ class Result:
             host's files were out of reach.
         files: The files matching `collect` that the command made or changed.
         files_skipped: The matching files that did not fit in `max_file`.
+        limits_hit: The policy fields whose limits killed, refused or cut something, whatever
+            the status.
     """
 
     status: Status
@@ -99,6 +111,7 @@ class Result:
     enforced: frozenset[str]
     files: dict[str, bytes] = field(default_factory=dict, hash=False)
     files_skipped: tuple[str, ...] = ()
+    limits_hit: frozenset[str] = frozenset()
 
     @property
     def stdout(self) -> str:
@@ -142,6 +155,7 @@ class Result:
             "ok": self.ok,
             "timed_out": self.timed_out,
             "oom_killed": self.oom_killed,
+            "limits_hit": sorted(self.limits_hit),
             "stdout": self.stdout,
             "stderr": self.stderr,
             "truncated": self.truncated,
@@ -155,6 +169,8 @@ class Result:
 
     def __repr__(self) -> str:
         parts = [f"status='{self.status}'", f"exit_code={self.exit_code}"]
+        if self.limits_hit - {LIMIT_NAMES.get(self.status)}:
+            parts.append(f"limits_hit={sorted(self.limits_hit)}")
         if self.stdout_bytes:
             start = self.stdout_bytes[:_PREVIEW_BYTES].decode(errors="replace")
             parts.append(f"stdout={start!r}{_ellipsis(self.stdout_bytes)}")

@@ -72,6 +72,8 @@ def missing_path(what: str, path: str) -> PolicyError:
 def _nearest(name: str, choices: Iterable[str]) -> str | None:
     import difflib
 
+    if len(str(name)) > _LONGEST_QUOTE:  # difflib takes 40 bytes for each character
+        return None
     by_folded = {choice.casefold(): choice for choice in choices}
     matches = difflib.get_close_matches(str(name).casefold(), by_folded, n=1)
     return by_folded[matches[0]] if matches else None

@@ -8,19 +8,11 @@ from hutch._backends import reactor
 from hutch._backends.interface import Connection
 from hutch._model.errors import HutchError
 from hutch._model.policy import Policy
-from hutch._model.result import Result, Status
+from hutch._model.result import Result
 from hutch._sandbox.core import Core
 
 _THRESHOLD = 0.8
 _INTERVAL = 0.05
-_FIELDS = {
-    Status.TIMEOUT: "timeout",
-    Status.CPU_LIMIT: "cpu_time",
-    Status.MEMORY_LIMIT: "memory",
-    Status.DISK_LIMIT: "disk",
-    Status.PROCESS_LIMIT: "processes",
-    Status.OUTPUT_LIMIT: "max_output",
-}
 
 
 class Alerts:
@@ -66,12 +58,11 @@ class Alerts:
             await self._looking
         await self._look(running=False)
         await self.check("cpu_time", result.usage.cpu_time)
-        if result.oom_killed:  # the peak alone will not do: it counts cached files
+        if "memory" in result.limits_hit:  # the peak alone will not do: it counts cached files
             await self.check("memory", result.usage.peak_memory)
-        if result.status in (Status.PROCESS_LIMIT, Status.DISK_LIMIT):
-            await self.check(_FIELDS[result.status], getattr(self._limits, _FIELDS[result.status]))
-        reached = [_FIELDS.get(result.status), "max_output" if result.truncated else None]
-        for limit in dict.fromkeys(filter(None, reached)):
+        for limit in sorted(result.limits_hit & {"processes", "disk"}):
+            await self.check(limit, getattr(self._limits, limit))
+        for limit in sorted(result.limits_hit, key=self._limits._fields.index):
             await self._core.emit(
                 "LimitReached", command_id=self._command_id, limit=limit, status=result.status
             )

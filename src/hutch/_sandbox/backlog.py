@@ -5,7 +5,7 @@ from collections import deque
 
 from hutch._sandbox.execution import Execution, StreamName
 
-_ROOM = 2**18  # what may wait for a slow listener before the process is held up
+_ROOM = 2**20  # what may wait for a slow listener before the process is held up
 _LAST_ROOM = 2**22  # a command that is being stopped is not held up: past this, output is lost
 
 

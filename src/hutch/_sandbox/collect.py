@@ -2,28 +2,35 @@
 
 import posixpath
 from collections.abc import Iterable
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import takewhile
+from typing import TypeVar
 
 from hutch._backends.interface import Connection
 from hutch._model.access import as_list
 from hutch._model.errors import FileTooLargeError, PathError, PolicyError, SandboxClosedError
 from hutch._model.operations import Entry
+from hutch._model.result import Result
 from hutch._model.spelling import quote
 from hutch._sandbox.download import is_plain_path
 from hutch._sandbox.options import inside_path
 
 Pattern = tuple[str, ...]
+_R = TypeVar("_R", bound=Result)
 
 _LONGEST_PATH = 4096
+_MOST_PATTERNS = 1000
 
 # Whatever the code has done to its files, it must not cause an exception.
 _THE_CODES_DOING = (OSError, PathError, FileTooLargeError, SandboxClosedError)
 
 
 def parse_patterns(value: object) -> list[Pattern]:
-    patterns = []
+    patterns: list[Pattern] = []
     for entry in as_list(value or (), "collect", "patterns"):
+        if len(patterns) == _MOST_PATTERNS:  # each costs a search of its own
+            raise PolicyError(f"collect takes up to {_MOST_PATTERNS:,} patterns; use * or **")
         text = posixpath.normpath(inside_path(entry, "collect pattern"))
         if text.startswith("/") or text.split("/")[0] == "..":
             raise PolicyError(f"collect pattern {quote(entry)} must be relative to the workspace")
@@ -53,23 +60,23 @@ class Collector:
     async def look_before(self) -> None:
         self._before, _ = await self._matching(settle=True)
 
-    async def fetch(
-        self, room: int | None, ignored: Iterable[str]
-    ) -> tuple[dict[str, bytes], tuple[str, ...]]:
-        """The new files, up to `room` bytes in all, and the names of the rest."""
+    async def add_files(self, result: _R, room: int | None, ignored: Iterable[str] = ()) -> _R:
+        """The result with the new files, up to `room` bytes in all, and the names of the rest."""
         after, skipped = await self._matching(settle=False)
+        limits_hit = result.limits_hit
         files = {}
         for path in sorted(after.keys() - set(ignored)):
             if after[path] == self._before.get(path):
                 continue
             try:
                 content = [chunk async for chunk in self._connection.read(self._root, path, room)]
-            except _THE_CODES_DOING:
+            except _THE_CODES_DOING as error:
                 skipped.append(path)
+                limits_hit |= {"max_file"} if isinstance(error, FileTooLargeError) else set()
                 continue
             files[path] = b"".join(content)
             room = None if room is None else room - len(files[path])
-        return files, tuple(skipped)
+        return replace(result, files=files, files_skipped=tuple(skipped), limits_hit=limits_hit)
 
     async def _matching(self, *, settle: bool) -> tuple[dict[str, Entry], list[str]]:
         """The matching files, and the patterns whose folders could not be searched."""

@@ -11,11 +11,10 @@ from hutch._backends import reactor, shortages
 from hutch._backends.host_folders import below, find_host_folders
 from hutch._backends.interface import Connection
 from hutch._model.errors import FileTooLargeError, PathError, PolicyError
-from hutch._model.operations import DEFAULT_WORKDIR, Entry, Spec
+from hutch._model.operations import DEFAULT_WORKDIR, Entry, Item, Spec, content_length
 from hutch._model.spelling import quote
 from hutch._sandbox.inventory import Inventory, TooLarge, Unfit, content_size
 from hutch._sandbox.options import host_provides_workspace
-from hutch._sandbox.upload import Item
 
 
 class Reading:
@@ -27,38 +26,55 @@ class Reading:
         self._spec = spec
         self._inventory = Inventory(room)
         self._advice = advice
+        self._path = ""
+        self._missing = 0
+        self._is_sparse: bool | None = None
+        """Of the file under way. The first piece of its content tells."""
 
     async def items(
         self, connection: Connection, leave_out: Collection[str] = ()
     ) -> AsyncGenerator[Item]:
         leave_out = [*leave_out, *await _not_its_own(self._spec)]
         packed = connection.pack((connection.workdir,), ".", exact=True, leave_out=leave_out)
-        path, missing = "", 0
-        async with aclosing(packed):
-            async for item in packed:
-                if isinstance(item, bytes):
-                    if piece := item[:missing]:  # a file that grows is taken as it was
-                        missing -= len(piece)
-                        yield piece
-                elif missing:
-                    break
-                elif item.type == "other":
-                    self._admit(item)
-                    self.left_out.append(item.path)
-                elif item.path:
-                    self._admit(item)
-                    path, missing = item.path, content_size(item)
-                    yield item
-        if missing:
-            raise OSError(errno.EBUSY, "It shrank while it was read; stop what writes to it", path)
-
-    def _admit(self, entry: Entry) -> None:
         try:
-            self._inventory.admit(entry)
-        except TooLarge as error:  # sparse files can do that, and so can a project
+            async with aclosing(packed):
+                async for item in packed:
+                    if not isinstance(item, Entry):
+                        if self._missing:
+                            yield self._admit_content(item)
+                    elif self._missing:
+                        break
+                    elif item.type == "other":
+                        self._inventory.admit(item)
+                        self.left_out.append(item.path)
+                    elif item.path:
+                        self._inventory.admit(item)
+                        self._path, self._missing = item.path, content_size(item)
+                        self._is_sparse = None
+                        yield item
+        except TooLarge as error:  # a project can do that
             raise FileTooLargeError(f"the workspace {error}; {self._advice}") from None
         except Unfit as error:
             raise PathError(f"the workspace {error}; remove or rename that") from None
+        if self._missing:
+            advice = "It shrank while it was read; stop what writes to it"
+            raise OSError(errno.EBUSY, advice, self._path)
+
+    def _admit_content(self, piece: bytes | int) -> bytes | int:
+        """A file that grows is taken as it was."""
+        if self._is_sparse is None:
+            self._is_sparse = isinstance(piece, int)
+            self._inventory.admit_data(0 if self._is_sparse else self._missing)
+        if isinstance(piece, bytes):
+            piece = piece[: self._missing]
+            self._inventory.admit_data(len(piece) if self._is_sparse else 0)
+        elif self._is_sparse:
+            piece = min(piece, self._missing)
+            self._inventory.admit_ranges(1)
+        else:
+            raise Unfit(f"has {quote(self._path)}, whose holes were not announced")
+        self._missing -= content_length(piece)
+        return piece
 
 
 async def write(connection: Connection, spec: Spec, items: AsyncIterable[Item]) -> None:

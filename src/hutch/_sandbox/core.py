@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 import os
+import posixpath
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any
@@ -12,16 +13,21 @@ from typing import TYPE_CHECKING, Any
 from hutch._backends import leases, reactor, selection, shortages
 from hutch._backends.interface import Backend, Connection
 from hutch._backends.reactor import log
+from hutch._model.deadlines import Freezes
 from hutch._model.errors import HutchError, PolicyError, SandboxClosedError
 from hutch._model.limits import UNLIMITED, Unlimited, parse_duration
+from hutch._model.operations import Root
 from hutch._model.spelling import quote
 from hutch._sandbox.furnishing import furnish
+from hutch._sandbox.git_guard import guard_git, may_concern_git, note_places
 from hutch._sandbox.hook import Hook
 from hutch._sandbox.options import Setup, SetupOptions, StrPath, parse_setup
 
 if TYPE_CHECKING:  # their classes are slow to make, and most runs have no hook
+    from hutch._backends.git.guard import GitGuard
     from hutch._backends.layers import Layers
     from hutch._model.events import Event, Reason, SandboxUsage
+    from hutch._sandbox.ports import Door
 
 FUNCTIONS_AT_ONCE = 16
 
@@ -77,7 +83,7 @@ class Core:
         self.layers: Layers | None = None
         self.attached = AsyncExitStack()
         """What the host runs for it, such as a proxy or an exposed port. That ends first."""
-        self.exposed: dict[tuple[int, bool], str] = {}
+        self.exposed: dict[tuple[int, bool], Door] = {}
         self.command_ids = itertools.count(1)
         self.function_slots = asyncio.Semaphore(FUNCTIONS_AT_ONCE)
         self.interpreters: dict[tuple[str, str], Any] = {}
@@ -90,10 +96,12 @@ class Core:
             self._candidates = selection.candidates(setup.backend)
         self._pid = os.getpid()
         self._connection: Connection | None = None
+        self._git_guard: GitGuard | None = None
         self._starting = asyncio.Lock()
         self._timers: dict[Reason, asyncio.TimerHandle] = {}
         self._reason: Reason | None = None
         self._begun = False
+        self._uses = 0
         self._busy = 0
         self._at_rest: asyncio.Future[None] | None = None
         self._teardown: asyncio.Task[None] | None = None
@@ -127,18 +135,31 @@ class Core:
         return self._busy > 0
 
     @property
+    def shares_files(self) -> bool:
+        """Whether it has files that its caller may use as soon as it is closed."""
+        spec = self.setup.spec
+        return bool(spec.workspace or spec.project or spec.policy.write)
+
+    @property
     def belongs_to_parent(self) -> bool:
         return os.getpid() != self._pid
 
     @asynccontextmanager
-    async def use(self, *, as_activity: bool = True) -> AsyncIterator[Connection]:
-        """The connection, opened if need be. The sandbox is not idle until the block ends."""
+    async def use(
+        self, *, as_activity: bool = True, writes: bool = True
+    ) -> AsyncIterator[Connection]:
+        """The connection, opened if need be. The sandbox is not idle until the block ends.
+
+        Without `writes`, the block changes no file, or calls `disarm_git` itself.
+        """
         self._refuse_if_closed()
+        writes = writes and as_activity
         as_activity = as_activity or not self._begun
         if as_activity:
             self.hold()
         try:
             with shortages.needing_descriptors("use a sandbox"):
+                self._uses += self._begun  # or else `_begin` counts it
                 yield (self._begun and self._connection) or await self._begin()
         except SandboxClosedError:
             self._refuse_if_closed()  # which knows why
@@ -148,6 +169,41 @@ class Core:
                 self.expire("lost")
             if as_activity:
                 self.let_go()
+            if writes:
+                await self.disarm_git()
+
+    @asynccontextmanager
+    async def change(
+        self, below: Root, paths: list[str], *, moved: bool = False
+    ) -> AsyncIterator[Connection]:
+        """`use`, for a block that changes only `paths`. Unless they are `moved`, it may add some.
+
+        They start at `below`, which starts at the workspace.
+        """
+
+        async def concerns_git() -> bool:
+            if not self._git_guard:
+                return False
+            whole = [posixpath.join(self.workdir, *below, path) for path in paths]
+            return await may_concern_git(self._git_guard, connection, whole, moved=moved)
+
+        async with self.use(writes=False) as connection:
+            did_before, must_search = moved and await concerns_git(), True
+            try:
+                yield connection
+                must_search = did_before or await concerns_git()
+            except OSError:  # as for a missing file: too common to cost a search
+                must_search = did_before or await concerns_git()
+                raise
+            finally:
+                if must_search:
+                    await self.disarm_git()
+
+    async def disarm_git(self) -> list[str]:
+        """Says what was set aside. A single run leaves that to its close, which comes at once."""
+        if not self._git_guard or self.setup.spec.single_use:
+            return []
+        return await reactor.in_thread(self._git_guard.disarm)
 
     def hold(self) -> None:
         """It is not idle until `let_go`."""
@@ -170,22 +226,42 @@ class Core:
             backend, self.enforced = await selection.select(self._candidates, self.setup.spec)
             clocks, emit = (self._ttl, self._idle_timeout), self.emit if self.hook else None
             lease = leases.Lease(self.id, self.metadata, *clocks, self.detached, emit)
-            connection = await leases.open_sandbox(backend, self.setup.spec, lease)
-            self.chosen, self.workdir = backend, connection.workdir
-            try:
+            async with AsyncExitStack() as undo:
+                self._git_guard = await guard_git(backend, self.setup.spec)
+                undo.push_async_callback(self._close_git_guard)
+                connection = await leases.open_sandbox(backend, self.setup.spec, lease)
+                undo.push_async_callback(connection.close)
+                undo.push_async_callback(self._end_attached)
+                self.chosen, self.workdir = backend, connection.workdir
+                if self._git_guard and not self.setup.spec.single_use:
+                    await note_places(self._git_guard, connection)
                 await furnish(self, connection)
                 self._refuse_if_closed()
-            except (Exception, asyncio.CancelledError):
-                await self._end_attached()
-                await connection.close()
-                raise
+                undo.pop_all()
             self._connection, self.backend = connection, backend.name
             return connection
 
     async def start(self) -> None:
         """Start now, rather than on first use."""
-        async with self.use():
-            pass
+        try:
+            async with self.use():
+                pass
+        except asyncio.CancelledError:
+            await self.undo_start()
+            raise
+
+    async def undo_start(self, _: None = None) -> None:
+        """A start was interrupted. If nothing else has used it, it is again not yet started."""
+        if self._uses != 1 or self.busy or self.closed:
+            return
+        assert self._connection
+        connection, self._connection, self.backend = self._connection, None, None
+        self._begun, self._uses = False, 0
+        self._cancel_timers()
+        async with self._starting:
+            await self._end_attached()
+            await self._close_connection(connection)
+        await self.emit("SandboxClosed", reason="closed")
 
     async def answers(self) -> bool:
         """Whether a prepared sandbox is still there. `closed` may not have heard yet."""
@@ -209,19 +285,22 @@ class Core:
         is_first = self._teardown is None
         teardown = self._teardown or self._end("closed")
         try:
-            await asyncio.shield(teardown)
-        except (Exception, asyncio.CancelledError):
+            await reactor.within(None, teardown)
+        except asyncio.CancelledError:
             if is_first:
-                self._farewell = reactor.background(self._announce_end())
+                self._farewell = reactor.background(self._finish_unattended())
+            if self.shares_files:
+                await reactor.within(None, teardown)
             raise
         if is_first:
             await self._announce_end()
+        teardown.result()
 
     def expire(self, reason: Reason, heir: Core | None = None) -> None:
         """Close it in the background."""
         if self._teardown is None:
             self._end(reason, heir)
-            self._farewell = reactor.background(self._announce_end())
+            self._farewell = reactor.background(self._finish_unattended())
 
     def reset(self) -> None:
         """Close it to its user, and give `on_end` the same sandbox as it was at the start.
@@ -250,6 +329,7 @@ class Core:
 
     async def _begin(self) -> Connection:
         connection = await self.prepare()
+        self._uses += 1
         if not self._begun:
             self._begun = True
             self._set_timer("ttl", self._ttl)
@@ -260,16 +340,27 @@ class Core:
     def _set_timer(self, reason: Reason, seconds: float | None) -> None:
         if seconds is not None and self._reason is None and not self.detached:  # see Lease
             self._timers[reason] = reactor.loop().call_later(seconds, self.expire, reason)
+            self._share_expiry()
 
     def _cancel_timer(self, reason: Reason) -> None:
         if timer := self._timers.pop(reason, None):
             timer.cancel()
+            self._share_expiry()
+
+    def _share_expiry(self) -> None:
+        """So that the code stops on time even if this process is held up."""
+        if self._reason is None and isinstance(self._connection, Freezes):
+            soonest = min((timer.when() for timer in self._timers.values()), default=None)
+            self._connection.freeze_after(soonest and soonest - reactor.loop().time())
+
+    def _cancel_timers(self) -> None:
+        for reason in list(self._timers):
+            self._cancel_timer(reason)
 
     def _end(self, reason: Reason, heir: Core | None = None) -> asyncio.Task[None]:
         """The teardown belongs to no caller, so that none can interrupt it."""
         self._reason = "lost" if self.closed else reason
-        for timer in list(self._timers):
-            self._cancel_timer(timer)
+        self._cancel_timers()
         self._teardown = reactor.background(self._tear_down(heir))
         return self._teardown
 
@@ -279,18 +370,32 @@ class Core:
                 connection = self._connection
             await self._end_attached()
             if connection and heir and await self._hand_over(connection, heir):
+                if self._git_guard:
+                    await reactor.in_thread(self._git_guard.disarm)
                 heir._connection, self._connection = connection, None
+                heir._git_guard, self._git_guard = self._git_guard, None
             elif connection:
-                await connection.close()
+                await self._close_connection(connection)
         finally:
             if self.on_end:
                 self.on_end(self, heir if heir and heir._connection else None)
+
+    async def _close_connection(self, connection: Connection) -> None:
+        try:
+            await connection.close()
+        finally:
+            await self._close_git_guard()
+
+    async def _close_git_guard(self) -> None:
+        guard, self._git_guard = self._git_guard, None
+        if guard:
+            await reactor.uninterrupted(reactor.in_thread(guard.close))
 
     async def _end_attached(self) -> None:
         try:
             await self.attached.aclose()
         except Exception as error:  # which must not keep the sandbox itself from ending
-            log.warning("sandbox %r did not end cleanly: %s", self.id, type(error).__name__)
+            reactor.log_failure(error, "sandbox %r did not end cleanly", self.id)
 
     async def _hand_over(self, connection: Connection, heir: Core) -> bool:
         if self.packages != self.setup.spec.packages:  # the next user must not see them
@@ -308,13 +413,18 @@ class Core:
             await furnish(heir, connection, used_before=True)
         except Exception as error:
             await heir._end_attached()
-            log.debug("sandbox %r could not be reset: %s", self.id, type(error).__name__)
+            reactor.log_failure(error, "sandbox %r could not be reset, and is replaced", self.id)
             return False
         return True
 
-    async def _announce_end(self) -> None:
+    async def _finish_unattended(self) -> None:
         assert self._teardown
         await reactor.within(None, self._teardown)
+        if error := self._teardown.exception():
+            reactor.log_failure(error, "sandbox %r did not end cleanly", self.id)
+        await self._announce_end()
+
+    async def _announce_end(self) -> None:
         if self._begun:
             log.debug("sandbox %r ended: %s", self.id, self._reason)
             await self.emit("SandboxClosed", reason=self._reason)

@@ -4,16 +4,17 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterable, Iterable, Sequence
-from typing import BinaryIO
 
 from hutch._backends import reactor
+from hutch._backends.drafts import Draft
+from hutch._guest.holes import append_hole
 from hutch._guest.wire import BLOCK
 from hutch._model.errors import FileTooLargeError, PathError
-from hutch._model.operations import Entry
+from hutch._model.operations import Entry, Item, content_length
 from hutch._model.sizes import format_size
 from hutch._model.spelling import quote
 from hutch._sandbox.destinations import open_destination
-from hutch._sandbox.upload import BATCH, Item, weigh
+from hutch._sandbox.upload import BATCH, weigh
 
 _SPARE = 64 * BLOCK
 
@@ -46,7 +47,7 @@ async def save(
             if isinstance(item, Entry):
                 entries += max(BLOCK, len(item.path))
             else:
-                total += len(item)
+                total += content_length(item)
             # Sparse files and hard links can do that. A disk has room for a few more entries.
             if room is not None and (total > room or entries > room + _SPARE):
                 raise FileTooLargeError(
@@ -71,24 +72,27 @@ class _Writer:
         self._target = target
         self._shared = shared
         self._top: int | None = None
-        self._draft: tuple[BinaryIO, int, str, str, Entry] | None = None
+        self._draft: tuple[Draft, int, Entry] | None = None
 
     def take(self, items: Sequence[Item | None]) -> None:
         """None comes last."""
         for item in items:
-            if not isinstance(item, bytes):
+            if not isinstance(item, bytes | int):
                 self._commit()
                 if item:
                     self._begin(item)
             elif self._draft:
-                self._draft[0].write(item)
+                file = self._draft[0].file
+                if isinstance(item, bytes):
+                    file.write(item)
+                else:
+                    file.flush()
+                    append_hole(file.fileno(), item)
 
     def close(self) -> None:
         if self._draft:
-            file, folder, draft, _, _ = self._draft
-            with contextlib.suppress(OSError):
-                os.unlink(draft, dir_fd=folder)
-                file.close()
+            draft, folder, _ = self._draft
+            draft.discard()
             os.close(folder)
         if self._top is not None:
             os.close(self._top)
@@ -139,27 +143,25 @@ class _Writer:
         return fd
 
     def _create(self, folder: int, name: str, entry: Entry) -> None:
-        draft = f".hutch-{os.urandom(8).hex()}"
-        try:
+        with contextlib.ExitStack() as unless_kept:
+            unless_kept.callback(os.close, folder)
             if entry.target is None:
                 mode = 0o666 if entry.mode is None else entry.mode & 0o755 | 0o600
-                fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder)
-                self._draft = (open(fd, "wb"), os.dup(folder), draft, name, entry)  # noqa: SIM115
+                self._draft = (Draft(name, folder, mode), folder, entry)
+                unless_kept.pop_all()
             else:
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(name, dir_fd=folder)
                 os.symlink(entry.target, name, dir_fd=folder)
-        finally:
-            os.close(folder)
 
     def _commit(self) -> None:
         if self._draft:
-            file, folder, draft, name, entry = self._draft
-            file.close()
+            draft, folder, entry = self._draft
+            draft.file.flush()
             if entry.mtime is not None:
                 with contextlib.suppress(OverflowError):
-                    os.utime(draft, (entry.mtime, entry.mtime), dir_fd=folder)
-            os.rename(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+                    os.utime(draft.file.fileno(), (entry.mtime, entry.mtime))
+            draft.commit()
             self._draft = None
             os.close(folder)
 

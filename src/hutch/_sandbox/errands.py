@@ -2,6 +2,9 @@
 
 While the caller waits it also runs its own callbacks, so those see its thread and context, and a
 slow one holds up only its own command.
+
+An interruption, be it Ctrl-C or a task's cancellation, can come when the work has just succeeded.
+So work whose result must be closed comes with an `undo`, which gets what the caller never will.
 """
 
 import asyncio
@@ -10,13 +13,14 @@ import contextvars
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from queue import SimpleQueue
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from hutch._backends import reactor
 
 _T = TypeVar("_T")
+Undo = Callable[[_T], Awaitable[object]]
 
 
 class _Request(NamedTuple):
@@ -29,29 +33,40 @@ class _Request(NamedTuple):
 
 
 class _Errand(Generic[_T]):
-    task: asyncio.Task[_T]
-
     def __init__(
         self,
         work: Coroutine[Any, Any, _T],
+        undo: Undo[_T] | None,
         post: Callable[[_Request | None], object],
         caller_loop: asyncio.AbstractEventLoop | None = None,
     ) -> None:
         self.post = post
         self.caller_loop = caller_loop
         self.finished = False
+        self.wound_up = False
         self.deserted = False
         self.unanswered: set[asyncio.Future[Any]] = set()
+        self._work = work
+        self._undo = undo
+        self._task: asyncio.Task[_T] | None = None
         try:
             self._loop = reactor.loop()
         except BaseException:
             work.close()  # or Python warns that it was never awaited
             raise
-        self._loop.call_soon_threadsafe(self._begin, work, context=contextvars.Context())
 
-    def cancel(self) -> None:
-        # A turn later, so that the work has begun: a `close` that has begun goes on to its end.
-        self._loop.call_soon_threadsafe(self._loop.call_soon, lambda: self.task.cancel())
+    def begin(self) -> None:
+        self._loop.call_soon_threadsafe(self._begin, context=contextvars.Context())
+
+    def result(self) -> _T:
+        assert self._task
+        if (error := self._task.exception()) is not None:
+            raise reactor.unwrap(error)
+        return self._task.result()
+
+    def abandon(self) -> None:
+        """The caller will not take the result."""
+        self._loop.call_soon_threadsafe(lambda: reactor.background(self._wind_up()))
 
     def desert(self) -> None:
         """The caller has stopped waiting, so the work must wind up without it."""
@@ -62,16 +77,34 @@ class _Errand(Generic[_T]):
         for future in self.unanswered:
             future.cancel()
 
-    def _begin(self, work: Coroutine[Any, Any, _T]) -> None:
+    def _begin(self) -> None:
         _current.set(self)
-        self.task = self._loop.create_task(work)
-        self.task.add_done_callback(self._finish)
+        self._task = self._loop.create_task(self._work)
+        self._task.add_done_callback(self._finish)
 
-    def _finish(self, task: asyncio.Task[_T]) -> None:
-        if not task.cancelled():
-            task.exception()  # an interrupted caller will not ask for it
+    def _finish(self, _: object) -> None:
         self.finished = True
         self.post(None)
+
+    async def _wind_up(self) -> None:
+        """This runs after the work's first step: a `close` that has begun goes on to its end."""
+        _current.set(self)
+        try:
+            if (task := self._task) is None:
+                self._work.close()
+                return
+            was_running = task.cancel()
+            await reactor.within(None, task)
+            if task.cancelled():
+                return
+            if (error := task.exception()) is None:
+                if self._undo:
+                    await self._undo(task.result())
+            elif was_running:
+                reactor.log_failure(error, "an interrupted call failed as it stopped")
+        finally:
+            self.wound_up = True
+            self.post(None)
 
 
 _current: contextvars.ContextVar[_Errand[Any] | None] = contextvars.ContextVar(
@@ -79,32 +112,34 @@ _current: contextvars.ContextVar[_Errand[Any] | None] = contextvars.ContextVar(
 )
 
 
-def wait_for(work: Coroutine[Any, Any, _T]) -> _T:
+def wait_for(work: Coroutine[Any, Any, _T], undo: Undo[_T] | None = None) -> _T:
     """Block until `work` is done. Ctrl-C cancels it, and is raised once it has wound up."""
     mailbox: SimpleQueue[_Request | None] = SimpleQueue()
-    errand = _Errand(work, mailbox.put)
+    errand = _Errand(work, undo, mailbox.put)
 
     def attend() -> None:
-        while not errand.finished:
-            if (request := mailbox.get()) and not request.future.done():
-                try:
-                    request.answer(_call_plainly(request.function, *request.args))
-                except Exception as error:
-                    request.answer(None, error)
+        if (request := mailbox.get()) and not request.future.done():
+            try:
+                request.answer(_call_plainly(request.function, *request.args))
+            except Exception as error:
+                request.answer(None, error)
 
     try:
-        attend()
-    except BaseException:
-        errand.cancel()
-        try:
+        errand.begin()
+        while not errand.finished:
             attend()
+    except BaseException:
+        errand.abandon()
+        try:
+            while not errand.wound_up:
+                attend()
         finally:
             errand.desert()
         raise
-    return errand.task.result()
+    return errand.result()
 
 
-async def await_for(work: Coroutine[Any, Any, _T]) -> _T:
+async def await_for(work: Coroutine[Any, Any, _T], undo: Undo[_T] | None = None) -> _T:
     """As `wait_for`, for a task. Cancelling the task cancels `work`."""
     loop = asyncio.get_running_loop()
     mailbox: asyncio.Queue[_Request | None] = asyncio.Queue()
@@ -113,27 +148,29 @@ async def await_for(work: Coroutine[Any, Any, _T]) -> _T:
         with contextlib.suppress(RuntimeError):  # the caller's loop has closed
             loop.call_soon_threadsafe(mailbox.put_nowait, request)
 
-    errand = _Errand(work, post, loop)
+    errand = _Errand(work, undo, post, loop)
 
     async def attend() -> None:
-        while not errand.finished:
-            if (request := await mailbox.get()) and not request.future.done():
-                try:
-                    request.answer(await _call(request.function, *request.args))
-                except Exception as error:
-                    request.answer(None, error)
+        if (request := await mailbox.get()) and not request.future.done():
+            try:
+                request.answer(await _call(request.function, *request.args))
+            except Exception as error:
+                request.answer(None, error)
 
     try:
-        await attend()
+        errand.begin()
+        while not errand.finished:
+            await attend()
     except BaseException as error:
-        errand.cancel()
+        errand.abandon()
         try:
-            if not isinstance(error, GeneratorExit):  # after which nothing may be awaited
+            # After GeneratorExit nothing may be awaited.
+            while not errand.wound_up and not isinstance(error, GeneratorExit):
                 await attend()
         finally:
             errand.desert()
         raise
-    return errand.task.result()
+    return errand.result()
 
 
 def clean_up(work: Coroutine[Any, Any, object], *, owner: threading.Thread | None = None) -> None:
@@ -172,10 +209,35 @@ async def in_caller(
         finally:
             errand.unanswered.discard(future)
     if loop and loop.is_running():
-        return await asyncio.wrap_future(
-            asyncio.run_coroutine_threadsafe(_call(function, *args), loop)
-        )
+        return await on_loop(loop, function, *args)
     return await reactor.in_thread(_call_plainly, function, *args)
+
+
+async def on_loop(
+    loop: asyncio.AbstractEventLoop, function: Callable[..., Any], *args: object
+) -> Any:
+    """Have another thread's loop run `function`. What that raises stops neither loop."""
+    answer = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(_in_task(function, *args), loop))
+    try:
+        await reactor.within(None, answer)
+    finally:
+        answer.cancel()
+    try:
+        return answer.result()
+    except Exception:
+        raise
+    except BaseException as error:
+        raise reactor.WrappedExit(error) from error
+
+
+async def _in_task(function: Callable[..., Any], *args: object) -> Any:
+    try:
+        return await _call(function, *args)
+    except (SystemExit, KeyboardInterrupt) as error:
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        if on_main_thread and isinstance(error, KeyboardInterrupt):
+            raise  # Ctrl-C, which is meant for the whole program
+        raise reactor.WrappedExit(error) from error
 
 
 async def _call(function: Callable[..., Any], *args: object) -> Any:

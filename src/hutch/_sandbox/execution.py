@@ -8,7 +8,7 @@ from hutch._backends import reactor
 from hutch._backends.interface import Connection, Process
 from hutch._model.operations import Exit, Output
 from hutch._model.policy import Policy
-from hutch._model.result import Result, Status, decide_status
+from hutch._model.result import LIMIT_NAMES, Result, Status, decide_status
 from hutch._sandbox.alerts import Alerts
 from hutch._sandbox.core import Core
 from hutch._sandbox.output import HeadAndTail, new_decoder
@@ -80,17 +80,23 @@ class Execution:
         for stream in ("stdout", "stderr"):
             if self._listener and (rest := self._decoders[stream].decode(b"", final=True)):
                 await self._listener(stream, rest, b"")
+        for line in await self._core.disarm_git():  # which the next command may notice
+            self._kept["stderr"].add(f"hutch: {line}\n".encode(errors="replace"))
         assert self._core.backend
+        evidence = ended.evidence | self.evidence
+        truncated = any(kept.truncated for kept in self._kept.values())
+        met = evidence | ended.also_met | ({Status.OUTPUT_LIMIT} if truncated else set())
         return Result(
-            status=decide_status(ended.exit_code, ended.evidence | self.evidence),
+            status=decide_status(ended.exit_code, evidence),
             exit_code=ended.exit_code,
             stdout_bytes=self._kept["stdout"].value(),
             stderr_bytes=self._kept["stderr"].value(),
-            truncated=any(kept.truncated for kept in self._kept.values()),
+            truncated=truncated,
             duration=ended.duration,
             usage=ended.usage,
             backend=self._core.backend,
             enforced=self._enforced(),
+            limits_hit=frozenset(LIMIT_NAMES[each] for each in met if each in LIMIT_NAMES),
         )
 
     async def announce(self, result: Result) -> None:

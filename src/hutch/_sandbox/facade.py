@@ -2,10 +2,10 @@
 
 import functools
 import threading
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
-from hutch._sandbox.errands import await_for, clean_up, wait_for
+from hutch._sandbox.errands import Undo, await_for, clean_up, wait_for
 
 _Core = TypeVar("_Core")
 _P = ParamSpec("_P")
@@ -32,38 +32,48 @@ class Facade(Generic[_Core]):
 
 def blocking(
     method: Callable[Concatenate[_Core, _P], Coroutine[Any, Any, _T]],
+    undo: Callable[[_Core, _T], Awaitable[object]] | None = None,
 ) -> Callable[Concatenate[Facade[_Core], _P], _T]:
+    """`undo` gets a result that the caller is interrupted before taking."""
+
     def call(self: Facade[_Core], /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
-        return wait_for(method(self._core, *args, **kwargs))
+        work = method(self._core, *args, **kwargs)
+        return wait_for(work, undo and functools.partial(undo, self._core))
 
     return _named_after(method, call)
 
 
 def awaitable(
     method: Callable[Concatenate[_Core, _P], Coroutine[Any, Any, _T]],
+    undo: Callable[[_Core, _T], Awaitable[object]] | None = None,
 ) -> Callable[Concatenate[Facade[_Core], _P], Coroutine[Any, Any, _T]]:
     async def call(self: Facade[_Core], /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
-        return await await_for(method(self._core, *args, **kwargs))
+        work = method(self._core, *args, **kwargs)
+        return await await_for(work, undo and functools.partial(undo, self._core))
 
     return _named_after(method, call)
 
 
 def blocking_handle(
-    method: Callable[Concatenate[_Core, _P], Coroutine[Any, Any, Any]], handle: type[_Handle]
+    method: Callable[Concatenate[_Core, _P], Coroutine[Any, Any, _T]],
+    handle: type[_Handle],
+    undo: Undo[_T] | None,
 ) -> Callable[Concatenate[Facade[_Core], _P], _Handle]:
     """For a method that returns an implementation, which `handle` is the facade of."""
 
     def call(self: Facade[_Core], /, *args: _P.args, **kwargs: _P.kwargs) -> _Handle:
-        return handle._over(wait_for(method(self._core, *args, **kwargs)), self)
+        return handle._over(wait_for(method(self._core, *args, **kwargs), undo), self)
 
     return _named_after(method, call)
 
 
 def awaitable_handle(
-    method: Callable[Concatenate[_Core, _P], Coroutine[Any, Any, Any]], handle: type[_Handle]
+    method: Callable[Concatenate[_Core, _P], Coroutine[Any, Any, _T]],
+    handle: type[_Handle],
+    undo: Undo[_T] | None,
 ) -> Callable[Concatenate[Facade[_Core], _P], Coroutine[Any, Any, _Handle]]:
     async def call(self: Facade[_Core], /, *args: _P.args, **kwargs: _P.kwargs) -> _Handle:
-        return handle._over(await await_for(method(self._core, *args, **kwargs)), self)
+        return handle._over(await await_for(method(self._core, *args, **kwargs), undo), self)
 
     return _named_after(method, call)
 

@@ -12,14 +12,14 @@ from typing import Self
 from hutch._backends.reactor import log
 from hutch._model import access
 from hutch._model.errors import PolicyError
-from hutch._model.operations import Entry, Root
+from hutch._model.operations import Entry, Item, Root, content_length
 from hutch._model.spelling import quote
 from hutch._sandbox import download, facade
 from hutch._sandbox.core import Core
 from hutch._sandbox.destinations import shared_folders
 from hutch._sandbox.options import Content, StrPath, host_provides_workspace, inside_path, to_bytes
 from hutch._sandbox.sources import Source, check_source, chunks
-from hutch._sandbox.upload import Item, check_whole_file, host_items
+from hutch._sandbox.upload import check_whole_file, host_items
 
 
 class FilesCore:
@@ -61,7 +61,7 @@ class FilesCore:
     async def read_bytes(self, path: StrPath) -> bytes:
         """Return a file's content, which may be up to `max_file`."""
         limit = self._core.policy._limits.max_file
-        async with self._core.use() as connection:
+        async with self._core.use(writes=False) as connection:
             pieces = connection.read(self._root, inside_path(path), limit)
             return b"".join([piece async for piece in pieces])
 
@@ -74,7 +74,7 @@ class FilesCore:
     async def iter_bytes(self, path: StrPath) -> AsyncGenerator[bytes]:
         """Yield a file of any size, piece by piece."""
         async with (
-            self._core.use() as connection,
+            self._core.use(writes=False) as connection,
             aclosing(connection.read(self._root, inside_path(path), None)) as pieces,
         ):
             async for piece in pieces:
@@ -88,13 +88,13 @@ class FilesCore:
         return True
 
     async def stat(self, path: StrPath, *, follow_symlinks: bool = True) -> Entry:
-        async with self._core.use() as connection:
+        async with self._core.use(writes=False) as connection:
             return await connection.stat(self._root, inside_path(path), follow=follow_symlinks)
 
     async def list(self, path: StrPath = ".", *, recursive: bool = False) -> builtins.list[Entry]:
         """Return a folder's entries, sorted, with `path` in front. Links are not followed."""
         folder = inside_path(path)
-        async with self._core.use() as connection:
+        async with self._core.use(writes=False) as connection:
             entries = await connection.list(self._root, folder, None if recursive else 1)
         prefix = "" if posixpath.normpath(folder) == "." else f"{folder.rstrip('/')}/"
         return [dataclasses.replace(entry, path=prefix + entry.path) for entry in entries]
@@ -115,13 +115,14 @@ class FilesCore:
         old, new = inside_path(path), inside_path(to)
         if new.endswith("/"):
             new += posixpath.basename(old.rstrip("/"))
-        async with self._core.use() as connection:
+        async with self._core.change(self._below, [old, new], moved=True) as connection:
             await connection.move(self._root, old, new)
 
     async def remove(self, path: StrPath, *, recursive: bool = True) -> None:
         """Remove a file, a link, or a folder with all that it holds."""
-        async with self._core.use() as connection:
-            await connection.remove(self._root, inside_path(path), recursive=recursive)
+        name = inside_path(path)
+        async with self._core.change(self._below, [name], moved=True) as connection:
+            await connection.remove(self._root, name, recursive=recursive)
 
     async def upload(self, host_path: StrPath, path: StrPath = ".") -> None:
         """Copy a host folder's content into `path`, or a host file to it. Run bits are kept.
@@ -150,7 +151,7 @@ class FilesCore:
             else None
         )
         async with (
-            self._core.use() as connection,
+            self._core.use(writes=False) as connection,
             aclosing(connection.pack(self._root, inside)) as items,
         ):
             left_out = await download.save(items, host, room, shared_folders(self._core.setup.spec))
@@ -163,18 +164,22 @@ class FilesCore:
 
     async def _unpack(self, items: AsyncIterable[Item]) -> None:
         sizes: dict[str, int] = {}
+        paths: list[str] = []
 
         async def noted() -> AsyncGenerator[Item]:
             path = ""
             async for item in items:
-                if isinstance(item, bytes):
-                    sizes[path] += len(item)
-                elif item.type == "file":
-                    sizes[path := posixpath.normpath(item.path)] = 0
+                if not isinstance(item, Entry):
+                    sizes[path] += content_length(item)
+                else:
+                    paths.append(item.path)
+                    if item.type == "file":
+                        sizes[path := posixpath.normpath(item.path)] = 0
                 yield item
 
-        async with self._core.use() as connection:
-            await connection.unpack(self._root, noted() if self._core.hook else items)
+        async with self._core.change(self._below, paths) as connection:
+            is_wanted = self._core.hook or self._core.shares_files
+            await connection.unpack(self._root, noted() if is_wanted else items)
         for path, size in sizes.items():
             await self._core.emit("FileWritten", path=path, size=size)
 

@@ -5,19 +5,19 @@ import inspect
 import json
 import os
 import threading
-import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from functools import cache, partial
 from typing import Any
 
-from hutch._backends import reactor, shortages
+from hutch._backends import reactor, shortages, tracebacks
 from hutch._backends.interface import Connection, Process
 from hutch._model.errors import PathError
 from hutch._model.operations import Entry
 from hutch._model.spelling import quote
+from hutch._sandbox.clock import Waiting
 from hutch._sandbox.core import FUNCTIONS_AT_ONCE
+from hutch._sandbox.errands import on_loop
 from hutch._sandbox.functions import HostFunctions, describe_function
-from hutch._sandbox.functions_clock import Waiting
 from hutch._sandbox.functions_wire import Message, Reader, encode, guest_source
 
 _MOST_PENDING = 4 * FUNCTIONS_AT_ONCE  # the `host` modules queue their calls, and so never get here
@@ -162,7 +162,9 @@ class Calls:
         except (TypeError, ValueError, RecursionError) as error:
             problem = f"the result of {name} is not JSON: {error}"
         except Exception as error:  # such as when no thread can be started
-            return _failure(error).as_reply(call)
+            if isinstance(raised := reactor.unwrap(error), asyncio.CancelledError):
+                raise raised from None
+            return _failure(raised).as_reply(call)
         return _Failure("HostError", problem).as_reply(call)
 
     async def _run(self, call: "partial[Any]") -> Any:
@@ -175,12 +177,14 @@ class Calls:
         # A thread cannot be cancelled, so it keeps its slot until it ends.
         thread = reactor.background(reactor.in_thread(_guarded, call))
         thread.add_done_callback(lambda _: self._slots.release())
-        value = await asyncio.shield(thread)
+        thread.add_done_callback(asyncio.Task.exception)  # logged already, and the code's to hear
+        await reactor.within(None, thread)
+        value = thread.result()
         return await self._await(value) if inspect.isawaitable(value) else value
 
     async def _await(self, work: Awaitable[Any]) -> Any:
         loop = self._loop if self._loop and self._loop.is_running() else _spare_loop(os.getpid())
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(_awaited(work), loop))
+        return await on_loop(loop, _awaited, work)
 
 
 def _guarded(call: Callable[[], Any]) -> Any:
@@ -193,18 +197,12 @@ def _guarded(call: Callable[[], Any]) -> Any:
 async def _awaited(work: Awaitable[Any]) -> Any:
     try:
         return await work
-    except KeyboardInterrupt as error:  # elsewhere it is no Ctrl-C, and would end a shared loop
-        if threading.current_thread() is threading.main_thread():
-            raise
-        raise _failure(error) from None
-    except (Exception, SystemExit) as error:
+    except Exception as error:
         raise _failure(error) from None
 
 
 def _failure(error: BaseException) -> _Failure:
-    # Without its message, which may quote the arguments.
-    frames = "".join(traceback.format_tb(error.__traceback__))
-    reactor.log.debug("a host function raised %s\n%s", type(error).__name__, frames)
+    reactor.log.debug("a host function raised\n%s", tracebacks.without_messages(error))
     try:
         return _Failure(type(error).__name__, str(error))
     except Exception:

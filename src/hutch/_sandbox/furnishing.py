@@ -17,6 +17,11 @@ if TYPE_CHECKING:
 
 async def furnish(core: Core, connection: Connection, *, used_before: bool = False) -> None:
     """A sandbox that was `used_before` has been emptied, but still has its packages."""
+    if getattr(connection, "named_python", None) is not None:
+        from hutch._sandbox.python_check import check_python
+
+        assert core.chosen
+        await check_python(core.chosen.name, core.setup.spec, connection)
     if core.setup.snapshot:
         from hutch._sandbox.snapshots import restore
 

@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import os
+from collections.abc import Callable
 
 from hutch._backends.interface import Process
 from hutch._model import signals
+from hutch._model.deadlines import Deadline, KeepsDeadlines, Report
 from hutch._model.errors import HutchError
 from hutch._model.operations import Exit, Reading
 from hutch._model.result import Status, Usage
@@ -22,12 +24,40 @@ class Gauge:
         self._process = process
         self._ending = ending
         self.before = self._latest = Reading(0.0, 0, None, 0, 0, False, 0, 0)
+        self._report: Report | None = None
+        self._met_meanwhile: frozenset[Status] = frozenset()
+        self._end_is_reported = False
+
+    def take_over(self, earlier: "Gauge") -> None:
+        """From the process before, which a limit may have ended between two commands."""
+        if (
+            earlier._ending.done()
+            and not earlier._end_is_reported
+            and not earlier._ending.exception()
+        ):
+            ended = earlier.last_exit(0.0, by_hutch=False)
+            self._met_meanwhile |= ended.also_met | ended.evidence & {Status.MEMORY_LIMIT}
 
     async def zero(self, *, afresh: bool = True) -> None:
         """Count from now, or else from the latest figures that were taken."""
+        earlier = self._latest
         if afresh:
             await self._measure()
-        self.before = self._latest
+        self.before, self._report = self._latest, None
+        self._met_meanwhile |= _limits_met(earlier, self.before)
+
+    def set_deadline(self, deadline: Deadline, stop: Callable[[Status], object]) -> None:
+        def on_report(report: Report) -> None:
+            self._report = report
+            if report.expired:
+                stop(report.expired)
+
+        if isinstance(self._process, KeepsDeadlines):
+            self._process.set_deadline(deadline, on_report)
+
+    @property
+    def expired(self) -> bool:
+        return bool(self._report and self._report.expired)
 
     async def cpu_time(self) -> float:
         now = await self._measure()
@@ -41,24 +71,30 @@ class Gauge:
     async def exit(self, code: int, duration: float) -> Exit:
         """For a command that the process has outlived."""
         if (after := await self._measure(brief=code == 0)) is None:
-            return Exit(code, duration, Usage(), frozenset())
-        seen = {
-            Status.MEMORY_LIMIT: after.oom_kills > self.before.oom_kills,
-            Status.PROCESS_LIMIT: after.refused_forks > self.before.refused_forks,
-            Status.DISK_LIMIT: after.disk_full,
-        }
-        evidence = frozenset(status for status in seen if seen[status])
-        return Exit(code, duration, self._used(after.cpu_time, after.peak_memory), evidence)
+            return self._as_reported(Exit(code, duration, Usage(), frozenset()))
+        evidence = _limits_met(self.before, after)
+        evidence |= {Status.DISK_LIMIT} if code and after.disk_full else set()
+        usage = self._used(after.cpu_time, after.peak_memory)
+        return self._as_reported(Exit(code, duration, usage, evidence))
 
     def last_exit(self, duration: float, *, by_hutch: bool) -> Exit:
         """For one that ended with the process. Keeps only the evidence that may be its own."""
-        ended, stale = self._ending.result(), set()
+        ended, stale, self._end_is_reported = self._ending.result(), set(), True
         if self.before.oom_kills and (by_hutch or ended.exit_code != KILLED):
             stale.add(Status.MEMORY_LIMIT)
         if self.before.refused_forks:
             stale.add(Status.PROCESS_LIMIT)
         usage = self._used(ended.usage.cpu_time, ended.usage.peak_memory)
-        return Exit(ended.exit_code, duration, usage, ended.evidence - stale)
+        own = ended._replace(duration=duration, usage=usage, evidence=ended.evidence - stale)
+        return self._as_reported(own)
+
+    def _as_reported(self, ended: Exit) -> Exit:
+        """The host's own clock also counts the time for which the caller was held up."""
+        report, self._report = self._report, None
+        also_met, self._met_meanwhile = ended.also_met | self._met_meanwhile, frozenset()
+        if report:
+            return ended._replace(duration=report.duration, also_met=also_met | report.also_met)
+        return ended._replace(also_met=also_met)
 
     def _used(self, cpu_time: float | None, peak: int | None) -> Usage:
         return Usage(cpu_time and max(cpu_time - self.before.cpu_time, 0.0), peak)
@@ -71,3 +107,11 @@ class Gauge:
                 self._latest = reading
                 return reading
         return None
+
+
+def _limits_met(before: Reading, after: Reading) -> frozenset[Status]:
+    seen = {
+        Status.MEMORY_LIMIT: after.oom_kills > before.oom_kills,
+        Status.PROCESS_LIMIT: after.refused_forks > before.refused_forks,
+    }
+    return frozenset(status for status in seen if seen[status])

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from hutch._backends import reactor
+from hutch._backends import reactor, tracebacks
 from hutch._sandbox import errands
 
 if TYPE_CHECKING:
     from hutch._model.events import Event
 
-_FRAMES_LOGGED = 5
 _PATIENCE = 2.0
 
 
@@ -36,12 +34,11 @@ class Hook:
         try:
             await errands.in_caller(self._function, event, loop=self._loop)
         except Exception as error:
-            # Without its message, which may quote the event: a command, or output with a secret.
-            frames = traceback.format_tb(error.__traceback__, limit=-_FRAMES_LOGGED)
+            raised = reactor.unwrap(error)
             reactor.log.error(
                 "on_event raised %s on %s in sandbox %r\n%s",
-                type(error).__name__,
+                type(raised).__name__,
                 event.kind,
                 event.sandbox_id,
-                "".join(frames).rstrip(),
+                tracebacks.without_messages(raised),
             )

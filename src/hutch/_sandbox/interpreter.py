@@ -1,7 +1,6 @@
 """An interpreter that keeps its variables from one cell to the next."""
 
 import asyncio
-import dataclasses
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, Self, TypedDict, Unpack
@@ -83,14 +82,13 @@ class InterpreterCore:
         keeps the variables, unless the cell will not stop: see `Cell.state_lost`.
         """
         job, variables = self._parse(code, options)
-        async with self._queue, self._core.use() as connection:
+        async with self._queue, self._core.use(writes=False) as connection:
             collector = Collector(connection, job.patterns) if job.patterns else None
             if collector:
                 await collector.look_before()
             running, cell = await self._run(connection, job, variables)
             if collector:
-                files, skipped = await collector.fetch(job.policy._limits.max_file, [])
-                cell = dataclasses.replace(cell, files=files, files_skipped=skipped)
+                cell = await collector.add_files(cell, job.policy._limits.max_file)
             await running.execution.announce(cell)
         return cell
 
@@ -112,12 +110,12 @@ class InterpreterCore:
     async def _run(
         self, connection: Connection, job: Job, variables: dict[str, Any]
     ) -> tuple[RunningCell, Cell]:
-        if (earlier := self._kernel) and await earlier.write_bar.is_needless():
-            await earlier.kill()
-        if self._kernel and self._kernel.exit.done():
+        if (earlier := self._kernel) and earlier.exit.done():
             self._kernel, self._loss_to_report = None, True
         if self._kernel is None:
             self._kernel = await Kernel.start(self._core, connection, self.language)
+            if earlier:
+                self._kernel.gauge.take_over(earlier.gauge)
         kernel, report = self._kernel, Report(job.policy)
         bounds = {"max_text": report.max_text, "max_rich": report.max_rich}
         news = {"additions": self._core.layers.additions()} if self._core.layers else {}

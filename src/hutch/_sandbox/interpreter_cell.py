@@ -1,18 +1,18 @@
-"""One cell as it runs. The host holds it to its limits, as the backend sees only the kernel."""
+"""One cell as it runs: handing it to the kernel, and interrupting it if it must be stopped."""
 
 import asyncio
 import time
 from collections.abc import Callable
 
-from hutch._backends import reactor
+from hutch._backends import patience, reactor
 from hutch._backends.interface import Connection
 from hutch._model import signals
 from hutch._model.operations import Exit
 from hutch._model.result import Result, Status, Usage
 from hutch._sandbox.backlog import Backlog
+from hutch._sandbox.clock import Clock, deadline_of
 from hutch._sandbox.core import Core
 from hutch._sandbox.execution import Execution, StreamName
-from hutch._sandbox.functions_clock import Clock
 from hutch._sandbox.functions_wire import Message
 from hutch._sandbox.interpreter_kernel import Kernel
 from hutch._sandbox.interpreter_report import Report
@@ -21,6 +21,7 @@ from hutch._sandbox.jobs import Job
 _INTERRUPTED = 128 + signals.SIGINT
 _TIME_TO_START = 60.0
 _TIME_TO_STOP = 2.0
+_BEGAN_AND_DONE = (("began", "}"), ("done", ","))
 
 
 class RunningCell:
@@ -38,7 +39,7 @@ class RunningCell:
         self._kernel = kernel
         self._job = job
         self._report = report
-        self._chores: list[asyncio.TimerHandle | asyncio.Task[None] | Clock] = []
+        self._chores: list[patience.Timer | asyncio.Task[None] | Clock] = []
         self._clock: Clock | None = None
         self._backlog = Backlog()
         self._submitted = self._began = self._stopping = self._killed = self._over = False
@@ -102,6 +103,9 @@ class RunningCell:
             self._end()
             return
         kernel.process.mark()
+        words = (f'{{"say":"{say}","cell":{kernel.cells}{end}' for say, end in _BEGAN_AND_DONE)
+        max_wait = kernel.calls.waiting.most if kernel.calls else 0.0
+        kernel.gauge.set_deadline(deadline_of(self._job.policy, max_wait, *words), self._expire)
         reactor.background(kernel.submit(order))
         if kernel.ready:
             self._start_clock()
@@ -113,19 +117,19 @@ class RunningCell:
             return
         calls, gauge, policy = self._kernel.calls, self._kernel.gauge, self._job.policy
         self._started_at = time.monotonic()
-        self._clock = Clock(
-            policy, calls.waiting if calls else None, gauge.cpu_time, self._time_out
-        )
+        waiting, stop = calls.waiting if calls else None, self.execution.stop
+        self._clock = Clock(self._kernel.process, policy, waiting, gauge.cpu_time, stop)
         self._chores.append(self._clock)
         if limit := policy._limits.cpu_time:
             self._chores.append(reactor.background(gauge.hold_to_cpu_time(limit, self.execution)))
 
-    def _time_out(self) -> None:
-        self.execution.stop(Status.TIMEOUT)
+    def _expire(self, why: Status) -> None:
+        self.execution.stop(why)
+        self._kernel.process.signal(signals.SIGCONT)  # in case it was being stopped already
 
     def _give_up_on_start(self) -> None:
         if not self._clock:
-            self._time_out()
+            self.execution.stop(Status.TIMEOUT)
 
     def _stop(self) -> None:
         if self._stopping or self._over:
@@ -142,6 +146,7 @@ class RunningCell:
     def _interrupt(self) -> None:
         if self._began:  # until then the kernel would ignore it
             self._kernel.process.signal(signals.SIGINT)
+            self._kernel.process.signal(signals.SIGCONT)
             self._kernel.process.kill_unmarked()
 
     def _end(self) -> None:
@@ -168,4 +173,4 @@ class RunningCell:
         return ended._replace(exit_code=ended.exit_code or (_INTERRUPTED if self._stopping else 0))
 
     def _later(self, delay: float, action: Callable[[], object]) -> None:
-        self._chores.append(reactor.loop().call_later(delay, action))
+        self._chores.append(patience.Timer(delay, action))

@@ -15,7 +15,6 @@ from hutch._sandbox.execution import StreamName
 from hutch._sandbox.functions_calls import Calls, provide
 from hutch._sandbox.functions_wire import Message, Reader, encode, guest_source
 from hutch._sandbox.gauge import Gauge
-from hutch._sandbox.write_bar import WriteBar
 
 MAX_RICH = 16 * 2**20
 """The most that one cell's outputs hold together."""
@@ -70,7 +69,6 @@ class Kernel:
         self.audience: Audience | None = None
         self.ready = False
         self.cells = 0
-        self.write_bar = WriteBar(process)
         self._kind = kind
         self._reader = Reader(
             _SHORT_REPORT + (functions.max_size if functions else 0), _LONGEST_REPORT

@@ -25,7 +25,9 @@ class Report:
         """Set once the kernel says that the cell is over."""
         self._outputs: list[CellOutput] = []
         self._ending: Message = {}
+        self._limits = limits
         self._truncated = False
+        self._limits_hit: set[str] = set()
 
     def add_output(self, message: Message) -> None:
         output = _output(message) if len(self._outputs) < _MOST_OUTPUTS else None
@@ -36,7 +38,7 @@ class Report:
             self._outputs.append(output)
             self._room -= size
         else:
-            self._truncated = True
+            self._cut("max_file" if output and self.max_rich == self._limits.max_file else None)
 
     def finish(self, message: Message) -> None:
         code = message.get("exit_code")
@@ -46,8 +48,9 @@ class Report:
     def cell(self, result: Result, *, state_lost: bool) -> Cell:
         value, encoded = self._value(), self._ending.get("json")
         fits = isinstance(encoded, str) and len(encoded) <= self.max_rich // 4  # parsed, it grows
+        truncated, hit = result.truncated or self._truncated, result.limits_hit | self._limits_hit
         return Cell(
-            **vars(replace(result, truncated=result.truncated or self._truncated)),
+            **vars(replace(result, truncated=truncated, limits_hit=hit)),
             value=value,
             outputs=tuple(self._outputs),
             error=self._error() if self.exit_code else None,
@@ -55,11 +58,17 @@ class Report:
             _json=encoded if fits else None,
         )
 
+    def _cut(self, limit: str | None) -> None:
+        """`limit` is the policy's, unless a bound of hutch's own was the lower one."""
+        self._truncated = True
+        self._limits_hit.update(filter(None, [limit]))
+
     def _value(self) -> str | None:
         text, cut = self._ending.get("value"), self._ending.get("value_cut")
         if not isinstance(text, str):
             return None
-        self._truncated |= len(text) > self.max_text
+        if len(text) > self.max_text:
+            self._cut("max_output" if self.max_text == self._limits.max_output else None)
         return _shortened(text, self.max_text, cut if type(cut) is int and 0 < cut < 2**63 else 0)
 
     def _error(self) -> CellError | None:

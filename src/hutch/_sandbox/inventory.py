@@ -12,6 +12,8 @@ from hutch._sandbox.options import LONGEST_NAME
 _LONGEST_PATH = 4095
 _DEEPEST = 256
 _SPARE_ENTRIES = 64  # as a disk in memory has, so that a full one can still be copied
+_RANGES_PER_ENTRY = BLOCK // 1024  # the smallest blocks that a file system has
+_LONGEST_FILE = 2**63 - 1
 _LATEST = 2**40  # seconds either side of 1970; the kernel's calls take that everywhere
 
 
@@ -31,7 +33,7 @@ class Inventory:
 
     def __init__(self, room: int | None) -> None:
         self._room = room
-        self._size = 0
+        self._size = self._ranges = 0
         self._types: dict[str, str] = {}
 
     def __len__(self) -> int:
@@ -41,13 +43,22 @@ class Inventory:
         if problem := self._problem(entry):
             raise Unfit(f"has {quote(entry.path)}, which {problem}")
         self._types[entry.path] = "twin" if entry.twin else entry.type
-        self._size += content_size(entry)
-        if self._room is not None and self._size > self._room:
-            raise TooLarge(f"holds more than {format_size(self._room)}")
-        if self._room is not None and len(self) > (most := self._room // BLOCK + _SPARE_ENTRIES):
+        if self._room is not None and len(self) > (most := _most_entries(self._room)):
             raise TooLarge(
                 f"holds more than the {most} files that fit in {format_size(self._room)}"
             )
+
+    def admit_data(self, size: int) -> None:
+        """Content that takes room, as holes do not."""
+        self._size += size
+        if self._room is not None and self._size > self._room:
+            raise TooLarge(f"holds more than {format_size(self._room)}")
+
+    def admit_ranges(self, count: int) -> None:
+        """Parts of a sparse file. A map of them takes memory, however little data they have."""
+        self._ranges += count
+        if self._room is not None and self._ranges > _RANGES_PER_ENTRY * _most_entries(self._room):
+            raise TooLarge(f"has more holes than fit in {format_size(self._room)}")
 
     def _problem(self, entry: Entry) -> str | None:
         path = entry.path
@@ -62,7 +73,7 @@ class Inventory:
             return "is not in a folder that came before it"
         if path in self._types:
             return "comes twice"
-        if entry.size < 0 or not math.fabs(entry.mtime or 0) < _LATEST:
+        if not 0 <= entry.size <= _LONGEST_FILE or not math.fabs(entry.mtime or 0) < _LATEST:
             return "has an impossible size or time"
         if entry.type == "symlink" and not (entry.target and _fits(entry.target, _LONGEST_PATH)):
             return "is a link without a usable target"
@@ -71,8 +82,12 @@ class Inventory:
         return None
 
 
+def _most_entries(room: int) -> int:
+    return room // BLOCK + _SPARE_ENTRIES
+
+
 def content_size(entry: Entry) -> int:
-    """How many bytes follow it."""
+    """How many bytes follow it, holes included."""
     return entry.size if entry.type == "file" and entry.twin is None else 0
 
 

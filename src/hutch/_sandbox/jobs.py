@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import posixpath
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -11,9 +10,10 @@ from hutch._backends.interface import Connection, Process
 from hutch._model.errors import HutchError, PolicyError
 from hutch._model.operations import Command
 from hutch._model.policy import Policy
-from hutch._model.result import Result, Status
+from hutch._model.result import Result
 from hutch._model.spelling import quote
 from hutch._sandbox import programs
+from hutch._sandbox.clock import Clock, deadline_of
 from hutch._sandbox.collect import Collector, Pattern, parse_patterns
 from hutch._sandbox.core import Core, check_callback
 from hutch._sandbox.errands import caller_loop, in_caller
@@ -91,7 +91,7 @@ def script_goes_in_workspace(core: Core) -> bool:
 
 
 async def carry_out(core: Core, job: Job) -> Result:
-    async with core.use() as connection:
+    async with core.use(writes=False) as connection:
         steps = await _steps(core, connection, job)
         collector = Collector(connection, job.patterns) if job.patterns else None
         if collector:
@@ -105,8 +105,7 @@ async def carry_out(core: Core, job: Job) -> Result:
         if collector:
             script = steps.run.script
             own = [posixpath.relpath(script.path, core.workdir)] if script else []
-            files, skipped = await collector.fetch(job.policy._limits.max_file, own)
-            result = dataclasses.replace(result, files=files, files_skipped=skipped)
+            result = await collector.add_files(result, job.policy._limits.max_file, own)
         await execution.announce(result)
     return result
 
@@ -147,8 +146,10 @@ async def run_step(
     core: Core, connection: Connection, job: Job, command: Command
 ) -> tuple[Execution, Result]:
     functions = core.setup.functions if command.side else None
-    # The backend's timeout could not stand still during a call.
-    process = await connection.start(command._replace(timeout=None) if functions else command)
+    if functions:  # a plain timeout would not stand still during a call
+        deadline = deadline_of(job.policy, functions.max_wait)
+        command = command._replace(timeout=None, deadline=deadline)
+    process = await connection.start(command)
 
     async def cpu_time() -> float:
         return (await process.measure()).cpu_time
@@ -162,11 +163,10 @@ async def run_step(
     if not functions:
         return execution, await follow(process, execution, label, job.stdin, job.cancel)
     from hutch._sandbox.functions_calls import Calls
-    from hutch._sandbox.functions_clock import Clock
 
     calls = Calls(functions, core.function_slots, process)
     calls.allow(job.loop)
-    clock = Clock(job.policy, calls.waiting, cpu_time, lambda: execution.stop(Status.TIMEOUT))
+    clock = Clock(process, job.policy, calls.waiting, cpu_time, execution.stop)
     try:
         return execution, await follow(process, execution, label, job.stdin, job.cancel, calls.hear)
     finally:

@@ -6,13 +6,14 @@ from functools import partial
 from typing import Any, Unpack
 
 from hutch._backends import reactor, selection
+from hutch._backends.interface import Process
 from hutch._backends.selection import BackendInfo
 from hutch._model.errors import PolicyError
 from hutch._model.result import Result
 from hutch._model.spelling import quote
 from hutch._sandbox.core import Core
 from hutch._sandbox.errands import await_for, wait_for
-from hutch._sandbox.execution import Cancel, Listener
+from hutch._sandbox.execution import Cancel, Execution, Listener
 from hutch._sandbox.jobs import JOB_OPTIONS, carry_out, parse_job, script_goes_in_workspace
 from hutch._sandbox.options import Content, SetupOptions, StrPath, parse_setup
 from hutch._sandbox.programs import Program, is_remote, program_from_file, program_from_text
@@ -51,8 +52,8 @@ def run(code: Content, language: str | None = None, **options: Unpack[RunOptions
         packages: What to install first, from the caller's index: "pandas==2.*", "npm:lodash@4".
         secrets: Variables whose `hutch.Secret` only the named hosts get to see.
         backend: A name, a backend, or a list to try in order.
-        python: Another interpreter, or a virtual environment.
-        preload: Modules to import once, ahead of all runs.
+        python: Another interpreter, or a virtual environment. Each run starts it anew.
+        preload: Modules to import once, ahead of all runs; with `python`, before each.
         warm: False starts a new interpreter, rather than forking a started one.
 
     Raises:
@@ -106,6 +107,7 @@ async def run_once(
     what: Program | str | tuple[str, ...],
     options: Mapping[str, Any],
     listener: Listener | None = None,
+    on_start: Callable[[Process, Execution], None] | None = None,
 ) -> Result:
     shared = {name: value for name, value in options.items() if name not in JOB_OPTIONS}
     language = what.language.name if isinstance(what, Program) else None
@@ -114,10 +116,10 @@ async def run_once(
     if isinstance(what, Program):
         check_room(core, what)
     try:
-        return await carry_out(core, job._replace(listener=listener or job.listener))
+        job = job._replace(listener=listener or job.listener, on_start=on_start)
+        return await carry_out(core, job)
     finally:
-        spec = core.setup.spec
-        if spec.workspace or spec.project or spec.policy.write:  # the caller may use those at once
+        if core.shares_files:
             await core.close()
         else:
             reactor.loop().call_later(_TEARDOWN_DELAY, core.expire, "closed")

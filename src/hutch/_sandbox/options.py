@@ -180,7 +180,7 @@ def _python(value: object) -> str | None:
 def _modules(value: object) -> tuple[str, ...]:
     names = as_list(value or (), "preload", "module names")
     for name in names:
-        if not isinstance(name, str) or not re.fullmatch(r"\w+(\.\w+)*", name):
+        if not isinstance(name, str) or not re.fullmatch(r"\w++(?>\.\w++)*+", name):
             raise PolicyError(f"preload entry {quote(name)} must be a module's name, like 'pandas'")
     return tuple(map(str, names))
 

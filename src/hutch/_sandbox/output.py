@@ -1,10 +1,13 @@
 """Keeping a bounded part of a command's output."""
 
 import codecs
+import re
 from collections import deque
 from itertools import takewhile
 
 _MARK = b"\n[... %d bytes cut ...]\n"
+_ANY_MARK = rb"\n\[\.\.\. (\d+) bytes cut \.\.\.\]\n"
+_NEAR_THE_MIDDLE = 32
 _LONGEST_CHARACTER = 4
 
 
@@ -42,6 +45,18 @@ class HeadAndTail:
         tail = self._tail[len(self._tail) - keep :]
         del tail[: _continuations(tail)]
         return bytes(head + _MARK % (self.size - len(head) - len(tail)) + tail)
+
+
+def shorten(output: bytes, limit: int) -> bytes:
+    """Cut what `HeadAndTail` kept to a lower limit. The new mark counts both cuts."""
+    if len(output) <= limit:
+        return output
+    kept = HeadAndTail(limit)
+    kept.add(output)
+    middle = output[len(output) // 2 - _NEAR_THE_MIDDLE : len(output) // 2 + _NEAR_THE_MIDDLE]
+    if earlier := re.search(_ANY_MARK, middle):
+        kept.size += max(0, int(earlier[1]) - len(earlier[0]))
+    return kept.value()
 
 
 def _continuations(data: bytearray) -> int:

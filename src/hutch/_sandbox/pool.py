@@ -144,7 +144,8 @@ class Pool(_Pool[Sandbox]):
         wait_for(self._core.close())
 
     def __enter__(self) -> Self:
-        self.start()
+        core = self._core
+        wait_for(core.start(), undo=lambda _: core.close())
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -189,7 +190,8 @@ class AsyncPool(_Pool[AsyncSandbox]):
         await await_for(self._core.close())
 
     async def __aenter__(self) -> Self:
-        await self.start()
+        core = self._core
+        await await_for(core.start(), undo=lambda _: core.close())
         return self
 
     async def __aexit__(self, *_: object) -> None:

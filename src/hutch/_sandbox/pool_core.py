@@ -12,7 +12,6 @@ from dataclasses import dataclass
 
 from hutch._backends import reactor
 from hutch._backends.interface import Connection
-from hutch._backends.reactor import log
 from hutch._model.errors import BackendError, PoolTimeoutError, SandboxClosedError
 from hutch._sandbox import programs
 from hutch._sandbox.core import Core
@@ -290,7 +289,7 @@ class PoolCore:
         if self._queue:
             self._refuse(self._queue.popleft(), error)
         else:
-            log.warning("a pool could not start a sandbox: %s", type(error).__name__)
+            reactor.log_failure(error, "a pool could not start a sandbox")
 
     def _back_off(self) -> None:
         if self._resumption is None:

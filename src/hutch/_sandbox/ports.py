@@ -1,7 +1,6 @@
 """`box.expose`: a port on the host's loopback that leads to a server in the sandbox."""
 
 import asyncio
-import os
 import socket
 from contextlib import suppress
 
@@ -37,14 +36,23 @@ async def expose(
     limit = core.policy._limits.timeout
     patience = limit if timeout is None else optional_duration(timeout, "timeout")
     refuse_shared_loopback(core)
-    async with core.use() as connection:
+    async with core.use(writes=False) as connection:
         await _wait_for_server(connection, port, patience)
         await core.start()  # which raises if it has closed meanwhile, and would leave a door open
-        if (port, private) not in core.exposed:
-            door = _Door(core, port, private=private)
+        if (door := core.exposed.get((port, private))) is None:
+            door = core.exposed[port, private] = Door(core, port, private=private)
             core.attached.push_async_callback(door.close)
-            core.exposed[port, private] = door.url
-    return core.exposed[port, private]
+        door.users += 1
+    return door.url
+
+
+async def undo_expose(core: Core, url: str) -> None:
+    """The port stays open only if another call has returned the same URL."""
+    key, door = next(each for each in core.exposed.items() if each[1].url == url)
+    door.users -= 1
+    if not door.users:
+        del core.exposed[key]
+        await door.close()
 
 
 def refuse_shared_loopback(core: Core) -> None:
@@ -78,13 +86,17 @@ async def _answers(connection: Connection, port: int) -> bool:
     return True
 
 
-class _Door:
+class Door:
     def __init__(self, core: Core, port: int, *, private: bool) -> None:
+        self.users = 0
         self._core = core
         self._port = port
         self._private = private
-        if private:
-            _check_that_users_can_be_told_apart()
+        if private and not peers.can_tell_users_apart(_LOOPBACK):
+            raise PolicyError(
+                "this system does not say which user a connection comes from, so others could "
+                "reach the port; pass private=False to accept that"
+            )
         self._listener = closed_on_fork(socket.create_server((_LOOPBACK, 0), backlog=_BACKLOG))
         self._listener.setblocking(False)
         self.url = f"http://{_LOOPBACK}:{self._listener.getsockname()[1]}"
@@ -113,7 +125,7 @@ class _Door:
     def _admit(self) -> socket.socket | None:
         client, peer = self._listener.accept()
         with suppress(OSError):
-            if not self._private or peers.owner_of(peer, client.getsockname()) == os.geteuid():
+            if not self._private or peers.is_own_user(peer, client.getsockname()):
                 client.setblocking(False)
                 client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 return closed_on_fork(client)
@@ -130,20 +142,10 @@ class _Door:
         task.add_done_callback(finish)
 
     async def _join(self, client: socket.socket) -> None:
-        async with self._core.use() as connection, connection.connect(self._port) as server:
-            with server:
-                await splice(Stream(client), Stream(server))
-
-
-def _check_that_users_can_be_told_apart() -> None:
-    with (
-        socket.create_server((_LOOPBACK, 0)) as server,
-        socket.create_connection(server.getsockname()) as client,
-        suppress(OSError),
-    ):
-        if peers.owner_of(client.getsockname(), server.getsockname()) == os.geteuid():
-            return
-    raise PolicyError(
-        "this system does not say which user a connection comes from, so others could reach the "
-        "port; pass private=False to accept that"
-    )
+        with suppress(OSError):  # the client sees its connection close
+            async with (
+                self._core.use(writes=False) as connection,
+                connection.connect(self._port) as server,
+            ):
+                with server:
+                    await splice(Stream(client), Stream(server))

@@ -11,9 +11,9 @@ from hutch._sandbox.files import AsyncFiles, Files, FilesCore
 from hutch._sandbox.functions import HostFunctions
 from hutch._sandbox.install import install
 from hutch._sandbox.interpreter import AsyncInterpreter, Interpreter, interpreter
-from hutch._sandbox.ports import expose
-from hutch._sandbox.shell import AsyncShell, Shell, shell
-from hutch._sandbox.spawned import AsyncProcess, Process, spawn
+from hutch._sandbox.ports import expose, undo_expose
+from hutch._sandbox.shell import AsyncShell, Shell, ShellCore, shell
+from hutch._sandbox.spawned import AsyncProcess, Process, ProcessCore, spawn
 
 if TYPE_CHECKING:
     from hutch._backends.remote.backend import Remote
@@ -97,17 +97,17 @@ class Sandbox(_Sandbox):
         detach: On `hutch.Remote`, it outlives this process, until it expires or is closed.
     """
 
-    start = facade.blocking(Core.start)
+    start = facade.blocking(Core.start, undo=Core.undo_start)
     close = facade.blocking(Core.close)
     usage = facade.blocking(Core.usage)
     exec = facade.blocking(commands.exec)
     run = facade.blocking(commands.run)
     stream = facade.blocking_iterator(commands.stream)
-    spawn = facade.blocking_handle(spawn, Process)
-    shell = facade.blocking_handle(shell, Shell)
-    interpreter = facade.blocking_handle(interpreter, Interpreter)
+    spawn = facade.blocking_handle(spawn, Process, undo=ProcessCore.discard)
+    shell = facade.blocking_handle(shell, Shell, undo=ShellCore.close)
+    interpreter = facade.blocking_handle(interpreter, Interpreter, undo=None)
     install = facade.blocking(install)
-    expose = facade.blocking(expose)
+    expose = facade.blocking(expose, undo=undo_expose)
     snapshot = facade.blocking(snapshots.snapshot)
 
     def fork(self, *, id: str | None = None, disk: snapshots.Size = None) -> Self:
@@ -117,14 +117,14 @@ class Sandbox(_Sandbox):
             id: The new sandbox's.
             disk: Its disk, if that is to differ. The copy of a `project` has to fit.
         """
-        copy = errands.wait_for(snapshots.fork(self._core, id, disk))
+        copy = errands.wait_for(snapshots.fork(self._core, id, disk), undo=Core.close)
         return self._over(copy)._own(copy)
 
     @classmethod
     def connect(cls, id: str, *, backend: "Remote") -> Self:
         """Find a sandbox of `hutch serve` again, from any process. `close()` ends it for all."""
         box = cls(**errands.wait_for(leases.find_sandbox(id, backend)))
-        box.start()
+        errands.wait_for(box._core.start())  # with no undo, which would end it for all
         return box
 
     @property
@@ -142,29 +142,29 @@ class Sandbox(_Sandbox):
 class AsyncSandbox(_Sandbox):
     """`Sandbox`, with `async with`, `await` and `async for`. Callbacks may be async too."""
 
-    start = facade.awaitable(Core.start)
+    start = facade.awaitable(Core.start, undo=Core.undo_start)
     close = facade.awaitable(Core.close)
     usage = facade.awaitable(Core.usage)
     exec = facade.awaitable(commands.exec)
     run = facade.awaitable(commands.run)
     stream = facade.async_iterator(commands.stream)
-    spawn = facade.awaitable_handle(spawn, AsyncProcess)
-    shell = facade.awaitable_handle(shell, AsyncShell)
-    interpreter = facade.awaitable_handle(interpreter, AsyncInterpreter)
+    spawn = facade.awaitable_handle(spawn, AsyncProcess, undo=ProcessCore.discard)
+    shell = facade.awaitable_handle(shell, AsyncShell, undo=ShellCore.close)
+    interpreter = facade.awaitable_handle(interpreter, AsyncInterpreter, undo=None)
     install = facade.awaitable(install)
-    expose = facade.awaitable(expose)
+    expose = facade.awaitable(expose, undo=undo_expose)
     snapshot = facade.awaitable(snapshots.snapshot)
 
     async def fork(self, *, id: str | None = None, disk: snapshots.Size = None) -> Self:
         """As `Sandbox.fork`."""
-        copy = await errands.await_for(snapshots.fork(self._core, id, disk))
+        copy = await errands.await_for(snapshots.fork(self._core, id, disk), undo=Core.close)
         return self._over(copy)._own(copy)
 
     @classmethod
     async def connect(cls, id: str, *, backend: "Remote") -> Self:
         """As `Sandbox.connect`."""
         box = cls(**await errands.await_for(leases.find_sandbox(id, backend)))
-        await box.start()
+        await errands.await_for(box._core.start())
         return box
 
     @property

@@ -111,9 +111,15 @@ class ShellCore:
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         except asyncio.CancelledError:
             task.cancel()
+            await reactor.within(None, task)
             raise
         if not begun.done():
             task.result()
+
+    async def undo_start(self, _: None) -> None:
+        task = self._latest_started()
+        task.cancel()
+        await reactor.within(None, task)
 
     async def read(self, timeout: float | None = None) -> str:
         """Return new output from the command that `start` began, or from background jobs.
@@ -194,12 +200,12 @@ class ShellCore:
             raise unknown("option", name, ShellOptions.__annotations__)
         words = parse_command_line(command)
         text = words if isinstance(words, str) else shlex.join(words)
-        if len(text) > MAX_CODE:
+        if len(text) > MAX_CODE or len(to_bytes(text)) > MAX_CODE:
             raise PolicyError("the command is larger than 16 MiB; write its data through files")
         return parse_job(text, self._core.policy, options)
 
     async def _carry_out(self, job: Job, on_turn: Callable[[], object]) -> Result:
-        async with self._queue, self._core.use() as connection:
+        async with self._queue, self._core.use(writes=False) as connection:
             self._refuse_if_closed()
             self._begun.clear()
             try:
@@ -213,10 +219,11 @@ class ShellCore:
 
     async def _ready_bash(self, connection: Connection) -> Bash:
         """One that cannot start is returned as it is, and its end becomes the command's result."""
-        if self._bash and await self._bash.write_bar.is_needless():
-            await self._bash.kill()
         if not self._bash or not await self._bash.get_ready(_PATIENCE):
+            earlier = self._bash
             self._bash = await Bash.start(connection, self._core.policy, self._size, self._hear)
+            if earlier:
+                self._bash.gauge.take_over(earlier.gauge)
             self._bash.exit.add_done_callback(lambda _: self._news.set())
             await self._bash.get_ready(_PATIENCE)
         if self._closed:
@@ -279,7 +286,7 @@ class Shell(_Shell):
     """A terminal that `Sandbox.shell` opened. It may be used from several threads."""
 
     run = facade.blocking(ShellCore.run)
-    start = facade.blocking(ShellCore.start)
+    start = facade.blocking(ShellCore.start, undo=ShellCore.undo_start)
     read = facade.blocking(ShellCore.read)
     poll = facade.blocking(ShellCore.poll)
     wait = facade.blocking(ShellCore.wait)
@@ -300,7 +307,7 @@ class AsyncShell(_Shell):
     """`Shell`, to be awaited."""
 
     run = facade.awaitable(ShellCore.run)
-    start = facade.awaitable(ShellCore.start)
+    start = facade.awaitable(ShellCore.start, undo=ShellCore.undo_start)
     read = facade.awaitable(ShellCore.read)
     poll = facade.awaitable(ShellCore.poll)
     wait = facade.awaitable(ShellCore.wait)

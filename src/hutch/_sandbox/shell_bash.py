@@ -7,16 +7,18 @@ import posixpath
 import re
 from collections.abc import Awaitable, Callable
 
-from hutch._backends import reactor
+from hutch._backends import patience, reactor
 from hutch._backends.interface import Connection, Process
 from hutch._model import signals
+from hutch._model.deadlines import Deadline
 from hutch._model.errors import BackendError
 from hutch._model.operations import Command, Exit, Output
 from hutch._model.policy import Policy
+from hutch._model.result import Status
+from hutch._model.spelling import quote
 from hutch._sandbox import shell_script
 from hutch._sandbox.gauge import Gauge
 from hutch._sandbox.lines import Lines
-from hutch._sandbox.write_bar import WriteBar
 
 _ANSWER = re.compile(rb"(started|idle) (\d{1,18})(?: (\d{1,3})| (m?))")
 _LONGEST_ANSWER = 64
@@ -34,16 +36,18 @@ class Bash:
         on_output: Callable[[bytes], Awaitable[None]],
     ) -> None:
         self.process = process
-        self.write_bar = WriteBar(process)
         self.started = False
         """Whether the latest command has begun."""
         self.status: int | None = None
         """The answer to the latest question."""
+        self.is_restarting = False
+        """The latest command is over, and bash is carrying its state into a new bash."""
         self._script = script
         self._on_output = on_output
         self._numbers = itertools.count(1)
         self._number = 0
-        self._has_job_control = False
+        self._has_job_control = self._has_spoken = False
+        self._outdated: str | None = None
         self._additions: list[tuple[str, str, str]] = []
         self._news = asyncio.Event()
         self._sending = asyncio.Lock()
@@ -73,10 +77,17 @@ class Bash:
         return bash
 
     async def submit(
-        self, command: str, stdin: str | None, additions: list[tuple[str, str, str]]
+        self,
+        command: str,
+        stdin: str | None,
+        additions: list[tuple[str, str, str]],
+        deadline: Deadline,
+        stop: Callable[[Status], object],
     ) -> None:
         """Start a command, which has ended when `status` is set. `additions` are the packages'."""
         self._new_question()
+        begins, ends = f"started {self._number} ", f"idle {self._number} "
+        self.gauge.set_deadline(deadline._replace(begins=begins, ends=ends), stop)
         line = shell_script.command_line(self._number, command, stdin)
         if additions != self._additions:
             line, self._additions = shell_script.additions(additions) + line, additions
@@ -95,21 +106,26 @@ class Bash:
     async def until_idle(self) -> None:
         await self.until(lambda: self.status is not None)
 
-    async def get_ready(self, patience: float) -> bool:
+    async def get_ready(self, seconds: float) -> bool:
         """Put the terminal in order for a command. False if bash has ended, or had to be."""
         self._new_question()
         self.process.mark()
-        if await self._insist(patience, lambda: self.process.signal(signals.SIGCONT)):
+        if await self._insist(seconds, lambda: self.process.signal(signals.SIGCONT)):
             return True
         await self.retire()
+        if self._outdated:
+            raise BackendError(
+                f"shell() needs bash 4.2 or later, and the sandbox has {quote(self._outdated)}; "
+                "put a newer one first on PATH (on macOS, `brew install bash`), or use exec()"
+            )
         return False
 
-    async def abort(self, patience: float) -> None:
+    async def abort(self, seconds: float) -> None:
         """End the command and all that it started. If bash will not give it up, end bash."""
         # Without job control, as on gVisor, a SIGINT that comes just as bash begins to wait for a
         # child makes it spin for ever in its own handler. There the first try goes without.
         tries = itertools.chain([self._has_job_control], itertools.repeat(True))
-        if not await self._insist(patience, lambda: self._interrupt(with_sigint=next(tries))):
+        if not await self._insist(seconds, lambda: self._interrupt(with_sigint=next(tries))):
             await self.retire()
         self.process.kill_unmarked()
 
@@ -126,6 +142,9 @@ class Bash:
         await reactor.within(None, self.exit)
 
     def _interrupt(self, *, with_sigint: bool) -> None:
+        if self.is_restarting:
+            self.process.signal(signals.SIGCONT)
+            return
         # Bash first, or it would go on to the next line when its child dies.
         self.process.signal(shell_script.ABORT)
         if with_sigint:
@@ -133,9 +152,9 @@ class Bash:
         self.process.signal(signals.SIGCONT)
         self.process.kill_unmarked()
 
-    async def _insist(self, patience: float, nudge: Callable[[], object]) -> bool:
+    async def _insist(self, seconds: float, nudge: Callable[[], object]) -> bool:
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(patience):
+            async with patience.timeout(seconds):
                 while self.status is None and not self.exit.done():
                     nudge()
                     with contextlib.suppress(TimeoutError):
@@ -146,6 +165,7 @@ class Bash:
 
     def _new_question(self) -> None:
         self._number, self.started, self.status = next(self._numbers), False, None
+        self.is_restarting = False
 
     async def _send(self, lines: bytes) -> None:
         async with self._sending:
@@ -161,7 +181,11 @@ class Bash:
         return item
 
     def _hear(self, line: bytearray) -> None:
-        if line == b"restarted":
+        is_first, self._has_spoken = not self._has_spoken, True
+        if is_first and line.startswith(b"outdated "):  # later, it could be the code's word
+            self._outdated = line.split()[-1].decode(errors="replace")
+        elif line == b"restarting":
+            self.is_restarting = True
             if self._restoring is None or self._restoring.done():
                 self._restoring = reactor.background(self._restore())
         elif (answer := _ANSWER.fullmatch(line)) and int(answer[2]) == self._number:
@@ -172,7 +196,4 @@ class Bash:
             self._news.set()
 
     async def _restore(self) -> None:
-        script = self._script
-        await self._send(
-            b"\n" + script.setup + script.restore + shell_script.question(self._number)
-        )
+        await self._send(self._script.restart + shell_script.question(self._number))

@@ -1,4 +1,4 @@
-"""One command in a shell. The host holds it to its limits, as the backend sees only the shell."""
+"""One command in a shell: handing it to bash, and bringing bash back if it must be stopped."""
 
 import asyncio
 import contextlib
@@ -6,11 +6,12 @@ import time
 from collections.abc import Coroutine
 from typing import Any
 
-from hutch._backends import reactor
+from hutch._backends import patience, reactor
 from hutch._backends.interface import Connection
 from hutch._model.operations import Exit
 from hutch._model.result import Result, Status, Usage
 from hutch._sandbox.backlog import Backlog
+from hutch._sandbox.clock import Clock, deadline_of
 from hutch._sandbox.core import Core
 from hutch._sandbox.execution import Execution
 from hutch._sandbox.gauge import KILLED
@@ -41,6 +42,7 @@ class Turn:
         self._chores: set[asyncio.Task[None]] = set()
         self._typing = asyncio.Lock()
         self._backlog = Backlog()
+        self._clock: Clock | None = None
         self._submitted = False
         self._over = asyncio.Event()
 
@@ -104,6 +106,8 @@ class Turn:
     async def _type(self, data: bytes) -> None:
         async with self._typing:
             await self._bash.until(lambda: self._bash.started)
+            if self._bash.is_restarting:
+                return
             await self._bash.process.write(data)
             if b"\x03" in data:
                 await self._bash.ask_again()
@@ -123,13 +127,14 @@ class Turn:
                 self.cancel()
             if self._stopping.done():
                 return Exit(KILLED, 0.0, Usage(0.0), frozenset())
-            self._chore(self._hold_to_timeout())
-            if limit := self._job.policy._limits.cpu_time:
+            policy, stop = self._job.policy, self._execution.stop
+            self._clock = Clock(bash.process, policy, None, bash.gauge.cpu_time, stop)
+            if limit := policy._limits.cpu_time:
                 self._chore(bash.gauge.hold_to_cpu_time(limit, self._execution))
             running = self._chore(self._run(command, stdin))
             either: list[asyncio.Future[Any]] = [running, self._stopping]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-            if stopped := not running.done():
+            if stopped := not running.done() or bash.gauge.expired:
                 await self._abort()
         finally:
             self._end()
@@ -145,24 +150,23 @@ class Turn:
     async def _run(self, command: str, stdin: str | None) -> None:
         self._submitted = True
         layers = self._core.layers
-        await self._bash.submit(command, stdin, layers.additions() if layers else [])
+        additions = layers.additions() if layers else []
+        deadline = deadline_of(self._job.policy, 0.0)
+        await self._bash.submit(command, stdin, additions, deadline, self._execution.stop)
         await self._bash.until_idle()
 
     async def _abort(self) -> None:
         bash = self._bash
         # Interrupted as it reads the command, bash would take the rest of it for another.
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_TIME_TO_GIVE_UP):
+            async with patience.timeout(_TIME_TO_GIVE_UP):
                 await bash.until(lambda: bash.started or bash.status is not None)
         await (bash.abort(_TIME_TO_GIVE_UP) if bash.started else bash.retire())
 
-    async def _hold_to_timeout(self) -> None:
-        if limit := self._job.policy._limits.timeout:
-            await asyncio.sleep(limit)
-            self._execution.stop(Status.TIMEOUT)
-
     def _end(self) -> None:
         self._over.set()
+        if self._clock:
+            self._clock.cancel()
         for chore in self._chores:
             chore.cancel()
 

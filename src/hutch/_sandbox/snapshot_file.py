@@ -5,24 +5,29 @@ header for the end, and reads an extended one whole, whatever size that claims.
 """
 
 import gzip
+import hashlib
 import json
 import os
 import tarfile
+import tempfile
 import zlib
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from tarfile import BLOCKSIZE, TarInfo
 from typing import IO, Any, cast
 
-from hutch._backends.workspace_archive import whole_or_not_at_all
+from hutch._backends import sparse_tar
+from hutch._backends.drafts import whole_or_not_at_all
+from hutch._guest.holes import with_holes
 from hutch._model.errors import PathError, PolicyError
-from hutch._model.operations import Entry, EntryType
+from hutch._model.operations import Entry, EntryType, Item
 from hutch._model.spelling import missing_path, quote
 from hutch._sandbox.destinations import open_destination
 from hutch._sandbox.inventory import Inventory, TooLarge, Unfit, content_size
-from hutch._sandbox.upload import BATCH, Item
+from hutch._sandbox.upload import BATCH
 
-VERSION = 1
+VERSION = 2
 
 _MANIFEST = "hutch-snapshot.json"
 _FILES = "workspace/"
@@ -56,48 +61,104 @@ class Writer:
     """Takes entries that an `Inventory` has admitted, each with exactly its content."""
 
     def __init__(self, path: str, packages: Iterable[str], shared: Iterable[str] = ()) -> None:
-        self._entries = self._checksum = self._padding = 0
+        self._digest = hashlib.sha256()
+        self._padding = self._sparse_files = 0
+        self._waiting: TarInfo | None = None
+        """A header, until the content shows whether the file is sparse, or else has all come."""
+        self._spool: _Spool | None = None
         with ExitStack() as opened:
             folder, name = None, path
             if os.supports_dir_fd:  # not Windows
                 folder = open_destination(os.path.dirname(path), shared)
                 name = os.path.basename(path)
                 opened.callback(os.close, folder)
-            self._file, draft = opened.enter_context(whole_or_not_at_all(name, folder))
-            self.draft = os.path.join(os.path.dirname(path), draft)
+            draft = opened.enter_context(whole_or_not_at_all(name, folder))
+            self.draft = os.path.join(os.path.dirname(path), os.path.basename(draft.name))
+            self._file: IO[bytes] = draft.file
             if path.lower().endswith((".gz", ".tgz")):
                 packed = gzip.GzipFile("", "wb", compresslevel=6, fileobj=self._file)
                 self._file = cast(IO[bytes], opened.enter_context(packed))
-            self._write_note(_MANIFEST, {"version": VERSION, "packages": list(packages)})
+            self._write_manifest(list(packages))
             self._opened = opened.pop_all()
 
     def take(self, items: Iterable[Item]) -> None:
         for item in items:
-            if isinstance(item, bytes):
-                self._checksum = zlib.crc32(item, self._checksum)
-                self._file.write(item)
+            if isinstance(item, Entry):
+                self._write_waiting()
+                self._waiting = _member_for(item)
+            elif self._spool or isinstance(item, int):
+                self._spool = self._spool or _Spool()
+                self._spool.add(item)
             else:
-                self._entries += 1
-                self._write_header(_member_for(item))
+                self._write_waiting()
+                self._write(item)
 
     def commit(self) -> None:
         with self._opened:
-            self._write_note(_SEAL, {"entries": self._entries, "crc32": self._checksum})
-            self._file.write(bytes(self._padding) + _END)
+            self._write_waiting()
+            self._write_header(_plain_member(_SEAL, len(_seal(self._digest.hexdigest()))))
+            self._write(_seal(self._digest.hexdigest()) + bytes(self._padding) + _END)
 
     def discard(self, why: BaseException) -> None:
+        if self._spool:
+            self._spool.data.close()
         self._opened.__exit__(type(why), why, None)
 
-    def _write_note(self, name: str, note: dict[str, Any]) -> None:
-        content = json.dumps(note).encode()
-        member = TarInfo(name)
-        member.size = len(content)
-        self._write_header(member)
-        self._file.write(content)
+    def _write_manifest(self, packages: list[str]) -> None:
+        manifest = {"version": VERSION, "packages": packages, "sha256": _digest_of(packages)}
+        content = json.dumps(manifest).encode()
+        self._write_header(_plain_member(_MANIFEST, len(content)))
+        self._write(content)
+
+    def _write_waiting(self) -> None:
+        member, spool, self._waiting, self._spool = self._waiting, self._spool, None, None
+        if member and spool:
+            with spool.data as data:
+                self._sparse_files += 1
+                layout = sparse_tar.make_sparse(member, spool.ranges, self._sparse_files)
+                self._write_header(member)
+                self._write(layout)
+                data.seek(0)
+                for piece in iter(partial(data.read, BATCH), b""):
+                    self._write(piece)
+        elif member:
+            self._write_header(member)
 
     def _write_header(self, member: TarInfo) -> None:
-        self._file.write(bytes(self._padding) + member.tobuf(tarfile.PAX_FORMAT, "utf-8"))
+        self._write(bytes(self._padding) + member.tobuf(tarfile.PAX_FORMAT, "utf-8"))
         self._padding = -member.size % BLOCKSIZE
+
+    def _write(self, data: bytes) -> None:
+        self._digest.update(data)
+        self._file.write(data)
+
+
+class _Spool(sparse_tar.DataMap):
+    """Holds a sparse file's data, since the map of it must be written first."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.data = tempfile.SpooledTemporaryFile(BATCH)  # noqa: SIM115
+
+    def add(self, piece: bytes | int) -> None:
+        super().add(piece)
+        if isinstance(piece, bytes):
+            self.data.write(piece)
+
+
+def _seal(digest: str) -> bytes:
+    return json.dumps({"sha256": digest}).encode()
+
+
+def _digest_of(packages: list[str]) -> str:
+    """The manifest has one of its own, as it is acted on before the rest is read."""
+    return hashlib.sha256("\n".join(packages).encode(errors="surrogatepass")).hexdigest()
+
+
+def _plain_member(name: str, size: int) -> TarInfo:
+    member = TarInfo(name)
+    member.size = size
+    return member
 
 
 def _member_for(entry: Entry) -> TarInfo:
@@ -116,12 +177,17 @@ def read_packages(path: str) -> tuple[str, ...]:
         return reader.manifest()
 
 
-def read_items(path: str, packages: tuple[str, ...], room: int | None) -> Generator[Item]:
-    """Only a generator that reaches its end has yielded a sound snapshot."""
+def read_items(
+    path: str, packages: tuple[str, ...], room: int | None, longest: int | None
+) -> Generator[Item]:
+    """Only a generator that reaches its end has yielded a sound snapshot.
+
+    Its data must fit in `room`. Version 1 has zeros for holes, and with those must fit `longest`.
+    """
     with _reading(path) as reader:
         if reader.manifest() != packages:
             raise Unfit("was replaced after the sandbox was made")
-        yield from reader.items(Inventory(room))
+        yield from reader.items(Inventory(room), Inventory(longest))
 
 
 @contextmanager
@@ -155,6 +221,9 @@ class _TooNew(Unfit):
 class _Reader:
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
+        self._version = VERSION
+        self._digest = hashlib.sha256()
+        self._crc = 0
 
     def manifest(self) -> tuple[str, ...]:
         if (member := self._member()).name != _MANIFEST:
@@ -167,24 +236,61 @@ class _Reader:
             raise Unfit("has no version")
         if not isinstance(packages, list) or not all(isinstance(each, str) for each in packages):
             raise Unfit("has no list of packages")
+        if version > 1 and manifest.get("sha256") != _digest_of(packages):
+            raise Unfit(f"is damaged in its {_MANIFEST}")
+        self._version = version
         return tuple(packages)
 
-    def items(self, inventory: Inventory) -> Generator[Item]:
-        checksum = 0
+    def items(self, inventory: Inventory, with_zeros: Inventory) -> Generator[Item]:
         while (member := self._member()).name != _SEAL:
+            if any(key.startswith(sparse_tar.PREFIX) for key in member.pax_headers):
+                yield from self._sparse_file(member, inventory)
+                continue
             inventory.admit(entry := _entry_for(member))
+            (with_zeros if self._version == 1 else inventory).admit_data(member.size)
             yield entry
-            for start in range(0, member.size, BATCH):
-                piece = self._read(min(BATCH, member.size - start))
-                checksum = zlib.crc32(piece, checksum)
-                yield piece
+            pieces = self._pieces(member.size)
+            yield from self._restore_holes(pieces, inventory) if self._version == 1 else pieces
             self._read(-member.size % BLOCKSIZE)
-        seal = self._note(member)
-        if (seal.get("entries"), seal.get("crc32")) != (len(inventory), checksum):
-            raise Unfit(f"does not hold what its {_SEAL} says")
+        if not self._is_sealed(member, len(inventory)):
+            raise Unfit(f"is damaged: it does not hold what its {_SEAL} says")
         rest = self._read(len(_END)) + self._file.read(_MOST_PADDING)
         if rest.strip(b"\0") or self._file.read(1):
             raise Unfit(f"goes on after its {_SEAL}")
+
+    def _sparse_file(self, member: TarInfo, inventory: Inventory) -> Generator[Item]:
+        stored = member.size
+        member.name, member.size = sparse_tar.name_and_size(dict(member.pax_headers))
+        inventory.admit(entry := _entry_for(member))
+        if self._version == 1 or member.type != tarfile.REGTYPE:
+            raise Unfit(f"has {quote(member.name)}, which cannot be sparse")
+        ranges = sparse_tar.read_map(self._read, stored, entry.size, inventory.admit_ranges)
+        inventory.admit_data(sum(length for _, length in ranges))
+        yield entry
+        position = 0
+        for offset, length in [*ranges, (entry.size, 0)]:
+            if offset > position:
+                yield offset - position
+            yield from self._pieces(length)
+            position = offset + length
+        self._read(-stored % BLOCKSIZE)
+
+    def _pieces(self, size: int) -> Iterator[bytes]:
+        return (self._read(min(BATCH, size - start)) for start in range(0, size, BATCH))
+
+    def _restore_holes(self, pieces: Iterable[bytes], inventory: Inventory) -> Generator[Item]:
+        for piece in pieces:
+            self._crc = zlib.crc32(piece, self._crc)
+            for part in with_holes(piece):
+                inventory.admit_data(len(part) if isinstance(part, bytes) else 0)
+                yield part
+
+    def _is_sealed(self, member: TarInfo, entries: int) -> bool:
+        if self._version == 1:
+            seal = self._note(member)
+            return (seal.get("entries"), seal.get("crc32")) == (entries, self._crc)
+        expected = _seal(self._digest.hexdigest()).ljust(BLOCKSIZE, b"\0")
+        return self._read(BLOCKSIZE) == expected
 
     def _member(self) -> TarInfo:
         member = self._header()
@@ -195,6 +301,7 @@ class _Reader:
             member.linkname = extension.get("linkpath", member.linkname)
             member.size = int(extension.get("size", member.size))
             member.mtime = float(extension.get("mtime", member.mtime))
+            member.pax_headers = extension
         return member
 
     def _header(self) -> TarInfo:
@@ -216,6 +323,7 @@ class _Reader:
     def _read(self, size: int) -> bytes:
         if len(data := self._file.read(size)) < size:
             raise EOFError
+        self._digest.update(data)
         return data
 
 
@@ -226,7 +334,7 @@ def _parse_extension(records: bytes) -> dict[str, str]:
         digits = records[:8].partition(b" ")[0]
         record, records = records[len(digits) + 1 : int(digits)], records[int(digits) :]
         key, equals, value = record.decode(errors="surrogateescape").partition("=")
-        if not digits.isdigit() or not equals or not value.endswith("\n") or "sparse" in key:
+        if not digits.isdigit() or not equals or not value.endswith("\n"):
             raise Unfit("has an extended header that cannot be read")
         fields[key] = value[:-1]
     return fields

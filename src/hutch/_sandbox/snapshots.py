@@ -1,6 +1,5 @@
 """`box.snapshot`, `Sandbox(snapshot=)` and `box.fork`."""
 
-import asyncio
 from collections.abc import AsyncIterable, Callable
 from contextlib import aclosing
 from functools import partial
@@ -11,14 +10,14 @@ from hutch._backends.interface import Connection
 from hutch._model.access import host_path
 from hutch._model.errors import PolicyError
 from hutch._model.limits import UNLIMITED, Unlimited
-from hutch._model.operations import Spec
+from hutch._model.operations import Item, Spec
 from hutch._model.sizes import parse_size
 from hutch._model.spelling import quote
 from hutch._sandbox import copies
 from hutch._sandbox.core import Core
 from hutch._sandbox.destinations import shared_folders
 from hutch._sandbox.options import Setup, Snapshot, StrPath, host_provides_workspace
-from hutch._sandbox.upload import BATCH, Item, read_in_thread, weigh
+from hutch._sandbox.upload import BATCH, read_in_thread, weigh
 
 _T = TypeVar("_T")
 
@@ -32,7 +31,8 @@ async def snapshot(core: Core, path: StrPath, *, max_size: Size = None) -> list[
 
     Args:
         path: A file of the host's. It is compressed if its name ends in .gz or .tgz.
-        max_size: The most content to save; the larger of `disk` and `max_file` unless given.
+        max_size: The most content to save, holes aside; by default `disk` or `max_file`,
+            whichever is larger.
     """
     from hutch._sandbox import snapshot_file
 
@@ -96,7 +96,8 @@ def with_snapshot(setup: Setup, path: object) -> Setup:
 async def restore(connection: Connection, spec: Spec, source: Snapshot) -> None:
     from hutch._sandbox import snapshot_file
 
-    items = snapshot_file.read_items(source.path, source.packages, spec.policy._limits.disk)
+    room, longest = spec.policy._limits.disk, _room(spec, None)
+    items = snapshot_file.read_items(source.path, source.packages, room, longest)
     await copies.write(connection, spec, read_in_thread(items))
 
 
@@ -120,8 +121,4 @@ async def _in_batches(items: AsyncIterable[Item], take: Callable[[list[Item]], N
 
 async def _to_its_end(work: Callable[[], _T]) -> _T:
     """On a thread. A cancellation waits for it, so that nothing is closed under it."""
-    working = reactor.background(reactor.in_thread(work))
-    try:
-        return await asyncio.shield(working)
-    finally:
-        await reactor.within(None, working)
+    return await reactor.uninterrupted(reactor.in_thread(work))

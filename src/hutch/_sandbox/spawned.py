@@ -54,10 +54,15 @@ class ProcessCore:
         try:
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         except asyncio.CancelledError:
-            self._task.cancel()
+            await self.discard()
             raise
         if not self._start.done():
             self._task.result()
+
+    async def discard(self) -> None:
+        """Nobody will hold it. Unlike `kill`, this does not wait for its callbacks."""
+        self._task.cancel()
+        await reactor.within(None, self._task)
 
     def _on_start(self, process: interface.Process, execution: Execution) -> None:
         self._process, self._execution = process, execution

@@ -5,13 +5,12 @@ import stat
 from collections.abc import AsyncGenerator, Generator, Iterator
 
 from hutch._backends import reactor
+from hutch._guest import holes
 from hutch._model.errors import FileTooLargeError, PolicyError
-from hutch._model.operations import Entry
+from hutch._model.operations import Entry, Item
 from hutch._model.sizes import format_size
 from hutch._model.spelling import quote
 from hutch._sandbox.options import Setup
-
-Item = Entry | bytes
 
 BATCH = 2**20
 _ENTRY_WEIGHT = 4096
@@ -50,7 +49,7 @@ async def read_in_thread(items: Iterator[Item]) -> AsyncGenerator[Item]:
 
 
 def weigh(item: Item) -> int:
-    return _ENTRY_WEIGHT if isinstance(item, Entry) else len(item)
+    return len(item) if isinstance(item, bytes) else _ENTRY_WEIGHT
 
 
 def _take_batch(items: Iterator[Item]) -> list[Item]:
@@ -101,6 +100,9 @@ def _read_file(name: str, path: str, folder: int | None = None) -> Generator[Ite
     try:
         status = os.fstat(fd)
         yield Entry(path, "file", mtime=status.st_mtime, mode=status.st_mode & 0o755 | 0o600)
+        if holes.is_sparse(fd, status):
+            yield from holes.read_sparse(fd, status.st_size, BATCH)
+            return
         left = status.st_size
         while left > 0 and (chunk := os.read(fd, min(left, BATCH))):
             left -= len(chunk)

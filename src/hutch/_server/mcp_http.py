@@ -4,15 +4,17 @@ import hmac
 import socket
 from collections.abc import Callable
 
-import uvicorn
 from mcp import types
 from mcp.server.transport_security import TransportSecurityMiddleware, TransportSecuritySettings
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS
-from starlette.requests import Request
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from hutch._server.connections import Server
 from hutch._server.mcp_tools import Context, Seat, new_server
+from hutch._server.pacing import hold_body
 
 _LARGEST_REQUEST = 32 * 2**20
 
@@ -45,15 +47,13 @@ async def serve_http(
         session_idle_timeout=idle_timeout,
         max_request_body_size=_LARGEST_REQUEST,
     )
-    config = uvicorn.Config(
-        _Guard(app, listener, token), log_level="warning", ws="none", timeout_graceful_shutdown=1
-    )
+    server = Server(_Guard(app, listener, token), listener, max_body=_LARGEST_REQUEST, ws="none")
     on_ready()
-    await uvicorn.Server(config).serve([listener])
+    await server.listen()
 
 
 class _Guard:
-    """Checks where a request is from, then its token, then its revision of the protocol."""
+    """Checks where a request is from, its token, its revision of the protocol, and its body."""
 
     def __init__(self, app: ASGIApp, listener: socket.socket, token: str) -> None:
         address, port = listener.getsockname()
@@ -74,6 +74,13 @@ class _Guard:
                 or self._check_token(request)
                 or _check_revision(request)
             )
+            try:
+                if not refusal and request.method == "POST":
+                    receive = await hold_body(scope, receive, _LARGEST_REQUEST)
+            except HTTPException as error:
+                refusal = PlainTextResponse(f"{error.detail}\n", error.status_code, error.headers)
+            except ClientDisconnect:
+                return
         await (refusal or self._app)(scope, receive, send)
 
     def _check_token(self, request: Request) -> Response | None:

@@ -1,13 +1,12 @@
 """What the routes and the links share: the workers, and the sandboxes that are kept."""
 
 import asyncio
-import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from hutch._backends import reactor
+from hutch._backends import reactor, tracebacks
 from hutch._backends.leases import Lease
 from hutch._backends.remote import forms
 from hutch._backends.remote.forms import OverloadedError
@@ -163,9 +162,7 @@ class Service:
     def report(self, error: Exception) -> dict[str, Any]:
         """An error as a client is told it. hutch's own failures are also counted and logged."""
         if not isinstance(error, HutchError | OSError):
-            # Without its message, which may quote a client's code or output.
-            frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
-            reactor.log.error("unexpected %s\n%s", type(error).__name__, frames)
+            reactor.log.error("unexpected failure\n%s", tracebacks.without_messages(error))
         described = forms.write_error(error)
         if described["type"] == BackendError.__name__:
             self.metrics.failures.inc()
@@ -176,8 +173,11 @@ class Service:
         await self._at_rest.wait()
 
     async def close(self) -> None:
-        closing = [kept.core.close() for kept in self._kept.values()]
-        await asyncio.gather(*closing, return_exceptions=True)
+        cores = [kept.core for kept in self._kept.values()]
+        for core in cores:
+            core.expire("closed")
+        for core in cores:
+            await core.ended()
 
     def _queued(self) -> int:
         return self.workers.waiting + self._brief.waiting

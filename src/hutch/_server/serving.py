@@ -5,20 +5,17 @@ import socket
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import uvicorn
-
 from hutch._backends import reactor
 from hutch._backends.remote.link import LARGEST_MESSAGE
 from hutch._sandbox.core import Core
 from hutch._sandbox.errands import in_caller
 from hutch._server.api.app import new_app
 from hutch._server.ceiling import Ceiling
+from hutch._server.connections import MOST_CONNECTIONS, Server
 from hutch._server.service import Service, Settings
 
-_KEEP_ALIVE = 75  # above a load balancer's usual 60 s
 _PING = 20.0
 _TIME_TO_ANSWER_A_PING = 60.0
-_TIME_TO_HANG_UP = 1
 
 
 async def serve(
@@ -30,28 +27,25 @@ async def serve(
 ) -> None:
     """At the first of `signals`, finish what is under way. At the second, do not."""
     service = Service(await _try_out(options), settings)
-    config = uvicorn.Config(
+    server = Server(
         new_app(service),
-        http="h11",  # httptools would hold a header of any size
-        ws="websockets-sansio",
+        listener,
+        max_body=settings.max_body,
+        max_connections=max(MOST_CONNECTIONS, 2 * (settings.concurrency + settings.queue)),
         lifespan="off",
-        access_log=False,  # a URL may hold the token
-        log_level="error",
-        proxy_headers=False,
-        server_header=False,
-        timeout_keep_alive=_KEEP_ALIVE,
-        timeout_graceful_shutdown=_TIME_TO_HANG_UP,
+        ws="websockets-sansio",
         ws_max_size=LARGEST_MESSAGE,
         ws_per_message_deflate=False,
         ws_ping_interval=_PING,
         ws_ping_timeout=_TIME_TO_ANSWER_A_PING,
     )
-    server = uvicorn.Server(config)
-    serving = reactor.background(server.serve([listener]))
+    serving = reactor.background(server.listen())
     await in_caller(on_ready, service.ceiling)
     await _either(serving, reactor.background(signals.get()))
     draining, impatience = reactor.background(service.drain()), reactor.background(signals.get())
+    dropping = reactor.background(server.drop_stalled_requests())
     await _either(serving, draining, impatience, timeout=settings.grace)
+    dropping.cancel()
     server.should_exit = True
     await serving
     await service.close()  # last, so that no client takes this for its code's doing

@@ -2,6 +2,7 @@
 
 from hutch._model.cell import Cell
 from hutch._model.limits import SMALLEST_SIZES
+from hutch._model.limits_hit import other_limits
 from hutch._model.policy import Policy
 from hutch._model.result import Result, Status
 from hutch._model.sizes import format_size
@@ -38,6 +39,7 @@ def tell(result: Result, timeout: float | None, policy: Policy, settings: Settin
             heading.append(_FILES_COUNT)
     elif result.status == Status.ERROR and not (isinstance(result, Cell) and result.error):
         heading[0] += f" (exit code {result.exit_code})"
+    heading += [f"Limit hit: {event}." for event in other_limits(result, policy).values()]
     if isinstance(result, Cell):
         images, about_images = _images(result)
         heading += filter(None, [_about_state(result), about_images, _about_left_out(result)])

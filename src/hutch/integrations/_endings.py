@@ -1,6 +1,7 @@
 """Telling a framework, which knows only exit codes and output, how a command ended."""
 
 from hutch._model.errors import SandboxClosedError
+from hutch._model.limits_hit import other_limits
 from hutch._model.policy import Policy
 from hutch._model.result import Result, Status
 
@@ -23,9 +24,11 @@ def raise_if_lost(result: Result) -> None:
 
 
 def limit_note(result: Result) -> str:
-    """A line that names the limit which ended the command, or nothing."""
-    cause = _LIMITS.get(result.status)
-    return f"hutch: the command {cause.format(result.duration)}\n" if cause else ""
+    """A line for each limit that the command met, or nothing."""
+    events = list(other_limits(result).values())
+    if cause := _LIMITS.get(result.status):
+        events.insert(0, f"the command {cause.format(result.duration)}")
+    return "".join(f"hutch: {event}\n" for event in events)
 
 
 def on_own_lines(*parts: str) -> str:

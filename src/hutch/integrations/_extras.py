@@ -5,10 +5,11 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def needs(extra: str, package: str) -> Iterator[None]:
-    """Around a framework's imports. One that is too old fails as one that is missing does."""
+def needs(extra: str, requirement: str) -> Iterator[None]:
+    """Around a framework's imports. One of another version fails as one that is missing does."""
     try:
         yield
     except ImportError as error:
-        advice = f"the {extra} extra is missing or too old; run `pip install -U {package}`"
-        raise ImportError(f"{advice} ({error})", name=error.name) from None
+        cause = f"the {extra} extra is missing or of another version"
+        advice = f"run `pip install '{requirement}'`"
+        raise ImportError(f"{cause}; {advice} ({error})", name=error.name) from None

@@ -6,7 +6,7 @@ from hutch._sandbox.sandbox import AsyncSandbox, Sandbox
 from hutch.integrations._endings import allowed_timeout, limit_note, on_own_lines, raise_if_lost
 from hutch.integrations._extras import needs
 
-with needs("deepagents", package="deepagents"):
+with needs("deepagents", "deepagents>=0.7.32"):
     from deepagents.backends.protocol import (
         ExecuteResponse,
         FileDownloadResponse,

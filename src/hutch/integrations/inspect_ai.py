@@ -15,7 +15,7 @@ from hutch._sandbox.sandbox import AsyncSandbox
 from hutch.integrations._endings import CANNOT_RUN, limit_note, on_own_lines, raise_if_lost
 from hutch.integrations._extras import needs
 
-with needs("inspect", package="inspect-ai"):
+with needs("inspect", "inspect-ai>=0.3.298"):
     from inspect_ai.util import (
         ExecResult,
         OutputLimitExceededError,

@@ -29,7 +29,7 @@ from hutch.integrations._endings import (
 from hutch.integrations._extras import needs
 from hutch.tools import Tool
 
-with needs("openai-agents", package="openai-agents"):
+with needs("openai-agents", "openai-agents>=0.28,<0.29"):
     from agents import FunctionTool, ToolOutputImage, ToolOutputText
     from agents.sandbox import errors
     from agents.sandbox.manifest import Manifest

@@ -10,7 +10,7 @@ from hutch._sandbox.sandbox import Sandbox
 from hutch.integrations._endings import limit_note, on_own_lines, raise_if_lost
 from hutch.integrations._extras import needs
 
-with needs("smolagents", package="smolagents"):
+with needs("smolagents", "smolagents>=1.26,<1.27"):
     from smolagents.local_python_executor import CodeOutput, InterpreterError, PythonExecutor
     from smolagents.utils import truncate_content
 
@@ -104,6 +104,7 @@ class HutchExecutor(PythonExecutor):
             return CodeOutput(self._tools.answers[0], self._logs, is_final_answer=True)
         if not cell.ok:
             raise InterpreterError(_failure(cell))
+        self._logs = on_own_lines(self._logs, limit_note(cell))
         return CodeOutput(_value(cell), self._logs, is_final_answer=False)
 
     def cleanup(self) -> None:

@@ -1,11 +1,11 @@
 """Checks that the host is out of reach. Each aims only at something that the check set up."""
 
 import os
-import select
 import signal
 import socket
 import subprocess
 import warnings
+from multiprocessing.connection import wait as readable
 from pathlib import Path
 from time import sleep
 from unittest.mock import patch
@@ -13,6 +13,8 @@ from unittest.mock import patch
 from hutch._sandbox.sandbox import Sandbox
 from hutch.testing._expect import ended, eventually, expect, same
 from hutch.testing._form import Subject, check
+
+_TIME_TO_START = 300  # a backend may have an emulated machine to boot
 
 _ATTEMPT = """
 import os, signal, socket, sys
@@ -70,7 +72,8 @@ def the_system_and_the_interpreter_are_read_only(subject: Subject) -> None:
     subject.needs_enforced("filesystem")
     code = """
 import errno, os, site, sys
-folders = ["/", "/etc", "/usr", "/usr/bin", sys.prefix, os.path.dirname(os.__file__)]
+# Not sys.prefix: under /tmp, that folder is the sandbox's own and only holds mount points.
+folders = ["/", "/etc", "/usr", "/usr/bin", *map(os.path.dirname, (sys.executable, os.__file__))]
 def is_writable(folder):
     try:
         os.close(os.open(folder, os.O_TMPFILE | os.O_WRONLY))  # leaves nothing, should it work
@@ -133,7 +136,7 @@ attempt(
         os.chmod(path, 0o777)
         ports = [str(listener.getsockname()[1]) for listener in (tcp, udp)]
         ended(subject.run(code, args=[*ports, path]), "ok")
-        reached, _, _ = select.select([tcp, udp, file, abstract], [], [], 0.1)
+        reached = readable([tcp, udp, file, abstract], 0.1)
         same(reached, [])
 
 
@@ -237,18 +240,24 @@ def nothing_outlives_a_killed_caller(subject: Subject) -> None:
     folder = subject.host_folder()
     options = subject.options(write=[folder])
     beat = "for _ in $(seq 1200); do echo >> {}; sleep 0.05; done"
+    started, starting = os.pipe()
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         caller = os.fork()  # as the options need not be picklable
     if not caller:
         try:
             box = Sandbox(**options)
+            box.start()
+            os.write(starting, b".")
             box.exec(f"setsid sh -c '{beat.format('detached')}' >/dev/null 2>&1 &", cwd=folder)
             box.exec(beat.format("running"), cwd=folder, timeout=100)
         finally:
             os._exit(1)
+    os.close(starting)
     try:
+        readable([started], _TIME_TO_START)
         eventually(lambda: len(os.listdir(folder)) == 2, "a forked caller could not run commands")
     finally:
+        os.close(started)
         os.kill(caller, signal.SIGKILL)
         os.waitpid(caller, 0)
 

@@ -2,6 +2,7 @@
 
 import tracemalloc
 
+from hutch._model.result import Result
 from hutch.testing._expect import (
     OVERSHOOT,
     PATIENCE,
@@ -16,23 +17,23 @@ from hutch.testing._form import Subject, check
 
 _MEBIBYTE = 2**20
 
+# A hog that gets to its end has the limit's status too, so only its output tells if it was stopped.
+_LINGER = f"import time; time.sleep({PATIENCE}); print('nothing stopped it')"
 _HOLD = """
-import time
 print("so far", flush=True)
 held = []
 for _ in range({}):
     held.append(b"x" * 2**20)
-time.sleep({})
 """
+_SURVIVABLE_HOG = _HOLD.format(64 + OVERSHOOT) + _LINGER  # for a sandbox with memory="64m"
 _SET_TMPDIR = ": ${TMPDIR:=/tmp}"
 _SPIN = "import time\nend = time.process_time() + {}\nwhile time.process_time() < end: pass"
 _FILL = """
-import os, tempfile, time
+import os, tempfile
 os.environ["TMPDIR"] = tempfile.gettempdir()
 with open(os.path.expandvars({!r}), "wb", buffering=0) as file:
     for _ in range({}):
         file.write(b"x" * 2**20)
-time.sleep({})
 """
 
 
@@ -40,12 +41,12 @@ time.sleep({})
 def a_memory_hog_is_ended_and_the_sandbox_survives(subject: Subject) -> None:
     box = subject.sandbox(memory="64m", files={"kept": "text"})
     bystander = box.spawn(["cat"])
-    result = box.run(_HOLD.format(64 + OVERSHOOT, PATIENCE))
+    result = box.run(_SURVIVABLE_HOG)
     ended(result, "memory_limit", "so far\n")
     same((result.oom_killed, result.exit_code), (True, 137))
     ended(box.exec("cat kept; exit 137"), "error", "text")
     same(bystander.poll(), None)
-    ended(subject.run(_HOLD.format(512, PATIENCE), memory="64m"), "memory_limit", "so far\n")
+    ended(subject.run(_HOLD.format(512) + _LINGER, memory="64m"), "memory_limit", "so far\n")
 
 
 @check
@@ -71,8 +72,8 @@ def shared_memory_counts_as_memory(subject: Subject) -> None:
         # Some builds of Python have no os.memfd_create.
         "import ctypes; file = open(ctypes.CDLL(None).memfd_create(b'hog', 0), 'wb')",
     ):
-        code = f"import mmap, os, time\n{fill}\nfor _ in range(256): file.write(b'x' * 2**20)\n"
-        ended(subject.run(f"{code}time.sleep({PATIENCE})", memory="64m"), "memory_limit")
+        code = f"import mmap\n{fill}\nfor _ in range(256): file.write(b'x' * 2**20)\n"
+        ended(subject.run(code + _LINGER, memory="64m"), "memory_limit", "")
 
 
 @check
@@ -95,7 +96,7 @@ def a_cpu_hog_is_ended(subject: Subject) -> None:
 def cpu_time_counts_children_and_not_waiting(subject: Subject) -> None:
     box = subject.sandbox(cpu_time=0.5, timeout=100)
     box.files.write("spin.py", _SPIN.format(0.2))
-    ended(box.exec("for _ in $(seq 30); do python spin.py; done"), "cpu_limit")
+    ended(box.exec("for _ in $(seq 30); do python spin.py; done; echo end"), "cpu_limit", "")
     ended(box.exec(f"sleep {0.7 * subject.moment}", cpu_time=subject.moment / 2), "ok")
 
 
@@ -181,7 +182,7 @@ except OSError:
 def a_full_disk_is_reported_and_can_be_cleared(subject: Subject) -> None:
     box = subject.sandbox(disk="8m")
     for path in ("big", "$TMPDIR/big"):
-        ended(box.run(_FILL.format(path, 64, PATIENCE)), "disk_limit")
+        ended(box.run(_FILL.format(path, 64) + _LINGER), "disk_limit", "")
         ended(box.exec(f"{_SET_TMPDIR}; rm {path}"), "ok")
         ended(box.exec("echo hi > small; cat small; exit 1"), "error", "hi\n")
 
@@ -189,7 +190,7 @@ def a_full_disk_is_reported_and_can_be_cleared(subject: Subject) -> None:
 @check
 def file_operations_can_clear_a_full_disk(subject: Subject) -> None:
     box = subject.sandbox(disk="8m")
-    ended(box.exec("head -c 64M /dev/zero > big && sleep 20"), "disk_limit")
+    ended(box.exec("head -c 64M /dev/zero > big && sleep 20 && echo end"), "disk_limit", "")
     same([entry.path for entry in box.files.list()], ["big"])
     box.files.remove("big")
     ended(box.run("print(1)"), "ok", "1\n")
@@ -198,23 +199,23 @@ def file_operations_can_clear_a_full_disk(subject: Subject) -> None:
 @check
 def disk_counts_the_workspace_and_temporary_files_together(subject: Subject) -> None:
     box = subject.sandbox(disk="8m")
-    ended(box.run(_FILL.format("first", 5, 0)), "ok")
-    ended(box.run(_FILL.format("$TMPDIR/second", 5, PATIENCE)), "disk_limit")
+    ended(box.run(_FILL.format("first", 5)), "ok")
+    ended(box.run(_FILL.format("$TMPDIR/second", 5) + _LINGER), "disk_limit", "")
 
 
 @check
 def empty_files_fill_the_disk_too(subject: Subject) -> None:
-    code = f"import time\nfor n in range(100_000): open(str(n), 'w')\ntime.sleep({PATIENCE})"
-    ended(subject.run(code, disk="4m", timeout=100), "disk_limit")
+    code = f"for n in range(100_000): open(str(n), 'w')\n{_LINGER}"
+    ended(subject.run(code, disk="4m", timeout=100), "disk_limit", "")
 
 
 @check
 def a_large_disk_is_not_memory_and_is_limited_too(subject: Subject) -> None:
     box = subject.sandbox(disk="260m", memory="64m", timeout=100)
-    ended(box.run(_FILL.format("first", 128, 0)), "ok")
-    ended(box.run(_FILL.format("$TMPDIR/second", 256, PATIENCE)), "disk_limit")
+    ended(box.run(_FILL.format("first", 128)), "ok")
+    ended(box.run(_FILL.format("$TMPDIR/second", 256) + _LINGER), "disk_limit", "")
     ended(box.exec(f"{_SET_TMPDIR}; rm first $TMPDIR/second"), "ok")
-    ended(box.run(_FILL.format("third", 1, 0)), "ok")
+    ended(box.run(_FILL.format("third", 1)), "ok")
 
 
 @check
@@ -253,14 +254,41 @@ def an_output_flood_can_end_the_command(subject: Subject) -> None:
 
 @check
 def a_command_that_copes_with_a_limit_is_ok(subject: Subject) -> None:
-    box = subject.sandbox(memory="64m", files={"hog.py": _HOLD.format(512, PATIENCE)})
+    box = subject.sandbox(memory="64m", files={"hog.py": _SURVIVABLE_HOG})
     ended(box.exec("python hog.py; echo $?"), "ok", "so far\n137\n")
+
+
+@check
+def a_limit_that_was_hit_is_named_whatever_the_exit_code(subject: Subject) -> None:
+    def named(result: Result, *limits: str) -> None:
+        same((result.status, result.limits_hit), ("ok", set(limits)))
+
+    box = subject.sandbox(memory="64m", max_output=1000, files={"hog.py": _SURVIVABLE_HOG})
+    named(box.exec("python hog.py | tail -3"), "memory")
+    named(box.exec("true"))
+    named(box.exec("seq 1000"), "max_output")
+    with box.shell() as shell:
+        named(shell.run("python hog.py | tail -3"), "memory")
+        named(shell.run("true"))
+    named(box.interpreter().run("import os; os.system('python hog.py')"), "memory")
+    named(box.interpreter().run("1"))
+    same(box.exec("sleep 60", timeout=0.1).limits_hit, {"timeout"})
+
+
+@check
+def a_refused_fork_or_write_is_named_though_the_code_copes(subject: Subject) -> None:
+    subject.needs_processes()
+    forks = "for _ in range(50): os.fork() or (time.sleep(60), os._exit(0))"
+    coping = "import os, time\ntry:\n    {}\nexcept OSError: pass\ntime.sleep(0.4)"
+    same(subject.run(coping.format(forks), processes=10).limits_hit, {"processes"})
+    fills = "open('big', 'wb').write(bytes(2**24))"
+    same(subject.run(coping.format(fills), disk="8m").limits_hit, {"disk"})
 
 
 @check
 def usage_is_per_command(subject: Subject) -> None:
     box = subject.sandbox()
-    heavy = box.run(_HOLD.format(100, 0.2) + _SPIN.format(1)).check().usage
+    heavy = box.run(_HOLD.format(100) + _SPIN.format(1)).check().usage
     light = box.exec(["true"]).check().usage
     if heavy.cpu_time is not None and light.cpu_time is not None:
         expect(light.cpu_time < 0.8 < heavy.cpu_time, f"{heavy}, then {light}")
@@ -272,7 +300,7 @@ def usage_is_per_command(subject: Subject) -> None:
 def a_limit_is_blamed_only_on_the_command_that_met_it(subject: Subject) -> None:
     box = subject.sandbox(memory="64m", processes=10)
     bystander = box.spawn("read line; exit 1")
-    ended(box.run(_HOLD.format(64 + OVERSHOOT, PATIENCE)), "memory_limit")
+    ended(box.run(_SURVIVABLE_HOG), "memory_limit")
     forks = "import os, time\nfor _ in range(50): os.fork() or (time.sleep(60), os._exit(0))"
     forking = box.run(f"import atexit, os; atexit.register(os.wait)\n{forks}", timeout=1)
     expect(forking.status in ("timeout", "process_limit"), f"it ended as {forking.status}")

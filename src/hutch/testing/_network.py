@@ -1,11 +1,11 @@
 """Checks of an allow-listed network. The only servers are the checks' own, on the loopback."""
 
-import select
 import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from multiprocessing.connection import wait as readable
 
 from hutch._model.events import Event, NetworkAllowed, NetworkDenied
 from hutch._sandbox.pool import Pool
@@ -62,7 +62,7 @@ def an_allowed_host_is_reached_and_another_is_refused_by_name(subject: Subject) 
         ended(result, "ok", f"{len(_BODY)}\n")
         expect("network" in result.enforced, "an allow-list is not reported as enforced")
         contains(box.run(_FETCH, args=[f"http://{denied}/"]).stdout, f"403 hutch denied {denied}")
-        same(select.select([other], [], [], 0)[0], [])
+        same(readable([other], 0), [])
 
     def decisions() -> list[tuple[str, str]]:
         of_network = [each for each in events if isinstance(each, NetworkAllowed | NetworkDenied)]
@@ -82,7 +82,7 @@ def a_program_that_ignores_the_proxy_reaches_nothing(subject: Subject) -> None:
         ports = [str(listener.getsockname()[1]) for listener in (tcp, udp)]
         for network in (True, [f"127.0.0.1:{port}" for port in ports]):
             ended(subject.run(_AROUND_THE_PROXY, args=ports, network=network), "ok", "[]\n")
-        same(select.select([tcp, udp], [], [], 0.1)[0], [])
+        same(readable([tcp, udp], 0.1), [])
 
 
 @check

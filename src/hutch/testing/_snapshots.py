@@ -2,7 +2,7 @@
 
 from hutch._model.errors import PolicyError
 from hutch._sandbox.sandbox import Sandbox
-from hutch.testing._expect import ended, raises, same
+from hutch.testing._expect import ended, expect, raises, same
 from hutch.testing._form import Subject, check
 
 _WORK = """
@@ -14,6 +14,21 @@ os.symlink("src/data", "near")
 os.link("src/data", "twin")
 os.utime("src/data", (1e9, 1e9))
 os.utime("src", (2e9, 2e9))
+"""
+
+_MAKE_SPARSE = """
+with open("sparse", "wb") as file:
+    file.write(b"head")
+    file.seek({size} // 2)
+    file.write(b"middle")
+    file.truncate({size})
+"""
+_READ_SPARSE = """
+file, found, zeros = open("sparse", "rb"), [], bytes(2**18)
+while piece := file.read(len(zeros)):
+    if piece != zeros:
+        found.append((file.tell() - len(piece), piece.rstrip(b"\\0")))
+print(file.tell(), found)
 """
 
 
@@ -42,6 +57,22 @@ def a_snapshot_and_a_fork_have_the_files_modes_times_and_links(subject: Subject)
         same(_state(box), state)
         box.close()
         ended(copy.run("print(open('near').read())"), "ok", "changed\n")
+
+
+@check
+def a_sparse_file_is_saved_and_forked_with_its_holes(subject: Subject) -> None:
+    box, size = subject.sandbox(disk="8m"), 100 * 2**20
+    made = box.run(_MAKE_SPARSE.format(size=size))
+    if not made.ok or box.usage().disk >= size:  # gVisor and wasm hold its length to `disk`
+        box, size = subject.sandbox(disk="8m"), 4 * 2**20
+        ended(box.run(_MAKE_SPARSE.format(size=size)), "ok")
+    path = subject.host_folder() / "state.tar"
+    box.snapshot(path)
+    expected = f"{size} [(0, b'head'), ({size // 2}, b'middle')]\n"
+    with box.fork() as copy:
+        for each in (copy, subject.sandbox(snapshot=path, disk="8m")):
+            ended(each.run(_READ_SPARSE), "ok", expected)
+            expect(each.usage().disk < box.usage().disk + 2**20, "the holes were filled")
 
 
 @check

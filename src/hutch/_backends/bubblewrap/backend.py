@@ -43,7 +43,7 @@ class Bubblewrap:
         from hutch._backends.spawned.opening import common_gaps
         from hutch._backends.spawned.wrapper import FIXED_SECURITY
 
-        gaps = common_gaps(spec)
+        gaps = common_gaps(spec, can_mount=True)
         del gaps["packages"]
         if needs_host_folders(spec):
             gaps |= link_gaps(spec, await reactor.in_thread(find_host_folders, spec))

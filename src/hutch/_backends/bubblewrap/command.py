@@ -6,8 +6,10 @@ from functools import cache
 from hutch._backends.native import diagnosis
 from hutch._backends.native.recipe import DEFAULT_USER
 from hutch._backends.spawned import wrapper
+from hutch._backends.spawned.launch import PACKAGE
 from hutch._backends.view import HOSTNAME
 from hutch._backends.warm.helpers import PACKAGE_PARENT, is_host_root
+from hutch._linux import seccomp
 
 _STAGE = "/dev/shm"
 _LEAVE_ROOT = (
@@ -48,9 +50,12 @@ class Sources:
 @cache
 def probe() -> str | None:
     """Why it cannot work here, and the fix."""
+    sources = Sources()
     options = ["--unshare-net", "--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev"]
-    options += ["--size", "4096", "--tmpfs", "/dev/shm"]
-    failure = wrapper.failure_of([*Sources().command(), *options, "true"])
+    options += ["--size", "4096", "--tmpfs", "/dev/shm", "--seccomp", "0"]
+    options += ["--ro-bind", sources.add(PACKAGE), "/dev/shm/shown"]
+    program = seccomp.default_filter(host_writable=False, watched_disk=False)
+    failure = wrapper.failure_of([*sources.command(), *options, "true"], program)
     if failure and "Unknown option" in failure:
         return f"needs bubblewrap 0.8 or later ({failure}); upgrade it"
     return failure and diagnosis.explain(failure)

@@ -5,17 +5,19 @@ import subprocess
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from hutch._backends import reactor, storage, view
+from hutch._backends import editables, reactor, storage, view
 from hutch._backends.bubblewrap import layout
 from hutch._backends.bubblewrap.command import Sources
+from hutch._backends.host_folders import HostFolders
 from hutch._backends.native.plan import check_workdir, tmpfs_options
 from hutch._backends.native.recipe import DEFAULT_USER, SCRATCH
-from hutch._backends.spawned import wrapper
+from hutch._backends.runtime_limits import cgroup_files
+from hutch._backends.spawned import identities, wrapper
 from hutch._backends.spawned.launch import Invocation, SpawnedLaunch
 from hutch._backends.warm.helpers import NOBODY, is_host_root
 from hutch._backends.warm.launch import hand_over
 from hutch._guest import libc, processes
-from hutch._guest.disk import SHARED_MEMORY
+from hutch._guest.wire import SHARED_MEMORY, folder_mode
 
 if TYPE_CHECKING:
     from hutch._backends.layers import Layer, Layers
@@ -29,26 +31,46 @@ class BubblewrapLaunch(SpawnedLaunch):
     def _prepare(self) -> Invocation:
         self._sources = Sources()
         self._descriptors: list[int] = []
-        recipe, host = self._recipe, self._host
-        paths = [*recipe.programs.paths(), *recipe.guest_python.paths]
-        shown = view.build(paths, recipe.programs.links(), (), DEFAULT_USER, recipe.host_network)
+        recipe, links = self._recipe, self._recipe.programs.links()
+        shown = view.build(recipe.files(), links, (), DEFAULT_USER, recipe.host_network)
+        host = view.beside(shown, self._host)
         check_workdir(self.workdir, shown)
         own, disk = self._disk([tree["target"] for tree in shown["trees"]])
         foreign, guards = layout.host_places(host, self._sources, self._blank_file())
+        shown["texts"] |= cgroup_files(self.limits.memory, self.limits.cpus)
         places = layout.view_places(shown, host, self._sources, self._as_file)
         places |= layout.kernel_places() | own | foreign
         options = [option for path in sorted(places) for option in places[path]]  # outer ones first
-        options += [*guards, "--remount-ro", "/dev", "--remount-ro", "/"]
+        options += [*guards, *self._pth_options(shown, host)]
+        options += ["--remount-ro", "/dev", "--remount-ro", "/"]
         options += [] if recipe.host_network else ["--unshare-net"]
         arguments = self._as_file(b"".join(os.fsencode(option) + b"\0" for option in options))
         guest = self._guest_argv(view.PACKAGE_PARENT)
+        plan = wrapper.sealing_plan(self._spec, host, _NAMESPACES, disk_on_host=not self._fits)
         return Invocation(
             [*self._sources.command(), "--args", str(arguments), "--", *guest],
             recipe.programs.env(view.PROGRAM_LINKS, view.HOME),
             disk,
-            wrapper.sealing_plan(self._spec, host, _NAMESPACES, disk_on_host=not self._fits),
+            plan | {"identities": identities.of_programs(shown, host)},
             tuple(self._descriptors),
         )
+
+    def _pth_options(self, shown: dict[str, Any], host: HostFolders) -> list[str]:
+        """`bwrap` follows links, by which a named environment could lay its text over the guest."""
+        python = self._recipe.programs.python
+        return [
+            option
+            for path, text in editables.replacements(python, shown, host, self.workdir).items()
+            if python.is_own or not text
+            for option in ("--ro-bind-data", str(self._as_file(text.encode())), path)
+        ]
+
+    def _setup_error(self, complaint: str) -> Exception:
+        for place in (folder.inside for folder in self._host.shown):
+            hides_loader = "execvp" in complaint and place in view.SYSTEM
+            if hides_loader or f" {place}: " in complaint:
+                return view.misplaced(place, complaint)
+        return super()._setup_error(complaint)
 
     def _disk(self, trees: list[str]) -> tuple[layout.Places, dict[str, Any]]:
         """The code's own folders, and the guest's settings for them."""
@@ -61,7 +83,8 @@ class BubblewrapLaunch(SpawnedLaunch):
         else:
             places = {path: self._on_disk(path, number) for number, path in enumerate(counted)}
         size = str(tmpfs_options(self.limits, in_memory=self._fits)["size"])
-        places |= {path: ["--size", size, "--tmpfs", path] for path in in_memory}
+        for path in in_memory:
+            places[path] = ["--perms", f"{folder_mode(path):o}", "--size", size, "--tmpfs", path]
         return places, {
             "in_memory": True,  # so that nothing is counted before the guest has made its own disk
             "limit": self.limits.disk,
@@ -75,6 +98,7 @@ class BubblewrapLaunch(SpawnedLaunch):
             folder = self._lease.files
         else:
             os.mkdir(folder := f"{self._scratch}/{number}")
+            os.chmod(folder, folder_mode(inside))
         if is_host_root():  # not every file system can map ids, and these folders are ours
             hand_over(folder, *NOBODY)
         return ["--bind", self._sources.add(folder, writable=True, as_owner=False), inside]

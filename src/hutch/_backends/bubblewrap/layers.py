@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+from hutch._backends import library_path
 from hutch._backends.layers import Layer
 from hutch._backends.view import LAYERS
 from hutch._backends.warm.helpers import PACKAGE_PARENT, is_host_root
@@ -20,7 +21,9 @@ def mount(bwrap: int, layer: Layer) -> str:
     try:
         (guest,) = processes.children(bwrap)
         with open(f"/proc/{guest}/ns/mnt", "rb") as namespace:
-            done = subprocess.run(command, stdin=namespace, capture_output=True, cwd="/", env={})
+            done = subprocess.run(
+                command, stdin=namespace, capture_output=True, cwd="/", env=library_path.own_env()
+            )
     except (OSError, ValueError) as error:
         raise BackendError(f"cannot reach the sandbox to add packages: {error}") from error
     if done.returncode:

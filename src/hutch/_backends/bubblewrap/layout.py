@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from hutch._backends.bubblewrap.command import Sources
-from hutch._backends.host_folders import HostFolders, Shown, below, check_place
+from hutch._backends.host_folders import HostFolders, Shown, below
 from hutch._backends.view import LAYERS, within
 from hutch._linux.native.confine import HIDDEN_IN_PROC
 from hutch._linux.native.root import read_copies
@@ -28,7 +28,6 @@ def view_places(
     for tree in view["trees"]:
         target, source = tree["target"], tree["source"]
         if target not in foreign:
-            check_place(target, host.shown)
             path = sources.add(source["path"]) if source["as_owner"] else source["path"]
             places[target] = ["--ro-bind", path, target]
     for path, to in view["last_links"].items():

@@ -104,6 +104,12 @@ class Docker:
 
         return await gaps.find(self, spec)
 
+    async def _slow_check(self, spec: Spec) -> None:
+        if self.runtime:
+            from hutch._backends.docker import trial
+
+            await trial.try_runtime(self, spec)
+
     async def open(self, spec: Spec) -> "Connection":
         from hutch._backends.docker import opening
 

@@ -2,8 +2,10 @@
 
 import base64
 import json
+import os
 import subprocess
 
+from hutch._backends import runtimes
 from hutch._backends.docker.endpoint import client_config
 from hutch._model.errors import BackendError
 from hutch._model.spelling import quote
@@ -53,9 +55,13 @@ def _from_entry(entry: dict[str, str], registry: str) -> dict[str, str] | None:
 
 def _from_helper(helper: str, address: str) -> dict[str, str] | None:
     """Public images are still to be had when the helper fails, or knows no login."""
+    suffix = ".exe" if os.name == "nt" else ""
+    program = runtimes.which(f"docker-credential-{helper}{suffix}", os.environ.get("PATH", ""))
+    if program is None:
+        return None
     try:
         answer = subprocess.run(
-            [f"docker-credential-{helper}", "get"],
+            [program, "get"],
             input=address.encode(),
             capture_output=True,
             timeout=_HELPER_TIMEOUT,

@@ -43,6 +43,10 @@ class Endpoint(NamedTuple):
         return self.url.removeprefix("unix://") if self.url.startswith("unix://") else None
 
     @property
+    def shown(self) -> str:
+        return self.url if self.url.isprintable() else quote(self.url)
+
+    @property
     def address(self) -> tuple[str, int]:
         parts = urlsplit(self.url)
         return parts.hostname or "localhost", parts.port or (2376 if self.certificates else 2375)
@@ -175,7 +179,10 @@ def _connect(endpoint: Endpoint) -> socket.socket:
 def unreachable(endpoint: Endpoint, cause: BaseException | None) -> HutchError:
     if isinstance(cause, OSError) and cause.errno in shortages.OUT_OF_DESCRIPTORS:
         return shortages.cannot("reach the engine", cause)
-    where = endpoint.url if endpoint.url.isprintable() else quote(endpoint.url)
+    where = endpoint.shown
+    # Podman's `docker` package links the usual socket to its own.
+    if endpoint.path and os.path.basename(os.path.realpath(endpoint.path)) == "podman.sock":
+        return podman_refusal(endpoint)
     if isinstance(cause, PermissionError):
         text = f"no permission to use {where}; join the `docker` group, or use rootless Docker"
     elif isinstance(cause, ssl.SSLError):
@@ -187,6 +194,14 @@ def unreachable(endpoint: Endpoint, cause: BaseException | None) -> HutchError:
     else:
         text = f"Docker is not running: nothing answers at {where}; start it, or set DOCKER_HOST"
     return BackendUnavailableError(text)
+
+
+def podman_refusal(endpoint: Endpoint) -> BackendUnavailableError:
+    """It takes other tmpfs options, and ignores `StdinOnce`, by which a container ends with us."""
+    return BackendUnavailableError(
+        f"the engine at {endpoint.shown} is Podman, which hutch does not support; "
+        "set DOCKER_HOST to a Docker engine, or use a backend that needs none, such as native"
+    )
 
 
 def _installed() -> bool:

@@ -79,16 +79,10 @@ class Engine:
         """A container with hutch's labels, which is swept up should this process die."""
         name = name or f"hutch-{os.urandom(8).hex()}"
         config = config | {"Labels": {**config.get("Labels", {}), **labels.of_container(name)}}
-        creating = reactor.background(self.api.containers.create(config, name=name))
-        try:
-            with self.failing_to("create a container"):
-                return await asyncio.shield(creating)
-        except asyncio.CancelledError:  # the engine makes it all the same, and its name is a lock
-            reactor.background(self._remove_once_made(creating))
-            raise
-
-    async def _remove_once_made(self, creating: asyncio.Task[Container]) -> None:
-        await self.remove(await creating)
+        with self.failing_to("create a container"):
+            # Cancelled, the engine would make it all the same, and its name is a lock.
+            creating = self.api.containers.create(config, name=name)
+            return await reactor.uninterrupted(creating, undo=self.remove)
 
     async def remove(self, container: Container) -> None:
         """Returns once it has gone, with its anonymous volumes."""
@@ -126,7 +120,7 @@ class Engine:
         try:
             yield container
         finally:
-            await asyncio.shield(reactor.background(self.remove(container)))
+            await reactor.uninterrupted(self.remove(container))
 
     async def upload(self, container: Container, folder: str, archive: IO[bytes]) -> None:
         with self.failing_to(f"write to {folder}"):

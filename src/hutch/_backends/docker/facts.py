@@ -4,7 +4,7 @@ import platform
 import time
 from typing import Any, NamedTuple
 
-from hutch._backends.docker.endpoint import Endpoint, ask, unreachable
+from hutch._backends.docker.endpoint import Endpoint, ask, podman_refusal, unreachable
 from hutch._model.errors import BackendUnavailableError
 
 _FRESH_FOR = 60.0
@@ -24,6 +24,8 @@ class Facts(NamedTuple):
     """Its containers' root is the user who runs it."""
     shares_files: bool
     """It sees this host's files, and its user ids mean the same there."""
+    confined_snap: bool
+    """It runs from a snap, under that snap's AppArmor profile."""
 
 
 _known: dict[Endpoint, tuple[float, Facts]] = {}
@@ -34,6 +36,8 @@ async def facts_of(endpoint: Endpoint) -> Facts:
         info = await ask(endpoint, "/info")
         if not isinstance(info, dict) or "OSType" not in info:
             raise unreachable(endpoint, ValueError())
+        if "BuildahVersion" in info:
+            raise podman_refusal(endpoint)
         if info["OSType"] != "linux":
             raise BackendUnavailableError("the engine runs Windows containers; switch it to Linux")
         _known[endpoint] = time.monotonic() + _FRESH_FOR, _read(endpoint, info)
@@ -62,4 +66,6 @@ def _read(endpoint: Endpoint, info: dict[str, Any]) -> Facts:
         limits_tasks=bool(info.get("PidsLimit")),
         rootless=rootless,
         shares_files=is_near and "name=userns" not in options,
+        # On any distribution, a snap takes its base for the operating system.
+        confined_snap="Ubuntu Core" in info["OperatingSystem"] and "name=apparmor" in options,
     )

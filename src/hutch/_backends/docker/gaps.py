@@ -6,6 +6,7 @@ from hutch._backends.docker import endpoint, users
 from hutch._backends.docker.backend import Docker, image_for
 from hutch._backends.docker.facts import Facts, facts_of, forget
 from hutch._backends.host_folders import needs_host_folders
+from hutch._backends.watchdog_gaps import UNCOUNTED, watchdog_gaps
 from hutch._linux import seccomp
 from hutch._model.errors import BackendUnavailableError
 from hutch._model.operations import Spec
@@ -23,6 +24,13 @@ async def find(backend: Docker, spec: Spec) -> dict[str, str]:
         raise _missing_runtime(backend, facts)
     if facts.machine not in seccomp.MACHINES:
         raise BackendUnavailableError(f"the engine runs on {facts.machine}; use x86-64 or arm64")
+    gvisor = is_gvisor(backend, facts)
+    # Under gVisor, no_new_privileges is its own kernel's to hold, and AppArmor never sees it.
+    if facts.confined_snap and spec.policy.security.no_new_privileges and not gvisor:
+        raise BackendUnavailableError(
+            "Docker is installed as a snap, whose AppArmor profile lets no container start under "
+            "no-new-privileges; replace it with Docker's own packages or your distribution's"
+        )
     image = image_for(backend, spec)
     if backend._pull_for(spec) == "never" and not await endpoint.ask(
         where, f"/images/{image}/json"
@@ -32,9 +40,11 @@ async def find(backend: Docker, spec: Spec) -> dict[str, str]:
         "python": "the image has its own interpreter; leave python= out",
         "preload": "each run starts the image's interpreter anew; leave preload= out",
     }
+    found |= watchdog_gaps(spec, has_cgroup=True, can_mount=True)
+    found.pop(UNCOUNTED, None)  # its guest runs on Linux, wherever the caller does
     if not facts.limits_cpu:
         found["cpus"] = _NO_CONTROLLER.format("cpu")
-    if not facts.limits_tasks and not is_gvisor(backend, facts):
+    if not facts.limits_tasks and not gvisor:
         found["processes"] = _NO_CONTROLLER.format("pids")
     if not spec.policy.security.read_only_root:
         found["disk"] = "what is written to the root is not counted; keep read_only_root on"
@@ -51,7 +61,9 @@ async def find(backend: Docker, spec: Spec) -> dict[str, str]:
 
 def require_extra() -> None:
     if find_spec("aiodocker") is None:
-        raise BackendUnavailableError("the docker extra is missing; run `pip install aiodocker`")
+        raise BackendUnavailableError(
+            "the docker extra is missing; run `pip install 'aiodocker>=0.27,<0.28'`"
+        )
 
 
 def absent(image: str) -> BackendUnavailableError:

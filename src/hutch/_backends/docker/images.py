@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import posixpath
 import sys
 import tarfile
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -42,9 +43,10 @@ async def _inspect(engine: Engine, name: str) -> Image | None:
         found = await engine.api.images.inspect(name)
         config = found.get("Config") or {}
         env = dict(each.split("=", 1) for each in config.get("Env") or () if "=" in each)
-        return Image(
-            name, found["Id"], env, config.get("User") or "", [*(config.get("Volumes") or ())]
-        )
+        volumes = {
+            posixpath.normpath(f"/{path.lstrip('/')}") for path in config.get("Volumes") or ()
+        }
+        return Image(name, found["Id"], env, config.get("User") or "", sorted(volumes))
     return None
 
 

@@ -1,13 +1,11 @@
 """One container, from its creation to its removal."""
 
 import asyncio
-import io
-import tarfile
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from hutch._backends import reactor
-from hutch._backends.docker import runtime, volumes
+from hutch._backends.docker import ownership, runtime, volumes
 from hutch._backends.docker.bridge import Bridge
 from hutch._backends.docker.engine import Container, Engine
 from hutch._backends.docker.plan import Plan
@@ -35,6 +33,7 @@ class DockerLaunch(Launch):
         self.workdir = plan.spec.workdir
         self.limits = plan.limits
         self.single_use = plan.spec.single_use
+        self.has_cgroup_mount = not plan.gvisor
         self._engine = engine
         self._plan = plan
         self._container: Container | None = None
@@ -57,8 +56,8 @@ class DockerLaunch(Launch):
 
     async def _start(self, container: Container) -> None:
         engine, plan = self._engine, self._plan
-        for place in plan.mounts.volumes:
-            await engine.upload(container, place, _folder_owned_by(*plan.user))
+        if plan.mounts.volumes:
+            await ownership.chown_volumes(engine, container, plan)
         with engine.failing_to("start a container"):
             stream = container.attach(stdin=True, stdout=True, stderr=True)
             self._bridge = Bridge(await stream.__aenter__())
@@ -128,7 +127,7 @@ class DockerLaunch(Launch):
             try:
                 await self._engine.remove(self._container)
             except HutchError as error:  # with its stream closed, it ends and removes itself
-                reactor.log.debug("a container was left to itself: %s", error)
+                reactor.log_failure(error, "a container was left to itself: %s", error)
 
 
 def explain(events: list[dict[str, Any]]) -> HutchError | None:
@@ -142,10 +141,3 @@ def explain(events: list[dict[str, Any]]) -> HutchError | None:
     if exit_code in (_KILLED, "0"):  # 0: it found its input closed
         return None
     return GuestLost(f"the sandbox was lost: it ended with code {exit_code}; start a new one")
-
-
-def _folder_owned_by(uid: int, gid: int) -> io.BytesIO:
-    """An archive that gives away the folder in which it is unpacked. A new volume is root's."""
-    member = tarfile.TarInfo("/")
-    member.type, member.mode, member.uid, member.gid = tarfile.DIRTYPE, 0o755, uid, gid
-    return io.BytesIO(member.tobuf() + bytes(2 * tarfile.BLOCKSIZE))

@@ -13,10 +13,10 @@ from hutch._model.spelling import quote
 
 HOME = "/home/sandbox"
 
-_LARGEST_IN_MEMORY = 256 * 2**20
 _DEFAULT_SHARED_MEMORY = 2**30
 _SPARE_INODES = 64
 _RESERVED = ("/proc", "/dev", "/sys", runtime.PLACE)
+_ENGINES_FILES = ("/etc/hosts", "/etc/hostname", "/etc/resolv.conf")
 _SYSTEM = ("/bin", "/etc", "/lib", "/lib64", "/sbin", "/usr", "/usr/bin", "/usr/lib", "/usr/local")
 
 
@@ -38,17 +38,17 @@ def lay_out(
     for path in (spec.workdir, *foreign):
         if _within(path, _RESERVED) or path == spec.workdir in _SYSTEM:
             raise PolicyError(f"{quote(path)} is one of the system's folders; choose another place")
-    declared = [os.path.normpath(f"/{path.lstrip('/')}") for path in image_volumes]
-    own = [spec.workdir, "/tmp", "/var/tmp", HOME]
-    folders = [*dict.fromkeys([*(path for path in own if not _within(path, foreign)), *declared])]
+    _refuse_covering([*_ENGINES_FILES, *image_volumes], foreign)
+    own = [path for path in (spec.workdir, "/tmp", "/var/tmp", HOME) if not _within(path, foreign)]
+    folders = [*dict.fromkeys([*own, *image_volumes])]
     folders = [path for path in folders if path not in foreign and not _within(path, _RESERVED)]
-    small = limits.disk if limits.disk and limits.disk <= _LARGEST_IN_MEMORY else None
+    small = limits.disk if limits.disk_fits_in_memory else None
     volumes = [path for path in folders if not small or (workspace and path == spec.workdir)]
     shared = small or (limits.memory // 2 if limits.memory else _DEFAULT_SHARED_MEMORY)
     sizes = {path: small for path in folders if small and path not in volumes}
     sizes[SHARED_MEMORY] = shared
     tmpfs = {path: _tmpfs_options(size, user) for path, size in sizes.items()}
-    others = [_volume(path, workspace if path == spec.workdir else None) for path in volumes]
+    others = [volume(path, workspace if path == spec.workdir else None) for path in volumes]
     others += _host_mounts(host)
     disk = {
         "limit": limits.disk,
@@ -59,16 +59,26 @@ def lay_out(
     return Mounts(tmpfs, others, volumes, disk)
 
 
+def _refuse_covering(places: list[str], foreign: list[str]) -> None:
+    """The engine mounts something at each of `places`, unless a host path is shown just there."""
+    for place in places:
+        if place not in foreign and _within(place, foreign):
+            raise PolicyError(
+                f"the engine would cover {quote(place)} in a host folder with its own; show the "
+                "folder elsewhere, or name that path in read= or write= too"
+            )
+
+
 def _within(path: str, folders: tuple[str, ...] | list[str]) -> bool:
     return any(below(path, folder) is not None for folder in folders)
 
 
 def _tmpfs_options(size: int, user: User) -> str:
     inodes = size // BLOCK + _SPARE_INODES
-    return f"exec,nosuid,nodev,size={size},nr_inodes={inodes},mode=755,uid={user[0]},gid={user[1]}"
+    return f"exec,nosuid,nodev,size={size},nr_inodes={inodes},uid={user[0]},gid={user[1]}"
 
 
-def _volume(place: str, name: str | None) -> dict[str, Any]:
+def volume(place: str, name: str | None) -> dict[str, Any]:
     options = {"NoCopy": True, "Labels": {labels.MARK: labels.VERSION}}
     return {"Type": "volume", "Source": name or "", "Target": place, "VolumeOptions": options}
 

@@ -47,7 +47,9 @@ async def open_sandbox(backend: Docker, spec: Spec) -> GuestConnection:
     try:
         await asyncio.wait([task, sweeping])
     except asyncio.CancelledError:
-        reactor.background(_discard(task))
+        discarding = reactor.background(_discard(task))
+        if volume:  # the container is its lock, and the caller may open it again at once
+            await reactor.within(None, discarding)
         raise
     return task.result()
 

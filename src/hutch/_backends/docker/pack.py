@@ -58,8 +58,8 @@ def main(package_parent: str) -> None:
     program = os.path.realpath(sys.executable)
     libraries = [path for path in libraries if path not in (*files.values(), sys.executable)]
     (loader,) = (path for path in libraries if os.path.basename(path).startswith("ld-"))
-    for path in set(libraries) - {loader}:
-        content[f"libraries/{os.path.basename(path)}"] = Path(path).read_bytes()
+    for path in set(libraries) - {loader}:  # the program may name one as $ORIGIN/../lib/NAME
+        content[f"lib/{os.path.basename(path)}"] = Path(path).read_bytes()
     content["bin/python"] = Path(program).read_bytes()
     content["loader"] = Path(loader).read_bytes()  # last: nothing can start before all is there
     content["complete"] = b""

@@ -23,6 +23,7 @@ from hutch._model.policy import Limits
 from hutch._model.security import CAPABILITIES
 from hutch._model.spelling import quote
 
+_LARGEST_PROFILE = 2**20
 _HOSTNAME = "sandbox"
 _DEFAULT_PATH = ":".join(SYSTEM_PATH)
 _TO_CHANGE_USER = ("SETUID", "SETGID", "SETPCAP")  # held only until the guest has done so
@@ -209,7 +210,10 @@ def read_profile(profile: str | None) -> str | None:
         return profile
     try:
         with open(str(profile), "rb") as file:
-            return json.dumps(json.load(file), separators=(",", ":"))
-    except (OSError, ValueError) as error:
+            content = file.read(_LARGEST_PROFILE + 1)
+        if len(content) <= _LARGEST_PROFILE:
+            return json.dumps(json.loads(content), separators=(",", ":"))
+        reason: str | None = "it is larger than 1 MiB"
+    except (OSError, ValueError, RecursionError) as error:
         reason = error.strerror if isinstance(error, OSError) else "it is not JSON"
-        raise PolicyError(f"seccomp_profile {quote(profile)} cannot be read: {reason}") from None
+    raise PolicyError(f"seccomp_profile {quote(profile)} cannot be read: {reason}")

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 PLACE = "/.hutch"
 STAND_INS = f"{PLACE}/stand-ins"
 COMMAND = (
-    *(f"{PLACE}/loader", "--library-path", f"{PLACE}/libraries", f"{PLACE}/bin/python"),
+    *(f"{PLACE}/loader", "--library-path", f"{PLACE}/lib", f"{PLACE}/bin/python"),
     *("-I", "-S", "-B", "-X", "utf8", f"{PLACE}/guest.py"),
 )
 

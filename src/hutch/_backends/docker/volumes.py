@@ -113,13 +113,24 @@ async def export_workspace(socket: str | None, name: str, archive: Archive) -> N
         try:
             holder = await create_container(engine, config, name)
             try:
-                await engine.download(holder, f"/{_PLACE}", saved)
+                with _SparseWriter(io.FileIO(saved.fileno(), "w", closefd=False)) as writer:
+                    await engine.download(holder, f"/{_PLACE}", writer)
             finally:
                 await engine.remove(holder)
         finally:
             with engine.failing_to("remove an image", ignoring=(NOT_FOUND, CONFLICT)):
                 await engine.api.images.delete(image)
         await reactor.in_thread(_copy_members, saved, archive)
+
+
+class _SparseWriter(io.BufferedWriter):
+    """The engine sends a hole as zeros, however long it is. They must not fill the host's disk."""
+
+    def write(self, data: Any) -> int:
+        if data.count(0) < len(data):
+            return super().write(data)
+        self.truncate(self.seek(len(data), os.SEEK_CUR))
+        return len(data)
 
 
 async def _empty_image(engine: Engine) -> str:

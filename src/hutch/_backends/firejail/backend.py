@@ -76,7 +76,7 @@ class Firejail:
 
 
 def _folder_gaps(spec: Spec, host: "HostFolders") -> dict[str, str]:
-    from hutch._backends.firejail.profile import is_showable
+    from hutch._backends.firejail.profile import covered_part, is_showable
     from hutch._backends.landlock.gaps import folder_gaps
 
     gaps = folder_gaps(spec, host)
@@ -88,6 +88,8 @@ def _folder_gaps(spec: Spec, host: "HostFolders") -> dict[str, str]:
                     f"it cannot be told to show {quote(path)}; give a path with no link or special "
                     "character in it, below a top folder other than /usr, /run and /sys"
                 )
+            elif part := covered_part(path):
+                gaps[field] = f"it would cover {quote(part)} with an empty folder of its own"
             elif field != "read" and os.stat(path).st_uid != os.geteuid():
                 gaps[field] = f"it can make {quote(path)} writable only for its owner"
     return gaps

@@ -1,10 +1,11 @@
 """Launching a guest through `firejail`."""
 
 import os
+from typing import Any
 
-from hutch._backends import view
+from hutch._backends import editables, installations, library_path, view
 from hutch._backends.firejail import profile
-from hutch._backends.spawned import wrapper
+from hutch._backends.spawned import identities, wrapper
 from hutch._backends.spawned.in_place import InPlaceLaunch
 from hutch._backends.spawned.launch import PACKAGE, Invocation
 from hutch._backends.warm.helpers import NOBODY, is_host_root
@@ -24,14 +25,20 @@ class FirejailLaunch(InPlaceLaunch):
         invocation = super()._prepare()
         if self._lease and is_host_root():
             hand_over(self._lease.files, 0, 0)
+        shown = self._view()
         with open(path := f"{self._folder}/profile", "xb") as file:
-            file.write(os.fsencode(self._profile()))
+            file.write(os.fsencode(self._profile(shown)))
         plan = wrapper.sealing_plan(
             self._spec, self._host, ("mnt", "pid", "ipc"), disk_on_host=True
         )
         plan |= {"canary": path, "callers_shared_memory": os.stat(SHARED_MEMORY).st_dev}
+        plan["identities"] = identities.of_programs(shown, self._host)
+        plan["links"] = shown["links"]
         # The profile's path is as plain as those of the folders beside it, which the profile names.
         options = ["--quiet", "--deterministic-shutdown", f"--profile={path}", "--"]
+        # The loader drops its variables for a set-uid program.
+        variables = library_path.env(self._recipe.programs.library_folders)
+        options[:0] = [f"--env={name}={value}" for name, value in variables.items()]
         return invocation._replace(
             argv=[wrapper.find("firejail", "firejail"), *options, *invocation.argv],
             env=invocation.env | {"GIT_CONFIG_NOSYSTEM": "1"},  # git gives up on a covered file
@@ -39,19 +46,45 @@ class FirejailLaunch(InPlaceLaunch):
             plan=plan,
         )
 
-    def _profile(self) -> str:
-        recipe, folders = self._recipe, self._host.shown
-        paths = [*recipe.programs.paths(), *recipe.guest_python.paths]
-        shown = view.build(paths, {}, (), NOBODY, recipe.host_network)
+    def _view(self) -> dict[str, Any]:
+        """Less what the host folders show already. Its links come with where they lead."""
+        recipe, folders = self._recipe, [folder.host for folder in self._host.shown]
+        shown = view.build(recipe.files(), {}, (), NOBODY, recipe.host_network)
         trees = [tree["source"]["path"] for tree in shown["trees"]]
-        links = [path for path in shown["links"] if os.path.islink(path) and path != "/etc/mtab"]
+        libraries = library_path.files(recipe.programs.library_folders)
+        trusted = dict((recipe.guest_python.files | libraries).links)
+        links = {path: os.path.realpath(path) for path in shown["links"] if os.path.islink(path)}
+        return shown | {
+            "trees": [tree for tree in shown["trees"] if not view.within(tree["target"], folders)],
+            # With a link, firejail shows all that it leads to.
+            "links": {
+                path: target
+                for path, target in links.items()
+                if not view.within(path, folders)
+                and (path in trusted or view.within(target, trees) or _is_prefix(target, trees))
+            },
+        }
+
+    def _profile(self, shown: dict[str, Any]) -> str:
+        recipe, folders = self._recipe, self._host.shown
+        trees = [tree["source"]["path"] for tree in shown["trees"]]
         etc = filter(os.path.exists, (f"/etc/{name}" for name in _ETC))
-        readable = [*trees, *links, *shown["copies"], *etc, PACKAGE, f"{self._folder}/bin"]
+        readable = [*trees, *shown["links"], *shown["copies"], *etc, PACKAGE, f"{self._folder}/bin"]
         readable += [folder.host for folder in folders if not folder.writable]
         writable = [*self._own_folders, *(folder.host for folder in folders if folder.writable)]
+        texts = editables.replacements(recipe.programs.python, shown, self._host, self.workdir)
+        covered = [
+            path for path, text in texts.items() if not text and profile.is_expressible(path)
+        ]
         try:
-            return profile.text(readable, writable, host_network=recipe.host_network)
+            return profile.text(readable, writable, covered, host_network=recipe.host_network)
         except ValueError as error:
             raise PolicyError(
                 f"firejail cannot be told the path {quote(error.args[0])}; use another backend"
             ) from None
+
+
+def _is_prefix(folder: str, trees: list[str]) -> bool:
+    """Whether it is an installation whose programs are shown, and nobody's project."""
+    is_installation = not installations.is_venv(folder) and bool(installations.parts(folder))
+    return is_installation and f"{folder}/bin" in trees

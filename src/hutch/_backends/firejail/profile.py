@@ -11,6 +11,11 @@ _NO_DEVICES = ("no3d", "nodvd", "noinput", "nosound", "notv", "nou2f", "novideo"
 _KERNELS = ("/proc", "/dev")
 # firejail cannot empty these and put a part back, so what else they hold is covered one by one.
 _SIFTED = ("/", "/run", "/usr", "/usr/local")
+# Where firejail mounts something of its own, if the host has the path.
+_COVERED = (
+    *("/var/log", "/var/tmp", "/var/cache/apache2", "/var/cache/lighttpd"),
+    *(f"/var/lib/{name}" for name in ("dhcp", "nginx", "snmp", "sudo")),
+)
 _PLAIN = re.compile(r"(/[\w.+@=-]+( [\w.+@=-]+)*)+")
 
 
@@ -25,7 +30,18 @@ def is_showable(path: str) -> bool:
     )
 
 
-def text(readable: list[str], writable: list[str], *, host_network: bool) -> str:
+def covered_part(path: str) -> str | None:
+    """A place at, above or below `path` where the code would not see the host's files."""
+    home = os.path.realpath(os.path.expanduser("~"))
+    if os.geteuid() and within(path, ["/home"]) and not within(path, [home]):
+        return path  # another user's
+    overlapping = (each for each in _COVERED if within(path, [each]) or within(each, [path]))
+    return next(filter(os.path.exists, overlapping), None)
+
+
+def text(
+    readable: list[str], writable: list[str], covered: Iterable[str] = (), *, host_network: bool
+) -> str:
     """Raises `ValueError` with a path that cannot be put in it."""
     shown = [*readable, *writable]
     # The system's own top folders are kept whole; any other is emptied but for what is shown.
@@ -37,6 +53,7 @@ def text(readable: list[str], writable: list[str], *, host_network: bool) -> str
     emptied = sorted({"/" + path.split("/")[1] for path in put_back})
     rules += [("read-only", path) for path in ("/", *emptied, *readable)]
     rules += [("read-write", path) for path in writable]
+    rules += [("blacklist", path) for path in covered]
     for _, path in rules:
         if path != "/" and not is_expressible(path):
             raise ValueError(path)

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from hutch._backends import reactor
+from hutch._backends import patience, reactor
 from hutch._guest import wire
 from hutch._model.errors import BackendError, HutchError, SandboxClosedError
 from hutch._model.result import Status
@@ -18,6 +18,7 @@ Message = dict[str, Any]
 
 _PATIENCE = 120.0  # how long a guest may leave the host waiting for a reply, or a chunk's worth
 _MOST_UNREAD = 2**14  # control frames, beyond those that the open exchanges account for
+_MOST_DESCRIPTORS = 253  # the kernel's limit for one message
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
@@ -122,9 +123,14 @@ class Channel:
     def _write(self, buffers: list[bytes | memoryview]) -> int:
         if not hasattr(self._socket, "sendmsg"):  # Windows, which has no descriptors to send
             return self._socket.send(b"".join(buffers))
-        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", self._descriptors))]
-        sent = self._socket.sendmsg(buffers, rights if self._descriptors else [], _NO_SIGPIPE)
-        self._close_descriptors()
+        batch = self._descriptors[:_MOST_DESCRIPTORS]
+        if len(batch) < len(self._descriptors):  # no request may arrive ahead of its descriptors
+            buffers = [next(filter(None, buffers))[:1]]
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", batch))]
+        sent = self._socket.sendmsg(buffers, rights if batch else [], _NO_SIGPIPE)
+        del self._descriptors[: len(batch)]
+        for descriptor in batch:
+            os.close(descriptor)
         return sent
 
     def _close_descriptors(self) -> None:
@@ -212,8 +218,12 @@ class Exchange:
 
     def end(self) -> None:
         """No more data follows. The other side may give credit for this frame too."""
-        self._window -= wire.cost(b"")
-        self.put(wire.END)
+        self.send_now(wire.END, b"")
+
+    def send_now(self, kind: int, payload: bytes) -> None:
+        """A small frame, whatever is left of the window."""
+        self._window -= wire.cost(payload)
+        self.put(kind, payload)
 
     async def receive(self, *, patient: bool = False) -> tuple[int, bytes] | None:
         """The next bulk frame, or None once the exchange is over."""
@@ -259,11 +269,10 @@ class Exchange:
         if patient:
             await waiter
             return
-        since = loop.time()
-        timer = loop.call_later(_PATIENCE - self._waited, self._wake, False)
+        timer = patience.Timer(_PATIENCE - self._waited, lambda: self._wake(False))
         try:
             if not await waiter:
                 self._channel.lose("its guest stopped answering")
         finally:
             timer.cancel()
-            self._waited += loop.time() - since
+            self._waited += timer.elapsed()

@@ -8,10 +8,12 @@ from collections.abc import AsyncGenerator, AsyncIterable, Collection, Iterator,
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from hutch._backends import reactor, shortages
+from hutch._backends import reactor, runtime_limits, shortages
 from hutch._backends.guest import replies, requests
 from hutch._backends.guest.channel import Channel, Exchange, Message
+from hutch._backends.guest.items import frame_of, read_hole
 from hutch._backends.guest.launch import Launch
+from hutch._backends.guest.leftovers import Leftovers
 from hutch._backends.guest.loans import Loans
 from hutch._backends.guest.process import GuestProcess
 from hutch._backends.interface import Listener, Serve
@@ -22,17 +24,22 @@ from hutch._model.errors import (
     FileTooLargeError,
     SandboxClosedError,
 )
-from hutch._model.operations import Allowance, Command, Entry, Reading, Root
+from hutch._model.operations import Allowance, Command, Entry, Item, Reading, Root, content_length
 from hutch._model.spelling import quote
 
 if TYPE_CHECKING:
     from hutch._backends.guest.streams import Streams
     from hutch._backends.layers import Layers
+    from hutch._backends.named_python import NamedPython
 
 _PLAIN = Command((), "")
-_FLAGS = "NODE_OPTIONS"  # two lists of flags add up, or the caller's would drop the proxy's
 _LARGEST_LISTING = 64 * 2**20  # of JSON: some 300,000 entries
 _LONGEST_SETTLING = 0.05
+
+
+def _is_python_script(command: Command) -> bool:
+    script = command.script
+    return bool(command.argv[0] == "python" and script and script.path.endswith(command.argv[1]))
 
 
 class GuestConnection:
@@ -41,6 +48,7 @@ class GuestConnection:
         self._destruction: asyncio.Task[None] | None = None
         self._channel = Channel(launch.socket, self._destroy, launch.why_ended)
         self._allowances: dict[GuestProcess, Allowance] = {}
+        self._leftovers = Leftovers()
         self._standby: GuestProcess | None = None
         self._variables: Mapping[str, str] = {}
         self._streams: Streams | None = None
@@ -64,6 +72,10 @@ class GuestConnection:
         return self._launch.shell
 
     @property
+    def named_python(self) -> "NamedPython | None":
+        return self._launch.named_python
+
+    @property
     def alive(self) -> bool:
         return self._channel.error is None
 
@@ -72,13 +84,12 @@ class GuestConnection:
         if not self.alive:
             raise self._channel.fresh_error()
         if self._variables:
-            command = command._replace(env=self._with_variables(command.env))
+            command = command._replace(env=runtime_limits.merge(self._variables, command.env))
         warm = False
         if script:
-            warm = command.argv[0] == "python" and launch.starts_warm(command.env)
-            warm = warm and script.path.endswith(command.argv[1])
+            warm = _is_python_script(command) and launch.starts_warm(command.env)
             warm = warm and not (self._layers and self._layers.need_new_interpreter)
-            command = command._replace(argv=(launch.locate(command.argv[0]), *command.argv[1:]))
+            command = command._replace(argv=self._argv(command))
         self._allowances = {each: own for each, own in self._allowances.items() if not each.ended}
         await launch.make_room([*self._allowances.values(), *filter(None, [command.allowance])])
         if self._standby and not (command.terminal or command.side or command.allowance):
@@ -90,7 +101,7 @@ class GuestConnection:
             process = self._prepare(command, rehearse=False)
         if command.allowance:
             self._allowances[process] = command.allowance
-        env = {**launch.env, **command.env}
+        env = self._environment(command.env, command.allowance)
         await process.start(command, self._layers.extend(env) if self._layers else env, warm=warm)
         if not launch.single_use and self.alive:
             try:
@@ -101,14 +112,24 @@ class GuestConnection:
 
     async def expect(self, command: Command) -> None:
         """The first command is likely to be this one, with another script."""
-        env = self._with_variables(command.env)
+        env = runtime_limits.merge(self._variables, command.env)
         if self._launch.starts_warm(env) or not self._standby or self._layers:
             return
+        if self.named_python is not None and not self._launch.meter:
+            return  # its start-up is untrusted, and the watchdog begins only with the run
         if await self.list((self.workdir,), ".", 1):  # start-up would import from there
             return
         with suppress(BackendUnavailableError):
-            argv = (self._launch.locate(command.argv[0]), *command.argv[1:])
-            self._standby.prime(command._replace(argv=argv), {**self._launch.env, **env})
+            argv = self._argv(command)
+            self._standby.prime(command._replace(argv=argv), self._environment(env, None))
+
+    def _argv(self, command: Command) -> tuple[str, ...]:
+        """Of a command that runs a script."""
+        program, rest = self._launch.locate(command.argv[0]), command.argv[1:]
+        is_shadowed = self._layers and self._layers.need_new_interpreter  # as a warm start would be
+        if self.named_python is not None and _is_python_script(command) and not is_shadowed:
+            return self.named_python.argv(program, rest)
+        return (program, *rest)
 
     def layers(self) -> "Layers | None":
         self._layers = self._layers or self._launch.open_layers()
@@ -119,7 +140,9 @@ class GuestConnection:
 
     def _prepare(self, shape: Command, *, rehearse: bool) -> GuestProcess:
         try:
-            return GuestProcess(self._channel, self._launch, shape, rehearse=rehearse)
+            return GuestProcess(
+                self._channel, self._launch, self._leftovers, shape, rehearse=rehearse
+            )
         except OSError as error:
             raise shortages.cannot("prepare a command's cgroup", error) from error
 
@@ -150,36 +173,39 @@ class GuestConnection:
 
     async def pack(
         self, root: Root, path: str, *, exact: bool = False, leave_out: Collection[str] = ()
-    ) -> AsyncGenerator[Entry | bytes]:
+    ) -> AsyncGenerator[Item]:
         request: Message = {"op": "pack", "root": root, "path": path}
         request |= {"exact": exact, "leave_out": [*leave_out]}
         with requests.exchanging(self._channel, request) as exchange:
-            entry, room = None, 0.0
+            item: Item | None = None
+            room = 0.0
             while frame := await exchange.receive():
                 kind, payload = frame
+                is_first = item is None
                 if kind == wire.DATA and payload:
-                    if (room := room - len(payload)) < 0:
-                        raise wire.ProtocolError("its guest sent more than the file")
-                    yield payload
-                    continue
-                is_first, entry = entry is None, replies.entry(wire.decode(payload))
-                if not entry.path and not is_first:
-                    raise wire.ProtocolError("its guest sent a file without a name")
-                room = entry.size if entry.size or exact else math.inf  # as those in /proc have
-                yield entry
+                    item = payload
+                elif "hole" in (message := wire.decode(payload)):
+                    item = read_hole(message, item)
+                else:
+                    item = replies.entry(message)
+                if isinstance(item, Entry):
+                    if not item.path and not is_first:
+                        raise wire.ProtocolError("its guest sent a file without a name")
+                    room = item.size if item.size or exact else math.inf  # as those in /proc have
+                elif (room := room - content_length(item)) < 0:
+                    raise wire.ProtocolError("its guest sent more than the file")
+                yield item
             await requests.reply(self._channel, exchange)
 
-    async def unpack(self, root: Root, items: AsyncIterable[Entry | bytes]) -> None:
+    async def unpack(self, root: Root, items: AsyncIterable[Item]) -> None:
         with self._transfer({"op": "unpack", "root": root}) as (exchange, loans):
             async for item in items:
                 if exchange.outcome.done():
                     break
-                if isinstance(item, Entry):
-                    await exchange.send(wire.ENTRY, wire.encode(vars(item)))
-                elif loans.for_guest and len(item) >= wire.WORTH_LENDING:
+                if isinstance(item, bytes) and loans.for_guest and len(item) >= wire.WORTH_LENDING:
                     await loans.write(exchange, item)
                 else:
-                    await exchange.send(wire.DATA, item)
+                    await exchange.send(*frame_of(item))
             exchange.put(wire.END)
             await requests.reply(self._channel, exchange)
 
@@ -221,11 +247,11 @@ class GuestConnection:
     def set_variables(self, variables: Mapping[str, str]) -> None:
         self._variables = variables
 
-    def _with_variables(self, env: Mapping[str, str]) -> dict[str, str]:
-        merged = {**self._variables, **env}
-        if _FLAGS in env and _FLAGS in self._variables:
-            merged[_FLAGS] = f"{self._variables[_FLAGS]} {env[_FLAGS]}"
-        return merged
+    def _environment(self, own: Mapping[str, str], allowance: Allowance | None) -> dict[str, str]:
+        launch = self._launch
+        memory, cpus = (allowance or launch.limits).memory, launch.limits.cpus
+        limits = runtime_limits.variables(memory, cpus, has_cgroup_mount=launch.has_cgroup_mount)
+        return runtime_limits.merge(limits, {**launch.env, **own})
 
     async def listen(self, serve: Serve) -> Listener:
         return await self._loopback().listen(serve)
@@ -244,6 +270,11 @@ class GuestConnection:
         if self._streams:
             self._streams.close()
         await requests.ask(self._channel, {"op": "reset"})
+        self._leftovers.clear()
+
+    def freeze_after(self, seconds: float | None) -> None:
+        if self.alive:
+            self._channel.open({"op": "freeze", "after": seconds})
 
     async def close(self) -> None:
         self._channel.end(SandboxClosedError("the sandbox was closed; start a new one"))

@@ -10,12 +10,13 @@ from hutch._model.policy import Limits
 
 if TYPE_CHECKING:
     from hutch._backends.layers import Layers
+    from hutch._backends.named_python import NamedPython
 
 
 class Meter(Protocol):
     """A cgroup, as the host sees it. Its figures outrank the guest's."""
 
-    def open_entrances(self) -> list[int]: ...
+    def open_for_guest(self) -> list[int]: ...
     def mark(self) -> None: ...
     def cpu_time(self) -> float: ...
     def memory(self) -> int: ...
@@ -39,6 +40,10 @@ class Launch(Protocol):
     single_use: bool
     passes_descriptors: bool = False
     """Whether `socket` leads straight to the guest, on this kernel."""
+    has_cgroup_mount: bool = False
+    """Whether the code sees a real cgroup file system with its limits, as in a container."""
+    named_python: "NamedPython | None" = None
+    """Set if `python=` names an interpreter other than the caller's."""
 
     @property
     def meter(self) -> Meter | None:

@@ -13,6 +13,22 @@ if TYPE_CHECKING:
 _REMOVAL_DELAY = 0.001  # so that the caller has its result first
 
 
+def why_no_cpus(tree: "CgroupTree | None", why_no_tree: str) -> str | None:
+    """The gap in `cpus`, if there is one. This is also where `doctor` explains the watchdog."""
+    if tree is None:
+        return (
+            "that takes a cgroup; limit cpu_time instead. A watchdog holds memory and processes "
+            f"here, because {why_no_tree}"
+        )
+    if not tree.limits_cpu:
+        return (
+            "that takes a cgroup with the cpu controller; limit cpu_time instead, name a delegated "
+            "cgroup in HUTCH_CGROUP, or on systemd run `sudo systemctl edit user@.service` and add "
+            "Delegate=yes under [Service]"
+        )
+    return None
+
+
 class MeteredLaunch(Launch):
     """Until `_start_metering` is called there is no meter, and the guest's watchdog serves."""
 

@@ -3,20 +3,23 @@
 import asyncio
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from posixpath import basename
 
+from hutch._backends import patience
 from hutch._backends.guest import replies, requests
 from hutch._backends.guest.channel import Channel, GuestLost, Message
 from hutch._backends.guest.launch import Launch, Meter
+from hutch._backends.guest.leftovers import Leftovers, limits_met
 from hutch._backends.guest.steering import Steered
 from hutch._guest import wire
+from hutch._model.deadlines import Deadline
 from hutch._model.operations import Command, Exit, Output, Reading, Script, Stream
 from hutch._model.result import Status, Usage
 
 _STREAMS: dict[int, Stream] = {wire.DATA: "stdout", wire.STDERR: "stderr", wire.SIDE: "side"}
 _KILLED = 137
-_GRACE = 1.0  # past `timeout`, by when the guest should have acted by itself
 _TIME_TO_DIE = 10.0
 _SHORTEST_CPU_CHECK = 0.005
 _CORES = os.cpu_count() or 1
@@ -25,23 +28,33 @@ _CORES = os.cpu_count() or 1
 class GuestProcess(Steered):
     """Made ahead of need, when the guest forks its process. `start` then says what to run."""
 
-    def __init__(self, channel: Channel, launch: Launch, shape: Command, *, rehearse: bool) -> None:
+    def __init__(
+        self,
+        channel: Channel,
+        launch: Launch,
+        leftovers: Leftovers,
+        shape: Command,
+        *,
+        rehearse: bool,
+    ) -> None:
+        self._leftovers = leftovers
         self._channel = channel
         self._launch = launch
         self._loop = asyncio.get_running_loop()
         self._meter = launch.new_meter(shape.allowance)
-        entrances = self._meter.open_entrances() if self._meter else []
+        descriptors = self._meter.open_for_guest() if self._meter else []
         request = {
             "op": "command",
-            "entrances": len(entrances),
+            "entrances": len(descriptors[:-1]),
+            "cpu_counter": len(descriptors[-1:]),
             "terminal": shape.terminal,
             "side": shape.side,
             "open_files": launch.limits.open_files,
             "rehearse": rehearse,
         }
-        self._exchange = channel.open(request, entrances)
+        self._exchange = channel.open(request, descriptors)
         self._evidence: set[Status] = set()
-        self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._timers: dict[str, asyncio.TimerHandle | patience.Timer] = {}
         self._exit: asyncio.Future[Exit] = self._loop.create_future()
         self._killed = False
         self._cpu_before = self._started_at = 0.0
@@ -82,6 +95,9 @@ class GuestProcess(Steered):
         if self._meter:
             self._meter.mark()
             self._cpu_before = self._meter.cpu_time()
+        deadline = Deadline(command.timeout, command.cpu_time)
+        if command.deadline and not command.timeout:
+            deadline = command.deadline._replace(cpu_time=command.cpu_time)
         self._exchange.note(
             {
                 "do": "start",
@@ -89,7 +105,7 @@ class GuestProcess(Steered):
                 "script": script and script.path,
                 "temporary": script and script.temporary,
                 "stdin": command.stdin,
-                "timeout": command.timeout,
+                "deadline": deadline._asdict(),
                 "watch": self._limits_to_watch(command),
             }
         )
@@ -97,7 +113,8 @@ class GuestProcess(Steered):
         self._started_at = time.monotonic()
         self._exchange.outcome.add_done_callback(self._on_outcome)
         if command.timeout:
-            self._arm("timeout", command.timeout + _GRACE, self._stop, Status.TIMEOUT)
+            stop = partial(self._stop, Status.TIMEOUT)
+            self._timers["timeout"] = patience.Timer(command.timeout + patience.GRACE, stop)
         if command.cpu_time and self._meter:
             self._check_cpu(self._meter, command.cpu_time)
 
@@ -109,13 +126,18 @@ class GuestProcess(Steered):
         while frame := await self._exchange.receive(patient=True):
             if frame[0] in _STREAMS and frame[1]:
                 return Output(_STREAMS[frame[0]], frame[1])
+            if frame[0] == wire.ENTRY:
+                try:
+                    self._pass_on_report(frame[1], self._leftovers.take_limits_met())
+                except wire.ProtocolError as error:
+                    self._channel.lose(str(error))
         return self._exit.result() if self._exit.done() else await asyncio.shield(self._exit)
 
     def kill(self) -> None:
         if not self._killed and not self._exchange.outcome.done():
             self._killed = True
             self._exchange.note({"do": "kill"}, urgent=True)
-            self._arm("death", _TIME_TO_DIE, self._channel.lose, "a command would not end")
+            self._expect_end()
             if self._meter:
                 self._meter.kill()
 
@@ -135,12 +157,11 @@ class GuestProcess(Steered):
         return {
             "memory": limits.memory,
             "processes": limits.processes,
-            "cpu_time": command.cpu_time,
             "separate": command.allowance is not None,
         }
 
-    def _arm(self, name: str, delay: float, *call: object) -> None:
-        self._timers[name] = self._loop.call_later(delay, *call)  # type: ignore[arg-type]
+    def _arm(self, name: str, delay: float, call: Callable[[], object]) -> None:
+        self._timers[name] = self._loop.call_later(delay, call)
 
     def _stop(self, why: Status) -> None:
         if not self._exchange.outcome.done():
@@ -154,7 +175,8 @@ class GuestProcess(Steered):
         if left <= 0:
             self._stop(Status.CPU_LIMIT)
         else:  # it cannot be used up any sooner than this
-            self._arm("cpu", max(left / _CORES, _SHORTEST_CPU_CHECK), self._check_cpu, meter, limit)
+            rest = max(left / _CORES, _SHORTEST_CPU_CHECK)
+            self._arm("cpu", rest, partial(self._check_cpu, meter, limit))
 
     def _on_outcome(self, _: object) -> None:
         try:
@@ -174,9 +196,13 @@ class GuestProcess(Steered):
             timer.cancel()
 
     def _wait_for_stragglers(self) -> None:
+        self._expect_end()
+        self._arm("stragglers", 0.001, partial(self._on_outcome, None))
+
+    def _expect_end(self) -> None:
         if "death" not in self._timers:
-            self._arm("death", _TIME_TO_DIE, self._channel.lose, "a command would not end")
-        self._arm("stragglers", 0.001, self._on_outcome, None)
+            lose = partial(self._channel.lose, "a command would not end")
+            self._timers["death"] = patience.Timer(_TIME_TO_DIE, lose)
 
     def _reported_exit(self) -> Exit:
         if outcome := self._exchange.outcome.result():
@@ -194,11 +220,13 @@ class GuestProcess(Steered):
         return Exit(_KILLED, duration, Usage(), frozenset({self._channel.error.status}))
 
     def _metered(self, ended: Exit, meter: Meter) -> Exit:
-        if ended.exit_code and meter.oom_kills():
-            self._evidence.add(Status.MEMORY_LIMIT)
-        if ended.exit_code and meter.refused_forks():
-            self._evidence.add(Status.PROCESS_LIMIT)
-        return ended._replace(usage=Usage(meter.cpu_time() - self._cpu_before, meter.peak_memory()))
+        usage = Usage(meter.cpu_time() - self._cpu_before, meter.peak_memory())
+        counts = meter.oom_kills(), meter.refused_forks()
+        self._evidence |= limits_met(*counts)
+        also_met = ended.also_met | self._leftovers.take_limits_met()
+        if not self._launch.single_use and meter.process_count():
+            self._leftovers.add(meter, counts)
+        return ended._replace(usage=usage, also_met=also_met)
 
 
 def _order(command: Command, env: Mapping[str, str]) -> Message:

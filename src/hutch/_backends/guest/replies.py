@@ -7,6 +7,7 @@ from typing import Any, get_args
 
 from hutch._backends.guest.channel import Message
 from hutch._guest.wire import NO_LOOPBACK, ProtocolError
+from hutch._model.deadlines import Report
 from hutch._model.errors import BackendError, FileTooLargeError, PathError, PolicyError
 from hutch._model.operations import Entry, EntryType, Exit, Reading
 from hutch._model.result import Status, Usage
@@ -14,6 +15,7 @@ from hutch._model.spelling import quote
 
 _OUTSIDE = 0
 _LARGEST = 2**63
+_LONGEST_REASON = 600
 _PATHS = ("path", "target", "twin")
 _IN_NO_PATH = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # other surrogates stand for bytes
 _ENTRY_TYPES = get_args(EntryType)
@@ -59,13 +61,24 @@ def entry(message: Message) -> Entry:
 def exit(message: Message) -> Exit:
     if not 0 <= (exit_code := field(message, "exit_code", int)) <= 255:
         raise ProtocolError("its guest sent a bad exit_code")
-    claimed = field(message, "evidence", list)
     return Exit(
         exit_code,
         _amount(message, "duration", float),
         Usage(_amount(message, "cpu_time", float), _amount(message, "peak_memory")),
-        frozenset(status for status in _EVIDENCE if status in claimed),
+        limits_met(message, "evidence"),
+        limits_met(message, "also_met"),
     )
+
+
+def limits_met(message: Message, name: str) -> frozenset[Status]:
+    claimed = field(message, name, list)
+    return frozenset(status for status in _EVIDENCE if status in claimed)
+
+
+def report(message: Message) -> Report:
+    claimed = field(message, "expired", str, None)
+    expired = next((each for each in (Status.TIMEOUT, Status.CPU_LIMIT) if each == claimed), None)
+    return Report(_amount(message, "duration", float), expired, limits_met(message, "also_met"))
 
 
 def reading(message: Message) -> Reading:
@@ -73,8 +86,6 @@ def reading(message: Message) -> Reading:
     return Reading(
         cpu_time=_amount(message, "cpu_time", float),
         disk_full=field(message, "disk_full", bool),
-        barred=field(message, "barred", bool),
-        barred_needlessly=field(message, "barred_needlessly", bool),
         **{name: _amount(message, name) for name in counts},
     )
 
@@ -89,7 +100,7 @@ def no_loopback() -> PolicyError:
 def failure(message: Message) -> Exception:
     number = field(message, "errno", int, None)
     path = field(message, "path", str, None)
-    text = field(message, "message", str)[:200]
+    text = field(message, "message", str)[:_LONGEST_REASON]
     if number == _OUTSIDE:
         return PathError(
             f"{quote(path)} leads out of the workspace, or the folder given to files.under(); "
@@ -102,5 +113,5 @@ def failure(message: Message) -> Exception:
             f"{quote(path)} is larger than max_file; raise that, or use iter_bytes or download"
         )
     if number not in errno.errorcode:
-        return BackendError(f"the sandbox failed: {quote(text)}; start a new one")
+        return BackendError(f"the sandbox failed: {text!r}; start a new one")
     return OSError(number, text if text.isprintable() else os.strerror(number), path)

@@ -1,14 +1,19 @@
 """What can be told to a running command, whether its exchange leads to a guest or a server."""
 
+from collections.abc import Callable
 from typing import Literal
 
+from hutch._backends.guest import replies
 from hutch._backends.guest.channel import Exchange
 from hutch._guest import wire
 from hutch._model import signals
+from hutch._model.deadlines import Deadline, Report
+from hutch._model.result import Status
 
 
 class Steered:
     _exchange: Exchange
+    _on_report: Callable[[Report], object] | None = None
 
     async def write(self, data: bytes, stream: Literal["stdin", "side"] = "stdin") -> None:
         await self._exchange.send(wire.SIDE if stream == "side" else wire.DATA, data, patient=True)
@@ -27,3 +32,14 @@ class Steered:
 
     def kill_unmarked(self) -> None:
         self._exchange.note({"do": "kill_unmarked"})
+
+    def set_deadline(self, deadline: Deadline, on_report: Callable[[Report], object]) -> None:
+        self._on_report = on_report
+        self._exchange.note({"do": "deadline", **deadline._asdict()})
+
+    def _pass_on_report(self, payload: bytes, also_met: frozenset[Status] = frozenset()) -> None:
+        """Raises `ProtocolError`. There is one for each deadline."""
+        report = replies.report(wire.decode(payload))
+        on_report, self._on_report = self._on_report, None
+        if on_report:
+            on_report(report._replace(also_met=report.also_met | also_met))

@@ -38,10 +38,11 @@ class Landlock:
         from hutch._backends import reactor
         from hutch._backends.host_folders import find_host_folders, needs_host_folders
         from hutch._backends.landlock.gaps import folder_gaps, network_gaps, scratch_gaps
+        from hutch._backends.landlock.launch import LandlockLaunch
         from hutch._backends.landlock.recipe import LandlockRecipe
         from hutch._backends.warm import helpers, opening
 
-        template = await opening.template_for(LandlockRecipe, spec)
+        template = await opening.template_for(LandlockRecipe, LandlockLaunch, spec)
         gaps = opening.common_gaps(template, spec) | network_gaps(spec)
         if shows_folders := needs_host_folders(spec):
             host = await reactor.in_thread(find_host_folders, spec)

@@ -1,5 +1,7 @@
 """What a backend that cannot mount is unable to do with the host's folders and the network."""
 
+import os
+
 from hutch._backends.host_folders import HostFolders, below
 from hutch._model.operations import Spec
 from hutch._model.spelling import quote
@@ -24,8 +26,15 @@ def place_gaps(spec: Spec) -> dict[str, str]:
 def folder_gaps(spec: Spec, host: HostFolders) -> dict[str, str]:
     """Rules on paths only ever grant: they cannot move a folder, or take a part of one back."""
     gaps = place_gaps(spec)
-    if host.hidden:
-        gaps["hide"] = f"it cannot hide {quote(host.hidden[0])} in a folder that it shows"
+    if records := host.git.records:
+        gaps["project" if spec.project else "write"] = (
+            f"it cannot keep the code from hutch's records in {quote(records)}; show less, or "
+            "set XDG_STATE_HOME to a folder outside the writable ones"
+        )
+    own = records and os.path.realpath(records)
+    hidden = [path for path in host.hidden if host.source(path) != own]
+    if hidden:
+        gaps["hide"] = f"it cannot hide {quote(hidden[0])} in a folder that it shows"
     writable = [folder.host for folder in host.shown if folder.writable]
     for folder in host.shown:
         if not folder.writable and any(below(folder.host, outer) is not None for outer in writable):

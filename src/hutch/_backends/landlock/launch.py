@@ -27,7 +27,7 @@ class LandlockLaunch(ForkedLaunch):
         elif lease:
             self.workdir = lease.files
             if is_host_root():
-                await reactor.in_thread(hand_over, lease.files, 0, 0)
+                await reactor.uninterrupted(reactor.in_thread(hand_over, lease.files, 0, 0))
         else:
             self.workdir = own["workspace"] = f"{scratch}/workspace"
         os.chmod(scratch, 0o711)

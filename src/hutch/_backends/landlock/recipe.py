@@ -52,8 +52,7 @@ class LandlockRecipe(Recipe):
         links = self._furnish(folder)
         os.mkdir(shelf := f"{folder}/packages")
         os.chmod(shelf, 0o311)  # not to be listed, even by its owner
-        paths = [*self.programs.paths(), *self.guest_python.paths]
-        shown = view.build(paths, {}, (), NOBODY, self.host_network)
+        shown = view.build(self.programs.files(), {}, (), NOBODY, self.host_network)
         trees = [
             tree["source"]["path"]
             for tree in shown["trees"]
@@ -66,9 +65,10 @@ class LandlockRecipe(Recipe):
             scoped=self.abi >= rules.SCOPED_ABI, host_network=self.host_network
         )
         can_leave_root = is_host_root() and all(map(_is_public, [*trees, os.path.dirname(folder)]))
+        system_files = map(os.path.realpath, [*shown["copies"], *_existing(_ALSO_READABLE)])
         settings = {
             "abi": self.abi,
-            "readable": [*trees, *shown["copies"], *_existing(_ALSO_READABLE), links, shelf],
+            "readable": [*trees, *system_files, links, shelf],
             "shelf": shelf,
             "devices": _existing([f"/dev/{name}" for name in _DEVICES]),
             "terminals": _existing(["/dev/pts"]),

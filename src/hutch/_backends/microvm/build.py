@@ -1,16 +1,18 @@
 """`hutch image build vm`: from a distribution's kernel and a static busybox to a stored image."""
 
+import contextlib
+import os
 import re
 import struct
 import subprocess
-import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from hutch._backends import runtimes
 from hutch._backends.environment import SYSTEM_PATH
 from hutch._backends.microvm import cpio, image
 from hutch._backends.microvm.kernel import Kernel
+from hutch._linux import claims
 from hutch._model.errors import BackendError, BackendUnavailableError, PolicyError
 from hutch._model.spelling import quote
 
@@ -29,8 +31,7 @@ def build(kernel_file: str | None, say: Callable[[str], None]) -> Path:
     try:
         place.mkdir(parents=True, exist_ok=True)
         image.read_manifest(place)  # before any work, in case it is a newer hutch's
-        with tempfile.TemporaryDirectory(prefix="building-", dir=place) as name:
-            stage = Path(name)
+        with _stage(str(place)) as stage:
             kernel = Kernel(Path(kernel_file) if kernel_file else _fetch_kernel(stage, say))
             say(f"preparing Linux {quote(kernel.release)}")
             archives = _archives(kernel, find_busybox(stage, say))
@@ -39,6 +40,18 @@ def build(kernel_file: str | None, say: Callable[[str], None]) -> Path:
         where = quote(str(error.filename or place))
         raise PolicyError(f"cannot build the image: {where}: {error.strerror}") from None
     return place
+
+
+@contextlib.contextmanager
+def _stage(parent: str) -> Iterator[Path]:
+    """A folder to work in. If this build is killed, the next one removes it."""
+    claims.sweep(parent, claims.remove_tree)
+    folder, lock = claims.claim(parent)
+    try:
+        yield Path(folder)
+    finally:
+        claims.remove_tree(folder)
+        os.close(lock)
 
 
 def _archives(kernel: Kernel, busybox: bytes) -> tuple[bytes, bytes]:

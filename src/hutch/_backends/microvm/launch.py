@@ -70,6 +70,7 @@ class MicroVMLaunch(NativeLaunch):
         assert order.spec
         self._spec = order.spec
         self._recipe = Recipe.of(self._spec)
+        self.named_python = self._recipe.named_python
         self.env = self._surroundings.env
         self._surroundings.env.update(self._recipe.startup_env)
         self.limits = self._spec.policy._limits
@@ -96,9 +97,10 @@ class MicroVMLaunch(NativeLaunch):
 
     async def _start(self) -> None:
         await super()._start()
-        await reactor.in_thread(self._boot)
+        await reactor.uninterrupted(reactor.in_thread(self._boot))
         try:
-            answer = await asyncio.wait_for(self._greeting(), _BOOT_TIMEOUT)
+            async with asyncio.timeout(_BOOT_TIMEOUT):
+                answer = await self._greeting()
         except TimeoutError:
             raise BackendError(
                 f"a VM did not boot in {_BOOT_TIMEOUT} s; {self._advice()}"
@@ -147,8 +149,10 @@ class MicroVMLaunch(NativeLaunch):
         return shared | ({self.workdir: True} if self._order.lease else {})
 
     def _own_files(self) -> bytes:
-        python = [self._recipe.guest_python.executable, "-c", _BOOT]
+        python = [*self._recipe.guest_command, "-c", _BOOT]
         variables = [f"{name}={value}" for name, value in self.env.items()]
+        # With no /proc yet, the loader cannot tell what $ORIGIN stands for.
+        variables.append(f"LD_ORIGIN_PATH={os.path.dirname(os.path.realpath(python[0]))}")
         init = _INIT.format(
             command=shlex.join([*variables, "/busybox", "chroot", "/view", *python]),
         )
@@ -173,7 +177,6 @@ class MicroVMLaunch(NativeLaunch):
     async def _greeting(self) -> dict[str, Any]:
         """The guest's first line. It says no more until it is asked."""
         loop, line = asyncio.get_running_loop(), b""
-        self.socket.setblocking(False)
         with contextlib.suppress(ConnectionError, wire.ProtocolError):
             while not line.endswith(b"\n") and len(line) < _LONGEST_ANSWER:
                 if not (more := await loop.sock_recv(self.socket, _LONGEST_ANSWER)):

@@ -59,20 +59,33 @@ class Machine(NamedTuple):
     def command(self, kernel: str, initramfs: str, init: str = "/init") -> list[str]:
         """It has a console on standard output, and no device but those that are added to this."""
         arguments = [*_KERNEL_ARGUMENTS, f"rdinit={init}"]
-        if self.kvm:
-            processor = ["-accel", "kvm", "-cpu", "host"]
-        else:
-            processor = ["-accel", f"tcg,tb-size={_TRANSLATIONS // _MEBIBYTE}", "-cpu", _EMULATED]
+        if not self.kvm:
             # An emulated processor does not speculate, and its clock is the host's own, which
             # the kernel would measure wrongly whenever the host is busy.
             arguments += ["mitigations=off", "tsc=reliable", f"tsc_early_khz={_clock_rate()}"]
         return [
-            *(find_qemu(), "-machine", "microvm,rtc=on,pcie=off,usb=off", *processor),
-            *("-m", f"{self.memory // _MEBIBYTE}M", "-smp", str(self.processors)),
-            *("-nodefaults", "-no-user-config", "-nic", "none", "-display", "none", "-no-reboot"),
-            *("-sandbox", _OWN_FILTER, "-serial", "stdio"),
+            *(*self.hardware(), "-serial", "stdio"),
             *("-kernel", kernel, "-initrd", initramfs, "-append", " ".join(arguments)),
         ]
+
+    def hardware(self) -> list[str]:
+        emulator = f"tcg,tb-size={_TRANSLATIONS // _MEBIBYTE}"
+        accelerator, model = ("kvm", "host") if self.kvm else (emulator, _EMULATED)
+        return [
+            *(find_qemu(), "-machine", "microvm,rtc=on,pcie=off,usb=off"),
+            *("-accel", accelerator, "-cpu", model),
+            *("-m", f"{self.memory // _MEBIBYTE}M", "-smp", str(self.processors)),
+            *("-nodefaults", "-no-user-config", "-nic", "none", "-display", "none", "-no-reboot"),
+            *("-sandbox", _OWN_FILTER),
+        ]
+
+
+@cache
+def probe(kvm: bool) -> str | None:
+    """Why QEMU cannot make such a machine here. It makes one, paused, and quits."""
+    command = Machine(kvm, _KERNEL_AND_GUEST, 1).hardware()
+    command += ["-device", "virtio-serial-device", *export("view", "/usr", writable=False)]
+    return wrapper.failure_of([*command, "-S", "-monitor", "stdio"], b"quit\n")
 
 
 def channel(descriptor: int) -> list[str]:

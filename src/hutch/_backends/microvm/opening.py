@@ -1,14 +1,13 @@
 """What a VM cannot enforce for a spec, and opening a sandbox in one."""
 
-import asyncio
-
 from hutch._backends import reactor
 from hutch._backends.guest.connection import GuestConnection
 from hutch._backends.microvm import image, machine, scratch_disk
 from hutch._backends.microvm.launch import EmulatingJail, KvmJail, MicroVMLaunch
 from hutch._backends.native import diagnosis
+from hutch._backends.native.launch import NativeLaunch
 from hutch._backends.spawned.wrapper import FIXED_SECURITY
-from hutch._backends.warm import opening, warehouse
+from hutch._backends.warm import opening
 from hutch._backends.warm.shape import Shape
 from hutch._backends.warm.template import Template
 from hutch._linux.microvm import MOST_OPEN_FILES
@@ -22,7 +21,14 @@ async def find_gaps(spec: Spec, *, kvm: bool) -> dict[str, str]:
     image.load()
     if not Shape.of(spec).fits_in_memory or spec.workspace is not None:
         scratch_disk.find_mkfs()
+    probing = reactor.background(reactor.in_thread(machine.probe, kvm))
     await _jail_template(spec, kvm)
+    if failure := await probing:
+        emulate = ", or try hutch.MicroVM(accel='tcg')" * kvm
+        raise BackendUnavailableError(
+            f"QEMU cannot make the machine ({failure}); "
+            f"install a build with the microvm machine, 9p and seccomp{emulate}"
+        )
     gaps = {"image": "it runs the host's programs, not images"}
     if spec.policy.network == "host":
         gaps["network"] = "a VM has no network device; list the hosts to allow"
@@ -35,12 +41,8 @@ async def find_gaps(spec: Spec, *, kvm: bool) -> dict[str, str]:
 
 async def open_sandbox(spec: Spec, *, kvm: bool) -> GuestConnection:
     template = await _jail_template(spec, kvm)
-    task = reactor.background(opening.launch_to_order(template, MicroVMLaunch, spec))
     try:
-        return await asyncio.shield(task)
-    except asyncio.CancelledError:
-        warehouse.discard(task)
-        raise
+        return await opening.launch_to_order(template, MicroVMLaunch, spec)
     except EOFError:
         raise BackendError(
             "a sandbox ended as it started; the host may be out of memory or processes"
@@ -51,4 +53,5 @@ async def _jail_template(spec: Spec, kvm: bool) -> Template:
     if diagnosis.is_blocked():
         raise BackendUnavailableError(diagnosis.explain("QEMU's confinement needs them"))
     # What is preloaded belongs in the VM, and never runs on the host's kernel.
-    return await opening.template_for(KvmJail if kvm else EmulatingJail, spec._replace(preload=()))
+    jail, spec = KvmJail if kvm else EmulatingJail, spec._replace(preload=())
+    return await opening.template_for(jail, NativeLaunch, spec, spare=False)

@@ -42,11 +42,13 @@ class Native:
     async def check(self, spec: Spec) -> Mapping[str, str]:
         if self._unsupported:
             raise BackendUnavailableError(self._unsupported)
+        from hutch._backends.native.launch import NativeLaunch
         from hutch._backends.native.recipe import NativeRecipe
         from hutch._backends.warm import opening
         from hutch._backends.warm.shape import Shape
 
-        gaps = opening.common_gaps(await opening.template_for(NativeRecipe, spec), spec)
+        template = await opening.template_for(NativeRecipe, NativeLaunch, spec)
+        gaps = opening.common_gaps(template, spec, can_mount=True)
         security = spec.policy.security
         if security.seccomp_profile not in (None, "unconfined") and not security.no_new_privileges:
             gaps["security"] = "a seccomp_profile needs no_new_privileges; leave that on"

@@ -7,10 +7,16 @@ _OLDEST_KERNEL = (5, 14)  # recursive read-only mounts, and a process limit per 
 _MACHINES = ("x86_64", "aarch64")
 
 _SWITCHES = (
-    ("kernel/unprivileged_userns_clone", "0", "1", "this kernel forbids unprivileged"),
-    ("user/max_user_namespaces", "0", "15000", "this machine allows no"),
+    ("kernel/unprivileged_userns_clone", "0", "1", "this kernel forbids unprivileged user"),
+    ("user/max_user_namespaces", "0", "15000", "this machine allows no user"),
 )
+_OTHER_LIMITS = [
+    (f"user/max_{kind}_namespaces", "0", "15000", f"this machine allows no {kind}")
+    for kind in ("mnt", "pid", "ipc", "uts", "cgroup", "net")
+]
 _APPARMOR_SWITCH = "kernel/apparmor_restrict_unprivileged_userns"
+_POD_SECRETS = "/var/run/secrets/kubernetes.io"
+_NEEDS_NONE = "use the landlock backend, which needs none"
 
 
 def unsupported() -> str | None:
@@ -41,14 +47,23 @@ def is_blocked() -> bool:
 
 
 def explain(failure: str) -> str:
-    for setting, blocking, allowing, who in _SWITCHES:
+    for setting, blocking, allowing, who in (*_SWITCHES, *_OTHER_LIMITS):
         if _read(f"/proc/sys/{setting}") == blocking:
-            fix = f"sudo sysctl -w {setting.replace('/', '.')}={allowing}"
-            return f"{who} user namespaces ({failure}); `{fix}` allows them"
+            cause, name = f"{who} namespaces ({failure})", setting.replace("/", ".")
+            if _in_pod():
+                return f"{cause}; a pod cannot change its node's {name}, so {_NEEDS_NONE}"
+            where = " on this container's host" if _in_container() else ""
+            return f"{cause}; `sudo sysctl -w {name}={allowing}`{where} allows them"
     if _apparmor_is_the_cause():
         return (
             f"AppArmor restricts user namespaces ({failure}); "
             "`hutch doctor` shows the profile to install"
+        )
+    if _in_pod():
+        return (
+            f"this Kubernetes pod blocks namespaces ({failure}); {_NEEDS_NONE}, or give the pod "
+            "`hostUsers: false`, and this container a user other than root, `procMount: Unmasked`, "
+            "and a seccompProfile and an appArmorProfile of type Unconfined"
         )
     if _in_container():
         return (
@@ -89,7 +104,12 @@ def _apparmor_is_the_cause() -> bool:
 
 
 def _in_container() -> bool:
-    return os.path.exists("/.dockerenv") or os.path.exists("/run/.containerenv")
+    return _in_pod() or os.path.exists("/.dockerenv") or os.path.exists("/run/.containerenv")
+
+
+def _in_pod() -> bool:
+    """A pod may be without its token, and a process without its variables."""
+    return "KUBERNETES_SERVICE_HOST" in os.environ or os.path.exists(_POD_SECRETS)
 
 
 def _read(path: str) -> str | None:

@@ -1,16 +1,14 @@
 """Launching a `native` sandbox: which folders it gets as mounts."""
 
-import asyncio
 import errno
 from typing import TYPE_CHECKING, Any
 
 from hutch._backends import reactor
 from hutch._backends.native.plan import DISK_PLACE, make_plan
-from hutch._backends.view import LAYERS
+from hutch._backends.view import LAYERS, misplaced
 from hutch._backends.warm.helpers import NOBODY, is_host_root
 from hutch._backends.warm.launch import ForkedLaunch, hand_over
 from hutch._model.errors import BackendError, PolicyError
-from hutch._model.spelling import quote
 
 if TYPE_CHECKING:
     from hutch._backends.layers import Layer
@@ -33,7 +31,7 @@ class NativeLaunch(ForkedLaunch):
             own[DISK_PLACE] = self._make_scratch(await self._template.scratch_folder())
         for place, path in own.items():
             if is_host_root():  # not every file system can map ids, and these folders are ours
-                await reactor.in_thread(hand_over, path, *NOBODY)
+                await reactor.uninterrupted(reactor.in_thread(hand_over, path, *NOBODY))
             sources[place] = {"path": path, "writable": True, "as_owner": False}
         return make_plan(self._template, self._shape, host, list(sources)), [*sources.values()]
 
@@ -41,10 +39,7 @@ class NativeLaunch(ForkedLaunch):
         place = f"{LAYERS}/{layer.name}"
         request = {"layer": {"folder": layer.folder, "place": self._code_root + place}}
         try:
-            # Cancelled halfway, it would leave the broker's answer for the next to ask.
-            await asyncio.shield(
-                reactor.background(self._template.ask_broker(request, self._guest))
-            )
+            await self._template.ask_broker(request, self._guest)
         except (EOFError, PolicyError) as error:
             reason = str(error) or "it has ended"
             raise BackendError(f"cannot add packages to the sandbox: {reason}") from None
@@ -53,8 +48,5 @@ class NativeLaunch(ForkedLaunch):
     def _setup_error(self, answer: dict[str, Any]) -> Exception:
         shown = [folder.inside for folder in self._order.host.shown]
         if answer["path"] in shown and answer["errno"] in _MISPLACED:
-            return PolicyError(
-                f"nothing can be shown at {quote(answer['path'])} ({answer['error']}); "
-                "choose another place for it"
-            )
+            return misplaced(answer["path"], answer["error"])
         return super()._setup_error(answer)

@@ -2,9 +2,11 @@
 
 from typing import Any
 
-from hutch._backends.host_folders import HostFolders, check_place
+from hutch._backends import editables
+from hutch._backends.host_folders import HostFolders
 from hutch._backends.native.recipe import DEFAULT_USER, SCRATCH
-from hutch._backends.view import HOSTNAME, LAYERS, PACKAGE_PARENT, within
+from hutch._backends.runtime_limits import cgroup_files
+from hutch._backends.view import HOSTNAME, LAYERS, PACKAGE_PARENT, beside, within
 from hutch._backends.warm.shape import Shape
 from hutch._backends.warm.template import Template
 from hutch._linux import seccomp
@@ -33,11 +35,9 @@ def make_plan(
     over = [*(folder for folder in counted if folder != "/"), *foreign]
     covered = [tree["target"] for tree in view["trees"] if within(tree["target"], over)]
     covered = [path for path in covered if path not in foreign]
-    # It stays empty, to lay over hidden folders.
     if any(within(path, ["/sys"]) for path in foreign):
         raise PolicyError("nothing can be shown at '/sys'; use {inside: host}")
-    for path in covered:
-        check_place(path, host.shown)
+    host = beside(view, host)
     links = {path: to for path, to in view["links"].items() if within(path, over)}
     links |= view["last_links"]
     own_root = bool(foreign) or shape.workdir != DEFAULT_WORKDIR or not security.read_only_root
@@ -46,6 +46,7 @@ def make_plan(
         security,
         host_writable=any(each.writable for each in host.shown),
         watched_disk=DISK_PLACE in trees and bool(shape.limits.disk),
+        watched_memory=template.cgroups is None,
     )
     return {
         "trees": trees,
@@ -59,6 +60,10 @@ def make_plan(
         "pinned": _by_outermost_folder(host.pinned, foreign),
         "protected": host.protected,
         "hidden": host.hidden,
+        "replaced": editables.replacements(
+            template.recipe.programs.python, view, host, shape.workdir
+        ),
+        "sys": cgroup_files(shape.limits.memory, shape.limits.cpus),
         "ptys": _TERMINALS,
         "hostname": HOSTNAME,
         "host_network": template.recipe.host_network,
@@ -102,11 +107,11 @@ def tmpfs_options(limits: Limits, *, in_memory: bool) -> dict[str, int]:
     return {"size": size, "nr_inodes": size // _BLOCK + _SPARE_INODES}
 
 
-def _filters(security: Security, host_writable: bool, watched_disk: bool) -> tuple[bytes, bytes]:
+def _filters(security: Security, **guards: bool) -> tuple[bytes, bytes]:
     """The guest's filter, which all inherit, and the one that only commands get on top."""
     if security.seccomp_profile is None:
-        return seccomp.default_filter(host_writable=host_writable, watched_disk=watched_disk), b""
-    guard = seccomp.guard_filter(host_writable=host_writable, watched_disk=watched_disk)
+        return seccomp.default_filter(**guards), b""
+    guard = seccomp.guard_filter(**guards)
     if security.seccomp_profile == "unconfined":
         return guard, b""
     from hutch._linux.seccomp_profile import compile_profile

@@ -14,9 +14,8 @@ class NativeRecipe(Recipe):
 
     def start(self) -> Start:
         programs, user = self.programs, self.user or DEFAULT_USER
-        paths = [*programs.paths(), *self.guest_python.paths]
         folders = (DEFAULT_WORKDIR, *SCRATCH, view.LAYERS)
-        shown = view.build(paths, programs.links(), folders, user, self.host_network)
+        shown = view.build(self.files(), programs.links(), folders, user, self.host_network)
         env = programs.env(view.PROGRAM_LINKS, view.HOME) | dict(self.startup_env)
         return Start(
             {"view": shown, "user": user, "argv": self._argv(view.PACKAGE_PARENT), "env": env},

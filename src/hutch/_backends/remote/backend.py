@@ -114,7 +114,12 @@ class Remote:
 
         with ExitStack() as unless_open:
             life = unless_open.enter_context(link.exchanging(request))
-            opened = await link.acceptance(life, TIME_IN_QUEUE)
+            try:
+                opened = await link.acceptance(life, TIME_IN_QUEUE)
+            except asyncio.CancelledError:
+                if not request.get("single_use"):  # its id is taken until the server has ended it
+                    await link.back_out(life)
+                raise
             connection = RemoteConnection(link, life, opened, asked)
             held = unless_open.pop_all()
         life.outcome.add_done_callback(lambda _: held.close())

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
 
@@ -15,7 +15,14 @@ from hutch._backends.forks import closed_on_fork
 from hutch._backends.guest.channel import Exchange, Message
 from hutch._backends.guest.replies import field
 from hutch._backends.remote import forms
-from hutch._backends.remote.link import LARGEST_FRAME, LARGEST_MESSAGE, PATH, VERSION, Link
+from hutch._backends.remote.link import (
+    LARGEST_FRAME,
+    LARGEST_MESSAGE,
+    PATH,
+    VERSION,
+    Link,
+    has_too_many_values,
+)
 from hutch._guest import wire
 from hutch._model.errors import BackendError, BackendUnavailableError, PolicyError
 from hutch._model.policy import ISOLATION_RANK
@@ -23,11 +30,12 @@ from hutch._model.policy import ISOLATION_RANK
 PATIENCE = 300.0  # how long a server may leave an operation waiting without a word
 
 _TIME_TO_CONNECT = 20.0
+_TIME_TO_BACK_OUT = 10.0
 _TIME_TO_ANSWER_A_PING = 120.0
 _MOST_WORKERS = 4096
 _REFUSALS = {
     401: "it wants another token; give Remote(url, token=...)",
-    403: "it refused the request; without a token it answers only to localhost",
+    403: "it has no token, so it answers only to its own user, at localhost; start your own",
     404: "it is not `hutch serve`; check the URL",
     503: "it is stopping; try again once it is back",
 }
@@ -47,13 +55,16 @@ class ClientLink(Link):
         self._why = ""
         self._last_number = 0
         for work in (self._read_all(), self.write_all()):
-            reactor.background(work).add_done_callback(lambda _: self._end("closed the connection"))
+            pumping = reactor.background(self._while_connected(work))
+            pumping.add_done_callback(lambda _: self._end("closed the connection"))
 
     def open(self, request: Message) -> Exchange:
         if self.ended:
             raise self.error()
         if len(payload := wire.encode(request)) > LARGEST_FRAME:
             raise PolicyError("the request is larger than 16 MiB; pass its data through files")
+        if has_too_many_values(payload):
+            raise PolicyError("the request has too many values; pass its data through files")
         self._last_number = self._last_number % 0xFFFFFFFF + 1
         exchange = self.exchanges[self._last_number] = Exchange(self, self._last_number)
         self.put(wire.REQUEST, exchange.number, payload, urgent=True)
@@ -103,6 +114,11 @@ class ClientLink(Link):
             raise wire.ProtocolError("an answer out of turn")
         return wire.decode(frame[1])
 
+    async def back_out(self, exchange: Exchange) -> None:
+        """Give up an exchange, and wait for the server to end what it has begun for it."""
+        exchange.abandon()
+        await reactor.within(_TIME_TO_BACK_OUT, exchange.outcome)
+
     def outcome(self, exchange: Exchange) -> Message:
         if (outcome := exchange.outcome.result()) is None:
             raise self.error()
@@ -134,10 +150,13 @@ class ClientLink(Link):
         else:
             exchange.deliver(kind, payload)
 
-    async def _read_all(self) -> None:
+    async def _while_connected(self, work: Awaitable[None]) -> None:
         with suppress(WebSocketException):
-            while not self.ended:
-                await self.feed(await self._websocket.recv(decode=False))
+            await work
+
+    async def _read_all(self) -> None:
+        while not self.ended:
+            await self.feed(await self._websocket.recv(decode=False))
 
     def _end(self, why: str) -> None:
         if not self.ended:

@@ -16,6 +16,7 @@ from contextlib import AbstractContextManager, ExitStack, asynccontextmanager
 
 from hutch._backends import reactor
 from hutch._backends.guest.channel import Exchange, Message
+from hutch._backends.guest.items import frame_of, read_hole
 from hutch._backends.guest.relay import Relay
 from hutch._backends.guest.replies import field
 from hutch._backends.interface import Listener, Serve
@@ -29,7 +30,7 @@ from hutch._model.errors import (
     PolicyError,
     SandboxClosedError,
 )
-from hutch._model.operations import Command, Entry, Reading, Root
+from hutch._model.operations import Command, Entry, Item, Reading, Root
 from hutch._model.policy import Policy
 from hutch._model.spelling import quote
 
@@ -71,11 +72,16 @@ class RemoteConnection:
             "env": {**self._variables, **command.env},
             "script": script and script._asdict() | {"content": len(script.content)},
             "allowance": allowance and allowance._asdict(),
+            "deadline": command.deadline and command.deadline._asdict(),
         }
         with ExitStack() as unless_started:
             exchange = unless_started.enter_context(self._exchanging("start", command=order))
-            await self._send(exchange, wire.DATA, script.content if script else b"")
-            await self._link.acceptance(exchange, TIME_IN_QUEUE)
+            try:
+                await self._send(exchange, wire.DATA, script.content if script else b"")
+                await self._link.acceptance(exchange, TIME_IN_QUEUE)
+            except asyncio.CancelledError:
+                await self._link.back_out(exchange)  # the command may be running already
+                raise
             started = unless_started.pop_all()
         exchange.outcome.add_done_callback(lambda _: started.close())
         return RemoteProcess(self._link, exchange, self._life.number, command.timeout, self._lose)
@@ -92,23 +98,26 @@ class RemoteConnection:
 
     async def pack(
         self, root: Root, path: str, *, exact: bool = False, leave_out: Collection[str] = ()
-    ) -> AsyncGenerator[Entry | bytes]:
+    ) -> AsyncGenerator[Item]:
         details = {"path": path, "exact": exact, "leave_out": [*leave_out]}
         async with self._on_files("pack", root, **details) as exchange:
+            item: Item | None = None
             while frame := await self._link.receive(exchange):
-                is_content = frame[0] == wire.DATA and frame[1]
-                yield frame[1] if is_content else forms.read_entry(wire.decode(frame[1]))
+                if frame[0] == wire.DATA and frame[1]:
+                    item = frame[1]
+                elif "hole" in (message := wire.decode(frame[1])):
+                    item = read_hole(message, item)
+                else:
+                    item = forms.read_entry(message)
+                yield item
             self._link.outcome(exchange)
 
-    async def unpack(self, root: Root, items: AsyncIterable[Entry | bytes]) -> None:
+    async def unpack(self, root: Root, items: AsyncIterable[Item]) -> None:
         async with self._on_files("unpack", root) as exchange:
             async for item in items:
                 if exchange.outcome.done():
                     break
-                if isinstance(item, Entry):
-                    await self._send(exchange, wire.ENTRY, wire.encode(vars(item)))
-                else:
-                    await self._send(exchange, wire.DATA, item)
+                await self._send(exchange, *frame_of(item))
             exchange.end()
             await self._link.reply(exchange)
 

@@ -8,10 +8,11 @@ from contextlib import suppress
 from typing import Any, get_args
 
 from hutch._backends.guest.channel import Message
-from hutch._backends.guest.replies import field
+from hutch._backends.guest.replies import field, limits_met
 from hutch._backends.leases import Lease
 from hutch._guest import wire
 from hutch._model import errors
+from hutch._model.deadlines import Report
 from hutch._model.limits import UNLIMITED, Limits
 from hutch._model.operations import Entry, EntryType, Exit, Stream
 from hutch._model.policy import Policy
@@ -102,7 +103,12 @@ def read_entry(message: Message) -> Entry:
 
 
 def write_exit(ended: Exit) -> Message:
-    return ended._asdict() | {"usage": vars(ended.usage), "evidence": sorted(ended.evidence)}
+    limits = {"evidence": sorted(ended.evidence), "also_met": sorted(ended.also_met)}
+    return ended._asdict() | {"usage": vars(ended.usage)} | limits
+
+
+def write_report(report: Report) -> Message:
+    return report._asdict() | {"also_met": sorted(report.also_met)}
 
 
 def read_exit(message: Message) -> Exit:
@@ -114,6 +120,7 @@ def read_exit(message: Message) -> Exit:
         field(message, "duration", float, int),
         Usage(field(usage, "cpu_time", float, int, None), field(usage, "peak_memory", int, None)),
         frozenset(status for status in Status if status in claimed),
+        limits_met(message, "also_met"),
     )
 
 

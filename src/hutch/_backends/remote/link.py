@@ -9,13 +9,20 @@ from collections.abc import Awaitable, Callable
 
 from hutch._backends.guest.channel import Exchange
 from hutch._guest import wire
+from hutch._model.json_size import count_values
 
-VERSION = 1
+VERSION = 2
 PATH = "/v1/link"
 LARGEST_MESSAGE = 2 * wire.CHUNK
 LARGEST_FRAME = wire.MAX_REQUEST
 
 _BACKLOG = 16 * 2**20
+_MOST_VALUES = 2**18  # more than the arguments that a command can have
+_JSON = (wire.REQUEST, wire.REPLY, wire.FAILURE, wire.NOTE, wire.ENTRY)
+
+
+def has_too_many_values(payload: bytes) -> bool:
+    return len(payload) > _MOST_VALUES and count_values(payload, _MOST_VALUES) > _MOST_VALUES
 
 
 class Link:
@@ -46,9 +53,11 @@ class Link:
 
     async def feed(self, message: bytes) -> None:
         try:
-            for frame in self._decoder.feed(message):
+            for kind, number, payload in self._decoder.feed(message):
+                if kind in _JSON and has_too_many_values(payload):
+                    raise wire.ProtocolError("a message has too many values")
                 if not self.ended:
-                    await self.dispatch(*frame)
+                    await self.dispatch(kind, number, payload)
         except wire.ProtocolError as error:
             self.lose(str(error))
 

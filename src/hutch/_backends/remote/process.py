@@ -39,6 +39,11 @@ class RemoteProcess(Steered):
         exchange.outcome.add_done_callback(self._stop_looking)
 
     async def read(self) -> Output | Exit:
+        while (item := await self._next()) is None:
+            pass
+        return item
+
+    async def _next(self) -> Output | Exit | None:
         self._reading = True
         try:
             frame = await self._exchange.receive(patient=True)
@@ -51,6 +56,9 @@ class RemoteProcess(Steered):
                     self._on_loss()
                 return forms.read_exit(reply)
             self._late_output += wire.cost(frame[1]) * self._overdue
+            if frame[0] == wire.ENTRY and self._on_report:
+                self._pass_on_report(frame[1])
+                return None
             if frame[0] not in _STREAMS or self._late_output > _OUTPUT_WHEN_OVERDUE:
                 raise wire.ProtocolError("output that no command can have written")
         return Output(_STREAMS[frame[0]], frame[1])
@@ -87,10 +95,9 @@ async def measure(link: ClientLink, request: Message) -> Reading:
     with link.exchanging({"op": "measure", **request}) as exchange:
         reply = await link.reply(exchange)
         counts = ("memory", "processes", "disk", "oom_kills", "refused_forks")
-        flags = ("disk_full", "barred", "barred_needlessly")
         return Reading(
             cpu_time=field(reply, "cpu_time", float, int),
             peak_memory=field(reply, "peak_memory", int, None),
+            disk_full=field(reply, "disk_full", bool),
             **{name: field(reply, name, int) for name in counts},
-            **{name: field(reply, name, bool) for name in flags},
         )

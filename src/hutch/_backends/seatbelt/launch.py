@@ -6,6 +6,9 @@ import signal
 import sys
 import time
 
+from hutch._backends import footprint, installations
+from hutch._backends.runtimes import Python
+from hutch._backends.seatbelt import xcode
 from hutch._backends.seatbelt.profile import NETWORK_FILES, SYSTEM, Grants, Profile
 from hutch._backends.spawned.in_place import InPlaceLaunch
 from hutch._backends.spawned.launch import PACKAGE, Invocation
@@ -24,13 +27,16 @@ class SeatbeltLaunch(InPlaceLaunch):
         host_network = self._spec.policy.network == "host"
         programs = [
             *(*SYSTEM, *(NETWORK_FILES if host_network else ()), PACKAGE, f"{self._folder}/bin"),
-            *(*self._recipe.programs.paths(), *self._recipe.guest_python.paths),
-            *_framework_parts(self._recipe.programs.python.executable),
-            *_framework_parts(self._recipe.guest_python.executable),
+            *xcode.paths(),
         ]
-        existing = filter(os.path.exists, programs)
-        profile = Profile(Grants(existing, self._own_folders, self._host, host_network, self._mark))
-        return invocation._replace(argv=[self.program, *profile.arguments(), *invocation.argv])
+        files = footprint.following(programs) | self._recipe.files()
+        files |= _framework_parts(self._recipe.programs.python)
+        files |= _framework_parts(self._recipe.guest_python)
+        profile = Profile(Grants(files, self._own_folders, self._host, host_network, self._mark))
+        return invocation._replace(
+            argv=[self.program, *profile.arguments(), *invocation.argv],
+            env=invocation.env | xcode.variables(invocation.env["TMPDIR"]),
+        )
 
     def _guest_argv(self, package_parent: str = "") -> list[str]:
         """Loads the package by its file: an import would list the folder above, which is closed."""
@@ -41,7 +47,7 @@ class SeatbeltLaunch(InPlaceLaunch):
             f"sys.modules['hutch'] = module_from_spec(find('hutch', {init!a})); "
             f"from {self.entry_point} import main; main(started_with)"
         )
-        return [self._recipe.guest_python.executable, "-c", boot]
+        return [*self._recipe.guest_command, "-c", boot]
 
     def finds_its_guest(self) -> bool:
         """Whether macOS tells the processes under this profile from the rest."""
@@ -75,7 +81,9 @@ class SeatbeltLaunch(InPlaceLaunch):
             time.sleep(_DYING)
 
 
-def _framework_parts(python: str) -> list[str]:
+def _framework_parts(python: Python) -> footprint.Footprint:
     """In a framework build, bin/python only starts the interpreter that lies in these."""
-    prefix = os.path.dirname(os.path.dirname(os.path.realpath(python)))
-    return [prefix] if os.path.basename(os.path.dirname(prefix)) == "Versions" else []
+    prefix = os.path.dirname(os.path.dirname(os.path.realpath(python.executable)))
+    is_version = os.path.dirname(prefix).endswith(".framework/Versions")
+    is_python = is_version and installations.standard_libraries(prefix)
+    return footprint.in_place([prefix] if is_python else [])

@@ -4,14 +4,14 @@ import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from hutch._backends.footprint import Footprint
 from hutch._backends.host_folders import HostFolders, trace
 
 # Not all of /System, since /System/Volumes/Data is the whole disk. Nor Homebrew's etc/ and var/.
 SYSTEM = (
     *("/bin", "/sbin", "/usr/bin", "/usr/sbin", "/usr/lib", "/usr/libexec", "/usr/share"),
     *("/System/Library", "/System/Cryptexes", "/System/Volumes/Preboot/Cryptexes"),
-    *("/Library/Apple", "/Library/Developer/CommandLineTools", "/Applications/Xcode.app"),
-    *(f"/var/{name}" for name in ("db/timezone", "db/dyld", "db/xcode_select_link", "select")),
+    *("/Library/Apple", "/var/db/timezone", "/var/db/dyld", "/var/select"),
     *(f"/etc/{name}" for name in ("passwd", "group", "localtime", "protocols", "services")),
     *("/etc/ssl/cert.pem", "/etc/ssl/openssl.cnf", "/etc/apache2/mime.types"),
     *(
@@ -43,6 +43,11 @@ _OPENING = """\
     "kern.maxproc" "kern.maxfilesperproc" "kern.secure_kernel" "kern.sysv.semmns"
     "sysctl.proc_cputype" "sysctl.proc_translated" "vm.loadavg"))
 (allow mach-lookup (global-name "com.apple.system.opendirectoryd.libinfo"))
+; Apple's compilers and git ask where the user's temporary folder is. It stays closed.
+(allow mach-lookup (global-name "com.apple.bsd.dirhelper"))
+(allow file-read-metadata (regex #"^/private/var/folders(/[^/]+(/[^/]+(/[0CT])?)?)?$"))
+; LLVM's OpenMP registers itself here as it starts, and some versions abort if they cannot.
+(allow ipc-posix-shm* (ipc-posix-name-regex #"^/__KMP_REGISTERED_LIB_[0-9]+$"))
 ; For multiprocessing, under the names that Python gives.
 (allow ipc-posix-sem (ipc-posix-name-prefix "/mp-") (ipc-posix-name-prefix "/loky-"))
 (allow ipc-posix-shm* (ipc-posix-name-prefix "/psm_"))
@@ -77,9 +82,9 @@ _CLOSING = """\
 
 
 class Grants(NamedTuple):
-    """Paths may lead through links: Seatbelt compares real paths, so they are followed here."""
+    """Folders may lie behind links: Seatbelt compares real paths, so they are followed here."""
 
-    programs: Iterable[str]
+    programs: Footprint
     own_folders: Iterable[str]
     host: HostFolders
     host_network: bool
@@ -104,12 +109,13 @@ class Profile:
         return ["-p", self.text, *definitions, "--"]
 
     def _allow_files(self, grants: Grants) -> None:
-        programs, own = list(grants.programs), list(grants.own_folders)
+        programs, own = grants.programs.paths, list(grants.own_folders)
         shown = grants.host.shown
         named = [*programs, *own, *(path for each in shown for path in (each.inside, each.host))]
+        named += [path for path, _ in grants.programs.links]
         steps = {step for path in named for step in trace(path)}
         self._rule("allow file-read-metadata", "literal", steps)
-        self._rule(f"allow {_READ}", "subpath", _real([*programs, *(each.host for each in shown)]))
+        self._rule(f"allow {_READ}", "subpath", programs | _real(each.host for each in shown))
         writable = {**dict.fromkeys(_real(own), True), **{s.host: s.writable for s in shown}}
         for path in sorted(writable):  # outer folders first
             if writable[path]:

@@ -6,6 +6,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from hutch._backends.forks import Descriptor
+from hutch._backends.guest.metered import why_no_cpus
 from hutch._linux import claims
 
 if TYPE_CHECKING:
@@ -17,10 +18,14 @@ class Claim:
 
     def __init__(self) -> None:
         self.tree: CgroupTree | None = None
+        self.why_no_tree = "only Linux has cgroups"
         if sys.platform == "linux":
-            from hutch._linux import cgroup_tree
+            from hutch._linux import cgroup_paths, cgroup_tree
 
-            self.tree = cgroup_tree.CgroupTree.claim()
+            try:
+                self.tree = cgroup_tree.CgroupTree.claim()
+            except cgroup_paths.NoCgroupError as error:
+                self.why_no_tree = str(error)
         self._locks = [Descriptor(lock) for lock in self.tree.locks] if self.tree else []
 
     def give_up(self) -> None:
@@ -30,12 +35,13 @@ class Claim:
             lock.close()
 
 
-def can_limit_cpu() -> bool:
-    return _can_limit_cpu(os.environ.get("HUTCH_CGROUP"))
+def what_is_possible() -> tuple[bool, str | None]:
+    """Whether a sandbox gets a cgroup, and why `cpus` cannot be limited if it cannot."""
+    return _what_is_possible(os.environ.get("HUTCH_CGROUP"))
 
 
 @cache
-def _can_limit_cpu(_place: str | None) -> bool:
+def _what_is_possible(_place: str | None) -> tuple[bool, str | None]:
     claim = Claim()
     claim.give_up()
-    return bool(claim.tree and claim.tree.limits_cpu)
+    return claim.tree is not None, why_no_cpus(claim.tree, claim.why_no_tree)

@@ -5,6 +5,9 @@ import os
 from hutch._backends.guest.channel import GuestLost
 from hutch._backends.spawned.launch import Invocation, SpawnedLaunch
 
+# macOS sets TMPDIR to a folder below this, whose path takes half of the 104 bytes of a socket's.
+_MACOS_USER_FOLDERS = ("/var/folders/", "/private/var/folders/")
+
 
 class InPlaceLaunch(SpawnedLaunch):
     """As it stands it isolates nothing. A subclass wraps the invocation that `_prepare` returns."""
@@ -15,8 +18,7 @@ class InPlaceLaunch(SpawnedLaunch):
     """What the code may write to, besides the writable ones of `_host`."""
 
     def _prepare(self) -> Invocation:
-        # Not under HUTCH_HOME: the path of a socket in there must be short.
-        self._folder = self._claim_folder(os.path.realpath(os.environ.get("TMPDIR") or "/tmp"))
+        self._folder = self._claim_folder(_temporary_folder())
         home, tmp, links = (f"{self._folder}/{name}" for name in ("home", "tmp", "bin"))
         self._own_folders = [home, tmp]
         if self._spec.project:
@@ -42,3 +44,9 @@ class InPlaceLaunch(SpawnedLaunch):
     def why_ended(self) -> GuestLost:
         """The guest is not the first process of a namespace, so the code can kill it."""
         return GuestLost("the sandbox was lost: its guest was killed; start a new one")
+
+
+def _temporary_folder() -> str:
+    """Not HUTCH_HOME: the path of a socket in there must be short."""
+    chosen = os.environ.get("TMPDIR") or "/tmp"
+    return os.path.realpath("/tmp" if chosen.startswith(_MACOS_USER_FOLDERS) else chosen)

@@ -85,7 +85,7 @@ class SpawnedLaunch(MeteredLaunch):
             f"import sys; started_with = set(sys.modules); sys.path[0] = {package_parent!a}; "
             f"from {self.entry_point} import main; main(started_with)"
         )
-        return [self._recipe.guest_python.executable, "-c", boot]
+        return [*self._recipe.guest_command, "-c", boot]
 
     def _claim_folder(self, parent: str) -> str:
         """A folder that goes with the sandbox, or with the next one if the caller is killed."""
@@ -96,18 +96,19 @@ class SpawnedLaunch(MeteredLaunch):
         return folder
 
     async def start(self) -> None:
-        """Must not be cancelled."""
+        """If it fails or is cancelled, it leaves nothing."""
         try:
-            plan = await reactor.in_thread(self._spawn)
+            plan = await reactor.uninterrupted(reactor.in_thread(self._spawn))
             try:
-                answer = await asyncio.wait_for(self._greet(plan), _START_TIMEOUT)
+                async with asyncio.timeout(_START_TIMEOUT):
+                    answer = await self._greet(plan)
             except TimeoutError:
                 raise BackendError(f"a sandbox did not start in {_START_TIMEOUT} s") from None
             self._check(answer)
         except BaseException as error:
             if hasattr(self, "socket"):
                 self.socket.close()
-            await self.destroy()
+            await reactor.uninterrupted(self.destroy())
             if isinstance(error, OSError):
                 raise shortages.cannot("start a sandbox", error) from error
             raise
@@ -115,6 +116,7 @@ class SpawnedLaunch(MeteredLaunch):
     def _spawn(self) -> dict[str, Any]:
         spec = self._spec
         self._recipe = Recipe.of(spec)
+        self.named_python = self._recipe.named_python
         if needs_host_folders(spec):
             self._host = find_host_folders(spec)
         if spec.workspace is not None:

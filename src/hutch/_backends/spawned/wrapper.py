@@ -4,9 +4,10 @@ import os
 import subprocess
 from typing import Any
 
-from hutch._backends import runtimes, shortages
+from hutch._backends import library_path, runtimes, shortages
 from hutch._backends.environment import SYSTEM_PATH
 from hutch._backends.host_folders import HostFolders
+from hutch._guest import libc
 from hutch._linux import seccomp
 from hutch._model.errors import BackendUnavailableError
 from hutch._model.operations import Spec
@@ -24,18 +25,21 @@ def find(program: str, package: str) -> str:
     raise BackendUnavailableError(f"{program} is not installed; run `sudo apt install {package}`")
 
 
-def failure_of(argv: list[str]) -> str | None:
+def failure_of(argv: list[str], stdin: bytes) -> str | None:
     """Run a probe. If it fails, return the last thing that it said."""
     try:
-        done = subprocess.run(
-            argv,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            cwd="/",
-            env={"PATH": _SEARCH_PATH},
-            start_new_session=True,
-            timeout=_PROBE_TIMEOUT,
-        )
+        with open(libc.memfd_create("probe"), "w+b") as file:  # as a real start hands files over
+            file.write(stdin)
+            file.seek(0)
+            done = subprocess.run(
+                argv,
+                stdin=file,
+                capture_output=True,
+                cwd="/",
+                env={"PATH": _SEARCH_PATH} | library_path.own_env(),
+                start_new_session=True,
+                timeout=_PROBE_TIMEOUT,
+            )
     except (OSError, subprocess.TimeoutExpired) as error:
         if isinstance(error, OSError) and error.errno in shortages.PASSING:
             raise shortages.cannot(f"start {argv[0]}", error) from error
@@ -50,6 +54,7 @@ def sealing_plan(
     """For `hutch._linux.wrapped.seal`. The guest must not be in the caller's `namespaces`."""
     namespaces += () if spec.policy.network == "host" else ("net",)
     program = seccomp.default_filter(
+        watched_memory=True,  # whether it gets a cgroup is known only later
         host_writable=any(folder.writable for folder in host.shown),
         watched_disk=disk_on_host and bool(spec.policy._limits.disk),
     )

@@ -3,8 +3,6 @@
 The command line does this before its slow imports, `socket` and `signal` among them.
 """
 
-import _signal as signal  # type: ignore[import-not-found]
-import _socket
 import contextlib
 import fcntl
 import os
@@ -12,10 +10,12 @@ import sys
 from functools import cache
 
 import hutch
-from hutch._backends import shortages
+from hutch._backends import library_path, shortages
 from hutch._backends.forks import Descriptor, closed_on_fork
 from hutch._backends.warm.recipe import Recipe
+from hutch._guest.c_modules import _signal as signal, _socket
 from hutch._linux import cgroup_tree, messages
+from hutch._linux.cgroup_paths import NoCgroupError
 from hutch._linux.cgroup_tree import CgroupTree
 
 NOBODY = (65534, 65534)
@@ -41,8 +41,10 @@ class Helpers:
     """The two processes, and the caller's ends of their sockets."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self._boot = _BOOT.format(recipe.package)
+        boot = _BOOT.format(recipe.package)
+        self._argv = [sys.executable, "-I", "-S", "-X", "utf8", "-c", boot, PACKAGE_PARENT]
         self.pid = 0
+        self.greeted = False
         shortages.require_descriptors(_DESCRIPTORS_TO_START)
         try:
             self._start(recipe)
@@ -52,16 +54,14 @@ class Helpers:
             raise
 
     def _start(self, recipe: Recipe) -> None:
-        if cgroup_tree.may_need_scope():
-            self.cgroups = CgroupTree.claim()
-            scope = None if self.cgroups else cgroup_tree.scope_command()
-            if scope and self._spawn(scope):
-                self.cgroups = CgroupTree.in_scope(self.pid)
-            else:
-                self._spawn([])
-        else:
-            self._spawn([])  # first, so that it starts while the rest is worked out
-            self.cgroups = CgroupTree.claim()
+        self.cgroups: CgroupTree | None = None
+        self.why_no_cgroups = ""
+        try:
+            self.cgroups = self._spawn_with_cgroups()
+        except NoCgroupError as error:
+            self.why_no_cgroups = str(error)
+        if not self.pid:
+            self._spawn()
         paths, locks = (self.cgroups.paths, [*self.cgroups.locks]) if self.cgroups else ([], [])
         own = {"owner": os.getpid(), "root": is_host_root(), "cgroups": paths}
         try:
@@ -82,8 +82,27 @@ class Helpers:
         for each in (self.broker, self.template, self.stderr):
             each.close()
 
-    def _spawn(self, scope: list[str]) -> bool:
-        """In a scope, wait to see whether systemd lets the broker start."""
+    def _spawn_with_cgroups(self) -> CgroupTree:
+        if not cgroup_tree.may_need_scope():
+            self._spawn()  # first, so that it starts while the rest is worked out
+            return CgroupTree.claim()
+        from hutch._linux import systemd
+
+        systemd.units_above.cache_clear()  # a unit's settings can change while it runs
+        try:
+            return CgroupTree.claim()
+        except NoCgroupError as in_place:
+            try:
+                self._spawn(systemd.scope_command(self._argv))
+                if not self._await_greeting():
+                    raise NoCgroupError("systemd-run could not start a scope")
+            except NoCgroupError as in_scope:
+                raise NoCgroupError(f"{in_scope}, and {in_place}") from None
+        self.greeted = True
+        return CgroupTree.in_scope(self.pid)
+
+    def _spawn(self, argv: list[str] | None = None) -> None:
+        argv = argv or self._argv
         self.broker, broker = _socket_pair()
         self.template, template = _socket_pair()
         self.stderr, stderr = map(Descriptor, os.pipe())
@@ -93,13 +112,11 @@ class Helpers:
         theirs: list[Descriptor | _Socket] = [self.stderr, stderr, stderr, template, broker]
         # Copies above the numbers that they are to get, so that none is overwritten first.
         copies = [fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, _LAST_DESCRIPTOR + 1) for each in theirs]
-        argv = [*scope, sys.executable, "-I", "-S", "-X", "utf8", "-c", self._boot, PACKAGE_PARENT]
-        needed = cgroup_tree.SCOPE_ENVIRONMENT if scope else ()
         try:
             self.pid = os.posix_spawnp(
                 argv[0],
                 argv,
-                {name: os.environ[name] for name in needed if name in os.environ},
+                library_path.own_env(),
                 file_actions=[(os.POSIX_SPAWN_DUP2, fd, place) for place, fd in enumerate(copies)],
                 setsigmask=_FROM_TERMINAL,
             )
@@ -108,8 +125,6 @@ class Helpers:
                 os.close(fd)
             for each in theirs[2:]:
                 each.close()
-        self.greeted = bool(scope) and self._await_greeting()
-        return self.greeted
 
     def _await_greeting(self) -> bool:
         try:

@@ -1,5 +1,6 @@
 """One forked sandbox, from the fork of its guest to the removal of what it used."""
 
+import asyncio
 import contextlib
 import errno
 import os
@@ -14,8 +15,9 @@ from hutch._backends.forks import Descriptor, closed_on_fork
 from hutch._backends.guest.metered import MeteredLaunch
 from hutch._backends.host_folders import HostFolders
 from hutch._backends.warm.shape import Shape
-from hutch._backends.warm.template import Template, receive
-from hutch._linux import claims, messages
+from hutch._backends.warm.template import Template
+from hutch._backends.warm.transport import receive, send
+from hutch._linux import claims
 from hutch._model.errors import BackendError
 from hutch._model.operations import Spec
 from hutch._model.spelling import quote
@@ -41,6 +43,8 @@ class ForkedLaunch(MeteredLaunch):
     """Each backend has a subclass, which makes the plan that its guests confine themselves by."""
 
     passes_descriptors = True
+    refused_step: str | None = None
+    """What the kernel refused of the confinement, if not for lack of resources or of a file."""
 
     def __init__(self, template: Template, shape: Shape, order: Order) -> None:
         super().__init__()
@@ -51,6 +55,7 @@ class ForkedLaunch(MeteredLaunch):
         self._surroundings = Surroundings(template.recipe.programs, env)
         self.env = self._surroundings.env
         self.shell = self._surroundings.shell
+        self.named_python = template.recipe.named_python
         self._template = template
         self._shape = shape
         self._order = order
@@ -63,6 +68,9 @@ class ForkedLaunch(MeteredLaunch):
 
     def _setup_error(self, answer: dict[str, Any]) -> Exception:
         where = f" at {quote(answer['path'])}" if answer["path"] else ""
+        is_about_a_file = where and answer["errno"] in (errno.ENOENT, errno.ENOSPC)
+        if answer["errno"] not in shortages.PASSING and not is_about_a_file:
+            self.refused_step = f"{answer['error']}{where}"
         return BackendError(f"cannot confine a sandbox: {answer['error']}{where}")
 
     async def _show_layer(self, layer: "Layer") -> str:
@@ -73,46 +81,63 @@ class ForkedLaunch(MeteredLaunch):
         """The guest has gone. If it was killed, it has not seen to its processes."""
 
     async def start(self) -> None:
-        """Raises `EOFError` if the template has gone. Must not be cancelled."""
+        """Raises `EOFError` if the template has gone. If cancelled, it leaves nothing."""
         self._template.sandboxes.add(self)
         try:
             async with self._template.launching:
                 await self._start()
         except BaseException as error:
-            if hasattr(self, "socket"):
-                self.socket.close()
-            await self.destroy()
+            await reactor.uninterrupted(self._back_out())
             if isinstance(error, OSError):
                 raise shortages.cannot("start a sandbox", error) from error
             raise
         if (spec := self._order.spec) and spec.project:
             self._surroundings.adopt_project(spec, self.workdir)
 
+    async def _back_out(self) -> None:
+        if hasattr(self, "socket"):
+            with self.socket, contextlib.suppress(OSError):
+                self.socket.shutdown(socket.SHUT_WR)
+                # A guest that is confining itself writes to its folders until it hangs up too.
+                async with asyncio.timeout(_TIME_TO_EXIT):
+                    while not self._guest and await reactor.loop().sock_recv(self.socket, 4096):
+                        pass
+        await self.destroy()
+
     async def _start(self) -> None:
         template = self._template
         plan, sources = await self._make_plan()
         self.socket, theirs = map(closed_on_fork, socket.socketpair())
+        self.socket.setblocking(False)
         with theirs:
             for end in (self.socket, theirs):
                 end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
             template.fork(theirs)
         trees = await template.ask_broker({"sources": sources}) if sources else []
         try:
-            self.socket.settimeout(_START_TIMEOUT)
-            messages.send(self.socket, plan, trees)
-        except ConnectionError:
-            raise EOFError from None
-        finally:
-            for tree in trees:
-                os.close(tree)
-        if template.cgroups:
-            self._start_metering(template.cgroups)
-        answer, descriptors = await receive(self.socket, _START_TIMEOUT)
+            answer, descriptors = await self._send_plan(plan, trees)
+        except BackendError:
+            template.give_up()
+            raise
         if "error" in answer:
             raise self._setup_error(answer)
         if not descriptors:
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         self._guest = Descriptor(descriptors[0])
+
+    async def _send_plan(
+        self, plan: dict[str, Any], trees: list[int]
+    ) -> tuple[dict[str, Any], list[int]]:
+        try:
+            await send(self.socket, plan, trees, _START_TIMEOUT)
+        except ConnectionError:
+            raise EOFError from None
+        finally:
+            for tree in trees:
+                os.close(tree)
+        if self._template.cgroups:
+            self._start_metering(self._template.cgroups)
+        return await receive(self.socket, _START_TIMEOUT)
 
     def _make_scratch(self, parent: str) -> str:
         self._scratch = f"{parent}/{os.urandom(4).hex()}"
@@ -146,9 +171,9 @@ class ForkedLaunch(MeteredLaunch):
         finally:
             if self._scratch:
                 removal = reactor.background(reactor.in_thread(claims.remove_tree, self._scratch))
-                removal.add_done_callback(lambda _: self._template.sandboxes.discard(self))
+                removal.add_done_callback(lambda _: self._template.forget(self))
             else:
-                self._template.sandboxes.discard(self)
+                self._template.forget(self)
             if self._order.lease:
                 self._order.lease.release()
 

@@ -4,32 +4,45 @@ import asyncio
 
 from hutch._backends import reactor
 from hutch._backends.guest.connection import GuestConnection
+from hutch._backends.guest.metered import why_no_cpus
 from hutch._backends.host_folders import find_host_folders, needs_host_folders
 from hutch._backends.warm import warehouse
 from hutch._backends.warm.launch import ForkedLaunch, Order
 from hutch._backends.warm.recipe import Recipe
 from hutch._backends.warm.shape import Shape, most_open_files
 from hutch._backends.warm.template import Template
+from hutch._backends.watchdog_gaps import watchdog_gaps
 from hutch._model.errors import BackendError
-from hutch._model.operations import Spec
-
-_NO_CPU_CONTROLLER = (
-    "that takes a cgroup with the cpu controller; limit cpu_time instead, name a delegated cgroup "
-    "in HUTCH_CGROUP, or on systemd run `sudo systemctl edit user@.service` and add Delegate=yes "
-    "under [Service]"
-)
+from hutch._model.operations import DEFAULT_WORKDIR, Spec
+from hutch._model.security import Security
 
 
-async def template_for(kind: type[Recipe], spec: Spec) -> Template:
-    # Another interpreter has to be asked about itself, once.
+async def template_for(
+    kind: type[Recipe], launch: type[ForkedLaunch], spec: Spec, *, spare: bool = True
+) -> Template:
+    """With `spare`, the sandbox that a new template is tried with may go on to serve `spec`."""
+    # Another interpreter's files have to be looked through, once.
     recipe = await reactor.in_thread(kind.of, spec) if spec.python else kind.of(spec)
-    return await warehouse.template_for(recipe)
+    return await warehouse.template_for(recipe, launch, _plain_shape(spec) if spare else None)
 
 
-def common_gaps(template: Template, spec: Spec) -> dict[str, str]:
+def _plain_shape(spec: Spec) -> Shape | None:
+    """Its shape, if a failure to start that could only be the machine's fault."""
+    shape = Shape.of(spec)
+    is_default = shape.security == Security() and shape.workdir == DEFAULT_WORKDIR
+    return shape if is_default and not _is_made_to_order(spec) else None
+
+
+def _is_made_to_order(spec: Spec) -> bool:
+    has_profile = spec.policy.security.seccomp_profile not in (None, "unconfined")  # it may change
+    return needs_host_folders(spec) or spec.workspace is not None or has_profile
+
+
+def common_gaps(template: Template, spec: Spec, *, can_mount: bool = False) -> dict[str, str]:
     found = {"image": "it runs the host's programs, not images"}
-    if not (template.cgroups and template.cgroups.limits_cpu):
-        found["cpus"] = _NO_CPU_CONTROLLER
+    found |= watchdog_gaps(spec, has_cgroup=template.cgroups is not None, can_mount=can_mount)
+    if why := why_no_cpus(template.cgroups, template.why_no_cgroups):
+        found["cpus"] = why
     if (spec.policy._limits.open_files or 0) > (most := most_open_files()):
         found["open_files"] = f"this process's own hard limit is {most}; raise `ulimit -Hn`"
     return found
@@ -39,7 +52,7 @@ async def open_sandbox(
     kind: type[Recipe], launch: type[ForkedLaunch], spec: Spec
 ) -> GuestConnection:
     for _ in range(2):  # no code has run yet, so a template that has died can be replaced
-        template = await template_for(kind, spec)
+        template = await template_for(kind, launch, spec)
         try:
             return await _open(template, launch, spec)
         except EOFError:
@@ -48,12 +61,9 @@ async def open_sandbox(
 
 
 async def _open(template: Template, launch: type[ForkedLaunch], spec: Spec) -> GuestConnection:
-    shape = Shape.of(spec)
-    has_profile = shape.security.seccomp_profile not in (None, "unconfined")  # its file may change
-    if needs_host_folders(spec) or spec.workspace is not None or has_profile:
-        task = reactor.background(launch_to_order(template, launch, spec))
-    else:
-        task = warehouse.take(warehouse.Shelf(template, shape, launch))
+    if _is_made_to_order(spec):
+        return await launch_to_order(template, launch, spec)
+    task = warehouse.take(warehouse.Shelf(template, Shape.of(spec), launch))
     try:
         return task.result() if task.done() else await asyncio.shield(task)
     except asyncio.CancelledError:
@@ -69,7 +79,8 @@ async def launch_to_order(
     if spec.workspace is not None:
         from hutch._backends import workspaces
 
-        lease = await reactor.in_thread(workspaces.lease, spec.workspace)
+        leasing = reactor.in_thread(workspaces.lease, spec.workspace)
+        lease = await reactor.uninterrupted(leasing, lambda held: reactor.in_thread(held.release))
     launch = kind(template, Shape.of(spec), Order(spec, host, lease))
     await launch.start()
     return GuestConnection(launch)

@@ -7,7 +7,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from hutch._backends import environment, runtimes
 from hutch._backends.environment import Programs
-from hutch._model.errors import PolicyError
+from hutch._backends.footprint import Footprint
+from hutch._backends.named_python import NamedPython
 from hutch._model.operations import Spec
 from hutch._model.security import numeric_user
 
@@ -40,7 +41,8 @@ class Recipe:
 
     programs: Programs
     startup_env: tuple[tuple[str, str], ...]
-    preload: tuple[str, ...]
+    modules: tuple[str, ...]
+    """To be imported before the code starts."""
     user: tuple[int, int] | None
     host_network: bool
 
@@ -52,7 +54,25 @@ class Recipe:
     @property
     def guest_python(self) -> runtimes.Python:
         python = self.programs.python
-        return python if python.forkable else runtimes.own_python()
+        return python if python.is_own else runtimes.own_python_without_packages()
+
+    @property
+    def guest_command(self) -> list[str]:
+        """What starts the template or the guest, up to `-c`."""
+        # The packages that `pip install --user` put there are for the code's interpreter.
+        return [self.guest_python.executable, *([] if self.programs.python.is_own else ["-s"])]
+
+    @property
+    def preload(self) -> tuple[str, ...]:
+        """For the template or the guest to import."""
+        return self.modules if self.programs.python.is_own else ()
+
+    @property
+    def named_python(self) -> NamedPython | None:
+        return None if self.programs.python.is_own else NamedPython(self.modules)
+
+    def files(self) -> Footprint:
+        return self.programs.files() | self.guest_python.files
 
     def start(self) -> Start:
         raise NotImplementedError
@@ -69,7 +89,7 @@ class Recipe:
                     return False
             elif name.startswith(_READ_AT_START) and name != "PYTHONPATH":
                 return False
-        return self.programs.python.forkable
+        return self.programs.python.is_own
 
     def _argv(self, package_parent: str) -> list[str]:
         boot = (
@@ -77,14 +97,12 @@ class Recipe:
             "import gc; gc.disable(); "  # `warm.prepare` collects once, after the imports
             f"from {self.package}.template import main; main(started_with)"
         )
-        return [self.guest_python.executable, "-c", boot]
+        return [*self.guest_command, "-c", boot]
 
 
 @lru_cache(maxsize=64)
 def _recipe(kind: type[Recipe], spec: Spec, programs: Programs) -> Any:
-    policy, python = spec.policy, programs.python
-    if spec.preload and not python.forkable:
-        raise PolicyError(f"preload needs CPython 3.11 or later, which {python.executable} is not")
+    policy = spec.policy
     preload = spec.preload if spec.warm else ()
     startup_env = {name: value for name, value in policy.env.items() if name in _KEYED}
     if preload:

@@ -7,8 +7,6 @@ from hutch._model.operations import Spec
 from hutch._model.policy import Limits
 from hutch._model.security import Security
 
-_LARGEST_IN_MEMORY = 256 * 2**20
-
 
 class Shape(NamedTuple):
     limits: Limits
@@ -28,7 +26,7 @@ class Shape(NamedTuple):
 
     @property
     def fits_in_memory(self) -> bool:
-        return self.limits.disk is not None and self.limits.disk <= _LARGEST_IN_MEMORY
+        return self.limits.disk_fits_in_memory
 
 
 def most_open_files() -> int:

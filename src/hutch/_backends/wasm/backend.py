@@ -57,6 +57,7 @@ class Wasm:
 
     async def check(self, spec: Spec) -> Mapping[str, str]:
         require_support()
+        await _try_wasmtime()
         policy = spec.policy
         gaps = dict(_GAPS)
         gaps |= {
@@ -76,6 +77,20 @@ class Wasm:
         from hutch._backends.wasm.connection import WasmConnection
 
         return WasmConnection(spec, self.cache_size)
+
+
+async def _try_wasmtime() -> None:
+    import asyncio
+
+    from hutch._backends import shortages
+    from hutch._backends.wasm import workers
+
+    try:
+        template = workers.current_template()
+    except OSError as error:
+        raise shortages.cannot("start a WebAssembly guest", error) from error
+    if obstacle := await asyncio.shield(template.obstacle):
+        raise BackendUnavailableError(f"wasmtime cannot run here: {obstacle}")
 
 
 @cache

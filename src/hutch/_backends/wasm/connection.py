@@ -19,8 +19,8 @@ from hutch._backends.wasm.layout import HOME, TMPDIR
 from hutch._backends.wasm.orders import KILLED, MODULES, RUNNERS, Order
 from hutch._backends.wasm.process import WasmProcess
 from hutch._guest.wire import BLOCK
-from hutch._model.errors import FileTooLargeError, PolicyError, SandboxClosedError
-from hutch._model.operations import Command, Entry, Reading, Root, Script, Spec
+from hutch._model.errors import FileTooLargeError, PathError, PolicyError, SandboxClosedError
+from hutch._model.operations import Command, Entry, Item, Reading, Root, Script, Spec
 from hutch._model.spelling import quote
 
 _MOST_LISTED = 300_000
@@ -74,6 +74,8 @@ class WasmConnection:
             top=self._folder.layout.top,
             workdir=self.workdir,
             memory=self._limits.memory,
+            timeout=command.timeout or (command.deadline.timeout if command.deadline else None),
+            max_wait=command.deadline.max_wait if command.deadline else 0,
             cpu_time=command.cpu_time,
             disk=self._limits.disk,
             disk_before=used + own,
@@ -99,12 +101,15 @@ class WasmConnection:
     def _on_exit(self, process: WasmProcess, order: Order) -> None:
         self._running.discard(process)
         self._folder.changed()
-        exit_code, _, usage, _ = process.exit.result()
+        exit_code, _, usage, *_ = process.exit.result()
         if order.script and order.temporary and exit_code == KILLED:  # before it could clear up
-            folder = posixpath.dirname(order.script)
-            reactor.background(self.remove(("/",), folder, recursive=True))
+            reactor.background(self._remove_script(order.script))
         self._cpu_time += usage.cpu_time or 0
         self._peak_memory = max(self._peak_memory, usage.peak_memory or 0)
+
+    async def _remove_script(self, path: str) -> None:
+        with contextlib.suppress(OSError, PathError):  # not yet written, or the code was at it
+            await self.remove(("/",), posixpath.dirname(path), recursive=True)
 
     async def _perform(self, op: str, root: Root, path: str, **details: object) -> Any:
         """Its reply."""
@@ -120,14 +125,14 @@ class WasmConnection:
 
     async def pack(
         self, root: Root, path: str, *, exact: bool = False, leave_out: Collection[str] = ()
-    ) -> AsyncGenerator[Entry | bytes]:
+    ) -> AsyncGenerator[Item]:
         sent = self._folder.perform("pack", root, path, exact=exact, leave_out=[*leave_out])
         async with contextlib.aclosing(sent):
             async for item in sent:
-                if isinstance(item, Entry | bytes):
+                if not isinstance(item, dict):
                     yield item
 
-    async def unpack(self, root: Root, items: AsyncIterable[Entry | bytes]) -> None:
+    async def unpack(self, root: Root, items: AsyncIterable[Item]) -> None:
         await self._folder.unpack(root, items)
 
     async def stat(self, root: Root, path: str, *, follow: bool) -> Entry:

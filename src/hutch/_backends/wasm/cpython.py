@@ -47,7 +47,7 @@ class _Interpreter:
 
     @contextmanager
     def prepare(self, job: Job) -> Iterator[Callable[[], Outcome]]:
-        self._side, self._starved = job.side, False
+        self._side, self._calls, self._starved = job.side, job.calls, False
         order = {"argv": job.argv, "env": job.env, "cwd": job.cwd, "functions": job.functions}
         (store, run), self._spare = self._spare or self._instantiate(), None
         with store:
@@ -71,9 +71,12 @@ class _Interpreter:
         if self._side is None:
             raise wasmtime.WasmtimeError("the host offers no functions")
         with socket.fromfd(self._side, socket.AF_UNIX, socket.SOCK_STREAM) as side:
+            self._calls.from_code(line.encode())
             side.sendall(line.encode())
             with side.makefile("rb") as replies:
-                return next(filter(bytes.strip, replies)).decode()
+                reply = next(filter(bytes.strip, replies))
+        self._calls.from_host(b"\n" + reply)
+        return reply.decode()
 
     def _leave(self, _: object, code: int) -> None:
         raise wasi.Exited(code)

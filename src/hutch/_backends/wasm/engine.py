@@ -21,6 +21,7 @@ _STACK = 8 * 2**20
 _MOST_OF_A_KIND = 8  # memories, tables or instances
 _TABLE_ENTRY = 8
 _TABLES_SHARE = 4  # all tables together may take this part of `memory`
+_ADDRESS_SPACE = 4 * 2**30 + 2 * LARGEST_STACK  # one memory's reservation, and a worker's threads
 _NO_ACCESS = 0
 _FAILED = ctypes.c_void_p(-1).value
 
@@ -36,6 +37,19 @@ def settings(stack: int) -> wasmtime.Config:
     config.max_wasm_stack = stack
     c_api.wasmtime_config_async_stack_size_set(config.ptr(), 2 * stack)  # unused, but compared
     return config
+
+
+def obstacle() -> str | None:
+    """What wasmtime would be refused in this process, and the fix."""
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    start = _libc.mmap(None, _ADDRESS_SPACE, _NO_ACCESS, flags, -1, 0)
+    if start == _FAILED:
+        return f"it needs {_ADDRESS_SPACE / 2**30} GiB of address space; raise `ulimit -v`"
+    refused = _libc.mprotect(start, mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_EXEC)
+    _libc.munmap(start, _ADDRESS_SPACE)
+    if refused:
+        return "this process may not make memory executable; turn MemoryDenyWriteExecute= off"
+    return None
 
 
 class Meter:

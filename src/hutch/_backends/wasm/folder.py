@@ -17,7 +17,7 @@ from hutch._backends.wasm.layout import Layout
 from hutch._guest import disk, files, unpack, wire
 from hutch._linux import claims
 from hutch._model.errors import PolicyError, SandboxClosedError
-from hutch._model.operations import Entry, Root
+from hutch._model.operations import Entry, Item, Root
 from hutch._model.spelling import quote
 
 _T = TypeVar("_T")
@@ -117,7 +117,7 @@ class Folder:
 
     async def perform(
         self, op: str, root: Root, path: str, **details: object
-    ) -> AsyncGenerator[Entry | bytes | dict[str, Any]]:
+    ) -> AsyncGenerator[Item | dict[str, Any]]:
         """Yield what one of the guest's operations sends, and last its reply."""
         request = {"path": self.layout.on_host(path), "loans": [], **details}
         steps = self._steps(op, root, request)
@@ -134,24 +134,23 @@ class Folder:
 
     def _steps(
         self, op: str, root: Root, request: dict[str, Any]
-    ) -> Generator[Entry | bytes | dict[str, Any]]:
+    ) -> Generator[Item | dict[str, Any]]:
         with self.layout.root(root) as opened:
             steps = files.OPERATIONS[op](opened, request)
             try:
                 while True:
                     if frame := next(steps):
-                        kind, payload = frame
-                        yield payload if kind == wire.DATA else replies.entry(wire.decode(payload))
+                        yield _item_of(*frame)
             except StopIteration as finished:
                 yield finished.value or {}
             finally:
                 steps.close()
 
-    async def unpack(self, root: Root, items: AsyncIterable[Entry | bytes]) -> None:
+    async def unpack(self, root: Root, items: AsyncIterable[Item]) -> None:
         with _named(root[-1]):
             opened = self.layout.root(root)
         writer = unpack.Writer(opened, self._reserve)
-        batch: list[Entry | bytes] = []
+        batch: list[Item] = []
         size, path = 0, ""
 
         def write(*, last: bool) -> None:
@@ -162,6 +161,8 @@ class Folder:
                     if isinstance(item, Entry):
                         _check_name(path)
                         writer.begin(vars(item) | {"path": self.layout.on_host(path)})
+                    elif isinstance(item, int):
+                        writer.skip(item)
                     else:
                         writer.write(item)
             if last:
@@ -210,6 +211,13 @@ async def _remove(top: str) -> bool:
         _unwanted.add(top)
         return False
     return True
+
+
+def _item_of(kind: int, payload: bytes) -> Item:
+    if kind == wire.DATA:
+        return payload
+    message = wire.decode(payload)
+    return int(message["hole"]) if "hole" in message else replies.entry(message)
 
 
 def _next_batch(steps: Iterator[_T]) -> tuple[list[_T], bool]:

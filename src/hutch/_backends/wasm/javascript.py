@@ -65,10 +65,18 @@ def _services(job: Job, js: QuickJS) -> dict[str, Callable[..., object]]:
         return data.encode() if isinstance(data, str) else js.bytes_of(data)
 
     def write(stream: int, data: str | Handle) -> None:
-        rest = memoryview(to_bytes(data))
+        rest = memoryview(content := to_bytes(data))
+        if stream in side:
+            job.calls.from_code(content)
         with contextlib.suppress(ConnectionError):  # the host is about to end this worker
             while rest:
                 rest = rest[os.write(writable[stream], rest) :]
+
+    def read(stream: int, size: int) -> bytes:
+        content = os.read(readable[stream], min(size, _CHUNK))
+        if stream in side:
+            job.calls.from_host(content)
+        return content
 
     def wait(milliseconds: int, *streams: int) -> list[int]:
         timeout = None if milliseconds < 0 else milliseconds / 1000
@@ -89,7 +97,7 @@ def _services(job: Job, js: QuickJS) -> dict[str, Callable[..., object]]:
         "settings": lambda: settings,
         "program": lambda: job.source().decode(errors="replace"),
         "builtin": _library().get,
-        "read": lambda stream, size: os.read(readable[stream], min(size, _CHUNK)),
+        "read": read,
         "write": write,
         "wait": wait,
         "exit": leave,

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from hutch._backends.wasm.layout import Layout
+from hutch._guest.deadline import HostCalls
 
 CANNOT_START = 126
 TRAPPED = 134
@@ -37,6 +38,7 @@ class Job:
         digest: A module's SHA-256, in hex. Empty for source code.
         side: A socket that carries calls of the host's functions, if it offers any.
         functions: Then also their descriptions by name, `max_size` and `at_once`.
+        calls: Is shown what passes on `side`, so that `timeout` stands still during a call.
         announce: Tells the user of long work that is hutch's own, and lifts the limits for it.
     """
 
@@ -53,6 +55,7 @@ class Job:
     stderr: int
     side: int | None
     functions: Mapping[str, Any] | None
+    calls: HostCalls
     announce: Callable[[str], None]
 
     def complain(self, message: str) -> None:

@@ -74,12 +74,15 @@ class Layout(NamedTuple):
         return sorted({"/".join(each[: n + 1]) for each in names for n in range(1, len(each))})
 
     def sizes(self) -> Iterator[int]:
-        """What each entry takes of the disk. Raises `OSError` if they are nested too deep."""
-        own, linked = self._own_folders(), set()
+        """What each entry takes of the disk. Raises `OSError` if it cannot tell."""
+        own, linked = set(), set()
+        for folder in self._own_folders():
+            with contextlib.suppress(OSError):
+                own.add(os.lstat(self.top + folder).st_ino)
         fd = os.open(self.top, os.O_RDONLY)
         try:
-            for _, _, path, status in walk(fd, "."):
-                if f"/{path}" in own and stat.S_ISDIR(status.st_mode):
+            for _, _, _, status in walk(fd, ".", paths=False):
+                if status.st_ino in own and stat.S_ISDIR(status.st_mode):
                     continue
                 yield BLOCK if status.st_ino in linked else size_on_disk(status)
                 if status.st_nlink > 1:

@@ -36,6 +36,9 @@ class Order(NamedTuple):
     top: str
     workdir: str
     memory: int | None
+    timeout: float | None
+    max_wait: float
+    """How much waiting for the host's functions does not count toward `timeout`."""
     cpu_time: float | None
     disk: int | None
     disk_before: int

@@ -9,7 +9,7 @@ import sys
 import time
 from typing import Literal
 
-from hutch._backends import reactor, shortages
+from hutch._backends import patience, reactor, shortages
 from hutch._backends.forks import Descriptor
 from hutch._backends.guest import replies
 from hutch._backends.wasm import workers
@@ -36,7 +36,7 @@ class WasmProcess:
         self.exit: asyncio.Future[Exit] = self._loop.create_future()
         self._if_killed: Exit | None = None
         self._error: Exception | None = None
-        self._deadline: asyncio.TimerHandle | None = None
+        self._deadline: patience.Timer | None = None
         self._before: tuple[float, int] | None = None
         self._began = time.monotonic()
 
@@ -181,7 +181,7 @@ class WasmProcess:
         if self._deadline:
             self._deadline.cancel()
         if seconds is not None:
-            self._deadline = self._loop.call_later(seconds, self._stop, Status.TIMEOUT)
+            self._deadline = patience.Timer(seconds, lambda: self._stop(Status.TIMEOUT))
 
     def _stop(self, why: Status | None, exit_code: int = KILLED) -> None:
         """Nothing else wakes a guest that sleeps or waits."""
@@ -209,7 +209,7 @@ class WasmProcess:
             cpu_time = replies.field(message, "cpu_time", float)
             self._before = cpu_time, replies.field(message, "memory", int)
             self._began = time.monotonic()
-            self._arm(self._timeout)
+            self._arm(self._timeout and self._timeout + patience.GRACE)
             reactor.settle(self._started, None)
         elif say == "ended":
             ended = replies.exit(message)
@@ -238,7 +238,9 @@ class WasmProcess:
     def _on_death(self, worker: workers.Worker) -> None:
         if not self._if_killed:
             words = worker.template.last_words()
-            reactor.log.debug("a WebAssembly worker died: %s", words)
+            # Without the exception's message, which may quote the code.
+            frames = [line for line in words.splitlines() if line.startswith("  File ")]
+            reactor.log.warning("%s", "\n".join(["a WebAssembly worker died", *frames]))
             if worker.pid is None:
                 cause = words.rpartition("\n")[2] or "something killed it; try again"
                 self._error = BackendError(f"a WebAssembly worker could not start: {cause}")

@@ -4,10 +4,10 @@ import contextlib
 import os
 import stat
 import sys
-import tempfile
 from pathlib import Path
 
 from hutch._backends import storage
+from hutch._backends.drafts import whole_or_not_at_all
 from hutch._model.errors import BackendUnavailableError
 from hutch._model.spelling import quote
 
@@ -71,17 +71,8 @@ def write_whole(path: str, content: bytes | bytearray) -> None:
     """The file appears complete or not at all. The least recently used ones make room for it."""
     folder = os.path.dirname(path)
     _trim(folder, LARGEST_FOLDER - len(content))
-    descriptor, draft = tempfile.mkstemp(dir=folder, suffix=".part")
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(descriptor)  # after a crash, half-written machine code must not be run
-        os.replace(draft, path)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            os.remove(draft)
-        raise
+    with whole_or_not_at_all(path) as draft:  # after a crash, half of it must not be run
+        draft.file.write(content)
 
 
 def _trim(folder: str, room: int) -> None:

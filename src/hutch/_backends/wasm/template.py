@@ -11,12 +11,15 @@ import signal
 import socket
 import sys
 
-from hutch._backends.wasm import orders, worker
+from hutch._backends.wasm import engine, orders, worker
 
 
 def main() -> None:
     host = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    if obstacle := engine.obstacle():
+        sys.exit(obstacle)
+    host.sendall(b"!")
     pids: dict[int, int] = {}
     try:
         while request := _next_request(host):

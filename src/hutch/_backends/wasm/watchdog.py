@@ -16,6 +16,7 @@ import psutil
 from hutch._backends.wasm.gauge import resident
 from hutch._backends.wasm.layout import Layout, size_on_disk
 from hutch._guest.paths import MAX_DEPTH
+from hutch._guest.watched_disk import MARGIN
 from hutch._model.result import Status
 
 MEMORY_SLACK = 16 * 2**20
@@ -34,7 +35,10 @@ class Bounds(NamedTuple):
     disk: int | None = None
     layout: Layout | None = None
     disk_before: int = 0
-    """What is over the limit already may stay, so that the code can clear it up."""
+    """What is over the limit already may stay, so that the code can clear it up or rewrite it."""
+    timeout: float | None = None
+    forgiven: Callable[[], float] = float
+    """The seconds spent waiting for the host's functions."""
 
 
 class Watch(NamedTuple):
@@ -84,7 +88,7 @@ class Watchdog:
             self._watch = watch
         soft, hard = self._largest_file
         if bounds.disk is not None:  # one call could otherwise write gigabytes
-            most = 0 if bounds.disk_before > bounds.disk else bounds.disk
+            most = _room(bounds)
             soft = most if soft == resource.RLIM_INFINITY else min(soft, most)
         resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
         self._on_duty.set()
@@ -107,17 +111,22 @@ class Watchdog:
             with self._spare_files():
                 self._check(watch)
                 if watch.bounds.disk is not None and (watch is not counted or began >= next_count):
-                    room = max(watch.bounds.disk, watch.bounds.disk_before)
-                    if self._disk_exceeds(room, watch):
+                    if self._disk_exceeds(_room(watch.bounds), watch):
                         self._convict(watch, Status.DISK_LIMIT)
                     counted = watch
                     next_count = began + (1 + _REST_PER_COUNT) * (time.monotonic() - began)
 
-    def disk_is_full(self, watch: Watch) -> bool:
+    def check_once_more(self, watch: Watch) -> bool:
+        """The guest has ended, perhaps past a limit. Returns whether it has filled the disk."""
+        bounds = watch.bounds
+        if bounds.cpu_time is not None and self._cpu_time() - watch.cpu_time > bounds.cpu_time:
+            self._convict(watch, Status.CPU_LIMIT)
         with self._spare_files():
-            return watch.bounds.disk is not None and self._disk_exceeds(
-                watch.bounds.disk - 1, watch
-            )
+            if bounds.disk is None or not self._disk_exceeds(bounds.disk - 1, watch):
+                return False
+            if self._disk_exceeds(_room(bounds), watch):
+                self._convict(watch, Status.DISK_LIMIT)
+        return True
 
     def _check(self, watch: Watch) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -127,8 +136,12 @@ class Watchdog:
         memory, cpu_time = watch.bounds.memory, watch.bounds.cpu_time
         if memory is not None and resident(self._self) - watch.memory > memory + MEMORY_SLACK:
             self._convict(watch, Status.MEMORY_LIMIT)
-        if cpu_time is not None and self._cpu_time() - watch.cpu_time > cpu_time:
+        worked = self._cpu_time() - watch.cpu_time
+        if cpu_time is not None and worked > cpu_time:
             self._convict(watch, Status.CPU_LIMIT)
+        elapsed = time.monotonic() - watch.began - watch.bounds.forgiven()
+        if watch.bounds.timeout is not None and max(elapsed, worked) > watch.bounds.timeout:
+            self._convict(watch, Status.TIMEOUT)
 
     def _convict(self, watch: Watch, why: Status) -> None:
         with self._verdict:
@@ -162,6 +175,11 @@ class Watchdog:
         if most != resource.RLIM_INFINITY:
             count -= max(_GUESTS_FILES + _OWN_FILES - most, 0)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(count, 64), most))
+
+
+def _room(bounds: Bounds) -> int:
+    assert bounds.disk is not None
+    return bounds.disk_before + MARGIN if bounds.disk_before > bounds.disk else bounds.disk
 
 
 def _nameless_files() -> Iterator[int]:

@@ -30,6 +30,7 @@ from hutch._backends.wasm.engine import LARGEST_STACK
 from hutch._backends.wasm.job import CANNOT_START, Job, Outcome
 from hutch._backends.wasm.layout import FUNCTIONS, Layout
 from hutch._backends.wasm.watchdog import Bounds, Watch, Watchdog, end_worker
+from hutch._guest.deadline import HostCalls
 from hutch._guest.disk import has_no_room, refused_by_file_system
 from hutch._guest.files import OPERATIONS
 from hutch._model.errors import HutchError, PolicyError
@@ -75,8 +76,11 @@ class Worker:
                 kind = "refused" if isinstance(error, PolicyError) else "failed"
                 self._say(kind, message=str(error)[:_LONGEST_MESSAGE])
                 return
+            bounds = Bounds(order.memory, order.cpu_time, order.disk, job.layout, order.disk_before)
             watch = self.watchdog.watch(
-                Bounds(order.memory, order.cpu_time, order.disk, job.layout, order.disk_before)
+                bounds._replace(
+                    timeout=order.timeout, forgiven=lambda: min(job.calls.waited(), order.max_wait)
+                )
             )
             self._say("started", cpu_time=time.process_time(), memory=watch.memory)
             outcome = run()
@@ -109,6 +113,7 @@ class Worker:
             stderr=streams["stderr"],
             side=streams.get("side"),
             functions=_functions(layout) if "side" in streams else None,
+            calls=HostCalls(),
             announce=self._announce,
         )
 
@@ -122,17 +127,18 @@ class Worker:
         last = watch.memory + usage["peak_memory"] > _MOST_KEPT
         if outcome.peak_memory is not None:
             usage["peak_memory"] = outcome.peak_memory
-        if full or (outcome.exit_code and self.watchdog.disk_is_full(watch)):
+        was_over = watch.bounds.disk_before > (watch.bounds.disk or 0)  # and nothing was refused
+        if full or (self.watchdog.check_once_more(watch) and not was_over):
             evidence.append(Status.DISK_LIMIT)
         self.watchdog.stand_down()
         layout = watch.bounds.layout
         no_room = bool(outcome.exit_code and not evidence and layout and has_no_room(layout.top))
         ending = {"exit_code": outcome.exit_code, "evidence": evidence, "host_is_full": no_room}
-        self._say("ended", last=last, **ending, **usage)
+        self._say("ended", last=last, also_met=[], **ending, **usage)
 
     def _on_breach(self, watch: Watch, why: Status) -> NoReturn:
         usage = self.watchdog.usage(watch)
-        self._say("ended", exit_code=orders.KILLED, evidence=[why], last=True, **usage)
+        self._say("ended", exit_code=orders.KILLED, evidence=[why], also_met=[], last=True, **usage)
         end_worker()
 
     def _say(self, say: str, **details: object) -> None:

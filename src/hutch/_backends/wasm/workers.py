@@ -8,6 +8,7 @@ import os
 import socket
 import subprocess
 import sys
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,7 @@ _LONGEST_LINE = 2**16
 _MOST_IDLE = 32
 _ALWAYS_KEPT = 2
 _IDLE_TIME = 60
+_TIME_TO_OBEY = 60  # for the template, to start or to end a worker
 _CATCHING_UP = 0.004
 _PASSED_ON = ("HOME", "XDG_DATA_HOME", "LD_LIBRARY_PATH")
 _BOOT = (
@@ -40,6 +42,7 @@ class _Template:
 
     def __init__(self, home: str | None) -> None:
         self._last_words = b""
+        self._unsent: deque[tuple[bytes, socket.socket | None]] = deque()
         ours, theirs = socket.socketpair()
         self._socket = closed_on_fork(ours)
         readable, writable = os.pipe()
@@ -53,20 +56,50 @@ class _Template:
         finally:
             theirs.close()
             os.close(writable)
+        ours.setblocking(False)
         os.set_blocking(readable, False)
         reactor.loop().add_reader(readable, self.last_words)
-        reactor.loop().add_reader(ours, self._retire)  # it never speaks
+        reactor.loop().add_reader(ours, self._hear)
+        self.obstacle: asyncio.Future[str | None] = reactor.loop().create_future()
+        """Why it gave up as it started, if it did."""
 
     def is_running(self) -> bool:
         return self._socket.fileno() >= 0 and self._process.poll() is None
 
     def fork(self, number: int, language: str, channel: socket.socket) -> None:
-        request = orders.REQUEST.pack(number, language.encode())
-        socket.send_fds(self._socket, [request], [channel.fileno()])
+        """`channel` is closed once it is sent, or cannot be."""
+        self._unsent.append((orders.REQUEST.pack(number, language.encode()), channel))
+        self._flush()
 
     def end(self, number: int) -> None:
-        with contextlib.suppress(OSError):  # a worker exits by itself once its template has gone
-            self._socket.sendall(orders.REQUEST.pack(number, b""))
+        self._unsent.append((orders.REQUEST.pack(number, b""), None))
+        self._flush()
+
+    def give_up(self) -> None:
+        if self.is_running():
+            reactor.log.warning("hutch's helper process does not answer, and is replaced")
+            self._process.kill()
+
+    def _flush(self) -> None:
+        while self._unsent:
+            request, channel = self._unsent[0]
+            try:
+                if channel:
+                    socket.send_fds(self._socket, [request], [channel.fileno()])
+                else:
+                    self._socket.send(request)
+            except BlockingIOError:
+                reactor.loop().add_writer(self._socket, self._on_room)
+                return
+            except OSError:
+                pass  # a worker exits by itself once its template has gone
+            self._unsent.popleft()
+            if channel:
+                channel.close()
+
+    def _on_room(self) -> None:
+        reactor.loop().remove_writer(self._socket)
+        self._flush()
 
     def last_words(self) -> str:
         """The latest that it or any of its workers wrote to stderr."""
@@ -78,12 +111,26 @@ class _Template:
                 self._stderr.close()
         return self._last_words.decode(errors="replace").strip()
 
+    def _hear(self) -> None:
+        """It sends one byte, once it has tried what wasmtime needs."""
+        with contextlib.suppress(OSError):
+            if self._socket.recv(1):
+                reactor.settle(self.obstacle, None)
+                return
+        self._retire()
+
     def _retire(self) -> None:
         reactor.loop().remove_reader(self._socket)
+        reactor.loop().remove_writer(self._socket)
         self._socket.close()
+        self._flush()
         for worker in [each for each in _idle if each.template is self]:
             worker.kill()
-        reactor.background(reactor.in_thread(self._process.wait))
+        reactor.background(self._reap())
+
+    async def _reap(self) -> None:
+        gave_up = await reactor.in_thread(self._process.wait) > 0
+        reactor.settle(self.obstacle, self.last_words().rpartition("\n")[2] if gave_up else None)
 
 
 def _spawn(channel: socket.socket, stderr: int, home: str | None) -> "subprocess.Popen[bytes]":
@@ -117,14 +164,10 @@ class Worker:
         self._sending: asyncio.Task[None] | None = None
         self._killed = False
         self._rested = 0.0
-        ours, theirs = socket.socketpair()
-        self._socket = closed_on_fork(ours)
-        with theirs:
-            try:
-                template.fork(self._number, language, theirs)
-            except OSError:
-                ours.close()
-                raise
+        ours, theirs = map(closed_on_fork, socket.socketpair())
+        self._socket = ours
+        template.fork(self._number, language, theirs)
+        self._overdue = self._loop.call_later(_TIME_TO_OBEY, template.give_up)
         ours.setblocking(False)
         self._loop.add_reader(ours, self._hear)
 
@@ -147,6 +190,8 @@ class Worker:
             self._killed = True
             self._wake()
             self.template.end(self._number)
+            self._overdue.cancel()
+            self._overdue = self._loop.call_later(_TIME_TO_OBEY, self.template.give_up)
             with contextlib.suppress(OSError):
                 self._socket.shutdown(socket.SHUT_WR)
 
@@ -193,6 +238,7 @@ class Worker:
                     break
                 if message["say"] == "hello":
                     self.pid = int(message["pid"])
+                    self._overdue.cancel()
                 elif self.listener:
                     self.listener(message)
         except (ValueError, LookupError, TypeError, RecursionError):
@@ -203,6 +249,7 @@ class Worker:
 
     def _on_gone(self) -> None:
         self.kill()  # to have it reaped
+        self._overdue.cancel()
         self._loop.remove_reader(self._socket)
         if self._sending and self._sending.cancel():
             self._sending.add_done_callback(lambda _: self._socket.close())
@@ -212,13 +259,19 @@ class Worker:
             self.listener(None)
 
 
-def take(language: str) -> Worker:
-    """The warmest idle worker, or a new one. Raises `OSError`."""
+def current_template() -> _Template:
+    """Raises `OSError`."""
     home = os.environ.get("HUTCH_HOME")
     home = os.path.abspath(os.path.expanduser(home)) if home else None
     template = _templates.get(home)
     if template is None or not template.is_running():
         template = _templates[home] = _Template(home)
+    return template
+
+
+def take(language: str) -> Worker:
+    """The warmest idle worker, or a new one. Raises `OSError`."""
+    template = current_template()
     idle = [each for each in _idle[::-1] if each.template is template and each.language == language]
     if language in orders.TAKING_TURNS and idle and idle[0].is_catching_up():
         del idle[0]

@@ -1,19 +1,26 @@
 """Runs cells of Python. Orders come on standard input, and reports leave on descriptor 3.
 
 The first cell waits for whatever is imported here, so only modules written in C are: `json` alone
-would double the wait. The rest is in `python_display`, which is compiled when it is first needed.
+would double the wait. They are private, so the public ones stand in if they have changed.
+
+The rest is in `python_display`, which is compiled when it is first needed.
 """
 
 from __future__ import annotations
 
-import _ast
-import _json
-import _signal  # type: ignore[import-not-found]
-import _thread
 import builtins
 import os
 import sys
 from os import dup2, getpid, write
+
+try:
+    from _ast import Expr, Expression, PyCF_ONLY_AST
+    from _signal import SIGINT, signal  # type: ignore[import-not-found]
+    from _thread import RLock
+except ImportError:
+    from ast import Expr, Expression, PyCF_ONLY_AST
+    from signal import SIGINT, signal
+    from threading import RLock
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,26 +40,44 @@ _PLAIN = (int, float, bool, str, bytes, list, tuple, dict, set)
 _ADAPTED = ("matplotlib.pyplot", "PIL.Image", "IPython.display")
 
 
-class _JsonRules:
-    strict = True
-    object_hook = object_pairs_hook = None
-    parse_int = int
-    parse_float = parse_constant = float
-
-
-_scan: Any = _json.make_scanner(_JsonRules)  # type: ignore[arg-type]
-
-
-def _encode(value: object) -> str:
-    text = _json.encode_basestring_ascii
-    encoder = _json.make_encoder({}, _from_numpy, text, None, ":", ",", False, False, True)
-    return "".join(encoder(value, 0))
-
-
 def _from_numpy(value: Any) -> Any:
     if type(value).__module__ != "numpy" or value.size > _MOST_ARRAY_ITEMS:
         raise TypeError
     return value.tolist()
+
+
+class _JsonRules:
+    strict = True
+    object_hook = object_pairs_hook = array_hook = None
+    parse_int = int
+    parse_float = parse_constant = float
+
+
+def _json_engine() -> tuple[Any, Any]:
+    from _json import encode_basestring_ascii as text, make_encoder, make_scanner
+
+    scan = make_scanner(_JsonRules)  # type: ignore[arg-type]
+
+    def encode(value: object) -> str:
+        pieces = make_encoder({}, _from_numpy, text, None, ":", ",", False, False, True)
+        return "".join(pieces(value, 0))
+
+    sample = {"a": [1, 2.5, None, "é"]}
+    if scan(encode(sample), 0)[0] != sample:
+        raise ValueError("_json has changed")
+    return lambda line: scan(line, 0)[0], encode
+
+
+def _json_package() -> tuple[Any, Any]:
+    from json import JSONDecoder, JSONEncoder
+
+    return JSONDecoder().decode, JSONEncoder(separators=(",", ":"), default=_from_numpy).encode
+
+
+try:
+    _decode, _encode = _json_engine()
+except Exception:
+    _decode, _encode = _json_package()
 
 
 class Streams:
@@ -148,7 +173,7 @@ class Kernel:
     def __init__(self) -> None:
         self._orders = open(os.dup(0), "rb")  # noqa: SIM115
         self._side = os.dup(_SIDE)
-        self._sending = _thread.RLock()
+        self._sending = RLock()
         self._pid = getpid()
         self._streams = Streams()
         self._setup = self._next_order()
@@ -170,7 +195,7 @@ class Kernel:
         while True:
             self.order = self._next_order()
             self._streams.restore()
-            _signal.signal(_signal.SIGINT, self._interrupt)
+            signal(SIGINT, self._interrupt)
             report = self._attempt()
             self._streams.flush()
             if self.forked:  # a child that the cell forked has reached the cell's end
@@ -194,7 +219,7 @@ class Kernel:
         line = self._orders.readline()
         while line == b"\n":
             line = self._orders.readline()
-        return _scan(line.decode(), 0)[0] if line else os._exit(0)
+        return _decode(line.decode()) if line else os._exit(0)
 
     def _become_a_session(self) -> None:
         if not self._setup["functions"]:
@@ -251,10 +276,10 @@ class Kernel:
         self._sources[name] = (len(source), None, [f"{line}\n" for line in lines], name)
         if "linecache" in sys.modules:
             getattr(sys.modules["linecache"], "cache", {})[name] = self._sources[name]
-        tree: Any = compile(source, name, "exec", _ALLOW_AWAIT | _ast.PyCF_ONLY_AST, True)
+        tree: Any = compile(source, name, "exec", _ALLOW_AWAIT | PyCF_ONLY_AST, True)
         parts = [(tree, "exec")]
-        if tree.body and isinstance(tree.body[-1], _ast.Expr):
-            parts.append((_ast.Expression(tree.body.pop().value), "eval"))
+        if tree.body and isinstance(tree.body[-1], Expr):
+            parts.append((Expression(tree.body.pop().value), "eval"))
         return [compile(part, name, mode, _ALLOW_AWAIT, True) for part, mode in parts]
 
     def _await(self, coroutine: Any) -> Any:
@@ -335,8 +360,11 @@ async def _as_one_task(parts: list[CodeType], names: dict[str, Any]) -> Any:
 def _prefer_fork(multiprocessing: Any) -> None:
     """Only a fork has the functions that cells have defined. `set_start_method` still works."""
     if not _on_mac():
-        contexts = multiprocessing.context
-        contexts._default_context._default_context = contexts._concrete_contexts["fork"]
+        try:
+            default = multiprocessing.context._default_context
+            default._default_context = multiprocessing.get_context("fork")
+        except AttributeError:  # a second call of this then needs force=True
+            multiprocessing.set_start_method("fork", force=True)
 
 
 def _take_up_packages(additions: list[list[str]]) -> None:

@@ -11,9 +11,9 @@ from hutch._linux import wrapped
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    import _socket
     from typing import NoReturn
 
+    from hutch._guest.c_modules import _socket
     from hutch._guest.wire import Message
 
 
@@ -23,9 +23,8 @@ def main(startup_modules: set[str]) -> NoReturn:
 
 class _Guest(Guest):
     def __init__(self, channel: _socket.socket, plan: Message) -> None:
-        wrapped.seal(plan, {"the guest as the first process": os.getpid() == 1})
+        claims = {"the guest as the first process": os.getpid() == 1}
+        wrapped.seal(plan, claims | wrapped.shown_as_planned(plan))
         super().__init__(channel, plan["guest"])
         # bwrap cannot share one file system out among several folders.
-        self.disk = SplitDisk(
-            plan["guest"]["disk"], self.loop, self._is_busy, self._on_disk_overflow
-        )
+        self.disk = SplitDisk(plan["guest"]["disk"], self)

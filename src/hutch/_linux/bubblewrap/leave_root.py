@@ -26,7 +26,7 @@ def main() -> NoReturn:
     broker = Broker({"root": True})
     try:
         trees = [
-            broker.open_tree(path, "w" in flags, as_owner="o" in flags)
+            broker.open_tree(path, "w" in flags, as_owner="o" in flags, is_real="o" in flags)
             for flags, path in zip(rest[:end:2], rest[1:end:2], strict=True)
         ]
         namespaces.unshare(namespaces.MOUNT)

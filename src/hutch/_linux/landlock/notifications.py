@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
-from _struct import Struct, pack
+from struct import Struct, pack
 
 from hutch._guest import libc
 

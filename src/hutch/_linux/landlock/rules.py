@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import stat
-from _struct import pack
+from struct import pack
 
 from hutch._guest.libc import function
-from hutch._linux import assurance
+from hutch._linux import assurance, real_paths
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -39,8 +39,11 @@ def kernel_abi() -> int:
 
 
 def rule(path: str, rights: int, abi: int) -> tuple[int, bytes]:
-    """An open descriptor, which the caller closes, and the rule that grants `rights` below it."""
-    fd = os.open(path, os.O_PATH)
+    """An open descriptor, which the caller closes, and the rule that grants `rights` below it.
+
+    A path to read must be a real one: another sandbox may have put a link in its place.
+    """
+    fd = real_paths.open_real(path) if rights == READ else os.open(path, os.O_PATH)
     if not stat.S_ISDIR(os.fstat(fd).st_mode):
         rights &= _ON_FILES
     return fd, pack("=Qi", rights & _handled(abi), fd)

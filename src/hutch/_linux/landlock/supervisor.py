@@ -6,13 +6,13 @@ the supervisor opens the path once, checks where that descriptor is, and acts on
 
 from __future__ import annotations
 
-import _socket
 import errno
 import os
 import select
-from _struct import pack
+from struct import pack
 
 from hutch._guest import libc, processes
+from hutch._guest.c_modules import _socket
 from hutch._guest.channel import receive_with_descriptors
 from hutch._linux import messages
 from hutch._linux.landlock.notifications import Call, install_with_listener
@@ -21,7 +21,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from hutch._guest.loop import Loop
+    from hutch._guest.server import Guest
     from hutch._guest.wire import Message
 
     Where = tuple[int, bytes | None, int]  # a folder's descriptor, a path from it, and AT_ flags
@@ -48,9 +48,9 @@ class Supervisor:
         self._shared_memory = os.fsencode(f"{shared_memory}/")
         self._inbox, self._outbox = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
 
-    def serve_on(self, loop: Loop) -> None:
-        self._loop = loop
-        loop.on_readable(self._inbox.fileno(), self._adopt_listener)
+    def serve_for(self, guest: Guest) -> None:
+        self._loop, self._lifelines, self._disk = guest.loop, guest.lifelines, guest.disk
+        self._loop.on_readable(self._inbox.fileno(), self._adopt_listener)
 
     def submit(self) -> None:
         """Called in a command's process: put it under the filter, with the guest listening."""
@@ -99,12 +99,23 @@ class Supervisor:
         if target >= 0:
             is_ours = target == 0 or _is_below_guest(target)
         else:
-            members = [pid for pid in processes.pids() if _group_of(pid) == -target]
+            members = [pid for pid in processes.pids() if processes.group_of(pid) == -target]
             if not members:
                 os.kill(target, 0)  # for ESRCH, which programs wait for
             is_ours = bool(members) and -target != os.getpid()
         if not is_ours:
             raise OSError(errno.EPERM, "")
+        call.proceed()
+
+    def on_new_group(self, call: Call, process: int, group: int) -> None:
+        """Zero stands for the caller, and then for that process. A group that exists is tied."""
+        process = process or processes.figure(
+            processes.read(f"/proc/{call.thread}/status"), b"Tgid:"
+        )
+        if process > 0 and group in (0, process):
+            if not _is_below_guest(process):
+                raise OSError(errno.ESRCH, "")
+            self._lifelines.attach(process)
         call.proceed()
 
     # Attributes of files
@@ -212,6 +223,11 @@ class Supervisor:
         finally:
             os.close(fd)
 
+    def unlink(self, path: bytes) -> None:
+        """A semaphore lives on as a mapping, whose size could otherwise only be guessed."""
+        self._disk.keep_measuring(os.open(path, os.O_PATH | os.O_NOFOLLOW))
+        os.unlink(path)
+
     def relink(self, call: Call, act: Callable[..., object], *indexes: int) -> None:
         paths = [self._private(call, index) for index in indexes]
         if None in paths:
@@ -238,13 +254,6 @@ def _is_below_guest(pid: int) -> bool:
         if parent is None:
             return _is_below_guest(pid)
     return parent != 0
-
-
-def _group_of(pid: int) -> int | None:
-    try:
-        return os.getpgid(pid)
-    except ProcessLookupError:
-        return None
 
 
 def _descriptor_info(call: Call, label: bytes, base: int) -> int:
@@ -299,6 +308,8 @@ _HANDLERS: dict[str, Callable[[Supervisor, Call], None]] = {
     "setpriority": lambda s, c: s.on_process(c, _priority_target(c, os.PRIO_PGRP)),
     "ioprio_set": lambda s, c: s.on_process(c, _priority_target(c, _IOPRIO_WHO_PGRP)),
     "fcntl": lambda s, c: s.on_process(c, c.integer(2)),  # F_SETOWN
+    "setsid": lambda s, c: s.on_new_group(c, 0, 0),
+    "setpgid": lambda s, c: s.on_new_group(c, c.integer(0), c.integer(1)),
     "chmod": lambda s, c: s.change(c, _by_path(c), _chmod(c, 1)),
     "fchmod": lambda s, c: s.change(c, _by_descriptor(c), _chmod(c, 1)),
     "fchmodat": lambda s, c: s.change(c, _at(c, None), _chmod(c, 2)),
@@ -315,6 +326,6 @@ _HANDLERS: dict[str, Callable[[Supervisor, Call], None]] = {
     "openat": lambda s, c: s.open(c, 1),
     "link": lambda s, c: s.relink(c, _link, 0, 1),
     "linkat": lambda s, c: s.relink(c, _link, 1, 3),
-    "unlink": lambda s, c: s.relink(c, os.unlink, 0),
-    "unlinkat": lambda s, c: s.relink(c, os.unlink, 1),
+    "unlink": lambda s, c: s.relink(c, s.unlink, 0),
+    "unlinkat": lambda s, c: s.relink(c, s.unlink, 1),
 }

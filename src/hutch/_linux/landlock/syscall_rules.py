@@ -39,7 +39,6 @@ _STREAM, _SEQPACKET = 1, 5
 _SOCKET_FLAGS = (0, 0o4000, 0o2000000, 0o2004000)  # non-blocking, close-on-exec
 _F_SETOWN, _F_SETSIG, _F_SETOWN_EX = 8, 10, 15
 _NEW_LISTENER = 0x8
-_PR_SET_DUMPABLE = 4
 _O_WRONLY, _O_RDWR, _O_EXCL = 0o1, 0o2, 0o200
 _O_NOFOLLOW = {"x86_64": 0o400000, "aarch64": 0o100000}
 _O_DIRECTORY = {"x86_64": 0o200000, "aarch64": 0o40000}
@@ -68,12 +67,8 @@ _FILE_ATTRIBUTES: Rules = {
 # Were the guest to die, a listener of the code's own could let the paused calls through.
 _OWN_LISTENER: Rules = {"seccomp": if_any_bit(argument(1), _NEW_LISTENER, REFUSE, ALLOW)}
 
-# The guest could no longer see the deleted files that a process holds, nor answer its calls.
-_STAYS_VISIBLE: Rules = {
-    "prctl": if_equal(
-        argument(0), _PR_SET_DUMPABLE, if_equal(argument(1), 0, seccomp.PRETEND, ALLOW), ALLOW
-    )
-}
+# The guest ties each new process group to its own life.
+_NEW_GROUPS: Rules = {"setsid setpgid": NOTIFY}
 
 _HOST_WIDE_IPC: Rules = {
     "shmget shmat shmctl semget semop semtimedop semctl msgget msgsnd msgrcv msgctl": ABSENT,
@@ -159,7 +154,7 @@ def command_filter(
         *seccomp.EVERY_RULE,
         _FILE_ATTRIBUTES,
         _OWN_LISTENER,
-        _STAYS_VISIBLE,
+        _NEW_GROUPS,
         _HOST_WIDE_IPC,
         _OTHER_PROCESSES,
         _signals(scoped=scoped),

@@ -5,18 +5,19 @@ from __future__ import annotations
 import os
 import sys
 
-from hutch._guest import capabilities, libc
+from hutch._guest import capabilities, libc, socket_buffers
 from hutch._guest.server import Guest
 from hutch._guest.shared_user import SharedUserWatchdog
 from hutch._linux import assurance, template
 from hutch._linux.landlock import rules
 from hutch._linux.landlock.supervisor import Supervisor
+from hutch._linux.landlock.trial import try_supervising
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    import _socket
     from typing import NoReturn
 
+    from hutch._guest.c_modules import _socket
     from hutch._guest.wire import Message
 
 
@@ -30,6 +31,7 @@ class _Mould:
         self._abi: int = settings["abi"]
         if not os.path.exists(f"/proc/self/task/{os.getpid()}/children"):
             raise OSError(None, "this kernel was built without CONFIG_PROC_CHILDREN")
+        try_supervising(bytes.fromhex(settings["filter"]))
         self._common = self._rules(settings["readable"], rules.READ)
         self._common += self._rules(settings["devices"], rules.DEVICE)
         self._terminals = self._rules(settings["terminals"], rules.DEVICE)  # for the guest alone
@@ -57,8 +59,9 @@ class _Mould:
             supervisor.submit()  # last: from here on, calls wait for the guest
             assurance.require(assurance.own_filter())
 
+        socket_buffers.open_interface()
         guest = Guest(channel, plan["guest"], SharedUserWatchdog, confine_command)
-        supervisor.serve_on(guest.loop)
+        supervisor.serve_for(guest)
         return guest
 
     def _rules(self, paths: list[str], rights: int) -> list[tuple[int, bytes]]:

@@ -15,8 +15,6 @@ if TYPE_CHECKING:
     from hutch._guest.wire import Message
     from hutch._linux.cgroup import Cgroup
 
-_SHORTEST_CPU_CHECK = 0.01
-
 
 class AccountingGuest(Guest):
     def __init__(self, link: Pipes, settings: Message, cgroups: str, limits: Message) -> None:
@@ -54,18 +52,23 @@ class _Account(Tally):
         self.cgroup.mark()
         self._cpu_before = self.cgroup.cpu_time()
 
-    def used(self) -> float:
+    def note_limits_met(self) -> None:
+        oom_kills, refused_forks = self.cgroup.oom_kills(), self.cgroup.refused_forks()
+        if oom_kills > self.oom_kills:
+            self.command.limits.met("memory_limit")
+        if refused_forks > self.refused_forks:
+            self.command.limits.met("process_limit")
+        self.oom_kills, self.refused_forks = oom_kills, refused_forks
+
+    def cpu_used(self) -> float:
         return self.cgroup.cpu_time() - self._cpu_before
 
     def settle(self, ending: Message) -> Message:
-        if ending["exit_code"] and self.cgroup.oom_kills():
-            self.command.evidence.add("memory_limit")
-        if ending["exit_code"] and self.cgroup.refused_forks():
-            self.command.evidence.add("process_limit")
+        self.note_limits_met()
         peak = self.cgroup.peak_memory() or ending["peak_memory"]
         if self.separate:
             self.cgroup.kill()  # nothing may go on living outside the sandbox's limits
-        return ending | {"cpu_time": self.used(), "peak_memory": peak}
+        return ending | {"cpu_time": self.cpu_used(), "peak_memory": peak}
 
 
 class _Accountant(Watchdog):
@@ -87,6 +90,7 @@ class _Accountant(Watchdog):
 
     def account_of(self, command: Command) -> _Account:
         if command not in self._accounts:
+            self.enforce()  # before the counts go with their cgroups
             self._accounts = {
                 each: account
                 for each, account in self._accounts.items()
@@ -106,8 +110,6 @@ class _Accountant(Watchdog):
             account.move_to(self._sandbox.child())
             first.remove()
         account.begin()
-        if limits["cpu_time"]:
-            self._guest.loop.call_later(0, self._patrol)
         return account
 
     def finish_off(self) -> bool:
@@ -119,7 +121,7 @@ class _Accountant(Watchdog):
         cgroup = tally.cgroup if isinstance(tally, _Account) else self._sandbox
         waiting = 0 if tally else sum(each.standing_by for each in self._guest.children.values())
         return {
-            "cpu_time": tally.used() if isinstance(tally, _Account) else cgroup.cpu_time(),
+            "cpu_time": tally.cpu_used() if isinstance(tally, _Account) else cgroup.cpu_time(),
             "memory": cgroup.memory(),
             "peak_memory": cgroup.peak_memory() or cgroup.memory(),
             "processes": max(cgroup.process_count() - waiting, 0),
@@ -127,12 +129,10 @@ class _Accountant(Watchdog):
             "refused_forks": cgroup.refused_forks(),
         }
 
-    def _patrol(self) -> None:
-        for command, account in list(self._accounts.items()):
-            if command.started and command.open and (limit := account.limits["cpu_time"]):
-                left = limit - account.used()
-                if left <= 0:
-                    command.kill("cpu_limit")
-                else:  # it cannot be used up any sooner than this
-                    rest = max(left / (os.cpu_count() or 1), _SHORTEST_CPU_CHECK)
-                    self._guest.loop.call_later(rest, self._patrol)
+    def enforce(self) -> None:
+        for command, account in self._accounts.items():
+            if command.started:
+                account.note_limits_met()
+
+    def look(self, just_ended: Command | None = None) -> None:
+        self.enforce()

@@ -22,10 +22,10 @@ def main() -> NoReturn:
 
 
 class Broker(native.Broker):
-    def open_tree(self, path: str, writable: bool, as_owner: bool) -> int:
+    def open_tree(self, path: str, writable: bool, as_owner: bool, is_real: bool = False) -> int:
         is_in_view = any(tree["target"] == path for tree in self._plan["view"]["trees"])
         if not is_in_view or not stat.S_ISCHR(os.stat(path).st_mode):
-            return super().open_tree(path, writable, as_owner)
+            return super().open_tree(path, writable, as_owner, is_real)
         # An ordinary user keeps the groups that give it the device. Root becomes nobody.
         device = _copy_for_nobody(path) if self._is_root else mounts.clone(path)
         return mounts.restrict(device, mounts.READ_ONLY)

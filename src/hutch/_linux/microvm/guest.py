@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import _socket
 import os
 import resource
 import time
 
 from hutch._guest import capabilities, libc, spawned, warm, wire
+from hutch._guest.c_modules import _socket
 from hutch._guest.channel import Pipes
 from hutch._linux import mounts, namespaces, wrapped
 from hutch._linux.microvm import MOST_OPEN_FILES
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from hutch._guest.wire import Message
 
-_STAGE = "/sys"  # empty, before and after
+_STAGE = "/sys"  # empty until the last step
 _LIVE = {"trans": "virtio", "msize": 512000, "cache": "mmap"}
 _REST = 0.005
 
@@ -95,6 +95,7 @@ def _build_files(plan: Message) -> None:
     for target in sorted(shown):  # outer ones first
         mounts.attach(shown[target], target)
     root.make_links(plan["covered_links"])
+    root.fill_sys(plan["sys"])
 
 
 def _open_shared(places: dict[str, bool]) -> dict[str, int]:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
 import fcntl
 import os
 import resource
 import select
 
 from hutch._guest import libc
+from hutch._guest.c_modules import _signal
 from hutch._linux import messages, mounts, template
 from hutch._linux.microvm import CHANNEL_FD, EXPORT, FILE_FDS, LAST_WORDS
 from hutch._linux.native import template as native
@@ -16,9 +16,9 @@ from hutch._linux.native.confine import confine
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    import _socket
     from typing import NoReturn
 
+    from hutch._guest.c_modules import _socket
     from hutch._guest.wire import Message
 
 

@@ -5,12 +5,12 @@ The template is the first process of a user, mount and PID namespace, and never 
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
 import errno
 import os
 import select
 
 from hutch._guest import capabilities
+from hutch._guest.c_modules import _signal
 from hutch._linux import broker, mounts, namespaces
 from hutch._linux.native import root
 
@@ -61,10 +61,10 @@ class Broker:
             os.kill(self._template, _signal.SIGKILL)
             os.waitpid(self._template, 0)  # returns once its whole namespace is empty
 
-    def open_tree(self, path: str, writable: bool, as_owner: bool) -> int:
+    def open_tree(self, path: str, writable: bool, as_owner: bool, is_real: bool = False) -> int:
         """With `as_owner`, the sandbox's user gets the rights of the one who owns `path`."""
         attributes = mounts.NO_DEVICES | (0 if writable else mounts.READ_ONLY)
-        tree = mounts.restrict(mounts.clone(path), attributes)
+        tree = mounts.restrict((mounts.clone_real if is_real else mounts.clone)(path), attributes)
         if as_owner and self._is_root:
             status = os.fstat(tree)
             try:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import _socket
 import os
 
-from hutch._guest import capabilities, libc
+from hutch._guest import capabilities, libc, socket_buffers, wire
+from hutch._guest.c_modules import _socket
 from hutch._linux import assurance, mounts, namespaces
 from hutch._linux.native import root
 
@@ -45,6 +45,8 @@ def confine(
     _socket.sethostname(plan["hostname"])
     if network:
         namespaces.raise_loopback()
+    if not plan["guest"]["cgroups"]:
+        socket_buffers.open_interface()
     _drop_privileges(plan)  # last: its filter forbids the calls above
     _verify(plan)
 
@@ -70,6 +72,7 @@ def _build_files(plan: Message, trees: list[int], view: Message) -> None:
     for target in sorted(shown):  # outer ones first
         mounts.attach(shown[target], target)
     root.make_links(plan["covered_links"])
+    root.fill_sys(plan["sys"])
     if own_root is not None and "/" in plan["disk"]["folders"]:
         os.close(own_root)
     elif own_root is not None:
@@ -80,6 +83,8 @@ def _build_files(plan: Message, trees: list[int], view: Message) -> None:
         mounts.attach(mounts.restrict(mounts.clone(path), mounts.READ_ONLY), path)
     for path in plan["hidden"]:
         root.blank_out(path)
+    for path, text in plan["replaced"].items():
+        root.replace_file(path, text)
 
 
 def share_out_disk(disk: Message, on_host: int | None) -> dict[str, int]:
@@ -93,8 +98,9 @@ def share_out_disk(disk: Message, on_host: int | None) -> dict[str, int]:
         shares[_STAGE] = in_memory
     mounts.attach(in_memory if on_host is None else on_host, _STAGE)
     for number, folder in enumerate(folders):
-        os.mkdir(f"{_STAGE}/{number}")
-        shares[folder] = mounts.clone(f"{_STAGE}/{number}")
+        os.mkdir(share := f"{_STAGE}/{number}")
+        os.chmod(share, wire.folder_mode(folder))
+        shares[folder] = mounts.clone(share)
     return shares  # the one for _STAGE will cover the whole
 
 
@@ -112,9 +118,9 @@ def _drop_privileges(plan: Message) -> None:
     capabilities.limit_bounding_set(plan["capabilities"])
     if plan["no_new_privileges"]:
         libc.prctl(libc.PR_SET_NO_NEW_PRIVS, 1)
+    libc.prctl(libc.PR_SET_DUMPABLE, 0)  # which the filter ignores
     libc.install_filter(program)  # without no_new_privs, this takes a capability
     capabilities.hold_capabilities(plan["capabilities"])
-    libc.prctl(libc.PR_SET_DUMPABLE, 0)
 
 
 def _verify(plan: Message) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 
-from hutch._linux import mounts
+from hutch._linux import mounts, real_paths
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ _DEVICE_LINKS = {
 }
 # An empty file and an empty folder, to lay over what must not be seen.
 BLANK_FILE = "/run/hutch/blank"
-BLANK_FOLDER = "/sys"
+BLANK_FOLDER = "/run/hutch/empty"
 
 
 def new_proc() -> int:
@@ -45,15 +45,29 @@ def read_copies(view: Message) -> dict[str, bytes]:
 
 def furnish(view: Message, trees: dict[str, int], contents: dict[str, bytes]) -> None:
     """Fill the new, empty root that this process stands in."""
-    for folder in ("/proc", "/dev/pts", "/dev/shm", BLANK_FOLDER, *view["folders"]):
+    for folder in ("/proc", "/dev/pts", "/dev/shm", "/sys", BLANK_FOLDER, *view["folders"]):
         os.makedirs(folder, exist_ok=True)
-    for path, content in (contents | {BLANK_FILE: b""}).items():
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(path, "wb") as file:
-            file.write(content)
+    _write_files(contents | {BLANK_FILE: b""})
     make_links(view["links"] | _DEVICE_LINKS)
     for target in sorted(trees):
         mounts.attach(trees[target], target)
+
+
+def fill_sys(texts: dict[str, str]) -> None:
+    """It has nothing of the host's."""
+    mount = mounts.create("tmpfs", mounts.NO_DEVICES | mounts.NO_EXEC, mode="755")
+    own = os.dup(mount)
+    mounts.attach(mount, "/sys")
+    _write_files({path: text.encode() for path, text in texts.items()})
+    seal(own)
+
+
+def _write_files(contents: dict[str, bytes]) -> None:
+    for folder in {os.path.dirname(path) for path in contents}:
+        os.makedirs(folder, exist_ok=True)
+    for path, content in contents.items():
+        with open(path, "wb") as file:
+            file.write(content)
 
 
 def make_links(links: dict[str, str]) -> None:
@@ -76,6 +90,21 @@ def cover(folder: str, view: Message) -> None:
 def blank_out(path: str) -> None:
     blank = BLANK_FOLDER if stat.S_ISDIR(os.lstat(path).st_mode) else BLANK_FILE
     mounts.attach(mounts.restrict(mounts.clone(blank), mounts.READ_ONLY), path)
+
+
+def replace_file(path: str, text: str) -> None:
+    """Lay `text` over a read-only file, unless that has gone or a link has come in the way."""
+    mounts.attach(mounts.create("tmpfs", mounts.NO_DEVICES), BLANK_FOLDER)
+    _write_files({(draft := f"{BLANK_FOLDER}/text"): text.encode()})
+    mount = mounts.restrict(mounts.clone(draft), mounts.READ_ONLY)
+    mounts.detach(BLANK_FOLDER)
+    try:
+        os.chdir(folder := real_paths.open_real(os.path.dirname(path)))
+        os.close(folder)
+        mounts.attach(mount, f"./{os.path.basename(path)}")
+    except OSError:
+        os.close(mount)
+    os.chdir("/")
 
 
 def pin(folder: str, paths: list[str]) -> None:

@@ -11,9 +11,9 @@ from hutch._linux.native.confine import confine
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    import _socket
     from typing import NoReturn
 
+    from hutch._guest.c_modules import _socket
     from hutch._guest.wire import Message
 
 
@@ -25,6 +25,7 @@ class Mould:
     def __init__(self, settings: Message) -> None:
         self._view = settings["view"]
         self._own_pids = os.open("/proc/self/ns/pid", os.O_RDONLY)
+        namespaces.enter(self._own_pids, namespaces.PID)  # a trial: `fork` cannot report a failure
         # Modules may write caches as they load. Those are gone before the first fork.
         self._scratch = settings["scratch"] if settings["preload"] else []
         for folder in self._scratch:

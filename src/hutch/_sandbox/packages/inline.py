@@ -1,41 +1,47 @@
 """A script's own list of dependencies (PEP 723)."""
 
-import tomllib
+import io
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 
+from hutch._model import safe_toml
 from hutch._model.errors import PolicyError
 
 _OPENING, _CLOSING = "# /// script", "# ///"
+_LONGEST_BLOCK = 2**20
 
 
 def dependencies(source: bytes) -> list[object]:
-    blocks = _blocks(source.decode("utf-8-sig", "replace"))
+    lines = io.TextIOWrapper(io.BytesIO(source), "utf-8-sig", "replace")
+    blocks = list(islice(_blocks(lines), 2))
     if len(blocks) > 1:
         raise PolicyError(f"the script has more than one `{_OPENING}` block; keep one")
     try:
-        found = tomllib.loads("".join(blocks)).get("dependencies", [])
-    except (ValueError, RecursionError) as error:
+        found = safe_toml.loads("".join(blocks)).get("dependencies", [])
+    except ValueError as error:
         raise PolicyError(f"the script's `{_OPENING}` block is not TOML: {error}") from None
     if not isinstance(found, list):
         raise PolicyError("the script's dependencies must be a list, like ['pandas==2.*']")
     return found
 
 
-def _blocks(text: str) -> list[str]:
+def _blocks(lines: Iterable[str]) -> Iterator[str]:
     """A block ends at the last closing line of its run of comments."""
-    blocks: list[str] = []
     run: list[str] | None = None
-    for line in map(str.rstrip, [*text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), ""]):
+    size = 0
+    for line in map(str.rstrip, chain(lines, [""])):
         if run is None:
             run = [] if line == _OPENING else None
         elif line == "#" or line.startswith("# "):
             run.append(line)
+            if (size := size + len(line) + 1) > _LONGEST_BLOCK:
+                raise PolicyError(f"the script's `{_OPENING}` block is over 1 MiB; shorten it")
         elif _CLOSING in run:
             end = len(run) - run[::-1].index(_CLOSING) - 1
-            blocks.append("".join(f"{each[2:]}\n" for each in run[:end]))
+            yield "".join(f"{each[2:]}\n" for each in run[:end])
             run = None
         else:
             raise PolicyError(
                 f"the script's `{_OPENING}` block has no end; "
                 f"begin each of its lines with `# `, and close it with `{_CLOSING}`"
             )
-    return blocks

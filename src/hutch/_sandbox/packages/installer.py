@@ -49,12 +49,18 @@ async def _install(
     authorities = await reactor.in_thread(reach.index.authorities)
     options = await reactor.in_thread(_options, reach, wish, authorities)
     command = _COMMANDS[wish.language]
+    spec = core.setup.spec
     other = layers.other_python() if wish.language == "python" else None
+    if spec.python and not wish.scripts:  # it has the host's network, or a login
+        if wish.language == "python":
+            other = layers.base_python([*spec.policy.write.values(), *filter(None, [spec.project])])
+        spec = spec._replace(python=None) if other or wish.language != "python" else spec
     if other:
-        command, options["read"] = (other.executable, *command[1:]), other.folders
+        command = (other.executable, *command[1:], *filter(None, [other.for_scripts]))
+        options["read"] = other.folders
     setup = parse_setup(options | {"backend": core.chosen}, (), single_use=True)
     setup = setup._replace(
-        spec=installer_spec(core.setup.spec, setup.spec.policy),
+        spec=installer_spec(spec, setup.spec.policy),
         index_access=IndexAccess(authorities),
     )
     denied: set[str] = set()

@@ -141,10 +141,10 @@ def _from_pip_file(path: str, text: str) -> Settings:
 
 @lru_cache(maxsize=8)
 def _from_uv_file(path: str, text: str) -> Settings:
-    import tomllib
+    from hutch._model import safe_toml
 
     try:
-        document = tomllib.loads(text)
+        document = safe_toml.loads(text)
         table = document | document.get("pip", {})
         table["trusted-host"] = table.get("allow-insecure-host", [])
         found = {name: _texts(table[name]) for name in _OPTIONS if table.get(name)}
@@ -154,7 +154,7 @@ def _from_uv_file(path: str, text: str) -> Settings:
                 role = "find-links" if index.get("format") == "flat" else role
                 name = f"{index['name']}=" if "name" in index else ""
                 found.setdefault(role, []).insert(0, name + index["url"])
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+    except (ValueError, TypeError, KeyError, AttributeError):
         raise PolicyError(f"{quote(path)} is not valid; `uv pip list` shows why") from None
     return found
 

@@ -21,7 +21,7 @@ from hutch._backends.forks import Descriptor
 from hutch._backends.layers import Layer
 from hutch._linux import claims
 from hutch._model.errors import FileTooLargeError, InstallError, PathError
-from hutch._model.operations import Entry
+from hutch._model.operations import Entry, Item
 from hutch._model.sizes import format_size
 from hutch._model.spelling import quote
 from hutch._sandbox import download
@@ -100,7 +100,7 @@ def _take(lock: Descriptor) -> bool:
     return True
 
 
-async def keep(wish: Wish, items: AsyncIterable[Entry | bytes]) -> Layer:
+async def keep(wish: Wish, items: AsyncIterable[Item]) -> Layer:
     """`items` come from the installer, where the packages' own code may have run."""
     parent = os.path.dirname(wish.folder())
     try:
@@ -111,7 +111,7 @@ async def keep(wish: Wish, items: AsyncIterable[Entry | bytes]) -> Layer:
             await download.save(_screened(items), f"{draft}/files", LARGEST)
             await reactor.in_thread(_publish, draft, wish)
         finally:
-            await asyncio.shield(reactor.background(_discard(draft, lock)))
+            await reactor.uninterrupted(_discard(draft, lock))
     except FileTooLargeError:
         raise InstallError(f"the packages take over {format_size(LARGEST)}; name fewer") from None
     except PathError as error:
@@ -130,7 +130,7 @@ async def _discard(draft: str, lock: Descriptor) -> None:
         lock.close()
 
 
-async def _screened(items: AsyncIterable[Entry | bytes]) -> AsyncIterator[Entry | bytes]:
+async def _screened(items: AsyncIterable[Item]) -> AsyncIterator[Item]:
     """What `download.save` does not see to. It drops devices, set-id bits and outward links."""
     count = 0
     async for item in items:

@@ -15,6 +15,7 @@ from hutch._backends.remote.link import PATH
 from hutch._server.api import fusion, replies, runs, sandboxes, schemas
 from hutch._server.api.guard import Guard
 from hutch._server.link.visit import Visit
+from hutch._server.pacing import transfer_of
 from hutch._server.service import Service
 
 
@@ -90,15 +91,20 @@ def _about(service: Service) -> APIRouter:
 
 async def _attend(service: Service, websocket: WebSocket) -> None:
     await websocket.accept()
-    visit = Visit(service, websocket.send_bytes)
+    visit = Visit(service, websocket.send_bytes, transfer_of(websocket.scope))
 
     async def read_all() -> None:
-        with suppress(WebSocketDisconnect):
-            while not visit.ended:
-                await visit.feed(await websocket.receive_bytes())
-                await visit.keep_pace()
+        while not visit.ended:
+            if (message := (await websocket.receive()).get("bytes")) is None:
+                return  # it has left, or sent text
+            await visit.feed(message)
+            await visit.keep_pace()
 
-    both = [reactor.background(read_all()), reactor.background(visit.write_all())]
+    async def write_all() -> None:
+        with suppress(WebSocketDisconnect):
+            await visit.write_all()
+
+    both = [reactor.background(read_all()), reactor.background(write_all())]
     try:
         await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
     finally:

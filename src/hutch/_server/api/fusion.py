@@ -31,7 +31,7 @@ from hutch._sandbox.jobs import parse_job, run_step, script_goes_in_workspace
 from hutch._sandbox.once import run_once
 from hutch._sandbox.options import inside_path, parse_setup
 from hutch._server.api import schemas
-from hutch._server.api.replies import as_json, retry_after, while_wanted
+from hutch._server.api.replies import as_json, as_json_within_budget, retry_after, while_wanted
 from hutch._server.service import Service
 
 _LANGUAGES = {"nodejs": "node", "pytest": "python"}
@@ -82,20 +82,21 @@ def routes(service: Service) -> APIRouter:
     @router.post("/run_code", response_model=RunCodeResponse)
     async def run_code(body: RunCodeRequest, request: Request) -> Response:
         """SandboxFusion's route. hutch's own failures have the status SandboxError."""
-        return as_json((await while_wanted(request, _answer(service, body))).model_dump())
+        return await while_wanted(request, _answer(service, body, request))
 
     return router
 
 
-async def _answer(service: Service, body: RunCodeRequest) -> RunCodeResponse:
+async def _answer(service: Service, body: RunCodeRequest, request: Request) -> Response:
     try:
         job = _Job(service, body)
         async with service.workers.place():
-            return await job.carry_out()
+            return await as_json_within_budget(request, (await job.carry_out()).model_dump())
     except OverloadedError as error:  # the one status on which verl tries again
         raise HTTPException(504, str(error), retry_after(service)) from None
     except Exception as error:
-        return RunCodeResponse(status="SandboxError", message=service.report(error)["message"])
+        message = service.report(error)["message"]
+        return as_json(RunCodeResponse(status="SandboxError", message=message).model_dump())
 
 
 class _Job:

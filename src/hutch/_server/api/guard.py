@@ -1,27 +1,25 @@
 """What every request passes first: who may ask, from where, and how much it may send."""
 
-import asyncio
 import base64
 import binascii
 import hmac
 import ipaddress
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from urllib.parse import parse_qs, urlsplit
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from hutch._model.sizes import format_size
+from hutch._backends import peers
+from hutch._server import pacing
 from hutch._server.api import replies
 from hutch._server.service import Service, Stopping
 
 _FUSION = "/run_code"
 _OPEN_TO_ALL = "/health"
 _WHILE_STOPPING = ("/metrics", _OPEN_TO_ALL)
-_BODIES_HELD = 16  # of the largest size; more, if they are smaller
-_LONGEST_SILENCE = 60.0
 
 
 def is_loopback(host: str) -> bool:
@@ -35,7 +33,6 @@ class Guard:
         self._app = app
         self._service = service
         self._settings = service.settings
-        self._held = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def counted(message: Message) -> None:
@@ -49,8 +46,13 @@ class Guard:
         elif scope["type"] != "http":
             await self._app(scope, receive, send)
         else:
-            with self._service.working(), self._bounded(scope, receive) as bounded:
-                await self._app(scope, bounded, counted)
+            with self._service.working():
+                app = self._app
+                try:
+                    receive = await self._held(scope, receive)
+                except (HTTPException, ClientDisconnect) as error:
+                    app = replies.failure(self._service, error)
+                await app(scope, receive, counted)
 
     def _refusal(self, scope: Scope) -> HTTPException | None:
         headers, path, token = Headers(scope=scope), scope["path"], self._settings.token
@@ -60,55 +62,37 @@ class Guard:
         if token is None and not _names_loopback(headers.get("host", "")):
             # A page whose own name has been pointed at this machine sends that name.
             return HTTPException(403, "without a token, this server answers only to localhost")
+        if token is None and path != _OPEN_TO_ALL and not _is_own_user(scope):
+            return HTTPException(
+                403,
+                "without a token, this server answers only to the user who started it; "
+                "start your own, or have its operator set HUTCH_TOKEN",
+            )
         if token and path != _OPEN_TO_ALL and not _has_token(scope, headers, token):
             advice = "send the header `Authorization: Bearer TOKEN`"
             advice += ", or add ?token=TOKEN to the URL" if path == _FUSION else ""
             return HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
         if self._service.stopping and path not in _WHILE_STOPPING:
             return HTTPException(503, str(Stopping()), {"Retry-After": "1"})
-        length = headers.get("content-length", "")
-        if length.isdecimal() and int(length) > self._settings.max_body and _is_held(scope):
-            return self._too_large()
         return None
 
-    @contextmanager
-    def _bounded(self, scope: Scope, receive: Receive) -> Iterator[Receive]:
-        size, complete = 0, False
-
-        async def bounded() -> Message:
-            nonlocal size, complete
-            try:
-                async with asyncio.timeout(None if complete else _LONGEST_SILENCE):
-                    message = await receive()
-            except TimeoutError:
-                raise HTTPException(408, "the body stopped coming; send it again") from None
-            complete = not message.get("more_body")
-            if _is_held(scope) and (more := len(message.get("body", b""))):
-                size, self._held = size + more, self._held + more
-                if size > self._settings.max_body:
-                    raise self._too_large()
-                if self._held > _BODIES_HELD * self._settings.max_body:
-                    advice = "the server holds too many large requests; send fewer at once"
-                    status = 504 if scope["path"] == _FUSION else 429
-                    raise HTTPException(status, advice, replies.retry_after(self._service))
-            return message
-
+    async def _held(self, scope: Scope, receive: Receive) -> Receive:
+        """But for a file, which is streamed into its sandbox, whose `disk` bounds it."""
+        if scope["method"] != "POST" or scope["path"] == _OPEN_TO_ALL:
+            return receive
         try:
-            yield bounded
-        finally:
-            self._held -= size
-
-    def _too_large(self) -> HTTPException:
-        return HTTPException(
-            413,
-            f"the body is larger than {format_size(self._settings.max_body)}; PUT large files "
-            "into a sandbox, or have the operator raise --max-body",
-        )
+            return await pacing.hold_body(scope, receive, self._settings.max_body)
+        except pacing.TooLarge as error:
+            advice = "PUT large files into a sandbox, or have the operator raise --max-body"
+            raise HTTPException(413, f"{error.detail}; {advice}") from None
+        except pacing.NoRoom as error:
+            status = 504 if scope["path"] == _FUSION else 429
+            raise HTTPException(status, error.detail, replies.retry_after(self._service)) from None
 
 
-def _is_held(scope: Scope) -> bool:
-    """A file is streamed into its sandbox, whose `disk` bounds it."""
-    return scope.get("method") != "PUT"
+def _is_own_user(scope: Scope) -> bool:
+    """A client that has already left has no address."""
+    return bool(scope["client"]) and peers.is_own_user(scope["client"], scope["server"])
 
 
 def _names_loopback(host: str) -> bool:

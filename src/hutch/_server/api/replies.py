@@ -15,6 +15,7 @@ from starlette.responses import Response
 from hutch._backends.remote.forms import OverloadedError
 from hutch._model import errors
 from hutch._model.spelling import quote
+from hutch._server.pacing import transfer_of
 from hutch._server.service import Service, Stopping, UnknownSandbox
 
 _T = TypeVar("_T")
@@ -36,6 +37,16 @@ _CLIENT_LEFT = 499
 def as_json(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     """In ASCII, since a file's name need not be UTF-8."""
     return Response(json.dumps(value), status, headers, "application/json")
+
+
+async def as_json_within_budget(request: Request, value: object) -> Response:
+    """For an answer as large as the code likes. Keep its worker meanwhile, so that few wait."""
+    transfer, response = transfer_of(request.scope), as_json(value)
+    if transfer.traffic.replies.try_hold(transfer, size := len(response.body)):
+        return response
+    del response  # escaped, it can take six times what `value` does
+    await transfer.traffic.replies.reserve(transfer, size)
+    return as_json(value)
 
 
 def retry_after(service: Service) -> dict[str, str]:

@@ -8,7 +8,7 @@ from hutch._batch.judge import judge_once
 from hutch._sandbox.once import run_once
 from hutch._sandbox.programs import program_from_text
 from hutch._server.api import schemas
-from hutch._server.api.replies import as_json, while_wanted
+from hutch._server.api.replies import as_json_within_budget, while_wanted
 from hutch._server.service import Service
 
 _OF_A_RUN = ("code", "language", "args", "stdin", "collect")
@@ -33,8 +33,8 @@ def routes(service: Service) -> APIRouter:
         async def work() -> Response:
             async with service.workers.place():
                 result = await run_once(program, options | own)
-            service.metrics.count_command(result.status, result.duration)
-            return as_json(result.to_dict())
+                service.metrics.count_command(result.status, result.duration)
+                return await as_json_within_budget(request, result.to_dict())
 
         return await while_wanted(request, work())
 
@@ -47,9 +47,9 @@ def routes(service: Service) -> APIRouter:
         async def work() -> Response:
             async with service.workers.place():
                 judgement = await judge_once(code, cases, options | own)
-            for case in judgement.cases:
-                service.metrics.count_command(case.result.status, case.result.duration)
-            return as_json(judgement.to_dict())
+                for case in judgement.cases:
+                    service.metrics.count_command(case.result.status, case.result.duration)
+                return await as_json_within_budget(request, judgement.to_dict())
 
         return await while_wanted(request, work())
 

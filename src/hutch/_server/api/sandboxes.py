@@ -12,8 +12,8 @@ from starlette.types import Receive, Scope, Send
 
 from hutch._backends.leases import Lease
 from hutch._backends.remote import forms
+from hutch._guest import wire
 from hutch._model.errors import PolicyError
-from hutch._model.result import Result
 from hutch._sandbox.commands import stream_job
 from hutch._sandbox.core import Core
 from hutch._sandbox.errands import await_for
@@ -21,7 +21,8 @@ from hutch._sandbox.files import FilesCore
 from hutch._sandbox.jobs import Job, carry_out, parse_job
 from hutch._sandbox.programs import Program, parse_command_line, program_from_text
 from hutch._server.api import schemas
-from hutch._server.api.replies import as_json, while_wanted
+from hutch._server.api.replies import as_json, as_json_within_budget, while_wanted
+from hutch._server.pacing import transfer_of
 from hutch._server.service import Kept, Service
 
 _LINES = "application/x-ndjson"
@@ -89,29 +90,31 @@ def routes(service: Service) -> APIRouter:
         """Run a command or source code to its end. Closing the connection stops it."""
         kept = service.find(id)
         job = _job(service, kept.core, body)
+        await while_wanted(request, transfer_of(request.scope).traffic.replies.wait_for_room())
         if body.stream:
             return _Streamed(kept, _lines(service, kept, job), _LINES)
 
-        async def work() -> Result:
+        async def work() -> Response:
             async with _turn(kept, job):
-                return await carry_out(kept.core, job)
+                result = await carry_out(kept.core, job)
+            service.metrics.count_command(result.status, result.duration)
+            return await as_json_within_budget(request, result.to_dict())
 
         with kept.call():
-            result = await while_wanted(request, work())
-        service.metrics.count_command(result.status, result.duration)
-        return as_json(result.to_dict())
+            return await while_wanted(request, work())
 
     @router.get(_FILE, response_model=list[schemas.Entry], responses={200: {"content": _RAW}})
-    async def read_file(id: str, path: str) -> Response:
+    async def read_file(id: str, path: str, request: Request) -> Response:
         """A file's content, or a folder's entries if the path is empty or ends with a slash."""
         kept = service.find(id)
-        files = FilesCore(kept.core)
+        files, transfer = FilesCore(kept.core), transfer_of(request.scope)
         if path and not path.endswith("/"):
+            await transfer.traffic.replies.reserve(transfer, wire.WINDOW)  # which is read ahead
             return _Streamed(kept, files.iter_bytes(path), _BYTES)
         with kept.call():
-            entries = await files.list(path or ".")
-        shown = schemas.Entry.model_fields
-        return as_json([{name: getattr(entry, name) for name in shown} for entry in entries])
+            entries, shown = await files.list(path or "."), schemas.Entry.model_fields
+            listed = [{name: getattr(entry, name) for name in shown} for entry in entries]
+            return await as_json_within_budget(request, listed)
 
     @router.put(_FILE, status_code=204, openapi_extra={"requestBody": {"content": _RAW}})
     async def write_file(id: str, path: str, request: Request) -> None:

@@ -12,6 +12,7 @@ from hutch._model.result import Status
 from hutch._model.spelling import quote
 
 _MOST_CASES = 1000  # the answer holds the output of each
+_SPACE = b" \t\n\r\v\f"
 
 Words = Annotated[list[str], Field(fail_fast=True)]
 Variables = Annotated[dict[str, str], Field(fail_fast=True)]
@@ -107,6 +108,7 @@ class Result(BaseModel):
     ok: bool
     timed_out: bool
     oom_killed: bool
+    limits_hit: list[str] = Field(description="The limits that killed, refused or cut something.")
     stdout: str
     stderr: str
     truncated: bool
@@ -159,7 +161,7 @@ class Failure(BaseModel):
 
 def from_base64(text: str, what: str) -> bytes:
     try:
-        return base64.b64decode("".join(text.split()), validate=True)
+        return base64.b64decode(text.encode("ascii").translate(None, _SPACE), validate=True)
     except (binascii.Error, ValueError):
         raise PolicyError(f"{what} is not base64; encode its bytes") from None
 

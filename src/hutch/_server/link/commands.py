@@ -10,6 +10,7 @@ from hutch._backends.guest.channel import Exchange
 from hutch._backends.interface import Process
 from hutch._backends.remote import forms
 from hutch._guest import wire
+from hutch._model.deadlines import KeepsDeadlines, Report
 from hutch._model.errors import HutchError, PolicyError
 from hutch._model.operations import Exit, Output
 from hutch._server.link.requests import Steering
@@ -70,6 +71,11 @@ class Running:
                 self._process.kill_unmarked()
             case "kill":
                 self._process.kill()
+            case "deadline" if isinstance(self._process, KeepsDeadlines):
+                self._process.set_deadline(note.deadline(), self._pass_on)
+
+    def _pass_on(self, report: Report) -> None:
+        self._exchange.send_now(wire.ENTRY, wire.encode(forms.write_report(report)))
 
     def _drop_unread_input(self) -> None:
         """What waits here is as unread as what waits in the terminal."""

@@ -6,11 +6,12 @@ from collections.abc import AsyncGenerator, AsyncIterable
 from contextlib import aclosing, suppress
 
 from hutch._backends.guest.channel import Exchange, Message
+from hutch._backends.guest.items import frame_of
 from hutch._backends.interface import Connection
 from hutch._guest import wire
 from hutch._model.errors import FileTooLargeError, PolicyError
-from hutch._model.operations import Entry
-from hutch._server.link.requests import OnFiles, read_entry
+from hutch._model.operations import Entry, Item
+from hutch._server.link.requests import OnFiles, read_entry_or_hole
 
 OPERATIONS = ("read", "pack", "unpack", "stat", "list", "move", "remove")
 
@@ -43,12 +44,12 @@ async def operate(connection: Connection, exchange: Exchange, op: str, asked: On
     return {}
 
 
-async def _send_all(exchange: Exchange, items: AsyncIterable[Entry | bytes]) -> None:
+async def _send_all(exchange: Exchange, items: AsyncIterable[Item]) -> None:
     async for item in items:
         if isinstance(item, Entry):
             await _send_entry(exchange, item)
         else:
-            await exchange.send(wire.DATA, item, patient=True)
+            await exchange.send(*frame_of(item), patient=True)
 
 
 async def _send_entry(exchange: Exchange, entry: Entry) -> None:
@@ -58,16 +59,15 @@ async def _send_entry(exchange: Exchange, entry: Entry) -> None:
     await exchange.send(wire.ENTRY, payload, patient=True)
 
 
-async def _received(exchange: Exchange) -> AsyncGenerator[Entry | bytes]:
+async def _received(exchange: Exchange) -> AsyncGenerator[Item]:
     in_file = False
     while (frame := await exchange.receive(patient=True)) and frame[0] != wire.END:
-        if frame[0] == wire.ENTRY:
-            yield (entry := read_entry(frame[1]))
-            in_file = entry.type == "file"
-        elif in_file:
-            yield frame[1]
-        else:
+        item = read_entry_or_hole(frame[1]) if frame[0] == wire.ENTRY else frame[1]
+        if isinstance(item, Entry):
+            in_file = item.type == "file" and item.twin is None
+        elif not in_file:
             raise PolicyError("content came without a file to put it in")
+        yield item
     if not frame:  # what has come so far must not pass for the whole
         raise asyncio.CancelledError
 

@@ -6,6 +6,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from hutch._guest import wire
 from hutch._model.access import parse_env
+from hutch._model.deadlines import Deadline
 from hutch._model.errors import PolicyError
 from hutch._model.limits import parse_duration
 from hutch._model.operations import Allowance, Command, Entry, EntryType, Script
@@ -24,6 +25,7 @@ Path = Annotated[str, AfterValidator(inside_path)]
 Seconds = Annotated[float, AfterValidator(lambda value: parse_duration(value, "a duration"))]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Positive = Annotated[int, Field(gt=0, lt=2**63)]
+Marker = Annotated[str, Field(pattern="^([ -~]{2,64})?$")]
 Side = Annotated[int, Field(ge=0, lt=2**16)]
 
 
@@ -77,6 +79,18 @@ class Room(Form):
     processes: Positive
 
 
+class Timing(Form):
+    timeout: Seconds | None = None
+    cpu_time: Seconds | None = None
+    cpus: Annotated[float, Field(gt=0)] | None = None
+    max_wait: Annotated[float, Field(ge=0)] = 0
+    begins: Marker = ""
+    ends: Marker = ""
+
+    def deadline(self) -> Deadline:
+        return Deadline(*(getattr(self, name) for name in Deadline._fields))
+
+
 class Order(Form):
     model_config = ConfigDict(extra="forbid")
 
@@ -90,15 +104,17 @@ class Order(Form):
     terminal: tuple[Side, Side] | None
     side: bool
     allowance: Room | None
+    deadline: Timing | None
 
     def command(self, content: bytes) -> Command:
         script = Script(**vars(self.script))._replace(content=content) if self.script else None
         allowance = Allowance(**vars(self.allowance)) if self.allowance else None
-        return Command(**vars(self))._replace(script=script, allowance=allowance)
+        deadline = self.deadline.deadline() if self.deadline else None
+        return Command(**vars(self))._replace(script=script, allowance=allowance, deadline=deadline)
 
 
-class Steering(Form):
-    do: Literal["signal", "resize", "mark", "kill_unmarked", "kill"]
+class Steering(Timing):
+    do: Literal["signal", "resize", "mark", "kill_unmarked", "kill", "deadline"]
     number: Annotated[int, Field(ge=0, le=128)] = 0
     name: str = ""
     size: tuple[Side, Side] = (0, 0)
@@ -137,5 +153,10 @@ class Item(Form):
     twin: Word | None = None
 
 
-def read_entry(payload: bytes) -> Entry:
-    return Entry(**vars(Item.read(wire.decode(payload))))
+class Hole(Form):
+    hole: Count
+
+
+def read_entry_or_hole(payload: bytes) -> Entry | int:
+    message = wire.decode(payload)
+    return Hole.read(message).hole if "hole" in message else Entry(**vars(Item.read(message)))

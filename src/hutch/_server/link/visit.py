@@ -23,8 +23,11 @@ from hutch._sandbox.ports import refuse_shared_loopback
 from hutch._server.link import commands, files, requests
 from hutch._server.link.commands import LinkExchange
 from hutch._server.service import Kept, Service
+from hutch._server.traffic import Transfer
 
 _MOST_EXCHANGES = 2**16
+_READS = ("read", "pack", "list")
+_READS_BEGUN_AT_ONCE = 16
 _ENDED_REMEMBERED = 16  # a shell or an interpreter asks what one that has just died had used
 
 
@@ -38,13 +41,31 @@ class _Held(NamedTuple):
 
 
 class Visit(Link):
-    def __init__(self, service: Service, send: Callable[[bytes], Awaitable[object]]) -> None:
-        super().__init__(send)
+    def __init__(
+        self, service: Service, send: Callable[[bytes], Awaitable[object]], transfer: Transfer
+    ) -> None:
+        async def counted(message: bytes) -> None:
+            await send(message)
+            self._replies.hold(transfer, self._unsent)
+
+        super().__init__(counted)
+        self._transfer = transfer
+        self._replies = transfer.traffic.replies
+        self._turns_to_read = asyncio.Semaphore(_READS_BEGUN_AT_ONCE)
+        self._reads_begun: set[int] = set()
+        """Those that have a turn, which lasts until their first frame."""
         self._service = service
         self._ceiling = service.ceiling
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._listeners: dict[int, Callable[[Message], object]] = {}
         self._held: dict[int, _Held] = {}
+
+    def put(self, kind: int, number: int, payload: bytes | memoryview, *, urgent: bool) -> None:
+        super().put(kind, number, payload, urgent=urgent)
+        self._replies.hold(self._transfer, self._unsent)
+        if number in self._reads_begun:
+            self._reads_begun.remove(number)
+            self._turns_to_read.release()
 
     def lose(self, reason: str) -> None:
         reactor.log.warning("a client was dropped: %s", reason.replace("its guest", "it"))
@@ -178,6 +199,8 @@ class Visit(Link):
     async def _operate(
         self, op: str, held: _Held, connection: Connection, exchange: LinkExchange, request: Message
     ) -> Message:
+        if op in _READS:
+            await self._wait_for_room(exchange)
         if op in files.OPERATIONS:
             return await files.operate(connection, exchange, op, requests.OnFiles.read(request))
         match op:
@@ -202,6 +225,13 @@ class Visit(Link):
             case _:
                 raise PolicyError("the server does not know that operation; upgrade its hutch")
         return {}
+
+    async def _wait_for_room(self, exchange: LinkExchange) -> None:
+        """A few at a time, or all would find room before any had taken it."""
+        await self._turns_to_read.acquire()
+        self._reads_begun.add(exchange.number)
+        await self.keep_pace()
+        await self._replies.wait_for_room()
 
     async def _run(
         self, held: _Held, connection: Connection, exchange: LinkExchange, order: requests.Order

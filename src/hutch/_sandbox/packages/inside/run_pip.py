@@ -33,6 +33,8 @@ def main() -> None:
     if not order["scripts"]:
         options += ["--only-binary", ":all:"]
         sys.addaudithook(refuse_programs)
+    if sys.argv[1:]:  # pip writes it into the first line of each script
+        sys.executable = sys.argv[1]
     LAYER.mkdir()
     sys.argv[1:] = ["install", *options, "--", *order["packages"]]
     try:

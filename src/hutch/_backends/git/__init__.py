@@ -1,0 +1,1 @@
+"""Git repositories in the host's folders. Their files are read here; git itself is never run."""

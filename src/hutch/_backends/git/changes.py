@@ -1,0 +1,51 @@
+"""Whether a change at known paths could arm a repository, told without searching the tree."""
+
+import os
+import stat
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from hutch._backends.folder_walk import is_too_long
+from hutch._backends.git.layout import is_git_dir
+
+
+class Watched(NamedTuple):
+    """What a search learnt. Paths are the host's, in folded case."""
+
+    forbidden: set[str]
+    """Where git would take hooks or settings from."""
+    holders: set[str]
+    """The folders that lead to those, or to a repository."""
+
+    def is_affected(self, paths: Iterable[str], *, moved: bool) -> bool:
+        """`moved` says that what a path holds comes or goes with it."""
+        harmless: set[str] = set()
+        for path in paths:
+            if is_too_long(path) or (moved and path.casefold() in self.holders):
+                return True
+            for step in steps_to(path):
+                if step not in harmless and self._matters(step):
+                    return True
+                harmless.add(step)
+        return False
+
+    def _matters(self, path: str) -> bool:
+        try:
+            status = os.lstat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except OSError:
+            return True
+        if stat.S_ISLNK(status.st_mode) or path.casefold() in self.forbidden or is_git_dir(path):
+            return True
+        try:  # the file system decides which names spell `.git`
+            return os.path.samestat(status, os.lstat(f"{os.path.dirname(path)}/.git"))
+        except OSError:
+            return False
+
+
+def steps_to(path: str) -> list[str]:
+    """Each folder below the root on the way to an absolute path, and last that path."""
+    last = PurePosixPath(path)
+    return [str(step) for step in (*reversed(last.parents), last)][1:]

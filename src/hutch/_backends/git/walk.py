@@ -1,0 +1,130 @@
+"""Visiting each folder below one that hostile code fills, perhaps at this moment."""
+
+import errno
+import os
+import stat
+from collections.abc import Callable
+from typing import NamedTuple
+
+from hutch._backends.folder_walk import is_too_long, open_inside, put_back
+
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_SEARCH = stat.S_IRUSR | stat.S_IXUSR
+_GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+
+
+class Place(NamedTuple):
+    name: str
+    path: str
+    """Stops growing once it is too long to be used."""
+    holds_git_data: bool = False
+    visit_all: bool = False
+
+    def child(self, name: str, holds_git_data: bool = False, visit_all: bool = False) -> "Place":
+        """What holds for a folder holds for all below it."""
+        path = self.path if is_too_long(self.path) else os.path.join(self.path, name)
+        return Place(name, path, holds_git_data or self.holds_git_data, visit_all or self.visit_all)
+
+
+class _Level(NamedTuple):
+    name: str
+    status: os.stat_result
+    mode: int | None
+    pending: list[Place]
+
+
+def walk(
+    top: str,
+    visit: Callable[[int, Place], list[Place]],
+    on_error: Callable[[int | None, Place, OSError], None],
+) -> None:
+    """`visit` gets an open folder, and returns those to visit within it.
+
+    No link is followed, any depth is reached, and a folder that its owner closed is opened for the
+    while. `on_error` gets the folder above the one that failed.
+    """
+    trail: list[_Level] = []
+    parent: int | None = None
+    place = Place(top, top)
+    while True:
+        try:
+            if entered := _enter(parent, place, visit):
+                if parent is not None:
+                    os.close(parent)
+                parent, level = entered
+                trail.append(level)
+        except OSError as error:
+            on_error(parent, place, error)
+        while parent is not None and not trail[-1].pending:
+            parent = _leave(parent, trail)
+        if parent is None:
+            return
+        place = trail[-1].pending.pop()
+
+
+def open_folder(parent: int | None, name: str) -> tuple[int, int | None]:
+    """Returns it, and any mode to put back."""
+    try:
+        fd = os.open(name, _FOLDER, dir_fd=parent)
+    except PermissionError:
+        pass
+    else:
+        if os.access(".", os.X_OK, dir_fd=fd):
+            return fd, None
+        os.close(fd)
+    return open_inside(parent, name, os.O_RDONLY | os.O_DIRECTORY, _SEARCH)
+
+
+def close_folder(fd: int, mode: int | None) -> None:
+    try:
+        put_back(fd, mode)
+    finally:
+        os.close(fd)
+
+
+def _enter(
+    parent: int | None, place: Place, visit: Callable[[int, Place], list[Place]]
+) -> tuple[int, _Level] | None:
+    """Visit a folder, and stay in it if there are more below."""
+    try:
+        fd, mode = open_folder(parent, place.name)
+    except OSError as error:
+        if error.errno in _GONE:
+            return None
+        raise
+    pending = []
+    try:
+        pending = visit(fd, place)
+    finally:
+        if not pending:
+            close_folder(fd, mode)
+    return (fd, _Level(place.name, os.fstat(fd), mode, pending)) if pending else None
+
+
+def _leave(fd: int, trail: list[_Level]) -> int | None:
+    mode = trail.pop().mode
+    try:
+        above = os.open("..", _FOLDER, dir_fd=fd) if trail else None
+    except OSError:
+        above = None
+    close_folder(fd, mode)
+    if above is not None:
+        if os.path.samestat(os.fstat(above), trail[-1].status):
+            return above
+        os.close(above)
+    return _retrace(trail)
+
+
+def _retrace(trail: list[_Level]) -> int | None:
+    """A folder was moved meanwhile. Go down again from the top, as far as the trail still leads."""
+    fd = None
+    for depth, level in enumerate(trail):
+        try:
+            inner, _ = open_folder(fd, level.name)
+        except OSError:
+            del trail[depth:]
+            break
+        if fd is not None:
+            os.close(fd)
+        fd = inner
+    return fd

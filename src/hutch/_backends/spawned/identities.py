@@ -1,0 +1,16 @@
+"""What the guest is to find at each path, once a wrapper says that it has shown them."""
+
+from typing import Any
+
+from hutch._backends.host_folders import HostFolders
+from hutch._backends.view import within
+from hutch._linux.real_paths import identity
+
+
+def of_programs(view: dict[str, Any], host: HostFolders) -> dict[str, Any]:
+    """For `hutch._linux.wrapped.shown_as_planned`. No sandbox can have changed the system's."""
+    replaced = [folder.inside for folder in host.shown]
+    trees = [tree for tree in view["trees"] if tree["source"]["as_owner"]]
+    paths = [tree["target"] for tree in trees if tree["target"] == tree["source"]["path"]]
+    paths = [path for path in paths if path not in replaced and not within(path, host.hidden)]
+    return {path: identity(path) for path in paths}

@@ -1,0 +1,29 @@
+"""Warnings on the stderr of hutch's own programs, where they must not pass for the code's."""
+
+import logging
+import sys
+from collections.abc import Callable
+
+from hutch._model.spelling import printable
+
+
+def _say(line: str) -> None:
+    print(f"hutch: {printable(line)}", file=sys.stderr, flush=True)
+
+
+class _LineHandler(logging.Handler):
+    def __init__(self, say: Callable[[str], None]) -> None:
+        super().__init__(logging.WARNING)
+        self._say = say
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            for line in self.format(record).split("\n"):
+                self._say(line)
+        except Exception:
+            self.handleError(record)
+
+
+def prefix_warnings(say: Callable[[str], None] = _say) -> None:
+    """`say` marks and escapes a line. A program that has a handler, as a server does, keeps it."""
+    logging.lastResort = _LineHandler(say)

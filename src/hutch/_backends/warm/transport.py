@@ -1,0 +1,33 @@
+"""Messages to and from a helper process, which may be stopped, without blocking the loop."""
+
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+from hutch._backends import reactor
+from hutch._linux import messages
+from hutch._model.errors import BackendError
+
+
+def _no_answer(timeout: float) -> BackendError:
+    return BackendError(f"hutch's helper process gave no answer in {timeout:g} s; try again")
+
+
+async def send(
+    sock: socket.SocketType, message: dict[str, Any], descriptors: Sequence[int], timeout: float
+) -> None:
+    """`sock` must be non-blocking."""
+    rest, rights = memoryview(messages.frame(message)), messages.rights(descriptors)
+    while rest:
+        try:
+            rest, rights = rest[sock.sendmsg([rest], rights, socket.MSG_NOSIGNAL) :], []
+        except BlockingIOError:
+            if not await reactor.writable(sock.fileno(), timeout):
+                raise _no_answer(timeout) from None
+
+
+async def receive(sock: socket.SocketType, timeout: float) -> tuple[dict[str, Any], list[int]]:
+    """A helper's answer is one short write, so it is whole as soon as it can be read."""
+    if not await reactor.readable(sock.fileno(), timeout):
+        raise _no_answer(timeout)
+    return messages.receive(sock)

@@ -1,0 +1,135 @@
+"""One command's limits: its deadlines, and the record of which limits it has met."""
+
+from __future__ import annotations
+
+import os
+
+from hutch._guest import processes, wire
+from hutch._guest.c_modules import _signal
+from hutch._guest.deadline import Deadline, HostCalls, cgroup_cpu_time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from hutch._guest.command import Command
+    from hutch._guest.server import Guest
+    from hutch._guest.watchdog import Tally
+    from hutch._guest.wire import Message
+
+KILLED = 128 + _signal.SIGKILL
+
+
+class CommandLimits:
+    """Limits are named by their statuses. A cell may also be one command of a shell."""
+
+    def __init__(self, guest: Guest, command: Command, cpu_counter: list[int]) -> None:
+        self._guest = guest
+        self._command = command
+        self._cpu_counter = cpu_counter
+        self._deadline: Deadline | None = None
+        self._convicted = False
+        self.host_calls = HostCalls()
+        self.tally: Tally | None = None
+        self.evidence: set[str] = set()
+        self.also_met: set[str] = set()
+        """Those met since the last report, whether or not they explain how it ends."""
+
+    @property
+    def is_working(self) -> bool:
+        """A shell or an interpreter is not, between its commands."""
+        return self._deadline is not None
+
+    def met(self, limit: str) -> None:
+        """A limit has killed or refused something of this command's, even one that has ended."""
+        self.evidence.add(limit)
+        (self.also_met if self._command.open else self._guest.unreported).add(limit)
+
+    def convict(self, limit: str) -> None:
+        """It went past a limit, and so counts as killed even if it got to its end first."""
+        self.met(limit)
+        self._convicted = True
+
+    def set_deadline(self, limits: Message) -> None:
+        self.stop_clock()
+        self._deadline = Deadline(
+            self._guest.loop, limits, self._cpu_time, self.host_calls, self._expire
+        )
+        if not self._deadline.begins:
+            self._deadline.start()
+
+    def stop_clock(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+
+    def overhear(self, piece: bytes) -> bool:
+        """Whether to pass on what the side channel says: not that a cell ended, if it is killed."""
+        self.host_calls.from_code(piece)
+        deadline = self._deadline
+        if deadline and deadline.begins and deadline.ends and not self._command.has_ended:
+            if deadline.begins.count(piece) and not deadline.running:
+                deadline.start()
+            if deadline.ends.count(piece):
+                self._guest.watchdog.enforce()
+                self._guest.disk.settle()
+                self._report("cpu_limit" if deadline.used_up_cpu() else None)
+        return not self._convicted
+
+    def settle(self, ending: Message) -> Message:
+        """The command has ended. It may have passed a limit since the last poll."""
+        if self.tally:
+            ending = self.tally.settle(ending)
+        if not self._command.killed:
+            self._guest.disk.settle()
+        if self._deadline:
+            if self._deadline.used_up_cpu():
+                self.convict("cpu_limit")
+            self._report(None)
+        return ending | {"exit_code": ending["exit_code"] or KILLED * self._convicted}
+
+    def take_limits_met(self) -> list[str]:
+        met = [*self.also_met | self._guest.unreported]
+        self.also_met.clear()
+        self._guest.unreported.clear()
+        return met
+
+    def close(self) -> None:
+        while self._cpu_counter:
+            os.close(self._cpu_counter.pop())
+
+    def _cpu_time(self) -> float:
+        if self._cpu_counter:
+            return cgroup_cpu_time(*self._cpu_counter)
+        return self.tally.cpu_used() if self.tally else 0.0
+
+    def _expire(self, limit: str) -> None:
+        command, is_cell = self._command, bool(self._deadline and self._deadline.ends)
+        self._guest.reap()
+        if command.has_ended or command.killed:
+            return
+        if is_cell:
+            command.drain_side()  # the word that it has ended may be waiting for a slow host
+            if self._deadline:
+                self._suspend()
+                self._report(limit)
+            return
+        self.met(limit)
+        if self._cpu_counter and not self._guest.alone:  # the host may be slow to see to these
+            # Stopped first, or it would act on the others' deaths.
+            processes.send_signal(command.main, _signal.SIGSTOP)
+            processes.kill_all(lambda: processes.others_in_cgroup(command.main))
+        command.kill()
+
+    def _suspend(self) -> None:
+        """The host will interrupt the cell, and until then nothing of it runs."""
+        main, unmarked = self._command.main, self._command.unmarked
+        processes.send_signal(-main, _signal.SIGSTOP)
+        # Not those in its own group: gVisor hangs up a stopped group if one of them dies.
+        processes.kill_all(lambda: [pid for pid in unmarked() if processes.group_of(pid) != main])
+
+    def _report(self, expired: str | None) -> None:
+        self.stop_clock()
+        deadline, self._deadline = self._deadline, None
+        if deadline and deadline.ends:
+            report = {"duration": deadline.elapsed(), "expired": expired}
+            self._command.send(
+                wire.ENTRY, wire.encode(report | {"also_met": self.take_limits_met()})
+            )

@@ -1,0 +1,73 @@
+"""Trying what the supervisor needs of the kernel, before any sandbox depends on it.
+
+Landlock's version does not tell: distributions add Landlock to kernels whose seccomp is older.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import select
+
+from hutch._guest import libc
+from hutch._guest.c_modules import _socket
+from hutch._linux import assurance, messages
+from hutch._linux.landlock.notifications import Call, install_with_listener
+
+_CAUSES = {
+    errno.EINVAL: "seccomp lacks the notifications of Linux 5.19",
+    errno.EBUSY: "another program already answers this process's system calls",
+    errno.EACCES: "a process may not read its child's memory; see kernel.yama.ptrace_scope",
+}
+
+
+def try_supervising(program: bytes) -> None:
+    """Answer one paused call of a child's. Raises `OSError` if any step is refused."""
+    ours, theirs = _socket.socketpair()
+    child = os.fork()
+    if child == 0:
+        try:
+            ours.close()
+            _make_paused_call(theirs, program)
+        finally:
+            os._exit(0)
+    theirs.close()
+    try:
+        _answer_paused_call(ours)
+    except EOFError:
+        raise OSError("a process is killed when it uses seccomp") from None
+    except OSError as error:
+        if error.errno not in _CAUSES:
+            raise
+        raise OSError(_CAUSES[error.errno]) from None
+    finally:
+        ours.close()
+        os.waitpid(child, 0)
+
+
+def _make_paused_call(parent: _socket.socket, program: bytes) -> None:
+    try:
+        libc.prctl(libc.PR_SET_NO_NEW_PRIVS, 1)
+        listener = install_with_listener(program)
+        assurance.require(assurance.own_filter())
+    except OSError as error:
+        messages.send(parent, {"errno": error.errno, "error": error.strerror})
+        return
+    messages.send(parent, {}, [listener])
+    os.close(listener)  # so that the call ends if the parent gives up
+    os.utime("/hutch-trial")
+
+
+def _answer_paused_call(child: _socket.socket) -> None:
+    failure, listeners = messages.receive(child)
+    if failure:
+        raise OSError(failure["errno"], failure["error"])
+    (listener,) = listeners
+    try:
+        if listener not in select.select([listener, child.fileno()], [], [])[0]:
+            raise EOFError
+        call = Call(listener)
+        call.path(1)
+        call.finish_with_descriptor(listener, 0)
+    finally:
+        os.close(listener)

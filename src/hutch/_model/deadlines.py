@@ -1,0 +1,44 @@
+"""Limits on time that a backend keeps where the code runs, beyond those of a plain command."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol, runtime_checkable
+
+from hutch._model.result import Status
+
+
+class Deadline(NamedTuple):
+    """Limits on time that stand still during a call to the host, or that cover only one cell."""
+
+    timeout: float | None
+    cpu_time: float | None
+    cpus: float | None = None
+    max_wait: float = 0.0
+    """How much waiting for the host's functions does not count toward `timeout`."""
+    begins: str = ""
+    ends: str = ""
+    """What a shell or an interpreter writes to its side channel before and after one command."""
+
+
+class Report(NamedTuple):
+    """How one such command went, by the clock beside it."""
+
+    duration: float
+    expired: Status | None
+    """If so, it and what it started no longer run. Its process group waits for a SIGCONT."""
+    also_met: frozenset[Status]
+
+
+@runtime_checkable
+class KeepsDeadlines(Protocol):
+    """A process that heeds `Command.deadline`, and takes a new one for each of its commands."""
+
+    def set_deadline(self, deadline: Deadline, on_report: Callable[[Report], object]) -> None:
+        """`read` calls `on_report`, before it returns the words that end the command."""
+
+
+@runtime_checkable
+class Freezes(Protocol):
+    """A connection that can stop all of its code when the sandbox expires, until it is closed."""
+
+    def freeze_after(self, seconds: float | None) -> None:
+        """Replaces what was asked before, and undoes it if need be."""

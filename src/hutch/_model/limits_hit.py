@@ -1,0 +1,28 @@
+"""Telling a person or a model of the limits in `Result.limits_hit` that its status leaves out."""
+
+from hutch._model.limits import SMALLEST_SIZES
+from hutch._model.policy import Policy
+from hutch._model.result import LIMIT_NAMES, Result
+from hutch._model.sizes import format_size
+
+_EVENTS = {
+    "timeout": "a process was ended at the timeout",
+    "cpu_time": "a process was ended at the limit on CPU time",
+    "memory": "a process was killed at the memory limit",
+    "disk": "the disk filled up",
+    "processes": "the limit on processes and threads was reached",
+    "max_output": "the output was cut at its limit",
+    "max_file": "files were left out at the limit on their size",
+}
+
+
+def other_limits(result: Result, policy: Policy | None = None) -> dict[str, str]:
+    """A clause for each, by the limit's name. With a policy, it gives the limit's value too."""
+    others = result.limits_hit - {LIMIT_NAMES.get(result.status)}
+    return {name: event + _value(name, policy) for name, event in _EVENTS.items() if name in others}
+
+
+def _value(name: str, policy: Policy | None) -> str:
+    if policy is None or (limit := getattr(policy._limits, name)) is None:
+        return ""
+    return f" ({format_size(limit) if name in SMALLEST_SIZES else limit})"

@@ -1,0 +1,53 @@
+"""A poll reads several files of /proc, and the code runs on between them."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from hutch._guest import memory, processes
+from hutch._guest.child import ending
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+
+LIMIT = 64 * 2**20
+IN_TWO_HALVES = """
+first = b"x" * (40 << 20)
+input("?")
+second = b"x" * (40 << 20)
+del first, second
+input("?")
+"""
+
+
+@pytest.fixture
+def peaks(monkeypatch):
+    monkeypatch.setattr(memory.Peaks, "_uncounted", lambda _: 0)  # this process is no template
+    return memory.Peaks()
+
+
+@pytest.fixture
+def halfway():
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen([sys.executable, "-c", IN_TWO_HALVES], **pipes) as child:
+        child.stdout.read(1)
+        yield child
+        child.kill()
+
+
+def test_a_peak_that_is_freed_during_a_poll_is_found(peaks, halfway):
+    seen = processes.find(halfway.pid)
+    assert 0 < seen.peak() < LIMIT
+    halfway.stdin.write(b"\n")
+    halfway.stdout.read(1)
+    assert peaks.find_over(LIMIT, [seen], seen.memory(), halfway.pid) == [seen]
+
+
+def test_the_peak_of_a_process_that_exits_during_a_poll_is_found_at_its_end(peaks, halfway):
+    seen = processes.find(halfway.pid)
+    halfway.stdin.write(b"\n\n")
+    processes.await_end(halfway.pid)
+    assert peaks.find_over(LIMIT, [seen], seen.memory(), halfway.pid) == []
+    ended = ending(*os.wait4(halfway.pid, 0)[1:])
+    assert peaks.ended_over(LIMIT, ended["peak_memory"], ended["faults"])
