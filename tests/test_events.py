@@ -154,6 +154,15 @@ def test_a_hook_that_blocks_holds_up_neither_other_calls_nor_limits():
         assert command.result().timed_out
 
 
+def test_usage_counts_the_codes_processes_though_it_has_killed_all_others():
+    with hutch.Sandbox(backend="native") as box:
+        process = box.spawn("read line; kill -KILL -1; echo done; read line")
+        box.exec("true")  # by the end of which a process stands by for the next command
+        process.write("\n")
+        process.read()
+        assert box.usage().processes == 1
+
+
 def test_a_hook_can_use_and_close_its_sandbox():
     seen = []
 

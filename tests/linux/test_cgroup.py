@@ -249,6 +249,28 @@ def test_process_count_includes_threads(lab):
     assert sandbox.process_count() == 2
 
 
+def test_only_the_living_commands_processes_are_counted_as_theirs(lab):
+    sandbox = lab.create(nested=True)
+    running, standing_by, dead = (sandbox.child() for _ in range(3))
+    # Its parent stays outside the cgroup and does not reap it, like a guest that has yet to.
+    unreaped = """
+if not (child := os.fork()):
+    join()
+    os._exit(0)
+os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)
+signal.alarm(60)
+print(os.getpid(), flush=True)
+signal.pause()
+"""
+    running.mark()
+    dead.mark()
+    lab.start(running, SLEEP).readline()
+    lab.start(standing_by, SLEEP).readline()
+    lab.cleanup.callback(os.kill, int(lab.start(dead, unreaped).readline()), signal.SIGKILL)
+    wait_until(dead.kill)
+    assert (sandbox.process_count(), sandbox.processes_of_commands()) == (3, 1)
+
+
 def test_cpu_quota_slows_a_command(lab):
     command = lab.create(cpus=0.1, nested=True).child()
     start = time.monotonic()

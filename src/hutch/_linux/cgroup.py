@@ -41,7 +41,7 @@ class Cgroup:
         self._pids = pids
         self._children: set[Cgroup] = set()
         self._quota: tuple[str, bytes] | None = None  # the file, and what was written to it
-        self._signalled = False
+        self._started = self._signalled = False
         self._removed = False
         # The kernel counts these events in one cgroup only, and forgets them along with it.
         self._final_oom_kills = 0
@@ -69,7 +69,8 @@ class Cgroup:
         return _open_all(entrances | {self._cpu_counter(): os.O_RDONLY})
 
     def mark(self) -> None:
-        """Note that this child's command starts now: earlier refused forks are not its own."""
+        """Note that this one's command starts now: earlier refused forks are not its own."""
+        self._started = True
 
     def cpu_time(self) -> float:
         """Seconds used so far, by processes that have ended too."""
@@ -89,6 +90,14 @@ class Cgroup:
     def process_count(self) -> int:
         """What the process limit counts: processes, threads, and the dead until they are reaped."""
         return int(read(self._pids + "/pids.current"))
+
+    def processes_of_commands(self) -> int:
+        """`process_count` over the commands that have started and have something still alive.
+
+        This leaves out a process that stands by, and killed orphans that the guest has yet to reap.
+        """
+        started = [cgroup for cgroup in (self, *self._children) if cgroup._started]
+        return sum(cgroup.process_count() for cgroup in started if not cgroup._is_empty())
 
     def oom_kills(self) -> int:
         """How many processes were killed for lack of memory, in children too."""
@@ -330,6 +339,7 @@ class CgroupV2(Cgroup):
         return CgroupV2(self, self._path)
 
     def mark(self) -> None:
+        super().mark()
         if self._parent is not None:
             self._parent_refusals_at_mark = self._parent._own_refusals()
 

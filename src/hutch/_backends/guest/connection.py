@@ -239,10 +239,7 @@ class GuestConnection:
         await requests.ask(self._channel, request)
 
     async def measure(self, *, quick: bool = False) -> Reading:
-        meter = self._launch.meter
-        reading = await requests.measure(self._channel, meter, None, quick=quick)
-        waiting = bool(meter and self._standby)
-        return reading._replace(processes=max(reading.processes - waiting, 0))
+        return await requests.measure(self._channel, self._launch.meter, None, quick=quick)
 
     def set_variables(self, variables: Mapping[str, str]) -> None:
         self._variables = variables

@@ -85,7 +85,7 @@ class GuestProcess(Steered):
         try:
             await self._exchange.send(wire.DATA, script.content if script else b"")
         except asyncio.CancelledError:
-            self._exchange.abandon()
+            self.abandon()
             raise
         order = _order(command, env)
         if warm:

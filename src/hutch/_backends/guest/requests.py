@@ -59,7 +59,7 @@ async def measure(
             cpu_time=meter.cpu_time(),
             memory=meter.memory(),
             peak_memory=meter.peak_memory(),
-            processes=meter.process_count(),
+            processes=meter.processes_of_commands(),
             oom_kills=meter.oom_kills(),
             refused_forks=meter.refused_forks(),
         )
