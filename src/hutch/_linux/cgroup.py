@@ -146,7 +146,7 @@ class Cgroup:
         self._final_oom_kills, refusals = self._own_oom_kills(), self._own_refusals()
         if not remove_cgroup(self._folders[0]):
             return False
-        self._final_refusals = refusals
+        self._final_refusals, self._started = refusals, False
         if not all(map(remove_cgroup, self._folders[1:])):
             return False
         self._removed = True

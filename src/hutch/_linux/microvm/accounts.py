@@ -119,12 +119,11 @@ class _Accountant(Watchdog):
 
     def reading(self, tally: Tally | None) -> Message:
         cgroup = tally.cgroup if isinstance(tally, _Account) else self._sandbox
-        waiting = 0 if tally else sum(each.standing_by for each in self._guest.children.values())
         return {
             "cpu_time": tally.cpu_used() if isinstance(tally, _Account) else cgroup.cpu_time(),
             "memory": cgroup.memory(),
             "peak_memory": cgroup.peak_memory() or cgroup.memory(),
-            "processes": max(cgroup.process_count() - waiting, 0),
+            "processes": cgroup.processes_of_commands(),
             "oom_kills": cgroup.oom_kills(),
             "refused_forks": cgroup.refused_forks(),
         }
