@@ -414,6 +414,25 @@ def test_kill_works_without_pidfds_or_a_kill_file(lab, monkeypatch):
     assert output.read() == ""
 
 
+def test_no_process_acts_on_anothers_death_however_slow_the_kill(lab, monkeypatch):
+    code = """
+ends = list(socket.socketpair())
+own = ends.pop(bool(os.fork()))
+ends.pop().close()
+os.write(1, b"up\\n")
+own.settimeout(60)
+own.recv(1)
+os.write(1, b"the other has died")
+"""
+    sandbox = lab.create(nested=True)
+    output = lab.start(command := sandbox.child(), code)
+    assert output.readline() == output.readline() == "up\n"
+    send = signal.pidfd_send_signal
+    monkeypatch.setattr("_signal.pidfd_send_signal", lambda *args: (send(*args), time.sleep(0.1)))
+    wait_until(command.kill)
+    assert output.read() == ""
+
+
 def test_throttled_sandbox_dies_without_waiting_for_its_quota(lab):
     sandbox = lab.create(cpus=0.001, nested=True)
     code = "data = b'x' * (64 << 20)\njoin()\nfor _ in range(10**9): pass"

@@ -202,12 +202,15 @@ class Cgroup:
             for cgroup in family:
                 cgroup._final_refusals = cgroup._own_refusals()
             write(self._pids + "/pids.max", b"0")
-        for cgroup in family:
-            pids = list(cgroup._members())
-            for start in range(0, len(pids), _PIDFDS_AT_ONCE):
-                cgroup._signal(pids[start : start + _PIDFDS_AT_ONCE])
+        members = {cgroup: list(cgroup._members()) for cgroup in family}
+        # Stopped first, or a shell that sees its child die goes on to its next command.
+        is_alone = sum(map(len, members.values())) == 1
+        for number in [signal.SIGKILL] if is_alone else [signal.SIGSTOP, signal.SIGKILL]:
+            for cgroup, pids in members.items():
+                for start in range(0, len(pids), _PIDFDS_AT_ONCE):
+                    cgroup._signal(pids[start : start + _PIDFDS_AT_ONCE], number)
 
-    def _signal(self, pids: list[int]) -> None:
+    def _signal(self, pids: list[int], number: int) -> None:
         pidfds: dict[int, int | None] = {}
         try:
             for pid in pids:
@@ -219,9 +222,9 @@ class Cgroup:
             for pid in self._members() & pidfds.keys():
                 try:
                     if (pidfd := pidfds[pid]) is None:
-                        os.kill(pid, signal.SIGKILL)
+                        os.kill(pid, number)
                     else:
-                        signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+                        signal.pidfd_send_signal(pidfd, number)
                 except ProcessLookupError:
                     pass
         finally:
