@@ -29,7 +29,7 @@ from hutch._batch.window import Window
 from hutch._model.errors import PolicyError
 from hutch._model.languages import find_language
 from hutch._model.spelling import quote, unknown
-from hutch._sandbox.errands import await_for, clean_up, wait_for
+from hutch._sandbox.errands import await_for, clean_up, next_from, wait_for
 from hutch._sandbox.options import Content, parse_setup
 
 _EXECUTORS = ("local", "ray")
@@ -150,7 +150,7 @@ def _outcomes(batch: _Batch, jobs: Iterator[Any]) -> Generator[Outcome, None, No
                 except Exception as error:  # raised once the jobs before it have their outcomes
                     more, failure = False, error
             else:
-                window.finish(finished.get())
+                window.finish(next_from(finished))
     finally:
         if os.getpid() == pid:
             clean_up(dispatcher.close(), owner=reader)

@@ -14,13 +14,15 @@ import inspect
 import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from hutch._backends import reactor
 
 _T = TypeVar("_T")
 Undo = Callable[[_T], Awaitable[object]]
+
+_SIGNAL_POLL = 0.2
 
 
 class _Request(NamedTuple):
@@ -112,13 +114,21 @@ _current: contextvars.ContextVar[_Errand[Any] | None] = contextvars.ContextVar(
 )
 
 
+def next_from(queue: SimpleQueue[_T]) -> _T:
+    """A plain `get` sleeps through a signal that comes just before, or to another thread."""
+    handles_signals = threading.current_thread() is threading.main_thread()
+    while True:
+        with contextlib.suppress(Empty):
+            return queue.get(timeout=_SIGNAL_POLL if handles_signals else None)
+
+
 def wait_for(work: Coroutine[Any, Any, _T], undo: Undo[_T] | None = None) -> _T:
     """Block until `work` is done. Ctrl-C cancels it, and is raised once it has wound up."""
     mailbox: SimpleQueue[_Request | None] = SimpleQueue()
     errand = _Errand(work, undo, mailbox.put)
 
     def attend() -> None:
-        if (request := mailbox.get()) and not request.future.done():
+        if (request := next_from(mailbox)) and not request.future.done():
             try:
                 request.answer(_call_plainly(request.function, *request.args))
             except Exception as error:
