@@ -154,6 +154,17 @@ def test_an_interrupted_await_leaves_nothing_running(python):
         assert (cell.status, cell.stdout, cell.stderr) == ("ok", "", "")
 
 
+def test_an_interrupt_within_the_event_loop_loses_no_task(python):
+    python.run("import asyncio, gc; cleaned = 0").check()
+    code = "try:\n    print()\n    while True: await asyncio.sleep(0)\nfinally: cleaned += 1"
+    for _ in range(20):
+        cancel = threading.Event()
+        cell = python.run(code, cancel=cancel, on_stdout=lambda _, cancel=cancel: cancel.set())
+        assert cell.status == "cancelled"
+    cell = python.run("before = cleaned; gc.collect(); before")
+    assert (cell.value, cell.stderr) == ("20", "")
+
+
 def test_catching_the_interrupt_is_still_a_timeout(python):
     cell = python.run("try:\n    while True: pass\nexcept KeyboardInterrupt: pass", timeout=0.3)
     assert cell.timed_out

@@ -25,7 +25,7 @@ except ImportError:
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from types import CodeType, ModuleType
+    from types import CodeType, FrameType, ModuleType
     from typing import Any
 
 # A cell may mock a built-in, or a function of `os`, and leave it so.
@@ -37,6 +37,7 @@ _IS_COROUTINE = 0x80
 _LINE_BUFFERED = 1
 _MOST_ARRAY_ITEMS = 100_000
 _PLAIN = (int, float, bool, str, bytes, list, tuple, dict, set)
+_EVENT_LOOP = ("asyncio.", "selectors")
 _ADAPTED = ("matplotlib.pyplot", "PIL.Image", "IPython.display")
 
 
@@ -237,9 +238,22 @@ class Kernel:
         hooks["multiprocessing"] = _prefer_fork
         AfterImport(hooks)
 
-    def _interrupt(self, *_: object) -> None:
-        if self._interruptible:
+    def _interrupt(self, _: int, frame: FrameType | None) -> None:
+        if self._is_in_event_loop(frame):  # where an exception could lose a task's wake-up
+            self._loop.call_soon_threadsafe(self._interrupt_cell, self.order)
+        else:
+            self._interrupt_cell(self.order)
+
+    def _interrupt_cell(self, order: object) -> None:
+        if self._interruptible and order is self.order:
             raise KeyboardInterrupt
+
+    def _is_in_event_loop(self, frame: FrameType | None) -> bool:
+        """Whether the loop's own code is running, and none of a cell's."""
+        while frame and str(frame.f_globals.get("__name__")).startswith(_EVENT_LOOP):
+            frame = frame.f_back
+        is_awaiting = frame and frame.f_code is Kernel._await.__code__
+        return bool(is_awaiting and self._loop and self._loop.is_running())
 
     def _attempt(self) -> dict[str, Any]:
         try:
