@@ -1,12 +1,14 @@
 """A poll reads several files of /proc, and the code runs on between them."""
 
+import contextlib
 import os
+import socket
 import subprocess
 import sys
 
 import pytest
 
-from hutch._guest import memory, processes
+from hutch._guest import memory, processes, socket_buffers
 from hutch._guest.child import ending
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
@@ -51,3 +53,15 @@ def test_the_peak_of_a_process_that_exits_during_a_poll_is_found_at_its_end(peak
     assert peaks.find_over(LIMIT, [seen], seen.memory(), halfway.pid) == []
     ended = ending(*os.wait4(halfway.pid, 0)[1:])
     assert peaks.ended_over(LIMIT, ended["peak_memory"], ended["faults"])
+
+
+def test_sockets_that_are_replaced_during_a_poll_are_not_taken_for_full():
+    with contextlib.ExitStack() as stack:
+        ends = [stack.enter_context(end) for _ in range(50) for end in socket.socketpair()]
+        seen = processes.find(os.getpid())
+        [before] = memory.Holdings().measure([seen], [seen], 0)
+        with socket.socket(socket.AF_UNIX) as other:
+            for end in ends:
+                os.dup2(other.fileno(), end.fileno())
+        [after] = memory.Holdings().measure([seen], [seen], 0)
+    assert before - after > 99 * socket_buffers.DEFAULT_SIZE

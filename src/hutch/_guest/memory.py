@@ -82,7 +82,7 @@ def _first_held(holders: list[Process], wanted: Wanted) -> list[dict[int, os.sta
 def _in_sockets(holder: Process, inodes: Iterable[int], buffers: dict[int, int]) -> int:
     paths = {file.st_ino: f"/proc/{holder.pid}/fd/{fd}" for fd, file in holder.open_files().items()}
     return sum(
-        buffers[inode] if inode in buffers else socket_buffers.guess(paths[inode])
+        buffers[inode] if inode in buffers else socket_buffers.guess(paths[inode], inode)
         for inode in inodes
     )
 

@@ -42,10 +42,12 @@ def sizes(inodes: set[int]) -> dict[int, int]:
     return found
 
 
-def guess(path: str) -> int:
+def guess(path: str, inode: int) -> int:
     """For the socket at a path in /proc that `sizes` left out, which counts as full."""
     try:
         protocol = os.getxattr(path, "system.sockprotoname")
+        if os.stat(path).st_ino != inode:
+            return 0  # it has been closed, and another has its number
     except OSError:
         return 0  # it has been closed
     return 0 if protocol.startswith((b"TCP", b"UDP")) else DEFAULT_SIZE  # those are unconnected
