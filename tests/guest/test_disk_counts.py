@@ -8,6 +8,7 @@ from hutch._guest import watched_disk
 from hutch._guest.loop import Loop
 
 LIMIT = 2**20
+FEW_ENTRIES = watched_disk._FEW_ENTRIES
 
 
 class Watched:
@@ -47,6 +48,7 @@ class Watched:
 @pytest.fixture(autouse=True)
 def one_file_a_turn(monkeypatch):
     monkeypatch.setattr(watched_disk, "_TURN", -1)
+    monkeypatch.setattr(watched_disk, "_FEW_ENTRIES", 0)
 
 
 def grow(path, share_of_limit):
@@ -155,3 +157,17 @@ def test_a_large_file_moved_during_a_count_is_counted_once(tmp_path, growth, ove
     grow((tmp_path / "big").rename(tmp_path / "later/big"), growth)
     watched.finish_count()
     assert watched.overflows == overflows
+
+
+def test_a_few_files_are_counted_at_once_however_slow_the_guest(tmp_path, monkeypatch):
+    monkeypatch.setattr(watched_disk, "_FEW_ENTRIES", FEW_ENTRIES)
+    monkeypatch.setattr(watched_disk, "could_fill", lambda *_: True)
+    monkeypatch.setattr(watched_disk.WatchedDisk, "_on_host", lambda *_, **__: 0)  # others free it
+    watched = Watched(tmp_path)
+    grow(tmp_path / "a", 0.9)
+    watched.disk.changed()
+    assert watched.disk.last_used() >= 0.9 * LIMIT
+    assert watched.disk.admit()
+    grow(tmp_path / "b", 0.9)
+    watched.disk.settle()
+    assert watched.overflows == 1

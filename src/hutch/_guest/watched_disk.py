@@ -23,6 +23,7 @@ MARGIN = 2**18  # ext4 adds blocks of its own to a file when it writes it back, 
 _NO_LIMIT = float("inf")
 _MOST_UNLINKED = 512
 _TURN = 0.005
+_FEW_ENTRIES = 32  # a count of so few is slow only because the guest was kept from running
 _USUAL_REST = 0.05
 _REST_PER_WORK = 4
 _TRIES = 3
@@ -35,7 +36,7 @@ class WatchedDisk(Disk):
         super().__init__(settings, writers)
         self._limit: float = settings["limit"] or _NO_LIMIT
         self._count: Iterator[int] | None = None
-        self._total = 0
+        self._total = self._entries = 0
         self._work = self._count_began = 0.0
         self._again = False
         self._unseen_since: float | None = None
@@ -100,7 +101,8 @@ class WatchedDisk(Disk):
         if not self._unseen_since or not could_fill(room, monotonic() - self._unseen_since):
             return False
         # What others free can hide growth, so the file system's word only spares a slow count.
-        return self._work < _TURN or self._on_host(with_entries=True) - self._host_at_count > room
+        is_quick = self._entries <= _FEW_ENTRIES or self._work < _TURN
+        return is_quick or self._on_host(with_entries=True) - self._host_at_count > room
 
     def _on_host(self, *, with_entries: bool = False) -> int:
         try:
@@ -140,7 +142,7 @@ class WatchedDisk(Disk):
         finished = True
         for size in self._count:
             self._total += size
-            if monotonic() > end_of_turn:
+            if self._entries > _FEW_ENTRIES and monotonic() > end_of_turn:
                 finished = False
                 break
         self._work += process_time() - started
@@ -186,10 +188,11 @@ class WatchedDisk(Disk):
     def _sizes(self) -> Iterator[int]:
         """Steps that add up to what is used."""
         for _ in range(_TRIES):
-            counted = 0
+            counted = self._entries = 0
             try:
                 for size in self._file_sizes():
                     counted += size
+                    self._entries += 1
                     yield size
                 yield self._out_of_sight(counted)
                 return
