@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+from time import monotonic
 
 from hutch._guest import libc, orphans, processes
 from hutch._guest.c_modules import _signal
@@ -23,8 +24,9 @@ _CGROUP = "/sys/fs/cgroup"
 _OOM_KILLS = ("memory.events", "memory/memory.oom_control")  # version 2, then version 1
 _REFUSED_FORKS = ("pids.events", "pids/pids.events")
 _MOST_TASKS = ("pids.max", "pids/pids.max")
-_TASKS = ("pids.current", "pids/pids.current")
+_THREADS = "/proc/self/task"
 _KEEPER_AND_CHILD = 2
+_TIME_TO_SHRINK = 1.0
 _STACK = 256 * 1024  # address space; one page of it is ever used
 
 
@@ -34,7 +36,6 @@ class WalledWatchdog(Watchdog):
     def __init__(self, guest: Guest, walls: Message) -> None:
         super().__init__(guest)
         self._headroom: int = walls["spare_tasks"]
-        self._most_tasks: int = walls["tasks"]
         self._ballast = None
         # RLIMIT_NPROC counts all of a user's containers, so it serves only on another kernel.
         if walls["tasks"] and _cgroup_file(_MOST_TASKS).strip() == b"%d" % walls["tasks"]:
@@ -54,10 +55,9 @@ class WalledWatchdog(Watchdog):
 
     def before_fork(self) -> None:
         self._balance(coming=_KEEPER_AND_CHILD)
-        # Threads take a moment to end, which is worth waiting for only when the wall is near.
-        while self._ballast and self._ballast.is_shrinking():
-            if int(_cgroup_file(_TASKS)) + _KEEPER_AND_CHILD <= self._most_tasks:
-                break
+        # Threads take a moment to end. A fork before then would use places that are the code's.
+        deadline = monotonic() + _TIME_TO_SHRINK
+        while self._ballast and self._ballast.is_shrinking() and monotonic() < deadline:
             os.sched_yield()
 
     def reaped(self, ending: Message) -> None:
@@ -125,6 +125,7 @@ class _Ballast:
 
     def __init__(self) -> None:
         self._size = 0
+        self._links_at_first = os.stat(_THREADS).st_nlink  # an emulator has threads of its own
         self._semaphore = ctypes.create_string_buffer(64)
         self._attributes = ctypes.create_string_buffer(128)
         libc.function("sem_init", 3)(self._semaphore, 0, 0)
@@ -144,7 +145,7 @@ class _Ballast:
             self._size = size
 
     def is_shrinking(self) -> bool:
-        return os.stat("/proc/self/task").st_nlink - 3 > self._size  # less ".", ".." and the guest
+        return os.stat(_THREADS).st_nlink - self._links_at_first > self._size
 
     def _grow(self, size: int) -> None:
         handle = ctypes.create_string_buffer(8)
