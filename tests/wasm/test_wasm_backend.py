@@ -217,6 +217,18 @@ print(hutch.run({SLEEP!r}, backend="wasm", on_stdout=others, cancel=stop).status
         assert caller.stdout.read().split() == ["True", "ok", "cancelled"]
 
 
+def test_memory_that_no_poll_has_seen_is_found_at_the_end(tmp_path):
+    code = """
+from hutch._backends.wasm.watchdog import Bounds, Watchdog
+watchdog = Watchdog(os.getppid(), lambda _, why: print(why))
+watch = watchdog.watch(Bounds(memory=2**24))
+held = b"x" * 2**26
+watchdog.check_once_more(watch)
+"""
+    with start_caller(code, tmp_path) as caller:
+        assert caller.stdout.read() == "memory_limit\n"
+
+
 def test_runs_leak_no_descriptors_and_say_nothing(tmp_path, capfd):
     code = """
 def round():

@@ -122,6 +122,7 @@ class Watchdog:
         if bounds.cpu_time is not None and self._cpu_time() - watch.cpu_time > bounds.cpu_time:
             self._convict(watch, Status.CPU_LIMIT)
         with self._spare_files():
+            self._check_memory(watch)
             if bounds.disk is None or not self._disk_exceeds(bounds.disk - 1, watch):
                 return False
             if self._disk_exceeds(_room(bounds), watch):
@@ -133,15 +134,18 @@ class Watchdog:
             self._own_time = time.thread_time()
         if os.getppid() != self._parent:
             end_worker()
-        memory, cpu_time = watch.bounds.memory, watch.bounds.cpu_time
-        if memory is not None and resident(self._self) - watch.memory > memory + MEMORY_SLACK:
-            self._convict(watch, Status.MEMORY_LIMIT)
-        worked = self._cpu_time() - watch.cpu_time
+        self._check_memory(watch)
+        cpu_time, worked = watch.bounds.cpu_time, self._cpu_time() - watch.cpu_time
         if cpu_time is not None and worked > cpu_time:
             self._convict(watch, Status.CPU_LIMIT)
         elapsed = time.monotonic() - watch.began - watch.bounds.forgiven()
         if watch.bounds.timeout is not None and max(elapsed, worked) > watch.bounds.timeout:
             self._convict(watch, Status.TIMEOUT)
+
+    def _check_memory(self, watch: Watch) -> None:
+        memory = watch.bounds.memory
+        if memory is not None and resident(self._self) - watch.memory > memory + MEMORY_SLACK:
+            self._convict(watch, Status.MEMORY_LIMIT)
 
     def _convict(self, watch: Watch, why: Status) -> None:
         with self._verdict:
