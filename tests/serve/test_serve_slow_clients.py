@@ -1,5 +1,6 @@
 """Clients that are silent, stall, read nothing or send what is costly take nothing from others."""
 
+import asyncio
 import http.client
 import io
 import json
@@ -8,6 +9,7 @@ import select
 import signal
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
@@ -18,6 +20,8 @@ from websockets.sync.client import connect
 
 import hutch
 from hutch._guest import wire
+from hutch._server import pacing
+from hutch._server.traffic import Traffic, Transfer
 
 JSON = {"Content-Type": "application/json"}
 MAX_BODY = 2**18
@@ -166,6 +170,21 @@ def test_stalled_bodies_give_way(server, stack):
     for code in ("", "#" * (MAX_BODY // 2)):
         assert server.http.post("/v1/run", json={"code": code}).json()["ok"]
     assert reply_on(select.select(stalled, [], [], 20)[0][0])[0] == 408
+
+
+def test_a_busy_server_waits_for_room_until_a_stalled_body_has_given_way():
+    async def scenario():
+        traffic = Traffic(MAX_BODY)
+        stalled, good = Transfer(traffic), Transfer(traffic)
+        traffic.bodies.hold(stalled, MAX_BODY)
+        stalled.start_waiting(lambda: None)
+        supervising = asyncio.create_task(traffic.supervise())
+        asyncio.get_running_loop().call_soon(time.sleep, 2)
+        await pacing._make_room(good, MAX_BODY)
+        supervising.cancel()
+        assert stalled.closed and traffic.bodies.share(good) == MAX_BODY
+
+    asyncio.run(scenario())
 
 
 def test_a_stop_waits_for_a_body_that_is_coming_and_for_no_stalled_client(native, stack):

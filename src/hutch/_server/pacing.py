@@ -12,7 +12,7 @@ from starlette.types import Message, Receive, Scope, Send
 from hutch._guest import wire
 from hutch._model.json_size import BYTES_PER_VALUE, count_values
 from hutch._model.sizes import format_size
-from hutch._server.traffic import STALL, Transfer
+from hutch._server.traffic import STALL, TICK, Transfer
 
 _TIME_FOR_A_BODY = 30.0
 _TIME_FOR_ROOM = STALL + 1  # by when those that have stalled have been evicted
@@ -109,8 +109,8 @@ async def hold_body(scope: Scope, receive: Receive, limit: int) -> Receive:
 
 
 async def _make_room(transfer: Transfer, size: int) -> None:
-    try:
-        async with asyncio.timeout(_TIME_FOR_ROOM):
-            await transfer.traffic.bodies.reserve(transfer, size)
-    except TimeoutError:
-        raise NoRoom from None
+    for _ in range(round(_TIME_FOR_ROOM / TICK)):  # not by the clock, as stalls are not
+        if transfer.traffic.bodies.try_hold(transfer, size):
+            return
+        await asyncio.sleep(TICK)
+    raise NoRoom
