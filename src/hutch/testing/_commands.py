@@ -10,6 +10,7 @@ from hutch._model.errors import PolicyError, SandboxClosedError
 from hutch._sandbox.spawned import Process
 from hutch.testing._expect import (
     PATIENCE,
+    await_sleeper,
     contains,
     ended,
     eventually,
@@ -112,6 +113,7 @@ def a_timeout_ends_detached_children_and_nothing_else(subject: Subject) -> None:
     box = subject.sandbox()
     server = box.spawn(["cat"])
     box.exec("setsid sleep 92 &").check()
+    await_sleeper(box, 92)
     result = box.exec(_TREE, timeout=(timeout := subject.moment))
     ended(result, "timeout", "ready\n")
     expect(0.9 * timeout < result.duration < PATIENCE, f"{timeout} s took {result.duration} s")
@@ -131,6 +133,7 @@ def a_timeout_ends_a_command_that_is_stopped_or_has_closed_its_streams(subject: 
 def cancel_ends_detached_children_and_nothing_else(subject: Subject) -> None:
     box = subject.sandbox()
     box.exec("setsid sleep 92 &").check()
+    await_sleeper(box, 92)
     cancel = threading.Event()
     ended(box.exec(_TREE, cancel=cancel, on_stdout=lambda _: cancel.set()), "cancelled", "ready\n")
     same((sleepers(box, 91), sleepers(box, 92)), (0, 1))
@@ -230,7 +233,8 @@ def a_spawned_process_takes_input_and_has_no_default_timeout(subject: Subject) -
 @check
 def a_spawned_process_can_be_signalled_or_killed(subject: Subject) -> None:
     box = subject.sandbox()
-    process = box.spawn("trap 'exit 7' INT; echo ready; while :; do sleep 0.05; done")
+    # With no child: bash can spin for ever on a SIGINT that comes as it begins to wait for one.
+    process = box.spawn("trap 'exit 7' INT; echo ready; while :; do :; done")
     _await_output(process, "ready")
     process.signal(signal.SIGINT)
     same(process.wait(PATIENCE).exit_code, 7)

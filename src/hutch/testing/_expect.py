@@ -68,3 +68,8 @@ for process in /proc/[0-9]*; do
 done
 """).check()
     return listing.stdout.split("\n").count(f"sleep\0{seconds}\0")
+
+
+def await_sleeper(box: Sandbox, seconds: int) -> None:
+    """A job in the background may not have become `sleep` yet when its command ends."""
+    eventually(lambda: sleepers(box, seconds) == 1, "the job did not start")

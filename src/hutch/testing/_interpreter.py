@@ -130,7 +130,7 @@ def a_timeout_interrupts_the_cell_and_keeps_the_state(subject: Subject) -> None:
         "os.system('sleep 991')",
         "subprocess.Popen(['sleep', '991'], start_new_session=True).wait()",
     ):
-        cell = python.run(f"print('before', end='')\n{code}", timeout=subject.moment / 2)
+        cell = python.run(f"print('before', end='')\n{code}", timeout=(1 + subject.moment) / 2)
         ended(cell, "timeout", "before")
         expect(not cell.state_lost, f"{code} cost the state")
         _state_is_kept(python)

@@ -146,12 +146,13 @@ try:
 finally:
     time.sleep(0.4)  # where only a watchdog counts them, it has to see them
 """
-        ended(subject.run(code.replace("200", "9"), processes=10), "ok", "." * 9)
-        one_more = subject.run(code.replace("200", "10"), processes=10)
+        within, over = code.replace("200", "9"), code.replace("0.4", "1")
+        ended(subject.run(within, processes=10), "ok", "." * 9)
+        one_more = subject.run(over.replace("200", "10"), processes=10)
         ended(one_more, "process_limit", "." * 9 if subject.is_container() else None)
         # The places of the process that stands by for the next command may be taken first.
-        ended(subject.sandbox(processes=10).run(code.replace("200", "9")), "ok", "." * 9)
-        ended(subject.sandbox(processes=10).run(code.replace("200", "12")), "process_limit")
+        ended(subject.sandbox(processes=10).run(within), "ok", "." * 9)
+        ended(subject.sandbox(processes=10).run(over.replace("200", "12")), "process_limit")
 
 
 @check

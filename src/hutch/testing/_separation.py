@@ -5,10 +5,11 @@ import os
 import random
 import threading
 from collections.abc import Callable
+from functools import partial
 from importlib.resources import files
 from typing import Any
 
-from hutch.testing._expect import ended, expect, same
+from hutch.testing._expect import ended, eventually, expect, same
 from hutch.testing._form import Subject, check
 
 _PROGRAM = files(__package__).joinpath("_traces.py").read_text()
@@ -52,7 +53,13 @@ def _find_traces(subject: Subject, clues: str, **options: Any) -> list[str]:
 def a_run_sees_nothing_of_the_one_before(subject: Subject) -> None:
     # Under an unusual limit, so that it is not a sandbox that was made ahead of the first.
     disk = random.randrange(2**24, 2**25, 4096)
-    same(_find_traces(subject, _leave_traces(subject), disk=disk), [])
+    search = partial(_find_traces, subject, _leave_traces(subject), disk=disk)
+    found = search()
+    # Among the host's processes, those of the first are seen until they have died.
+    if found == ["command line"] and not subject.is_container():
+        eventually(lambda: not search(), "the first run's processes live on")
+    else:
+        same(found, [])
 
 
 @check

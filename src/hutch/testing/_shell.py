@@ -12,6 +12,7 @@ from hutch._sandbox.shell import Shell
 from hutch.testing._expect import (
     OVERSHOOT,
     PATIENCE,
+    await_sleeper,
     contains,
     ended,
     eventually,
@@ -83,6 +84,7 @@ def shell_survives_set_e_and_stops_at_the_failure(subject: Subject) -> None:
 def shell_survives_bad_syntax_and_unset_variables(subject: Subject) -> None:
     box, shell = _open(subject)
     shell.run("sleep 712 &")
+    await_sleeper(box, 712)
     for options in ("set -u", "set -euo pipefail"):
         shell.run(options)
         for command, code in (("echo $nope; echo on", 1), ("echo 'open", 2), ("if then", 2)):
@@ -140,6 +142,7 @@ def shell_survives_what_the_code_redefines(subject: Subject) -> None:
 def shell_timeout_ends_only_that_command(subject: Subject) -> None:
     box, shell = _open(subject)
     shell.run("sleep 713 &")
+    await_sleeper(box, 713)
     for command in (
         "setsid sleep 714 & (sleep 714 &); sleep 714",
         "while :; do :; done",
@@ -216,6 +219,7 @@ def shell_stdin_is_exact_and_ends(subject: Subject) -> None:
 def shell_interrupt_reaches_only_the_running_program(subject: Subject) -> None:
     box, shell = _open(subject)
     shell.run("sleep 715 &")
+    await_sleeper(box, 715)
     shell.start("sleep 716; X=2")
     eventually(lambda: sleepers(box, 716), "the command did not start")
     shell.interrupt()
@@ -285,6 +289,7 @@ def closing_the_shell_ends_its_jobs_and_nothing_else(subject: Subject) -> None:
     box, shell = _open(subject)
     other = box.shell()
     other.run("sleep 717 &")
+    await_sleeper(box, 717)
     with shell:
         shell.run("setsid sleep 718 & sleep 718 &")
         shell.start("sleep 718")
