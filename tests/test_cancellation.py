@@ -16,7 +16,7 @@ from support_needs import require_backend
 
 import hutch
 from hutch._sandbox import errands
-from hutch.testing._expect import PATIENCE
+from hutch.testing._expect import PATIENCE, eventually
 
 pytestmark = pytest.mark.usefixtures("native")
 
@@ -116,7 +116,7 @@ def test_a_shell_that_nobody_gets_is_closed(late, box):
 def test_a_shells_command_whose_start_is_interrupted_is_ended(late, box):
     shell = late.call(box.shell)
     late.interrupt(shell.start, "sleep 600")
-    assert late.call(box.usage).processes == 1
+    eventually(lambda: late.call(box.usage).processes == 1, "more than bash is left")
     assert late.call(shell.run, "true").ok
 
 

@@ -72,7 +72,14 @@ def test_an_ordinary_users_trap_runs(ordinary_user):
 
 
 def test_python_gets_its_keyboard_interrupt(start):
-    code = "import time\ntry: print('ready', flush=True); time.sleep(600)\nfinally: print('saved')"
+    code = """if True:
+        import time
+        try:
+            print("ready", flush=True)
+            while True: time.sleep(0.05)  # one sleep would outlast a signal that came just before
+        finally:
+            print("saved")
+    """
     process = start("run", "-c", code)
     process.send_signal(SIGINT)
     status, stdout, stderr = outcome(process)
@@ -80,8 +87,9 @@ def test_python_gets_its_keyboard_interrupt(start):
 
 
 def test_json_has_the_result_of_code_that_the_signal_ended(start, tmp_path):
-    script = "touch ready; sleep 600"
+    script = "read line; touch ready; sleep 600"  # input comes once hutch knows of the process
     process = start("exec", "--json", "--project", tmp_path, "--", "sh", "-c", script, ready=False)
+    process.stdin.write(b"\n")
     eventually((tmp_path / "ready").exists, "the code did not start")
     process.terminate()
     status, stdout, _ = outcome(process)
@@ -97,9 +105,10 @@ def test_code_that_goes_on_is_killed_after_the_grace(start):
 
 def test_a_repeated_sigterm_is_not_passed_on_again_and_kills_nothing(start):
     code = """if True:
-        import os, signal
+        import os, select, signal
         signal.signal(signal.SIGTERM, lambda *_: os.write(1, b"heard\\n"))
         os.write(1, b"ready\\n")
+        while not select.select([0], [], [], 0.05)[0]: pass
         print(input())
     """
     process = start("run", "-c", code)

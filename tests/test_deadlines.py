@@ -109,8 +109,8 @@ def test_nothing_runs_past_a_sandboxs_expiry_while_its_caller_is_held_up(call, e
         import ctypes, os, tempfile
         with tempfile.TemporaryDirectory() as folder:
             box = hutch.Sandbox(backend=backend, write=folder, **{expiry: 1.5})
-            box.exec(f"(sleep 2.5; touch {folder}/late) >/dev/null 2>&1 &").check()
-            ctypes.PyDLL(None).sleep(3)
+            box.exec(f"(sleep 4; touch {folder}/late) >/dev/null 2>&1 &").check()
+            ctypes.PyDLL(None).sleep(5)
             print(json.dumps(os.listdir(folder)))
     """
     assert call(program, expiry=expiry) == []

@@ -140,15 +140,15 @@ def test_a_hook_that_blocks_holds_up_neither_other_calls_nor_limits():
     blocked, go_on = threading.Event(), threading.Event()
 
     def hook(event):
-        if getattr(event, "command", None) == "sleep 1; touch late":
+        if getattr(event, "command", None) == "sleep 3; touch late":
             blocked.set()
             go_on.wait()
 
     with ThreadPoolExecutor() as threads, hutch.Sandbox(on_event=hook) as box:
-        command = threads.submit(box.exec, "sleep 1; touch late", timeout=0.1)
+        command = threads.submit(box.exec, "sleep 3; touch late", timeout=0.1)
         blocked.wait()
         try:
-            assert box.exec("sleep 1.2; ls").stdout == ""
+            assert box.exec("sleep 3.2; ls").stdout == ""
         finally:
             go_on.set()
         assert command.result().timed_out

@@ -58,7 +58,7 @@ def test_a_cells_value_that_was_cut_is_named():
 
 
 def test_a_disk_that_was_full_for_a_while_is_named_and_the_status_stays():
-    result = hutch.run("head -c 99M /dev/zero > big; sleep 0.5; rm big; exit 3", "bash")
+    result = hutch.run("head -c 99M /dev/zero > big; sleep 2; rm big; exit 3", "bash")
     assert (result.status, result.limits_hit) == ("error", {"disk"})
 
 
@@ -67,7 +67,7 @@ def test_a_kill_of_what_an_earlier_command_left_is_named_once_by_a_later_one(cal
     program = """
         import time
         hog = "until [ -e go ]; do sleep 0.01; done; "
-        hog += "python3 -c 'b\\"x\\" * (600 << 20)'; touch dead"
+        hog += "python3 -c 'import time; x = b\\"x\\" * (600 << 20); time.sleep(20)'; touch dead"
         with hutch.Sandbox(backend=backend) as box:
             results = [box.exec(f"({hog}) >/dev/null 2>&1 &")]
             box.files.write("go", "")

@@ -128,14 +128,14 @@ def test_unused_sandboxes_expire_and_come_back_on_demand():
 
 
 def test_ttl_counts_from_the_hand_out():
-    with hutch.Pool(size=1, ttl=0.5) as pool:
+    with hutch.Pool(size=1, ttl=2) as pool:
         until(lambda: pool.stats().ready)
-        time.sleep(0.6)
+        time.sleep(2.1)
         asked = time.monotonic()
         with pool.sandbox() as box:
             assert pool.stats().started == 1
             until(lambda: box.closed)
-            assert time.monotonic() - asked >= 0.5
+            assert time.monotonic() - asked >= 2
             assert pool.acquire(timeout=30)
 
 

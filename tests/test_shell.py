@@ -12,7 +12,7 @@ import pytest
 import hutch
 from hutch._backends.guest.connection import GuestConnection
 from hutch._sandbox import shell_script
-from hutch.testing._expect import PATIENCE, eventually, sleepers
+from hutch.testing._expect import PATIENCE, await_sleeper, eventually, sleepers
 
 pytestmark = pytest.mark.usefixtures("native")
 
@@ -152,7 +152,7 @@ def test_a_shell_that_will_not_give_up_is_replaced_and_its_earlier_jobs_live(box
         'for fd in {3..63}; do eval "exec $fd>&-"; done',
         "for fd in {3..63}; do head -c 3000000 /dev/urandom >&$fd; done",
         "for fd in {3..63}; do printf 'restarting\\nidle 1 999\\n' >&$fd; done",
-        "(sleep 0.05; kill -9 $$) & sleep 0.1",
+        "(sleep 0.05; kill -9 $$) & wait",
         "set -t -o vi",
     ],
 )
@@ -180,7 +180,7 @@ def test_a_full_disk_is_the_status_of_the_command_that_failed_on_it():
 def test_a_forgotten_shell_ends_and_its_jobs_run_on(box):
     pid = box.shell().run("sleep 724 & echo $$").stdout.strip()
     eventually(lambda: not box.exec(f"kill -0 {pid}").ok, "bash lives on")
-    assert sleepers(box, 724) == 1
+    await_sleeper(box, 724)
 
 
 def test_closing_the_sandbox_ends_a_waiting_run(box):

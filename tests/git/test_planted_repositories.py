@@ -14,6 +14,7 @@ from support_needs import require_backend
 
 import hutch
 from hutch._backends.git import open_folder, scan
+from hutch._guest import processes
 from hutch.testing._expect import eventually
 
 pytestmark = pytest.mark.usefixtures("native")
@@ -536,10 +537,10 @@ def test_a_killed_caller_is_covered(project, request, who):
 def test_code_that_plants_until_it_dies_is_covered(project):
     again = "while :; do cp --remove-destination armed sub/.git/config || true; done"
     caller = start_planting(project, f"{FSMONITOR}; cp sub/.git/config armed; echo; {again}")
-    watcher = Path(f"/proc/{watcher_of(caller)}/cmdline")
+    watcher = f"/proc/{watcher_of(caller)}/cmdline"
     caller.kill()
     caller.communicate(timeout=60)
-    eventually(lambda: not watcher.exists() or not watcher.read_text(), "the watcher stays")
+    eventually(lambda: not processes.read(watcher), "the watcher stays")
     assert not runs_planted_code(project, "cd sub; git status")
 
 

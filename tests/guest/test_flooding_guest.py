@@ -39,16 +39,16 @@ def test_a_trickle_does_not_keep_a_file_operation_waiting(drip, monkeypatch):
 
 
 def test_a_transfer_that_gets_on_may_take_longer_than_the_hosts_patience(monkeypatch):
-    monkeypatch.setattr(channel, "_PATIENCE", 1.0)
+    monkeypatch.setattr(channel, "_PATIENCE", 3.0)
 
     def answer(number):
-        for _ in range(12):
+        for _ in range(35):
             time.sleep(0.1)
             yield frame(wire.DATA, number, bytes(wire.CHUNK))
         yield frame(wire.REPLY, number, {})
 
     with hutch.Sandbox(backend=Impostor(answer)) as box:
-        assert len(box.files.read_bytes("a")) == 12 * wire.CHUNK
+        assert len(box.files.read_bytes("a")) == 35 * wire.CHUNK
 
 
 def test_an_idle_guest_cannot_keep_the_host_busy():

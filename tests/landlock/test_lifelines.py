@@ -41,8 +41,11 @@ def test_the_code_ends_when_the_caller_and_every_helper_are_killed(backend, star
         caller = psutil.Process(popen.pid)
 
         def named(*names):
-            found = [each for each in caller.children(recursive=True) if is_running(each)]
-            return [each for each in found if each.as_dict(["name"])["name"] in names]
+            found = []
+            for each in filter(is_running, caller.children(recursive=True)):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    found += [each] * (each.name() in names)
+            return found
 
         eventually(lambda: len(named("sleep")) == 5, "the code did not start")
         code = named("sleep", "bash")

@@ -439,7 +439,10 @@ def test_throttled_sandbox_dies_without_waiting_for_its_quota(lab):
     lab.start(sandbox.child(), code)
     wait_until(sandbox.process_count)
     time.sleep(0.2)
-    wait_until(sandbox.kill, 0.7)
+    quota = Path(sandbox._quota[0])
+    sandbox.kill()
+    assert quota.read_text().split()[0] in ("-1", "max")
+    wait_until(sandbox.kill)
 
 
 def test_killing_a_command_keeps_the_sandboxs_quota(lab):

@@ -14,6 +14,7 @@ from hutch._linux.cgroup_tree import CgroupTree, may_need_scope
 from hutch._linux.claims import remove_cgroups
 from hutch._linux.systemd import scope_command
 from hutch._model.errors import BackendError
+from hutch.testing._expect import eventually
 
 SETTING = os.environ.get("HUTCH_VM_SETTING")  # from tests/vm/run
 UNIFIED = os.path.exists("/sys/fs/cgroup/cgroup.controllers")
@@ -120,7 +121,8 @@ def test_claim_sweeps_a_dead_owners_cgroups_and_keeps_a_live_ones(tree, claim):
     ).split()
     assert left
     claim()
-    assert not any(map(os.path.exists, left))
+    # Another test's claim may have got there first, and still be at it.
+    eventually(lambda: not any(map(os.path.exists, left)), "they are still there")
     assert all(map(os.path.exists, tree.paths))
 
 
@@ -153,7 +155,7 @@ def test_one_unusable_hierarchy_leaves_nothing_in_the_others(tree):
 made, mkdir = [], os.mkdir
 os.mkdir = lambda path, mode: (mkdir(path, mode), made.append(path))
 {TRY_TO_CLAIM}
-print(len(made), any(map(os.path.exists, made)))"""
+print(len(set(map(os.path.dirname, made))), any(map(os.path.exists, made)))"""
     prefix = in_own_mounts("mount -o remount,bind,ro /sys/fs/cgroup/memory")
     assert python(code, *prefix).endswith("writable\n1 False")
 

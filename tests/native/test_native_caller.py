@@ -1,6 +1,7 @@
 """hutch as a guest in the caller's process: whatever that does, and however it ends."""
 
 import asyncio
+import contextlib
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -31,7 +32,9 @@ def claims_of(pid):
     """The cgroups and scratch folders that a caller and its helpers hold."""
     paths = set()
     for each in (pid, *descendants(pid)[:1]):
-        paths |= {Path(os.path.realpath(link)) for link in Path(f"/proc/{each}/fd").iterdir()}
+        for link in Path(f"/proc/{each}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):  # it has been closed since
+                paths.add(link.readlink())
     return {path for path in paths if path.name.startswith("hutch-") and path.is_dir()}
 
 
@@ -194,7 +197,7 @@ def test_hundreds_of_runs_leak_nothing(caller):
         for rounds in (1, 8):
             for _ in range(rounds):
                 work()
-            time.sleep(0.5)  # lets the spares be made, which the first count should include
+            time.sleep(2 if rounds == 1 else 0)  # the first count should include the spares
             print(flush=True)
             input()
     """

@@ -172,8 +172,11 @@ def test_the_code_of_a_root_caller_is_nobody_on_the_host(own_caller, user):
     """
     with own_caller.start(program, extra_groups=[0, 4]) as process:
         assert process.stdout.readline() == "ok\n"
-        _, *confined = descendants(process.pid)  # the first is the broker
-        statuses = [Path(f"/proc/{pid}/status").read_text() for pid in confined[:2]]
+        statuses = []
+        for pid in descendants(process.pid)[1:]:  # the first is the broker
+            with contextlib.suppress(OSError):  # the sandbox that hutch tried out is ending
+                statuses.append(Path(f"/proc/{pid}/status").read_text())
+        del statuses[2:]
         process.communicate("\n")
     assert len(statuses) == 2
     for status in statuses:

@@ -3,6 +3,7 @@
 import base64
 import gzip
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -44,7 +45,8 @@ def test_the_value_reaches_its_host_and_nothing_else(
     sandbox, backend_named, name, tls, events, caplog, tmp_path
 ):
     caplog.set_level("DEBUG")
-    box = sandbox(secrets=secrets(tls.host), backend=backend_named(name, label=tmp_path.name))
+    label = os.urandom(8).hex()
+    box = sandbox(secrets=secrets(tls.host), backend=backend_named(name, label=label))
     echoed = json.loads(inside(box, CALL, f"{tls.url}/echo"))
     assert authorization(tls) == f"Bearer {VALUE}"
     assert echoed["Authorization"] == f"Bearer {placeholder(box)}"
@@ -55,7 +57,7 @@ def test_the_value_reaches_its_host_and_nothing_else(
     traces = [within, events, caplog.text, box, box.policy, secrets(tls.host)]
     traces.append((tmp_path / "state.tar").read_bytes())
     if name in ("docker", "gvisor"):
-        listing = ["docker", "ps", "-q", "--filter", f"label=box={tmp_path.name}"]
+        listing = ["docker", "ps", "-q", "--filter", f"label=box={label}"]
         (container,) = subprocess.check_output(listing, text=True).split()
         traces.append(subprocess.check_output(["docker", "inspect", container]))
     assert VALUE not in repr(traces)

@@ -67,6 +67,8 @@ class Index(ThreadingHTTPServer):
         self.logins = logins
         self.pages = {}
         self.requests = []
+        self.answering = threading.Event()
+        self.answering.set()
         self.url = f"{'https' if certificate else 'http'}://localhost:{self.server_port}"
         if certificate:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -114,6 +116,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         index, login = self.server, self.headers["Authorization"]
         index.requests.append((self.command, self.path, login))
+        index.answering.wait(60)
         body = str(login).encode() if self.path == "/echo" else index.pages.get(self.path)
         status = 401 if index.logins and login not in index.logins else 200 if body else 404
         body = body if status == 200 else b""

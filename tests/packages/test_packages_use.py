@@ -152,11 +152,15 @@ def test_closing_or_cancelling_during_an_install_leaves_nothing_half_done(index,
 
     async def interrupt(box, how):
         index.requests.clear()
-        installing = asyncio.create_task(box.install("late"))
-        while not index.requests:
-            await asyncio.sleep(0.005)
-        await how(installing)
-        return (await asyncio.gather(installing, return_exceptions=True))[0]
+        index.answering.clear()
+        try:
+            installing = asyncio.create_task(box.install("late"))
+            while not index.requests:
+                await asyncio.sleep(0.005)
+            await how(installing)
+            return (await asyncio.gather(installing, return_exceptions=True))[0]
+        finally:
+            index.answering.set()
 
     async def cancel(installing):
         installing.cancel()

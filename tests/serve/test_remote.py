@@ -161,6 +161,7 @@ def test_a_detached_sandbox_outlives_its_client_and_is_found_again(server, remot
     )
     process, id = client(server, code)
     process.wait()
+    wait_until(lambda: is_running(sleep))
     dropped = hutch.Sandbox.connect(id, backend=remote)
     del dropped
     gc.collect()

@@ -1,4 +1,5 @@
 import asyncio
+import os
 import signal
 
 import pytest
@@ -31,6 +32,7 @@ def test_a_command_cancelled_as_it_starts_has_ended_when_that_is_raised(native):
         async with hutch.AsyncSandbox(backend=server.remote) as box:
             server.process.send_signal(signal.SIGSTOP)
             try:
+                os.waitid(os.P_PID, server.process.pid, os.WSTOPPED | os.WNOWAIT)
                 task = asyncio.create_task(box.exec("sleep 91"))
                 await asyncio.wait([task], timeout=0.2)
                 task.cancel()

@@ -102,7 +102,8 @@ def test_compiling_has_a_result_and_a_timeout_of_its_own(server):
     reply = run(server, "int main() {", "cpp", compile_timeout=30)
     assert (reply.status, reply.run_result) == ("Failed", None)
     assert reply.compile_result.return_code == 1 and "error" in reply.compile_result.stderr
-    reply = run(server, "#include <regex>\nint main() {}", "cpp", compile_timeout=0.01)
+    slow = '#include <regex>\nint main() { std::regex("a"); }'
+    reply = run(server, slow, "cpp", compile_timeout=0.01)
     assert (reply.status, reply.compile_result.status) == ("Failed", "TimeLimitExceeded")
 
 

@@ -27,9 +27,9 @@ JSON = {"Content-Type": "application/json"}
 MAX_BODY = 2**18
 NOISY = {"code": "for fd in 1, 2: open(fd, 'wb').write(bytes(2**20))"}  # 12 MiB of JSON
 BRIEF = {
-    "connections._TIME_FOR_THE_FIRST_HEAD": 1,
-    "connections._KEEP_ALIVE": 1,
-    "pacing._TIME_FOR_A_BODY": 1,
+    "connections._TIME_FOR_THE_FIRST_HEAD": 2,
+    "connections._KEEP_ALIVE": 2,
+    "pacing._TIME_FOR_A_BODY": 2,
 }
 LITTLE_ROOM = {"traffic._UNREAD_REPLIES": 2**23, "connections._STALL_OF_A_LINK": 2}
 
@@ -114,7 +114,7 @@ def test_a_body_has_a_deadline_however_fast_it_began(impatient, method):
 
 
 def test_the_servers_own_time_does_not_count_against_a_client(impatient):
-    body = {"code": "sleep 1.5; echo done", "language": "sh"}
+    body = {"code": "sleep 3; echo done", "language": "sh"}
     with hutch.Sandbox(backend=impatient.remote) as box:
         assert impatient.http.post("/v1/run", json=body).json()["stdout"] == "done\n"
         assert box.exec("true").ok

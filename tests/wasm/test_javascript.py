@@ -122,7 +122,7 @@ def test_an_allocation_loop_stops_at_the_memory_limit(hog):
     ],
 )
 def test_time_is_kept_from_outside(code):
-    result = run(f"console.log('before'); {code}", timeout=1)
+    result = run(f"console.log('before'); {code}", timeout=2)
     assert (result.status, result.stdout) == ("timeout", "before\n")
     assert result.duration < 20
 

@@ -233,10 +233,17 @@ def test_runs_leak_no_descriptors_and_say_nothing(tmp_path, capfd):
     code = """
 def round():
     for code in ("while True: pass", "print(1)", "1 / 0", "import os; os._exit(3)"):
-        hutch.run(code, backend="wasm", stdin="x", functions={"f": abs}, cpu_time=0.05)
+        cpu_time = 0.05 if "while" in code else 20
+        hutch.run(code, backend="wasm", stdin="x", functions={"f": abs}, cpu_time=cpu_time)
 def count():  # the caller holds one for each worker
     helpers = psutil.Process().children(recursive=True)
-    return psutil.Process().num_fds() - len(helpers) + max(each.num_fds() for each in helpers)
+    try:
+        if all(held := [each.num_fds() for each in helpers]):
+            return psutil.Process().num_fds() - len(helpers) + max(held)
+    except psutil.Error:
+        pass
+    time.sleep(0.05)  # one is ending
+    return count()
 round()
 before, deadline = count(), time.time() + 20
 for _ in range(3): round()

@@ -38,10 +38,10 @@ PROGRAMS = {
     ),
     "runs asyncio": (
         "import asyncio\nasync def late(n): await asyncio.sleep(n / 50); print(n, end=' ')\n"
-        "async def main():\n    await asyncio.gather(late(2), late(1))\n"
+        "async def main():\n    await asyncio.gather(late(100), late(1))\n"
         "    try: await asyncio.wait_for(late(999), 0.01)\n"
         "    except TimeoutError: print(await asyncio.to_thread(abs, -3))\nasyncio.run(main())",
-        "1 2 3",
+        "1 100 3",
     ),
     "runs unittest": (
         "import sys, unittest\nclass T(unittest.TestCase):\n    def test(self): print('ran')\n"
