@@ -65,3 +65,10 @@ def test_sockets_that_are_replaced_during_a_poll_are_not_taken_for_full():
                 os.dup2(other.fileno(), end.fileno())
         [after] = memory.Holdings().measure([seen], [seen], 0)
     assert before - after > 99 * socket_buffers.DEFAULT_SIZE
+
+
+@pytest.mark.parametrize(("huge", "is_over"), [(20 * 2**20, False), (80 * 2**20, True)])
+def test_huge_pages_on_the_machine_count_if_they_explain_a_peak(peaks, monkeypatch, huge, is_over):
+    now = peaks._huge_faults + huge // memory._HUGE_PAGE
+    monkeypatch.setattr(memory, "_huge_faults", lambda: now)
+    assert peaks.ended_over(LIMIT, 128 * 2**20, 50 * 2**20 // memory._PAGE) == is_over

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _HUGE_PAGE = _PAGE * _PAGE // 8
 _PEAK_NOISE = 2**20  # /proc and wait4 add up the kernel's counters in different ways
+_UNSEEN_FILES = 2**23  # of libraries that a program first touches between two polls
 _PER_MAPPING = 256
 _PER_PIPE = 2 * _PAGE  # all that a pipe gets once its user has had 64 MiB of larger ones
 
@@ -117,8 +118,7 @@ class Peaks:
         over = [each for each in tree if each.peak() > max(limit, earlier.get(each.identity, 0))]
         if over:  # the faults are read again, or they could be older than the peak
             faults = sum((processes.find(each.identity[0]) or each).faults for each in tree)
-            most = limit + self._uncounted() if self._reach(faults) > limit else float("inf")
-            over = [each for each in over if each.peak() > most]
+            over = [each for each in over if self._was_over(limit, each.peak(), faults)]
         # If it has exited, this poll may have its faults but not its peak, or the reverse.
         if main is None or ((now := processes.find(main)) and now.resident):
             self._highest = max([self._highest, *self._peaks.values()])
@@ -129,13 +129,16 @@ class Peaks:
     def ended_over(self, limit: float, peak: int, faults: int) -> bool:
         """From what `wait4` says of a process and the children that it has waited for."""
         is_new = peak > max(limit, self._highest + _PEAK_NOISE)
-        is_suspect = is_new and self._reach(faults) > limit
-        return is_suspect and peak > limit + self._uncounted()
+        return is_new and self._was_over(limit, peak, faults)
 
-    def _reach(self, faults: int) -> int:
-        """The most that the tree can have held since the last poll."""
+    def _was_over(self, limit: float, peak: int, faults: int) -> bool:
+        """Whether the tree's faults since the last poll bear out a peak over the limit."""
+        counted = peak - self._uncounted()
+        reach = self._memory + (faults - self._faults) * _PAGE
         huge = (_huge_faults() - self._huge_faults) * _HUGE_PAGE
-        return self._memory + (faults - self._faults) * _PAGE + huge
+        # Huge pages may be another program's, so they count only if they explain the whole peak.
+        is_explained = reach + huge > max(limit, counted - _UNSEEN_FILES)
+        return counted > limit and (reach > limit or is_explained)
 
     def _uncounted(self) -> int:
         guest = processes.find(os.getpid())
