@@ -55,6 +55,13 @@ def test_the_peak_of_a_process_that_exits_during_a_poll_is_found_at_its_end(peak
     assert peaks.ended_over(LIMIT, ended["peak_memory"], ended["faults"])
 
 
+def test_huge_pages_that_are_taken_during_a_poll_count_for_a_later_peak(peaks, monkeypatch):
+    now = peaks._huge_faults + 2 * LIMIT // memory._HUGE_PAGE
+    monkeypatch.setattr(memory, "_huge_faults", lambda: now)
+    assert peaks.find_over(LIMIT, [], 0, None) == []
+    assert peaks.ended_over(LIMIT, 2 * LIMIT, 0)
+
+
 def test_sockets_that_are_replaced_during_a_poll_are_not_taken_for_full():
     with contextlib.ExitStack() as stack:
         ends = [stack.enter_context(end) for _ in range(50) for end in socket.socketpair()]

@@ -100,7 +100,7 @@ class Peaks:
     """
 
     def __init__(self) -> None:
-        self._huge_faults = _huge_faults()
+        self._huge_faults = self._latest_huge_faults = _huge_faults()
         self._faults = self._memory = self._mapped_files = 0
         self._peaks: dict[tuple[int, int], int] = {}
         self._highest = 0
@@ -123,7 +123,8 @@ class Peaks:
         if main is None or ((now := processes.find(main)) and now.resident):
             self._highest = max([self._highest, *self._peaks.values()])
             self._faults, self._memory = sum(each.faults for each in tree), memory
-            self._huge_faults = _huge_faults()
+            # From before this poll: the latest may include some that `memory` does not.
+            self._huge_faults, self._latest_huge_faults = self._latest_huge_faults, _huge_faults()
         return over
 
     def ended_over(self, limit: float, peak: int, faults: int) -> bool:
