@@ -229,6 +229,27 @@ watchdog.check_once_more(watch)
         assert caller.stdout.read() == "memory_limit\n"
 
 
+def test_a_limit_that_a_poll_and_the_last_check_both_find_is_no_deadlock(tmp_path):
+    code = """
+import signal, threading
+from hutch._backends.wasm.watchdog import Bounds, Watchdog
+signal.alarm(20)
+def on_breach(watch, why):
+    watchdog.usage(watch)
+    print(why, flush=True)
+    os._exit(0)
+watchdog = Watchdog(os.getppid(), on_breach)
+watch = watchdog.watch(Bounds(cpu_time=0))
+with watchdog._spare_files():
+    threading.Thread(target=watchdog.check_once_more, args=[watch]).start()
+    time.sleep(0.2)
+    time.thread_time = float  # or this thread's time would be taken for the patrol's
+    watchdog._check(watch)
+"""
+    with start_caller(code, tmp_path) as caller:
+        assert caller.stdout.read() == "cpu_limit\n"
+
+
 def test_runs_leak_no_descriptors_and_say_nothing(tmp_path, capfd):
     code = """
 def round():

@@ -119,9 +119,9 @@ class Watchdog:
     def check_once_more(self, watch: Watch) -> bool:
         """The guest has ended, perhaps past a limit. Returns whether it has filled the disk."""
         bounds = watch.bounds
-        if bounds.cpu_time is not None and self._cpu_time() - watch.cpu_time > bounds.cpu_time:
-            self._convict(watch, Status.CPU_LIMIT)
-        with self._spare_files():
+        with self._spare_files():  # its lock comes before a verdict's, as in the patrol
+            if bounds.cpu_time is not None and self._cpu_time() - watch.cpu_time > bounds.cpu_time:
+                self._convict(watch, Status.CPU_LIMIT)
             self._check_memory(watch)
             if bounds.disk is None or not self._disk_exceeds(bounds.disk - 1, watch):
                 return False
