@@ -23,3 +23,10 @@ def test_a_process_that_has_ended_since_it_was_seen_holds_no_memory():
         processes.await_end(child.pid)
         assert seen.memory() == 0
     assert seen.memory() == 0
+
+
+def test_parents_are_killed_before_their_children(monkeypatch):
+    killed, parents_first = [], [7, 8, 2]
+    monkeypatch.setattr(processes, "send_signal", killed.append)
+    processes.kill_all(lambda: parents_first)
+    assert killed == parents_first

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from hutch._linux.cgroup import Cgroup, CgroupV2
 from hutch._linux.cgroup_paths import NoCgroupError
 from hutch._linux.cgroup_tree import CgroupTree, may_need_scope
 from hutch._linux.claims import remove_cgroups
@@ -428,6 +429,7 @@ os.write(1, b"the other has died")
     output = lab.start(command := sandbox.child(), code)
     assert output.readline() == output.readline() == "up\n"
     send = signal.pidfd_send_signal
+    monkeypatch.setattr(CgroupV2, "_signal_all", Cgroup._signal_all)  # as before Linux 5.14
     monkeypatch.setattr("_signal.pidfd_send_signal", lambda *args: (send(*args), time.sleep(0.1)))
     wait_until(command.kill)
     assert output.read() == ""

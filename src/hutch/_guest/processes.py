@@ -305,13 +305,14 @@ def signal_all(number: int = _signal.SIGKILL) -> None:
 
 
 def kill_all(find: Callable[[], list[int]]) -> None:
+    """In the order found, which has parents first: a shell goes on if its child dies first."""
     killed: set[int] = set()
     for _ in range(_KILL_ROUNDS):  # one may fork between being seen and being killed
-        if not (found := set(find()) - killed):
+        if not (found := [pid for pid in find() if pid not in killed]):
             return
         for pid in found:
             send_signal(pid)
-        killed |= found
+        killed.update(found)
 
 
 def send_signal(pid: int, number: int = _signal.SIGKILL) -> None:

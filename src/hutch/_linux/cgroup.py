@@ -202,8 +202,8 @@ class Cgroup:
             for cgroup in family:
                 cgroup._final_refusals = cgroup._own_refusals()
             write(self._pids + "/pids.max", b"0")
-        members = {cgroup: list(cgroup._members()) for cgroup in family}
-        # Stopped first, or a shell that sees its child die goes on to its next command.
+        members = {cgroup: sorted(cgroup._members()) for cgroup in family}
+        # Stopped first, oldest first, or a shell that sees its child go runs its next command.
         is_alone = sum(map(len, members.values())) == 1
         for number in [signal.SIGKILL] if is_alone else [signal.SIGSTOP, signal.SIGKILL]:
             for cgroup, pids in members.items():
@@ -219,7 +219,7 @@ class Cgroup:
                 except ProcessLookupError:
                     pass
             # A number that is still listed names the process that was pinned, or that one is dead.
-            for pid in self._members() & pidfds.keys():
+            for pid in sorted(self._members() & pidfds.keys()):
                 try:
                     if (pidfd := pidfds[pid]) is None:
                         os.kill(pid, number)
