@@ -56,6 +56,7 @@ def test_the_peak_of_a_process_that_exits_during_a_poll_is_found_at_its_end(peak
 
 
 def test_huge_pages_that_are_taken_during_a_poll_count_for_a_later_peak(peaks, monkeypatch):
+    peaks.begin_poll()
     now = peaks._huge_faults + 2 * LIMIT // memory._HUGE_PAGE
     monkeypatch.setattr(memory, "_huge_faults", lambda: now)
     assert peaks.find_over(LIMIT, [], 0, None) == []

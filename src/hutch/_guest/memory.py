@@ -100,10 +100,14 @@ class Peaks:
     """
 
     def __init__(self) -> None:
-        self._huge_faults = self._latest_huge_faults = _huge_faults()
+        self._huge_faults = self._huge_faults_before_poll = _huge_faults()
         self._faults = self._memory = self._mapped_files = 0
         self._peaks: dict[tuple[int, int], int] = {}
         self._highest = 0
+
+    def begin_poll(self) -> None:
+        """Read later, the count could include pages that the poll has not seen."""
+        self._huge_faults_before_poll = _huge_faults()
 
     def find_over(
         self, limit: float, tree: list[Process], memory: int, main: int | None
@@ -123,8 +127,7 @@ class Peaks:
         if main is None or ((now := processes.find(main)) and now.resident):
             self._highest = max([self._highest, *self._peaks.values()])
             self._faults, self._memory = sum(each.faults for each in tree), memory
-            # From before this poll: the latest may include some that `memory` does not.
-            self._huge_faults, self._latest_huge_faults = self._latest_huge_faults, _huge_faults()
+            self._huge_faults = self._huge_faults_before_poll
         return over
 
     def ended_over(self, limit: float, peak: int, faults: int) -> bool:

@@ -141,6 +141,8 @@ class Watchdog:
 
     def enforce(self) -> None:
         """Poll now, and kill what is over the limit on memory."""
+        for tally in self._tallies:
+            tally.peaks.begin_poll()
         self.look()
         members = [(process, tally) for tally in self._tallies for process in tally.tree]
         if not members:
