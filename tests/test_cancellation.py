@@ -235,7 +235,8 @@ def test_no_process_is_left_as_soon_as_its_start_is_cancelled(how):
 def test_a_ctrl_c_that_does_not_wake_the_caller_still_interrupts_it(run):
     timer = threading.Timer(0.5, signal.raise_signal, [signal.SIGINT])  # in its own thread
     began = time.monotonic()
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt), contextlib.ExitStack() as stack:
+        stack.callback(timer.cancel)
         timer.start()
         run("import time; time.sleep(600)", timeout=2 * PATIENCE)
     assert time.monotonic() - began < 2 * PATIENCE
