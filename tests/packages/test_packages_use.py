@@ -147,31 +147,43 @@ def test_installs_add_up_and_a_failure_changes_nothing(index, native):
         assert python.run("open(alpha.__file__).close()").ok  # the earlier layer is still there
 
 
+async def interrupt(index, work, how):
+    """What `work` raises if `how` is done to it while the index keeps its installer waiting."""
+    index.requests.clear()
+    index.answering.clear()
+    try:
+        installing = asyncio.create_task(work)
+        while not index.requests:
+            await asyncio.sleep(0.005)
+        await how(installing)
+        return (await asyncio.gather(installing, return_exceptions=True))[0]
+    finally:
+        index.answering.set()
+
+
 def test_closing_or_cancelling_during_an_install_leaves_nothing_half_done(index, native):
     index.add_wheel("late")
-
-    async def interrupt(box, how):
-        index.requests.clear()
-        index.answering.clear()
-        try:
-            installing = asyncio.create_task(box.install("late"))
-            while not index.requests:
-                await asyncio.sleep(0.005)
-            await how(installing)
-            return (await asyncio.gather(installing, return_exceptions=True))[0]
-        finally:
-            index.answering.set()
 
     async def cancel(installing):
         installing.cancel()
 
     async def scenario():
         async with hutch.AsyncSandbox() as box:
-            assert isinstance(await interrupt(box, cancel), asyncio.CancelledError)
+            error = await interrupt(index, box.install("late"), cancel)
+            assert isinstance(error, asyncio.CancelledError)
             assert box.packages == () and (await box.exec("true")).ok
-            assert isinstance(await interrupt(box, lambda _: box.close()), hutch.SandboxClosedError)
+            error = await interrupt(index, box.install("late"), lambda _: box.close())
+            assert isinstance(error, hutch.SandboxClosedError)
 
     asyncio.run(scenario())
+
+
+def test_closing_stops_an_install_that_is_part_of_the_start(index, native):
+    index.add_wheel("tardy")
+    box = hutch.AsyncSandbox(packages=["tardy"])
+    error = asyncio.run(interrupt(index, box.exec("true"), lambda _: box.close()))
+    assert isinstance(error, hutch.SandboxClosedError)
+    assert hutch.run("import tardy", packages=["tardy"]).ok
 
 
 def test_a_package_outranks_the_callers_even_when_that_is_preloaded(index, native):

@@ -99,6 +99,7 @@ class Core:
         self._git_guard: GitGuard | None = None
         self._starting = asyncio.Lock()
         self._timers: dict[Reason, asyncio.TimerHandle] = {}
+        self._work_outside: set[asyncio.Timeout] = set()
         self._reason: Reason | None = None
         self._begun = False
         self._uses = 0
@@ -198,6 +199,21 @@ class Core:
             finally:
                 if must_search:
                     await self.disarm_git()
+
+    @asynccontextmanager
+    async def while_open(self) -> AsyncIterator[None]:
+        """Cancel the block when the sandbox ends, for work that is done outside it."""
+        self._refuse_if_closed()
+        try:
+            async with asyncio.timeout(None) as work:
+                self._work_outside.add(work)
+                try:
+                    yield
+                finally:
+                    self._work_outside.discard(work)
+        except TimeoutError:
+            self._refuse_if_closed()
+            raise
 
     async def disarm_git(self) -> list[str]:
         """Says what was set aside. A single run leaves that to its close, which comes at once."""
@@ -361,6 +377,8 @@ class Core:
         """The teardown belongs to no caller, so that none can interrupt it."""
         self._reason = "lost" if self.closed else reason
         self._cancel_timers()
+        for work in self._work_outside:
+            work.reschedule(0)
         self._teardown = reactor.background(self._tear_down(heir))
         return self._teardown
 

@@ -74,4 +74,5 @@ async def _obtain(core: Core, layers: Layers, language: str, packages: tuple[str
         return layer
     from hutch._sandbox.packages import installer
 
-    return await installer.build(core, layers, reach, wish)
+    async with core.while_open():
+        return await installer.build(core, layers, reach, wish)
