@@ -3,6 +3,8 @@
 import asyncio
 import json
 import os
+import threading
+import time
 
 import pytest
 
@@ -55,6 +57,30 @@ def test_the_first_of_two_builds_stays(layers):
     assert keep(TOP, Entry("a", "file"), b"second") == first
     (folder,) = layers.iterdir()
     assert (folder / "files/a").read_bytes() == b"first"
+
+
+def test_a_layer_that_is_being_published_is_not_taken_apart_by_a_cancel(layers, monkeypatch):
+    publishing, publish = threading.Event(), store._publish
+
+    def slowly(*args):
+        publishing.set()
+        time.sleep(0.3)
+        publish(*args)
+
+    async def sent():
+        for item in (TOP, Entry("a", "file"), b"whole"):
+            yield item
+
+    async def cancel():
+        keeping = asyncio.create_task(store.keep(WISH, sent()))
+        await asyncio.to_thread(publishing.wait)
+        keeping.cancel()
+        await asyncio.wait([keeping])
+
+    monkeypatch.setattr(store, "_publish", slowly)
+    asyncio.run(cancel())
+    (folder,) = layers.iterdir()
+    assert (folder / "files/a").read_bytes() == b"whole"
 
 
 def test_a_failed_build_leaves_no_lock(layers):

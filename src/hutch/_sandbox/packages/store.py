@@ -109,7 +109,7 @@ async def keep(wish: Wish, items: AsyncIterable[Item]) -> Layer:
         lock = Descriptor(claim)
         try:
             await download.save(_screened(items), f"{draft}/files", LARGEST)
-            await reactor.in_thread(_publish, draft, wish)
+            await reactor.uninterrupted(reactor.in_thread(_publish, draft, wish))
         finally:
             await reactor.uninterrupted(_discard(draft, lock))
     except FileTooLargeError:
