@@ -175,6 +175,25 @@ def test_closing_during_the_start_undoes_it():
     assert events == []
 
 
+def test_closing_ends_a_write_whose_source_has_stalled():
+    reading, resumed = threading.Event(), threading.Event()
+
+    class Stalled:
+        def read(self, size):
+            reading.set()
+            resumed.wait()
+            return b""
+
+    with ThreadPoolExecutor() as threads:
+        try:
+            with hutch.Sandbox() as box:
+                writing = threads.submit(box.files.write, "log", Stalled())
+                reading.wait()
+            assert isinstance(writing.exception(30), hutch.SandboxClosedError)
+        finally:
+            resumed.set()
+
+
 def test_a_cancelled_close_goes_on_to_its_end():
     async def main():
         box = hutch.AsyncSandbox(backend=backend, on_event=ending)

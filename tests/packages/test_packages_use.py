@@ -2,15 +2,21 @@
 
 import asyncio
 import os
+import signal
 import subprocess
 import sys
+import threading
+import time
 import venv
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import support_index
 from support_terminal import terminal
 
 import hutch
+from hutch._backends.layers import Layers
 
 slow = pytest.mark.slow
 PATIENT = {"timeout": 300}
@@ -120,7 +126,7 @@ def test_later_sandboxes_of_every_kind_use_the_cache(index, native, tmp_path):
 
 
 def test_a_pools_next_user_does_not_get_what_the_last_one_installed(index, native):
-    with hutch.Pool(size=1) as pool:
+    with hutch.Pool(size=1, reuse=True) as pool:
         with pool.sandbox() as box:
             box.install("alpha")
         with pool.sandbox() as box:
@@ -128,6 +134,23 @@ def test_a_pools_next_user_does_not_get_what_the_last_one_installed(index, nativ
             assert box.exec("ls /.packages; python -c 'import alpha' 2>&1 | tail -1").stdout == (
                 "ModuleNotFoundError: No module named 'alpha'\n"
             )
+
+
+def test_a_pools_next_user_does_not_get_what_was_being_installed(index, native, monkeypatch):
+    shown, add = threading.Event(), Layers.add
+
+    async def add_slowly(*args):
+        await add(*args)
+        shown.set()
+        await asyncio.sleep(0.5)
+
+    monkeypatch.setattr(Layers, "add", add_slowly)
+    with hutch.Pool(size=1, reuse=True) as pool, ThreadPoolExecutor() as threads:
+        with pool.sandbox() as box:
+            threads.submit(box.install, "alpha")
+            assert shown.wait(100)
+        with pool.sandbox() as box:
+            assert "No module named 'alpha'" in box.exec("python -c 'import alpha'").stderr
 
 
 def test_installs_add_up_and_a_failure_changes_nothing(index, native):
@@ -167,12 +190,20 @@ def test_closing_or_cancelling_during_an_install_leaves_nothing_half_done(index,
     async def cancel(installing):
         installing.cancel()
 
+    def locks():
+        return set(Path(os.environ["HUTCH_HOME"], "layers").glob("*.lock"))
+
     async def scenario():
+        async def close(installing):
+            held = locks()
+            await box.close()
+            assert locks() < held  # the installer has been cleared away
+
         async with hutch.AsyncSandbox() as box:
             error = await interrupt(index, box.install("late"), cancel)
             assert isinstance(error, asyncio.CancelledError)
             assert box.packages == () and (await box.exec("true")).ok
-            error = await interrupt(index, box.install("late"), lambda _: box.close())
+            error = await interrupt(index, box.install("late"), close)
             assert isinstance(error, hutch.SandboxClosedError)
 
     asyncio.run(scenario())
@@ -184,6 +215,26 @@ def test_closing_stops_an_install_that_is_part_of_the_start(index, native):
     error = asyncio.run(interrupt(index, box.exec("true"), lambda _: box.close()))
     assert isinstance(error, hutch.SandboxClosedError)
     assert hutch.run("import tardy", packages=["tardy"]).ok
+
+
+def test_a_signal_handler_can_close_a_sandbox_that_is_installing(index, native):
+    index.add_wheel("belated")
+    caller = """if True:
+        import hutch, signal
+        box = hutch.Sandbox(packages=["belated"])
+        signal.signal(signal.SIGTERM, lambda *_: box.close())
+        box.exec("true")"""
+    index.requests.clear()
+    index.answering.clear()
+    process = subprocess.Popen([sys.executable, "-c", caller], stderr=subprocess.PIPE, text=True)
+    try:
+        while not index.requests:
+            time.sleep(0.005)
+        process.send_signal(signal.SIGTERM)
+        assert "SandboxClosedError" in process.communicate(timeout=40)[1]
+    finally:
+        process.kill()
+        index.answering.set()
 
 
 def test_a_package_outranks_the_callers_even_when_that_is_preloaded(index, native):

@@ -81,6 +81,7 @@ class Core:
         self.enforced: frozenset[str] = frozenset()
         self.packages = setup.spec.packages
         self.layers: Layers | None = None
+        self.may_have_more_packages = False
         self.attached = AsyncExitStack()
         """What the host runs for it, such as a proxy or an exposed port. That ends first."""
         self.exposed: dict[tuple[int, bool], Door] = {}
@@ -99,7 +100,7 @@ class Core:
         self._git_guard: GitGuard | None = None
         self._starting = asyncio.Lock()
         self._timers: dict[Reason, asyncio.TimerHandle] = {}
-        self._work_outside: set[asyncio.Timeout] = set()
+        self._work_outside: dict[asyncio.Timeout, asyncio.Future[None]] = {}
         self._reason: Reason | None = None
         self._begun = False
         self._uses = 0
@@ -202,18 +203,18 @@ class Core:
 
     @asynccontextmanager
     async def while_open(self) -> AsyncIterator[None]:
-        """Cancel the block when the sandbox ends, for work that is done outside it."""
+        """Cancel the block when the sandbox ends, if what it waits for is outside."""
         self._refuse_if_closed()
+        work = asyncio.timeout(None)
+        self._work_outside[work] = reactor.loop().create_future()
         try:
-            async with asyncio.timeout(None) as work:
-                self._work_outside.add(work)
-                try:
-                    yield
-                finally:
-                    self._work_outside.discard(work)
+            async with work:
+                yield
         except TimeoutError:
             self._refuse_if_closed()
             raise
+        finally:
+            self._work_outside.pop(work).set_result(None)
 
     async def disarm_git(self) -> list[str]:
         """Says what was set aside. A single run leaves that to its close, which comes at once."""
@@ -384,6 +385,7 @@ class Core:
 
     async def _tear_down(self, heir: Core | None) -> None:
         try:
+            await asyncio.gather(*self._work_outside.values())
             async with self._starting:  # a start that is under way sees the reason and backs out
                 connection = self._connection
             await self._end_attached()
@@ -416,7 +418,7 @@ class Core:
             reactor.log_failure(error, "sandbox %r did not end cleanly", self.id)
 
     async def _hand_over(self, connection: Connection, heir: Core) -> bool:
-        if self.packages != self.setup.spec.packages:  # the next user must not see them
+        if self.may_have_more_packages:  # the next user must not see them
             return False
         heir.chosen, heir.backend, heir.enforced = self.chosen, self.backend, self.enforced
         heir.workdir, heir.layers = self.workdir, self.layers

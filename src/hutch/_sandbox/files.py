@@ -177,7 +177,7 @@ class FilesCore:
                         sizes[path := posixpath.normpath(item.path)] = 0
                 yield item
 
-        async with self._core.change(self._below, paths) as connection:
+        async with self._core.change(self._below, paths) as connection, self._core.while_open():
             is_wanted = self._core.hook or self._core.shares_files
             await connection.unpack(self._root, noted() if is_wanted else items)
         for path, size in sizes.items():

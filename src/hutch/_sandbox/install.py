@@ -25,5 +25,6 @@ async def install(core: Core, *packages: str, language: str | None = None) -> No
     if len(packages) == 1 and isinstance(packages[0], list | tuple):
         packages = tuple(packages[0])
     if wanted := requirements.parse(packages, language):
+        core.may_have_more_packages = True
         async with core.use() as connection:
             await providing.add(core, connection, wanted)

@@ -10,7 +10,6 @@ from urllib.request import getproxies_environment
 from hutch._backends import reactor
 from hutch._backends.layers import NODE_HOOK, Layer, Layers
 from hutch._model.errors import InstallError
-from hutch._model.events import Event, NetworkDenied
 from hutch._model.hosts import IndexAccess
 from hutch._model.policy import Policy
 from hutch._model.result import Status
@@ -18,7 +17,7 @@ from hutch._model.secret import Secret
 from hutch._model.spelling import quote
 from hutch._sandbox.core import Core
 from hutch._sandbox.jobs import carry_out, parse_job
-from hutch._sandbox.options import parse_setup
+from hutch._sandbox.options import Setup, parse_setup
 from hutch._sandbox.packages import store
 from hutch._sandbox.packages.index import Login, Source
 from hutch._sandbox.packages.progress import Progress
@@ -31,6 +30,18 @@ _DISTRIBUTIONS = (".whl", ".tar.gz", ".zip", ".html", ".whl.metadata")
 _MOST_DENIED = 10
 _TIMEOUT = 1800
 _UNMISTAKABLE = 12
+
+
+class _Installer(Core):
+    """A hook would do, but it runs in the caller, who may be waiting for this to end."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup, {})
+        self.denied: set[str] = set()
+
+    async def emit(self, kind: str, **details: Any) -> None:
+        if kind == "NetworkDenied" and len(self.denied) < _MOST_DENIED:
+            self.denied.add(quote(f"{details['host']}:{details['port']}"))
 
 
 async def build(core: Core, layers: Layers, reach: Reach, wish: store.Wish) -> Layer:
@@ -63,13 +74,7 @@ async def _install(
         spec=installer_spec(spec, setup.spec.policy),
         index_access=IndexAccess(authorities),
     )
-    denied: set[str] = set()
-
-    def note(event: Event) -> None:
-        if isinstance(event, NetworkDenied) and len(denied) < _MOST_DENIED:
-            denied.add(quote(f"{event.host}:{event.port}"))
-
-    installer = Core(setup, {"on_event": note})
+    installer = _Installer(setup)
     try:
         async with installer.use() as connection:
             own: Layers = connection.layers()  # type: ignore[attr-defined]
@@ -81,7 +86,7 @@ async def _install(
             job = parse_job(command, installer.policy, {})._replace(listener=progress.hear)
             result = await carry_out(installer, job)
             if not result.ok:
-                raise _failure(wish, reach, result.status, denied, progress)
+                raise _failure(wish, reach, result.status, installer.denied, progress)
             return await store.keep(wish, connection.pack((connection.workdir,), "layer"))
     finally:
         await installer.close()

@@ -41,17 +41,18 @@ async def provide(
             "landlock, docker, gvisor or microvm, from Linux or macOS"
         )
     had = requirements.by_language(present)
-    found = [
-        await _obtain(core, layers, language, wanted)
-        for language, wanted in requirements.by_language(packages).items()
-        if wanted != had.get(language)
-    ]
-    if not connection.alive:
-        raise SandboxClosedError("the sandbox ended while its packages were being installed")
-    core.layers = layers
-    if core.setup.spec.preload:  # which would be the caller's version, whatever a layer holds
-        layers.need_new_interpreter |= any(layer.language == "python" for layer in found)
-    await layers.add(*found)
+    async with core.while_open():
+        found = [
+            await _obtain(core, layers, language, wanted)
+            for language, wanted in requirements.by_language(packages).items()
+            if wanted != had.get(language)
+        ]
+        if not connection.alive:
+            raise SandboxClosedError("the sandbox ended while its packages were being installed")
+        core.layers = layers
+        if core.setup.spec.preload:  # which would be the caller's version, whatever a layer holds
+            layers.need_new_interpreter |= any(layer.language == "python" for layer in found)
+        await layers.add(*found)
 
 
 async def _obtain(core: Core, layers: Layers, language: str, packages: tuple[str, ...]) -> Layer:
@@ -74,5 +75,4 @@ async def _obtain(core: Core, layers: Layers, language: str, packages: tuple[str
         return layer
     from hutch._sandbox.packages import installer
 
-    async with core.while_open():
-        return await installer.build(core, layers, reach, wish)
+    return await installer.build(core, layers, reach, wish)
