@@ -8,7 +8,7 @@ from typing import IO, Any, NamedTuple
 from hutch._batch.jobs import Job
 from hutch._batch.values import check_literal
 from hutch._model.errors import PolicyError
-from hutch._model.json_size import count_values
+from hutch._model.json_size import has_more_values
 from hutch._model.limits import Limits
 from hutch._model.spelling import quote, unknown
 
@@ -88,7 +88,7 @@ def _lines(file: IO[bytes]) -> Iterator[bytes | None]:
 
 
 def _parse_object(text: bytes) -> dict[str, Any]:
-    if len(text) > _MOST_VALUES and count_values(text, _MOST_VALUES) > _MOST_VALUES:
+    if has_more_values(text, _MOST_VALUES):
         raise PolicyError(
             f"it has more than {_MOST_VALUES:,} values; split its cases among several jobs"
         )

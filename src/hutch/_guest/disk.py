@@ -76,7 +76,7 @@ class Disk:
         return bytes_used(os.statvfs(self._shared_memory)) if self._shared_memory else 0
 
     def full(self) -> bool:
-        return not self._room_in_memory()
+        return self.refuses_writes()
 
     def refuses_writes(self) -> bool:
         """A disk that is only watched never does, however full."""

@@ -41,7 +41,7 @@ class SplitDisk(WatchedDisk):
         return sum(self._sizes()) if self._kernel_counts else super().last_used()
 
     def full(self) -> bool:
-        return super().full() or not self._room_in_memory()
+        return super().full() or self.refuses_writes()
 
     def _room_in_memory(self) -> float:
         return min(map(room_in, self._in_memory), default=float("inf"))

@@ -8,6 +8,10 @@ BYTES_PER_VALUE = 64
 _PIECE = 2**18
 
 
+def has_more_values(text: bytes, most: int) -> bool:
+    return len(text) > most and count_values(text, most) > most
+
+
 def count_values(text: bytes, most: int) -> int:
     """Count its values and keys, by the `[`, `{`, `,` and `:` outside strings that lead to them.
 

@@ -62,6 +62,11 @@ _TAIL_LINES = 20
 _PREVIEW_BYTES = 60
 
 
+def limits_met(oom_kills: int, refused_forks: int) -> frozenset[Status]:
+    counts = {Status.MEMORY_LIMIT: oom_kills, Status.PROCESS_LIMIT: refused_forks}
+    return frozenset(status for status, count in counts.items() if count > 0)
+
+
 def decide_status(exit_code: int, evidence: Collection[Status]) -> Status:
     """Name the cause of an exit from what hutch or the kernel saw.
 

@@ -10,7 +10,7 @@ from hutch._model import signals
 from hutch._model.deadlines import Deadline, KeepsDeadlines, Report
 from hutch._model.errors import HutchError
 from hutch._model.operations import Exit, Reading
-from hutch._model.result import Status, Usage
+from hutch._model.result import Status, Usage, limits_met
 from hutch._sandbox.execution import Execution
 
 KILLED = 128 + signals.SIGKILL
@@ -110,8 +110,5 @@ class Gauge:
 
 
 def _limits_met(before: Reading, after: Reading) -> frozenset[Status]:
-    seen = {
-        Status.MEMORY_LIMIT: after.oom_kills > before.oom_kills,
-        Status.PROCESS_LIMIT: after.refused_forks > before.refused_forks,
-    }
-    return frozenset(status for status in seen if seen[status])
+    refused_forks = after.refused_forks - before.refused_forks
+    return limits_met(after.oom_kills - before.oom_kills, refused_forks)

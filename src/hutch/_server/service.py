@@ -1,7 +1,7 @@
 """What the routes and the links share: the workers, and the sandboxes that are kept."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +20,7 @@ from hutch._model.errors import (
 from hutch._model.spelling import quote
 from hutch._sandbox.core import Core, optional_duration
 from hutch._sandbox.options import parse_setup
+from hutch._sandbox.overheard import Overheard
 from hutch._server.ceiling import Ceiling, too_much
 from hutch._server.gate import Gate
 from hutch._server.metrics import Metrics
@@ -51,21 +52,11 @@ class Stopping(BackendUnavailableError):
         super().__init__("the server is stopping; try again once it is back")
 
 
-class _Overheard(Core):
-    """A hook would do, but it runs on a thread and has every command's use polled."""
-
-    listener: Callable[[dict[str, Any]], Awaitable[None]] | None = None
-
-    async def emit(self, kind: str, **details: Any) -> None:
-        if self.listener and kind in forms.EVENTS:
-            await self.listener({"kind": kind, **details})
-
-
 class Kept:
     """A sandbox that lasts from one request to the next."""
 
     def __init__(self, core: Core) -> None:
-        assert isinstance(core, _Overheard)
+        assert isinstance(core, Overheard)
         self.core = core
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.compiling = asyncio.Lock()
@@ -118,7 +109,7 @@ class Service:
         """Start a lasting sandbox. `options` have been fitted to the ceiling."""
         clocks = {name: self._clock(name, lease) for name in ("ttl", "idle_timeout")}
         names = {"id": lease.id, "metadata": forms.write_metadata(lease)}
-        core = _Overheard.lasting({**options, **clocks, **names})
+        core = Overheard.lasting({**options, **clocks, **names})
         if self.stopping:
             raise Stopping
         if len(core.id) > _LONGEST_ID:
@@ -144,7 +135,7 @@ class Service:
         clocks = {"ttl": self.settings.ttl, "idle_timeout": self.settings.idle_timeout}
         with self.working():
             async with self._brief.place():
-                await _start(kept := Kept(_Overheard(setup, clocks)))
+                await _start(kept := Kept(Overheard(setup, clocks)))
                 try:
                     yield kept
                 finally:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from hutch._backends.folder_walk import is_too_long
 from hutch._backends.git import config, layout
 from hutch._backends.git.baseline import Baseline
-from hutch._backends.git.changes import Watched
+from hutch._backends.git.changes import Watched, steps_to
 from hutch._backends.git.config import Setting
 from hutch._backends.git.git_dir import check_hooks, check_index, filter_config, filter_resumed_work
 from hutch._backends.git.layout import GITFILE_PREFIX, Configuration, Repository, is_git_dir
@@ -295,8 +295,7 @@ def _is_same(one: os.stat_result | None, other: os.stat_result) -> bool:
 
 
 def _has_no_link(path: str) -> bool:
-    last = PurePosixPath(path)
-    return not is_too_long(path) and not any(map(os.path.islink, (*reversed(last.parents), last)))
+    return not is_too_long(path) and not any(map(os.path.islink, steps_to(path)))
 
 
 def _read_plain(path: str) -> bytes:

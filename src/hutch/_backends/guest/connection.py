@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from hutch._backends import reactor, runtime_limits, shortages
 from hutch._backends.guest import replies, requests
 from hutch._backends.guest.channel import Channel, Exchange, Message
-from hutch._backends.guest.items import frame_of, read_hole
+from hutch._backends.guest.items import frame_of, item_of
 from hutch._backends.guest.launch import Launch
 from hutch._backends.guest.leftovers import Leftovers
 from hutch._backends.guest.loans import Loans
@@ -180,14 +180,8 @@ class GuestConnection:
             item: Item | None = None
             room = 0.0
             while frame := await exchange.receive():
-                kind, payload = frame
                 is_first = item is None
-                if kind == wire.DATA and payload:
-                    item = payload
-                elif "hole" in (message := wire.decode(payload)):
-                    item = read_hole(message, item)
-                else:
-                    item = replies.entry(message)
+                item = item_of(*frame, item, replies.entry)
                 if isinstance(item, Entry):
                     if not item.path and not is_first:
                         raise wire.ProtocolError("its guest sent a file without a name")

@@ -1,7 +1,7 @@
 """The cgroups of commands that have ended and left processes running."""
 
 from hutch._backends.guest.launch import Meter
-from hutch._model.result import Status
+from hutch._model.result import Status, limits_met
 
 
 class Leftovers:
@@ -26,11 +26,6 @@ class Leftovers:
             if is_empty:
                 del self._counts[meter]
         return frozenset(met)
-
-
-def limits_met(oom_kills: int, refused_forks: int) -> set[Status]:
-    counts = {Status.MEMORY_LIMIT: oom_kills, Status.PROCESS_LIMIT: refused_forks}
-    return {status for status, count in counts.items() if count > 0}
 
 
 def _is_empty(meter: Meter) -> bool:

@@ -11,12 +11,12 @@ from hutch._backends import patience
 from hutch._backends.guest import replies, requests
 from hutch._backends.guest.channel import Channel, GuestLost, Message
 from hutch._backends.guest.launch import Launch, Meter
-from hutch._backends.guest.leftovers import Leftovers, limits_met
+from hutch._backends.guest.leftovers import Leftovers
 from hutch._backends.guest.steering import Steered
 from hutch._guest import wire
 from hutch._model.deadlines import Deadline
 from hutch._model.operations import Command, Exit, Output, Reading, Script, Stream
-from hutch._model.result import Status, Usage
+from hutch._model.result import Status, Usage, limits_met
 
 _STREAMS: dict[int, Stream] = {wire.DATA: "stdout", wire.STDERR: "stderr", wire.SIDE: "side"}
 _KILLED = 137

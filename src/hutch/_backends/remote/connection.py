@@ -16,7 +16,7 @@ from contextlib import AbstractContextManager, ExitStack, asynccontextmanager
 
 from hutch._backends import reactor
 from hutch._backends.guest.channel import Exchange, Message
-from hutch._backends.guest.items import frame_of, read_hole
+from hutch._backends.guest.items import frame_of, item_of
 from hutch._backends.guest.relay import Relay
 from hutch._backends.guest.replies import field
 from hutch._backends.interface import Listener, Serve
@@ -103,12 +103,7 @@ class RemoteConnection:
         async with self._on_files("pack", root, **details) as exchange:
             item: Item | None = None
             while frame := await self._link.receive(exchange):
-                if frame[0] == wire.DATA and frame[1]:
-                    item = frame[1]
-                elif "hole" in (message := wire.decode(frame[1])):
-                    item = read_hole(message, item)
-                else:
-                    item = forms.read_entry(message)
+                item = item_of(*frame, item, forms.read_entry)
                 yield item
             self._link.outcome(exchange)
 

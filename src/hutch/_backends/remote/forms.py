@@ -21,7 +21,6 @@ from hutch._model.result import Status, Usage
 KINDS: dict[Stream, int] = {"stdout": wire.DATA, "stderr": wire.STDERR, "side": wire.SIDE}
 SHOWN = (*Limits._fields, "on_output_limit", "network")
 """The fields of a policy that a server tells its clients."""
-EVENTS = ("NetworkAllowed", "NetworkDenied")
 
 _LONGEST_TEXT = 2000
 _LARGEST_METADATA = 64 * 2**10

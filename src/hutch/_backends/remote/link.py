@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 
 from hutch._backends.guest.channel import Exchange
 from hutch._guest import wire
-from hutch._model.json_size import count_values
+from hutch._model.json_size import has_more_values
 
 VERSION = 2
 PATH = "/v1/link"
@@ -22,7 +22,7 @@ _JSON = (wire.REQUEST, wire.REPLY, wire.FAILURE, wire.NOTE, wire.ENTRY)
 
 
 def has_too_many_values(payload: bytes) -> bool:
-    return len(payload) > _MOST_VALUES and count_values(payload, _MOST_VALUES) > _MOST_VALUES
+    return has_more_values(payload, _MOST_VALUES)
 
 
 class Link:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from hutch._backends import reactor, shortages
 from hutch._backends.forks import Descriptor
 from hutch._backends.guest import replies
+from hutch._backends.guest.items import item_of
 from hutch._backends.wasm.layout import Layout
 from hutch._guest import disk, files, unpack, wire
 from hutch._linux import claims
@@ -137,10 +138,12 @@ class Folder:
     ) -> Generator[Item | dict[str, Any]]:
         with self.layout.root(root) as opened:
             steps = files.OPERATIONS[op](opened, request)
+            item: Item | None = None
             try:
                 while True:
                     if frame := next(steps):
-                        yield _item_of(*frame)
+                        item = item_of(*frame, item, replies.entry)
+                        yield item
             except StopIteration as finished:
                 yield finished.value or {}
             finally:
@@ -211,13 +214,6 @@ async def _remove(top: str) -> bool:
         _unwanted.add(top)
         return False
     return True
-
-
-def _item_of(kind: int, payload: bytes) -> Item:
-    if kind == wire.DATA:
-        return payload
-    message = wire.decode(payload)
-    return int(message["hole"]) if "hole" in message else replies.entry(message)
 
 
 def _next_batch(steps: Iterator[_T]) -> tuple[list[_T], bool]:

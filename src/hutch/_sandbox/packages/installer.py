@@ -17,7 +17,8 @@ from hutch._model.secret import Secret
 from hutch._model.spelling import quote
 from hutch._sandbox.core import Core
 from hutch._sandbox.jobs import carry_out, parse_job
-from hutch._sandbox.options import Setup, parse_setup
+from hutch._sandbox.options import parse_setup
+from hutch._sandbox.overheard import Overheard
 from hutch._sandbox.packages import store
 from hutch._sandbox.packages.index import Login, Source
 from hutch._sandbox.packages.progress import Progress
@@ -30,18 +31,6 @@ _DISTRIBUTIONS = (".whl", ".tar.gz", ".zip", ".html", ".whl.metadata")
 _MOST_DENIED = 10
 _TIMEOUT = 1800
 _UNMISTAKABLE = 12
-
-
-class _Installer(Core):
-    """A hook would do, but it runs in the caller, who may be waiting for this to end."""
-
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup, {})
-        self.denied: set[str] = set()
-
-    async def emit(self, kind: str, **details: Any) -> None:
-        if kind == "NetworkDenied" and len(self.denied) < _MOST_DENIED:
-            self.denied.add(quote(f"{details['host']}:{details['port']}"))
 
 
 async def build(core: Core, layers: Layers, reach: Reach, wish: store.Wish) -> Layer:
@@ -74,7 +63,14 @@ async def _install(
         spec=installer_spec(spec, setup.spec.policy),
         index_access=IndexAccess(authorities),
     )
-    installer = _Installer(setup)
+    denied: set[str] = set()
+
+    async def note(event: dict[str, Any]) -> None:
+        if event["kind"] == "NetworkDenied" and len(denied) < _MOST_DENIED:
+            denied.add(quote(f"{event['host']}:{event['port']}"))
+
+    installer = Overheard(setup, {})
+    installer.listener = note
     try:
         async with installer.use() as connection:
             own: Layers = connection.layers()  # type: ignore[attr-defined]
@@ -86,7 +82,7 @@ async def _install(
             job = parse_job(command, installer.policy, {})._replace(listener=progress.hear)
             result = await carry_out(installer, job)
             if not result.ok:
-                raise _failure(wish, reach, result.status, installer.denied, progress)
+                raise _failure(wish, reach, result.status, denied, progress)
             return await store.keep(wish, connection.pack((connection.workdir,), "layer"))
     finally:
         await installer.close()
