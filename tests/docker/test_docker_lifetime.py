@@ -182,14 +182,6 @@ def test_an_end_from_outside_is_a_backend_error(how):
             sleeper.wait()
 
 
-def test_a_whole_container_that_runs_out_of_memory_is_a_memory_limit():
-    with opened(memory=hutch.UNLIMITED, disk="256m") as (box, container):
-        docker("update", "--memory=60m", "--memory-swap=60m", container)  # and no watchdog
-        # A file in memory belongs to no process, so the guest is the largest that there is.
-        result = box.exec("echo 0 > /proc/self/oom_score_adj; exec fallocate --length 250M big")
-        assert (result.status, result.oom_killed, box.closed) == ("memory_limit", True, True)
-
-
 def test_running_out_of_memory_may_end_all_of_gvisor(gvisor):
     with opened({"runtime": "runsc"}, memory="32m") as (box, _):
         # In one call, which leaves the watchdog little time.

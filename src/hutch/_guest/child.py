@@ -13,7 +13,7 @@ import os
 import resource
 import termios
 
-from hutch._guest import libc, orphans, warm, wire
+from hutch._guest import libc, oom_order, orphans, warm, wire
 from hutch._guest.c_modules import _signal, _socket
 from hutch._guest.farewell import Farewell
 
@@ -70,7 +70,7 @@ class Child:
         orders, self.orders = os.pipe()
         self.reports, reports = os.pipe()
         try:
-            self.pid = os.fork()
+            self.pid = oom_order.fork()
         except BlockingIOError:  # the code holds every process that is allowed, so this is a result
             self.pid = NO_PROCESS
             _report(reports, _FORK_REFUSED)
@@ -198,12 +198,7 @@ def _detach_from_guest(request: Message) -> None:
 def _become_ordinary() -> None:
     """Dumpable, or /proc/self would be closed to it, and the first to be killed for memory."""
     libc.set_dumpable(True)
-    try:
-        fd = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
-    except (PermissionError, FileNotFoundError):  # the second on macOS
-        return  # under Landlock, where a guest that is killed takes nothing else with it
-    os.write(fd, b"1000")
-    os.close(fd)
+    oom_order.go_first()
 
 
 def _await_order(orders: int) -> Message:

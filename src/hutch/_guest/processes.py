@@ -24,7 +24,7 @@ _REST = 0.001
 _KILL_ROUNDS = 20
 _PER_ITEM = 64  # the kernel's bytes for one System V message or semaphore
 _DELETED = b" (deleted)"
-_PF_EXITING, _PF_SIGNALED = 0x4, 0x400
+_PF_EXITING, _PF_FORKNOEXEC, _PF_SIGNALED = 0x4, 0x40, 0x400
 
 
 class MappedFile:
@@ -54,6 +54,9 @@ class Process:
         self.threads = int(fields[17])
         self.identity = (pid, int(fields[19]))
         self.resident = int(fields[21]) * _PAGE
+        self.is_fork = bool(int(fields[6]) & _PF_FORKNOEXEC)
+        self.stack = int(fields[25])
+        """Where it starts, which is the same in a program and its forks. Zero if it is not told."""
         self.mapping_count = 0
         """Known once `unlinked_mappings` has been read."""
         self._tables: dict[str, bytes] = {}
@@ -81,6 +84,12 @@ class Process:
         # It hides them, or has ended since it was seen, and then holds nothing.
         pid, _ = self.identity
         return now.resident if (now := find(pid)) else 0
+
+    def memory_without_forks(self) -> int:
+        """The same, for one that shares no pages through a fork."""
+        self._tables.pop("status", None)
+        maps_shared_memory = kilobytes(self._table("status"), b"RssShmem:")
+        return self.memory() if maps_shared_memory or not self.anonymous() else self.anonymous()
 
     def shared_memory(self) -> int:
         return kilobytes(read(f"/proc/{self.pid}/smaps_rollup"), b"Pss_Shmem:")
@@ -142,7 +151,8 @@ class _DarwinProcess(Process):
         self.identity = (kin.pid, kin.serial)
         self.threads = libproc.threads(kin.pid)
         self.own_cpu, self.children_cpu, self.resident = libproc.usage(kin.pid)
-        self.faults = 0
+        self.faults = self.stack = 0
+        self.is_fork = False
         self._open_files = {}
 
     def memory(self) -> int:
@@ -150,6 +160,16 @@ class _DarwinProcess(Process):
 
     def _table(self, name: str) -> bytes:
         return b""
+
+
+def memory_of_each(tree: list[Process]) -> list[int]:
+    """Pages are counted one by one only where they may be shared.
+
+    That takes milliseconds, and a process that is killed meanwhile frees nothing until it is done.
+    """
+    forked = {each.stack for each in tree if each.is_fork and each.resident}
+    alone = {each for each in tree if each.stack and forked.isdisjoint((each.stack, 0))}
+    return [each.memory_without_forks() if each in alone else each.memory() for each in tree]
 
 
 def read(path: str) -> bytes:

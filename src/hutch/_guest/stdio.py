@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 
-from hutch._guest import capabilities, libc, socket_buffers, wire
+from hutch._guest import capabilities, libc, oom_order, socket_buffers, wire
 from hutch._guest.channel import Pipes
 from hutch._guest.inheritance import discard_streams
 from hutch._guest.server import Guest
@@ -53,6 +53,8 @@ def main() -> NoReturn:
 
 def _confine(plan: Message) -> None:
     """What the engine cannot do itself. The order matters."""
+    if not plan["gvisor"]:  # there, the host's kernel sees one process
+        oom_order.hold_own_score()
     uid, gid = plan["user"]
     if os.geteuid() != uid:  # an engine gives capabilities to root alone
         capabilities.limit_bounding_set(plan["capabilities"])

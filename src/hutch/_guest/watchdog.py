@@ -128,7 +128,7 @@ class Watchdog:
         self.look()
         chosen = [tally] if tally else self._tallies
         tree = [process for each in chosen for process in each.tree]
-        in_use = sum(process.memory() for process in tree)
+        in_use = sum(processes.memory_of_each(tree))
         in_use += 0 if tally else self._guest.disk.in_memory()
         return {
             "cpu_time": sum(each.cpu_time for each in chosen) + (0 if tally else self._retired_cpu),
@@ -201,7 +201,8 @@ class Watchdog:
         limit = members[0][1].limits["memory"] or float("inf")
         sizes = [process.resident + extra for process, _, extra in members]
         if sum(sizes) + elsewhere > min(limit, self._peak_memory):  # only then is exactness needed
-            sizes = [process.memory() + extra for process, _, extra in members]
+            exact = processes.memory_of_each([process for process, _, _ in members])
+            sizes = [size + extra for size, (_, _, extra) in zip(exact, members, strict=True)]
         self._memory = total = int(min(sum(sizes) + elsewhere, self._most_in_use()))
         self._peak_memory = max(self._peak_memory, total)
         ranked = sorted(zip(sizes, members, strict=True), key=lambda pair: pair[0])

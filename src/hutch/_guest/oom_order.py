@@ -1,0 +1,45 @@
+"""Whom the kernel kills first when memory runs out: the code, then hutch's forks, then the guest.
+
+A killed process's memory stays charged while anyone is reading its entries in /proc, as the
+watchdog may be. Its keeper wakes meanwhile and needs a page, so the kernel kills again. With the
+forks ranked above the guest, whichever of them needs a page is a better victim than the guest.
+"""
+
+from __future__ import annotations
+
+import os
+
+_SCORE = "/proc/self/oom_score_adj"
+_FIRST = 1000
+
+_held: tuple[int, int] | None = None  # the guest's score: a descriptor, and its value
+
+
+def hold_own_score() -> None:
+    """For a guest under the same limit as the code. Call it while the guest is still dumpable."""
+    global _held
+    fd = os.open(_SCORE, os.O_RDWR)
+    _held = fd, int(os.read(fd, 16))
+
+
+def fork() -> int:
+    """The child inherits its score. To set its own, it would have to be open to the code."""
+    if _held is None:
+        return os.fork()
+    (fd, own), guest = _held, os.getpid()
+    os.write(fd, b"%d" % ((own + _FIRST) // 2))
+    try:
+        return os.fork()
+    finally:
+        if os.getpid() == guest:
+            os.write(fd, b"%d" % own)
+
+
+def go_first() -> None:
+    """For a process that is becoming the code's, and is dumpable."""
+    try:
+        fd = os.open(_SCORE, os.O_WRONLY)
+    except (PermissionError, FileNotFoundError):  # the second on macOS
+        return  # under Landlock, where a guest that is killed takes nothing else with it
+    os.write(fd, b"%d" % _FIRST)
+    os.close(fd)
