@@ -119,7 +119,7 @@ def test_the_kernel_picks_the_code_then_its_keeper_then_the_guest(security):
     assert code > keeper > guest
 
 
-def test_the_code_does_not_inherit_the_guests_hold_on_its_score():
+def test_the_code_can_reach_the_guests_score_by_no_descriptor_or_path():
     with opened() as (box, _):
         assert box.exec("ls /proc/self/fd").stdout.split() == ["0", "1", "2", "3"]
         assert "Permission denied" in box.exec("echo 1000 > /proc/1/oom_score_adj").stderr

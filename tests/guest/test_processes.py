@@ -38,13 +38,37 @@ def test_parents_are_killed_before_their_children(monkeypatch):
     assert killed == parents_first
 
 
+PRELUDE = f"""
+import ctypes, mmap, os, subprocess, threading, time
+held = b"x" * {HELD}
+
+def wait():
+    os.read(0, 1)
+    os._exit(0)
+
+def end_first_thread(then):
+    def after_it():
+        while "zombie" not in open("/proc/self/status").read():
+            time.sleep(0.01)
+        then()
+        wait()
+
+    threading.Thread(target=after_it).start()
+    ctypes.CDLL(None).pthread_exit(None)
+
+def ready():
+    os.write(1, b"?")
+"""
+FORK = "os.fork() or wait()"
+ENDED_FORK = "os.fork() or os._exit(0); os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)"
+
+
 @contextlib.contextmanager
 def running(code):
     """The processes of a program that holds 32 MiB, once it has done `code`."""
-    script = f"import mmap, os, subprocess\nheld = b'x' * {HELD}\n{code}\ninput('?')"
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen([sys.executable, "-c", script], **pipes) as child:
-        child.stdout.read(1)
+    command = [sys.executable, "-c", f"{PRELUDE}\n{code}\nready(); wait()"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        assert child.stdout.read(1)
         yield [processes.find(pid) for pid in (child.pid, *processes.children(child.pid))]
 
 
@@ -54,12 +78,13 @@ def running(code):
     [
         "",
         "other = subprocess.Popen('cat')",
-        "os.fork() or os._exit(len(os.read(0, 1)))",
-        "os.fork() or os._exit(0); os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)",
+        FORK,
+        "wait() if os.fork() else end_first_thread(ready)",
+        f"{FORK}; end_first_thread(ready)",
         "fd = os.memfd_create(''); os.write(fd, held); del held\n"
         "views = [mmap.mmap(fd, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE) for _ in range(3)]",
     ],
-    ids=["alone", "another program", "a fork", "an ended fork", "mapped three times"],
+    ids=["alone", "program", "fork", "leaderless fork", "leaderless parent", "mapped thrice"],
 )
 def test_each_page_counts_once(code):
     with running(code) as tree:
@@ -67,10 +92,11 @@ def test_each_page_counts_once(code):
 
 
 @needs_proc
-def test_the_pages_of_a_program_without_forks_are_not_walked(monkeypatch):
+@pytest.mark.parametrize("code", ["", ENDED_FORK], ids=["alone", "ended fork"])
+def test_the_pages_of_a_program_without_forks_are_not_walked(monkeypatch, code):
     paths, read = [], processes.read
-    monkeypatch.setattr(processes, "read", lambda path: paths.append(Path(path).name) or read(path))
-    with running("") as tree:
-        paths.clear()
-        processes.memory_of_each(tree)
-    assert paths == ["status"]
+    monkeypatch.setattr(processes, "read", lambda path: paths.append(path) or read(path))
+    with running(code) as plain, running(FORK) as forked:
+        processes.memory_of_each(plain + forked)
+    assert f"/proc/{forked[0].pid}/smaps_rollup" in paths
+    assert f"/proc/{plain[0].pid}/smaps_rollup" not in paths

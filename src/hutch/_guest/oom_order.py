@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import os
 
-_SCORE = "/proc/self/oom_score_adj"
 _FIRST = 1000
 
 _held: tuple[int, int] | None = None  # the guest's score: a descriptor, and its value
@@ -18,12 +17,15 @@ _held: tuple[int, int] | None = None  # the guest's score: a descriptor, and its
 def hold_own_score() -> None:
     """For a guest under the same limit as the code. Call it while the guest is still dumpable."""
     global _held
-    fd = os.open(_SCORE, os.O_RDWR)
-    _held = fd, int(os.read(fd, 16))
+    if (fd := _open_score()) is not None:
+        _held = fd, int(os.read(fd, 16))
 
 
 def fork() -> int:
-    """The child inherits its score. To set its own, it would have to be open to the code."""
+    """The child inherits its score. To set its own, it would have to be open to the code.
+
+    So for a moment the guest has that score too, but it reads nothing in /proc meanwhile.
+    """
     if _held is None:
         return os.fork()
     (fd, own), guest = _held, os.getpid()
@@ -37,9 +39,13 @@ def fork() -> int:
 
 def go_first() -> None:
     """For a process that is becoming the code's, and is dumpable."""
+    if (fd := _open_score()) is not None:
+        os.write(fd, b"%d" % _FIRST)
+        os.close(fd)
+
+
+def _open_score() -> int | None:
     try:
-        fd = os.open(_SCORE, os.O_WRONLY)
+        return os.open("/proc/self/oom_score_adj", os.O_RDWR)
     except (PermissionError, FileNotFoundError):  # the second on macOS
-        return  # under Landlock, where a guest that is killed takes nothing else with it
-    os.write(fd, b"%d" % _FIRST)
-    os.close(fd)
+        return None  # as under Landlock, where a guest that is killed takes nothing else with it

@@ -86,10 +86,11 @@ class Process:
         return now.resident if (now := find(pid)) else 0
 
     def memory_without_forks(self) -> int:
-        """The same, for one that shares no pages through a fork."""
+        """As `memory`, but quick, for a process that shares no pages through a fork."""
         self._tables.pop("status", None)
-        maps_shared_memory = kilobytes(self._table("status"), b"RssShmem:")
-        return self.memory() if maps_shared_memory or not self.anonymous() else self.anonymous()
+        status = self._table("status")
+        may_map_shared_memory = b"RssShmem:" not in status or kilobytes(status, b"RssShmem:")
+        return self.memory() if may_map_shared_memory else self.anonymous()
 
     def shared_memory(self) -> int:
         return kilobytes(read(f"/proc/{self.pid}/smaps_rollup"), b"Pss_Shmem:")
@@ -168,8 +169,12 @@ def memory_of_each(tree: list[Process]) -> list[int]:
     That takes milliseconds, and a process that is killed meanwhile frees nothing until it is done.
     """
     forked = {each.stack for each in tree if each.is_fork and each.resident}
-    alone = {each for each in tree if each.stack and forked.isdisjoint((each.stack, 0))}
-    return [each.memory_without_forks() if each in alone else each.memory() for each in tree]
+
+    def may_share(process: Process) -> bool:
+        # A stack that is not told could be the same as any other.
+        return not process.stack or process.stack in forked or 0 in forked
+
+    return [each.memory() if may_share(each) else each.memory_without_forks() for each in tree]
 
 
 def read(path: str) -> bytes:
