@@ -1,13 +1,13 @@
 """A helper process that is stopped holds up only the calls that need it."""
 
 import asyncio
-import contextlib
 import signal
 import threading
 
 import psutil
 import pytest
 from support_needs import require_backend
+from support_processes import stopped
 
 import hutch
 from hutch._backends import reactor
@@ -15,17 +15,6 @@ from hutch._backends.warm import launch, warehouse
 from hutch._backends.wasm import workers
 from hutch._guest import libc
 from hutch.testing._expect import PATIENCE, eventually
-
-
-@contextlib.contextmanager
-def stopped(process):
-    process.suspend()
-    eventually(lambda: process.status() == psutil.STATUS_STOPPED, "it did not stop")
-    try:
-        yield
-    finally:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.resume()
 
 
 def helpers_of(box):

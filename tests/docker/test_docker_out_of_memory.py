@@ -11,16 +11,18 @@ import struct
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 from support_docker import docker, eventually, inspect, opened
+from support_processes import stopped
 
 import hutch
 from hutch._guest import processes
+from hutch._linux.syscall_numbers import numbers
 
 pytestmark = pytest.mark.usefixtures("engine")
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can signal the guest")
 
-USERFAULTFD = {"x86_64": 323, "aarch64": 282}
 UFFDIO_API, UFFDIO_REGISTER = 0xC018AA3F, 0xC020AA00
 
 HOGS = 5
@@ -36,7 +38,7 @@ hog = b"x" * (200 << 20)
 @contextlib.contextmanager
 def being_read(pid):
     """A read of the process's entries in /proc stalls, so its memory outlasts it."""
-    faults = ctypes.CDLL(None).syscall(USERFAULTFD[platform.machine()], os.O_CLOEXEC)
+    faults = ctypes.CDLL(None).syscall(numbers(platform.machine())["userfaultfd"], os.O_CLOEXEC)
     if faults < 0:
         pytest.skip("needs userfaultfd")
     buffer = mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE)
@@ -50,17 +52,6 @@ def being_read(pid):
             yield
         finally:
             os.close(faults)
-
-
-@contextlib.contextmanager
-def starved(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        eventually(lambda: "State:\tT" in Path(f"/proc/{pid}/status").read_text())
-        yield
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGCONT)
 
 
 def keepers_by_process(guest, name):
@@ -84,7 +75,7 @@ def test_the_guest_outlives_a_kill_that_frees_no_memory_at_first():
         eventually(lambda: box.exec("ls | grep -c ready").stdout == f"{HOGS}\n")
         guest = inspect(container)["State"]["Pid"]
         keepers = keepers_by_process(guest, b"python")
-        with starved(guest), contextlib.ExitStack() as readers:
+        with stopped(psutil.Process(guest)), contextlib.ExitStack() as readers:
             for pid in (*keepers, *keepers.values()):
                 readers.enter_context(being_read(pid))
             for hog in keepers:
@@ -103,7 +94,7 @@ def test_a_whole_container_that_runs_out_of_memory_is_a_memory_limit():
         command = box.spawn(f"{wait}; exec fallocate --length 250M big")
         eventually(lambda: box.files.exists("go"))
         guest = inspect(container)["State"]["Pid"]
-        with starved(guest):  # or it would end the command on seeing its keeper killed
+        with stopped(psutil.Process(guest)):  # or it ends the command when its keeper is killed
             Path(f"/proc/{guest}/root/workspace/go").write_text("\n")
             eventually(lambda: has_ended(guest))
         result = command.wait()
