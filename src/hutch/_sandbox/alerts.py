@@ -1,4 +1,4 @@
-"""Telling a sandbox's hook when a command nears a limit, and when it meets one."""
+"""Emitting events when a command nears a limit, and when it reaches one."""
 
 import asyncio
 import contextlib
@@ -32,13 +32,13 @@ class Alerts:
         self._limits = policy._limits
         self._command_id = command_id
         self._warned: set[str] = set()
-        self._looking: asyncio.Task[None] | None = None
+        self._polling: asyncio.Task[None] | None = None
 
     async def watch(self) -> None:
         while True:
             await asyncio.sleep(_INTERVAL)
-            self._looking = reactor.background(self._look(running=True))
-            await asyncio.shield(self._looking)  # a warning is never dropped half way
+            self._polling = reactor.background(self._poll(running=True))
+            await asyncio.shield(self._polling)  # a warning is never dropped half way
 
     async def check(self, limit: str, current: float | None) -> None:
         maximum = getattr(self._limits, limit)
@@ -52,11 +52,11 @@ class Alerts:
                 maximum=maximum,
             )
 
-    async def conclude(self, result: Result) -> None:
-        """A quick command can pass the threshold between two looks."""
-        if self._looking:
-            await self._looking
-        await self._look(running=False)
+    async def finish(self, result: Result) -> None:
+        """A quick command can pass the threshold between two polls."""
+        if self._polling:
+            await self._polling
+        await self._poll(running=False)
         await self.check("cpu_time", result.usage.cpu_time)
         if "memory" in result.limits_hit:  # the peak alone will not do: it counts cached files
             await self.check("memory", result.usage.peak_memory)
@@ -67,7 +67,7 @@ class Alerts:
                 "LimitReached", command_id=self._command_id, limit=limit, status=result.status
             )
 
-    async def _look(self, *, running: bool) -> None:
+    async def _poll(self, *, running: bool) -> None:
         with contextlib.suppress(HutchError):  # the command itself will report that
             now = await self._connection.measure(quick=True)
             for limit in ("memory", "disk", "processes"):

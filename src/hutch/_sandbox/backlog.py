@@ -1,39 +1,39 @@
-"""Output on its way to one command or cell, from a process that outlives it."""
+"""A bounded output queue for one command or cell, fed by a process that outlives it."""
 
 import asyncio
 from collections import deque
 
 from hutch._sandbox.execution import Execution, StreamName
 
-_ROOM = 2**20  # what may wait for a slow listener before the process is held up
-_LAST_ROOM = 2**22  # a command that is being stopped is not held up: past this, output is lost
+_HIGH_WATER = 2**20  # bytes queued for a slow listener before backpressure starts
+_HARD_LIMIT = 2**22  # a stopping command gets no backpressure: past this, output is lost
 
 
 class Backlog:
     def __init__(self) -> None:
         self._pieces: deque[tuple[StreamName, bytes]] = deque()
         self._size = 0
-        self._news = asyncio.Event()
-        self._room = asyncio.Event()
-        self._holds_up = self._open = True
+        self._changed = asyncio.Event()
+        self._drained = asyncio.Event()
+        self._backpressure = self._open = True
 
     async def put(self, stream: StreamName, data: bytes) -> None:
-        if self._size < _LAST_ROOM:
+        if self._size < _HARD_LIMIT:
             self._pieces.append((stream, data))
             self._size += len(data)
-            self._news.set()
-        while self._size > _ROOM and self._holds_up:
-            self._room.clear()
-            await self._room.wait()
+            self._changed.set()
+        while self._size > _HIGH_WATER and self._backpressure:
+            self._drained.clear()
+            await self._drained.wait()
 
-    def stop_holding_up(self) -> None:
-        self._holds_up = False
-        self._room.set()
+    def disable_backpressure(self) -> None:
+        self._backpressure = False
+        self._drained.set()
 
     def close(self) -> None:
         self._open = False
-        self._news.set()
-        self.stop_holding_up()
+        self._changed.set()
+        self.disable_backpressure()
 
     async def relay(self, execution: Execution) -> None:
         """Until it is closed and empty. If this is interrupted, it may be called again."""
@@ -41,8 +41,8 @@ class Backlog:
             if self._pieces:
                 stream, data = self._pieces.popleft()
                 self._size -= len(data)
-                self._room.set()
+                self._drained.set()
                 await execution.add(stream, data)
             else:
-                self._news.clear()
-                await self._news.wait()
+                self._changed.clear()
+                await self._changed.wait()

@@ -15,7 +15,7 @@ from hutch._model.result import Status
 if TYPE_CHECKING:
     import asyncio
 
-_SHORTEST_CHECK = 0.02
+_MIN_POLL = 0.02
 
 
 def deadline_of(policy: Policy, max_wait: float, begins: str = "", ends: str = "") -> Deadline:
@@ -26,8 +26,8 @@ def deadline_of(policy: Policy, max_wait: float, begins: str = "", ends: str = "
 class Waiting:
     """Adds up the time during which at least one call was being answered."""
 
-    def __init__(self, most: float) -> None:
-        self.most = most
+    def __init__(self, max_wait: float) -> None:
+        self.max_wait = max_wait
         self._calls = 0
         self._since = self._total = 0.0
 
@@ -46,9 +46,9 @@ class Waiting:
 class Clock:
     """Calls `stop` when `timeout` is used up, or later if the backend should have acted by then.
 
-    It stands still while the code waits for the host's functions. Code can keep a call pending
-    while it works on. So the waiting that is forgiven has a bound, and the code never gets more
-    CPU time than `timeout` would have allowed it without any.
+    It pauses while the code waits for the host's functions. Code can keep a call pending while
+    it goes on working. So the time credited for waiting is capped, and the code never gets more
+    CPU time than `timeout` would have allowed it without calls.
     """
 
     def __init__(
@@ -75,20 +75,20 @@ class Clock:
 
     def _on_deadline(self) -> None:
         if self._waiting and self._waiting.total() > self._waited_before:
-            self._pending = reactor.background(self._run_over(self._waiting))
+            self._pending = reactor.background(self._extend_for_waits(self._waiting))
         else:
             self._stop(Status.TIMEOUT)
 
-    async def _run_over(self, waiting: Waiting) -> None:
+    async def _extend_for_waits(self, waiting: Waiting) -> None:
         cpus, elapsed = self._policy._limits.cpus or os.cpu_count() or 1, self._allowed
         while True:
             try:
-                worked = await self._cpu_time() / cpus
+                cpu_used = await self._cpu_time() / cpus
             except HutchError:
                 break
-            forgiven = min(waiting.total() - self._waited_before, waiting.most)
-            if (left := self._allowed - max(elapsed - forgiven, worked)) <= 0:
+            credited = min(waiting.total() - self._waited_before, waiting.max_wait)
+            if (left := self._allowed - max(elapsed - credited, cpu_used)) <= 0:
                 break
-            elapsed += (step := max(left, _SHORTEST_CHECK))
+            elapsed += (step := max(left, _MIN_POLL))
             await patience.sleep(step)
         self._stop(Status.TIMEOUT)

@@ -1,4 +1,4 @@
-"""Bringing back the files that a command made or changed."""
+"""Collecting the files that a command made or changed."""
 
 import posixpath
 from collections.abc import Iterable
@@ -19,18 +19,18 @@ from hutch._sandbox.options import inside_path
 Pattern = tuple[str, ...]
 _R = TypeVar("_R", bound=Result)
 
-_LONGEST_PATH = 4096
-_MOST_PATTERNS = 1000
+_MAX_PATH = 4096
+_MAX_PATTERNS = 1000
 
 # Whatever the code has done to its files, it must not cause an exception.
-_THE_CODES_DOING = (OSError, PathError, FileTooLargeError, SandboxClosedError)
+_CAUSED_BY_CODE = (OSError, PathError, FileTooLargeError, SandboxClosedError)
 
 
 def parse_patterns(value: object) -> list[Pattern]:
     patterns: list[Pattern] = []
     for entry in as_list(value or (), "collect", "patterns"):
-        if len(patterns) == _MOST_PATTERNS:  # each costs a search of its own
-            raise PolicyError(f"collect takes up to {_MOST_PATTERNS:,} patterns; use * or **")
+        if len(patterns) == _MAX_PATTERNS:  # each costs a search of its own
+            raise PolicyError(f"collect takes up to {_MAX_PATTERNS:,} patterns; use * or **")
         text = posixpath.normpath(inside_path(entry, "collect pattern"))
         if text.startswith("/") or text.split("/")[0] == "..":
             raise PolicyError(f"collect pattern {quote(entry)} must be relative to the workspace")
@@ -57,11 +57,11 @@ class Collector:
         self._patterns = patterns
         self._before: dict[str, Entry] = {}
 
-    async def look_before(self) -> None:
+    async def scan_before(self) -> None:
         self._before, _ = await self._matching(settle=True)
 
-    async def add_files(self, result: _R, room: int | None, ignored: Iterable[str] = ()) -> _R:
-        """The result with the new files, up to `room` bytes in all, and the names of the rest."""
+    async def add_files(self, result: _R, max_bytes: int | None, ignored: Iterable[str] = ()) -> _R:
+        """The result with the new files, up to `max_bytes` in all, and the names of the rest."""
         after, skipped = await self._matching(settle=False)
         limits_hit = result.limits_hit
         files = {}
@@ -69,13 +69,15 @@ class Collector:
             if after[path] == self._before.get(path):
                 continue
             try:
-                content = [chunk async for chunk in self._connection.read(self._root, path, room)]
-            except _THE_CODES_DOING as error:
+                content = [
+                    chunk async for chunk in self._connection.read(self._root, path, max_bytes)
+                ]
+            except _CAUSED_BY_CODE as error:
                 skipped.append(path)
                 limits_hit |= {"max_file"} if isinstance(error, FileTooLargeError) else set()
                 continue
             files[path] = b"".join(content)
-            room = None if room is None else room - len(files[path])
+            max_bytes = None if max_bytes is None else max_bytes - len(files[path])
         return replace(result, files=files, files_skipped=tuple(skipped), limits_hit=limits_hit)
 
     async def _matching(self, *, settle: bool) -> tuple[dict[str, Entry], list[str]]:
@@ -90,13 +92,13 @@ class Collector:
                 )
             except (FileNotFoundError, NotADirectoryError):
                 continue
-            except _THE_CODES_DOING:
+            except _CAUSED_BY_CODE:
                 failed.append("/".join(pattern))
                 continue
             # Each would cost a slow read, and its name more memory than `max_file` allows for.
-            if any(len(entry.path) > _LONGEST_PATH for entry in entries):
+            if any(len(entry.path) > _MAX_PATH for entry in entries):
                 failed.append("/".join(pattern))
-                entries = [entry for entry in entries if len(entry.path) <= _LONGEST_PATH]
+                entries = [entry for entry in entries if len(entry.path) <= _MAX_PATH]
             for entry in entries:
                 path = "/".join([*fixed, entry.path])
                 if entry.type == "file" and is_plain_path(path) and matches(pattern, path):

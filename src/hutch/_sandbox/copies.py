@@ -1,4 +1,4 @@
-"""Copying a whole workspace out of a sandbox and into one, around the host's folders in it."""
+"""Copying a whole workspace out of a sandbox and into one, skipping host folders mounted in it."""
 
 import dataclasses
 import errno
@@ -18,23 +18,23 @@ from hutch._sandbox.options import host_provides_workspace
 
 
 class Reading:
-    """A workspace's entries, each with exactly its content. The guest is not taken on trust."""
+    """A workspace's entries, each with exactly its content. The guest is not trusted."""
 
-    def __init__(self, spec: Spec, room: int | None, advice: str) -> None:
+    def __init__(self, spec: Spec, max_bytes: int | None, advice: str) -> None:
         self.left_out: list[str] = []
         """Sockets, FIFOs and devices."""
         self._spec = spec
-        self._inventory = Inventory(room)
+        self._inventory = Inventory(max_bytes)
         self._advice = advice
         self._path = ""
         self._missing = 0
         self._is_sparse: bool | None = None
-        """Of the file under way. The first piece of its content tells."""
+        """Whether the current file is sparse, known from the first piece of its content."""
 
     async def items(
         self, connection: Connection, leave_out: Collection[str] = ()
     ) -> AsyncGenerator[Item]:
-        leave_out = [*leave_out, *await _not_its_own(self._spec)]
+        leave_out = [*leave_out, *await _excluded_paths(self._spec)]
         packed = connection.pack((connection.workdir,), ".", exact=True, leave_out=leave_out)
         try:
             async with aclosing(packed):
@@ -78,12 +78,12 @@ class Reading:
 
 
 async def write(connection: Connection, spec: Spec, items: AsyncIterable[Item]) -> None:
-    """Fill a new sandbox's workspace with entries that an `Inventory` has admitted."""
+    """Fill a new sandbox's workspace with entries that an `EntryValidator` has accepted."""
     mounts = _mounts_within(spec)
     try:
         with shortages.needing_room("fill the workspace"):
             await connection.unpack(
-                (connection.workdir,), _around(mounts, items) if mounts else items
+                (connection.workdir,), _avoiding_mounts(mounts, items) if mounts else items
             )
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
@@ -91,14 +91,14 @@ async def write(connection: Connection, spec: Spec, items: AsyncIterable[Item]) 
         raise PolicyError(f"there is no room for {quote(error.filename)}; raise disk=") from None
 
 
-async def _around(mounts: list[str], items: AsyncIterable[Item]) -> AsyncGenerator[Item]:
-    """Nothing may land in a host's folder, and the folders that lead to one stay as they are."""
+async def _avoiding_mounts(mounts: list[str], items: AsyncIterable[Item]) -> AsyncGenerator[Item]:
+    """Nothing may be written in a mounted host folder, and its ancestors stay as they are."""
     async for item in items:
         if isinstance(item, Entry):
-            leads_there = any(below(mount, item.path) is not None for mount in mounts)
-            if leads_there and item.type == "directory":
+            is_ancestor = any(below(mount, item.path) is not None for mount in mounts)
+            if is_ancestor and item.type == "directory":
                 item = dataclasses.replace(item, mode=None, mtime=None)
-            elif leads_there or any(below(item.path, mount) for mount in mounts):
+            elif is_ancestor or any(below(item.path, mount) for mount in mounts):
                 raise PolicyError(
                     f"the copy has {quote(item.path)}, where read= or write= shows the host's "
                     "files; show those somewhere else"
@@ -111,12 +111,12 @@ def with_own_workspace(spec: Spec) -> Spec:
     if not host_provides_workspace(spec):
         return spec._replace(workspace=None)
 
-    def is_apart(inside: str) -> bool:
-        place = _place(spec, inside)
+    def is_unrelated(inside: str) -> bool:
+        place = _absolute(spec, inside)
         return below(place, spec.workdir) is None and below(spec.workdir, place) is None
 
     read, write = (
-        {inside: host for inside, host in shown.items() if is_apart(inside)}
+        {inside: host for inside, host in shown.items() if is_unrelated(inside)}
         for shown in (spec.policy.read, spec.policy.write)
     )
     policy = spec.policy.replace(read=read, write=write)
@@ -132,7 +132,7 @@ def names_within(spec: Spec, *paths: str) -> list[str]:
     return _within(spec, [each.inside + rest for each, rest in rests if rest])
 
 
-async def _not_its_own(spec: Spec) -> list[str]:
+async def _excluded_paths(spec: Spec) -> list[str]:
     if not host_provides_workspace(spec):
         return _mounts_within(spec)
     if not spec.policy.hide:
@@ -141,16 +141,16 @@ async def _not_its_own(spec: Spec) -> list[str]:
 
 
 def _mounts_within(spec: Spec) -> list[str]:
-    return _within(spec, _shown(spec))
+    return _within(spec, _mount_points(spec))
 
 
 def _within(spec: Spec, places: list[str]) -> list[str]:
     return [rest[1:] for place in places if (rest := below(place, spec.workdir))]
 
 
-def _shown(spec: Spec) -> list[str]:
-    return [_place(spec, inside) for inside in (*spec.policy.read, *spec.policy.write)]
+def _mount_points(spec: Spec) -> list[str]:
+    return [_absolute(spec, inside) for inside in (*spec.policy.read, *spec.policy.write)]
 
 
-def _place(spec: Spec, inside: str) -> str:
+def _absolute(spec: Spec, inside: str) -> str:
     return posixpath.normpath(posixpath.join(spec.workdir, inside))

@@ -1,4 +1,4 @@
-"""A sandbox's life: starting on first use, expiring, closing, and telling its hook."""
+"""A sandbox's lifecycle: starting on first use, expiring, closing, and emitting events."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ if TYPE_CHECKING:  # their classes are slow to make, and most runs have no hook
 
 FUNCTIONS_AT_ONCE = 16
 
-_PATIENCE_WITH_LAST_USER = 2.0
+_LAST_USER_TIMEOUT = 2.0
 _WHY_CLOSED = {
     "closed": "is closed",
     "ttl": "reached its ttl",
@@ -89,7 +89,7 @@ class Core:
         self.function_slots = asyncio.Semaphore(FUNCTIONS_AT_ONCE)
         self.interpreters: dict[tuple[str, str], Any] = {}
         self.on_end: Callable[[Core, Core | None], object] | None = None
-        """Told once nothing of it runs any more, and of the sandbox that `reset` made of it."""
+        """Called once nothing of it runs any more, with the successor that `reset` made, if any."""
         self._options = {**options, "metadata": dict(self.metadata)}
         self._ttl = optional_duration(options.get("ttl"), "ttl")
         self._idle_timeout = optional_duration(options.get("idle_timeout"), "idle_timeout")
@@ -100,14 +100,14 @@ class Core:
         self._git_guard: GitGuard | None = None
         self._starting = asyncio.Lock()
         self._timers: dict[Reason, asyncio.TimerHandle] = {}
-        self._work_outside: dict[asyncio.Timeout, asyncio.Future[None]] = {}
+        self._external_waits: dict[asyncio.Timeout, asyncio.Future[None]] = {}
         self._reason: Reason | None = None
         self._begun = False
         self._uses = 0
         self._busy = 0
-        self._at_rest: asyncio.Future[None] | None = None
+        self._became_idle: asyncio.Future[None] | None = None
         self._teardown: asyncio.Task[None] | None = None
-        self._farewell: asyncio.Task[None] | None = None
+        self._finisher: asyncio.Task[None] | None = None
 
     @classmethod
     def lasting(cls, options: Mapping[str, Any], also_known: tuple[str, ...] = ()) -> Core:
@@ -154,23 +154,23 @@ class Core:
 
         Without `writes`, the block changes no file, or calls `disarm_git` itself.
         """
-        self._refuse_if_closed()
+        self._raise_if_closed()
         writes = writes and as_activity
         as_activity = as_activity or not self._begun
         if as_activity:
-            self.hold()
+            self.mark_busy()
         try:
             with shortages.needing_descriptors("use a sandbox"):
                 self._uses += self._begun  # or else `_begin` counts it
                 yield (self._begun and self._connection) or await self._begin()
         except SandboxClosedError:
-            self._refuse_if_closed()  # which knows why
+            self._raise_if_closed()  # its error gives the reason
             raise
         finally:
             if self._connection and not self._connection.alive:
                 self.expire("lost")
             if as_activity:
-                self.let_go()
+                self.unmark_busy()
             if writes:
                 await self.disarm_git()
 
@@ -204,40 +204,40 @@ class Core:
     @asynccontextmanager
     async def while_open(self) -> AsyncIterator[None]:
         """Cancel the block when the sandbox ends, if what it waits for is outside."""
-        self._refuse_if_closed()
+        self._raise_if_closed()
         work = asyncio.timeout(None)
-        self._work_outside[work] = reactor.loop().create_future()
+        self._external_waits[work] = reactor.loop().create_future()
         try:
             async with work:
                 yield
         except TimeoutError:
-            self._refuse_if_closed()
+            self._raise_if_closed()
             raise
         finally:
-            self._work_outside.pop(work).set_result(None)
+            self._external_waits.pop(work).set_result(None)
 
     async def disarm_git(self) -> list[str]:
-        """Says what was set aside. A single run leaves that to its close, which comes at once."""
+        """Returns what was set aside. A single run does this at its close, which comes at once."""
         if not self._git_guard or self.setup.spec.single_use:
             return []
         return await reactor.in_thread(self._git_guard.disarm)
 
-    def hold(self) -> None:
-        """It is not idle until `let_go`."""
+    def mark_busy(self) -> None:
+        """It is not idle until `unmark_busy`."""
         self._busy += 1
         self._cancel_timer("idle_timeout")
 
-    def let_go(self) -> None:
+    def unmark_busy(self) -> None:
         self._busy -= 1
         if self._begun and not self._busy:
             self._set_timer("idle_timeout", self._idle_timeout)
-        if self._at_rest and not self._busy:
-            reactor.settle(self._at_rest, None)
+        if self._became_idle and not self._busy:
+            reactor.settle(self._became_idle, None)
 
     async def prepare(self) -> Connection:
-        """Open and seed it. Its clocks and its events begin only with its first use."""
+        """Open and seed it. Its timers and its events begin only with its first use."""
         async with self._starting:
-            self._refuse_if_closed()
+            self._raise_if_closed()
             if self._connection:
                 return self._connection
             backend, self.enforced = await selection.select(self._candidates, self.setup.spec)
@@ -253,7 +253,7 @@ class Core:
                 if self._git_guard and not self.setup.spec.single_use:
                     await note_places(self._git_guard, connection)
                 await furnish(self, connection)
-                self._refuse_if_closed()
+                self._raise_if_closed()
                 undo.pop_all()
             self._connection, self.backend = connection, backend.name
             return connection
@@ -280,8 +280,8 @@ class Core:
             await self._close_connection(connection)
         await self.emit("SandboxClosed", reason="closed")
 
-    async def answers(self) -> bool:
-        """Whether a prepared sandbox is still there. `closed` may not have heard yet."""
+    async def is_responsive(self) -> bool:
+        """Whether a prepared sandbox is still there. `closed` may be out of date."""
         if self._connection and not self.closed:
             with suppress(HutchError, OSError):
                 await self._connection.stat((self.workdir,), ".", follow=False)
@@ -305,19 +305,19 @@ class Core:
             await reactor.within(None, teardown)
         except asyncio.CancelledError:
             if is_first:
-                self._farewell = reactor.background(self._finish_unattended())
+                self._finisher = reactor.background(self._finish_in_background())
             if self.shares_files:
                 await reactor.within(None, teardown)
             raise
         if is_first:
-            await self._announce_end()
+            await self._emit_closed()
         teardown.result()
 
-    def expire(self, reason: Reason, heir: Core | None = None) -> None:
+    def expire(self, reason: Reason, successor: Core | None = None) -> None:
         """Close it in the background."""
         if self._teardown is None:
-            self._end(reason, heir)
-            self._farewell = reactor.background(self._finish_unattended())
+            self._end(reason, successor)
+            self._finisher = reactor.background(self._finish_in_background())
 
     def reset(self) -> None:
         """Close it to its user, and give `on_end` the same sandbox as it was at the start.
@@ -329,7 +329,7 @@ class Core:
 
     async def ended(self) -> None:
         """Wait for what `expire` or `reset` began."""
-        if ending := self._farewell or self._teardown:
+        if ending := self._finisher or self._teardown:
             await reactor.within(None, ending)
 
     async def emit(self, kind: str, **details: Any) -> None:
@@ -337,7 +337,7 @@ class Core:
         if self.hook:
             await self.hook.emit(kind, sandbox_id=self.id, **details)
 
-    def _refuse_if_closed(self) -> None:
+    def _raise_if_closed(self) -> None:
         if self.belongs_to_parent:
             raise SandboxClosedError("this sandbox belongs to the parent process; start a new one")
         if self._reason:
@@ -365,7 +365,7 @@ class Core:
             self._share_expiry()
 
     def _share_expiry(self) -> None:
-        """So that the code stops on time even if this process is held up."""
+        """So that the code stops on time even if this process is stalled."""
         if self._reason is None and isinstance(self._connection, Freezes):
             soonest = min((timer.when() for timer in self._timers.values()), default=None)
             self._connection.freeze_after(soonest and soonest - reactor.loop().time())
@@ -374,31 +374,31 @@ class Core:
         for reason in list(self._timers):
             self._cancel_timer(reason)
 
-    def _end(self, reason: Reason, heir: Core | None = None) -> asyncio.Task[None]:
+    def _end(self, reason: Reason, successor: Core | None = None) -> asyncio.Task[None]:
         """The teardown belongs to no caller, so that none can interrupt it."""
         self._reason = "lost" if self.closed else reason
         self._cancel_timers()
-        for work in self._work_outside:
+        for work in self._external_waits:
             work.reschedule(0)
-        self._teardown = reactor.background(self._tear_down(heir))
+        self._teardown = reactor.background(self._tear_down(successor))
         return self._teardown
 
-    async def _tear_down(self, heir: Core | None) -> None:
+    async def _tear_down(self, successor: Core | None) -> None:
         try:
-            await asyncio.gather(*self._work_outside.values())
+            await asyncio.gather(*self._external_waits.values())
             async with self._starting:  # a start that is under way sees the reason and backs out
                 connection = self._connection
             await self._end_attached()
-            if connection and heir and await self._hand_over(connection, heir):
+            if connection and successor and await self._transfer_to(connection, successor):
                 if self._git_guard:
                     await reactor.in_thread(self._git_guard.disarm)
-                heir._connection, self._connection = connection, None
-                heir._git_guard, self._git_guard = self._git_guard, None
+                successor._connection, self._connection = connection, None
+                successor._git_guard, self._git_guard = self._git_guard, None
             elif connection:
                 await self._close_connection(connection)
         finally:
             if self.on_end:
-                self.on_end(self, heir if heir and heir._connection else None)
+                self.on_end(self, successor if successor and successor._connection else None)
 
     async def _close_connection(self, connection: Connection) -> None:
         try:
@@ -417,34 +417,38 @@ class Core:
         except Exception as error:  # which must not keep the sandbox itself from ending
             reactor.log_failure(error, "sandbox %r did not end cleanly", self.id)
 
-    async def _hand_over(self, connection: Connection, heir: Core) -> bool:
+    async def _transfer_to(self, connection: Connection, successor: Core) -> bool:
         if self.may_have_more_packages:  # the next user must not see them
             return False
-        heir.chosen, heir.backend, heir.enforced = self.chosen, self.backend, self.enforced
-        heir.workdir, heir.layers = self.workdir, self.layers
+        successor.chosen, successor.backend, successor.enforced = (
+            self.chosen,
+            self.backend,
+            self.enforced,
+        )
+        successor.workdir, successor.layers = self.workdir, self.layers
         try:
             if self.busy:
                 # A call that is under way holds the connection, and could reach the next user.
-                self._at_rest = asyncio.get_running_loop().create_future()
+                self._became_idle = asyncio.get_running_loop().create_future()
                 await connection.reset()
-                if not await reactor.within(_PATIENCE_WITH_LAST_USER, self._at_rest):
+                if not await reactor.within(_LAST_USER_TIMEOUT, self._became_idle):
                     return False
             await connection.reset()
-            await furnish(heir, connection, used_before=True)
+            await furnish(successor, connection, reused=True)
         except Exception as error:
-            await heir._end_attached()
+            await successor._end_attached()
             reactor.log_failure(error, "sandbox %r could not be reset, and is replaced", self.id)
             return False
         return True
 
-    async def _finish_unattended(self) -> None:
+    async def _finish_in_background(self) -> None:
         assert self._teardown
         await reactor.within(None, self._teardown)
         if error := self._teardown.exception():
             reactor.log_failure(error, "sandbox %r did not end cleanly", self.id)
-        await self._announce_end()
+        await self._emit_closed()
 
-    async def _announce_end(self) -> None:
+    async def _emit_closed(self) -> None:
         if self._begun:
             log.debug("sandbox %r ended: %s", self.id, self._reason)
             await self.emit("SandboxClosed", reason=self._reason)

@@ -16,7 +16,7 @@ from hutch._model.spelling import quote
 from hutch._sandbox.destinations import open_destination
 from hutch._sandbox.upload import BATCH, weigh
 
-_SPARE = 64 * BLOCK
+_ENTRY_ALLOWANCE = 64 * BLOCK
 
 
 def is_plain_path(path: str) -> bool:
@@ -25,7 +25,7 @@ def is_plain_path(path: str) -> bool:
 
 
 async def save(
-    items: AsyncIterable[Item], target: str, room: int | None, shared: Iterable[str] = ()
+    items: AsyncIterable[Item], target: str, max_bytes: int | None, shared: Iterable[str] = ()
 ) -> list[str]:
     """Write a packed file or folder at `target`. Returns the paths that were left out."""
     if not os.supports_dir_fd:
@@ -48,10 +48,13 @@ async def save(
                 entries += max(BLOCK, len(item.path))
             else:
                 total += content_length(item)
-            # Sparse files and hard links can do that. A disk has room for a few more entries.
-            if room is not None and (total > room or entries > room + _SPARE):
+            # Sparse files and hard links can do that. A disk fits a few extra entries.
+            if max_bytes is not None and (
+                total > max_bytes or entries > max_bytes + _ENTRY_ALLOWANCE
+            ):
                 raise FileTooLargeError(
-                    f"the download is larger than {format_size(room)}; raise max_file to allow it"
+                    f"the download is larger than {format_size(max_bytes)}; "
+                    "raise max_file to allow it"
                 )
             if weight >= BATCH:
                 await write(batch)
@@ -72,7 +75,7 @@ class _Writer:
         self._target = target
         self._shared = shared
         self._top: int | None = None
-        self._draft: tuple[Draft, int, Entry] | None = None
+        self._temp: tuple[Draft, int, Entry] | None = None
 
     def take(self, items: Sequence[Item | None]) -> None:
         """None comes last."""
@@ -81,8 +84,8 @@ class _Writer:
                 self._commit()
                 if item:
                     self._begin(item)
-            elif self._draft:
-                file = self._draft[0].file
+            elif self._temp:
+                file = self._temp[0].file
                 if isinstance(item, bytes):
                     file.write(item)
                 else:
@@ -90,9 +93,9 @@ class _Writer:
                     append_hole(file.fileno(), item)
 
     def close(self) -> None:
-        if self._draft:
-            draft, folder, _ = self._draft
-            draft.discard()
+        if self._temp:
+            temp, folder, _ = self._temp
+            temp.discard()
             os.close(folder)
         if self._top is not None:
             os.close(self._top)
@@ -147,7 +150,7 @@ class _Writer:
             unless_kept.callback(os.close, folder)
             if entry.target is None:
                 mode = 0o666 if entry.mode is None else entry.mode & 0o755 | 0o600
-                self._draft = (Draft(name, folder, mode), folder, entry)
+                self._temp = (Draft(name, folder, mode), folder, entry)
                 unless_kept.pop_all()
             else:
                 with contextlib.suppress(FileNotFoundError):
@@ -155,14 +158,14 @@ class _Writer:
                 os.symlink(entry.target, name, dir_fd=folder)
 
     def _commit(self) -> None:
-        if self._draft:
-            draft, folder, entry = self._draft
-            draft.file.flush()
+        if self._temp:
+            temp, folder, entry = self._temp
+            temp.file.flush()
             if entry.mtime is not None:
                 with contextlib.suppress(OverflowError):
-                    os.utime(draft.file.fileno(), (entry.mtime, entry.mtime))
-            draft.commit()
-            self._draft = None
+                    os.utime(temp.file.fileno(), (entry.mtime, entry.mtime))
+            temp.commit()
+            self._temp = None
             os.close(folder)
 
 

@@ -1,7 +1,7 @@
 """Running a coroutine on hutch's loop for a caller that blocks, or that awaits on its own loop.
 
 While the caller waits it also runs its own callbacks, so those see its thread and context, and a
-slow one holds up only its own command.
+slow one blocks only its own command.
 
 An interruption, be it Ctrl-C or a task's cancellation, can come when the work has just succeeded.
 So work whose result must be closed comes with an `undo`, which gets what the caller never will.
@@ -25,7 +25,7 @@ Undo = Callable[[_T], Awaitable[object]]
 _SIGNAL_POLL = 0.2
 
 
-class _Request(NamedTuple):
+class _CallbackRequest(NamedTuple):
     function: Callable[..., Any]
     args: tuple[object, ...]
     future: asyncio.Future[Any]
@@ -39,14 +39,14 @@ class _Errand(Generic[_T]):
         self,
         work: Coroutine[Any, Any, _T],
         undo: Undo[_T] | None,
-        post: Callable[[_Request | None], object],
+        post: Callable[[_CallbackRequest | None], object],
         caller_loop: asyncio.AbstractEventLoop | None = None,
     ) -> None:
         self.post = post
         self.caller_loop = caller_loop
         self.finished = False
-        self.wound_up = False
-        self.deserted = False
+        self.cleaned_up = False
+        self.detached = False
         self.unanswered: set[asyncio.Future[Any]] = set()
         self._work = work
         self._undo = undo
@@ -68,14 +68,14 @@ class _Errand(Generic[_T]):
 
     def abandon(self) -> None:
         """The caller will not take the result."""
-        self._loop.call_soon_threadsafe(lambda: reactor.background(self._wind_up()))
+        self._loop.call_soon_threadsafe(lambda: reactor.background(self._cancel_and_undo()))
 
-    def desert(self) -> None:
-        """The caller has stopped waiting, so the work must wind up without it."""
-        self._loop.call_soon_threadsafe(self._desert)
+    def detach(self) -> None:
+        """The caller has stopped waiting, so the cleanup must finish without it."""
+        self._loop.call_soon_threadsafe(self._detach)
 
-    def _desert(self) -> None:
-        self.deserted = True
+    def _detach(self) -> None:
+        self.detached = True
         for future in self.unanswered:
             future.cancel()
 
@@ -88,7 +88,7 @@ class _Errand(Generic[_T]):
         self.finished = True
         self.post(None)
 
-    async def _wind_up(self) -> None:
+    async def _cancel_and_undo(self) -> None:
         """This runs after the work's first step: a `close` that has begun goes on to its end."""
         _current.set(self)
         try:
@@ -105,12 +105,12 @@ class _Errand(Generic[_T]):
             elif was_running:
                 reactor.log_failure(error, "an interrupted call failed as it stopped")
         finally:
-            self.wound_up = True
+            self.cleaned_up = True
             self.post(None)
 
 
 _current: contextvars.ContextVar[_Errand[Any] | None] = contextvars.ContextVar(
-    "errand", default=None
+    "bridged_call", default=None
 )
 
 
@@ -123,44 +123,44 @@ def next_from(queue: SimpleQueue[_T]) -> _T:
 
 
 def wait_for(work: Coroutine[Any, Any, _T], undo: Undo[_T] | None = None) -> _T:
-    """Block until `work` is done. Ctrl-C cancels it, and is raised once it has wound up."""
-    mailbox: SimpleQueue[_Request | None] = SimpleQueue()
-    errand = _Errand(work, undo, mailbox.put)
+    """Block until `work` is done. Ctrl-C cancels it, and is raised after its cleanup."""
+    mailbox: SimpleQueue[_CallbackRequest | None] = SimpleQueue()
+    call = _Errand(work, undo, mailbox.put)
 
-    def attend() -> None:
+    def run_next_callback() -> None:
         if (request := next_from(mailbox)) and not request.future.done():
             try:
-                request.answer(_call_plainly(request.function, *request.args))
+                request.answer(_call_sync(request.function, *request.args))
             except Exception as error:
                 request.answer(None, error)
 
     try:
-        errand.begin()
-        while not errand.finished:
-            attend()
+        call.begin()
+        while not call.finished:
+            run_next_callback()
     except BaseException:
-        errand.abandon()
+        call.abandon()
         try:
-            while not errand.wound_up:
-                attend()
+            while not call.cleaned_up:
+                run_next_callback()
         finally:
-            errand.desert()
+            call.detach()
         raise
-    return errand.result()
+    return call.result()
 
 
 async def await_for(work: Coroutine[Any, Any, _T], undo: Undo[_T] | None = None) -> _T:
     """As `wait_for`, for a task. Cancelling the task cancels `work`."""
     loop = asyncio.get_running_loop()
-    mailbox: asyncio.Queue[_Request | None] = asyncio.Queue()
+    mailbox: asyncio.Queue[_CallbackRequest | None] = asyncio.Queue()
 
-    def post(request: _Request | None) -> None:
+    def post(request: _CallbackRequest | None) -> None:
         with contextlib.suppress(RuntimeError):  # the caller's loop has closed
             loop.call_soon_threadsafe(mailbox.put_nowait, request)
 
-    errand = _Errand(work, undo, post, loop)
+    call = _Errand(work, undo, post, loop)
 
-    async def attend() -> None:
+    async def run_next_callback() -> None:
         if (request := await mailbox.get()) and not request.future.done():
             try:
                 request.answer(await _call(request.function, *request.args))
@@ -168,19 +168,19 @@ async def await_for(work: Coroutine[Any, Any, _T], undo: Undo[_T] | None = None)
                 request.answer(None, error)
 
     try:
-        errand.begin()
-        while not errand.finished:
-            await attend()
+        call.begin()
+        while not call.finished:
+            await run_next_callback()
     except BaseException as error:
-        errand.abandon()
+        call.abandon()
         try:
             # After GeneratorExit nothing may be awaited.
-            while not errand.wound_up and not isinstance(error, GeneratorExit):
-                await attend()
+            while not call.cleaned_up and not isinstance(error, GeneratorExit):
+                await run_next_callback()
         finally:
-            errand.desert()
+            call.detach()
         raise
-    return errand.result()
+    return call.result()
 
 
 def clean_up(work: Coroutine[Any, Any, object], *, owner: threading.Thread | None = None) -> None:
@@ -197,30 +197,30 @@ def clean_up(work: Coroutine[Any, Any, object], *, owner: threading.Thread | Non
 
 
 def has_caller() -> bool:
-    errand = _current.get()
-    return errand is not None and not errand.deserted
+    call = _current.get()
+    return call is not None and not call.detached
 
 
 def caller_loop() -> asyncio.AbstractEventLoop | None:
-    errand = _current.get()
-    return errand.caller_loop if errand else None
+    call = _current.get()
+    return call.caller_loop if call else None
 
 
 async def in_caller(
     function: Callable[..., Any], *args: object, loop: asyncio.AbstractEventLoop | None = None
 ) -> Any:
     """Have the waiting caller run `function`. With none waiting, `loop` or a thread runs it."""
-    if (errand := _current.get()) and not errand.deserted:
+    if (call := _current.get()) and not call.detached:
         future = asyncio.get_running_loop().create_future()
-        errand.unanswered.add(future)
-        errand.post(_Request(function, args, future))
+        call.unanswered.add(future)
+        call.post(_CallbackRequest(function, args, future))
         try:
             return await future
         finally:
-            errand.unanswered.discard(future)
+            call.unanswered.discard(future)
     if loop and loop.is_running():
         return await on_loop(loop, function, *args)
-    return await reactor.in_thread(_call_plainly, function, *args)
+    return await reactor.in_thread(_call_sync, function, *args)
 
 
 async def on_loop(
@@ -255,7 +255,7 @@ async def _call(function: Callable[..., Any], *args: object) -> Any:
     return await value if inspect.isawaitable(value) else value
 
 
-def _call_plainly(function: Callable[..., Any], *args: object) -> Any:
+def _call_sync(function: Callable[..., Any], *args: object) -> Any:
     value = function(*args)
     if inspect.iscoroutine(value):
         value.close()

@@ -18,7 +18,7 @@ StreamName = Literal["stdout", "stderr"]
 Listener = Callable[[StreamName, str, bytes], Awaitable[object]]
 """Gets each piece of output as text and exactly. The command waits while it does."""
 
-_CANCEL_POLL = 0.01  # a threading.Event can only be asked
+_CANCEL_POLL = 0.01  # a threading.Event cannot be awaited
 
 
 class Cancel(Protocol):
@@ -46,22 +46,22 @@ class Execution:
         self._kept = {name: HeadAndTail(policy._limits.max_output) for name in ("stdout", "stderr")}
         self._decoders = {name: new_decoder() for name in self._kept} if listener else {}
         self._alerts = Alerts(core, connection, cpu_time, policy, self._id) if core.hook else None
-        self._chores: list[asyncio.Task[None]] = []
+        self._tasks: list[asyncio.Task[None]] = []
         self.evidence: set[Status] = set()
 
     async def begin(self, command: str | tuple[str, ...], cancel: Cancel | None) -> None:
         if cancel is not None:
-            self._chores.append(reactor.background(self._stop_when_set(cancel)))
+            self._tasks.append(reactor.background(self._stop_when_set(cancel)))
         await self._core.emit("CommandStarted", command_id=self._id, command=command)
         if self._alerts:
-            self._chores.append(reactor.background(self._alerts.watch()))
+            self._tasks.append(reactor.background(self._alerts.watch()))
 
     def stop(self, why: Status) -> None:
         self.evidence.add(why)
         self._stop()
 
-    def go_quiet(self) -> None:
-        """Nobody is listening any more."""
+    def drop_listener(self) -> None:
+        """Stop passing output to the listener."""
         self._listener = None
 
     async def add(self, stream: StreamName, data: bytes) -> None:
@@ -74,8 +74,8 @@ class Execution:
         if self._listener:
             await self._listener(stream, self._decoders[stream].decode(data), data)
 
-    async def conclude(self, ended: Exit) -> Result:
-        self.end_chores()
+    async def finish(self, ended: Exit) -> Result:
+        self.cancel_tasks()
         stream: StreamName
         for stream in ("stdout", "stderr"):
             if self._listener and (rest := self._decoders[stream].decode(b"", final=True)):
@@ -99,14 +99,14 @@ class Execution:
             limits_hit=frozenset(LIMIT_NAMES[each] for each in met if each in LIMIT_NAMES),
         )
 
-    async def announce(self, result: Result) -> None:
+    async def emit_finished(self, result: Result) -> None:
         if self._alerts:
-            await self._alerts.conclude(result)
+            await self._alerts.finish(result)
         await self._core.emit("CommandFinished", command_id=self._id, result=result)
 
-    def end_chores(self) -> None:
-        while self._chores:
-            self._chores.pop().cancel()
+    def cancel_tasks(self) -> None:
+        while self._tasks:
+            self._tasks.pop().cancel()
 
     def _enforced(self) -> frozenset[str]:
         if self._policy is self._core.policy:
@@ -130,18 +130,18 @@ async def follow(
     cancel: Cancel | None,
     on_side: Callable[[bytes], Awaitable[None]] | None = None,
 ) -> Result:
-    """See a process through to its end. If this is cancelled or fails, the process ends first."""
+    """Relay a process's I/O until it exits. On cancellation or failure, it is ended first."""
     feeding = None if stdin is None else reactor.background(feed(process, stdin, process.kill))
     try:
         await execution.begin(command, cancel)
         result = await _drain(process, execution, on_side)
     except (Exception, asyncio.CancelledError):
-        execution.go_quiet()
+        execution.drop_listener()
         execution.stop(Status.CANCELLED)
-        await execution.announce(await _drain(process, execution))
+        await execution.emit_finished(await _drain(process, execution))
         raise
     finally:
-        execution.end_chores()
+        execution.cancel_tasks()
         if feeding:
             feeding.cancel()
     if feeding and feeding.done():
@@ -159,4 +159,4 @@ async def _drain(
             await execution.add(item.stream, item.data)
         elif on_side:
             await on_side(item.data)
-    return await execution.conclude(item)
+    return await execution.finish(item)

@@ -89,7 +89,7 @@ def describe_function(name: str, function: Callable[..., Any]) -> str:
 
 
 def _presentable(parameter: inspect.Parameter) -> inspect.Parameter:
-    """An object's repr may tell of the host, so only plain defaults are shown."""
+    """An object's repr may leak details of the host, so only plain defaults are shown."""
     default = parameter.default
     if default is not parameter.empty and not isinstance(default, str | int | float | None):
         default = _Verbatim("...")

@@ -20,11 +20,11 @@ from hutch._sandbox.errands import on_loop
 from hutch._sandbox.functions import HostFunctions, describe_function
 from hutch._sandbox.functions_wire import Message, Reader, encode, guest_source
 
-_MOST_PENDING = 4 * FUNCTIONS_AT_ONCE  # the `host` modules queue their calls, and so never get here
-_LARGEST_AT_ONCE = 4
-_OVERSIZE = 2**16  # a call that is this little too large is still read, so as to be refused
-_LONGEST_ID = 64
-_LONGEST_MESSAGE = 10_000
+_MAX_PENDING = 4 * FUNCTIONS_AT_ONCE  # the `host` modules queue their calls, and so never get here
+_MAX_SIZE_MULTIPLE = 4
+_OVERSIZE = 2**16  # a call up to this far over the limit is still read, to get an error reply
+_MAX_ID = 64
+_MAX_MESSAGE = 10_000
 _FOLDER = "hutch-host"
 
 
@@ -38,7 +38,7 @@ async def provide(
         with shortages.needing_room("write the host modules"):
             await connection.unpack((connection.tmpdir,), _modules(functions))
         added["NODE_OPTIONS"] = (f"--require {json.dumps(folder + '/host.js')}", " ")
-    except (OSError, PathError) as error:  # the code's doing, so its import fails
+    except (OSError, PathError) as error:  # caused by the code, so its import fails
         reactor.log.debug("the host modules could not be written: %s", error)
     joined = {
         name: separator.join(filter(None, [value, env.get(name)]))
@@ -72,7 +72,7 @@ class _Failure(Exception):
 
     def as_reply(self, call: str) -> bytes:
         name, message = self.args
-        return encode({"call": call, "error": name, "message": message[:_LONGEST_MESSAGE]})
+        return encode({"call": call, "error": name, "message": message[:_MAX_MESSAGE]})
 
 
 class Calls:
@@ -95,17 +95,17 @@ class Calls:
         """A command or a cell begins. Async functions run on its caller's `loop`."""
         self._left, self._loop = self._functions.max_calls, loop
 
-    def give_up(self) -> None:
+    def cancel_all(self) -> None:
         """Cancel the calls under way. A blocking function that has begun runs to its end."""
         for task in self._answering:
             task.cancel()
 
-    async def hear(self, data: bytes) -> None:
+    async def receive(self, data: bytes) -> None:
         await self._reader.feed(data, self.take)
 
     def take(self, message: Message, size: int) -> None:
         call = message.get("call")
-        if not isinstance(call, str) or len(call) > _LONGEST_ID or self._pending >= _MOST_PENDING:
+        if not isinstance(call, str) or len(call) > _MAX_ID or self._pending >= _MAX_PENDING:
             return
         self._pending += 1
         try:
@@ -141,7 +141,7 @@ class Calls:
             problem = f"the host has no function {quote(name if isinstance(name, str) else '')}"
         elif size > functions.max_size:
             problem = f"the arguments of {name} are over {functions.max_size} bytes; send less"
-        elif size + sum(self._answering.values()) > _LARGEST_AT_ONCE * functions.max_size:
+        elif size + sum(self._answering.values()) > _MAX_SIZE_MULTIPLE * functions.max_size:
             problem = "the calls under way are too large together; make fewer at a time"
         elif not isinstance(args, list) or not isinstance(kwargs, dict):
             problem = f"the call of {name} has no arguments"
@@ -177,13 +177,13 @@ class Calls:
         # A thread cannot be cancelled, so it keeps its slot until it ends.
         thread = reactor.background(reactor.in_thread(_guarded, call))
         thread.add_done_callback(lambda _: self._slots.release())
-        thread.add_done_callback(asyncio.Task.exception)  # logged already, and the code's to hear
+        thread.add_done_callback(asyncio.Task.exception)  # logged already, and sent to the code
         await reactor.within(None, thread)
         value = thread.result()
         return await self._await(value) if inspect.isawaitable(value) else value
 
     async def _await(self, work: Awaitable[Any]) -> Any:
-        loop = self._loop if self._loop and self._loop.is_running() else _spare_loop(os.getpid())
+        loop = self._loop if self._loop and self._loop.is_running() else _fallback_loop(os.getpid())
         return await on_loop(loop, _awaited, work)
 
 
@@ -210,8 +210,8 @@ def _failure(error: BaseException) -> _Failure:
 
 
 @cache
-def _spare_loop(pid: int) -> asyncio.AbstractEventLoop:
-    """For a caller that has no loop. On hutch's own, a function could hold up every deadline."""
+def _fallback_loop(pid: int) -> asyncio.AbstractEventLoop:
+    """For a caller that has no loop. On hutch's own, a function could delay every deadline."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="hutch-functions", daemon=True).start()
     return loop

@@ -11,8 +11,8 @@ from hutch._sandbox.lines import Lines
 
 Message = dict[str, Any]
 
-_MOST_STRINGS = 32
-_MOST_OUTSIDE_STRINGS = 1024
+_MAX_STRINGS = 32
+_MAX_OUTSIDE_STRINGS = 1024
 
 
 @cache
@@ -53,5 +53,5 @@ class Reader:
 
 
 def _is_mostly_text(line: bytearray) -> bool:
-    pieces = line.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * _MOST_STRINGS)
-    return sum(map(len, pieces[::2])) < _MOST_OUTSIDE_STRINGS
+    pieces = line.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * _MAX_STRINGS)
+    return sum(map(len, pieces[::2])) < _MAX_OUTSIDE_STRINGS

@@ -1,4 +1,4 @@
-"""What goes into a sandbox between its opening and its first command."""
+"""Provisioning a sandbox, between its opening and its first command."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from hutch._sandbox.core import Core
 
 
-async def furnish(core: Core, connection: Connection, *, used_before: bool = False) -> None:
-    """A sandbox that was `used_before` has been emptied, but still has its packages."""
+async def furnish(core: Core, connection: Connection, *, reused: bool = False) -> None:
+    """A sandbox that was `reused` has been emptied, but still has its packages."""
     if getattr(connection, "named_python", None) is not None:
         from hutch._sandbox.python_check import check_python
 
@@ -27,11 +27,11 @@ async def furnish(core: Core, connection: Connection, *, used_before: bool = Fal
 
         await restore(connection, core.setup.spec, core.setup.snapshot)
     await _seed(core, connection)
-    if hasattr(core.chosen, "_open_leased"):  # the server sees to the rest, under its own rules
+    if hasattr(core.chosen, "_open_leased"):  # the server does the rest, under its own rules
         if core.setup.secrets:
             raise PolicyError("secrets= cannot be sent to a server; use a backend on this machine")
         return
-    if core.packages and not used_before:
+    if core.packages and not reused:
         from hutch._sandbox.packages.providing import provide
 
         await provide(core, connection, core.packages)

@@ -15,7 +15,7 @@ from hutch._sandbox.execution import Execution
 
 KILLED = 128 + signals.SIGKILL
 
-_SHORTEST_CPU_CHECK = 0.01
+_MIN_CPU_POLL = 0.01
 _CORES = os.cpu_count() or 1
 
 
@@ -25,26 +25,26 @@ class Gauge:
         self._ending = ending
         self.before = self._latest = Reading(0.0, 0, None, 0, 0, False, 0, 0)
         self._report: Report | None = None
-        self._met_meanwhile: frozenset[Status] = frozenset()
+        self._hit_between_commands: frozenset[Status] = frozenset()
         self._end_is_reported = False
 
-    def take_over(self, earlier: "Gauge") -> None:
-        """From the process before, which a limit may have ended between two commands."""
+    def inherit_limit_hits(self, earlier: "Gauge") -> None:
+        """From the previous process, which a limit may have ended between two commands."""
         if (
             earlier._ending.done()
             and not earlier._end_is_reported
             and not earlier._ending.exception()
         ):
             ended = earlier.last_exit(0.0, by_hutch=False)
-            self._met_meanwhile |= ended.also_met | ended.evidence & {Status.MEMORY_LIMIT}
+            self._hit_between_commands |= ended.also_met | ended.evidence & {Status.MEMORY_LIMIT}
 
-    async def zero(self, *, afresh: bool = True) -> None:
+    async def reset(self, *, measure_now: bool = True) -> None:
         """Count from now, or else from the latest figures that were taken."""
         earlier = self._latest
-        if afresh:
+        if measure_now:
             await self._measure()
         self.before, self._report = self._latest, None
-        self._met_meanwhile |= _limits_met(earlier, self.before)
+        self._hit_between_commands |= _limits_met(earlier, self.before)
 
     def set_deadline(self, deadline: Deadline, stop: Callable[[Status], object]) -> None:
         def on_report(report: Report) -> None:
@@ -63,9 +63,9 @@ class Gauge:
         now = await self._measure()
         return now.cpu_time - self.before.cpu_time if now else 0.0
 
-    async def hold_to_cpu_time(self, limit: float, execution: Execution) -> None:
+    async def enforce_cpu_limit(self, limit: float, execution: Execution) -> None:
         while (left := limit - await self.cpu_time()) > 0:
-            await asyncio.sleep(max(left / _CORES, _SHORTEST_CPU_CHECK))
+            await asyncio.sleep(max(left / _CORES, _MIN_CPU_POLL))
         execution.stop(Status.CPU_LIMIT)
 
     async def exit(self, code: int, duration: float) -> Exit:
@@ -89,9 +89,12 @@ class Gauge:
         return self._as_reported(own)
 
     def _as_reported(self, ended: Exit) -> Exit:
-        """The host's own clock also counts the time for which the caller was held up."""
+        """The host's own clock also counts the time for which the caller was stalled."""
         report, self._report = self._report, None
-        also_met, self._met_meanwhile = ended.also_met | self._met_meanwhile, frozenset()
+        also_met, self._hit_between_commands = (
+            ended.also_met | self._hit_between_commands,
+            frozenset(),
+        )
         if report:
             return ended._replace(duration=report.duration, also_met=also_met | report.also_met)
         return ended._replace(also_met=also_met)

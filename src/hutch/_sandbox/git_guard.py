@@ -15,7 +15,7 @@ from hutch._model.operations import Entry, Spec
 if TYPE_CHECKING:
     from hutch._backends.git.guard import GitGuard
 
-_MOST_LOOKUPS = 100  # each is a round trip to the sandbox
+_MAX_LOOKUPS = 100  # each is a round trip to the sandbox
 
 
 async def guard_git(backend: Backend, spec: Spec) -> GitGuard | None:
@@ -67,7 +67,7 @@ async def _may_lead_elsewhere(guard: GitGuard, connection: Connection, paths: li
             unseen.add(step)
             if step in places:
                 break
-        if len(unseen) > _MOST_LOOKUPS:
+        if len(unseen) > _MAX_LOOKUPS:
             return True
     for step in unseen:
         with suppress(FileNotFoundError, NotADirectoryError):

@@ -1,4 +1,4 @@
-"""Telling a sandbox's `on_event` what happens, whether or not a caller is waiting."""
+"""Delivering events to a sandbox's `on_event`, whether or not a caller is waiting."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from hutch._sandbox import errands
 if TYPE_CHECKING:
     from hutch._model.events import Event
 
-_PATIENCE = 2.0
+_DELIVERY_TIMEOUT = 2.0
 
 
 class Hook:
@@ -24,13 +24,13 @@ class Hook:
         from hutch._model import events
 
         self._loop = errands.caller_loop() or self._loop
-        telling = self._tell(getattr(events, kind)(**details))
+        delivery = self._deliver(getattr(events, kind)(**details))
         if errands.has_caller():
-            await telling
+            await delivery
         else:  # the hook may be waiting for the very command that is waiting for it
-            await reactor.within(_PATIENCE, reactor.background(telling))
+            await reactor.within(_DELIVERY_TIMEOUT, reactor.background(delivery))
 
-    async def _tell(self, event: Event) -> None:
+    async def _deliver(self, event: Event) -> None:
         try:
             await errands.in_caller(self._function, event, loop=self._loop)
         except Exception as error:

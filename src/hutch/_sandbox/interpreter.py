@@ -85,11 +85,11 @@ class InterpreterCore:
         async with self._queue, self._core.use(writes=False) as connection:
             collector = Collector(connection, job.patterns) if job.patterns else None
             if collector:
-                await collector.look_before()
+                await collector.scan_before()
             running, cell = await self._run(connection, job, variables)
             if collector:
                 cell = await collector.add_files(cell, job.policy._limits.max_file)
-            await running.execution.announce(cell)
+            await running.execution.emit_finished(cell)
         return cell
 
     async def interrupt(self) -> None:
@@ -115,18 +115,20 @@ class InterpreterCore:
         if self._kernel is None:
             self._kernel = await Kernel.start(self._core, connection, self.language)
             if earlier:
-                self._kernel.gauge.take_over(earlier.gauge)
+                self._kernel.meter.inherit_limit_hits(earlier.meter)
         kernel, report = self._kernel, Report(job.policy)
         bounds = {"max_text": report.max_text, "max_rich": report.max_rich}
-        news = {"additions": self._core.layers.additions()} if self._core.layers else {}
-        order = encode(
-            {"cell": kernel.cells + 1, "code": job.what, "variables": variables} | bounds | news
+        layer_env = {"additions": self._core.layers.additions()} if self._core.layers else {}
+        request = encode(
+            {"cell": kernel.cells + 1, "code": job.what, "variables": variables}
+            | bounds
+            | layer_env
         )
         if kernel.calls:
             kernel.calls.allow(job.loop)
         running = self._running = RunningCell(self._core, connection, kernel, job, report)
         try:
-            result = await running.run(order)
+            result = await running.run(request)
         finally:
             self._running = None
         if kernel.exit.done():

@@ -33,46 +33,48 @@ class RunningCell:
             connection,
             job.policy,
             stop=self._stop,
-            cpu_time=kernel.gauge.cpu_time,
+            cpu_time=kernel.meter.cpu_time,
             listener=job.listener,
         )
         self._kernel = kernel
         self._job = job
         self._report = report
-        self._chores: list[patience.Timer | asyncio.Task[None] | Clock] = []
+        self._tasks: list[patience.Timer | asyncio.Task[None] | Clock] = []
         self._clock: Clock | None = None
-        self._backlog = Backlog()
+        self._output = Backlog()
         self._submitted = self._began = self._stopping = self._killed = self._over = False
         self._started_at = self._ended_at = time.monotonic()
 
-    async def run(self, order: bytes) -> Result:
+    async def run(self, request: bytes) -> Result:
         """If this is cancelled or fails, the cell is stopped first."""
         execution, job = self.execution, self._job
         assert isinstance(job.what, str)
         try:
             await execution.begin(job.what, job.cancel)
             is_limited = job.policy._limits.cpu_time or self._kernel.calls
-            await self._kernel.gauge.zero(afresh=bool(is_limited))  # threads work between cells too
+            await self._kernel.meter.reset(
+                measure_now=bool(is_limited)
+            )  # threads work between cells too
             if job.cancel is not None and job.cancel.is_set():
                 execution.stop(Status.CANCELLED)
             if not self._over:
-                self._submit(order)
+                self._submit(request)
             return await self._follow()
         except (Exception, asyncio.CancelledError):
-            execution.go_quiet()
+            execution.drop_listener()
             execution.stop(Status.CANCELLED)
-            await execution.announce(await self._follow())
+            await execution.emit_finished(await self._follow())
             raise
         finally:
-            execution.end_chores()
+            execution.cancel_tasks()
             if not self._over:  # cancelled again as it was stopping
                 self._kernel.process.kill()
                 self._end()
 
-    async def hear(self, stream: StreamName, data: bytes) -> None:
-        await self._backlog.put(stream, data)
+    async def receive(self, stream: StreamName, data: bytes) -> None:
+        await self._output.put(stream, data)
 
-    def note(self, message: Message) -> None:
+    def on_message(self, message: Message) -> None:
         say = message.get("say")
         if say == "ready":
             self._start_clock()
@@ -95,39 +97,39 @@ class RunningCell:
         self._killed = True
         self._kernel.process.kill()
 
-    def _submit(self, order: bytes) -> None:
+    def _submit(self, request: bytes) -> None:
         kernel = self._kernel
-        kernel.audience, self._submitted = self, True
+        kernel.consumer, self._submitted = self, True
         kernel.cells += 1
         if kernel.exit.done():
             self._end()
             return
         kernel.process.mark()
-        words = (f'{{"say":"{say}","cell":{kernel.cells}{end}' for say, end in _BEGAN_AND_DONE)
-        max_wait = kernel.calls.waiting.most if kernel.calls else 0.0
-        kernel.gauge.set_deadline(deadline_of(self._job.policy, max_wait, *words), self._expire)
-        reactor.background(kernel.submit(order))
+        markers = (f'{{"say":"{say}","cell":{kernel.cells}{end}' for say, end in _BEGAN_AND_DONE)
+        max_wait = kernel.calls.waiting.max_wait if kernel.calls else 0.0
+        kernel.meter.set_deadline(deadline_of(self._job.policy, max_wait, *markers), self._expire)
+        reactor.background(kernel.submit(request))
         if kernel.ready:
             self._start_clock()
         else:
-            self._later(_TIME_TO_START, self._give_up_on_start)
+            self._later(_TIME_TO_START, self._on_start_timeout)
 
     def _start_clock(self) -> None:
         if self._clock:
             return
-        calls, gauge, policy = self._kernel.calls, self._kernel.gauge, self._job.policy
+        calls, meter, policy = self._kernel.calls, self._kernel.meter, self._job.policy
         self._started_at = time.monotonic()
         waiting, stop = calls.waiting if calls else None, self.execution.stop
-        self._clock = Clock(self._kernel.process, policy, waiting, gauge.cpu_time, stop)
-        self._chores.append(self._clock)
+        self._clock = Clock(self._kernel.process, policy, waiting, meter.cpu_time, stop)
+        self._tasks.append(self._clock)
         if limit := policy._limits.cpu_time:
-            self._chores.append(reactor.background(gauge.hold_to_cpu_time(limit, self.execution)))
+            self._tasks.append(reactor.background(meter.enforce_cpu_limit(limit, self.execution)))
 
     def _expire(self, why: Status) -> None:
         self.execution.stop(why)
         self._kernel.process.signal(signals.SIGCONT)  # in case it was being stopped already
 
-    def _give_up_on_start(self) -> None:
+    def _on_start_timeout(self) -> None:
         if not self._clock:
             self.execution.stop(Status.TIMEOUT)
 
@@ -135,7 +137,7 @@ class RunningCell:
         if self._stopping or self._over:
             return
         self._stopping = True
-        self._backlog.stop_holding_up()
+        self._output.disable_backpressure()
         if not self._submitted:
             self._end()
             return
@@ -151,26 +153,26 @@ class RunningCell:
 
     def _end(self) -> None:
         self._over, self._ended_at = True, time.monotonic()
-        self._kernel.audience = None
+        self._kernel.consumer = None
         if self._stopping and self._submitted and self._kernel.calls:
-            self._kernel.calls.give_up()
-        for chore in self._chores:
-            chore.cancel()
-        self._backlog.close()
+            self._kernel.calls.cancel_all()
+        for task in self._tasks:
+            task.cancel()
+        self._output.close()
 
     async def _follow(self) -> Result:
-        await self._backlog.relay(self.execution)
-        return await self.execution.conclude(await self._exit())
+        await self._output.relay(self.execution)
+        return await self.execution.finish(await self._exit())
 
     async def _exit(self) -> Exit:
         """The peak is the kernel's, as a cell's memory includes what earlier ones left."""
-        gauge, duration = self._kernel.gauge, self._ended_at - self._started_at
+        meter, duration = self._kernel.meter, self._ended_at - self._started_at
         if not self._submitted:
             return Exit(_INTERRUPTED, 0.0, Usage(0.0), frozenset())
         if (code := self._report.exit_code) is not None:
-            return await gauge.exit(_INTERRUPTED if self._stopping else code, duration)
-        ended = gauge.last_exit(duration, by_hutch=self._killed)
+            return await meter.exit(_INTERRUPTED if self._stopping else code, duration)
+        ended = meter.last_exit(duration, by_hutch=self._killed)
         return ended._replace(exit_code=ended.exit_code or (_INTERRUPTED if self._stopping else 0))
 
     def _later(self, delay: float, action: Callable[[], object]) -> None:
-        self._chores.append(patience.Timer(delay, action))
+        self._tasks.append(patience.Timer(delay, action))

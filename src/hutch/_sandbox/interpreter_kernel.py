@@ -20,26 +20,26 @@ MAX_RICH = 16 * 2**20
 """The most that one cell's outputs hold together."""
 
 _SHORT_REPORT = 2**16
-_LONGEST_REPORT = 2 * MAX_RICH
+_MAX_REPORT = 2 * MAX_RICH
 
 
-class Kind(NamedTuple):
+class KernelKind(NamedTuple):
     program: str
     script: str
-    orders: Literal["stdin", "side"]
-    """Python's forks share its side channel, so it could not wait there for orders."""
+    request_stream: Literal["stdin", "side"]
+    """Python's forks share its side channel, so it could not wait there for requests."""
     display: str | None = None
 
 
 KINDS = {
-    "python": Kind("python", "python_kernel.py", "stdin", "python_display.py"),
-    "node": Kind("node", "node_kernel.cjs", "side"),
+    "python": KernelKind("python", "python_kernel.py", "stdin", "python_display.py"),
+    "node": KernelKind("node", "node_kernel.cjs", "side"),
 }
 
 
 @cache
-def _script(kind: Kind) -> bytes:
-    """Compiling is half of Python's start, so a Python of the host's own build is spared it."""
+def _script(kind: KernelKind) -> bytes:
+    """Compiling is half of Python's start, so a Python of the host's own build gets bytecode."""
     source = guest_source(kind.script)
     if kind.program != "python":
         return source.encode()
@@ -51,35 +51,33 @@ def _script(kind: Kind) -> bytes:
     ).encode()
 
 
-class Audience(Protocol):
-    async def hear(self, stream: StreamName, data: bytes) -> None: ...
+class KernelConsumer(Protocol):
+    async def receive(self, stream: StreamName, data: bytes) -> None: ...
 
-    def note(self, message: Message) -> None: ...
+    def on_message(self, message: Message) -> None: ...
 
     def kernel_ended(self) -> None: ...
 
 
 class Kernel:
-    """What it prints while it has no `audience` is dropped."""
+    """What it prints while it has no `consumer` is dropped."""
 
-    def __init__(self, core: Core, process: Process, kind: Kind) -> None:
+    def __init__(self, core: Core, process: Process, kind: KernelKind) -> None:
         functions = core.setup.functions
         self.process = process
         self.calls = Calls(functions, core.function_slots, process) if functions else None
-        self.audience: Audience | None = None
+        self.consumer: KernelConsumer | None = None
         self.ready = False
         self.cells = 0
         self._kind = kind
-        self._reader = Reader(
-            _SHORT_REPORT + (functions.max_size if functions else 0), _LONGEST_REPORT
-        )
-        self._greeting = b""
+        self._reader = Reader(_SHORT_REPORT + (functions.max_size if functions else 0), _MAX_REPORT)
+        self._setup_message = b""
         if kind.display:
             setup = {"functions": bool(functions), "display": guest_source(kind.display)}
-            self._greeting = encode(setup)
+            self._setup_message = encode(setup)
         self.exit = reactor.background(self._listen())
         self.exit.add_done_callback(self._on_exit)
-        self.gauge = Gauge(process, self.exit)
+        self.meter = Gauge(process, self.exit)
 
     @classmethod
     async def start(cls, core: Core, connection: Connection, language: str) -> Self:
@@ -89,18 +87,18 @@ class Kernel:
             (kind.program, path),
             connection.workdir,
             await provide(connection, core.setup.functions, env) if core.setup.functions else env,
-            stdin=kind.orders == "stdin",
+            stdin=kind.request_stream == "stdin",
             script=Script(f"{language} interpreter", path, _script(kind), temporary=True),
             side=True,
         )
         return cls(core, await connection.start(command), kind)
 
-    async def submit(self, order: bytes) -> None:
-        order, self._greeting = self._greeting + order, b""
-        if self.calls and self._kind.orders == "side":
-            await self.calls.write(order)
+    async def submit(self, request: bytes) -> None:
+        request, self._setup_message = self._setup_message + request, b""
+        if self.calls and self._kind.request_stream == "side":
+            await self.calls.write(request)
         else:
-            await self.process.write(order, self._kind.orders)
+            await self.process.write(request, self._kind.request_stream)
 
     async def kill(self) -> None:
         self.process.kill()
@@ -110,8 +108,8 @@ class Kernel:
         while isinstance(item := await self.process.read(), Output):
             if item.stream == "side":
                 await self._reader.feed(item.data, self._route)
-            elif self.audience:
-                await self.audience.hear(item.stream, item.data)
+            elif self.consumer:
+                await self.consumer.receive(item.stream, item.data)
         return item
 
     def _route(self, message: Message, size: int) -> None:
@@ -119,11 +117,11 @@ class Kernel:
             self.calls.take(message, size)
             return
         self.ready |= message.get("say") == "ready"
-        if self.audience:
-            self.audience.note(message)
+        if self.consumer:
+            self.consumer.on_message(message)
 
     def _on_exit(self, _: asyncio.Task[Exit]) -> None:
         if self.calls:
-            self.calls.give_up()
-        if self.audience:
-            self.audience.kernel_ended()
+            self.calls.cancel_all()
+        if self.consumer:
+            self.consumer.kernel_ended()

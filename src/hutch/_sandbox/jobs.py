@@ -1,4 +1,4 @@
-"""A command or a program as the caller asked for it, and carrying it out in a sandbox."""
+"""A command or a program as the caller asked for it, and running it in a sandbox."""
 
 import asyncio
 import contextlib
@@ -95,9 +95,9 @@ async def carry_out(core: Core, job: Job) -> Result:
         steps = await _steps(core, connection, job)
         collector = Collector(connection, job.patterns) if job.patterns else None
         if collector:
-            await collector.look_before()
+            await collector.scan_before()
         try:
-            execution, result = await _perform(core, connection, job, steps)
+            execution, result = await _run_steps(core, connection, job, steps)
         finally:
             if steps.litter:
                 with contextlib.suppress(OSError, HutchError):
@@ -106,7 +106,7 @@ async def carry_out(core: Core, job: Job) -> Result:
             script = steps.run.script
             own = [posixpath.relpath(script.path, core.workdir)] if script else []
             result = await collector.add_files(result, job.policy._limits.max_file, own)
-        await execution.announce(result)
+        await execution.emit_finished(result)
     return result
 
 
@@ -127,18 +127,18 @@ async def _steps(core: Core, connection: Connection, job: Job) -> Steps:
     return programs.steps_for_command(base, job.what, connection.shell, connection.tmpdir)
 
 
-async def _perform(
+async def _run_steps(
     core: Core, connection: Connection, job: Job, steps: Steps
 ) -> tuple[Execution, Result]:
     if steps.compile:
-        # Only a failed compiler is heard: its warnings are not the program's output.
+        # Compiler output is relayed only on failure: warnings are not the program's output.
         quiet = job._replace(stdin=None, listener=None, on_start=None)
         execution, result = await run_step(core, connection, quiet, steps.compile)
         if not result.ok:
             if job.listener:
                 await job.listener("stderr", result.stderr, result.stderr_bytes)
             return execution, result
-        await execution.announce(result)
+        await execution.emit_finished(result)
     return await run_step(core, connection, job, steps.run)
 
 
@@ -146,7 +146,7 @@ async def run_step(
     core: Core, connection: Connection, job: Job, command: Command
 ) -> tuple[Execution, Result]:
     functions = core.setup.functions if command.side else None
-    if functions:  # a plain timeout would not stand still during a call
+    if functions:  # a plain timeout would not pause during a call
         deadline = deadline_of(job.policy, functions.max_wait)
         command = command._replace(timeout=None, deadline=deadline)
     process = await connection.start(command)
@@ -168,7 +168,9 @@ async def run_step(
     calls.allow(job.loop)
     clock = Clock(process, job.policy, calls.waiting, cpu_time, execution.stop)
     try:
-        return execution, await follow(process, execution, label, job.stdin, job.cancel, calls.hear)
+        return execution, await follow(
+            process, execution, label, job.stdin, job.cancel, calls.receive
+        )
     finally:
         clock.cancel()
-        calls.give_up()
+        calls.cancel_all()

@@ -51,11 +51,11 @@ async def attach(core: Core, connection: Connection) -> Egress:
         bundle += authority.certificate if authority else b""
     await _write(connection, clients.files(bundle))
 
-    async def pose_as(host: str) -> ssl.SSLContext:
+    async def tls_context_for(host: str) -> ssl.SSLContext:
         assert authority
         return await reactor.in_thread(authority.context_for, host)
 
-    listener = await connection.listen(Proxy(gate, vault, pose_as).serve)
+    listener = await connection.listen(Proxy(gate, vault, tls_context_for).serve)
     env = clients.variables(
         listener.port,
         f"{connection.tmpdir}/{clients.FOLDER}",

@@ -1,4 +1,4 @@
-"""`run` and its kin: one program in a sandbox of its own."""
+"""`run` and its variants: one program in a sandbox of its own."""
 
 import asyncio
 from collections.abc import Callable, Iterable, Mapping

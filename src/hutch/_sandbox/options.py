@@ -23,7 +23,7 @@ StrPath = str | os.PathLike[str]
 Content = str | bytes | bytearray | memoryview
 
 LONGEST_NAME = 255
-_LONGEST_PATH = 4096
+_MAX_PATH = 4096
 
 
 class SetupOptions(PolicyOptions, total=False):
@@ -120,9 +120,9 @@ def host_provides_workspace(spec: Spec) -> bool:
 def inside_path(value: object, what: str = "path") -> str:
     """A path in a sandbox, as text."""
     path = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if not isinstance(path, str) or not is_c_string(path) or len(path) > _LONGEST_PATH:
+    if not isinstance(path, str) or not is_c_string(path) or len(path) > _MAX_PATH:
         raise PolicyError(
-            f"{what} {quote(value)} must be text of at most {_LONGEST_PATH} characters, without NUL"
+            f"{what} {quote(value)} must be text of at most {_MAX_PATH} characters, without NUL"
         )
     return path
 

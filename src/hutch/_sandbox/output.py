@@ -8,7 +8,7 @@ from itertools import takewhile
 _MARK = b"\n[... %d bytes cut ...]\n"
 _ANY_MARK = rb"\n\[\.\.\. (\d+) bytes cut \.\.\.\]\n"
 _NEAR_THE_MIDDLE = 32
-_LONGEST_CHARACTER = 4
+_MAX_CHARACTER = 4
 
 
 class HeadAndTail:
@@ -61,13 +61,13 @@ def shorten(output: bytes, limit: int) -> bytes:
 
 def _continuations(data: bytearray) -> int:
     """How many bytes at the start belong to a character that began before it."""
-    return len(list(takewhile(lambda byte: byte & 0xC0 == 0x80, data[: _LONGEST_CHARACTER - 1])))
+    return len(list(takewhile(lambda byte: byte & 0xC0 == 0x80, data[: _MAX_CHARACTER - 1])))
 
 
 def _unfinished(data: bytearray) -> int:
     """How many bytes at the end begin a character that they do not finish."""
     decoder = new_decoder()
-    decoder.decode(data[-_LONGEST_CHARACTER:])
+    decoder.decode(data[-_MAX_CHARACTER:])
     return len(decoder.getstate()[0])
 
 

@@ -7,7 +7,7 @@ from hutch._sandbox.core import Core
 
 
 class Overheard(Core):
-    """A hook would run in a caller, who may be waiting for it to end, and have all use polled."""
+    """A hook would run in a caller, who may be waiting for it to end, and turn on usage polling."""
 
     listener: Callable[[dict[str, Any]], Awaitable[None]] | None = None
 

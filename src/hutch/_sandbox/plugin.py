@@ -23,7 +23,7 @@ from hutch._sandbox.sources import Source, check_source
 
 _EXTISM = Language("extism", [".wasm"], ["extism", "{script}"], binary=True)
 _OWN = ("wasi", "config", "sha256", "max_size", "registry", "cache_size", "policy")
-_LARGEST_CONFIG = 100_000  # it travels as one argument
+_MAX_CONFIG = 100_000  # it travels as one argument
 _KERNEL, _WASI = "extism:host/env", "wasi_snapshot_preview1"
 
 
@@ -134,8 +134,8 @@ def _parse_config(config: object) -> dict[str, str]:
         json.dumps(dict(config), ensure_ascii=False).encode()
     except UnicodeError:
         raise PolicyError("config holds a lone surrogate; give valid Unicode") from None
-    if len(json.dumps(dict(config))) > _LARGEST_CONFIG:
-        raise PolicyError(f"config is over {_LARGEST_CONFIG:,} bytes of JSON; pass data as input")
+    if len(json.dumps(dict(config))) > _MAX_CONFIG:
+        raise PolicyError(f"config is over {_MAX_CONFIG:,} bytes of JSON; pass data as input")
     return dict(config)
 
 

@@ -38,10 +38,12 @@ class _Pool(Generic[_Box]):
         model = Core.lasting(options, also_known=("size", "reuse"))
         _check(size, reuse, options)
         idle_timeout = optional_duration(options["idle_timeout"], "idle_timeout")
-        # The cores refer to neither this nor a handle, so that forgetting either is noticed.
+        # The cores refer to neither this nor a handle, so that either can be garbage collected.
         self._cores = {os.getpid(): PoolCore(model, size, idle_timeout, bool(reuse))}
-        self._loans: weakref.WeakKeyDictionary[_Box, list[Loan]] = weakref.WeakKeyDictionary()
-        weakref.finalize(self, _close_forgotten, self._cores).atexit = False
+        self._acquisitions: weakref.WeakKeyDictionary[_Box, list[Loan]] = (
+            weakref.WeakKeyDictionary()
+        )
+        weakref.finalize(self, _close_on_gc, self._cores).atexit = False
 
     @property
     def size(self) -> int:
@@ -61,7 +63,7 @@ class _Pool(Generic[_Box]):
             self._cores.setdefault(pid, list(self._cores.values())[-1].sibling())
         return self._cores[pid]
 
-    def _new_loan(self, key: Hashable) -> Loan:
+    def _new_acquisition(self, key: Hashable) -> Loan:
         try:
             hash(key)
         except TypeError:
@@ -70,21 +72,21 @@ class _Pool(Generic[_Box]):
             ) from None
         return Loan(self._core, key)
 
-    def _handle(self, loan: Loan) -> _Box:
-        assert loan.tenancy
-        box = self._box._over(loan.tenancy.core, self)
-        weakref.finalize(box, _give_back, loan, False).atexit = False
-        self._loans[box] = [loan]
-        loan.tenancy.moved_in = True
+    def _handle(self, acquisition: Loan) -> _Box:
+        assert acquisition.checkout
+        box = self._box._over(acquisition.checkout.core, self)
+        weakref.finalize(box, _release_soon, acquisition, False).atexit = False
+        self._acquisitions[box] = [acquisition]
+        acquisition.checkout.handed_out = True
         return box
 
-    def _take_loan(self, box: _Box, corrupted: object = False) -> Loan:
+    def _take_acquisition(self, box: _Box, corrupted: object = False) -> Loan:
         if not isinstance(corrupted, bool):
             raise PolicyError(f"corrupted={quote(corrupted)} must be True or False")
-        if not isinstance(box, self._box) or box not in self._loans:
+        if not isinstance(box, self._box) or box not in self._acquisitions:
             raise PolicyError(f"{quote(box)} is not from this pool; release what `acquire` gave")
         try:
-            return self._loans[box].pop()  # in one step, as two threads may try
+            return self._acquisitions[box].pop()  # in one step, as two threads may try
         except IndexError:
             raise PolicyError(
                 f"sandbox {quote(box.id)} was released already; release it once for each `acquire`"
@@ -114,17 +116,17 @@ class Pool(_Pool[Sandbox]):
         The same `key` gets the same sandbox until that idles out. Raises `PoolTimeoutError` after
         `timeout` seconds, or whatever kept a sandbox from starting.
         """
-        loan = self._new_loan(key)
-        with _given_back_on_failure(loan):
-            wait_for(loan.pool.lend(loan, _parse_timeout(timeout)))
-            return self._handle(loan)
+        acquisition = self._new_acquisition(key)
+        with _released_on_failure(acquisition):
+            wait_for(acquisition.pool.acquire(acquisition, _parse_timeout(timeout)))
+            return self._handle(acquisition)
 
     def release(self, box: Sandbox, corrupted: bool = False) -> None:
         """Give a sandbox back. A `corrupted` one is closed, whatever `reuse` and its key."""
-        loan = self._take_loan(box, corrupted)
-        with _given_back_on_failure(loan, corrupted):
-            if not loan.pool.belongs_to_parent:
-                wait_for(loan.pool.release(loan, corrupted))
+        acquisition = self._take_acquisition(box, corrupted)
+        with _released_on_failure(acquisition, corrupted):
+            if not acquisition.pool.belongs_to_parent:
+                wait_for(acquisition.pool.release(acquisition, corrupted))
 
     @contextlib.contextmanager
     def sandbox(self, *, key: Hashable = None, timeout: Timeout = None) -> Iterator[Sandbox]:
@@ -133,7 +135,7 @@ class Pool(_Pool[Sandbox]):
         try:
             yield box
         finally:
-            if self._loans[box]:
+            if self._acquisitions[box]:
                 self.release(box)
 
     def stats(self) -> PoolStats:
@@ -153,7 +155,7 @@ class Pool(_Pool[Sandbox]):
 
 
 class AsyncPool(_Pool[AsyncSandbox]):
-    """`Pool`, with `async with` and `await`. It lends `AsyncSandbox`es."""
+    """`Pool`, with `async with` and `await`. It returns `AsyncSandbox`es."""
 
     _box = AsyncSandbox
 
@@ -161,16 +163,16 @@ class AsyncPool(_Pool[AsyncSandbox]):
         await await_for(self._core.start())
 
     async def acquire(self, *, key: Hashable = None, timeout: Timeout = None) -> AsyncSandbox:
-        loan = self._new_loan(key)
-        with _given_back_on_failure(loan):
-            await await_for(loan.pool.lend(loan, _parse_timeout(timeout)))
-            return self._handle(loan)
+        acquisition = self._new_acquisition(key)
+        with _released_on_failure(acquisition):
+            await await_for(acquisition.pool.acquire(acquisition, _parse_timeout(timeout)))
+            return self._handle(acquisition)
 
     async def release(self, box: AsyncSandbox, corrupted: bool = False) -> None:
-        loan = self._take_loan(box, corrupted)
-        with _given_back_on_failure(loan, corrupted):
-            if not loan.pool.belongs_to_parent:
-                await await_for(loan.pool.release(loan, corrupted))
+        acquisition = self._take_acquisition(box, corrupted)
+        with _released_on_failure(acquisition, corrupted):
+            if not acquisition.pool.belongs_to_parent:
+                await await_for(acquisition.pool.release(acquisition, corrupted))
 
     @contextlib.asynccontextmanager
     async def sandbox(
@@ -180,7 +182,7 @@ class AsyncPool(_Pool[AsyncSandbox]):
         try:
             yield box
         finally:
-            if self._loans[box]:
+            if self._acquisitions[box]:
                 await self.release(box)
 
     async def stats(self) -> PoolStats:
@@ -218,20 +220,20 @@ def _parse_timeout(timeout: Any) -> float | None:
 
 
 @contextlib.contextmanager
-def _given_back_on_failure(loan: Loan, corrupted: bool = False) -> Iterator[None]:
+def _released_on_failure(acquisition: Loan, corrupted: bool = False) -> Iterator[None]:
     """An interruption can come just before the pool's work, or just after it."""
     try:
         yield
     except BaseException:
-        _give_back(loan, corrupted)
+        _release_soon(acquisition, corrupted)
         raise
 
 
-def _give_back(loan: Loan, corrupted: bool) -> None:
-    if not loan.over and not loan.pool.belongs_to_parent:
-        reactor.call_soon(loan.pool.give_back, loan, corrupted)
+def _release_soon(acquisition: Loan, corrupted: bool) -> None:
+    if not acquisition.over and not acquisition.pool.belongs_to_parent:
+        reactor.call_soon(acquisition.pool.cancel_or_release, acquisition, corrupted)
 
 
-def _close_forgotten(cores: dict[int, PoolCore]) -> None:
+def _close_on_gc(cores: dict[int, PoolCore]) -> None:
     if (core := cores.get(os.getpid())) and core.was_used and not core.closed:
         clean_up(core.close())

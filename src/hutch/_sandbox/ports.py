@@ -14,10 +14,10 @@ from hutch._model.spelling import quote
 from hutch._sandbox.core import Core, optional_duration
 
 _LOOPBACK = "127.0.0.1"
-_MOST_AT_ONCE = 256
+_MAX_CONNECTIONS = 256
 _BACKLOG = 1024
 _FIRST_PAUSE = 0.005
-_LONGEST_PAUSE = 0.1
+_MAX_PAUSE = 0.1
 
 
 async def expose(
@@ -34,25 +34,25 @@ async def expose(
     if not isinstance(private, bool):
         raise PolicyError(f"private={quote(private)} must be True or False")
     limit = core.policy._limits.timeout
-    patience = limit if timeout is None else optional_duration(timeout, "timeout")
+    max_wait = limit if timeout is None else optional_duration(timeout, "timeout")
     refuse_shared_loopback(core)
     async with core.use(writes=False) as connection:
-        await _wait_for_server(connection, port, patience)
-        await core.start()  # which raises if it has closed meanwhile, and would leave a door open
-        if (door := core.exposed.get((port, private))) is None:
-            door = core.exposed[port, private] = Door(core, port, private=private)
-            core.attached.push_async_callback(door.close)
-        door.users += 1
-    return door.url
+        await _wait_for_server(connection, port, max_wait)
+        await core.start()  # which raises if it has closed meanwhile, or the port would leak
+        if (forwarder := core.exposed.get((port, private))) is None:
+            forwarder = core.exposed[port, private] = Door(core, port, private=private)
+            core.attached.push_async_callback(forwarder.close)
+        forwarder.users += 1
+    return forwarder.url
 
 
 async def undo_expose(core: Core, url: str) -> None:
     """The port stays open only if another call has returned the same URL."""
-    key, door = next(each for each in core.exposed.items() if each[1].url == url)
-    door.users -= 1
-    if not door.users:
+    key, forwarder = next(each for each in core.exposed.items() if each[1].url == url)
+    forwarder.users -= 1
+    if not forwarder.users:
         del core.exposed[key]
-        await door.close()
+        await forwarder.close()
 
 
 def refuse_shared_loopback(core: Core) -> None:
@@ -63,21 +63,21 @@ def refuse_shared_loopback(core: Core) -> None:
         )
 
 
-async def _wait_for_server(connection: Connection, port: int, patience: float | None) -> None:
+async def _wait_for_server(connection: Connection, port: int, max_wait: float | None) -> None:
     pause = _FIRST_PAUSE
     try:
-        async with asyncio.timeout(patience):
-            while not await _answers(connection, port):
+        async with asyncio.timeout(max_wait):
+            while not await _is_listening(connection, port):
                 await asyncio.sleep(pause)
-                pause = min(2 * pause, _LONGEST_PAUSE)
+                pause = min(2 * pause, _MAX_PAUSE)
     except TimeoutError:
         raise TimeoutError(
-            f"nothing in the sandbox listened on port {port} within {patience:g} s; "
+            f"nothing in the sandbox listened on port {port} within {max_wait:g} s; "
             "read the server's output, or raise timeout="
         ) from None
 
 
-async def _answers(connection: Connection, port: int) -> bool:
+async def _is_listening(connection: Connection, port: int) -> bool:
     try:
         async with connection.connect(port) as sock:
             sock.close()
@@ -100,8 +100,8 @@ class Door:
         self._listener = closed_on_fork(socket.create_server((_LOOPBACK, 0), backlog=_BACKLOG))
         self._listener.setblocking(False)
         self.url = f"http://{_LOOPBACK}:{self._listener.getsockname()[1]}"
-        self._slots = asyncio.Semaphore(_MOST_AT_ONCE)
-        self._tasks = {reactor.background(self._admit_all())}
+        self._slots = asyncio.Semaphore(_MAX_CONNECTIONS)
+        self._tasks = {reactor.background(self._accept_loop())}
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -109,20 +109,20 @@ class Door:
         await asyncio.wait(self._tasks)
         self._listener.close()
 
-    async def _admit_all(self) -> None:
+    async def _accept_loop(self) -> None:
         while await self._slots.acquire():
             await reactor.readable(self._listener.fileno(), None)
             try:
-                client = self._admit()
+                client = self._accept()
             except OSError:  # out of descriptors, most likely
                 client = None
-                await asyncio.sleep(_LONGEST_PAUSE)
+                await asyncio.sleep(_MAX_PAUSE)
             if client:
-                self._attend(client)
+                self._start_forwarding(client)
             else:
                 self._slots.release()
 
-    def _admit(self) -> socket.socket | None:
+    def _accept(self) -> socket.socket | None:
         client, peer = self._listener.accept()
         with suppress(OSError):
             if not self._private or peers.is_own_user(peer, client.getsockname()):
@@ -132,16 +132,16 @@ class Door:
         client.close()
         return None
 
-    def _attend(self, client: socket.socket) -> None:
+    def _start_forwarding(self, client: socket.socket) -> None:
         def finish(task: asyncio.Task[None]) -> None:
             client.close()
             self._tasks.discard(task)
             self._slots.release()
 
-        self._tasks.add(task := reactor.background(self._join(client)))
+        self._tasks.add(task := reactor.background(self._forward(client)))
         task.add_done_callback(finish)
 
-    async def _join(self, client: socket.socket) -> None:
+    async def _forward(self, client: socket.socket) -> None:
         with suppress(OSError):  # the client sees its connection close
             async with (
                 self._core.use(writes=False) as connection,

@@ -32,7 +32,7 @@ MAX_CODE = 16 * 2**20
 
 _COMPILER = Allowance(memory=2**30, processes=32)
 _COMPILE_TIMEOUT = 60
-_LONGEST_ARGUMENT = 2**17 - 1  # the kernel's limit
+_MAX_ARGUMENT = 2**17 - 1  # the kernel's limit
 _ALL_ARGUMENTS = 3 * 2**19  # with the environment; the kernel takes 2 MiB
 
 CommandLine = str | Sequence[StrPath]
@@ -151,12 +151,12 @@ def steps_for_command(
     base: Command, command: str | tuple[str, ...], shell: str, tmpdir: str
 ) -> Steps:
     if not isinstance(command, str):
-        return Steps(_fitting(base._replace(argv=command)))
-    if len(to_bytes(command)) > _LONGEST_ARGUMENT:
+        return Steps(_check_arg_size(base._replace(argv=command)))
+    if len(to_bytes(command)) > _MAX_ARGUMENT:
         return steps_for_program(
             base, program_from_text(command, "bash", ()), tmpdir, in_workspace=False
         )
-    return Steps(_fitting(base._replace(argv=(shell, "-c", command))))
+    return Steps(_check_arg_size(base._replace(argv=(shell, "-c", command))))
 
 
 def steps_for_program(base: Command, program: Program, tmpdir: str, *, in_workspace: bool) -> Steps:
@@ -176,15 +176,15 @@ def steps_for_program(base: Command, program: Program, tmpdir: str, *, in_worksp
             env = {**env, variable: ":".join(filter(None, [base.cwd, env.get(variable)]))}
     script = Script(language.name, path, program.source, temporary=path.startswith(folder))
 
-    def value_of(blank: re.Match[str]) -> str:
-        if blank[1] == "import_map":
+    def value_of(placeholder: re.Match[str]) -> str:
+        if placeholder[1] == "import_map":
             return _import_map(path, base.cwd)
-        return shown if blank[1] == "script" else f"{folder}/{program.name}.out"
+        return shown if placeholder[1] == "script" else f"{folder}/{program.name}.out"
 
     def fill(words: Sequence[str]) -> tuple[str, ...]:
         return tuple(re.sub("{(script|binary|import_map)}", value_of, word) for word in words)
 
-    run = _fitting(base._replace(argv=fill(template) + program.args, env=env))
+    run = _check_arg_size(base._replace(argv=fill(template) + program.args, env=env))
     if not compiled:
         return Steps(run._replace(script=script))
     argv = fill(language.compile)
@@ -203,10 +203,10 @@ def _import_map(script: str, cwd: str) -> str:
     return f"data:application/json,{quote_from_bytes(text.encode())}"
 
 
-def _fitting(command: Command) -> Command:
+def _check_arg_size(command: Command) -> Command:
     words = [*command.argv, *(f"{name}={value}" for name, value in command.env.items())]
     sizes = [len(word.encode(errors="surrogateescape")) for word in words]
-    if max(sizes) > _LONGEST_ARGUMENT or sum(sizes) + 9 * len(sizes) > _ALL_ARGUMENTS:
+    if max(sizes) > _MAX_ARGUMENT or sum(sizes) + 9 * len(sizes) > _ALL_ARGUMENTS:
         raise PolicyError(
             "the arguments and environment are too long (128 KiB each, 1.5 MiB in all); "
             "pass the data through stdin= or a file"

@@ -25,7 +25,7 @@ class _Sandbox(facade.Facade[Core]):
 
     def _own(self, core: Core) -> Self:
         self._core = core
-        weakref.finalize(self, _close_forgotten, core).atexit = False
+        weakref.finalize(self, _close_on_gc, core).atexit = False
         return self
 
     @property
@@ -69,7 +69,7 @@ class _Sandbox(facade.Facade[Core]):
         return f"<hutch.{type(self).__name__} {self.id!r} {state}>"
 
 
-def _close_forgotten(core: Core) -> None:
+def _close_on_gc(core: Core) -> None:
     if core.backend and not core.closed and not core.detached:
         errands.clean_up(core.close())
 

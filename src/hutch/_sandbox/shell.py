@@ -25,9 +25,9 @@ from hutch._sandbox.shell_bash import Bash
 from hutch._sandbox.shell_turn import Turn
 from hutch._sandbox.sources import Source
 
-_PATIENCE = 10.0  # an idle bash that says nothing for this long is replaced
-_UNHEARD = 2**20  # characters kept from between commands, where `max_output` sets no bound
-_LARGEST_SIZE = 2**16 - 1
+_PATIENCE = 10.0  # an idle bash that does not reply for this long is replaced
+_MAX_UNREAD = 2**20  # characters kept from between commands, where `max_output` sets no bound
+_MAX_SIZE = 2**16 - 1
 _INTERRUPT_KEY = b"\x03"
 _INSTEAD = {
     "cwd": "run `cd` in it",
@@ -62,14 +62,14 @@ class ShellCore:
         self._closed = False
         self._bash: Bash | None = None
         self._queue = asyncio.Lock()
-        self._turn: Turn | None = None
+        self._running: Turn | None = None
         self._begun = asyncio.Event()
-        """Clear from a command's turn coming until `_turn` is set or the command has failed."""
+        """Clear from a command leaving the queue until `_running` is set or it has failed."""
         self._begun.set()
         self._started: asyncio.Task[Result] | None = None
-        self._unread = Unread(core.policy._limits.max_output or _UNHEARD)
+        self._unread = Unread(core.policy._limits.max_output or _MAX_UNREAD)
         self._decoder = new_decoder()
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
 
     @property
     def closed(self) -> bool:
@@ -85,7 +85,7 @@ class ShellCore:
 
     async def run(self, command: CommandLine, **options: Unpack[ShellOptions]) -> Result:
         """Run a command to its end, after any that came before it. All its output is `stdout`."""
-        return await self._carry_out(self._parse(command, options), lambda: None)
+        return await self._run_job(self._parse(command, options), lambda: None)
 
     async def start(self, command: CommandLine, **options: Unpack[ShellOptions]) -> None:
         """Start a command, to follow with `read`, `write` and `wait`. It has no default timeout."""
@@ -99,13 +99,13 @@ class ShellCore:
             if job.listener:
                 await job.listener(stream, text, data)
 
-        def on_turn() -> None:
+        def on_begin() -> None:
             self._unread.take()
             self._started = task
             begun.set_result(None)
 
-        task = reactor.background(self._carry_out(job._replace(listener=listen), on_turn))
-        task.add_done_callback(lambda _: self._news.set())
+        task = reactor.background(self._run_job(job._replace(listener=listen), on_begin))
+        task.add_done_callback(lambda _: self._changed.set())
         either: list[asyncio.Future[Any]] = [begun, task]
         try:
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -136,8 +136,8 @@ class ShellCore:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 while not self._unread and worth_waiting():
-                    self._news.clear()
-                    await self._news.wait()
+                    self._changed.clear()
+                    await self._changed.wait()
         return self._unread.take()
 
     async def poll(self) -> Result | None:
@@ -156,8 +156,8 @@ class ShellCore:
         """Type into the terminal. What the running command does not read is dropped."""
         if not isinstance(data, Content):
             raise PolicyError(f"{quote(data)} must be text or bytes")
-        if turn := await self._current_turn():
-            await turn.type(to_bytes(data))
+        if running := await self._current_command():
+            await running.type(to_bytes(data))
 
     async def interrupt(self) -> None:
         """Press Ctrl-C. A program may catch or ignore that."""
@@ -165,12 +165,12 @@ class ShellCore:
 
     async def kill(self) -> None:
         """End the running command and all that it started. Its status is then `cancelled`."""
-        if turn := await self._current_turn():
-            await turn.kill()
+        if running := await self._current_command():
+            await running.kill()
 
     async def resize(self, rows: int, columns: int) -> None:
         """Change the terminal's size. A running program is told of it."""
-        self._refuse_if_closed()
+        self._raise_if_closed()
         self._size = _parse_size(rows, columns)
         if self._bash:
             self._bash.process.resize(*self._size)
@@ -178,22 +178,22 @@ class ShellCore:
     async def close(self) -> None:
         """End the shell, its command and its background jobs. Closing it again does nothing."""
         self._closed = True
-        self._news.set()
+        self._changed.set()
         if self._core.belongs_to_parent:
             return
-        if self._turn:
-            self._turn.cancel()
+        if self._running:
+            self._running.cancel()
         if self._bash:
             await self._bash.kill()
 
-    async def let_go(self) -> None:
+    async def close_when_idle(self) -> None:
         """Nothing refers to it any more. Bash ends once it is idle; its jobs run on."""
         async with self._queue:
             if self._bash:
                 self._bash.process.signal(signals.SIGKILL)
 
     def _parse(self, command: CommandLine, options: Mapping[str, Any]) -> Job:
-        self._refuse_if_closed()
+        self._raise_if_closed()
         for name in options.keys() - ShellOptions.__annotations__.keys():
             if name in _INSTEAD:
                 raise PolicyError(f"a shell's command takes no {name}=; {_INSTEAD[name]}")
@@ -204,61 +204,63 @@ class ShellCore:
             raise PolicyError("the command is larger than 16 MiB; write its data through files")
         return parse_job(text, self._core.policy, options)
 
-    async def _carry_out(self, job: Job, on_turn: Callable[[], object]) -> Result:
+    async def _run_job(self, job: Job, on_begin: Callable[[], object]) -> Result:
         async with self._queue, self._core.use(writes=False) as connection:
-            self._refuse_if_closed()
+            self._raise_if_closed()
             self._begun.clear()
             try:
-                self._turn = Turn(self._core, connection, await self._ready_bash(connection), job)
+                self._running = Turn(
+                    self._core, connection, await self._ready_bash(connection), job
+                )
                 self._begun.set()
-                on_turn()
-                return await self._turn.take()
+                on_begin()
+                return await self._running.run()
             finally:
-                self._turn = None
+                self._running = None
                 self._begun.set()
 
     async def _ready_bash(self, connection: Connection) -> Bash:
         """One that cannot start is returned as it is, and its end becomes the command's result."""
         if not self._bash or not await self._bash.get_ready(_PATIENCE):
             earlier = self._bash
-            self._bash = await Bash.start(connection, self._core.policy, self._size, self._hear)
+            self._bash = await Bash.start(connection, self._core.policy, self._size, self._receive)
             if earlier:
-                self._bash.gauge.take_over(earlier.gauge)
-            self._bash.exit.add_done_callback(lambda _: self._news.set())
+                self._bash.meter.inherit_limit_hits(earlier.meter)
+            self._bash.exit.add_done_callback(lambda _: self._changed.set())
             await self._bash.get_ready(_PATIENCE)
         if self._closed:
             await self._bash.kill()
-        self._refuse_if_closed()
+        self._raise_if_closed()
         return self._bash
 
-    async def _hear(self, data: bytes) -> None:
-        if self._turn and self._turn.listening:
-            await self._turn.hear(data)
+    async def _receive(self, data: bytes) -> None:
+        if self._running and self._running.listening:
+            await self._running.receive(data)
         else:
             self._keep(self._decoder.decode(data))
 
     def _keep(self, text: str) -> None:
         self._unread.add(text)
-        self._news.set()
+        self._changed.set()
 
-    async def _current_turn(self) -> Turn | None:
-        self._refuse_if_closed()
+    async def _current_command(self) -> Turn | None:
+        self._raise_if_closed()
         await self._begun.wait()
-        return self._turn
+        return self._running
 
     def _latest_started(self) -> asyncio.Task[Result]:
         if self._started is None:
             raise PolicyError("no command has been started in this shell; call start() first")
         return self._started
 
-    def _refuse_if_closed(self) -> None:
+    def _raise_if_closed(self) -> None:
         if self._closed:
             raise SandboxClosedError("this shell is closed; open another with shell()")
 
 
 def _parse_size(rows: object, columns: object) -> tuple[int, int]:
     def checked(name: str, value: object) -> int:
-        if type(value) is not int or not 0 < value <= _LARGEST_SIZE:
+        if type(value) is not int or not 0 < value <= _MAX_SIZE:
             raise PolicyError(f"{name}={quote(value)} must be a whole number from 1 to 65535")
         return value
 
@@ -269,7 +271,7 @@ class _Shell(facade.Facade[ShellCore]):
     @classmethod
     def _over(cls, core: ShellCore, owner: object = None) -> Self:
         handle = super()._over(core, owner)
-        weakref.finalize(handle, _let_go, core).atexit = False
+        weakref.finalize(handle, _close_on_gc, core).atexit = False
         return handle
 
     @property
@@ -277,9 +279,9 @@ class _Shell(facade.Facade[ShellCore]):
         return self._core.closed
 
 
-def _let_go(core: ShellCore) -> None:
+def _close_on_gc(core: ShellCore) -> None:
     if not core.closed:
-        errands.clean_up(core.let_go())
+        errands.clean_up(core.close_when_idle())
 
 
 class Shell(_Shell):

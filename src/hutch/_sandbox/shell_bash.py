@@ -1,4 +1,4 @@
-"""One bash process: starting it, putting questions to it, and bringing it back to its prompt."""
+"""One bash process: starting it, querying its status, and bringing it back to its prompt."""
 
 import asyncio
 import contextlib
@@ -20,14 +20,14 @@ from hutch._sandbox import shell_script
 from hutch._sandbox.gauge import Gauge
 from hutch._sandbox.lines import Lines
 
-_ANSWER = re.compile(rb"(started|idle) (\d{1,18})(?: (\d{1,3})| (m?))")
-_LONGEST_ANSWER = 64
+_REPLY = re.compile(rb"(started|idle) (\d{1,18})(?: (\d{1,3})| (m?))")
+_MAX_REPLY = 64
 _ASK_AGAIN = 0.25
 _TIME_TO_END = 10.0
 
 
 class Bash:
-    """All that it says is the code's word. At worst that spoils the code's own result."""
+    """The code can forge all of its replies. At worst that spoils the code's own result."""
 
     def __init__(
         self,
@@ -39,22 +39,22 @@ class Bash:
         self.started = False
         """Whether the latest command has begun."""
         self.status: int | None = None
-        """The answer to the latest question."""
+        """The reply to the latest status query."""
         self.is_restarting = False
         """The latest command is over, and bash is carrying its state into a new bash."""
         self._script = script
         self._on_output = on_output
         self._numbers = itertools.count(1)
         self._number = 0
-        self._has_job_control = self._has_spoken = False
+        self._has_job_control = self._got_first_line = False
         self._outdated: str | None = None
         self._additions: list[tuple[str, str, str]] = []
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
         self._sending = asyncio.Lock()
         self._restoring: asyncio.Task[None] | None = None
         self.exit = reactor.background(self._listen())
-        self.exit.add_done_callback(lambda _: self._news.set())
-        self.gauge = Gauge(process, self.exit)
+        self.exit.add_done_callback(lambda _: self._changed.set())
+        self.meter = Gauge(process, self.exit)
 
     @classmethod
     async def start(
@@ -85,34 +85,34 @@ class Bash:
         stop: Callable[[Status], object],
     ) -> None:
         """Start a command, which has ended when `status` is set. `additions` are the packages'."""
-        self._new_question()
+        self._new_query()
         begins, ends = f"started {self._number} ", f"idle {self._number} "
-        self.gauge.set_deadline(deadline._replace(begins=begins, ends=ends), stop)
+        self.meter.set_deadline(deadline._replace(begins=begins, ends=ends), stop)
         line = shell_script.command_line(self._number, command, stdin)
         if additions != self._additions:
             line, self._additions = shell_script.additions(additions) + line, additions
         # Twice, because an interrupt that comes just too late costs bash a line.
-        await self._send(line + shell_script.question(self._number) * 2)
+        await self._send(line + shell_script.status_query(self._number) * 2)
 
-    async def ask_again(self) -> None:
-        await self._send(shell_script.question(self._number))
+    async def query_status(self) -> None:
+        await self._send(shell_script.status_query(self._number))
 
     async def until(self, condition: Callable[[], object]) -> None:
         """Also returns once bash has ended."""
         while not condition() and not self.exit.done():
-            self._news.clear()
-            await self._news.wait()
+            self._changed.clear()
+            await self._changed.wait()
 
     async def until_idle(self) -> None:
         await self.until(lambda: self.status is not None)
 
     async def get_ready(self, seconds: float) -> bool:
-        """Put the terminal in order for a command. False if bash has ended, or had to be."""
-        self._new_question()
+        """Prepare the terminal for a command. False if bash has ended, or had to be killed."""
+        self._new_query()
         self.process.mark()
-        if await self._insist(seconds, lambda: self.process.signal(signals.SIGCONT)):
+        if await self._poll_until_idle(seconds, lambda: self.process.signal(signals.SIGCONT)):
             return True
-        await self.retire()
+        await self.terminate()
         if self._outdated:
             raise BackendError(
                 f"shell() needs bash 4.2 or later, and the sandbox has {quote(self._outdated)}; "
@@ -121,21 +121,23 @@ class Bash:
         return False
 
     async def abort(self, seconds: float) -> None:
-        """End the command and all that it started. If bash will not give it up, end bash."""
+        """End the command and all that it started. If bash does not abort it, end bash."""
         # Without job control, as on gVisor, a SIGINT that comes just as bash begins to wait for a
         # child makes it spin for ever in its own handler. There the first try goes without.
         tries = itertools.chain([self._has_job_control], itertools.repeat(True))
-        if not await self._insist(seconds, lambda: self._interrupt(with_sigint=next(tries))):
-            await self.retire()
+        if not await self._poll_until_idle(
+            seconds, lambda: self._interrupt(with_sigint=next(tries))
+        ):
+            await self.terminate()
         self.process.kill_unmarked()
 
-    async def retire(self) -> None:
+    async def terminate(self) -> None:
         """End bash and its latest command, but not the jobs of earlier ones."""
         self.process.signal(signals.SIGSTOP)  # once it has gone, its children cannot be told apart
         self.process.kill_unmarked()
         self.process.signal(signals.SIGKILL)
         if not await reactor.within(_TIME_TO_END, self.exit):
-            await self.kill()  # which the backend holds its guest to, unlike a signal
+            await self.kill()  # unlike a signal, the backend enforces this on its guest
 
     async def kill(self) -> None:
         self.process.kill()
@@ -152,18 +154,18 @@ class Bash:
         self.process.signal(signals.SIGCONT)
         self.process.kill_unmarked()
 
-    async def _insist(self, seconds: float, nudge: Callable[[], object]) -> bool:
+    async def _poll_until_idle(self, seconds: float, before_poll: Callable[[], object]) -> bool:
         with contextlib.suppress(TimeoutError):
             async with patience.timeout(seconds):
                 while self.status is None and not self.exit.done():
-                    nudge()
+                    before_poll()
                     with contextlib.suppress(TimeoutError):
                         async with asyncio.timeout(_ASK_AGAIN):
-                            await self.ask_again()
+                            await self.query_status()
                             await self.until_idle()
         return self.status is not None
 
-    def _new_question(self) -> None:
+    def _new_query(self) -> None:
         self._number, self.started, self.status = next(self._numbers), False, None
         self.is_restarting = False
 
@@ -172,28 +174,28 @@ class Bash:
             await self.process.write(lines, "side")
 
     async def _listen(self) -> Exit:
-        lines = Lines(_LONGEST_ANSWER)
+        lines = Lines(_MAX_REPLY)
         while isinstance(item := await self.process.read(), Output):
             if item.stream == "side":
-                await lines.feed(item.data, self._hear)
+                await lines.feed(item.data, self._receive)
             else:
                 await self._on_output(item.data)
         return item
 
-    def _hear(self, line: bytearray) -> None:
-        is_first, self._has_spoken = not self._has_spoken, True
-        if is_first and line.startswith(b"outdated "):  # later, it could be the code's word
+    def _receive(self, line: bytearray) -> None:
+        is_first, self._got_first_line = not self._got_first_line, True
+        if is_first and line.startswith(b"outdated "):  # a later one could be forged
             self._outdated = line.split()[-1].decode(errors="replace")
         elif line == b"restarting":
             self.is_restarting = True
             if self._restoring is None or self._restoring.done():
                 self._restoring = reactor.background(self._restore())
-        elif (answer := _ANSWER.fullmatch(line)) and int(answer[2]) == self._number:
-            if answer[1] == b"started":
-                self.started, self._has_job_control = True, bool(answer[4])
+        elif (reply := _REPLY.fullmatch(line)) and int(reply[2]) == self._number:
+            if reply[1] == b"started":
+                self.started, self._has_job_control = True, bool(reply[4])
             elif self.status is None:
-                self.status = int(answer[3] or 0) % 256
-            self._news.set()
+                self.status = int(reply[3] or 0) % 256
+            self._changed.set()
 
     async def _restore(self) -> None:
-        await self._send(self._script.restart + shell_script.question(self._number))
+        await self._send(self._script.restart + shell_script.status_query(self._number))

@@ -1,12 +1,12 @@
 r"""The part of a shell that runs in bash, and the lines that the host sends to it.
 
-Bash is interactive, for only then does it outlive an interrupt or an error. What it takes for its
-keyboard is the side channel, and its prompts and job notices go to /dev/null. Commands alone get
+Bash is interactive, for only then does it outlive an interrupt or an error. Its own standard
+input is the side channel, and its prompts and job notices go to /dev/null. Commands alone get
 the terminal. Bash answers on the side channel, a line at a time:
 
-    outdated V      its first and last word, if its version is below 4.2
+    outdated V      its only message, if its version is below 4.2
     started N [m]   command N has begun, and may now be interrupted; m if job control is on
-    idle N STATUS   the answer to question N: nothing runs, and the last command ended so
+    idle N STATUS   the reply to status query N: nothing runs, and the last command ended so
     restarting      bash is about to replace itself, and waits for `restart`
 """
 
@@ -17,7 +17,7 @@ from hutch._model import signals
 from hutch._sandbox.options import to_bytes
 
 ABORT = signals.SIGURG
-"""Makes bash give up its command even if that traps SIGINT. Other programs ignore it."""
+"""Makes bash abort its command even if that traps SIGINT. Other programs ignore it."""
 
 ENVIRONMENT = {"TERM": "dumb", "PAGER": "cat", "GIT_PAGER": "cat", "MANPAGER": "cat"}
 
@@ -124,7 +124,7 @@ __hutch_abort() {
     builtin :  # a trap forgets an interrupt that comes during its last command
 }
 
-# Under `set -e`, give up the command just before bash would exit.
+# Under `set -e`, abort the command just before bash would exit.
 __hutch_on_error() {
     [[ $- == *e* && $BASHPID == "$$" ]] || builtin return 0
     __hutch_status=$1
@@ -132,7 +132,7 @@ __hutch_on_error() {
 }
 
 # Under `set -e` a bad expansion or a syntax error ends bash with no ERR trap, and nothing can stop
-# it. Before version 5, so does giving up a command. So it hands its state to a new bash in the
+# it. Before version 5, so does aborting a command. So it hands its state to a new bash in the
 # same process. It first waits for the host to stop interrupting, which would lose that state.
 __hutch_on_exit() {
     [[ $BASHPID == "$$" ]] || builtin return 0
@@ -212,7 +212,7 @@ def command_line(number: int, command: str, stdin: str | None) -> bytes:
     )
 
 
-def question(number: int) -> bytes:
+def status_query(number: int) -> bytes:
     """Bash reads it only when nothing runs. It begins by ending any line that was cut short."""
     return b"\n%b__hutch_answer %d\n" % (_RECLAIM_BUILTIN, number)
 

@@ -1,4 +1,4 @@
-"""One command in a shell: handing it to bash, and bringing bash back if it must be stopped."""
+"""One command in a shell: sending it to bash, and aborting it if it must be stopped."""
 
 import asyncio
 import contextlib
@@ -35,13 +35,13 @@ class Turn:
             connection,
             job.policy,
             stop=self._stop,
-            cpu_time=bash.gauge.cpu_time,
+            cpu_time=bash.meter.cpu_time,
             listener=job.listener,
         )
         self._stopping: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._chores: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
         self._typing = asyncio.Lock()
-        self._backlog = Backlog()
+        self._output = Backlog()
         self._clock: Clock | None = None
         self._submitted = False
         self._over = asyncio.Event()
@@ -51,7 +51,7 @@ class Turn:
         """Whether what the terminal shows now is this command's."""
         return self._submitted and self._bash.status is None and not self._over.is_set()
 
-    async def take(self) -> Result:
+    async def run(self) -> Result:
         """Run the command. If this is cancelled or fails, the command ends first."""
         try:
             if self._job.stdin is None:
@@ -64,26 +64,26 @@ class Turn:
     async def _follow(self, pipe: Pipe | None) -> Result:
         execution, command = self._execution, self._job.what
         assert isinstance(command, str)
-        await self._bash.gauge.zero()
+        await self._bash.meter.reset()
         ending = feeding = None
         try:
             await execution.begin(command, self._job.cancel)
-            ending = reactor.background(self._see_through(command, pipe.path if pipe else None))
-            ending.add_done_callback(lambda _: self._backlog.close())
+            ending = reactor.background(self._run_to_exit(command, pipe.path if pipe else None))
+            ending.add_done_callback(lambda _: self._output.close())
             if pipe and self._job.stdin is not None:
                 feeding = reactor.background(feed(pipe.relay, self._job.stdin, self.cancel))
             result = await self._relay(ending)
         except (Exception, asyncio.CancelledError):
-            execution.go_quiet()
+            execution.drop_listener()
             execution.stop(Status.CANCELLED)
             if ending:
-                await execution.announce(await self._relay(ending))
+                await execution.emit_finished(await self._relay(ending))
             raise
         finally:
-            execution.end_chores()
+            execution.cancel_tasks()
             if feeding:
                 feeding.cancel()
-        await execution.announce(result)
+        await execution.emit_finished(result)
         if feeding and feeding.done() and not feeding.cancelled():
             feeding.result()  # the caller's own stream may have failed
         return result
@@ -95,13 +95,13 @@ class Turn:
         self.cancel()
         await self._over.wait()
 
-    async def hear(self, data: bytes) -> None:
-        await self._backlog.put("stdout", data)
+    async def receive(self, data: bytes) -> None:
+        await self._output.put("stdout", data)
 
     async def type(self, data: bytes) -> None:
         """Waits while the terminal is full. What is left when the command ends is dropped."""
         if not self._over.is_set():
-            await reactor.within(None, self._chore(self._type(data)))
+            await reactor.within(None, self._start_task(self._type(data)))
 
     async def _type(self, data: bytes) -> None:
         async with self._typing:
@@ -110,17 +110,17 @@ class Turn:
                 return
             await self._bash.process.write(data)
             if b"\x03" in data:
-                await self._bash.ask_again()
+                await self._bash.query_status()
 
     async def _relay(self, ending: asyncio.Task[Exit]) -> Result:
-        await self._backlog.relay(self._execution)
+        await self._output.relay(self._execution)
         ended = ending.result()
         # Only the shell's peak is kept, so a command's is known only when it sets a new one.
-        if (ended.usage.peak_memory or 0) <= (self._bash.gauge.before.peak_memory or 0):
+        if (ended.usage.peak_memory or 0) <= (self._bash.meter.before.peak_memory or 0):
             ended = ended._replace(usage=Usage(ended.usage.cpu_time))
-        return await self._execution.conclude(ended)
+        return await self._execution.finish(ended)
 
-    async def _see_through(self, command: str, stdin: str | None) -> Exit:
+    async def _run_to_exit(self, command: str, stdin: str | None) -> Exit:
         bash, cancel, began = self._bash, self._job.cancel, time.monotonic()
         try:
             if cancel is not None and cancel.is_set():
@@ -128,24 +128,24 @@ class Turn:
             if self._stopping.done():
                 return Exit(KILLED, 0.0, Usage(0.0), frozenset())
             policy, stop = self._job.policy, self._execution.stop
-            self._clock = Clock(bash.process, policy, None, bash.gauge.cpu_time, stop)
+            self._clock = Clock(bash.process, policy, None, bash.meter.cpu_time, stop)
             if limit := policy._limits.cpu_time:
-                self._chore(bash.gauge.hold_to_cpu_time(limit, self._execution))
-            running = self._chore(self._run(command, stdin))
+                self._start_task(bash.meter.enforce_cpu_limit(limit, self._execution))
+            running = self._start_task(self._run(command, stdin))
             either: list[asyncio.Future[Any]] = [running, self._stopping]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-            if stopped := not running.done() or bash.gauge.expired:
+            if stopped := not running.done() or bash.meter.expired:
                 await self._abort()
         finally:
             self._end()
         duration = time.monotonic() - began
         if not bash.started and not stopped:
-            await self.hear(_NO_SHELL)
-            await bash.retire()
+            await self.receive(_NO_SHELL)
+            await bash.terminate()
         if bash.status is None or not bash.started:
-            ended = bash.gauge.last_exit(duration, by_hutch=stopped)
+            ended = bash.meter.last_exit(duration, by_hutch=stopped)
             return ended._replace(exit_code=KILLED) if stopped else ended
-        return await bash.gauge.exit(KILLED if stopped else bash.status, duration)
+        return await bash.meter.exit(KILLED if stopped else bash.status, duration)
 
     async def _run(self, command: str, stdin: str | None) -> None:
         self._submitted = True
@@ -161,21 +161,21 @@ class Turn:
         with contextlib.suppress(TimeoutError):
             async with patience.timeout(_TIME_TO_GIVE_UP):
                 await bash.until(lambda: bash.started or bash.status is not None)
-        await (bash.abort(_TIME_TO_GIVE_UP) if bash.started else bash.retire())
+        await (bash.abort(_TIME_TO_GIVE_UP) if bash.started else bash.terminate())
 
     def _end(self) -> None:
         self._over.set()
         if self._clock:
             self._clock.cancel()
-        for chore in self._chores:
-            chore.cancel()
+        for task in self._tasks:
+            task.cancel()
 
     def _stop(self) -> None:
         reactor.settle(self._stopping, None)
-        self._backlog.stop_holding_up()
+        self._output.disable_backpressure()
 
-    def _chore(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def _start_task(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = reactor.background(work)
-        self._chores.add(task)
-        task.add_done_callback(self._chores.discard)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
         return task

@@ -31,11 +31,11 @@ VERSION = 2
 
 _MANIFEST = "hutch-snapshot.json"
 _FILES = "workspace/"
-_SEAL = "end.json"
+_TRAILER = "end.json"
 _END = bytes(2 * BLOCKSIZE)
-_LARGEST_NOTE = 2**20
-_LARGEST_EXTENSION = 16 * 1024  # a path and a link's target, with room to spare
-_MOST_PADDING = 2**20
+_MAX_JSON_SIZE = 2**20
+_MAX_EXTENSION = 16 * 1024  # a path and a link's target, with room to spare
+_MAX_PADDING = 2**20
 _GZIP = b"\x1f\x8b"
 _TYPES: dict[bytes, EntryType] = {
     tarfile.REGTYPE: "file",
@@ -58,7 +58,7 @@ def check_target(path: str) -> None:
 
 
 class Writer:
-    """Takes entries that an `Inventory` has admitted, each with exactly its content."""
+    """Takes entries that an `EntryValidator` has accepted, each with exactly its content."""
 
     def __init__(self, path: str, packages: Iterable[str], shared: Iterable[str] = ()) -> None:
         self._digest = hashlib.sha256()
@@ -72,9 +72,9 @@ class Writer:
                 folder = open_destination(os.path.dirname(path), shared)
                 name = os.path.basename(path)
                 opened.callback(os.close, folder)
-            draft = opened.enter_context(whole_or_not_at_all(name, folder))
-            self.draft = os.path.join(os.path.dirname(path), os.path.basename(draft.name))
-            self._file: IO[bytes] = draft.file
+            temp = opened.enter_context(whole_or_not_at_all(name, folder))
+            self.temp_path = os.path.join(os.path.dirname(path), os.path.basename(temp.name))
+            self._file: IO[bytes] = temp.file
             if path.lower().endswith((".gz", ".tgz")):
                 packed = gzip.GzipFile("", "wb", compresslevel=6, fileobj=self._file)
                 self._file = cast(IO[bytes], opened.enter_context(packed))
@@ -96,8 +96,8 @@ class Writer:
     def commit(self) -> None:
         with self._opened:
             self._write_waiting()
-            self._write_header(_plain_member(_SEAL, len(_seal(self._digest.hexdigest()))))
-            self._write(_seal(self._digest.hexdigest()) + bytes(self._padding) + _END)
+            self._write_header(_plain_member(_TRAILER, len(_trailer(self._digest.hexdigest()))))
+            self._write(_trailer(self._digest.hexdigest()) + bytes(self._padding) + _END)
 
     def discard(self, why: BaseException) -> None:
         if self._spool:
@@ -146,7 +146,7 @@ class _Spool(sparse_tar.DataMap):
             self.data.write(piece)
 
 
-def _seal(digest: str) -> bytes:
+def _trailer(digest: str) -> bytes:
     return json.dumps({"sha256": digest}).encode()
 
 
@@ -178,16 +178,16 @@ def read_packages(path: str) -> tuple[str, ...]:
 
 
 def read_items(
-    path: str, packages: tuple[str, ...], room: int | None, longest: int | None
+    path: str, packages: tuple[str, ...], max_bytes: int | None, longest: int | None
 ) -> Generator[Item]:
     """Only a generator that reaches its end has yielded a sound snapshot.
 
-    Its data must fit in `room`. Version 1 has zeros for holes, and with those must fit `longest`.
+    Its data must fit in `max_bytes`. Version 1 stores holes as zeros; `longest` bounds that total.
     """
     with _reading(path) as reader:
         if reader.manifest() != packages:
             raise Unfit("was replaced after the sandbox was made")
-        yield from reader.items(Inventory(room), Inventory(longest))
+        yield from reader.items(Inventory(max_bytes), Inventory(longest))
 
 
 @contextmanager
@@ -228,7 +228,7 @@ class _Reader:
     def manifest(self) -> tuple[str, ...]:
         if (member := self._member()).name != _MANIFEST:
             raise Unfit(f"does not begin with {_MANIFEST}")
-        manifest = self._note(member)
+        manifest = self._read_json(member)
         version, packages = manifest.get("version"), manifest.get("packages")
         if type(version) is int and version > VERSION:
             raise _TooNew(f"is of version {quote(version)}, and this hutch reads up to {VERSION}")
@@ -242,7 +242,7 @@ class _Reader:
         return tuple(packages)
 
     def items(self, inventory: Inventory, with_zeros: Inventory) -> Generator[Item]:
-        while (member := self._member()).name != _SEAL:
+        while (member := self._member()).name != _TRAILER:
             if any(key.startswith(sparse_tar.PREFIX) for key in member.pax_headers):
                 yield from self._sparse_file(member, inventory)
                 continue
@@ -252,11 +252,11 @@ class _Reader:
             pieces = self._pieces(member.size)
             yield from self._restore_holes(pieces, inventory) if self._version == 1 else pieces
             self._read(-member.size % BLOCKSIZE)
-        if not self._is_sealed(member, len(inventory)):
-            raise Unfit(f"is damaged: it does not hold what its {_SEAL} says")
-        rest = self._read(len(_END)) + self._file.read(_MOST_PADDING)
+        if not self._trailer_matches(member, len(inventory)):
+            raise Unfit(f"is damaged: it does not hold what its {_TRAILER} says")
+        rest = self._read(len(_END)) + self._file.read(_MAX_PADDING)
         if rest.strip(b"\0") or self._file.read(1):
-            raise Unfit(f"goes on after its {_SEAL}")
+            raise Unfit(f"goes on after its {_TRAILER}")
 
     def _sparse_file(self, member: TarInfo, inventory: Inventory) -> Generator[Item]:
         stored = member.size
@@ -285,17 +285,17 @@ class _Reader:
                 inventory.admit_data(len(part) if isinstance(part, bytes) else 0)
                 yield part
 
-    def _is_sealed(self, member: TarInfo, entries: int) -> bool:
+    def _trailer_matches(self, member: TarInfo, entries: int) -> bool:
         if self._version == 1:
-            seal = self._note(member)
-            return (seal.get("entries"), seal.get("crc32")) == (entries, self._crc)
-        expected = _seal(self._digest.hexdigest()).ljust(BLOCKSIZE, b"\0")
+            trailer = self._read_json(member)
+            return (trailer.get("entries"), trailer.get("crc32")) == (entries, self._crc)
+        expected = _trailer(self._digest.hexdigest()).ljust(BLOCKSIZE, b"\0")
         return self._read(BLOCKSIZE) == expected
 
     def _member(self) -> TarInfo:
         member = self._header()
         if member.type == tarfile.XHDTYPE:
-            extension = _parse_extension(self._content(member, _LARGEST_EXTENSION))
+            extension = _parse_extension(self._content(member, _MAX_EXTENSION))
             member = self._header()
             member.name = extension.get("path", member.name)
             member.linkname = extension.get("linkpath", member.linkname)
@@ -309,11 +309,11 @@ class _Reader:
             raise EOFError
         return TarInfo.frombuf(block, "utf-8", "surrogateescape")
 
-    def _note(self, member: TarInfo) -> dict[str, Any]:
-        note = json.loads(self._content(member, _LARGEST_NOTE))
-        if member.type != tarfile.REGTYPE or not isinstance(note, dict):
+    def _read_json(self, member: TarInfo) -> dict[str, Any]:
+        document = json.loads(self._content(member, _MAX_JSON_SIZE))
+        if member.type != tarfile.REGTYPE or not isinstance(document, dict):
             raise Unfit(f"has an unreadable {member.name}")
-        return note
+        return document
 
     def _content(self, member: TarInfo, limit: int) -> bytes:
         if not 0 <= member.size <= limit:

@@ -38,18 +38,20 @@ async def snapshot(core: Core, path: StrPath, *, max_size: Size = None) -> list[
 
     target, spec = host_path(path, "snapshot"), core.setup.spec
     snapshot_file.check_target(target)
-    reading = copies.Reading(spec, _room(spec, max_size), "raise max_size=")
+    reader = copies.Reading(spec, _size_limit(spec, max_size), "raise max_size=")
     async with core.use() as connection:
         writer = snapshot_file.Writer(target, core.packages, shared_folders(spec))
         try:
-            itself = await _to_its_end(partial(copies.names_within, spec, target, writer.draft))
-            async with aclosing(reading.items(connection, itself)) as items:
+            itself = await _in_thread_shielded(
+                partial(copies.names_within, spec, target, writer.temp_path)
+            )
+            async with aclosing(reader.items(connection, itself)) as items:
                 await _in_batches(items, writer.take)
-            await _to_its_end(writer.commit)
+            await _in_thread_shielded(writer.commit)
         except BaseException as error:
             writer.discard(error)
             raise
-    return reading.left_out
+    return reader.left_out
 
 
 async def fork(core: Core, id: str | None, disk: Size) -> Core:
@@ -57,7 +59,7 @@ async def fork(core: Core, id: str | None, disk: Size) -> Core:
         raise PolicyError(f"id={quote(id)} must be text")
     spec = copies.with_own_workspace(core.setup.spec)
     spec = spec._replace(policy=spec.policy.replace(disk=disk))
-    reading = copies.Reading(core.setup.spec, spec.policy._limits.disk, "give fork a larger disk=")
+    reader = copies.Reading(core.setup.spec, spec.policy._limits.disk, "give fork a larger disk=")
     async with core.use() as source:
         setup = core.setup._replace(
             spec=spec._replace(packages=core.packages),
@@ -68,7 +70,7 @@ async def fork(core: Core, id: str | None, disk: Size) -> Core:
         )
         copy = core.sibling(setup, id=id, metadata=core.metadata, detach=None)
         try:
-            async with aclosing(reading.items(source)) as items:
+            async with aclosing(reader.items(source)) as items:
                 await copies.write(await copy.prepare(), spec, items)
             await copy.start()
         except BaseException:
@@ -96,12 +98,12 @@ def with_snapshot(setup: Setup, path: object) -> Setup:
 async def restore(connection: Connection, spec: Spec, source: Snapshot) -> None:
     from hutch._sandbox import snapshot_file
 
-    room, longest = spec.policy._limits.disk, _room(spec, None)
-    items = snapshot_file.read_items(source.path, source.packages, room, longest)
+    max_bytes, longest = spec.policy._limits.disk, _size_limit(spec, None)
+    items = snapshot_file.read_items(source.path, source.packages, max_bytes, longest)
     await copies.write(connection, spec, read_in_thread(items))
 
 
-def _room(spec: Spec, max_size: Size) -> int | None:
+def _size_limit(spec: Spec, max_size: Size) -> int | None:
     if max_size is not None:
         return None if max_size is UNLIMITED else parse_size(max_size, "max_size")
     limits = spec.policy._limits
@@ -114,11 +116,11 @@ async def _in_batches(items: AsyncIterable[Item], take: Callable[[list[Item]], N
     async for item in items:
         batch.append(item)
         if (weight := weight + weigh(item)) >= BATCH:
-            await _to_its_end(partial(take, batch))
+            await _in_thread_shielded(partial(take, batch))
             batch, weight = [], 0
-    await _to_its_end(partial(take, batch))
+    await _in_thread_shielded(partial(take, batch))
 
 
-async def _to_its_end(work: Callable[[], _T]) -> _T:
+async def _in_thread_shielded(work: Callable[[], _T]) -> _T:
     """On a thread. A cancellation waits for it, so that nothing is closed under it."""
     return await reactor.uninterrupted(reactor.in_thread(work))

@@ -29,7 +29,7 @@ async def spawn(core: Core, command: CommandLine, **options: Unpack[JobOptions])
     return spawned
 
 
-def _patience(timeout: object) -> float | None:
+def _parse_timeout(timeout: object) -> float | None:
     if timeout is None or timeout is UNLIMITED:
         return None
     if not isinstance(timeout, int | float) or math.isnan(timeout):
@@ -42,12 +42,12 @@ class ProcessCore:
         job = parse_job(parse_command_line(command), core.policy, options)
         self._callbacks = job.listener
         self._unread = Unread(job.policy._limits.max_output)
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
         self._writing = asyncio.Lock()
         self._start: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        job = job._replace(listener=self._hear, on_start=self._on_start)
+        job = job._replace(listener=self._receive, on_start=self._on_start)
         self._task = reactor.background(carry_out(core, job))
-        self._task.add_done_callback(lambda _: self._news.set())
+        self._task.add_done_callback(lambda _: self._changed.set())
 
     async def started(self) -> None:
         either: list[asyncio.Future[Any]] = [self._start, self._task]
@@ -60,7 +60,7 @@ class ProcessCore:
             self._task.result()
 
     async def discard(self) -> None:
-        """Nobody will hold it. Unlike `kill`, this does not wait for its callbacks."""
+        """For a process that no caller will get. Unlike `kill`, it does not wait for callbacks."""
         self._task.cancel()
         await reactor.within(None, self._task)
 
@@ -68,9 +68,9 @@ class ProcessCore:
         self._process, self._execution = process, execution
         self._start.set_result(None)
 
-    async def _hear(self, stream: StreamName, text: str, data: bytes) -> None:
+    async def _receive(self, stream: StreamName, text: str, data: bytes) -> None:
         self._unread.add(text)
-        self._news.set()
+        self._changed.set()
         if self._callbacks:
             await self._callbacks(stream, text, data)
 
@@ -80,10 +80,10 @@ class ProcessCore:
         Returns "" if `timeout` runs out or it has ended. Only the latest `max_output` is kept.
         """
         try:
-            async with asyncio.timeout(_patience(timeout)):
+            async with asyncio.timeout(_parse_timeout(timeout)):
                 while not self._unread and not self._task.done():
-                    self._news.clear()
-                    await self._news.wait()
+                    self._changed.clear()
+                    await self._changed.wait()
         except TimeoutError:
             pass
         if not self._unread and self._task.done():
@@ -118,7 +118,7 @@ class ProcessCore:
 
     async def wait(self, timeout: float | None = None) -> Result:
         """Return its result. Raises `TimeoutError`, and leaves it running, after `timeout`."""
-        if not await reactor.within(_patience(timeout), self._task):
+        if not await reactor.within(_parse_timeout(timeout), self._task):
             raise TimeoutError(f"the command is still running after {timeout} s; kill() ends it")
         return self._task.result()
 

@@ -1,1 +1,1 @@
-"""Installing packages: in a sandbox of their own, into a layer that is cached and then shown."""
+"""Installing packages: in a sandbox of their own, into a layer that is cached and then mounted."""

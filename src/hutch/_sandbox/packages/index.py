@@ -9,7 +9,7 @@ from urllib.parse import quote as percent_encode, unquote, urlsplit
 from hutch._model.errors import PolicyError
 from hutch._model.spelling import quote
 
-_LARGEST_SETTINGS = 2**20
+_MAX_SETTINGS = 2**20
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Login:
         """The part that is secret. Some indexes take a token in place of the user."""
         return self.password or self.user or ""
 
-    def spellings(self) -> list[str]:
+    def encodings(self) -> list[str]:
         """How it might turn up in a message."""
         whole = base64.b64encode(os.fsencode(self.text())).decode()
         return [self.key, percent_encode(os.fsencode(self.key), ""), whole]
@@ -108,10 +108,10 @@ def read_settings(path: str) -> str:
         return ""
     try:
         with open(path, "rb") as file:
-            content = file.read(_LARGEST_SETTINGS + 1)
+            content = file.read(_MAX_SETTINGS + 1)
     except OSError as error:
         raise PolicyError(f"{quote(path)} cannot be read: {error.strerror}") from None
-    if len(content) > _LARGEST_SETTINGS:
+    if len(content) > _MAX_SETTINGS:
         raise PolicyError(f"{quote(path)} is over 1 MiB, so it is no file of settings; check it")
     is_wide = content.startswith((b"\xff\xfe", b"\xfe\xff"))  # as PowerShell saves text
     return content.decode("utf-16" if is_wide else "utf-8-sig", "replace").replace("\r\n", "\n")

@@ -8,7 +8,7 @@ from hutch._model import safe_toml
 from hutch._model.errors import PolicyError
 
 _OPENING, _CLOSING = "# /// script", "# ///"
-_LONGEST_BLOCK = 2**20
+_MAX_BLOCK = 2**20
 
 
 def dependencies(source: bytes) -> list[object]:
@@ -34,7 +34,7 @@ def _blocks(lines: Iterable[str]) -> Iterator[str]:
             run = [] if line == _OPENING else None
         elif line == "#" or line.startswith("# "):
             run.append(line)
-            if (size := size + len(line) + 1) > _LONGEST_BLOCK:
+            if (size := size + len(line) + 1) > _MAX_BLOCK:
                 raise PolicyError(f"the script's `{_OPENING}` block is over 1 MiB; shorten it")
         elif _CLOSING in run:
             end = len(run) - run[::-1].index(_CLOSING) - 1

@@ -28,33 +28,33 @@ _INSIDE = Path(__file__).parent / "inside"
 _COMMANDS = {"python": ("python3", "-I", "run_pip.py"), "node": ("node", "run_npm.cjs")}
 _ALSO_SENT = {"python": "site_hook.py", "node": NODE_HOOK}
 _DISTRIBUTIONS = (".whl", ".tar.gz", ".zip", ".html", ".whl.metadata")
-_MOST_DENIED = 10
+_MAX_DENIED = 10
 _TIMEOUT = 1800
-_UNMISTAKABLE = 12
+_MIN_SECRET_LENGTH = 12
 
 
-async def build(core: Core, layers: Layers, reach: Reach, wish: store.Wish) -> Layer:
-    logins = [source.login for source in reach.index.sources if source.login]
-    hidden = [text for login in logins for text in login.spellings()]
-    with Progress(wish.packages, hidden) as progress:
-        async with store.turn(wish):
-            if layer := await reactor.in_thread(store.find, wish):
+async def build(core: Core, layers: Layers, access: Reach, key: store.Wish) -> Layer:
+    logins = [source.login for source in access.index.sources if source.login]
+    hidden = [text for login in logins for text in login.encodings()]
+    with Progress(key.packages, hidden) as progress:
+        async with store.turn(key):
+            if layer := await reactor.in_thread(store.find, key):
                 return layer
-            return await _install(core, layers, reach, wish, progress)
+            return await _install(core, layers, access, key, progress)
 
 
 async def _install(
-    core: Core, layers: Layers, reach: Reach, wish: store.Wish, progress: Progress
+    core: Core, layers: Layers, access: Reach, key: store.Wish, progress: Progress
 ) -> Layer:
-    authorities = await reactor.in_thread(reach.index.authorities)
-    options = await reactor.in_thread(_options, reach, wish, authorities)
-    command = _COMMANDS[wish.language]
+    authorities = await reactor.in_thread(access.index.authorities)
+    options = await reactor.in_thread(_options, access, key, authorities)
+    command = _COMMANDS[key.language]
     spec = core.setup.spec
-    other = layers.other_python() if wish.language == "python" else None
-    if spec.python and not wish.scripts:  # it has the host's network, or a login
-        if wish.language == "python":
+    other = layers.other_python() if key.language == "python" else None
+    if spec.python and not key.scripts:  # it has the host's network, or a login
+        if key.language == "python":
             other = layers.base_python([*spec.policy.write.values(), *filter(None, [spec.project])])
-        spec = spec._replace(python=None) if other or wish.language != "python" else spec
+        spec = spec._replace(python=None) if other or key.language != "python" else spec
     if other:
         command = (other.executable, *command[1:], *filter(None, [other.for_scripts]))
         options["read"] = other.folders
@@ -65,60 +65,60 @@ async def _install(
     )
     denied: set[str] = set()
 
-    async def note(event: dict[str, Any]) -> None:
-        if event["kind"] == "NetworkDenied" and len(denied) < _MOST_DENIED:
+    async def record_denied(event: dict[str, Any]) -> None:
+        if event["kind"] == "NetworkDenied" and len(denied) < _MAX_DENIED:
             denied.add(quote(f"{event['host']}:{event['port']}"))
 
     installer = Overheard(setup, {})
-    installer.listener = note
+    installer.listener = record_denied
     try:
         async with installer.use() as connection:
             own: Layers = connection.layers()  # type: ignore[attr-defined]
-            if not other and own.runtime(wish.language) != wish.runtime:
+            if not other and own.runtime(key.language) != key.runtime:
                 raise InstallError(
-                    f"{wish.language} or its image has changed since this sandbox started; "
+                    f"{key.language} or its image has changed since this sandbox started; "
                     "start a new one"
                 )
             job = parse_job(command, installer.policy, {})._replace(listener=progress.hear)
             result = await carry_out(installer, job)
             if not result.ok:
-                raise _failure(wish, reach, result.status, denied, progress)
-            return await store.keep(wish, connection.pack((connection.workdir,), "layer"))
+                raise _failure(key, access, result.status, denied, progress)
+            return await store.keep(key, connection.pack((connection.workdir,), "layer"))
     finally:
         await installer.close()
 
 
-def _options(reach: Reach, wish: store.Wish, authorities: bytes) -> dict[str, Any]:
+def _options(access: Reach, key: store.Wish, authorities: bytes) -> dict[str, Any]:
     """The installer's sandbox. Blocks."""
-    index = reach.index
-    sent = (_COMMANDS[wish.language][-1], _ALSO_SENT[wish.language])
+    index = access.index
+    sent = (_COMMANDS[key.language][-1], _ALSO_SENT[key.language])
     files: dict[str, Path | str | bytes] = {name: _INSIDE / name for name in sent}
-    if authorities and reach.network != "listed":  # or else the proxy brings them
+    if authorities and access.network != "listed":  # or else the proxy brings them
         files["authorities.pem"] = authorities
     env: dict[str, str] = {}
     secrets: dict[str, Secret] = {}
     sources = []
     for number, source in enumerate(index.sources):
-        told: dict[str, str] = {"role": source.role, "place": source.place}
+        described: dict[str, str] = {"role": source.role, "place": source.place}
         if source.is_local:
             files |= _copies(source, f"sources/{number}")
-            told["copy"] = f"sources/{number}"
+            described["copy"] = f"sources/{number}"
         if login := source.login:
-            told["scheme"] = "Bearer" if login.user is None else "Basic"
-            told["variable"] = variable = f"HUTCH_INDEX_{number}"
-            if wish.scripts:
+            described["scheme"] = "Bearer" if login.user is None else "Basic"
+            described["variable"] = variable = f"HUTCH_INDEX_{number}"
+            if key.scripts:
                 secrets |= _secrets(variable, login, source.authority)
             else:  # no code runs there but pip's or npm's own
                 env[variable] = login.text()
-        sources.append(told)
-    if wish.language == "python":
+        sources.append(described)
+    if key.language == "python":
         files |= _spare_pip()
-    order = {"packages": wish.packages, "scripts": wish.scripts, "unverified": index.unverified}
-    files["order.json"] = json.dumps(order | {"sources": sources})
+    request = {"packages": key.packages, "scripts": key.scripts, "unverified": index.unverified}
+    files["order.json"] = json.dumps(request | {"sources": sources})
     options = {"policy": Policy.workstation(), "timeout": _TIMEOUT, "disk": 3 * store.LARGEST}
-    if reach.network == "listed":
-        options |= {"network": reach.hosts() or False, "secrets": secrets or None}
-    elif reach.network == "host" and not all(source.is_local for source in index.sources):
+    if access.network == "listed":
+        options |= {"network": access.hosts() or False, "secrets": secrets or None}
+    elif access.network == "host" and not all(source.is_local for source in index.sources):
         env |= {f"{scheme}_proxy": url for scheme, url in getproxies_environment().items()}
         options["network"] = "host"
     return options | {"files": files, "env": env}
@@ -127,7 +127,7 @@ def _options(reach: Reach, wish: store.Wish, authorities: bytes) -> dict[str, An
 def _secrets(variable: str, login: Login, host: str) -> dict[str, Secret]:
     """The proxy takes each out of replies. A short password might be part of a package."""
     secrets = {variable: Secret(login.text(), [host])}
-    if login.user and len(login.key.strip()) >= _UNMISTAKABLE:
+    if login.user and len(login.key.strip()) >= _MIN_SECRET_LENGTH:
         secrets[f"{variable}_KEY"] = Secret(login.key, [host])
     return secrets
 
@@ -153,7 +153,7 @@ def _spare_pip() -> dict[str, Path]:
 
 
 def _failure(
-    wish: store.Wish, reach: Reach, status: Status, denied: set[str], progress: Progress
+    key: store.Wish, access: Reach, status: Status, denied: set[str], progress: Progress
 ) -> InstallError:
     notes = [] if status is Status.ERROR else [f"The installer ended with {status.value}."]
     if denied:
@@ -161,11 +161,9 @@ def _failure(
             f"It was refused {', '.join(sorted(denied))}; "
             "if the index keeps its files there, name that in HUTCH_INDEX_HOSTS."
         )
-    if reason := reach.why_no_scripts():
+    if reason := access.why_no_scripts():
         notes.append(f"Only ready-built packages are taken and no script runs, because {reason}.")
     return InstallError(
-        " ".join(
-            [f"cannot install {', '.join(wish.packages):.200}.", *notes, "The installer said:"]
-        )
+        " ".join([f"cannot install {', '.join(key.packages):.200}.", *notes, "The installer said:"])
         + progress.last_words()
     )

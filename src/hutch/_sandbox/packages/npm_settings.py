@@ -45,7 +45,7 @@ def _option(variable: str) -> str:
 
 
 def _files(variables: dict[str, str]) -> list[str]:
-    """The weakest first."""
+    """Lowest precedence first."""
     node = os.path.realpath(shutil.which("node") or "/usr/bin/node")
     prefix = variables.get("prefix") or os.path.dirname(os.path.dirname(node))
     system = [f"{prefix}/etc/npmrc", *(["/etc/npmrc"] if prefix == "/usr" else [])]

@@ -95,7 +95,7 @@ def _config_folders() -> tuple[list[str], str]:
 
 
 def _pip_files() -> Iterator[str]:
-    """The weakest first."""
+    """Lowest precedence first."""
     named = os.environ.get("PIP_CONFIG_FILE")
     if named == os.devnull:
         return

@@ -1,4 +1,4 @@
-"""What the installer says: a line of progress on a terminal, and the end of it for an error."""
+"""The installer's output: a progress line on a terminal, and its last lines for an error."""
 
 import os
 import sys
@@ -6,12 +6,12 @@ from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 
-_LONGEST_LINE = 1000
+_MAX_LINE = 1000
 _LINES_KEPT = 25
 
 
 class Progress:
-    """The packages' own code may be speaking, so nothing of it may steer a terminal."""
+    """The output may come from the packages' own code, so control characters are removed."""
 
     def __init__(self, packages: Iterable[str], secrets: Iterable[str]) -> None:
         self._title = f"hutch: installing {' '.join(packages):.40}"
@@ -29,7 +29,7 @@ class Progress:
 
     async def hear(self, stream: str, text: str, _: bytes) -> None:
         *lines, rest = (self._partial.get(stream, "") + text).split("\n")
-        self._partial[stream] = rest[: 10 * _LONGEST_LINE]
+        self._partial[stream] = rest[: 10 * _MAX_LINE]
         if lines := [self._clean(line) for line in lines[-_LINES_KEPT:] if line.strip()]:
             self._lines.extend(lines)
             self._show(f"{self._title}: {lines[-1].strip()}")
@@ -41,9 +41,7 @@ class Progress:
     def _clean(self, line: str) -> str:
         for secret in self._secrets:
             line = line.replace(secret, "****")
-        return "".join(
-            each if each.isprintable() else " " for each in line[:_LONGEST_LINE]
-        ).rstrip()
+        return "".join(each if each.isprintable() else " " for each in line[:_MAX_LINE]).rstrip()
 
     def _show(self, line: str) -> None:
         if self._on_terminal:

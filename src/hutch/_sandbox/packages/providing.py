@@ -15,12 +15,12 @@ from hutch._sandbox.packages.reach import Reach, find_network
 _SETTINGS = {"python": pip_settings.read, "node": npm_settings.read}
 
 _looked_up: set[str] = set()
-_turns: weakref.WeakKeyDictionary[Core, asyncio.Lock] = weakref.WeakKeyDictionary()
+_locks: weakref.WeakKeyDictionary[Core, asyncio.Lock] = weakref.WeakKeyDictionary()
 
 
 async def add(core: Core, connection: Connection, more: tuple[str, ...]) -> None:
     """All of a language's packages are resolved together, so that their versions agree."""
-    async with _turns.setdefault(core, asyncio.Lock()):
+    async with _locks.setdefault(core, asyncio.Lock()):
         packages = requirements.merge(core.packages, more)
         if elsewhere := getattr(connection, "install", None):  # a server, with its own index
             await elsewhere(more)
@@ -61,18 +61,18 @@ async def _obtain(core: Core, layers: Layers, language: str, packages: tuple[str
     assert core.chosen
     network = await find_network(core.chosen, core.setup.spec)
 
-    def look() -> tuple[Reach, store.Wish, Layer | None]:
-        reach = Reach(_SETTINGS[language](), network)
-        sources = tuple((each.role, each.place) for each in reach.index.sources)
+    def look_up() -> tuple[Reach, store.Wish, Layer | None]:
+        access = Reach(_SETTINGS[language](), network)
+        sources = tuple((each.role, each.place) for each in access.index.sources)
         runtime = layers.runtime(language)
-        wish = store.Wish(language, packages, runtime, sources, not reach.why_no_scripts())
-        return reach, wish, store.find(wish)
+        key = store.Wish(language, packages, runtime, sources, not access.why_no_scripts())
+        return access, key, store.find(key)
 
     # After the first time its few files are in memory, and a thread would cost more than they do.
-    reach, wish, layer = look() if language in _looked_up else await reactor.in_thread(look)
+    access, key, layer = look_up() if language in _looked_up else await reactor.in_thread(look_up)
     _looked_up.add(language)
     if layer:
         return layer
     from hutch._sandbox.packages import installer
 
-    return await installer.build(core, layers, reach, wish)
+    return await installer.build(core, layers, access, key)

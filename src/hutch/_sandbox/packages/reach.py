@@ -56,7 +56,7 @@ class Reach:
 async def find_network(backend: Backend, spec: Spec) -> Network:
     networks: tuple[Network, ...] = ("listed", "host")
     for network in networks:
-        if "network" not in await backend.check(installer_spec(spec, _trial(network))):
+        if "network" not in await backend.check(installer_spec(spec, _probe_policy(network))):
             return network
     return "given"
 
@@ -69,5 +69,5 @@ def installer_spec(spec: Spec, policy: Policy) -> Spec:
 
 
 @cache
-def _trial(network: Network) -> Policy:
+def _probe_policy(network: Network) -> Policy:
     return Policy(network="host" if network == "host" else ["localhost"])

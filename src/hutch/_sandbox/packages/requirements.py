@@ -8,9 +8,9 @@ from hutch._model.errors import PolicyError
 from hutch._model.languages import find_language
 from hutch._model.spelling import quote
 
-MOST = 1000
+_MAX_PACKAGES = 1000
 
-_LONGEST = 500
+_MAX_LENGTH = 500
 _PREFIXES = {"pypi": "python", "npm": "node"}
 _PYTHON = re.compile(
     r"""(?P<name>[A-Z0-9][A-Z0-9._-]*+(?<![._-]))\ *+
@@ -29,11 +29,14 @@ _EXAMPLES = {"python": "'pandas' or 'pandas==2.*'", "node": "'lodash' or 'lodash
 
 
 def parse(value: object, language: str | None) -> tuple[str, ...]:
-    """In one spelling and one order, with `npm:` before Node's. `language` is for those without."""
+    """Normalised and sorted, with `npm:` before Node's. `language` is for unprefixed names."""
     if isinstance(value, str | bytes | dict) or not isinstance(value, Iterable):
         raise PolicyError(f"packages={quote(value)} must be a list, like ['pandas', 'npm:lodash']")
     is_node = language is not None and find_language(language).name == "node"
-    given = [_canonical(each, "node" if is_node else "python") for each in islice(value, MOST + 1)]
+    given = [
+        _canonical(each, "node" if is_node else "python")
+        for each in islice(value, _MAX_PACKAGES + 1)
+    ]
     return _bounded(given)
 
 
@@ -53,14 +56,16 @@ def by_language(packages: Iterable[str]) -> dict[str, tuple[str, ...]]:
 
 
 def _bounded(packages: list[str]) -> tuple[str, ...]:
-    if len(packages) > MOST:
-        raise PolicyError(f"at most {MOST} packages can be named; leave out their dependencies")
+    if len(packages) > _MAX_PACKAGES:
+        raise PolicyError(
+            f"at most {_MAX_PACKAGES} packages can be named; leave out their dependencies"
+        )
     return tuple(sorted(set(packages)))
 
 
 def _canonical(given: object, language: str) -> str:
-    if not isinstance(given, str) or len(given) > _LONGEST:
-        raise PolicyError(f"each package must be text, of at most {_LONGEST} characters")
+    if not isinstance(given, str) or len(given) > _MAX_LENGTH:
+        raise PolicyError(f"each package must be text, of at most {_MAX_LENGTH} characters")
     text = given.strip().removeprefix("\ufeff")
     prefix, colon, rest = text.partition(":")
     if colon and prefix.lower() in _PREFIXES:

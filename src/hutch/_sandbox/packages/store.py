@@ -3,7 +3,7 @@
     layers/KEY/layer.json    {"version": 1, "name": ..., "hooks_start": ..., "made_for": ...}
     layers/KEY/files/
 
-A layer is written in a claimed folder and then renamed, so it is there whole or not at all.
+A layer is written in a locked temp dir and then renamed, so it is there whole or not at all.
 """
 
 import asyncio
@@ -30,9 +30,9 @@ VERSION = 1
 LARGEST = 8 * 2**30
 MOST_ENTRIES = 300_000
 
-_LONGEST_PATH = 700  # under macOS's 1,024 with the folder's own, and shallow enough to recurse
-_DEEPEST = 100
-_TURN_POLL = 0.05
+_MAX_PATH = 700  # under macOS's 1,024 with the folder's own, and shallow enough to recurse
+_MAX_DEPTH = 100
+_LOCK_POLL = 0.05
 
 
 class Wish(NamedTuple):
@@ -45,16 +45,16 @@ class Wish(NamedTuple):
     scripts: bool
 
     def folder(self) -> str:
-        key = hashlib.sha256(json.dumps(self).encode()).hexdigest()[:32]
+        digest = hashlib.sha256(json.dumps(self).encode()).hexdigest()[:32]
         try:
-            return f"{storage.folder('layers')}/{key}"
+            return f"{storage.folder('layers')}/{digest}"
         except OSError as error:
             raise _cannot_store(error) from error
 
 
-def find(wish: Wish) -> Layer | None:
+def find(key: Wish) -> Layer | None:
     """Blocks."""
-    folder = wish.folder()
+    folder = key.folder()
     if not os.path.lexists(folder):
         return None
     try:
@@ -67,21 +67,21 @@ def find(wish: Wish) -> Layer | None:
             raise InstallError(f"{quote(folder)} was made by a newer hutch; upgrade, or remove it")
         case {"version": 1, "name": str(name), "hooks_start": bool(hooks_start)}:
             if re.fullmatch("[0-9a-f]{32}", name) and os.path.isdir(f"{folder}/files"):
-                return Layer(name, f"{folder}/files", wish.language, hooks_start)
+                return Layer(name, f"{folder}/files", key.language, hooks_start)
     raise InstallError(f"the cached packages at {quote(folder)} are damaged; remove that folder")
 
 
 @asynccontextmanager
-async def turn(wish: Wish) -> AsyncIterator[None]:
-    """Spares others, in any process, from building the same meanwhile."""
-    path = f"{wish.folder()}.lock"
+async def turn(key: Wish) -> AsyncIterator[None]:
+    """A file lock, so that no other task or process builds the same layer meanwhile."""
+    path = f"{key.folder()}.lock"
     try:
         lock = Descriptor(os.open(path, os.O_RDONLY | os.O_CREAT, 0o600))
     except OSError as error:
         raise _cannot_store(error) from error
     try:
-        while not _take(lock):
-            await asyncio.sleep(_TURN_POLL)
+        while not _try_lock(lock):
+            await asyncio.sleep(_LOCK_POLL)
         try:
             yield
         finally:
@@ -92,7 +92,7 @@ async def turn(wish: Wish) -> AsyncIterator[None]:
         lock.close()
 
 
-def _take(lock: Descriptor) -> bool:
+def _try_lock(lock: Descriptor) -> bool:
     try:
         fcntl.flock(lock.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -100,38 +100,38 @@ def _take(lock: Descriptor) -> bool:
     return True
 
 
-async def keep(wish: Wish, items: AsyncIterable[Item]) -> Layer:
+async def keep(key: Wish, items: AsyncIterable[Item]) -> Layer:
     """`items` come from the installer, where the packages' own code may have run."""
-    parent = os.path.dirname(wish.folder())
+    parent = os.path.dirname(key.folder())
     try:
         await reactor.in_thread(claims.sweep, parent, claims.remove_tree)
-        draft, claim = claims.claim(parent)
+        temp_dir, claim = claims.claim(parent)
         lock = Descriptor(claim)
         try:
-            await download.save(_screened(items), f"{draft}/files", LARGEST)
-            await reactor.uninterrupted(reactor.in_thread(_publish, draft, wish))
+            await download.save(_validated(items), f"{temp_dir}/files", LARGEST)
+            await reactor.uninterrupted(reactor.in_thread(_publish, temp_dir, key))
         finally:
-            await reactor.uninterrupted(_discard(draft, lock))
+            await reactor.uninterrupted(_discard(temp_dir, lock))
     except FileTooLargeError:
         raise InstallError(f"the packages take over {format_size(LARGEST)}; name fewer") from None
     except PathError as error:
         raise InstallError(f"the installer's files are not safe to keep: {error}") from None
     except OSError as error:
         raise _cannot_store(error) from error
-    layer = await reactor.in_thread(find, wish)
+    layer = await reactor.in_thread(find, key)
     assert layer
     return layer
 
 
-async def _discard(draft: str, lock: Descriptor) -> None:
+async def _discard(temp_dir: str, lock: Descriptor) -> None:
     try:
-        await reactor.in_thread(claims.remove_tree, draft)
+        await reactor.in_thread(claims.remove_tree, temp_dir)
     finally:
         lock.close()
 
 
-async def _screened(items: AsyncIterable[Item]) -> AsyncIterator[Item]:
-    """What `download.save` does not see to. It drops devices, set-id bits and outward links."""
+async def _validated(items: AsyncIterable[Item]) -> AsyncIterator[Item]:
+    """The checks that `download.save` lacks. It drops devices, set-id bits and outward links."""
     count = 0
     async for item in items:
         if isinstance(item, Entry):
@@ -139,15 +139,15 @@ async def _screened(items: AsyncIterable[Item]) -> AsyncIterator[Item]:
                 raise InstallError(f"the packages have over {MOST_ENTRIES} files; name fewer")
             if count == 1 and item.type != "directory":
                 raise PathError("they are not a folder")
-            if len(item.path) > _LONGEST_PATH or item.path.count("/") > _DEEPEST:
+            if len(item.path) > _MAX_PATH or item.path.count("/") > _MAX_DEPTH:
                 raise PathError(f"the path {quote(item.path)} is too long")
         yield item
     if not count:
         raise PathError("they are not a folder")
 
 
-def _publish(draft: str, wish: Wish) -> None:
-    files = f"{draft}/files"
+def _publish(temp_dir: str, key: Wish) -> None:
+    files = f"{temp_dir}/files"
     for folder, _, names in os.walk(files):  # the code may be another user, whatever the umask
         os.chmod(folder, 0o755)
         for path in (f"{folder}/{name}" for name in names):
@@ -157,19 +157,19 @@ def _publish(draft: str, wish: Wish) -> None:
         "version": VERSION,
         "name": os.urandom(16).hex(),
         "hooks_start": os.path.lexists(f"{files}/sitecustomize.py"),
-        "made_for": wish._asdict(),
+        "made_for": key._asdict(),
     }
-    with open(f"{draft}/layer.json", "w") as file:
+    with open(f"{temp_dir}/layer.json", "w") as file:
         json.dump(manifest, file, indent=2)
     try:
-        os.rename(draft, wish.folder())
+        os.rename(temp_dir, key.folder())
     except OSError:
-        if not os.path.isdir(wish.folder()):  # or else another process was quicker
+        if not os.path.isdir(key.folder()):  # or else another process was quicker
             raise
 
 
 def _cannot_store(error: OSError) -> InstallError:
     return InstallError(
         f"cannot store packages: {error.strerror} at {quote(error.filename)}; "
-        "see to that, or set HUTCH_HOME to another folder"
+        "fix that, or set HUTCH_HOME to another folder"
     )

@@ -1,16 +1,16 @@
-// Runs in the installer's sandbox: carries out order.json with npm.
+// Runs in the installer's sandbox: installs what order.json lists, with npm.
 "use strict";
 
 const { spawnSync } = require("child_process");
 const fs = require("fs");
 const path = require("path");
 
-const order = JSON.parse(fs.readFileSync("order.json", "utf8"));
+const request = JSON.parse(fs.readFileSync("order.json", "utf8"));
 const env = { ...process.env };
 const settings = { audit: false, fund: false, "update-notifier": false, "package-lock": false };
 Object.assign(settings, { loglevel: "http", "fetch-retries": 1, "fetch-retry-mintimeout": 1000 });
 
-for (const { role, place, scheme, variable } of order.sources) {
+for (const { role, place, scheme, variable } of request.sources) {
   settings[role] = place;
   if (!variable) continue;
   // A placeholder stands for both the user and the password.
@@ -20,9 +20,9 @@ for (const { role, place, scheme, variable } of order.sources) {
   const { host, pathname } = new URL(place);
   settings[`//${host}${pathname}:${name}`] = login;
 }
-if (order.unverified.length) settings["strict-ssl"] = false;
+if (request.unverified.length) settings["strict-ssl"] = false;
 // npm builds a dependency on a git repository even when it is told to ignore scripts.
-if (!order.scripts) Object.assign(settings, { "ignore-scripts": true, git: "false" });
+if (!request.scripts) Object.assign(settings, { "ignore-scripts": true, git: "false" });
 if (fs.existsSync("authorities.pem")) env.NODE_EXTRA_CA_CERTS = path.resolve("authorities.pem");
 // With Node's own headers, an add-on can be built without fetching them.
 const prefix = path.resolve(process.execPath, "../..");
@@ -35,7 +35,7 @@ env.npm_config_globalconfig = path.resolve("none");
 fs.mkdirSync("layer/node_modules", { recursive: true });
 fs.writeFileSync("layer/package.json", "{}");
 
-const done = spawnSync("npm", ["install", "--", ...order.packages], {
+const done = spawnSync("npm", ["install", "--", ...request.packages], {
   cwd: "layer",
   env,
   stdio: "inherit",

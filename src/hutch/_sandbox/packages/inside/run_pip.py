@@ -1,4 +1,4 @@
-"""Runs in the installer's sandbox, on Python 3.8 or later: carries out order.json with pip."""
+"""Runs in the installer's sandbox, on Python 3.8 or later: installs order.json with pip."""
 
 from __future__ import annotations
 
@@ -23,20 +23,20 @@ _STARTS_A_PROGRAM = (
 
 
 def main() -> None:
-    order = json.loads(Path("order.json").read_text())
-    configure(order)
+    request = json.loads(Path("order.json").read_text())
+    configure(request)
     # pip lists each one. On landlock, an editable package's folder exists but may not be read.
     sys.path[:] = filter(can_be_searched, sys.path)
     if not importlib.util.find_spec("pip"):
-        sys.path.insert(0, find_pip(order["sources"]))
+        sys.path.insert(0, find_pip(request["sources"]))
     options = ["--target", str(LAYER), "--no-warn-conflicts"]
-    if not order["scripts"]:
+    if not request["scripts"]:
         options += ["--only-binary", ":all:"]
         sys.addaudithook(refuse_programs)
     if sys.argv[1:]:  # pip writes it into the first line of each script
         sys.executable = sys.argv[1]
     LAYER.mkdir()
-    sys.argv[1:] = ["install", *options, "--", *order["packages"]]
+    sys.argv[1:] = ["install", *options, "--", *request["packages"]]
     try:
         runpy.run_module("pip", run_name="__main__", alter_sys=True)
     except SystemExit as end:
@@ -59,10 +59,10 @@ def refuse_programs(event: str, _: object) -> None:
         raise PermissionError("no package may be built from source here")
 
 
-def configure(order: dict[str, Any]) -> None:
+def configure(request: dict[str, Any]) -> None:
     """By variables, which also reach the pip that fetches what a build needs."""
-    settings: dict[str, list[str]] = {"trusted-host": order["unverified"]}
-    for source in order["sources"]:
+    settings: dict[str, list[str]] = {"trusted-host": request["unverified"]}
+    for source in request["sources"]:
         settings.setdefault(source["role"], []).append(address_of(source))
     if "index-url" not in settings:
         extra = settings.pop("extra-index-url", [])
