@@ -136,7 +136,7 @@ def gvisor() -> Docker:
 
 
 class Unasked(Docker):
-    """What `auto` tries. Nobody expects the download of an image that they did not name."""
+    """What `auto` tries. It pulls no image that the caller did not name."""
 
     def _pull_for(self, spec: Spec) -> Pull:
         return "never" if spec.image is None else self.pull

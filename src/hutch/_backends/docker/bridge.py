@@ -1,4 +1,4 @@
-"""A container's attached stream, as the socket that a guest's connection wants."""
+"""Relaying a container's attach stream to a socket, which a guest connection needs."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,7 @@ from hutch._backends.guest.channel import Message
 from hutch._guest import wire
 
 _STDOUT = 1
-_LONGEST_GREETING = 2**20
+_MAX_HANDSHAKE = 2**20
 
 
 class Silent(Exception):
@@ -22,7 +22,7 @@ class Silent(Exception):
 
 
 class Bridge:
-    """Each direction reads no more until it has passed on what it has, so nothing piles up."""
+    """Each direction reads no more until it has passed on what it has, so buffers stay small."""
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
@@ -32,23 +32,23 @@ class Bridge:
         self._own_end.setblocking(False)
         closed_on_fork(self)
 
-    async def greet(self, settings: Message) -> Message:
-        line, noise = b"", b""
-        with contextlib.suppress(OSError, AssertionError):  # how aiodocker meets a closed stream
+    async def handshake(self, settings: Message) -> Message:
+        line, stderr = b"", b""
+        with contextlib.suppress(OSError, AssertionError):  # aiodocker's closed-stream errors
             await self._stream.write_in(wire.encode(settings) + b"\n")
-        while len(line) + len(noise) < _LONGEST_GREETING and (message := await self._read()):
+        while len(line) + len(stderr) < _MAX_HANDSHAKE and (message := await self._read()):
             if message[0] != _STDOUT:
-                noise += message[1]
+                stderr += message[1]
             elif (line := line + message[1]).endswith(b"\n"):
                 with contextlib.suppress(wire.ProtocolError):
                     return wire.decode(line[:-1])
-        raise Silent(one_line((line + noise)[-400:].decode(errors="replace")))
+        raise Silent(one_line((line + stderr)[-400:].decode(errors="replace")))
 
     def run(self, on_end: Callable[[], Awaitable[object]]) -> None:
         """If the container ends first, the socket closes only after `on_end` has finished."""
         self._pumps = [
-            reactor.background(self._inward()),
-            reactor.background(self._outward(on_end)),
+            reactor.background(self._pump_stdin()),
+            reactor.background(self._pump_stdout(on_end)),
         ]
 
     async def stop(self) -> None:
@@ -62,7 +62,7 @@ class Bridge:
             await self._stream.close()
 
     def close(self) -> None:
-        """In a forked child. The number stays taken, since aiohttp's socket still has it."""
+        """In a forked child. The fd number stays in use, since aiohttp's socket refers to it."""
         if self._descriptor is not None:
             null = os.open(os.devnull, os.O_RDONLY)
             os.dup2(null, self._descriptor, inheritable=False)
@@ -77,12 +77,12 @@ class Bridge:
         self._descriptor = None
         return None
 
-    async def _inward(self) -> None:
+    async def _pump_stdin(self) -> None:
         loop = asyncio.get_running_loop()
         while data := await loop.sock_recv(self._own_end, wire.CHUNK):
             await self._stream.write_in(data)
 
-    async def _outward(self, on_end: Callable[[], Awaitable[object]]) -> None:
+    async def _pump_stdout(self, on_end: Callable[[], Awaitable[object]]) -> None:
         loop = asyncio.get_running_loop()
         while message := await self._read():
             if message[0] == _STDOUT:

@@ -32,7 +32,7 @@ async def build(
     with tarfile.open(fileobj=context, mode="w") as archive:
         archive.add(dockerfile, "Dockerfile")
     context.seek(0)
-    with engine.failing_to(f"build {tag}"):
+    with engine.translate_errors(f"build {tag}"):
         async for step in engine.api.images.build(
             fileobj=context,
             encoding="identity",

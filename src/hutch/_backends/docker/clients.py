@@ -1,4 +1,4 @@
-"""This process's clients, and work that its sandboxes share."""
+"""This process's engine clients, and tasks that its sandboxes share."""
 
 import asyncio
 import os
@@ -16,11 +16,11 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 
 _tasks: dict[Hashable, asyncio.Task[Any]] = {}
-_of_parent: list[object] = []
+_inherited_tasks: list[object] = []
 
 
 async def shared(key: Hashable, work: Callable[[], Coroutine[Any, Any, _T]], *, keep: bool) -> _T:
-    """Do `work` once for all who ask meanwhile. With `keep`, a success serves later ones too."""
+    """Run `work` once for all concurrent callers. With `keep`, a successful result is cached."""
 
     def forget(task: asyncio.Task[_T]) -> None:
         if not keep or task.cancelled() or task.exception():
@@ -43,10 +43,10 @@ async def engine_at(endpoint: Endpoint) -> "Engine":
     return await shared(endpoint, connect, keep=True)
 
 
-def _start_over() -> None:
-    _of_parent.append(_tasks.copy())  # freeing them would run their cleanup
+def _reset_after_fork() -> None:
+    _inherited_tasks.append(_tasks.copy())  # freeing them would run their cleanup
     _tasks.clear()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_over)
+    os.register_at_fork(after_in_child=_reset_after_fork)

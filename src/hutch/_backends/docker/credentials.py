@@ -54,7 +54,7 @@ def _from_entry(entry: dict[str, str], registry: str) -> dict[str, str] | None:
 
 
 def _from_helper(helper: str, address: str) -> dict[str, str] | None:
-    """Public images are still to be had when the helper fails, or knows no login."""
+    """None if the helper fails or has no login, so that public images can still be pulled."""
     suffix = ".exe" if os.name == "nt" else ""
     program = runtimes.which(f"docker-credential-{helper}{suffix}", os.environ.get("PATH", ""))
     if program is None:

@@ -1,6 +1,6 @@
-"""Finding the engine as the `docker` command does, and asking it questions without aiodocker.
+"""Finding the engine as the `docker` command does, and querying it without aiodocker.
 
-That takes a third of a second to import, which choosing a backend or listing them must not cost.
+aiodocker takes a third of a second to import, too slow for choosing or listing backends.
 """
 
 import hashlib
@@ -28,8 +28,8 @@ _OTHER_SOCKETS = (
     "~/.orbstack/run/docker.sock",
     "~/.rd/docker.sock",
 )
-_TIME_TO_CONNECT = 0.8
-_TIME_TO_ANSWER = 20
+_CONNECT_TIMEOUT = 0.8
+_READ_TIMEOUT = 20
 
 
 class Endpoint(NamedTuple):
@@ -133,7 +133,7 @@ def _read_json(path: str) -> dict[str, Any] | None:
 
 
 async def ask(endpoint: Endpoint, path: str) -> Any:
-    """What the engine answers to a GET, or None if it has no such thing."""
+    """The engine's JSON response to a GET, or None on a 404."""
     return await reactor.in_thread(_ask, endpoint, path)
 
 
@@ -163,7 +163,7 @@ def _connect(endpoint: Endpoint) -> socket.socket:
         )
     if endpoint.path:
         sock = socket.socket(socket.AF_UNIX)
-        sock.settimeout(_TIME_TO_ANSWER)
+        sock.settimeout(_READ_TIMEOUT)
         try:
             sock.connect(endpoint.path)
         except OSError:
@@ -171,8 +171,8 @@ def _connect(endpoint: Endpoint) -> socket.socket:
             raise
         return sock
     context = endpoint.tls()
-    sock = socket.create_connection(endpoint.address, _TIME_TO_CONNECT)
-    sock.settimeout(_TIME_TO_ANSWER)
+    sock = socket.create_connection(endpoint.address, _CONNECT_TIMEOUT)
+    sock.settimeout(_READ_TIMEOUT)
     return context.wrap_socket(sock, server_hostname=endpoint.address[0]) if context else sock
 
 
@@ -197,7 +197,7 @@ def unreachable(endpoint: Endpoint, cause: BaseException | None) -> HutchError:
 
 
 def podman_refusal(endpoint: Endpoint) -> BackendUnavailableError:
-    """It takes other tmpfs options, and ignores `StdinOnce`, by which a container ends with us."""
+    """Podman has other tmpfs options, and ignores `StdinOnce`, which kills orphaned containers."""
     return BackendUnavailableError(
         f"the engine at {endpoint.shown} is Podman, which hutch does not support; "
         "set DOCKER_HOST to a Docker engine, or use a backend that needs none, such as native"

@@ -22,8 +22,8 @@ from hutch._model.errors import BackendError, HutchError
 __all__ = ["Container", "Engine", "Stream"]
 
 _NO_CONNECTION = 900  # aiodocker's own status
-_PATIENCE = 300  # for one request; pulls, builds and attached streams have no limit
-_PIECE = 256 * 1024
+_REQUEST_TIMEOUT = 300  # for one request; pulls, builds and attached streams have no limit
+_CHUNK = 256 * 1024
 
 
 class Engine:
@@ -41,13 +41,13 @@ class Engine:
             host = f"[{host}]" if ":" in host else host
             url = f"{'https' if endpoint.certificates else 'http'}://{host}:{port}"
             connector = aiohttp.TCPConnector(ssl=endpoint.tls() or True, limit=0, force_close=True)
-        timeout = aiohttp.ClientTimeout(total=_PATIENCE)
+        timeout = aiohttp.ClientTimeout(total=_REQUEST_TIMEOUT)
         self.api = aiodocker.Docker(url, connector=connector, timeout=timeout)
-        self.unwanted: dict[str, Container] = {}
-        """Those that it could not be asked to remove, by id. The next sweep tries again."""
-        reactor.background(self._stay_alive())
+        self.pending_removal: dict[str, Container] = {}
+        """Containers whose removal did not reach the engine, by id. The next sweep retries."""
+        reactor.background(self._keep_referenced())
 
-    async def _stay_alive(self) -> None:
+    async def _keep_referenced(self) -> None:
         """A timer ties this to the loop, which is never freed, neither at exit nor after a fork.
 
         Freeing the session would print a warning, and in a child disturb its parent's connections.
@@ -56,7 +56,7 @@ class Engine:
             await asyncio.sleep(86_400)
 
     @contextmanager
-    def failing_to(self, action: str, *, ignoring: tuple[int, ...] = ()) -> Iterator[None]:
+    def translate_errors(self, action: str, *, ignoring: tuple[int, ...] = ()) -> Iterator[None]:
         try:
             yield
         except aiodocker.DockerError as error:
@@ -76,36 +76,38 @@ class Engine:
             yield response
 
     async def create(self, config: dict[str, Any], name: str | None = None) -> Container:
-        """A container with hutch's labels, which is swept up should this process die."""
+        """A container with hutch's labels, so that a sweep removes it if this process dies."""
         name = name or f"hutch-{os.urandom(8).hex()}"
         config = config | {"Labels": {**config.get("Labels", {}), **labels.of_container(name)}}
-        with self.failing_to("create a container"):
-            # Cancelled, the engine would make it all the same, and its name is a lock.
+        with self.translate_errors("create a container"):
+            # If cancelled, the engine would still create it, and its name is a lock.
             creating = self.api.containers.create(config, name=name)
             return await reactor.uninterrupted(creating, undo=self.remove)
 
     async def remove(self, container: Container) -> None:
         """Returns once it has gone, with its anonymous volumes."""
-        self.unwanted.pop(container.id, None)
+        self.pending_removal.pop(container.id, None)
         try:
             await self._remove(container)
         except (HutchError, asyncio.CancelledError) as error:
             if not isinstance(error, Refused):
-                self.unwanted[container.id] = container
+                self.pending_removal[container.id] = container
             raise
 
     async def _remove(self, container: Container) -> None:
-        with self.failing_to("remove a container", ignoring=(NOT_FOUND,)):
+        with self.translate_errors("remove a container", ignoring=(NOT_FOUND,)):
             try:
                 await container.delete(force=True, v=True)
             except aiodocker.DockerError as error:
-                if error.status != CONFLICT:  # which says that it is removing itself
+                if error.status != CONFLICT:  # a conflict means auto-removal is under way
                     raise
-                await container.wait(condition="removed", timeout=aiohttp.ClientTimeout(_PATIENCE))
+                await container.wait(
+                    condition="removed", timeout=aiohttp.ClientTimeout(_REQUEST_TIMEOUT)
+                )
 
     async def remove_volume(self, name: str) -> bool:
-        """False if a container has it, or it has gone already."""
-        with self.failing_to("remove a volume", ignoring=(CONFLICT, NOT_FOUND)):
+        """False if it is in use, or already removed."""
+        with self.translate_errors("remove a volume", ignoring=(CONFLICT, NOT_FOUND)):
             await DockerVolume(self.api, name).delete()  # type: ignore[no-untyped-call]
             return True
         return False
@@ -123,31 +125,31 @@ class Engine:
             await reactor.uninterrupted(self.remove(container))
 
     async def upload(self, container: Container, folder: str, archive: IO[bytes]) -> None:
-        with self.failing_to(f"write to {folder}"):
+        with self.translate_errors(f"write to {folder}"):
             await container.put_archive(folder, archive)  # type: ignore[no-untyped-call]
 
     async def download(self, container: Container, path: str, into: IO[bytes]) -> bool:
         """Save a path as a tar archive. False if there is no such path."""
-        with self.failing_to(f"read {path}", ignoring=(NOT_FOUND,)):
+        with self.translate_errors(f"read {path}", ignoring=(NOT_FOUND,)):
             url = f"containers/{container.id}/archive"
             async with self.request(url, params={"path": path}, timeout=None) as response:
-                async for piece in response.content.iter_chunked(_PIECE):
-                    into.write(piece)
+                async for chunk in response.content.iter_chunked(_CHUNK):
+                    into.write(chunk)
             into.seek(0)
             return True
         return False
 
     async def update(self, container: Container, limits: dict[str, Any]) -> None:
-        with self.failing_to("change a container's limits"):
+        with self.translate_errors("change a container's limits"):
             await self.api._query_json(f"containers/{container.id}/update", "POST", data=limits)
 
-    async def last_events(self, container: Container, patience: float) -> list[dict[str, Any]]:
-        """What has befallen a container that is ending, up to its removal."""
+    async def last_events(self, container: Container, timeout: float) -> list[dict[str, Any]]:
+        """The engine's events for an exiting container, up to its removal."""
         events = []
         params = {"since": "1", "filters": json.dumps({"container": [container.id]})}
         with suppress(aiodocker.DockerError, aiohttp.ClientError, TimeoutError):
             async with self.request(
-                "events", params=params, timeout=aiohttp.ClientTimeout(patience)
+                "events", params=params, timeout=aiohttp.ClientTimeout(timeout)
             ) as response:
                 async for line in response.content:
                     events.append(json.loads(line))

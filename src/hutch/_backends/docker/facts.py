@@ -1,4 +1,4 @@
-"""What an engine says about itself."""
+"""An engine's capabilities, from its /info endpoint."""
 
 import platform
 import time
@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 from hutch._backends.docker.endpoint import Endpoint, ask, podman_refusal, unreachable
 from hutch._model.errors import BackendUnavailableError
 
-_FRESH_FOR = 60.0
+_CACHE_TTL = 60.0
 
 
 class Facts(NamedTuple):
     machine: str
     cores: int
     runtimes: dict[str, list[str]]
-    """Each one's arguments."""
+    """Each runtime's arguments, by name."""
     default_runtime: str
     limits_memory: bool
     limits_swap: bool
@@ -28,11 +28,11 @@ class Facts(NamedTuple):
     """It runs from a snap, under that snap's AppArmor profile."""
 
 
-_known: dict[Endpoint, tuple[float, Facts]] = {}
+_cache: dict[Endpoint, tuple[float, Facts]] = {}
 
 
 async def facts_of(endpoint: Endpoint) -> Facts:
-    if endpoint not in _known or time.monotonic() > _known[endpoint][0]:
+    if endpoint not in _cache or time.monotonic() > _cache[endpoint][0]:
         info = await ask(endpoint, "/info")
         if not isinstance(info, dict) or "OSType" not in info:
             raise unreachable(endpoint, ValueError())
@@ -40,12 +40,12 @@ async def facts_of(endpoint: Endpoint) -> Facts:
             raise podman_refusal(endpoint)
         if info["OSType"] != "linux":
             raise BackendUnavailableError("the engine runs Windows containers; switch it to Linux")
-        _known[endpoint] = time.monotonic() + _FRESH_FOR, _read(endpoint, info)
-    return _known[endpoint][1]
+        _cache[endpoint] = time.monotonic() + _CACHE_TTL, _read(endpoint, info)
+    return _cache[endpoint][1]
 
 
 def forget(endpoint: Endpoint) -> None:
-    _known.pop(endpoint, None)
+    _cache.pop(endpoint, None)
 
 
 def _read(endpoint: Endpoint, info: dict[str, Any]) -> Facts:
@@ -53,7 +53,7 @@ def _read(endpoint: Endpoint, info: dict[str, Any]) -> Facts:
     rootless = "name=rootless" in options
     here = platform.uname()
     is_here = (info.get("Name"), info.get("KernelVersion")) == (here.node, here.release)
-    is_near = endpoint.path is not None and (is_here or "Desktop" in info["OperatingSystem"])
+    is_local = endpoint.path is not None and (is_here or "Desktop" in info["OperatingSystem"])
     runtimes = info.get("Runtimes") or {}
     return Facts(
         machine=info["Architecture"],
@@ -65,7 +65,7 @@ def _read(endpoint: Endpoint, info: dict[str, Any]) -> Facts:
         limits_cpu=bool(info.get("CpuCfsQuota")),
         limits_tasks=bool(info.get("PidsLimit")),
         rootless=rootless,
-        shares_files=is_near and "name=userns" not in options,
-        # On any distribution, a snap takes its base for the operating system.
+        shares_files=is_local and "name=userns" not in options,
+        # On any distribution, a snap reports its base as the operating system.
         confined_snap="Ubuntu Core" in info["OperatingSystem"] and "name=apparmor" in options,
     )

@@ -1,4 +1,4 @@
-"""Whether an engine can hold a sandbox, and what it cannot enforce for it."""
+"""Whether an engine can run a sandbox, and which of its settings are unsupported."""
 
 from importlib.util import find_spec
 
@@ -25,7 +25,7 @@ async def find(backend: Docker, spec: Spec) -> dict[str, str]:
     if facts.machine not in seccomp.MACHINES:
         raise BackendUnavailableError(f"the engine runs on {facts.machine}; use x86-64 or arm64")
     gvisor = is_gvisor(backend, facts)
-    # Under gVisor, no_new_privileges is its own kernel's to hold, and AppArmor never sees it.
+    # Under gVisor, gVisor's kernel enforces no_new_privileges, and AppArmor never sees it.
     if facts.confined_snap and spec.policy.security.no_new_privileges and not gvisor:
         raise BackendUnavailableError(
             "Docker is installed as a snap, whose AppArmor profile lets no container start under "
@@ -52,9 +52,9 @@ async def find(backend: Docker, spec: Spec) -> dict[str, str]:
         elsewhere = "the engine does not share this host's files; copy them in with files="
         asked = [name for name in ("read", "write", "hide") if getattr(spec.policy, name)]
         found |= dict.fromkeys([*asked, "project"], elsewhere)
-    if reason := _network_gap(backend, spec, facts):
+    if reason := _network_unsupported(backend, spec, facts):
         found["network"] = reason
-    if reason := _security_gap(backend, spec, facts):
+    if reason := _security_unsupported(backend, spec, facts):
         found["security"] = reason
     return found
 
@@ -94,7 +94,7 @@ def _missing_runtime(backend: Docker, facts: Facts) -> BackendUnavailableError:
     )
 
 
-def _network_gap(backend: Docker, spec: Spec, facts: Facts) -> str | None:
+def _network_unsupported(backend: Docker, spec: Spec, facts: Facts) -> str | None:
     wanted = spec.policy.network
     if is_gvisor(backend, facts):
         arguments = "=".join(facts.runtimes.get(backend.runtime or facts.default_runtime, []))
@@ -109,7 +109,7 @@ def _network_gap(backend: Docker, spec: Spec, facts: Facts) -> str | None:
     return None
 
 
-def _security_gap(backend: Docker, spec: Spec, facts: Facts) -> str | None:
+def _security_unsupported(backend: Docker, spec: Spec, facts: Facts) -> str | None:
     security = spec.policy.security
     if is_gvisor(backend, facts) and security.seccomp_profile not in (None, "unconfined"):
         return "gVisor ignores an engine's seccomp profile; leave seccomp_profile out"

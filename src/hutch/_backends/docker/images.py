@@ -1,4 +1,4 @@
-"""Having an image in the engine, and reading what it says about itself."""
+"""Pulling and inspecting images, and looking up their users."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ async def obtain(engine: Engine, name: str, pull: Pull) -> Image:
 
 
 async def _inspect(engine: Engine, name: str) -> Image | None:
-    with engine.failing_to(f"inspect the image {name}", ignoring=(NOT_FOUND,)):
+    with engine.translate_errors(f"inspect the image {name}", ignoring=(NOT_FOUND,)):
         found = await engine.api.images.inspect(name)
         config = found.get("Config") or {}
         env = dict(each.split("=", 1) for each in config.get("Env") or () if "=" in each)
@@ -54,7 +54,7 @@ async def _pull(engine: Engine, name: str) -> None:
     login = await reactor.in_thread(credentials.login_for, name)
     progress = _Progress(name)
     try:
-        with engine.failing_to(f"pull {name}"):
+        with engine.translate_errors(f"pull {name}"):
             full_name = credentials.with_registry(name)
             async for step in engine.api.images.pull(
                 full_name, auth=login, stream=True, timeout=None

@@ -1,4 +1,4 @@
-"""The labels on what hutch makes, and telling from them whether its owner lives."""
+"""The labels on hutch's containers and volumes, and detecting orphans from them."""
 
 import hashlib
 import os
@@ -11,13 +11,13 @@ from typing import Any
 MARK = "hutch"  # its value is the version of these labels' format
 VERSION = "1"
 
-_NAME = "hutch.name"  # an image committed from a sandbox hands its labels on, but not the name
+_NAME = "hutch.name"  # an image committed from a sandbox inherits its labels, but not its name
 _OWNER = "hutch.owner"
 _LONGEST_IDLE = 86_400
 
 
 def of_container(name: str) -> dict[str, str]:
-    owner = f"{_machine()} {os.getpid()} {_birth(os.getpid())}"
+    owner = f"{_machine()} {os.getpid()} {_start_time(os.getpid())}"
     return {MARK: VERSION, _NAME: name, _OWNER: owner}
 
 
@@ -27,10 +27,10 @@ def is_leftover(listed: dict[str, Any]) -> bool:
     if labels.get(MARK) != VERSION or f"/{labels.get(_NAME)}" not in listed["Names"]:
         return False
     match labels.get(_OWNER, "").split():
-        case [machine, pid, birth] if machine == _machine() and pid.isdigit():
-            now = _birth(int(pid))
-            return now is None or (now != birth and "unknown" not in (now, birth))
-        case [_, _, _]:  # there is no asking another machine, but no owner leaves one stopped
+        case [machine, pid, started] if machine == _machine() and pid.isdigit():
+            now = _start_time(int(pid))
+            return now is None or (now != started and "unknown" not in (now, started))
+        case [_, _, _]:  # another machine's pid cannot be checked, so go by state and age
             is_stopped = listed["State"] in ("created", "exited", "dead")
             return is_stopped and time.time() - listed["Created"] > _LONGEST_IDLE
     return False
@@ -38,7 +38,7 @@ def is_leftover(listed: dict[str, Any]) -> bool:
 
 @cache
 def _machine() -> str:
-    """Names the space in which process ids have their meaning."""
+    """Identifies this boot and PID namespace, within which pids are comparable."""
     try:
         space = Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink(
             "/proc/self/ns/pid"
@@ -48,7 +48,7 @@ def _machine() -> str:
     return hashlib.sha256(space.encode()).hexdigest()[:16]
 
 
-def _birth(pid: int) -> str | None:
+def _start_time(pid: int) -> str | None:
     """When a process started, since ids are reused. None if it has ended."""
     if os.name == "nt":
         return "unknown"  # there, signal 0 is Ctrl-C

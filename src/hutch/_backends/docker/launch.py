@@ -20,10 +20,10 @@ if TYPE_CHECKING:
     from hutch._backends.layers import Layers
 
 _START_TIMEOUT = 120
-_TIME_TO_EXPLAIN = 8.0
-_OOM_TO_DEATH = 3 * 10**9  # nanoseconds; an earlier kill for memory was one of the code's processes
+_EVENTS_TIMEOUT = 8.0
+_OOM_TO_DEATH = 3 * 10**9  # nanoseconds; an earlier OOM kill hit one of the code's processes
 _KILLED = "137"
-_ALSO_KNOWN_AS = {"python": "python3", "bash": "sh"}
+_FALLBACK_PROGRAMS = {"python": "python3", "bash": "sh"}
 
 
 class DockerLaunch(Launch):
@@ -39,12 +39,12 @@ class DockerLaunch(Launch):
         self._container: Container | None = None
         self._bridge: Bridge | None = None
         self._programs: dict[str, str | None] = {}
-        self._walls = plan.walls()
-        self._moving_walls = asyncio.Lock()
-        self._ending: HutchError | None = None
+        self._container_limits = plan.container_limits()
+        self._update_lock = asyncio.Lock()
+        self._exit_reason: HutchError | None = None
 
     async def start(self) -> None:
-        """Raises `Silent` if the guest did not start. Must not be cancelled."""
+        """Raises `NoHandshakeError` if the guest did not start. Must not be cancelled."""
         try:
             self._container = await volumes.create_container(
                 self._engine, self._plan.container(), self._plan.spec.workspace
@@ -58,23 +58,23 @@ class DockerLaunch(Launch):
         engine, plan = self._engine, self._plan
         if plan.mounts.volumes:
             await ownership.chown_volumes(engine, container, plan)
-        with engine.failing_to("start a container"):
+        with engine.translate_errors("start a container"):
             stream = container.attach(stdin=True, stdout=True, stderr=True)
             self._bridge = Bridge(await stream.__aenter__())
             await container.start()
-            answer = await asyncio.wait_for(self._bridge.greet(plan.guest()), _START_TIMEOUT)
+            answer = await asyncio.wait_for(self._bridge.handshake(plan.guest()), _START_TIMEOUT)
         if "error" in answer:
             raise BackendError(f"cannot confine a sandbox: {one_line(answer['error'])}")
         self._programs = answer["programs"]
         self.socket = self._bridge.socket
         self.shell = self._programs["bash"] or self._programs["sh"] or "/bin/sh"
         self.env = self._environment()
-        self._bridge.run(lambda: self._find_out_why(container))
+        self._bridge.run(lambda: self._record_exit_reason(container))
 
     def _environment(self) -> dict[str, str]:
         env = self._plan.env()
         if self._programs["python3"] and not self._programs.get("python"):
-            env["PATH"] += f":{runtime.STAND_INS}"
+            env["PATH"] += f":{runtime.SHIMS}"
         return env
 
     def new_meter(self, allowance: Allowance | None) -> None:
@@ -89,7 +89,9 @@ class DockerLaunch(Launch):
     def locate(self, program: str) -> str:
         if program not in self._programs:  # its language was registered after the start
             return program
-        if path := self._programs[program] or self._programs.get(_ALSO_KNOWN_AS.get(program, "")):
+        if path := self._programs[program] or self._programs.get(
+            _FALLBACK_PROGRAMS.get(program, "")
+        ):
             return path
         raise BackendUnavailableError(
             f"the image {quote(self._plan.image.name)} has no {quote(program)}; "
@@ -103,22 +105,26 @@ class DockerLaunch(Launch):
         return DockerLayers(self._engine, self._plan, self._container, self.locate)
 
     async def make_room(self, allowances: Sequence[Allowance]) -> None:
-        if not allowances and self._walls == self._plan.walls():
+        if not allowances and self._container_limits == self._plan.container_limits():
             return
-        async with self._moving_walls:
-            if self._container and (walls := self._plan.walls(allowances)) != self._walls:
+        async with self._update_lock:
+            if (
+                self._container
+                and (container_limits := self._plan.container_limits(allowances))
+                != self._container_limits
+            ):
                 try:
-                    await self._engine.update(self._container, walls)
-                    self._walls = walls
+                    await self._engine.update(self._container, container_limits)
+                    self._container_limits = container_limits
                 except BackendError as error:
-                    # Not every runtime can. The watchdog holds each command to its own anyway.
+                    # Not every runtime can. The watchdog still enforces each command's limits.
                     reactor.log.debug("a container's limits stay as they are: %s", error)
 
     def why_ended(self) -> HutchError | None:
-        return self._ending
+        return self._exit_reason
 
-    async def _find_out_why(self, container: Container) -> None:
-        self._ending = explain(await self._engine.last_events(container, _TIME_TO_EXPLAIN))
+    async def _record_exit_reason(self, container: Container) -> None:
+        self._exit_reason = exit_reason(await self._engine.last_events(container, _EVENTS_TIMEOUT))
 
     async def destroy(self) -> None:
         if self._bridge:
@@ -127,10 +133,10 @@ class DockerLaunch(Launch):
             try:
                 await self._engine.remove(self._container)
             except HutchError as error:  # with its stream closed, it ends and removes itself
-                reactor.log_failure(error, "a container was left to itself: %s", error)
+                reactor.log_failure(error, "a container could not be removed: %s", error)
 
 
-def explain(events: list[dict[str, Any]]) -> HutchError | None:
+def exit_reason(events: list[dict[str, Any]]) -> HutchError | None:
     """Why a container ended, from the engine's events. None if it was ended from outside."""
     last = {event["Action"]: event for event in events}
     if "kill" in last or "die" not in last:
@@ -138,6 +144,6 @@ def explain(events: list[dict[str, Any]]) -> HutchError | None:
     if "oom" in last and last["die"]["timeNano"] - last["oom"]["timeNano"] < _OOM_TO_DEATH:
         return GuestOutOfMemory("the sandbox ran out of memory; start a new one with more")
     exit_code = last["die"]["Actor"]["Attributes"].get("exitCode")
-    if exit_code in (_KILLED, "0"):  # 0: it found its input closed
+    if exit_code in (_KILLED, "0"):  # 0: the guest's stdin was closed
         return None
     return GuestLost(f"the sandbox was lost: it ended with code {exit_code}; start a new one")

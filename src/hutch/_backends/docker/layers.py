@@ -1,7 +1,7 @@
-"""Layers in an engine. A running container takes no new mount, and may share no files with us.
+"""Package layers. A running container takes no new mount, and may not see the host's files.
 
-So they are sent to the volume that every container has already, read-only. The code cannot list
-their folder there, and they have random names.
+So layers are uploaded to the runtime volume, which every container mounts read-only. The code
+cannot list their folder there, and they have random names.
 """
 
 import io
@@ -30,7 +30,7 @@ class DockerLayers(Layers):
         self._locate = locate
 
     def runtime(self, program: str) -> str:
-        self._locate(program)  # which says so if the image lacks it
+        self._locate(program)  # raises if the image lacks it
         return f"image {self._plan.image.id}"
 
     async def show(self, layer: Layer) -> str:
@@ -38,8 +38,8 @@ class DockerLayers(Layers):
         path = f"{runtime.PLACE}/{_FOLDER}/{layer.name}"
         if await engine.download(self._container, f"{path}.complete", io.BytesIO()):
             return path
-        mount, turn = plan.runtime_mount | {"ReadOnly": False}, f"hutch-layer-{layer.name}"
-        async with runtime.holder_in_turn(engine, plan.image.id, mount, turn) as holder:
+        mount, lock_name = plan.runtime_mount | {"ReadOnly": False}, f"hutch-layer-{layer.name}"
+        async with runtime.locked_holder(engine, plan.image.id, mount, lock_name) as holder:
             if not await engine.download(holder, f"{path}.complete", io.BytesIO()):
                 with tempfile.TemporaryFile() as file:
                     await reactor.in_thread(_pack, layer, file)

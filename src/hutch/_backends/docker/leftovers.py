@@ -1,4 +1,4 @@
-"""Removing the containers that their owners could not: they died, or lost the engine."""
+"""Removing orphaned containers, whose owners died or lost their connection to the engine."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ if TYPE_CHECKING:
 
 
 async def sweep(engine: Engine) -> None:
-    for container in list(engine.unwanted.values()):
+    for container in list(engine.pending_removal.values()):
         await engine.remove(container)
-    with engine.failing_to("list containers"):
+    with engine.translate_errors("list containers"):
         filters = json.dumps({"label": [labels.MARK]})
         containers = await engine.api.containers.list(all=True, filters=filters)
     for container in containers:

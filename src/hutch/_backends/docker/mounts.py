@@ -24,15 +24,15 @@ class Mounts(NamedTuple):
     tmpfs: dict[str, str]
     others: list[dict[str, Any]]
     volumes: list[str]
-    """The places of the volumes that must be given to the user."""
+    """Mount points of the volumes to chown to the user."""
     disk: dict[str, Any]
-    """The guest's settings."""
+    """The guest's disk settings."""
 
 
 def lay_out(
     spec: Spec, host: HostFolders, user: User, image_volumes: list[str], workspace: str | None
 ) -> Mounts:
-    """`workspace` is the name of a volume. The image's would be unbounded, so each is covered."""
+    """`workspace` is the name of a volume. Image volumes are unbounded, so are mounted over."""
     limits = spec.policy._limits
     foreign = [each.inside for each in host.shown]
     for path in (spec.workdir, *foreign):
@@ -60,7 +60,7 @@ def lay_out(
 
 
 def _refuse_covering(places: list[str], foreign: list[str]) -> None:
-    """The engine mounts something at each of `places`, unless a host path is shown just there."""
+    """The engine mounts something at each of `places`, unless a host path is mounted just there."""
     for place in places:
         if place not in foreign and _within(place, foreign):
             raise PolicyError(
@@ -85,7 +85,7 @@ def volume(place: str, name: str | None) -> dict[str, Any]:
 
 def _host_mounts(host: HostFolders) -> list[dict[str, Any]]:
     mounts = {each.inside: _bind(each.host, each.inside, each.writable) for each in host.shown}
-    for place in host.pinned:  # what is mounted on cannot be moved
+    for place in host.pinned:  # a mount point cannot be renamed
         if os.path.islink(source := _source(place, host.shown)):
             raise PolicyError(
                 f"the link {quote(source)} leads to something guarded, and an engine cannot keep "
@@ -100,7 +100,7 @@ def _host_mounts(host: HostFolders) -> list[dict[str, Any]]:
         mounts[place] = blank_folder if is_folder else _bind("/dev/null", place, False)
     covered = [
         place for place in mounts if any(below(place, hidden) for hidden in host.hidden)
-    ]  # no place could be made for these
+    ]  # their mount points could not be created
     return [mount for place, mount in mounts.items() if place not in covered]
 
 

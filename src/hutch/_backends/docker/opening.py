@@ -39,7 +39,7 @@ async def open_sandbox(backend: Docker, spec: Spec) -> GuestConnection:
     if spec.workspace is not None:
         volume, first_user = await volumes.provide(engine, spec.workspace, user)
         if spec.policy.security.user is None and not needs_host_folders(spec):
-            user = first_user if first_user[0] else user  # whose files they are, in any image
+            user = first_user if first_user[0] else user  # the files' owner, in any image
     runtime = Runtime(engine, facts, backend._pull_for(spec))
     laid_out = mounts.lay_out(spec, host, user, image.volumes, volume)
     plan = Plan(backend, spec, facts, image, user, laid_out, runtime.mount(), profile)
@@ -80,9 +80,9 @@ async def _launch(engine: Engine, plan: Plan, runtime: Runtime) -> GuestConnecti
     await runtime.fill(plan.image.id)
     try:
         return await start()
-    except Silent as words:
+    except Silent as output:
         raise BackendError(
-            f"a container ended as it started: {words or 'no reason given'}"
+            f"a container ended as it started: {output or 'no reason given'}"
         ) from None
     except Refused as error:
         raise BackendError(*error.args) from None

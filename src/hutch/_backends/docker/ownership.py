@@ -1,4 +1,4 @@
-"""Giving a container's volumes to its user before it starts. A new volume is root's.
+"""Chowning a container's volumes to its user before it starts. A new volume is owned by root.
 
 An engine sets owners only when it unpacks an archive, and from Docker 29.7 never that of the
 destination itself. Nor does it unpack into a read-only root, where a volume's parent lies. So a
@@ -15,13 +15,13 @@ from hutch._backends.docker.plan import Plan
 
 
 async def chown_volumes(engine: Engine, container: Container, plan: Plan) -> None:
-    with engine.failing_to("inspect a container"):
+    with engine.translate_errors("inspect a container"):
         mounted = (await container.show())["Mounts"]
     names = [each["Name"] for each in mounted if each["Destination"] in plan.mounts.volumes]
     volumes = [mounts.volume(f"{runtime.PLACE}/{name}", name) for name in names]
     # Or the engine would copy what the image has there into volumes for the holder.
     covers = [{"Type": "tmpfs", "Target": place} for place in plan.image.volumes]
-    # It goes before the container starts, which could not remove volumes that are held.
+    # Removed before the container starts, whose auto-removal would skip volumes still in use.
     async with engine.holder(plan.image.id, volumes + covers) as holder:
         await engine.upload(holder, runtime.PLACE, _folders(names, *plan.user))
 

@@ -9,21 +9,21 @@ import sys
 # A file, since `-c` makes newer interpreters import modules of their own.
 _GUEST = b"from hutch._guest.stdio import main\nmain()\n"
 # An image may have `python3` alone.
-_PYTHON_STAND_IN = b'#!/bin/sh\nexec python3 "$@"\n'
+_PYTHON_SHIM = b'#!/bin/sh\nexec python3 "$@"\n'
 
 
 def loaded_libraries() -> list[str]:
-    """By the names that they were asked for, which /proc does not keep."""
+    """Their paths as the loader requested them, which /proc does not keep."""
     import ctypes
 
     names = []
 
-    def note(described: "ctypes._Pointer[ctypes.c_char_p]", size: int, _: object) -> int:
+    def record(described: "ctypes._Pointer[ctypes.c_char_p]", size: int, _: object) -> int:
         names.append((described[1] or b"").decode())
         return 0
 
     pointer = ctypes.POINTER(ctypes.c_char_p)
-    callback = ctypes.CFUNCTYPE(ctypes.c_int, pointer, ctypes.c_size_t, ctypes.c_void_p)(note)
+    callback = ctypes.CFUNCTYPE(ctypes.c_int, pointer, ctypes.c_size_t, ctypes.c_void_p)(record)
     ctypes.CDLL(None).dl_iterate_phdr(callback, None)
     return [name for name in names if name.startswith("/")]
 
@@ -44,7 +44,7 @@ def main(package_parent: str) -> None:
     from pathlib import Path
 
     home = f"{sys.platlibdir}/python{sys.version_info.major}.{sys.version_info.minor}"
-    content = {"guest.py": _GUEST, "stand-ins/python": _PYTHON_STAND_IN}
+    content = {"guest.py": _GUEST, "stand-ins/python": _PYTHON_SHIM}
     content[f"{home}/lib-dynload/.keep"] = b""  # the interpreter finds its home by this folder
     for name, path in files.items():
         if path is None or name in ("__main__", "os.path") or name.startswith("_frozen"):

@@ -31,11 +31,11 @@ _GUEST_FILES = 4096
 _CLONE_NEW_NAMESPACES = 0x7E020000
 _DEVICE = 0o020000  # the bit that both kinds of device have in their mode
 
-# Headroom, so that `memory` and `processes` are the code's.
+# Headroom, so that the code gets all of `memory` and `processes`.
 _GUEST_MEMORY = 24 * 2**20
 _GVISOR_MEMORY = 128 * 2**20
 _TASKS_TO_START = 16  # the runtime's own threads, before it becomes the guest
-_TASKS_FOR_KEEPERS = 24  # each is a thread in the guest while unused, and slows its forks
+_TASKS_FOR_SUBREAPERS = 24  # each is a thread in the guest while unused, and slows its forks
 _GVISOR_TASKS = 512
 _GVISOR_TASKS_EACH = 16  # on the host, each of its processes is several threads
 _FOR_A_COMPILER = Allowance(memory=2**30, processes=64)
@@ -63,7 +63,7 @@ class Plan:
 
     @property
     def _spare_tasks(self) -> int:
-        return _TASKS_TO_START if self.spec.single_use else _TASKS_FOR_KEEPERS
+        return _TASKS_TO_START if self.spec.single_use else _TASKS_FOR_SUBREAPERS
 
     def env(self) -> dict[str, str]:
         """What each command's environment starts from."""
@@ -74,22 +74,24 @@ class Plan:
             env["PATH"] = ":".join([*own, env["PATH"]])
         return env
 
-    def walls(self, allowances: Sequence[Allowance] = ()) -> dict[str, int]:
-        """The engine's limits on the guest and the code together."""
-        walls = {}
-        if self.gvisor:  # runsc cannot move them, so a compiler gets room only if it is foreseen
+    def container_limits(self, allowances: Sequence[Allowance] = ()) -> dict[str, int]:
+        """The container's cgroup limits, which cover the guest and the code together."""
+        container_limits = {}
+        if self.gvisor:  # runsc cannot update limits, so add a compiler's allowance up front
             compiles = self.spec.language and find_language(self.spec.language).compile
             allowances = [_FOR_A_COMPILER] if compiles else []
         if self.limits.memory and self.facts.limits_memory:
             memory = self.limits.memory + sum(each.memory for each in allowances)
-            walls["Memory"] = memory + _GUEST_MEMORY + self.gvisor * _GVISOR_MEMORY
-            walls["MemorySwap"] = walls["Memory"] if self.facts.limits_swap else -1
+            container_limits["Memory"] = memory + _GUEST_MEMORY + self.gvisor * _GVISOR_MEMORY
+            container_limits["MemorySwap"] = (
+                container_limits["Memory"] if self.facts.limits_swap else -1
+            )
         if self.limits.processes and self.facts.limits_tasks:
             tasks = self.limits.processes + sum(each.processes for each in allowances)
             tasks += 1 + self._spare_tasks
             tasks = _GVISOR_TASKS + tasks * _GVISOR_TASKS_EACH if self.gvisor else tasks
-            walls["PidsLimit"] = min(tasks, 2**22)
-        return walls
+            container_limits["PidsLimit"] = min(tasks, 2**22)
+        return container_limits
 
     def container(self) -> dict[str, Any]:
         """Nothing of the policy's `env` is here: that goes to the guest, with each command."""
@@ -99,7 +101,7 @@ class Plan:
         host = {
             "AutoRemove": True,
             "Init": False,
-            "LogConfig": {"Type": "none"},  # the channel is not for the engine's disk
+            "LogConfig": {"Type": "none"},  # or the engine would log the channel to disk
             "Runtime": self.backend.runtime or "",
             "NetworkMode": network,
             "ExtraHosts": [f"{_HOSTNAME}:127.0.0.1"] if network in ("none", "host") else [],
@@ -111,7 +113,7 @@ class Plan:
             "Tmpfs": self.mounts.tmpfs,
             "Mounts": [self.runtime_mount, *self.mounts.others],
             "Ulimits": self._ulimits(),
-            **self.walls(),
+            **self.container_limits(),
         }
         if self.limits.cpus and self.facts.limits_cpu:
             host["NanoCpus"] = round(min(self.limits.cpus, self.facts.cores) * 1e9)
@@ -149,7 +151,7 @@ class Plan:
                 "profile": None,
                 "disk": self.mounts.disk,
                 "walls": {
-                    "tasks": None if self.gvisor else self.walls().get("PidsLimit"),
+                    "tasks": None if self.gvisor else self.container_limits().get("PidsLimit"),
                     "spare_tasks": self._spare_tasks,
                     "own_kernel": self.gvisor,
                 },
@@ -172,28 +174,28 @@ class Plan:
         if not security.no_new_privileges:
             return []
         default = security.seccomp_profile is None
-        # gVisor implements the kernel's surface itself, so there is none to take away.
+        # gVisor implements the system calls itself, so there is no attack surface to reduce.
         base = seccomp.default_filter if default and not self.gvisor else seccomp.guard_filter
         host_writable = bool(self.spec.project or self.spec.policy.write)
         watched_disk = bool(self.mounts.volumes and self.limits.disk)
         return [
             base(host_writable=host_writable, watched_disk=watched_disk, machine=machine),
-            _gvisor_filter(machine, default) if self.gvisor else _ballast_filter(machine),
+            _gvisor_filter(machine, default) if self.gvisor else _prlimit_filter(machine),
         ]
 
 
 @cache
-def _ballast_filter(machine: str) -> bytes:
-    """The id of any of the guest's threads would do to lower its limits."""
+def _prlimit_filter(machine: str) -> bytes:
+    """Let prlimit set only the caller's limits: any guest thread's id would reach the guest's."""
     own_only = if_null(2, ALLOW, if_equal(argument(0), 0, ALLOW, seccomp.REFUSE))
     return seccomp.build(machine, {"prlimit64": own_only})
 
 
 @cache
 def _gvisor_filter(machine: str, strict: bool) -> bytes:
-    """Unlike Linux, gVisor lets a first process be killed from within, and anyone make a device."""
-    spare_guest = if_equal(argument(0), 1, seccomp.PRETEND, ALLOW)
-    signals = {"kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo": spare_guest}
+    """Unlike Linux, gVisor lets PID 1 be killed from inside, and any user create a device."""
+    protect_guest = if_equal(argument(0), 1, seccomp.PRETEND, ALLOW)
+    signals = {"kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo": protect_guest}
     privileges = {
         "unshare setns": seccomp.REFUSE,
         "clone": if_any_bit(argument(0), _CLONE_NEW_NAMESPACES, seccomp.REFUSE, ALLOW),

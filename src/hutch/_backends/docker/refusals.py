@@ -1,4 +1,4 @@
-"""An engine's answers that are errors."""
+"""Error responses from the engine's API."""
 
 from hutch._model.errors import BackendError
 
@@ -11,7 +11,7 @@ class Refused(BackendError):
 
 
 class Conflict(Refused):
-    """The name is taken, or the thing is in use."""
+    """The name is taken, or the object is in use."""
 
 
 def one_line(text: str) -> str:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from hutch._backends.docker.engine import Container, Engine
 
 PLACE = "/.hutch"
-STAND_INS = f"{PLACE}/stand-ins"
+SHIMS = f"{PLACE}/stand-ins"
 COMMAND = (
     *(f"{PLACE}/loader", "--library-path", f"{PLACE}/lib", f"{PLACE}/bin/python"),
     *("-I", "-S", "-B", "-X", "utf8", f"{PLACE}/guest.py"),
@@ -37,7 +37,7 @@ COMMAND = (
 _PACKAGE = Path(hutch.__file__).parent
 _PACKER = "_backends/docker/pack.py"
 _INSTALLATION = "hutch.runtime"
-_TURN_POLL = 0.1
+_LOCK_POLL = 0.1
 
 
 class Runtime:
@@ -64,19 +64,19 @@ class Runtime:
         }
 
     async def exists(self) -> bool:
-        """It may yet be half filled, which is too slow to find out before every start."""
-        with self._engine.failing_to("inspect a volume", ignoring=(NOT_FOUND,)):
+        """It may be only partly filled; checking that before every start is too slow."""
+        with self._engine.translate_errors("inspect a volume", ignoring=(NOT_FOUND,)):
             await self._engine.api.volumes.get(self._name)  # type: ignore[no-untyped-call]
             return True
         return False
 
     async def fill(self, image: str) -> None:
-        """Unless it is full. Any `image` will do."""
-        await shared((self._engine, self._name), lambda: self._fill_in_turn(image), keep=False)
+        """Does nothing if it is already complete. Any `image` will do."""
+        await shared((self._engine, self._name), lambda: self._fill_locked(image), keep=False)
 
-    async def _fill_in_turn(self, image: str) -> None:
+    async def _fill_locked(self, image: str) -> None:
         engine = self._engine
-        async with holder_in_turn(engine, image, self.mount(writable=True), self._name) as holder:
+        async with locked_holder(engine, image, self.mount(writable=True), self._name) as holder:
             if not await engine.download(holder, f"{PLACE}/complete", io.BytesIO()):
                 await engine.upload(holder, PLACE, io.BytesIO(await self._pack()))
                 await self._remove_outdated()
@@ -88,8 +88,8 @@ class Runtime:
         return await _pack_in(self._engine, image.id)
 
     async def _remove_outdated(self) -> None:
-        """Those that this installation made before an upgrade. The engine keeps any in use."""
-        with self._engine.failing_to("list volumes"):
+        """Volumes from this installation's earlier versions. The engine keeps any in use."""
+        with self._engine.translate_errors("list volumes"):
             own = {"label": f"{_INSTALLATION}={self._labels[_INSTALLATION]}"}
             found = await self._engine.api.volumes.list(filters=own)  # type: ignore[no-untyped-call]
         for name in {each["Name"] for each in found["Volumes"] or ()} - {self._name}:
@@ -97,24 +97,24 @@ class Runtime:
 
 
 @asynccontextmanager
-async def holder_in_turn(
+async def locked_holder(
     engine: Engine, image: str, mount: dict[str, Any], name: str
 ) -> AsyncIterator[Container]:
-    """The holder's name is the lock among processes."""
+    """A holder container whose name serves as a cross-process lock."""
     async with AsyncExitStack() as stack:
         while True:
             with suppress(Conflict):
                 holder = await stack.enter_async_context(engine.holder(image, [mount], name))
                 break
             await leftovers.sweep(engine)
-            await asyncio.sleep(_TURN_POLL)
+            await asyncio.sleep(_LOCK_POLL)
         yield holder
 
 
 def can_pack_here(facts: Facts) -> bool:
     is_interpreter = bool(sys.executable) and not getattr(sys, "frozen", False)
-    is_alike = sys.platform == "linux" and os.uname().machine == facts.machine
-    return is_interpreter and is_alike and sys.implementation.name == "cpython"
+    same_platform = sys.platform == "linux" and os.uname().machine == facts.machine
+    return is_interpreter and same_platform and sys.implementation.name == "cpython"
 
 
 def _pack_here() -> bytes:
@@ -142,7 +142,7 @@ async def _pack_in(engine: Engine, image: str) -> bytes:
     output = {1: bytearray(), 2: bytearray()}
     try:
         await engine.upload(container, "/opt", sources)
-        with engine.failing_to("pack the guest's runtime"):
+        with engine.translate_errors("pack the guest's runtime"):
             async with container.attach(stdout=True, stderr=True) as stream:
                 await container.start()
                 while message := await stream.read_out():

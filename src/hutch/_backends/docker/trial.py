@@ -1,4 +1,4 @@
-"""Trying an OCI runtime. An engine lists one whether or not it is installed and can start."""
+"""Probing an OCI runtime. An engine lists one whether or not it is installed and can start."""
 
 from dataclasses import replace
 

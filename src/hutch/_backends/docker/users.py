@@ -1,4 +1,4 @@
-"""Who the code runs as."""
+"""Choosing the uid and gid that the code runs as."""
 
 import os
 import stat
@@ -10,15 +10,15 @@ from hutch._model.spelling import quote
 
 User = tuple[int, int]
 
-NOBODY = (65534, 65534)  # nearly every image has an entry for it, which some programs insist on
+NOBODY = (65534, 65534)  # nearly every image has an entry for it, which some programs require
 
 _WELL_KNOWN = {"root": 0, "nobody": 65534, "nogroup": 65534}
 
 
 def of_host_folders(spec: Spec, facts: Facts) -> User | None:
-    """An engine cannot map ids, so the code must be someone who may use the folders.
+    """An engine cannot map ids, so the code must run as a user with access to the folders.
 
-    None if anyone may.
+    None if any user has access.
     """
     writable = _statuses([spec.project, *spec.policy.write.values()])
     readable = _statuses([*spec.policy.read.values()])
@@ -41,7 +41,7 @@ def needs_accounts(user: str) -> bool:
 
 
 def resolve(user: str, passwd: str, group: str) -> User:
-    """The ids of "user" or "user:group", given the text of the image's two files."""
+    """The ids of "user" or "user:group", given the text of the image's passwd and group files."""
     name, _, group_name = user.partition(":")
     uid, gid = _look_up(name, passwd, "user")
     return uid, _look_up(group_name, group, "group")[0] if group_name else gid

@@ -1,7 +1,7 @@
 """Persistent workspaces, as named volumes.
 
-Whichever container uses one is named after it. The engine refuses a second of that name, so the
-lock holds among all of its clients, and goes with the container.
+The container that uses one is named after it. The engine refuses a duplicate name, so the name is
+a lock across all of its clients, released when the container is removed.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ async def provide(engine: Engine, name: str, user: User) -> tuple[str, User]:
     """The volume, made if need be, and the user that it was made for."""
     volume = _volume_of(check_name(name))
     own = {labels.MARK: labels.VERSION, _WORKSPACE: name, _USER: "{}:{}".format(*user)}
-    with engine.failing_to("create a volume"):
+    with engine.translate_errors("create a volume"):
         made = await engine.api.volumes.create({"Name": volume, "Labels": own})  # type: ignore[no-untyped-call]
         found = (await made.show())["Labels"] or {}
     ids = re.fullmatch(r"(\d+):(\d+)", found.get(_USER, ""))
@@ -106,7 +106,7 @@ async def remove_workspace(socket: str | None, name: str) -> None:
 
 async def export_workspace(socket: str | None, name: str, archive: Archive) -> None:
     engine = await engine_at(endpoint.find(socket))
-    image = await _empty_image(engine)  # the one that wrote the files may be long gone
+    image = await _empty_image(engine)  # the original image may have been removed
     mount = {"Type": "volume", "Source": _volume_of(name), "Target": f"/{_PLACE}", "ReadOnly": True}
     config = {"Image": image, "Cmd": ["none"], "HostConfig": {"Mounts": [mount]}}
     with tempfile.TemporaryFile() as saved:
@@ -118,7 +118,7 @@ async def export_workspace(socket: str | None, name: str, archive: Archive) -> N
             finally:
                 await engine.remove(holder)
         finally:
-            with engine.failing_to("remove an image", ignoring=(NOT_FOUND, CONFLICT)):
+            with engine.translate_errors("remove an image", ignoring=(NOT_FOUND, CONFLICT)):
                 await engine.api.images.delete(image)
         await reactor.in_thread(_copy_members, saved, archive)
 
@@ -134,7 +134,7 @@ class _SparseWriter(io.BufferedWriter):
 
 
 async def _empty_image(engine: Engine) -> str:
-    with engine.failing_to("make an empty image"):
+    with engine.translate_errors("make an empty image"):
         params = {"fromSrc": "-", "changes": f"LABEL {labels.MARK}={labels.VERSION}"}
         empty = io.BytesIO(bytes(2 * tarfile.BLOCKSIZE))
         async with engine.request(

@@ -31,9 +31,18 @@ TOKEN = re.compile(r"[!-~]{16,1024}")
 
 _CLIENT = "hutch._backends.remote.client"
 _HOST_PATHS = ("read", "write", "hide")
-_CARRIED = ("policy", "workdir", "image", "preload", "warm", "single_use", "language", "packages")
-_MOST_REMEMBERED = 256
-_PATIENCE_WITH_OVERLOAD = 300.0
+_SENT_FIELDS = (
+    "policy",
+    "workdir",
+    "image",
+    "preload",
+    "warm",
+    "single_use",
+    "language",
+    "packages",
+)
+_MAX_CACHED_CHECKS = 256
+_OVERLOAD_RETRY_TIME = 300.0
 _LONGEST_PAUSE = 2.0
 
 
@@ -68,14 +77,14 @@ class Remote:
         return 3 * (await self._link()).workers
 
     async def check(self, spec: Spec) -> Mapping[str, str]:
-        link, request = await self._link(), {"op": "check", **_wishes(spec)}
+        link, request = await self._link(), {"op": "check", **_settings_of(spec)}
         if (key := wire.encode(request)) not in link.gaps:
             with link.exchanging(request) as exchange:
                 gaps = forms.read_gaps(await link.reply(exchange))
-            if len(link.gaps) >= _MOST_REMEMBERED:
+            if len(link.gaps) >= _MAX_CACHED_CHECKS:
                 link.gaps.clear()
             link.gaps[key] = gaps
-        return link.gaps[key] | _left_behind(spec)
+        return link.gaps[key] | _local_only(spec)
 
     async def open(self, spec: Spec) -> Connection:
         return await self._open_leased(spec, Lease(os.urandom(16).hex(), {}, None, None, False))
@@ -85,13 +94,13 @@ class Remote:
             "metadata": forms.write_metadata(lease),
             "emit": bool(lease.emit),
         }
-        request = {"op": "open", "lease": terms, **_wishes(spec)}
-        deadline, pause = time.monotonic() + _PATIENCE_WITH_OVERLOAD, 0.05
+        request = {"op": "open", "lease": terms, **_settings_of(spec)}
+        deadline, pause = time.monotonic() + _OVERLOAD_RETRY_TIME, 0.05
         while True:
             try:
                 return await self._enter(request, spec.policy, lease)
             except forms.OverloadedError:
-                # A place for a lasting sandbox may not come free for hours.
+                # A slot for a long-lived sandbox may not come free for hours.
                 if not spec.single_use or time.monotonic() > deadline:
                     raise
             await asyncio.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
@@ -105,7 +114,7 @@ class Remote:
                 "metadata": field(found, "metadata", dict),
                 "policy": forms.read_policy(found),
                 "backend": _Joining(self, id, forms.read_gaps(found)),
-                "detach": True,  # it is not this process's to end
+                "detach": True,  # this process does not own it
             }
 
     async def _enter(self, request: Message, asked: Policy, lease: Lease) -> Connection:
@@ -113,18 +122,18 @@ class Remote:
         from hutch._backends.remote.connection import TIME_IN_QUEUE, RemoteConnection
 
         with ExitStack() as unless_open:
-            life = unless_open.enter_context(link.exchanging(request))
+            open_exchange = unless_open.enter_context(link.exchanging(request))
             try:
-                opened = await link.acceptance(life, TIME_IN_QUEUE)
+                opened = await link.wait_accepted(open_exchange, TIME_IN_QUEUE)
             except asyncio.CancelledError:
                 if not request.get("single_use"):  # its id is taken until the server has ended it
-                    await link.back_out(life)
+                    await link.cancel_and_wait(open_exchange)
                 raise
-            connection = RemoteConnection(link, life, opened, asked)
+            connection = RemoteConnection(link, open_exchange, opened, asked)
             held = unless_open.pop_all()
-        life.outcome.add_done_callback(lambda _: held.close())
+        open_exchange.outcome.add_done_callback(lambda _: held.close())
         if lease.emit:
-            reactor.background(connection.pass_on_events(lease.emit))
+            reactor.background(connection.forward_events(lease.emit))
         return connection
 
     async def _link(self) -> "ClientLink":
@@ -174,8 +183,8 @@ def _parse_url(url: object) -> str:
     return parts.geturl().rstrip("/")
 
 
-def _wishes(spec: Spec) -> Message:
-    """What was given is a demand. The server may lower the rest."""
+def _settings_of(spec: Spec) -> Message:
+    """Explicit settings are requirements. The server may lower the defaults."""
     policy = spec.policy
     names = sorted(policy._given.difference(_HOST_PATHS))
     given = {name: forms.write_field(getattr(policy, name)) for name in names}
@@ -190,8 +199,8 @@ def _wishes(spec: Spec) -> Message:
     }
 
 
-def _left_behind(spec: Spec) -> dict[str, str]:
-    """What names something on this machine, or would be kept on the other."""
+def _local_only(spec: Spec) -> dict[str, str]:
+    """Settings that name something on this machine, or would be stored on the server."""
     names = [name for name in _HOST_PATHS if getattr(spec.policy, name)]
-    names += [name for name in Spec._fields if name not in _CARRIED]
+    names += [name for name in Spec._fields if name not in _SENT_FIELDS]
     return dict.fromkeys(names, "on a server, only its operator can give that")

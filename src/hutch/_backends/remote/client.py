@@ -1,4 +1,4 @@
-"""A client's end of the link: making it, asking things, and giving up on a server."""
+"""A client's end of the link: connecting, sending requests, and timeouts."""
 
 import asyncio
 import os
@@ -27,13 +27,13 @@ from hutch._guest import wire
 from hutch._model.errors import BackendError, BackendUnavailableError, PolicyError
 from hutch._model.policy import ISOLATION_RANK
 
-PATIENCE = 300.0  # how long a server may leave an operation waiting without a word
+PATIENCE = 300.0  # how long an operation may wait with no frame from the server
 
 _TIME_TO_CONNECT = 20.0
-_TIME_TO_BACK_OUT = 10.0
-_TIME_TO_ANSWER_A_PING = 120.0
+_CANCEL_TIMEOUT = 10.0
+_PING_TIMEOUT = 120.0
 _MOST_WORKERS = 4096
-_REFUSALS = {
+_STATUS_HINTS = {
     401: "it wants another token; give Remote(url, token=...)",
     403: "it has no token, so it answers only to its own user, at localhost; start your own",
     404: "it is not `hutch serve`; check the URL",
@@ -72,17 +72,17 @@ class ClientLink(Link):
 
     @contextmanager
     def exchanging(self, request: Message) -> Iterator[Exchange]:
-        """An exchange that is given up if the block is left early."""
+        """An exchange that is cancelled if the block is left early."""
         exchange = self.open(request)
         try:
-            with self.distrusting():
+            with self.closing_on_protocol_error():
                 yield exchange
         finally:
             exchange.abandon()
 
     @contextmanager
-    def distrusting(self) -> Iterator[None]:
-        """Nonsense costs the link."""
+    def closing_on_protocol_error(self) -> Iterator[None]:
+        """Close the link if the block raises `ProtocolError`."""
         try:
             yield
         except wire.ProtocolError as error:
@@ -90,14 +90,14 @@ class ClientLink(Link):
             raise self.error() from None
 
     async def receive(
-        self, exchange: Exchange, patience: float = PATIENCE
+        self, exchange: Exchange, timeout: float = PATIENCE
     ) -> tuple[int, bytes] | None:
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 return await exchange.receive(patient=True)
         except TimeoutError:
             raise BackendError(
-                f"the server at {self.url} gave no answer in {patience:g} s; see its log"
+                f"the server at {self.url} gave no answer in {timeout:g} s; see its log"
             ) from None
 
     async def reply(self, exchange: Exchange) -> Message:
@@ -105,19 +105,19 @@ class ClientLink(Link):
             raise wire.ProtocolError("data that was not asked for")
         return self.outcome(exchange)
 
-    async def acceptance(self, exchange: Exchange, patience: float = PATIENCE) -> Message:
-        """The first word of an exchange that lasts: what it asked for has begun."""
-        frame = await self.receive(exchange, patience)
+    async def wait_accepted(self, exchange: Exchange, timeout: float = PATIENCE) -> Message:
+        """Wait for a long-lived exchange's first frame, which confirms that it has started."""
+        frame = await self.receive(exchange, timeout)
         if frame is None:
-            self.outcome(exchange)  # which raises why
+            self.outcome(exchange)  # raises the failure
         if frame is None or frame[0] != wire.ENTRY:
-            raise wire.ProtocolError("an answer out of turn")
+            raise wire.ProtocolError("an unexpected frame")
         return wire.decode(frame[1])
 
-    async def back_out(self, exchange: Exchange) -> None:
-        """Give up an exchange, and wait for the server to end what it has begun for it."""
+    async def cancel_and_wait(self, exchange: Exchange) -> None:
+        """Cancel an exchange, and wait for the server to stop what it started for it."""
         exchange.abandon()
-        await reactor.within(_TIME_TO_BACK_OUT, exchange.outcome)
+        await reactor.within(_CANCEL_TIMEOUT, exchange.outcome)
 
     def outcome(self, exchange: Exchange) -> Message:
         if (outcome := exchange.outcome.result()) is None:
@@ -127,7 +127,7 @@ class ClientLink(Link):
             raise forms.read_error(message)
         return message
 
-    async def greet(self) -> None:
+    async def hello(self) -> None:
         with self.exchanging({"op": "hello", "version": VERSION}) as exchange:
             hello = await self.reply(exchange)
             if field(hello, "isolation", str) not in ISOLATION_RANK:
@@ -143,7 +143,7 @@ class ClientLink(Link):
 
     async def dispatch(self, kind: int, number: int, payload: bytes) -> None:
         if (exchange := self.exchanges.get(number)) is None:
-            raise wire.ProtocolError("an answer to nothing")
+            raise wire.ProtocolError("a frame for an unknown exchange")
         if kind in (wire.REPLY, wire.FAILURE):
             outcome = kind == wire.REPLY, wire.decode(payload)
             self.exchanges.pop(number).conclude(outcome)
@@ -180,11 +180,11 @@ async def _dial(url: str, token: str | None) -> ClientLink:
     try:
         async with asyncio.timeout(_TIME_TO_CONNECT):
             link = ClientLink(url, await _handshake(url, token))
-            await link.greet()
+            await link.hello()
             return link
     except InvalidStatus as error:
         status = error.response.status_code
-        why = _REFUSALS.get(status, f"it answered with status {status}; check the URL")
+        why = _STATUS_HINTS.get(status, f"it answered with status {status}; check the URL")
     except TimeoutError:
         why = "it does not answer; check the URL"
     except (OSError, ValueError, WebSocketException) as error:
@@ -208,5 +208,5 @@ async def _handshake(url: str, token: str | None) -> ClientConnection:
         compression=None,
         max_size=LARGEST_MESSAGE,
         open_timeout=None,
-        ping_timeout=_TIME_TO_ANSWER_A_PING,
+        ping_timeout=_PING_TIMEOUT,
     )

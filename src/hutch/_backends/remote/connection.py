@@ -41,14 +41,16 @@ _LARGEST_LISTING = 64 * 2**20
 
 
 class RemoteConnection:
-    """`life` is the exchange that opened the sandbox, and lasts as long as it does."""
+    """`open_exchange` opened the sandbox, and stays open for the sandbox's lifetime."""
 
-    def __init__(self, link: ClientLink, life: Exchange, opened: Message, asked: Policy) -> None:
+    def __init__(
+        self, link: ClientLink, open_exchange: Exchange, opened: Message, asked: Policy
+    ) -> None:
         self.workdir: str = field(opened, "workdir", str)
         self.tmpdir: str = field(opened, "tmpdir", str)
         self.shell: str = field(opened, "shell", str)
         self._link = link
-        self._life = life
+        self._open_exchange = open_exchange
         self._asked, self._granted = asked._limits, forms.read_policy(opened)._limits
         self._variables: Mapping[str, str] = {}
         self._closed = self._lost = False
@@ -57,7 +59,7 @@ class RemoteConnection:
 
     @property
     def alive(self) -> bool:
-        return not (self._closed or self._lost or self._life.outcome.done())
+        return not (self._closed or self._lost or self._open_exchange.outcome.done())
 
     def set_variables(self, variables: Mapping[str, str]) -> None:
         self._variables = variables
@@ -68,23 +70,25 @@ class RemoteConnection:
             if (own := getattr(command, name)) and own == getattr(self._asked, name):
                 command = command._replace(**{name: min(own, getattr(self._granted, name) or own)})
         script, allowance = command.script, command.allowance
-        order = command._asdict() | {
+        request = command._asdict() | {
             "env": {**self._variables, **command.env},
             "script": script and script._asdict() | {"content": len(script.content)},
             "allowance": allowance and allowance._asdict(),
             "deadline": command.deadline and command.deadline._asdict(),
         }
         with ExitStack() as unless_started:
-            exchange = unless_started.enter_context(self._exchanging("start", command=order))
+            exchange = unless_started.enter_context(self._exchanging("start", command=request))
             try:
                 await self._send(exchange, wire.DATA, script.content if script else b"")
-                await self._link.acceptance(exchange, TIME_IN_QUEUE)
+                await self._link.wait_accepted(exchange, TIME_IN_QUEUE)
             except asyncio.CancelledError:
-                await self._link.back_out(exchange)  # the command may be running already
+                await self._link.cancel_and_wait(exchange)  # the command may be running already
                 raise
             started = unless_started.pop_all()
         exchange.outcome.add_done_callback(lambda _: started.close())
-        return RemoteProcess(self._link, exchange, self._life.number, command.timeout, self._lose)
+        return RemoteProcess(
+            self._link, exchange, self._open_exchange.number, command.timeout, self._lose
+        )
 
     async def read(self, root: Root, path: str, limit: int | None) -> AsyncGenerator[bytes]:
         async with self._on_files("read", root, path=path, limit=limit) as exchange:
@@ -142,7 +146,7 @@ class RemoteConnection:
 
     async def measure(self, *, quick: bool = False) -> Reading:
         self._refuse_if_ended()
-        return await measure(self._link, {"sandbox": self._life.number, "quick": quick})
+        return await measure(self._link, {"sandbox": self._open_exchange.number, "quick": quick})
 
     async def install(self, packages: tuple[str, ...]) -> None:
         with self._exchanging("install", packages=packages) as exchange:
@@ -157,7 +161,7 @@ class RemoteConnection:
         with ExitStack() as held:
             held.callback(self._streams.release)
             exchange = held.enter_context(self._exchanging("connect", port=port))
-            await self._link.acceptance(exchange, TIME_IN_QUEUE)
+            await self._link.wait_accepted(exchange, TIME_IN_QUEUE)
             relay = Relay(self._link, exchange)
             release = held.pop_all()
         relay.task.add_done_callback(lambda _: release.close())
@@ -173,12 +177,12 @@ class RemoteConnection:
     async def close(self) -> None:
         if not self._closed:
             self._closed = True
-            self._life.note({"do": "close"})
-        await reactor.within(PATIENCE, self._life.outcome)
+            self._open_exchange.note({"do": "close"})
+        await reactor.within(PATIENCE, self._open_exchange.outcome)
 
-    async def pass_on_events(self, emit: Callable[..., Awaitable[None]]) -> None:
-        while frame := await self._life.receive(patient=True):
-            with self._link.distrusting():
+    async def forward_events(self, emit: Callable[..., Awaitable[None]]) -> None:
+        while frame := await self._open_exchange.receive(patient=True):
+            with self._link.closing_on_protocol_error():
                 kind, details = forms.read_event(wire.decode(frame[1]))
             await emit(kind, **details)
 
@@ -188,14 +192,14 @@ class RemoteConnection:
     def _refuse_if_ended(self) -> None:
         if self._closed:
             raise SandboxClosedError("the sandbox was closed; start a new one")
-        if self._life.outcome.done():
-            with self._link.distrusting():
-                self._link.outcome(self._life)
+        if self._open_exchange.outcome.done():
+            with self._link.closing_on_protocol_error():
+                self._link.outcome(self._open_exchange)
                 raise wire.ProtocolError("a sandbox that ended for no reason")
 
     def _exchanging(self, op: str, **details: object) -> AbstractContextManager[Exchange]:
         self._refuse_if_ended()
-        return self._link.exchanging({"op": op, "sandbox": self._life.number, **details})
+        return self._link.exchanging({"op": op, "sandbox": self._open_exchange.number, **details})
 
     @asynccontextmanager
     async def _on_files(self, op: str, root: Root, **details: object) -> AsyncIterator[Exchange]:

@@ -19,7 +19,7 @@ from hutch._model.policy import Policy
 from hutch._model.result import Status, Usage
 
 KINDS: dict[Stream, int] = {"stdout": wire.DATA, "stderr": wire.STDERR, "side": wire.SIDE}
-SHOWN = (*Limits._fields, "on_output_limit", "network")
+REPORTED_FIELDS = (*Limits._fields, "on_output_limit", "network")
 """The fields of a policy that a server tells its clients."""
 
 _LONGEST_TEXT = 2000
@@ -54,21 +54,21 @@ def write_field(value: object) -> Any:
 
 
 def write_policy(policy: Policy) -> Message:
-    return {name: write_field(getattr(policy, name)) for name in SHOWN}
+    return {name: write_field(getattr(policy, name)) for name in REPORTED_FIELDS}
 
 
 def read_policy(message: Message) -> Policy:
-    """Nothing in it counts as given: it describes a sandbox, and demands nothing."""
+    """Nothing in it counts as given: it describes a sandbox, and requires nothing."""
     values = field(message, "policy", dict)
     try:
-        policy = Policy(**{name: values.get(name) for name in SHOWN})
+        policy = Policy(**{name: values.get(name) for name in REPORTED_FIELDS})
     except errors.PolicyError:
         raise wire.ProtocolError("a bad policy") from None
     return Policy._from_parsed(policy._values(), frozenset())
 
 
 def write_metadata(lease: Lease) -> Message:
-    """It is the caller's own, and need be JSON only if it has to outlive the caller."""
+    """Metadata must be JSON only if the sandbox is detached, and so outlives the caller."""
     with suppress(TypeError, ValueError, RecursionError):
         text = json.dumps(dict(lease.metadata), allow_nan=False)
         if len(text) <= _LARGEST_METADATA:

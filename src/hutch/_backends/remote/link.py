@@ -26,7 +26,7 @@ def has_too_many_values(payload: bytes) -> bool:
 
 
 class Link:
-    """A subclass says what each frame means, and what to do when the link ends."""
+    """A subclass handles each frame in `dispatch`, and protocol errors in `lose`."""
 
     def __init__(self, send: Callable[[bytes], Awaitable[object]]) -> None:
         self.exchanges: dict[int, Exchange] = {}
@@ -35,7 +35,7 @@ class Link:
         self._decoder = wire.Decoder(LARGEST_FRAME)
         self._outbox = wire.Outbox()
         self._unsent = 0
-        self._news = asyncio.Event()
+        self._has_output = asyncio.Event()
         self._caught_up = asyncio.Event()
 
     def put(self, kind: int, number: int, payload: bytes | memoryview, *, urgent: bool) -> None:
@@ -43,7 +43,7 @@ class Link:
         if not self.ended:
             self._outbox.put(kind, number, payload, urgent)
             self._unsent += wire.cost(payload)
-            self._news.set()
+            self._has_output.set()
 
     def lose(self, reason: str) -> None:
         raise NotImplementedError
@@ -62,15 +62,15 @@ class Link:
             self.lose(str(error))
 
     async def keep_pace(self) -> None:
-        """Wait while the other end is far behind in reading what it has asked for."""
+        """Backpressure: wait while too much output is queued for the other end."""
         while self._unsent > _BACKLOG and not self.ended:
             self._caught_up.clear()
             await self._caught_up.wait()
 
     async def write_all(self) -> None:
         while not self.ended:
-            await self._news.wait()
-            self._news.clear()
+            await self._has_output.wait()
+            self._has_output.clear()
             while self._outbox and not self.ended:
                 buffers = self._outbox.peek()
                 batch = b"".join(buffers)
@@ -85,5 +85,5 @@ class Link:
         exchanges, self.exchanges = self.exchanges, {}
         for exchange in exchanges.values():
             exchange.conclude(None)
-        self._news.set()
+        self._has_output.set()
         self._caught_up.set()

@@ -12,9 +12,9 @@ from hutch._guest import wire
 from hutch._model.operations import Exit, Output, Reading
 
 _STREAMS = {kind: stream for stream, kind in forms.KINDS.items()}
-_TIME_TO_END = 15.0  # past `timeout` or a kill, by when the server has seen it end
+_TIME_TO_END = 15.0  # after `timeout` or a kill, for the server to report the exit
 _WAITS_WHEN_OVERDUE = 20
-_ONE_WAIT = 1.0
+_OVERDUE_POLL = 1.0
 _OUTPUT_WHEN_OVERDUE = 32 * 2**20  # several times what pipes and windows can hold
 
 
@@ -35,8 +35,8 @@ class RemoteProcess(Steered):
         self._killed = self._reading = self._overdue = False
         self._late_waits = self._late_output = 0
         if timeout:
-            self._look_again(timeout + _TIME_TO_END)
-        exchange.outcome.add_done_callback(self._stop_looking)
+            self._set_timer(timeout + _TIME_TO_END)
+        exchange.outcome.add_done_callback(self._cancel_timer)
 
     async def read(self) -> Output | Exit:
         while (item := await self._next()) is None:
@@ -49,7 +49,7 @@ class RemoteProcess(Steered):
             frame = await self._exchange.receive(patient=True)
         finally:
             self._reading = False
-        with self._link.distrusting():
+        with self._link.closing_on_protocol_error():
             if frame is None:
                 reply = self._link.outcome(self._exchange)
                 if not field(reply, "alive", bool):
@@ -67,18 +67,18 @@ class RemoteProcess(Steered):
         if not self._killed and not self._exchange.outcome.done():
             self._killed = True
             self._exchange.note({"do": "kill"}, urgent=True)
-            self._look_again(_TIME_TO_END)
+            self._set_timer(_TIME_TO_END)
 
     async def measure(self, *, brief: bool = False) -> Reading:
         request = {"sandbox": self._sandbox, "command": self._exchange.number, "quick": brief}
         return await measure(self._link, request)
 
-    def _stop_looking(self, *_: object) -> None:
+    def _cancel_timer(self, *_: object) -> None:
         if self._timer:
             self._timer.cancel()
 
-    def _look_again(self, delay: float) -> None:
-        self._stop_looking()
+    def _set_timer(self, delay: float) -> None:
+        self._cancel_timer()
         self._timer = asyncio.get_running_loop().call_later(delay, self._on_overdue)
 
     def _on_overdue(self) -> None:
@@ -88,7 +88,7 @@ class RemoteProcess(Steered):
         if self._late_waits > _WAITS_WHEN_OVERDUE:
             self._link.lose("a command would not end")
         else:
-            self._look_again(_ONE_WAIT)
+            self._set_timer(_OVERDUE_POLL)
 
 
 async def measure(link: ClientLink, request: Message) -> Reading:

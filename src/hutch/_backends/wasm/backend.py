@@ -27,7 +27,7 @@ _EXTRA = {
 }
 _NO_HOST_FOLDERS = "it shows no host folder; copy files in with files=, and out with collect="
 _OWN_PYTHON = "it has a CPython of its own, with the standard library and what files= supplies"
-_GAPS = {
+_UNSUPPORTED = {
     "commands": WHAT_RUNS,
     "image": "it runs WebAssembly, not images",
     "open_files": "it allows about 1,000 open files, and no other number",
@@ -59,19 +59,21 @@ class Wasm:
         require_support()
         await _try_wasmtime()
         policy = spec.policy
-        gaps = dict(_GAPS)
-        gaps |= {
+        unsupported = dict(_UNSUPPORTED)
+        unsupported |= {
             name: _NO_HOST_FOLDERS for name in ("read", "write", "hide") if getattr(policy, name)
         }
         if spec.language not in RUNNERS:
-            gaps["language"] = WHAT_RUNS
+            unsupported["language"] = WHAT_RUNS
         if policy.network is not False:
-            gaps["network"] = "it has no network; offer what the code needs through functions="
+            unsupported["network"] = (
+                "it has no network; offer what the code needs through functions="
+            )
         if (policy._limits.cpus or 1) < 1:
-            gaps["cpus"] = "a guest is one thread, which it cannot slow down; limit cpu_time"
+            unsupported["cpus"] = "a guest is one thread, which it cannot slow down; limit cpu_time"
         if policy.security != Security():
-            gaps["security"] = "a guest has no user, root or system calls to set"
-        return gaps
+            unsupported["security"] = "a guest has no user, root or system calls to set"
+        return unsupported
 
     async def open(self, spec: Spec) -> "Connection":
         from hutch._backends.wasm.connection import WasmConnection
@@ -89,8 +91,8 @@ async def _try_wasmtime() -> None:
         template = workers.current_template()
     except OSError as error:
         raise shortages.cannot("start a WebAssembly guest", error) from error
-    if obstacle := await asyncio.shield(template.obstacle):
-        raise BackendUnavailableError(f"wasmtime cannot run here: {obstacle}")
+    if startup_error := await asyncio.shield(template.startup_error):
+        raise BackendUnavailableError(f"wasmtime cannot run here: {startup_error}")
 
 
 @cache

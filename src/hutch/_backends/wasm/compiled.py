@@ -19,7 +19,7 @@ _T = TypeVar("_T")
 
 
 class Recent(Generic[_T]):
-    """The values that were used last."""
+    """A least-recently-used cache."""
 
     def __init__(self) -> None:
         self._values: OrderedDict[object, _T] = OrderedDict()
@@ -34,9 +34,11 @@ class Recent(Generic[_T]):
 
 def compiled_module(digest: str, source: Callable[[], bytes], name: str) -> wasmtime.Module:
     """`source` is called only if the disk has no machine code for it."""
-    path = os.path.join(private_folder("compiled"), f"{digest}-{_flavour(engine())}.cwasm")
+    path = os.path.join(
+        private_folder("compiled"), f"{digest}-{_engine_fingerprint(engine())}.cwasm"
+    )
     with contextlib.suppress(OSError, UnicodeError, wasmtime.WasmtimeError):
-        os.utime(path)  # the least recently used go first
+        os.utime(path)  # for LRU eviction
         return wasmtime.Module.deserialize_file(engine(), path)
     check_header(content := source(), name)  # wasmtime would take the rest for the text format
     try:
@@ -49,6 +51,6 @@ def compiled_module(digest: str, source: Callable[[], bytes], name: str) -> wasm
 
 
 @cache
-def _flavour(engine: wasmtime.Engine) -> str:
+def _engine_fingerprint(engine: wasmtime.Engine) -> str:
     """Even an empty module records wasmtime's version and settings, and the processor's kind."""
     return hashlib.sha256(wasmtime.Module(engine, HEADER).serialize()).hexdigest()[:16]

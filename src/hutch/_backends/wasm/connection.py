@@ -31,10 +31,10 @@ _NO_PORTS = "the wasm backend has no network, and so no ports; use another backe
 
 class WasmConnection:
     tmpdir = TMPDIR
-    shell = "bash"  # so that shell() gets as far as `start`, which says why there is none
+    shell = "bash"  # so that shell() reaches `start`, which raises a helpful error
 
     def __init__(self, spec: Spec, cache_size: int) -> None:
-        self.workdir = posixpath.normpath(f"/{spec.workdir.lstrip('/')}")  # with no way up
+        self.workdir = posixpath.normpath(f"/{spec.workdir.lstrip('/')}")  # removes any ".."
         self._limits = spec.policy._limits
         self._cache_size = cache_size
         self._folder = Folder(self.workdir, self._limits.disk)
@@ -61,7 +61,7 @@ class WasmConnection:
         digest = await _digest(script.content) if is_module else ""
         used = await self._folder.used()
         own = len(script.content) + 2 * BLOCK if script.temporary and not is_module else 0
-        order = Order(
+        request = Order(
             language=script.language,
             argv=argv,
             env=env,
@@ -79,18 +79,18 @@ class WasmConnection:
             cpu_time=command.cpu_time,
             disk=self._limits.disk,
             disk_before=used + own,
-            overgrown=self._is_overgrown(used),
+            grew_over_limit=self._grew_over_limit(used),
             cache_size=self._cache_size,
         )
         self._folder.refuse_if_closed()
         process = WasmProcess()
         self._running.add(process)
-        process.exit.add_done_callback(lambda _: self._on_exit(process, order))
+        process.exit.add_done_callback(lambda _: self._on_exit(process, request))
         self._folder.changed()
-        await process.start(order, script.content, command.timeout)
+        await process.start(request, script.content, command.timeout)
         return process
 
-    def _is_overgrown(self, used: int) -> bool:
+    def _grew_over_limit(self, used: int) -> bool:
         """Each run can overshoot `disk` a little, and that must not add up."""
         if self._limits.disk is None or used <= self._limits.disk:
             self._least_excess = None
@@ -98,21 +98,21 @@ class WasmConnection:
         self._least_excess = min(self._least_excess or used, used)
         return used > self._least_excess + _GRACE
 
-    def _on_exit(self, process: WasmProcess, order: Order) -> None:
+    def _on_exit(self, process: WasmProcess, request: Order) -> None:
         self._running.discard(process)
         self._folder.changed()
         exit_code, _, usage, *_ = process.exit.result()
-        if order.script and order.temporary and exit_code == KILLED:  # before it could clear up
-            reactor.background(self._remove_script(order.script))
+        if request.script and request.temporary and exit_code == KILLED:  # before its cleanup
+            reactor.background(self._remove_script(request.script))
         self._cpu_time += usage.cpu_time or 0
         self._peak_memory = max(self._peak_memory, usage.peak_memory or 0)
 
     async def _remove_script(self, path: str) -> None:
-        with contextlib.suppress(OSError, PathError):  # not yet written, or the code was at it
+        with contextlib.suppress(OSError, PathError):  # not yet written, or the code changed it
             await self.remove(("/",), posixpath.dirname(path), recursive=True)
 
     async def _perform(self, op: str, root: Root, path: str, **details: object) -> Any:
-        """Its reply."""
+        """Run a file operation and return its reply."""
         return [item async for item in self._folder.perform(op, root, path, **details)][-1]
 
     async def read(self, root: Root, path: str, limit: int | None) -> AsyncGenerator[bytes]:
@@ -226,7 +226,7 @@ def _script_of(command: Command) -> Script:
 
 
 def _arguments(command: Command, script: Script) -> list[str]:
-    """The script, and what follows it. One that is run through a loader is named as that would."""
+    """The script and its arguments. A script run through a loader gets the loader's name for it."""
     path = posixpath.normpath(script.path)
     paths = [posixpath.normpath(posixpath.join(command.cwd, word)) for word in command.argv[1:]]
     if path not in paths:

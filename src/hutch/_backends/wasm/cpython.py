@@ -28,33 +28,33 @@ class _Interpreter:
         with self._linker.root() as imports:
             imports.add_func("ask", self._ask)
             imports.add_func("leave", self._leave)
-            imports.add_func("starved", self._note_starved)
+            imports.add_func("starved", self._on_out_of_memory)
         self._side: int | None = None
-        self._starved = False
+        self._out_of_memory = False
         self._spare: tuple[wasmtime.Store, component.Func] | None = None
         self._at_start = self._memory_at_start()
 
     def _memory_at_start(self) -> int:
-        """What the interpreter and its library take. Like any preload, that is not counted."""
+        """The memory of the interpreter and its library. Like any preload, it is not counted."""
         with wasmtime.Store(self._engine) as store:
             store.set_limits(memory_size=0)
             try:
                 self._linker.instantiate(store, self._component)
-            except wasmtime.WasmtimeError as refusal:  # a component tells it in no other way
+            except wasmtime.WasmtimeError as refusal:  # the only way to get a component's size
                 if pages := re.search(r"(\d+) pages", str(refusal)):
                     return int(pages[1]) * _PAGE
         raise BackendError("this wasmtime does not say how large CPython is; install wasmtime 51")
 
     @contextmanager
     def prepare(self, job: Job) -> Iterator[Callable[[], Outcome]]:
-        self._side, self._calls, self._starved = job.side, job.calls, False
-        order = {"argv": job.argv, "env": job.env, "cwd": job.cwd, "functions": job.functions}
+        self._side, self._calls, self._out_of_memory = job.side, job.calls, False
+        request = {"argv": job.argv, "env": job.env, "cwd": job.cwd, "functions": job.functions}
         (store, run), self._spare = self._spare or self._instantiate(), None
         with store:
             store.set_wasi(wasi.configure(job, with_cwd=False))
             store.set_limits(memory_size=-1 if job.memory is None else self._at_start + job.memory)
             yield lambda: Outcome(
-                wasi.exit_code_of(job, lambda: run(store, json.dumps(order))), self._starved
+                wasi.exit_code_of(job, lambda: run(store, json.dumps(request))), self._out_of_memory
             )
         self._spare = self._instantiate()
 
@@ -81,8 +81,8 @@ class _Interpreter:
     def _leave(self, _: object, code: int) -> None:
         raise wasi.Exited(code)
 
-    def _note_starved(self, _: object) -> None:
-        self._starved = True
+    def _on_out_of_memory(self, _: object) -> None:
+        self._out_of_memory = True
 
 
 _loaded: list[_Interpreter] = []

@@ -40,7 +40,7 @@ def load(engine: wasmtime.Engine, announce: Callable[[str], None]) -> Component:
 
 def _open(engine: wasmtime.Engine, path: Path) -> Component | None:
     try:
-        os.utime(path)  # the least recently used go first
+        os.utime(path)  # for LRU eviction
         return Component.deserialize_file(engine, str(path))
     except (OSError, wasmtime.WasmtimeError):
         return None

@@ -1,4 +1,4 @@
-"""Fetching a URL, within a size and a time."""
+"""Fetching a URL, with size and time limits."""
 
 import base64
 import http.client
@@ -12,7 +12,7 @@ from hutch._backends.wasm.sources import too_large
 from hutch._model.errors import BackendError, PolicyError
 from hutch._model.spelling import quote
 
-LONGEST_SILENCE = 30.0
+READ_TIMEOUT = 30.0
 LONGEST_DOWNLOAD = 300.0
 
 _NOT_THERE = (401, 403, 404, 410)
@@ -26,7 +26,7 @@ def get(url: str, max_size: int, accept: str = "*/*") -> bytes:
     body = bytearray()
     try:
         opener = urllib.request.build_opener(_Redirects)
-        with opener.open(_request(url, accept), timeout=LONGEST_SILENCE) as response:
+        with opener.open(_request(url, accept), timeout=READ_TIMEOUT) as response:
             if (response.length or 0) > max_size:
                 raise too_large(shown, max_size)
             while chunk := response.read1(2**16):

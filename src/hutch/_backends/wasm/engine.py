@@ -1,6 +1,6 @@
 """wasmtime's settings, and memories that are counted together.
 
-wasmtime's own limit holds for each memory apart, and does not say when it was met. So core modules
+wasmtime's own limit is per memory, and does not report when it was reached. So core modules
 get their memories from here, through the C API's memory creator.
 """
 
@@ -39,8 +39,8 @@ def settings(stack: int) -> wasmtime.Config:
     return config
 
 
-def obstacle() -> str | None:
-    """What wasmtime would be refused in this process, and the fix."""
+def startup_error() -> str | None:
+    """Why wasmtime cannot run in this process, and the fix. None if it can."""
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
     start = _libc.mmap(None, _ADDRESS_SPACE, _NO_ACCESS, flags, -1, 0)
     if start == _FAILED:
@@ -52,7 +52,7 @@ def obstacle() -> str | None:
     return None
 
 
-class Meter:
+class MemoryMeter:
     """The size of all of one store's memories."""
 
     def __init__(self, limit: int | None) -> None:
@@ -68,9 +68,9 @@ class Meter:
 
 
 class _Memory:
-    """Compiled code checks no bounds: it counts on a fault anywhere in the rest of the mapping."""
+    """Compiled code checks no bounds: it relies on a fault anywhere in the rest of the mapping."""
 
-    def __init__(self, meter: Meter, capacity: int, guard: int) -> None:
+    def __init__(self, meter: MemoryMeter, capacity: int, guard: int) -> None:
         self.size = 0
         self.capacity = capacity
         self._meter = meter
@@ -92,7 +92,7 @@ class _Memory:
         _libc.munmap(self._start, self._length)
 
 
-_meter = Meter(0)  # of the latest store: a worker runs one at a time
+_meter = MemoryMeter(0)  # of the latest store: a worker runs one at a time
 _memories: dict[int, _Memory] = {}
 
 
@@ -148,9 +148,9 @@ def engine() -> wasmtime.Engine:
 
 
 @contextmanager
-def metered_store(memory: int | None) -> Iterator[tuple[wasmtime.Store, Meter]]:
+def metered_store(memory: int | None) -> Iterator[tuple[wasmtime.Store, MemoryMeter]]:
     global _meter
-    _meter = Meter(memory)
+    _meter = MemoryMeter(memory)
     entries = -1 if memory is None else memory // (_TABLES_SHARE * _MOST_OF_A_KIND * _TABLE_ENTRY)
     with wasmtime.Store(engine()) as store:
         store.set_limits(-1, entries, *[_MOST_OF_A_KIND] * 3)

@@ -1,7 +1,7 @@
 """Calling one function of an Extism plugin, in a fresh instance. This runs in a worker.
 
-Extism's own timeout is not used: it does not wake a sleeper, and it aborts other instances. Its
-memory limit covers only growth, so the worker's watchdog holds initial memory and tables.
+Extism's own timeout is not used: it cannot interrupt a sleep, and it aborts other instances. Its
+memory limit covers only growth, so the worker's watchdog limits initial memory and tables.
 """
 
 import contextlib
@@ -39,15 +39,15 @@ def prepare(job: Job) -> Iterator[Callable[[], Outcome]]:
     compiled = _compiled.get(
         (job.digest, wasi, job.memory), lambda: _compile(job, wasi), job.cache_size
     )
-    with contextlib.ExitStack() as afterwards:
+    with contextlib.ExitStack() as cleanup:
 
         def run() -> Outcome:
             with _prints_to(job.stderr):
                 try:
                     # Not earlier: linking already runs the plugin's start function.
-                    plugin = afterwards.enter_context(extism.Plugin(compiled, config=config))
+                    plugin = cleanup.enter_context(extism.Plugin(compiled, config=config))
                 except extism.Error as error:
-                    job.complain(f"hutch: the plugin could not start: {error}")
+                    job.print_error(f"hutch: the plugin could not start: {error}")
                     return Outcome(CANNOT_START)
                 return _call(job, plugin, function)
 
@@ -68,13 +68,13 @@ def _compile(job: Job, wasi: bool) -> CompiledPlugin:
 def _call(job: Job, plugin: extism.Plugin, function: str) -> Outcome:
     """Not `plugin.call`, which drops the return code when there is a message."""
     if not plugin.function_exists(function):
-        job.complain(f"hutch: {quote(function)} takes or returns what no Extism function does")
+        job.print_error(f"hutch: {quote(function)} takes or returns what no Extism function does")
         return Outcome(CANNOT_START)
     data = bytearray()
     while chunk := os.read(job.stdin, 2**18):
         data += chunk
         if job.memory is not None and len(data) > job.memory:
-            job.complain("hutch: the input is larger than memory")
+            job.print_error("hutch: the input is larger than memory")
             return Outcome(CANNOT_START, out_of_memory=True)
     pointer = plugin.plugin
     code = lib.extism_plugin_call(pointer, function.encode(), ffi.from_buffer(data), len(data))
@@ -86,7 +86,7 @@ def _call(job: Job, plugin: extism.Plugin, function: str) -> Outcome:
             stream.write(ffi.buffer(lib.extism_plugin_output_data(pointer), size))
         return Outcome(code and (code & 0xFF or 1))
     refused = message in _OUT_OF_MEMORY and not _wrote_the_error_itself(plugin, function)
-    job.complain("hutch: the plugin ran out of memory" if refused else message)
+    job.print_error("hutch: the plugin ran out of memory" if refused else message)
     return Outcome((code > 0 and code & 0xFF) or 1, refused)
 
 
@@ -112,7 +112,7 @@ def _prints_to(stream: int) -> Iterator[None]:
 
 @cache
 def _configure() -> None:
-    """By default Extism keeps machine code in a folder that nobody has checked."""
+    """By default Extism keeps machine code in a folder with unchecked permissions."""
     folder = private_folder("extism")
     path = os.path.join(private_folder("settings"), "extism.toml")
     lines = [

@@ -1,4 +1,4 @@
-"""What is wrong with a module, and what to do about it."""
+"""Errors for unusable modules, each with a suggested fix."""
 
 from hutch._model.errors import PolicyError
 from hutch._model.spelling import quote

@@ -1,4 +1,4 @@
-"""A sandbox's files: a private folder on the host, worked on with the guest's own careful code."""
+"""A sandbox's files: a private folder on the host, accessed with the guest's symlink-safe code."""
 
 import asyncio
 import atexit
@@ -27,8 +27,8 @@ _BATCH = 2**20
 _MOST_SPARES = 4
 
 _numbers = itertools.count()
-_unwanted: set[str] = set()
-"""Folders that a shortage kept from being removed. The next sandbox to close takes them along."""
+_pending_removal: set[str] = set()
+"""Folders whose removal hit a resource error. The next sandbox to close retries them."""
 
 
 @cache
@@ -72,15 +72,15 @@ class Folder:
         except OSError as error:
             raise shortages.cannot("make a sandbox's folder", error, "check TMPDIR") from error
         self.closed = False
-        self._as_made = True
-        """Nothing but guests has been at it, and they cannot change a mode."""
+        self._modes_intact = True
+        """Only guests have modified it, and they cannot chmod."""
         self._limit = disk
         self._used: int | None = 0
         self._work: set[asyncio.Task[Any]] = set()
 
     async def _do(self, work: Callable[..., _T], *args: object) -> _T:
         self.refuse_if_closed()
-        self._as_made = False
+        self._modes_intact = False
         task = reactor.background(reactor.in_thread(work, *args))
         self._work.add(task)
         task.add_done_callback(self._work.discard)
@@ -124,7 +124,7 @@ class Folder:
         steps = self._steps(op, root, request)
         try:
             while True:
-                with _named(path):
+                with _errors_for(path):
                     batch, finished = await self._do(_next_batch, steps)
                 for item in batch:
                     yield item
@@ -150,7 +150,7 @@ class Folder:
                 steps.close()
 
     async def unpack(self, root: Root, items: AsyncIterable[Item]) -> None:
-        with _named(root[-1]):
+        with _errors_for(root[-1]):
             opened = self.layout.root(root)
         writer = unpack.Writer(opened, self._reserve)
         batch: list[Item] = []
@@ -160,7 +160,7 @@ class Folder:
             nonlocal path
             for item in batch:
                 path = item.path if isinstance(item, Entry) else path
-                with _named(path):
+                with _errors_for(path):
                     if isinstance(item, Entry):
                         _check_name(path)
                         writer.begin(vars(item) | {"path": self.layout.on_host(path)})
@@ -169,7 +169,7 @@ class Folder:
                     else:
                         writer.write(item)
             if last:
-                with _named(path):
+                with _errors_for(path):
                     writer.finish()
 
         try:
@@ -185,9 +185,9 @@ class Folder:
             opened.close()
 
     async def clear(self) -> None:
-        await self._do(self._start_over)
+        await self._do(self._recreate)
 
-    def _start_over(self) -> None:
+    def _recreate(self) -> None:
         claims.remove_tree(self.layout.top)
         self.layout.make()
         self._used = 0
@@ -196,22 +196,22 @@ class Folder:
         self.closed = True
         while self._work:
             await asyncio.wait(self._work)
-        if self._as_made and len(self._spares) < _MOST_SPARES and self.layout.empty_quickly():
+        if self._modes_intact and len(self._spares) < _MOST_SPARES and self.layout.empty_quickly():
             self._spares.append(self.layout)
         elif not await _remove(self.layout.top):
             return
-        while _unwanted and await _remove(_unwanted.pop()):
+        while _pending_removal and await _remove(_pending_removal.pop()):
             pass
 
 
 async def _remove(top: str) -> bool:
-    """False if a shortage has put it off."""
+    """False if a transient resource error has deferred the removal."""
     try:
         await reactor.in_thread(claims.remove_tree, top)
     except OSError as error:
         if error.errno not in shortages.PASSING:
             raise
-        _unwanted.add(top)
+        _pending_removal.add(top)
         return False
     return True
 
@@ -235,7 +235,7 @@ def _check_name(path: str) -> None:
 
 
 @contextlib.contextmanager
-def _named(path: str) -> Iterator[None]:
+def _errors_for(path: str) -> Iterator[None]:
     """Errors name the caller's path, and none of the host's."""
     try:
         yield

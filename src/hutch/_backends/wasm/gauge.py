@@ -1,4 +1,4 @@
-"""What a worker is using. Both it and the host ask."""
+"""A worker's CPU and memory usage, read by both the worker and the host."""
 
 import psutil
 
@@ -6,7 +6,7 @@ from hutch._model.result import Usage
 
 
 def resident(process: psutil.Process) -> int:
-    """Without the compiled code that is mapped from files, where the system tells them apart."""
+    """RSS without file-backed compiled code, where the system reports that separately."""
     memory = process.memory_info()
     return int(memory.rss - getattr(memory, "shared", 0))
 

@@ -41,18 +41,18 @@ def prepare(job: Job) -> Iterator[Callable[[], Outcome]]:
 def _run(job: Job, js: QuickJS) -> int:
     try:
         while True:
-            js.take_turn()
+            js.run_once()
     except _Exit as ended:
         return int(ended.args[0]) & 0xFF
     except Broken:
-        job.complain("The JavaScript engine cannot go on; it may be out of memory.")
+        job.print_error("The JavaScript engine cannot go on; it may be out of memory.")
     except wasmtime.Trap as trap:
         if trap.trap_code in _OVERFLOWS:
-            job.complain("RangeError: Maximum call stack size exceeded")
+            job.print_error("RangeError: Maximum call stack size exceeded")
             return 1
-        job.complain("The JavaScript engine aborted; it may be out of memory.")
+        job.print_error("The JavaScript engine aborted; it may be out of memory.")
     except wasmtime.WasmtimeError:
-        job.complain("The JavaScript engine aborted.")
+        job.print_error("The JavaScript engine aborted.")
     return TRAPPED
 
 
@@ -111,7 +111,7 @@ def _services(job: Job, js: QuickJS) -> dict[str, Callable[..., object]]:
 
 
 def _main_file(job: Job) -> str:
-    """A name in the workspace, so that it finds its neighbours, which hides none of them."""
+    """A name in the workspace, so that relative imports work, that shadows no existing file."""
     name = posixpath.basename(job.argv[0])
     with contextlib.suppress(OSError):
         if job.layout.read(posixpath.join(job.cwd, name), len(job.source()) + 1) != job.source():

@@ -41,7 +41,7 @@ class Files:
             return {"code": errno.errorcode[number], "errno": number, "text": os.strerror(number)}
 
     def _find(self, path: str, follow: bool) -> Place:
-        """Only within the folders that are shown, so that none of those can be replaced."""
+        """Only within the exposed folders, so that none of those can be replaced."""
         if "\0" in path:
             raise failure(errno.EINVAL)
         path = posixpath.normpath(path)

@@ -1,8 +1,8 @@
-"""What a runner is given in a worker, and what it hands back.
+"""The interface between a worker and a language's runner.
 
 A runner is a module with `prepare(job)`. That compiles and links, outside the code's limits, and
 raises `PolicyError` for a program that could never start. It returns a context manager, whose
-value runs the program. The manager is left only once the result is on its way.
+value runs the program. The manager exits only after the result has been sent.
 """
 
 from collections.abc import Callable, Mapping
@@ -38,8 +38,8 @@ class Job:
         digest: A module's SHA-256, in hex. Empty for source code.
         side: A socket that carries calls of the host's functions, if it offers any.
         functions: Then also their descriptions by name, `max_size` and `at_once`.
-        calls: Is shown what passes on `side`, so that `timeout` stands still during a call.
-        announce: Tells the user of long work that is hutch's own, and lifts the limits for it.
+        calls: Is fed the traffic on `side`, so that `timeout` is paused during a call.
+        announce: Tells the user of a slow setup step, and lifts the limits for it.
     """
 
     argv: list[str]
@@ -58,6 +58,6 @@ class Job:
     calls: HostCalls
     announce: Callable[[str], None]
 
-    def complain(self, message: str) -> None:
+    def print_error(self, message: str) -> None:
         with open(self.stderr, "wb", closefd=False) as stream:
             stream.write(f"{message}\n".encode(errors="replace"))

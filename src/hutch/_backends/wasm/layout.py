@@ -28,7 +28,7 @@ class Layout(NamedTuple):
         return {self.workdir, TMPDIR, HOME}
 
     def on_host(self, path: str) -> str:
-        """For `Root` to follow, and nothing else. A relative path stays as it is."""
+        """Safe only to resolve through `Root`. A relative path stays as it is."""
         return self.top + path if path.startswith("/") else path
 
     def root(self, chain: tuple[str, ...] = ()) -> Root:
@@ -44,7 +44,7 @@ class Layout(NamedTuple):
             return file.read(most)
 
     def make(self) -> None:
-        """All of it, or none."""
+        """Create the folders, and roll back on failure."""
         with contextlib.ExitStack() as undo:
             for folder in ("", *self._own_folders()):
                 os.mkdir(self.top + folder)
@@ -52,7 +52,7 @@ class Layout(NamedTuple):
             undo.pop_all()
 
     def empty_quickly(self) -> bool:
-        """Make it as new, if it holds no more than a small file or two. No guest may be running."""
+        """Empty it, if it holds no more than a small file or two. No guest may be running."""
         own = self._own_folders()
         try:
             for folder in own:  # outermost first, so that each is known to be no link
@@ -69,12 +69,12 @@ class Layout(NamedTuple):
         return True
 
     def _own_folders(self) -> list[str]:
-        """Those that are shown and those above them, outermost first."""
+        """The exposed folders and their ancestors, outermost first."""
         names = [folder.split("/") for folder in self.shown()]
         return sorted({"/".join(each[: n + 1]) for each in names for n in range(1, len(each))})
 
     def sizes(self) -> Iterator[int]:
-        """What each entry takes of the disk. Raises `OSError` if it cannot tell."""
+        """Each entry's disk usage. Raises `OSError` if it cannot tell."""
         own, linked = set(), set()
         for folder in self._own_folders():
             with contextlib.suppress(OSError):

@@ -31,7 +31,7 @@ _MOST_EXPANSION = 8
 _MOST_MEMBERS = 50_000
 
 
-class _Wanted(NamedTuple):
+class _Specifier(NamedTuple):
     package: str
     version: str | None
     file: str
@@ -54,7 +54,7 @@ def read(specifier: str, max_size: int, registry: str | None, *, pinned: bool) -
     return _extract(tarball, wanted, max_size)
 
 
-def _parse(specifier: str) -> _Wanted:
+def _parse(specifier: str) -> _Specifier:
     found = _SPECIFIER.fullmatch(specifier)
     if not found or found["file"].startswith("/") or ".." in found["file"].split("/"):
         raise PolicyError(
@@ -62,10 +62,10 @@ def _parse(specifier: str) -> _Wanted:
             "'npm:name/file.wasm' or 'npm:@scope/name@1.2.3/dist/file.wasm'; "
             "a version is exact or a tag, not a range"
         )
-    return _Wanted(found["package"], found["version"], posixpath.normpath(found["file"]))
+    return _Specifier(found["package"], found["version"], posixpath.normpath(found["file"]))
 
 
-def _installed(wanted: _Wanted) -> Path | None:
+def _installed(wanted: _Specifier) -> Path | None:
     """As Node looks for it: from the working directory upward."""
     for parent in (Path.cwd(), *Path.cwd().parents):
         folder = parent / "node_modules" / wanted.package
@@ -81,7 +81,7 @@ def _version_in(folder: Path) -> object:
         return None
 
 
-def _look_up(wanted: _Wanted, registry: str) -> tuple[str, str]:
+def _look_up(wanted: _Specifier, registry: str) -> tuple[str, str]:
     """The tarball's address, and its integrity field."""
     url = f"{registry}/{wanted.package.replace('/', '%2f')}"
     body = download.get(url, _LARGEST_LISTING, _SHORT_LISTING)
@@ -126,7 +126,7 @@ def _check_integrity(tarball: bytes, integrity: str, package: str, pinned: bool)
         )
 
 
-def _extract(tarball: bytes, wanted: _Wanted, max_size: int) -> bytes:
+def _extract(tarball: bytes, wanted: _Specifier, max_size: int) -> bytes:
     name = f"npm package {wanted.package}"
     others = []
     try:

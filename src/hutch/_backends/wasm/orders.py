@@ -1,4 +1,4 @@
-"""What the host asks of a worker."""
+"""The requests that the host sends to a worker and to its template."""
 
 import struct
 from typing import NamedTuple
@@ -14,7 +14,7 @@ RUNNERS = {
     "wasm": "hutch._backends.wasm.wasi",
     "extism": "hutch._backends.wasm.extism_plugin",
 }
-TAKING_TURNS = ("python", "node")
+DOUBLE_BUFFERED = ("python", "node")
 """The languages that get two workers, so that one makes its next instance while the other runs."""
 MODULES = ("wasm", "extism")
 """The languages whose programs are compiled modules, which are known by their digests."""
@@ -29,7 +29,7 @@ class Order(NamedTuple):
     """Where to write the program. A module is not written."""
     temporary: bool
     size: int
-    """Of the program."""
+    """The program's size in bytes."""
     digest: str
     streams: list[str]
     """The names of the descriptors that come with it."""
@@ -42,6 +42,6 @@ class Order(NamedTuple):
     cpu_time: float | None
     disk: int | None
     disk_before: int
-    overgrown: bool
+    grew_over_limit: bool
     """The sandbox was over `disk`, and has grown even so. Nothing more may run in it."""
     cache_size: int

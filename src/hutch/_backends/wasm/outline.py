@@ -14,7 +14,7 @@ _MOST_ENTRIES = 100_000  # as in browsers
 
 class Outline(NamedTuple):
     imports: list[tuple[str, str]]
-    """Namespace and name, up to the first that is no function: nothing provides such a one."""
+    """Namespace and name, up to the first non-function import, which hutch never provides."""
     functions: list[str]
 
 

@@ -40,17 +40,17 @@ class WasmProcess:
         self._before: tuple[float, int] | None = None
         self._began = time.monotonic()
 
-    async def start(self, order: Order, source: bytes, timeout: float | None) -> None:
+    async def start(self, request: Order, source: bytes, timeout: float | None) -> None:
         """`read` raises if the program can never start. Meanwhile `kill` ends its compiling."""
         self._source, self._timeout = source, timeout
         theirs: list[int] = []
         try:
-            theirs.extend(map(self._open, order.streams))
-            worker = self._worker = workers.take(order.language)
-            worker.listener = self._hear
+            theirs.extend(map(self._open, request.streams))
+            worker = self._worker = workers.take(request.language)
+            worker.listener = self._on_message
             self._arm(_COMPILE_TIMEOUT)
-            worker.order(order, theirs, b"" if order.digest else source)
-            if "side" in order.streams:  # the host's clock runs from here, and compiling is free
+            worker.submit(request, theirs, b"" if request.digest else source)
+            if "side" in request.streams:  # the caller's timer must not count compiling
                 await self._started
         except BaseException as error:
             self.abandon(error if isinstance(error, Exception) else BackendError("cancelled"))
@@ -101,7 +101,7 @@ class WasmProcess:
 
     async def write(self, data: bytes, stream: Literal["stdin", "side"] = "stdin") -> None:
         rest = memoryview(data)
-        await asyncio.sleep(0)  # an endless source must not keep the loop to itself
+        await asyncio.sleep(0)  # an endless source must not starve the event loop
         while rest and (end := self._inputs.get(stream)):
             try:
                 rest = rest[os.write(end.fileno(), rest) :]
@@ -148,7 +148,7 @@ class WasmProcess:
         self._stop(None)
 
     def abandon(self, error: Exception) -> None:
-        """End it, and raise `error` in whoever reads."""
+        """Kill it, and make `read` raise `error`."""
         self._error = self._error or error
         if self._worker:
             self.kill()
@@ -184,7 +184,7 @@ class WasmProcess:
             self._deadline = patience.Timer(seconds, lambda: self._stop(Status.TIMEOUT))
 
     def _stop(self, why: Status | None, exit_code: int = KILLED) -> None:
-        """Nothing else wakes a guest that sleeps or waits."""
+        """Kill the worker: nothing else interrupts a guest that sleeps or blocks."""
         if self._worker and not self._if_killed:
             evidence = frozenset([why] if why else [])
             self._if_killed = Exit(exit_code, self._age(), self._usage(), evidence)
@@ -193,56 +193,56 @@ class WasmProcess:
     def _age(self) -> float:
         return time.monotonic() - self._began
 
-    def _hear(self, message: workers.Message | None) -> None:
+    def _on_message(self, message: workers.Message | None) -> None:
         assert self._worker
         if message is None:
             self._on_death(self._worker)
         elif not self._if_killed:
             try:
-                self._obey(self._worker, message)
+                self._handle_message(self._worker, message)
             except ProtocolError:
                 self._stop(Status.SANDBOX_LOST)
 
-    def _obey(self, worker: workers.Worker, message: workers.Message) -> None:
-        say = message["say"]
-        if say == "started" and not self._before:
+    def _handle_message(self, worker: workers.Worker, message: workers.Message) -> None:
+        message_type = message["say"]
+        if message_type == "started" and not self._before:
             cpu_time = replies.field(message, "cpu_time", float)
             self._before = cpu_time, replies.field(message, "memory", int)
             self._began = time.monotonic()
             self._arm(self._timeout and self._timeout + patience.GRACE)
             reactor.settle(self._started, None)
-        elif say == "ended":
+        elif message_type == "ended":
             ended = replies.exit(message)
-            if message.get("host_is_full"):  # which must not pass for a wrong answer
+            if message.get("host_is_full"):  # which must not be reported as the code's failure
                 full = OSError(errno.ENOSPC, HOST_IS_FULL)
                 self._error = shortages.cannot("finish the run", full)
             if message.get("last"):
                 self._if_killed = ended
                 worker.kill()
             else:
-                worker.rest()
+                worker.set_idle()
                 self._finish(ended)
         elif self._before:
-            raise ProtocolError("its worker spoke out of turn")
-        elif say == "need":
+            raise ProtocolError("its worker sent an unexpected message")
+        elif message_type == "need":
             worker.send(self._source)
-        elif say == "announce":
+        elif message_type == "announce":
             self._arm(None)
             _announce(replies.field(message, "message", str))
         else:
-            kind = PolicyError if say == "refused" else BackendError
+            kind = PolicyError if message_type == "refused" else BackendError
             self._error = kind(replies.field(message, "message", str))
-            worker.rest()
+            worker.set_idle()
             self._finish(Exit(KILLED, 0, Usage(), frozenset()))
 
     def _on_death(self, worker: workers.Worker) -> None:
         if not self._if_killed:
-            words = worker.template.last_words()
+            stderr = worker.template.stderr_tail()
             # Without the exception's message, which may quote the code.
-            frames = [line for line in words.splitlines() if line.startswith("  File ")]
+            frames = [line for line in stderr.splitlines() if line.startswith("  File ")]
             reactor.log.warning("%s", "\n".join(["a WebAssembly worker died", *frames]))
             if worker.pid is None:
-                cause = words.rpartition("\n")[2] or "something killed it; try again"
+                cause = stderr.rpartition("\n")[2] or "something killed it; try again"
                 self._error = BackendError(f"a WebAssembly worker could not start: {cause}")
         lost = Exit(KILLED, self._age(), Usage(), frozenset([Status.SANDBOX_LOST]))
         self._finish(self._if_killed or lost)

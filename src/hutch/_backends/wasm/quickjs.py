@@ -23,15 +23,15 @@ _INTEGER, _OBJECT = 0, -1
 _INTERRUPT_HANDLER = 160
 _REJECTION_TRACKER = 180
 _ADDRESS = 0xFFFFFFFF
-_MISUSE = (LookupError, TypeError, ValueError, AttributeError, OSError, struct.error)
+_BAD_CALL_ERRORS = (LookupError, TypeError, ValueError, AttributeError, OSError, struct.error)
 
 
 class Handle(int):
-    """An object that stays inside."""
+    """A reference to an object in QuickJS's memory."""
 
 
 class Broken(Exception):
-    """QuickJS cannot go on: it is out of memory, or the code has wrecked hutch's part of it."""
+    """QuickJS cannot continue: it is out of memory, or the code has corrupted hutch's state."""
 
 
 class QuickJS:
@@ -87,13 +87,13 @@ class QuickJS:
                 self._export("free_value", handle)
         return result
 
-    def take_turn(self) -> None:
+    def run_once(self) -> None:
         while self._export("execute_pending_jobs"):
             pass
         self._export("free_value", self.call("turn"))
 
     def bytes_of(self, array: Handle) -> bytes:
-        """A Uint8Array's."""
+        """The contents of a Uint8Array."""
         if self._export("get_typed_array_buffer", array, self._out, self._out + 4, self._out + 8):
             raise Broken
         return self._take_buffer()
@@ -117,7 +117,7 @@ class QuickJS:
         self._exports["table"].set(self._store, HOOK_SLOT, tracker)
         *_, runtime = _BOX.unpack(self._read(self._undefined, _BOX.size))
         self._write(runtime + _REJECTION_TRACKER, struct.pack("<I", HOOK_SLOT))
-        # Time is kept from outside, so polling the host would only slow every loop.
+        # The timeout is enforced from outside, so polling the host would only slow every loop.
         self._write(runtime + _INTERRUPT_HANDLER, bytes(4))
 
     def _serve(self, name: int, length: int, this: int, count: int, argv: int) -> int:
@@ -125,7 +125,7 @@ class QuickJS:
             service = self._services[self._read(name, length).decode()]
             handles = struct.unpack(f"<{count}I", self._read(argv, 4 * count))
             answer = service(*map(self._argument, handles))
-        except _MISUSE as error:
+        except _BAD_CALL_ERRORS as error:
             raise Broken from error
         return _signed(answer if isinstance(answer, Handle) else self._new(answer))
 
@@ -137,7 +137,7 @@ class QuickJS:
         return self._ask("load", out, self._read(name, size))
 
     def _ask(self, hook: str, size_out: int, *names: bytes) -> int:
-        """A hook's answer as the module loader wants it: text, or nothing."""
+        """A hook's answer in the module loader's format: text, or nothing."""
         handle = self.call(hook, *(name.decode(errors="replace") for name in names))
         answer = self._argument(handle)
         self._export("free_value", handle)

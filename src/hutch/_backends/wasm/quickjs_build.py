@@ -1,6 +1,6 @@
 """The QuickJS module that `quickjs-rs` ships, with one more slot in its function table.
 
-That build does not say when a promise is rejected unheard, and so a program whose `async main()`
+That build does not report unhandled promise rejections, and so a program whose `async main()`
 throws would succeed. QuickJS has a hook for it, which needs a slot that the host can fill.
 """
 

@@ -16,7 +16,7 @@ MAX_MODULE = 64 * 2**20
 
 HEADER = b"\0asm\x01\0\0\0"
 _PIN = "sha256="
-_LOOKALIKES = {
+_OTHER_FORMATS = {
     rb"\Z": "it is empty",
     rb"\0asm..\x01\0": "it is a component; build a core module, such as for wasm32-wasip1",
     rb"\0asm": "its header is cut short or of an unknown version; build or fetch it again",
@@ -80,7 +80,7 @@ def load_module(
         )
     check_header(content, name)
     if pins and is_remote(source):
-        _keep(digest, content)
+        _write_cached(digest, content)
     return ModuleFile(name, content, digest)
 
 
@@ -88,7 +88,9 @@ def check_header(content: bytes, name: str) -> None:
     if content.startswith(HEADER):
         return
     start = content[:256]
-    guesses = (what for pattern, what in _LOOKALIKES.items() if re.match(pattern, start, re.DOTALL))
+    guesses = (
+        what for pattern, what in _OTHER_FORMATS.items() if re.match(pattern, start, re.DOTALL)
+    )
     what = next(guesses, f"it starts with {start[:8]!r}; give a compiled .wasm file")
     raise PolicyError(f"{name} is not a WebAssembly module: {what}")
 
@@ -133,24 +135,24 @@ def _fetch(source: str, pin: str | None, max_size: int, registry: str | None) ->
 
     is_package = source[:4].lower() == "npm:"
     name = f"module {quote(source if is_package else download.without_secrets(source))}"
-    if pin and (content := _kept(pin, max_size)):
+    if pin and (content := _read_cached(pin, max_size)):
         return name, content
     if is_package:
         return name, npm.read(source[4:], max_size, registry, pinned=pin is not None)
     return name, download.get(source, max_size)
 
 
-def _place_of(digest: str) -> str:
+def _cache_path(digest: str) -> str:
     from hutch._backends.wasm.store import private_folder
 
     return os.path.join(private_folder("downloads"), f"{digest}.wasm")
 
 
-def _kept(digest: str, max_size: int) -> bytes | None:
+def _read_cached(digest: str, max_size: int) -> bytes | None:
     """A pinned download cannot change, so it is fetched only once."""
     import hashlib
 
-    path = _place_of(digest)
+    path = _cache_path(digest)
     with contextlib.suppress(PolicyError, OSError):
         content = read_file(path, max_size)
         if hashlib.sha256(content).hexdigest() == digest:
@@ -160,9 +162,9 @@ def _kept(digest: str, max_size: int) -> bytes | None:
     return None
 
 
-def _keep(digest: str, content: bytes) -> None:
+def _write_cached(digest: str, content: bytes) -> None:
     from hutch._backends.wasm.store import write_whole
 
-    if not os.path.exists(path := _place_of(digest)):
+    if not os.path.exists(path := _cache_path(digest)):
         with contextlib.suppress(OSError):  # a full disk costs only the next download
             write_whole(path, content)

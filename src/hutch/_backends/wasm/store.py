@@ -1,4 +1,4 @@
-"""The folders that hold compiled modules. That is machine code, so only this user may write it."""
+"""The disk cache of compiled modules. It holds machine code, so only this user may write it."""
 
 import contextlib
 import os
@@ -68,11 +68,11 @@ def _is_own_group(gid: int) -> bool:
 
 
 def write_whole(path: str, content: bytes | bytearray) -> None:
-    """The file appears complete or not at all. The least recently used ones make room for it."""
+    """Write the file atomically, evicting the least recently used files to make room."""
     folder = os.path.dirname(path)
     _trim(folder, LARGEST_FOLDER - len(content))
-    with whole_or_not_at_all(path) as draft:  # after a crash, half of it must not be run
-        draft.file.write(content)
+    with whole_or_not_at_all(path) as temp:  # after a crash, half of it must not be run
+        temp.file.write(content)
 
 
 def _trim(folder: str, room: int) -> None:

@@ -1,4 +1,4 @@
-"""The process that workers are forked from. It never sees a guest, and its end is theirs.
+"""The process that workers are forked from. It never runs a guest, and they exit when it does.
 
 A fork starts many times faster than a new interpreter, and shares most of its memory.
 """
@@ -17,8 +17,8 @@ from hutch._backends.wasm import engine, orders, worker
 def main() -> None:
     host = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    if obstacle := engine.obstacle():
-        sys.exit(obstacle)
+    if startup_error := engine.startup_error():
+        sys.exit(startup_error)
     host.sendall(b"!")
     pids: dict[int, int] = {}
     try:
@@ -27,7 +27,7 @@ def main() -> None:
             if channel is not None:
                 try:
                     pids[number] = _fork(host, channel, language)
-                except OSError as error:  # which must cost one run, and not all that are running
+                except OSError as error:  # fail this run only, not the running ones
                     print(f"cannot fork: {error.strerror}", file=sys.stderr, flush=True)
                 os.close(channel)
             elif number in pids:
@@ -38,7 +38,7 @@ def main() -> None:
 
 
 def _next_request(host: socket.socket) -> tuple[int, str, int | None] | None:
-    """With a descriptor, it asks for a worker. Without, for that worker's end."""
+    """With a descriptor, it asks for a worker. Without, to kill that worker."""
     data, descriptors, *_ = socket.recv_fds(host, orders.REQUEST.size, 1)
     if not data:
         return None
@@ -47,12 +47,12 @@ def _next_request(host: socket.socket) -> tuple[int, str, int | None] | None:
 
 
 def _fork(host: socket.socket, channel: int, language: str) -> int:
-    with contextlib.suppress(ImportError):  # which the worker will meet too, and report
+    with contextlib.suppress(ImportError):  # the worker will hit it too, and report it
         importlib.import_module(orders.RUNNERS[language])
     gc.freeze()  # or a collection would copy every page
     template = os.getpid()
     if pid := os.fork():
-        with contextlib.suppress(OSError):  # both do, so that it is done whichever goes on first
+        with contextlib.suppress(OSError):  # parent and child both do this, to avoid a race
             os.setpgid(pid, pid)
         return pid
     try:

@@ -1,4 +1,4 @@
-"""The runner of WASI commands, and what any guest is given of the system."""
+"""The runner of WASI commands, and the WASI configuration of every guest."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ from hutch._model.spelling import quote
 
 _NAMESPACES = ("wasi_snapshot_preview1", "wasi_unstable")
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-_LONGEST_COMPLAINT = 4000
+_MAX_TRAP_TEXT = 4000
 
 _linked: Recent[wasmtime.InstancePre] = Recent()
 
@@ -40,7 +40,7 @@ def configure(job: Job, *, with_cwd: bool = True) -> wasmtime.WasiConfig:
     folders = {folder: folder for folder in sorted(job.layout.shown())}
     with job.layout.root() as root:
         for name, folder in (folders | {".": job.cwd} if with_cwd else folders).items():
-            # Never by name: an earlier guest may have put a link in the folder's place.
+            # By descriptor: an earlier guest may have replaced the folder with a symlink.
             with suppress(OSError), root.find(job.layout.on_host(folder)) as place:
                 fd = os.open(place.name, _FOLDER, dir_fd=place.folder)
                 try:
@@ -63,7 +63,7 @@ def exit_code_of(job: Job, call: Callable[[], int | None]) -> int:
         return exited.code
     except (wasmtime.Trap, wasmtime.WasmtimeError) as trap:
         trace, _, cause = str(trap).rpartition("Caused by:")
-        job.complain(f"{trace[:_LONGEST_COMPLAINT]}{cause.strip()[:_LONGEST_COMPLAINT]}")
+        job.print_error(f"{trace[:_MAX_TRAP_TEXT]}{cause.strip()[:_MAX_TRAP_TEXT]}")
         return TRAPPED
 
 

@@ -1,4 +1,4 @@
-"""Holding a worker to the limits that wasmtime does not know, and ending it with its parent."""
+"""Enforcing the limits that wasmtime lacks on a worker, and killing it when its parent dies."""
 
 import os
 import resource
@@ -22,8 +22,8 @@ from hutch._model.result import Status
 MEMORY_SLACK = 16 * 2**20
 """For the guest's stack and tables, and what wasmtime holds on its behalf."""
 
-_REST = 0.01
-_REST_PER_COUNT = 4
+_POLL_INTERVAL = 0.01
+_PAUSE_PER_DISK_SCAN = 4
 _ENTRIES_BETWEEN_CHECKS = 256
 _GUESTS_FILES = 1024
 _OWN_FILES = MAX_DEPTH + 64
@@ -35,9 +35,9 @@ class Bounds(NamedTuple):
     disk: int | None = None
     layout: Layout | None = None
     disk_before: int = 0
-    """What is over the limit already may stay, so that the code can clear it up or rewrite it."""
+    """Usage at the start. An existing excess is allowed, so the code can delete or rewrite it."""
     timeout: float | None = None
-    forgiven: Callable[[], float] = float
+    paused_time: Callable[[], float] = float
     """The seconds spent waiting for the host's functions."""
 
 
@@ -54,15 +54,15 @@ def end_worker() -> NoReturn:
 
 
 class Watchdog:
-    """`patrol` runs on the main thread. `on_breach` must end the worker."""
+    """`poll_forever` runs on the main thread. `on_breach` must end the worker."""
 
     def __init__(self, parent: int, on_breach: Callable[[Watch, Status], NoReturn]) -> None:
         self._parent = parent
         self._on_breach = on_breach
         self._self = psutil.Process()
-        self._on_duty = threading.Event()
-        self._verdict = threading.Lock()
-        self._lifting = threading.RLock()
+        self._active = threading.Event()
+        self._watch_lock = threading.Lock()
+        self._rlimit_lock = threading.RLock()
         self._watch: Watch | None = None
         self._own_time = 0.0
         self._most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -78,33 +78,33 @@ class Watchdog:
             }
 
     def _cpu_time(self) -> float:
-        """The worker's, without what the patrol has taken."""
+        """The worker's CPU time, excluding the polling thread's."""
         return time.process_time() - self._own_time
 
     def watch(self, bounds: Bounds) -> Watch:
-        """From now on, and counting from now."""
+        """Start enforcing `bounds`, with usage counted from now."""
         watch = Watch(bounds, self._cpu_time(), resident(self._self), time.monotonic())
-        with self._verdict:
+        with self._watch_lock:
             self._watch = watch
         soft, hard = self._largest_file
         if bounds.disk is not None:  # one call could otherwise write gigabytes
             most = _room(bounds)
             soft = most if soft == resource.RLIM_INFINITY else min(soft, most)
         resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
-        self._on_duty.set()
+        self._active.set()
         return watch
 
-    def stand_down(self) -> None:
-        with self._verdict:
+    def unwatch(self) -> None:
+        with self._watch_lock:
             self._watch = None
-        self._on_duty.clear()
+        self._active.clear()
         resource.setrlimit(resource.RLIMIT_FSIZE, self._largest_file)
 
-    def patrol(self) -> NoReturn:
+    def poll_forever(self) -> NoReturn:
         counted, next_count = None, 0.0
         while True:
-            self._on_duty.wait()
-            time.sleep(_REST)
+            self._active.wait()
+            time.sleep(_POLL_INTERVAL)
             if not (watch := self._watch):
                 continue
             began = time.monotonic()
@@ -112,21 +112,21 @@ class Watchdog:
                 self._check(watch)
                 if watch.bounds.disk is not None and (watch is not counted or began >= next_count):
                     if self._disk_exceeds(_room(watch.bounds), watch):
-                        self._convict(watch, Status.DISK_LIMIT)
+                        self._report_breach(watch, Status.DISK_LIMIT)
                     counted = watch
-                    next_count = began + (1 + _REST_PER_COUNT) * (time.monotonic() - began)
+                    next_count = began + (1 + _PAUSE_PER_DISK_SCAN) * (time.monotonic() - began)
 
     def check_once_more(self, watch: Watch) -> bool:
         """The guest has ended, perhaps past a limit. Returns whether it has filled the disk."""
         bounds = watch.bounds
-        with self._spare_files():  # its lock comes before a verdict's, as in the patrol
+        with self._spare_files():  # take its lock before `_watch_lock`, as `poll_forever` does
             if bounds.cpu_time is not None and self._cpu_time() - watch.cpu_time > bounds.cpu_time:
-                self._convict(watch, Status.CPU_LIMIT)
+                self._report_breach(watch, Status.CPU_LIMIT)
             self._check_memory(watch)
             if bounds.disk is None or not self._disk_exceeds(bounds.disk - 1, watch):
                 return False
             if self._disk_exceeds(_room(bounds), watch):
-                self._convict(watch, Status.DISK_LIMIT)
+                self._report_breach(watch, Status.DISK_LIMIT)
         return True
 
     def _check(self, watch: Watch) -> None:
@@ -137,37 +137,39 @@ class Watchdog:
         self._check_memory(watch)
         cpu_time, worked = watch.bounds.cpu_time, self._cpu_time() - watch.cpu_time
         if cpu_time is not None and worked > cpu_time:
-            self._convict(watch, Status.CPU_LIMIT)
-        elapsed = time.monotonic() - watch.began - watch.bounds.forgiven()
+            self._report_breach(watch, Status.CPU_LIMIT)
+        elapsed = time.monotonic() - watch.began - watch.bounds.paused_time()
         if watch.bounds.timeout is not None and max(elapsed, worked) > watch.bounds.timeout:
-            self._convict(watch, Status.TIMEOUT)
+            self._report_breach(watch, Status.TIMEOUT)
 
     def _check_memory(self, watch: Watch) -> None:
         memory = watch.bounds.memory
         if memory is not None and resident(self._self) - watch.memory > memory + MEMORY_SLACK:
-            self._convict(watch, Status.MEMORY_LIMIT)
+            self._report_breach(watch, Status.MEMORY_LIMIT)
 
-    def _convict(self, watch: Watch, why: Status) -> None:
-        with self._verdict:
+    def _report_breach(self, watch: Watch, why: Status) -> None:
+        with self._watch_lock:
             if self._watch is watch:  # and not a later guest
                 self._on_breach(watch, why)
 
     def _disk_exceeds(self, room: int, watch: Watch) -> bool:
         assert watch.bounds.layout
         try:
-            for count, size in enumerate(chain(_nameless_files(), watch.bounds.layout.sizes()), 1):
+            for count, size in enumerate(
+                chain(_unlinked_file_sizes(), watch.bounds.layout.sizes()), 1
+            ):
                 if (room := room - size) < 0:
                     return True
                 if count % _ENTRIES_BETWEEN_CHECKS == 0:
                     self._check(watch)
         except OSError:
-            return True  # it could hold anything
+            return True  # usage is unknown, so assume the worst
         return False
 
     @contextmanager
     def _spare_files(self) -> Iterator[None]:
-        """A guest that opens all that it may must not blind the watchdog."""
-        with self._lifting:
+        """Raise RLIMIT_NOFILE, so the watchdog can open files when the guest is at its limit."""
+        with self._rlimit_lock:
             self._allow_files(_GUESTS_FILES + _OWN_FILES)
             try:
                 yield
@@ -186,8 +188,8 @@ def _room(bounds: Bounds) -> int:
     return bounds.disk_before + MARGIN if bounds.disk_before > bounds.disk else bounds.disk
 
 
-def _nameless_files() -> Iterator[int]:
-    """A file that was removed while open still takes room."""
+def _unlinked_file_sizes() -> Iterator[int]:
+    """Sizes of files that were unlinked while open, which still use disk space."""
     sizes = {}
     for name in os.listdir("/dev/fd"):
         with suppress(OSError):

@@ -1,13 +1,13 @@
 """A worker process: it runs one guest at a time, each in a fresh store.
 
-The host sends an order: a length with the descriptors, that much JSON, and the source code if it is
-not a module. The worker answers in lines of JSON, each with `say`:
+The host sends a request: a length with the descriptors, that much JSON, and the source code unless
+it is a module. The worker answers in lines of JSON, each with `say`:
 
-    hello       once, when it can take orders
-    need        it wants the module's bytes
-    announce    long work of hutch's own begins
+    hello       once, when it is ready for requests
+    need        it requests the module's bytes
+    announce    a slow setup step begins
     refused     the program can never start; or `failed`, if that is hutch's fault
-    started     compiling is over, and the code's limits hold
+    started     compiling is over, and the code's limits apply
     ended       the result. With `last`, the worker then exits
 """
 
@@ -39,74 +39,77 @@ from hutch._model.result import Status
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
 _COMPILER_MEMORY = 2 * 2**30
 _OWN_STACK = 8 * 2**20
-_MOST_KEPT = 128 * 2**20  # a worker that has grown past this is not used again
+_MAX_REUSE_MEMORY = 128 * 2**20  # a worker that has grown past this is not used again
 _LONGEST_MESSAGE = 2000
 _LARGEST_SETTINGS = 2**24
 
 
-class Worker:
+class WorkerProcess:
     def __init__(self, host: socket.socket, template: int) -> None:
         self._host = host
-        self._saying = threading.Lock()
+        self._send_lock = threading.Lock()
         self.watchdog = Watchdog(template, self._on_breach)
 
     def serve(self) -> None:
-        self._say("hello", pid=os.getpid())
+        self._send("hello", pid=os.getpid())
         while True:
             header, descriptors, *_ = socket.recv_fds(self._host, orders.LENGTH.size, 4)
             header += self._receive(orders.LENGTH.size - len(header))
-            order = orders.Order(*json.loads(self._receive(*orders.LENGTH.unpack(header))))
-            self._carry_out(order, dict(zip(order.streams, descriptors, strict=True)))
+            request = orders.Order(*json.loads(self._receive(*orders.LENGTH.unpack(header))))
+            self._handle(request, dict(zip(request.streams, descriptors, strict=True)))
             for fd in descriptors:
                 os.close(fd)
 
-    def _carry_out(self, order: orders.Order, streams: dict[str, int]) -> None:
+    def _handle(self, request: orders.Order, streams: dict[str, int]) -> None:
         watch = self.watchdog.watch(Bounds(memory=_COMPILER_MEMORY))
-        job = self._job(order, streams)
-        with contextlib.ExitStack() as afterwards:
+        job = self._job(request, streams)
+        with contextlib.ExitStack() as cleanup:
             try:
-                if problem := _lay_out(order, job):
-                    job.complain(problem)
-                    self._report(Outcome(CANNOT_START), watch, full=order.overgrown)
+                if problem := _write_script(request, job):
+                    job.print_error(problem)
+                    self._report(Outcome(CANNOT_START), watch, full=request.grew_over_limit)
                     return
-                runner = importlib.import_module(orders.RUNNERS[order.language])
-                run = afterwards.enter_context(runner.prepare(job))
+                runner = importlib.import_module(orders.RUNNERS[request.language])
+                run = cleanup.enter_context(runner.prepare(job))
             except (HutchError, ImportError, OSError) as error:
-                self.watchdog.stand_down()
+                self.watchdog.unwatch()
                 kind = "refused" if isinstance(error, PolicyError) else "failed"
-                self._say(kind, message=str(error)[:_LONGEST_MESSAGE])
+                self._send(kind, message=str(error)[:_LONGEST_MESSAGE])
                 return
-            bounds = Bounds(order.memory, order.cpu_time, order.disk, job.layout, order.disk_before)
+            bounds = Bounds(
+                request.memory, request.cpu_time, request.disk, job.layout, request.disk_before
+            )
             watch = self.watchdog.watch(
                 bounds._replace(
-                    timeout=order.timeout, forgiven=lambda: min(job.calls.waited(), order.max_wait)
+                    timeout=request.timeout,
+                    paused_time=lambda: min(job.calls.waited(), request.max_wait),
                 )
             )
-            self._say("started", cpu_time=time.process_time(), memory=watch.memory)
+            self._send("started", cpu_time=time.process_time(), memory=watch.memory)
             outcome = run()
-            if order.script and order.temporary:
-                _clear_away(job.layout, posixpath.dirname(order.script))
+            if request.script and request.temporary:
+                _remove_folder(job.layout, posixpath.dirname(request.script))
             self._report(outcome, watch)
 
-    def _job(self, order: orders.Order, streams: dict[str, int]) -> Job:
-        layout = Layout(order.top, order.workdir)
+    def _job(self, request: orders.Order, streams: dict[str, int]) -> Job:
+        layout = Layout(request.top, request.workdir)
 
         @cache
         def source() -> bytes:
-            if order.digest:
-                self._say("need")
-            return self._receive(order.size)
+            if request.digest:
+                self._send("need")
+            return self._receive(request.size)
 
-        if not order.digest:
+        if not request.digest:
             source()
         return Job(
-            argv=order.argv,
-            env=order.env,
-            cwd=order.cwd,
+            argv=request.argv,
+            env=request.env,
+            cwd=request.cwd,
             source=source,
-            digest=order.digest,
-            memory=order.memory,
-            cache_size=order.cache_size,
+            digest=request.digest,
+            memory=request.memory,
+            cache_size=request.cache_size,
             layout=layout,
             stdin=streams.get("stdin", 0),
             stdout=streams["stdout"],
@@ -119,30 +122,32 @@ class Worker:
 
     def _announce(self, message: str) -> None:
         self.watchdog.watch(Bounds())
-        self._say("announce", message=message)
+        self._send("announce", message=message)
 
     def _report(self, outcome: Outcome, watch: Watch, *, full: bool = False) -> None:
         evidence = [Status.MEMORY_LIMIT] if outcome.out_of_memory else []
         usage = self.watchdog.usage(watch)
-        last = watch.memory + usage["peak_memory"] > _MOST_KEPT
+        last = watch.memory + usage["peak_memory"] > _MAX_REUSE_MEMORY
         if outcome.peak_memory is not None:
             usage["peak_memory"] = outcome.peak_memory
         was_over = watch.bounds.disk_before > (watch.bounds.disk or 0)  # and nothing was refused
         if full or (self.watchdog.check_once_more(watch) and not was_over):
             evidence.append(Status.DISK_LIMIT)
-        self.watchdog.stand_down()
+        self.watchdog.unwatch()
         layout = watch.bounds.layout
         no_room = bool(outcome.exit_code and not evidence and layout and has_no_room(layout.top))
         ending = {"exit_code": outcome.exit_code, "evidence": evidence, "host_is_full": no_room}
-        self._say("ended", last=last, also_met=[], **ending, **usage)
+        self._send("ended", last=last, also_met=[], **ending, **usage)
 
     def _on_breach(self, watch: Watch, why: Status) -> NoReturn:
         usage = self.watchdog.usage(watch)
-        self._say("ended", exit_code=orders.KILLED, evidence=[why], also_met=[], last=True, **usage)
+        self._send(
+            "ended", exit_code=orders.KILLED, evidence=[why], also_met=[], last=True, **usage
+        )
         end_worker()
 
-    def _say(self, say: str, **details: object) -> None:
-        with self._saying:
+    def _send(self, say: str, **details: object) -> None:
+        with self._send_lock:
             self._host.sendall(f"{json.dumps({'say': say, **details})}\n".encode())
 
     def _receive(self, size: int) -> bytes:
@@ -155,17 +160,17 @@ class Worker:
         return b"".join(pieces)
 
 
-def _lay_out(order: orders.Order, job: Job) -> str | None:
-    """Write the script. What stands in the way may be the code's doing, and so is a result."""
-    if order.overgrown:
+def _write_script(request: orders.Order, job: Job) -> str | None:
+    """Write the script. Earlier code may have caused a failure here, so it is a result."""
+    if request.grew_over_limit:
         return "hutch: the sandbox is over its disk limit; make room with files.remove()"
-    doing = f"enter {order.cwd}"
+    doing = f"enter {request.cwd}"
     try:
-        if order.cwd != order.workdir:
-            job.layout.root((order.cwd,)).close()
-        if order.script:
-            doing = f"write {order.script}"
-            with job.layout.find(order.script, make_parents=order.temporary) as place:
+        if request.cwd != request.workdir:
+            job.layout.root((request.cwd,)).close()
+        if request.script:
+            doing = f"write {request.script}"
+            with job.layout.find(request.script, make_parents=request.temporary) as place:
                 fd = os.open(place.name, _CREATE, 0o644, dir_fd=place.folder)
             with open(fd, "wb") as file:
                 file.write(job.source())
@@ -176,14 +181,14 @@ def _lay_out(order: orders.Order, job: Job) -> str | None:
     return None
 
 
-def _clear_away(layout: Layout, folder: str) -> None:
+def _remove_folder(layout: Layout, folder: str) -> None:
     request = {"path": layout.on_host(folder), "recursive": True}
     with contextlib.suppress(OSError), layout.root() as root:
         list(OPERATIONS["remove"](root, request))
 
 
 def _functions(layout: Layout) -> Any:
-    """The code may have spoiled the file, and then has no functions."""
+    """The host functions' settings, or None if the code has corrupted the file."""
     try:
         settings = json.loads(layout.read(FUNCTIONS, _LARGEST_SETTINGS))
         return {
@@ -196,8 +201,8 @@ def _functions(layout: Layout) -> Any:
 
 
 @contextlib.contextmanager
-def _to_the_end() -> Iterator[None]:
-    """Neither thread may go on without the other."""
+def _kill_worker_after() -> Iterator[None]:
+    """Kill the worker when the block ends: neither thread may outlive the other."""
     try:
         yield
     except BaseException:
@@ -206,8 +211,8 @@ def _to_the_end() -> Iterator[None]:
 
 
 def main(host: socket.socket, template: int) -> None:
-    with _to_the_end():
-        worker = Worker(host, template)
+    with _kill_worker_after():
+        worker = WorkerProcess(host, template)
         threading.stack_size(LARGEST_STACK + _OWN_STACK)
-        threading.Thread(target=_to_the_end()(worker.serve)).start()
-        worker.watchdog.patrol()
+        threading.Thread(target=_kill_worker_after()(worker.serve)).start()
+        worker.watchdog.poll_forever()

@@ -23,8 +23,8 @@ _LONGEST_LINE = 2**16
 _MOST_IDLE = 32
 _ALWAYS_KEPT = 2
 _IDLE_TIME = 60
-_TIME_TO_OBEY = 60  # for the template, to start or to end a worker
-_CATCHING_UP = 0.004
+_TEMPLATE_TIMEOUT = 60  # for the template, to start or to end a worker
+_WARM_UP_TIME = 0.004
 _PASSED_ON = ("HOME", "XDG_DATA_HOME", "LD_LIBRARY_PATH")
 _BOOT = (
     "import sys; sys.path += sys.argv[2:]; sys.path.insert(0, sys.argv[1]); import hutch; "
@@ -41,7 +41,7 @@ class _Template:
     """It ends every worker and exits when its socket closes, as it does when the caller dies."""
 
     def __init__(self, home: str | None) -> None:
-        self._last_words = b""
+        self._stderr_tail = b""
         self._unsent: deque[tuple[bytes, socket.socket | None]] = deque()
         ours, theirs = socket.socketpair()
         self._socket = closed_on_fork(ours)
@@ -58,10 +58,10 @@ class _Template:
             os.close(writable)
         ours.setblocking(False)
         os.set_blocking(readable, False)
-        reactor.loop().add_reader(readable, self.last_words)
-        reactor.loop().add_reader(ours, self._hear)
-        self.obstacle: asyncio.Future[str | None] = reactor.loop().create_future()
-        """Why it gave up as it started, if it did."""
+        reactor.loop().add_reader(readable, self.stderr_tail)
+        reactor.loop().add_reader(ours, self._on_readable)
+        self.startup_error: asyncio.Future[str | None] = reactor.loop().create_future()
+        """Why it failed to start, or None."""
 
     def is_running(self) -> bool:
         return self._socket.fileno() >= 0 and self._process.poll() is None
@@ -75,7 +75,7 @@ class _Template:
         self._unsent.append((orders.REQUEST.pack(number, b""), None))
         self._flush()
 
-    def give_up(self) -> None:
+    def kill_unresponsive(self) -> None:
         if self.is_running():
             reactor.log.warning("hutch's helper process does not answer, and is replaced")
             self._process.kill()
@@ -89,7 +89,7 @@ class _Template:
                 else:
                     self._socket.send(request)
             except BlockingIOError:
-                reactor.loop().add_writer(self._socket, self._on_room)
+                reactor.loop().add_writer(self._socket, self._on_writable)
                 return
             except OSError:
                 pass  # a worker exits by itself once its template has gone
@@ -97,25 +97,25 @@ class _Template:
             if channel:
                 channel.close()
 
-    def _on_room(self) -> None:
+    def _on_writable(self) -> None:
         reactor.loop().remove_writer(self._socket)
         self._flush()
 
-    def last_words(self) -> str:
-        """The latest that it or any of its workers wrote to stderr."""
+    def stderr_tail(self) -> str:
+        """The tail of its stderr, which its workers share."""
         with contextlib.suppress(OSError):
-            if words := os.read(self._stderr.fileno(), _LONGEST_LINE):
-                self._last_words = (self._last_words + words)[-_LONGEST_LINE:]
+            if data := os.read(self._stderr.fileno(), _LONGEST_LINE):
+                self._stderr_tail = (self._stderr_tail + data)[-_LONGEST_LINE:]
             else:
                 reactor.loop().remove_reader(self._stderr.fileno())
                 self._stderr.close()
-        return self._last_words.decode(errors="replace").strip()
+        return self._stderr_tail.decode(errors="replace").strip()
 
-    def _hear(self) -> None:
-        """It sends one byte, once it has tried what wasmtime needs."""
+    def _on_readable(self) -> None:
+        """It sends one byte, once it has checked that wasmtime can run."""
         with contextlib.suppress(OSError):
             if self._socket.recv(1):
-                reactor.settle(self.obstacle, None)
+                reactor.settle(self.startup_error, None)
                 return
         self._retire()
 
@@ -129,8 +129,10 @@ class _Template:
         reactor.background(self._reap())
 
     async def _reap(self) -> None:
-        gave_up = await reactor.in_thread(self._process.wait) > 0
-        reactor.settle(self.obstacle, self.last_words().rpartition("\n")[2] if gave_up else None)
+        failed = await reactor.in_thread(self._process.wait) > 0
+        reactor.settle(
+            self.startup_error, self.stderr_tail().rpartition("\n")[2] if failed else None
+        )
 
 
 def _spawn(channel: socket.socket, stderr: int, home: str | None) -> "subprocess.Popen[bytes]":
@@ -152,27 +154,27 @@ class Worker:
     def __init__(self, template: _Template, language: str) -> None:
         self.template = template
         self.language = language
-        """Of all its guests."""
+        """All its guests use this language."""
         self.pid: int | None = None
-        """Known once it has said hello."""
+        """Set when its `hello` message arrives."""
         self.listener: Callable[[Message | None], None] | None = None
-        """Hears each message, and None once the process has gone."""
+        """Called with each message, and with None once the process has exited."""
         self._number = next(_numbers)
         self._loop = asyncio.get_running_loop()
         self._unread = b""
         self._expiry: asyncio.TimerHandle | None = None
         self._sending: asyncio.Task[None] | None = None
         self._killed = False
-        self._rested = 0.0
+        self._idle_since = 0.0
         ours, theirs = map(closed_on_fork, socket.socketpair())
         self._socket = ours
         template.fork(self._number, language, theirs)
-        self._overdue = self._loop.call_later(_TIME_TO_OBEY, template.give_up)
+        self._overdue = self._loop.call_later(_TEMPLATE_TIMEOUT, template.kill_unresponsive)
         ours.setblocking(False)
-        self._loop.add_reader(ours, self._hear)
+        self._loop.add_reader(ours, self._on_readable)
 
-    def order(self, order: orders.Order, descriptors: list[int], source: bytes) -> None:
-        text = json.dumps(order).encode()
+    def submit(self, request: orders.Order, descriptors: list[int], source: bytes) -> None:
+        text = json.dumps(request).encode()
         data = orders.LENGTH.pack(len(text)) + text + source
         try:
             sent = socket.send_fds(self._socket, [data], descriptors)  # its buffer is empty
@@ -182,36 +184,38 @@ class Worker:
             self.send(data[sent:])
 
     def send(self, data: bytes) -> None:
-        if data:  # if that fails, the listener hears of the cause
+        if data:  # if that fails, the listener is told that the worker died
             self._sending = reactor.background(self._loop.sock_sendall(self._socket, data))
 
     def kill(self) -> None:
         if not self._killed:
             self._killed = True
-            self._wake()
+            self._leave_idle()
             self.template.end(self._number)
             self._overdue.cancel()
-            self._overdue = self._loop.call_later(_TIME_TO_OBEY, self.template.give_up)
+            self._overdue = self._loop.call_later(
+                _TEMPLATE_TIMEOUT, self.template.kill_unresponsive
+            )
             with contextlib.suppress(OSError):
                 self._socket.shutdown(socket.SHUT_WR)
 
-    def rest(self) -> None:
+    def set_idle(self) -> None:
         """Keep it for the next guest."""
         self.listener = None
         if not self.template.is_running():
             self.kill()
             return
-        self._rested = self._loop.time()
+        self._idle_since = self._loop.time()
         _idle.append(self)
         self._expiry = self._loop.call_later(_IDLE_TIME, self._expire)
         if len(_idle) > _MOST_IDLE:
             _idle[0].kill()
 
-    def is_catching_up(self) -> bool:
-        """Whether it has only just finished with a guest."""
-        return self._loop.time() < self._rested + _CATCHING_UP
+    def is_warming_up(self) -> bool:
+        """Whether it has only just finished a guest, and may be preparing its next instance."""
+        return self._loop.time() < self._idle_since + _WARM_UP_TIME
 
-    def _wake(self) -> None:
+    def _leave_idle(self) -> None:
         if self._expiry:
             self._expiry.cancel()
             self._expiry = None
@@ -221,7 +225,7 @@ class Worker:
         if self not in _idle[-_ALWAYS_KEPT:]:
             self.kill()
 
-    def _hear(self) -> None:
+    def _on_readable(self) -> None:
         try:
             data = self._socket.recv(_LONGEST_LINE)
         except BlockingIOError:
@@ -270,22 +274,22 @@ def current_template() -> _Template:
 
 
 def take(language: str) -> Worker:
-    """The warmest idle worker, or a new one. Raises `OSError`."""
+    """The most recently used idle worker, or a new one. Raises `OSError`."""
     template = current_template()
     idle = [each for each in _idle[::-1] if each.template is template and each.language == language]
-    if language in orders.TAKING_TURNS and idle and idle[0].is_catching_up():
+    if language in orders.DOUBLE_BUFFERED and idle and idle[0].is_warming_up():
         del idle[0]
     for worker in idle:
-        worker._hear()  # it may have died just now
+        worker._on_readable()  # it may have died just now
         if not worker._killed:
-            worker._wake()
+            worker._leave_idle()
             return worker
     return Worker(template, language)
 
 
-def _start_over() -> None:
+def _reset_after_fork() -> None:
     _idle.clear()
     _templates.clear()
 
 
-os.register_at_fork(after_in_child=_start_over)
+os.register_at_fork(after_in_child=_reset_after_fork)

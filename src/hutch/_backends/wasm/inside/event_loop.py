@@ -19,7 +19,7 @@ class EventLoop(asyncio.BaseEventLoop):
     _selector = _Sleeper()
 
     def _process_events(self, events: object) -> None:
-        """Nothing but a timer ever happens."""
+        """There are no I/O events, only timers."""
 
     def _write_to_self(self) -> None:
         """Nothing else runs while it sleeps."""
@@ -27,7 +27,7 @@ class EventLoop(asyncio.BaseEventLoop):
     def run_in_executor(
         self, executor: object, func: Callable[..., Any], *args: object
     ) -> "asyncio.Future[Any]":
-        """At once, and with the loop standing still."""
+        """Call `func` synchronously, blocking the loop."""
         future = self.create_future()
         try:
             future.set_result(func(*args))

@@ -27,8 +27,8 @@ def _import_tree(name: str) -> None:
         _import_tree(f"{name}.{found.name}")
 
 
-def give_way(folders: list[str]) -> None:
-    """A module in `folders` takes the place of the library's, as it would on a first import."""
+def unload_shadowed(folders: list[str]) -> None:
+    """A module in `folders` shadows the standard library's, as it would on a first import."""
     for folder in folders:
         try:
             names = os.listdir(folder)

@@ -23,24 +23,24 @@ from hutch._backends.wasm.inside import calls, event_loop, library, streams
 _FLUSH_FAILED = 120
 _RAISE = dis.opmap["RAISE_VARARGS"]
 
-_reserve = bytearray(2**20)  # given up for the sake of a MemoryError's traceback
+_reserve = bytearray(2**20)  # freed to make room for a MemoryError's traceback
 
 
 class WitWorld(wit_world.WitWorld):  # type: ignore[misc]
     def prime(self) -> None:
-        """Page faults are most of a short run's cost, so take them on a rehearsal."""
+        """Page faults are most of a short run's cost, so take them in a dry run."""
         random.seed()
-        order = json.loads('{"argv": ["main.py"], "env": {"A": ""}}')
-        os.environ.update(order["env"])
+        request = json.loads('{"argv": ["main.py"], "env": {"A": ""}}')
+        os.environ.update(request["env"])
         os.environ.clear()
         with io.TextIOWrapper(io.BufferedWriter(io.BytesIO()), "utf-8") as file:
-            path = os.path.normpath(os.path.join("/", *order["argv"]))
+            path = os.path.normpath(os.path.join("/", *request["argv"]))
             main = _new_main(path)
             exec(compile(b"print(1, 'a', file=file)", path, "exec"), vars(main), {"file": file})
             _shut_down(main)
 
-    def run(self, order: str) -> int:
-        path, main = _begin(**json.loads(order))
+    def run(self, request: str) -> int:
+        path, main = _begin(**json.loads(request))
         try:
             with open(path, "rb") as file:
                 exec(compile(file.read(), path, "exec", dont_inherit=True), vars(main))
@@ -60,11 +60,11 @@ def _begin(
     sys.path[:] = [os.path.dirname(path), *filter(None, env.get("PYTHONPATH", "").split(":"))]
     logging._startTime = time.time_ns()  # type: ignore[attr-defined]
     atexit.register(logging.shutdown)
-    library.give_way(sys.path)
+    library.unload_shadowed(sys.path)
     if env.get("PYTHONUNBUFFERED"):
-        streams.renew_output(buffered=False)
+        streams.reopen_output(buffered=False)
     if functions:
-        calls.offer(functions, wit_world.ask)
+        calls.install_host_module(functions, wit_world.ask)
     return path, _new_main(path)
 
 
@@ -85,7 +85,7 @@ def _exit_code(error: BaseException) -> int:
         return 1
     if isinstance(error, MemoryError):
         del _reserve
-        if not _raised_by_hand(error):
+        if not _raised_explicitly(error):
             wit_world.starved()
     error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
     try:
@@ -97,7 +97,7 @@ def _exit_code(error: BaseException) -> int:
     return 130 if isinstance(error, KeyboardInterrupt) else 1
 
 
-def _raised_by_hand(error: BaseException) -> bool:
+def _raised_explicitly(error: BaseException) -> bool:
     last = error.__traceback__
     while last and last.tb_next:
         last = last.tb_next
@@ -105,7 +105,7 @@ def _raised_by_hand(error: BaseException) -> bool:
 
 
 def _shut_down(main: ModuleType) -> int:
-    """What programs count on: exit handlers, finalisers, and the flushing of open files."""
+    """Emulate interpreter shutdown: exit handlers, finalisers, and flushing open files."""
     atexit._run_exitfuncs()
     for name in list(vars(main))[::-1]:
         if name != "__builtins__":

@@ -1,4 +1,4 @@
-"""What programs count on in files and streams, and WASI's C library does not give.
+"""File and stream behaviour that programs expect and WASI's C library lacks.
 
 It has no /dev, and its `write` stops at 64 KiB. That is legal, but few programs check for it.
 """
@@ -75,7 +75,7 @@ def write(fd: int, data: Any, /) -> int:
     return _write_whole(partial(_write, fd), data)
 
 
-def renew_output(*, buffered: bool) -> None:
+def reopen_output(*, buffered: bool) -> None:
     """The build's own streams are unbuffered, and would lose the end of a long text."""
     for fd, name, errors in ((1, "stdout", "surrogateescape"), (2, "stderr", "backslashreplace")):
         raw = (io.FileIO if buffered else _Unbuffered)(fd, "w", closefd=False)
@@ -90,4 +90,4 @@ def renew_output(*, buffered: bool) -> None:
 def install() -> None:
     builtins.open = io.open = _Open()
     os.write = write
-    renew_output(buffered=True)
+    reopen_output(buffered=True)
