@@ -15,17 +15,17 @@ if TYPE_CHECKING:
     from collections.abc import Collection
 
 
-def require(claims: dict[str, bool]) -> None:
-    """Raises `OSError` for the first that does not hold."""
-    for claim, holds in claims.items():
+def require(checks: dict[str, bool]) -> None:
+    """Raises `OSError` for the first check that failed."""
+    for restriction, holds in checks.items():
         if not holds:
-            raise OSError(None, f"a restriction did not take effect: {claim}")
+            raise OSError(None, f"a restriction did not take effect: {restriction}")
 
 
 def privileges(
     kept: Collection[int] = (), *, bounded: bool = True, no_new: bool = True
 ) -> dict[str, bool]:
-    """What holds of every guest. Only a process that had privileges can be `bounded`."""
+    """The checks for every guest. Only a process that had privileges can be `bounded`."""
     status = processes.read("/proc/self/status")
     held = sum(1 << capability for capability in kept)
     sets = (b"Eff", b"Prm", b"Bnd") if bounded else (b"Eff", b"Prm")
@@ -39,7 +39,7 @@ def privileges(
 def own_filter() -> dict[str, bool]:
     """/proc would not tell hutch's filter from one that was inherited, as in any container."""
     try:
-        resource.setrlimit(resource.RLIMIT_CORE, (2, 1))  # impossible, but the filter pretends
+        resource.setrlimit(resource.RLIMIT_CORE, (2, 1))  # invalid, but the filter fakes success
     except ValueError:
         return {"the seccomp filter": False}
     return {"the seccomp filter": True}

@@ -2,7 +2,7 @@
 
     caller ── broker ── template ── guest ── the code
 
-It starts the template, and does what a sandbox needs done outside. When the caller goes, it ends
+It starts the template, and does what a sandbox needs done outside. When the caller exits, it ends
 every sandbox and removes what they used.
 """
 
@@ -22,13 +22,13 @@ if TYPE_CHECKING:
 
     from hutch._guest.wire import Message
 
-    class Duties(Protocol):
-        """What differs between backends."""
+    class BrokerHooks(Protocol):
+        """The backend-specific part of a broker."""
 
         def start_template(self) -> int:
             """Returns its process id."""
 
-        def answer(self, request: Message, opened: list[int]) -> None:
+        def handle_request(self, request: Message, opened: list[int]) -> None:
             """Descriptors that are added to `opened` go to the caller."""
 
         def end_all(self) -> None:
@@ -39,29 +39,29 @@ TEMPLATE_FD = 3
 BROKER_FD = 4
 
 
-def serve(take_up: Callable[[Message], Duties]) -> NoReturn:
+def serve(make_hooks: Callable[[Message], BrokerHooks]) -> NoReturn:
     _leave_callers_session()
     libc.closerange(BROKER_FD + 1, 2**31 - 1)
     os.set_inheritable(BROKER_FD, False)
     os.chdir("/")
     os.umask(0o022)
     caller = _socket.socket(fileno=BROKER_FD)
-    duties = None
+    hooks = None
     cgroups: list[str] = []
     folders: list[str] = []
     try:
         messages.send(caller, {})
-        plan, _ = messages.receive(caller)  # the descriptors hold the claims on what it names
+        plan, _ = messages.receive(caller)  # the descriptors hold the locks on its directories
         cgroups, folders = plan["cgroups"], plan["folders"]
-        duties = take_up(plan)
-        _answer_requests(caller, duties, plan["owner"], folders)
+        hooks = make_hooks(plan)
+        _serve_requests(caller, hooks, plan["owner"], folders)
     except (EOFError, ConnectionError):
         pass
     except OSError as error:
         report_failure(error)
     finally:
-        if duties:
-            duties.end_all()
+        if hooks:
+            hooks.end_all()
         for cgroup in cgroups:
             claims.remove_cgroups_once_empty(cgroup)
         for folder in folders:
@@ -85,23 +85,23 @@ def report_failure(error: OSError) -> None:
     messages.send(_socket.socket(fileno=TEMPLATE_FD), report)
 
 
-def _answer_requests(
-    caller: _socket.socket, duties: Duties, owner: int, folders: list[str]
+def _serve_requests(
+    caller: _socket.socket, hooks: BrokerHooks, owner: int, folders: list[str]
 ) -> None:
     watched = select.poll()
     # The owner's socket could live on in a process that it forked, so watch the owner itself too.
-    for fd in (caller.fileno(), libc.pidfd_open(owner), libc.pidfd_open(duties.start_template())):
+    for fd in (caller.fileno(), libc.pidfd_open(owner), libc.pidfd_open(hooks.start_template())):
         watched.register(fd, select.POLLIN)
     os.close(TEMPLATE_FD)
     while [fd for fd, _ in watched.poll()] == [caller.fileno()]:
-        request, lent = messages.receive(caller)
-        request["descriptors"] = lent
+        request, received = messages.receive(caller)
+        request["descriptors"] = received
         folders += request.get("folders", [])
         opened: list[int] = []
         try:
-            duties.answer(request, opened)
+            hooks.handle_request(request, opened)
             messages.send(caller, {}, opened)
         except OSError as error:
             messages.send(caller, {"error": error.strerror, "path": error.filename})
-        for fd in (*lent, *opened):
+        for fd in (*received, *opened):
             os.close(fd)

@@ -13,12 +13,12 @@ from hutch._guest.c_modules import _signal as signal
 from hutch._linux.claims import remove_cgroup
 
 _PERIOD = 100_000  # microseconds; the kernel's default
-_LONGEST_PERIOD = 1_000_000
-_SMALLEST_QUOTA = 1_000
+_MAX_PERIOD = 1_000_000
+_MIN_QUOTA = 1_000
 # The kernel refuses larger values or lets them wrap around, and no machine reaches them.
-_MOST_CPUS = 1 << 16
-_MOST_MEMORY = 1 << 62
-_MOST_PROCESSES = 1 << 22
+_MAX_CPUS = 1 << 16
+_MAX_MEMORY = 1 << 62
+_MAX_PROCESSES = 1 << 22
 
 # On v1 TCP and UDP buffers are counted apart, and only in a cgroup where this has been written.
 SOCKET_LIMIT = "/memory.kmem.tcp.limit_in_bytes"
@@ -61,15 +61,15 @@ class Cgroup:
 
         The kernel checks the rights of whoever opened them, so the writer needs none.
         """
-        return _open_all(dict.fromkeys(self._entrances(), os.O_WRONLY))
+        return _open_all(dict.fromkeys(self._join_files(), os.O_WRONLY))
 
     def open_for_guest(self) -> list[int]:
-        """The entrances, and last the counter of CPU time, by which the guest keeps `cpu_time`."""
-        entrances = dict.fromkeys(self._entrances(), os.O_WRONLY)
-        return _open_all(entrances | {self._cpu_counter(): os.O_RDONLY})
+        """The files for joining, then the CPU time counter, with which the guest enforces it."""
+        join_files = dict.fromkeys(self._join_files(), os.O_WRONLY)
+        return _open_all(join_files | {self._cpu_counter(): os.O_RDONLY})
 
     def mark(self) -> None:
-        """Note that this one's command starts now: earlier refused forks are not its own."""
+        """Record that its command starts now: earlier refused forks are not attributed to it."""
         self._started = True
 
     def cpu_time(self) -> float:
@@ -84,17 +84,17 @@ class Cgroup:
         raise NotImplementedError
 
     def peak_memory(self) -> int | None:
-        """The most bytes ever charged, cached files included. None if the kernel does not say."""
+        """The most bytes ever charged, cached files included. None if the kernel lacks it."""
         raise NotImplementedError
 
     def process_count(self) -> int:
-        """What the process limit counts: processes, threads, and the dead until they are reaped."""
+        """What the process limit counts: processes, threads, and unreaped zombies."""
         return int(read(self._pids + "/pids.current"))
 
     def processes_of_commands(self) -> int:
         """`process_count` over the commands that have started and have something still alive.
 
-        This leaves out a process that stands by, and killed orphans that the guest has yet to reap.
+        This leaves out a prestarted process, and killed orphans that the guest has yet to reap.
         """
         started = [cgroup for cgroup in (self, *self._children) if cgroup._started]
         return sum(cgroup.process_count() for cgroup in started if not cgroup._is_empty())
@@ -123,7 +123,7 @@ class Cgroup:
                 self._quota = None
             self._signal_all()
             if not self._signalled and self._parent and (quota := self._parent._quota):
-                # Other commands live on under that quota. Writing it again refills it, once.
+                # Other commands keep running under that quota. Writing it again refills it, once.
                 write(*quota)
             self._signalled = True
             return self._is_empty()
@@ -166,10 +166,10 @@ class Cgroup:
             raise
 
     def _limit_processes(self, processes: int | None) -> None:
-        if processes is not None and processes <= _MOST_PROCESSES:
+        if processes is not None and processes <= _MAX_PROCESSES:
             write(self._pids + "/pids.max", b"%d" % processes)
 
-    def _entrances(self) -> list[str]:
+    def _join_files(self) -> list[str]:
         raise NotImplementedError
 
     def _cpu_counter(self) -> str:
@@ -196,13 +196,13 @@ class Cgroup:
         return set(map(int, listing.split())) - {0}  # 0 is a process in a foreign PID namespace
 
     def _signal_all(self) -> None:
-        family = (self, *self._children)
+        subtree = (self, *self._children)
         if not self._signalled:
             # From here on forks fail because of the kill, not because the code met its limit.
-            for cgroup in family:
+            for cgroup in subtree:
                 cgroup._final_refusals = cgroup._own_refusals()
             write(self._pids + "/pids.max", b"0")
-        members = {cgroup: sorted(cgroup._members()) for cgroup in family}
+        members = {cgroup: sorted(cgroup._members()) for cgroup in subtree}
         # Stopped first, oldest first, or a shell that sees its child go runs its next command.
         is_alone = sum(map(len, members.values())) == 1
         for number in [signal.SIGKILL] if is_alone else [signal.SIGSTOP, signal.SIGKILL]:
@@ -218,7 +218,7 @@ class Cgroup:
                     pidfds[pid] = _open_pidfd(pid)
                 except ProcessLookupError:
                     pass
-            # A number that is still listed names the process that was pinned, or that one is dead.
+            # A pid that is still listed is the pidfd's process, or else that process is dead.
             for pid in sorted(self._members() & pidfds.keys()):
                 try:
                     if (pidfd := pidfds[pid]) is None:
@@ -263,11 +263,11 @@ class CgroupV1(Cgroup):
             self._joined = [*folders, parent._cpu]
 
     def limit(self, memory: int | None, cpus: float | None, processes: int | None) -> None:
-        if memory is not None and memory < _MOST_MEMORY:
+        if memory is not None and memory < _MAX_MEMORY:
             for name in self._memory_limits:
                 write(self._memory + name, b"%d" % memory)
         self._limit_processes(processes)
-        if self._cpu and cpus is not None and cpus < _MOST_CPUS:
+        if self._cpu and cpus is not None and cpus < _MAX_CPUS:
             quota, period = _bandwidth(cpus)
             if period != _PERIOD:
                 write(self._cpu + "/cpu.cfs_period_us", b"%d" % period)
@@ -303,7 +303,7 @@ class CgroupV1(Cgroup):
     def peak_memory(self) -> int | None:
         return int(read(self._memory + "/memory.max_usage_in_bytes"))
 
-    def _entrances(self) -> list[str]:
+    def _join_files(self) -> list[str]:
         # A thread that moves itself skips the global lock that `cgroup.procs` would wait for.
         return [folder + "/tasks" for folder in self._joined]
 
@@ -328,10 +328,10 @@ class CgroupV2(Cgroup):
     def limit(
         self, memory: int | None, cpus: float | None, processes: int | None, *, nested: bool
     ) -> None:
-        if memory is not None and memory < _MOST_MEMORY:
+        if memory is not None and memory < _MAX_MEMORY:
             write(self._path + "/memory.max", b"%d" % memory)
         self._limit_processes(processes)
-        if cpus is not None and cpus < _MOST_CPUS:
+        if cpus is not None and cpus < _MAX_CPUS:
             self._quota = self._path + "/cpu.max", b"%d %d" % _bandwidth(cpus)
             write(*self._quota)
         if nested:
@@ -376,7 +376,7 @@ class CgroupV2(Cgroup):
         except FileNotFoundError:  # before Linux 6.1, or removed
             return True
 
-    def _entrances(self) -> list[str]:
+    def _join_files(self) -> list[str]:
         return [self._path + "/cgroup.procs"]
 
     def _is_empty(self) -> bool:
@@ -447,8 +447,8 @@ def _new_name() -> str:
 
 def _bandwidth(cpus: float) -> tuple[int, int]:
     """The quota and the period, in microseconds, that amount to `cpus`."""
-    period = _PERIOD if cpus * _PERIOD >= _SMALLEST_QUOTA else _LONGEST_PERIOD
-    return max(_SMALLEST_QUOTA, round(cpus * period)), period
+    period = _PERIOD if cpus * _PERIOD >= _MIN_QUOTA else _MAX_PERIOD
+    return max(_MIN_QUOTA, round(cpus * period)), period
 
 
 def _open_pidfd(pid: int) -> int | None:

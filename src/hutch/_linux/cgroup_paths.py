@@ -46,7 +46,7 @@ def _is_limit(name: str, value: str) -> bool:
 
 
 class Mounts:
-    """Translates between cgroup paths and folders: a mount may show only part of a hierarchy."""
+    """Translates between cgroup paths and folders: a mount may expose only part of a hierarchy."""
 
     def __init__(self) -> None:
         # Of each mount, the newest first: its controllers, its root cgroup, where it is, its device

@@ -2,7 +2,7 @@
 
 On cgroup v1 that is below its own cgroups. On v2 a cgroup that holds processes cannot give
 controllers to children, unless it is the root. If the caller's cgroup was delegated, its processes
-move into a leaf of it. Otherwise it takes a scope, which `hutch._linux.systemd` asks for.
+move into a leaf of it. Otherwise it needs a transient scope from systemd.
 
 HUTCH_CGROUP names another place, as a folder (`/sys/fs/cgroup/agents`) or as a cgroup path
 (`/agents`). On v1 it stands for that same cgroup path in every hierarchy.
@@ -30,12 +30,12 @@ from hutch._linux.claims import claim, remove_cgroups, sweep
 
 _NEEDED_ON_V1 = ("pids", "memory", "cpuacct")
 _LEAF = "/hutch-caller"
-_VACATE_TRIES = 100
+_MOVE_TRIES = 100
 _NAME_ONE = "name a delegated cgroup in HUTCH_CGROUP"
 
 
 class CgroupTree:
-    """Claimed cgroups, one in each hierarchy, that sandboxes' cgroups are made in.
+    """Locked cgroups, one in each hierarchy, that sandboxes' cgroups are made in.
 
     Whoever gets one closes `locks` and removes `paths` in the end.
     """
@@ -49,7 +49,7 @@ class CgroupTree:
 
     @staticmethod
     def claim() -> CgroupTree:
-        """Sweep what dead owners left and claim a tree, or raise `NoCgroupError`."""
+        """Remove stale trees, then create and lock a new one, or raise `NoCgroupError`."""
         named = os.environ.get("HUTCH_CGROUP")
         try:
             own, mounts = cgroups_of("self"), Mounts()
@@ -61,7 +61,7 @@ class CgroupTree:
             if not place:
                 return _tree_near_caller(mounts, own[UNIFIED])
             folder = mounts.folder(UNIFIED, place)
-            _check_way_in(mounts, own[UNIFIED], place)
+            _check_can_move(mounts, own[UNIFIED], place)
             return _TreeV2(folder)
         except (NoCgroupError, OSError) as error:
             if not named:
@@ -74,7 +74,7 @@ class CgroupTree:
 
     @staticmethod
     def in_scope(pid: int) -> CgroupTree:
-        """Claim a tree in the scope that `scope_command` gave to `pid`, which is alone there.
+        """Create a tree in the scope that `scope_command` gave to `pid`, which is alone there.
 
         Unless the caller is root, only descendants of `pid` can join the cgroups of that tree.
         """
@@ -98,7 +98,7 @@ class CgroupTree:
         """
         raise NotImplementedError
 
-    def _claim_in(self, parent: str) -> str:
+    def _create_locked_in(self, parent: str) -> str:
         sweep(parent, remove_cgroups)
         try:
             path, lock = claim(parent)
@@ -109,7 +109,7 @@ class CgroupTree:
         self.locks.append(lock)
         return path
 
-    def _abandon(self) -> None:
+    def _roll_back(self) -> None:
         for path, lock in zip(self.paths, self.locks, strict=True):
             os.close(lock)
             remove_cgroups(path)
@@ -120,24 +120,24 @@ class _TreeV1(CgroupTree):
 
     def __init__(self, mounts: Mounts, places: dict[str, str]) -> None:
         super().__init__()
-        claimed: dict[str, str] = {}
+        locked: dict[str, str] = {}
 
-        def claim_for(controller: str) -> str:
+        def lock_for(controller: str) -> str:
             if controller not in places:
                 raise NoCgroupError(f"the {controller} controller is not mounted; mount it")
             parent = mounts.folder(controller, places[controller])
-            if parent not in claimed:
-                claimed[parent] = self._claim_in(parent)
-            return claimed[parent]
+            if parent not in locked:
+                locked[parent] = self._create_locked_in(parent)
+            return locked[parent]
 
         try:
-            self._pids, self._memory, self._cpuacct = map(claim_for, _NEEDED_ON_V1)
+            self._pids, self._memory, self._cpuacct = map(lock_for, _NEEDED_ON_V1)
             self._prepare_memory()
         except BaseException:
-            self._abandon()
+            self._roll_back()
             raise
         try:
-            self._cpu = claim_for("cpu")
+            self._cpu = lock_for("cpu")
         except (NoCgroupError, OSError):
             return
         self.limits_cpu = os.path.exists(self._cpu + "/cpu.cfs_quota_us")
@@ -172,17 +172,17 @@ class _TreeV1(CgroupTree):
 class _TreeV2(CgroupTree):
     version = 2
 
-    def __init__(self, parent: str, *, may_vacate: bool = False) -> None:
+    def __init__(self, parent: str, *, may_move_processes: bool = False) -> None:
         super().__init__()
         try:
-            # Claim first: a place that this user cannot write to is then left as it was.
-            path = self._claim_in(parent)
-            _enable_controllers(parent, may_vacate=may_vacate)
+            # Lock first: a place that this user cannot write to is then left as it was.
+            path = self._create_locked_in(parent)
+            _enable_controllers(parent, may_move_processes=may_move_processes)
             _enable_controllers(path)
             if os.path.exists(path + "/memory.swap.max"):
                 write(path + "/memory.swap.max", b"0")  # holds for everything below
         except BaseException:
-            self._abandon()
+            self._roll_back()
             raise
         self.limits_cpu = os.path.exists(path + "/cpu.max")
 
@@ -213,7 +213,7 @@ def _tree_near_caller(mounts: Mounts, own: str) -> CgroupTree:
         raise NoCgroupError(
             f"a cgroup beside {own} would escape its {', '.join(limits)}; {_NAME_ONE}"
         )
-    return _TreeV2(mounts.folder(UNIFIED, top), may_vacate=top == own)
+    return _TreeV2(mounts.folder(UNIFIED, top), may_move_processes=top == own)
 
 
 def _delegated_cgroup(mounts: Mounts, own: str) -> str:
@@ -223,7 +223,7 @@ def _delegated_cgroup(mounts: Mounts, own: str) -> str:
 
         if top := systemd.delegated_cgroup(own):
             return top
-    # Without systemd's word, the kernel's sign: the user owns this file, and not the parent's.
+    # Without systemd, infer delegation: the user owns this file, and not the parent's.
     here, above = (
         os.stat(mounts.folder(UNIFIED, cgroup) + "/cgroup.subtree_control").st_uid
         for cgroup in (own, os.path.dirname(own))
@@ -233,10 +233,10 @@ def _delegated_cgroup(mounts: Mounts, own: str) -> str:
     raise NoCgroupError(f"the cgroup {own} was not delegated to this program; {_NAME_ONE}")
 
 
-def _vacate(folder: str) -> None:
+def _move_to_leaf(folder: str) -> None:
     """Move a cgroup's processes into a leaf of it: the caller, and its parent or its workers."""
     os.makedirs(folder + _LEAF, exist_ok=True)
-    for _ in range(_VACATE_TRIES):
+    for _ in range(_MOVE_TRIES):
         for pid in read(folder + "/cgroup.procs").split():
             with contextlib.suppress(ProcessLookupError):
                 write(folder + _LEAF + "/cgroup.procs", pid)
@@ -245,7 +245,7 @@ def _vacate(folder: str) -> None:
         time.sleep(0.01)  # one has forked meanwhile, or is exiting and cannot be moved
 
 
-def _enable_controllers(folder: str, *, may_vacate: bool = False) -> None:
+def _enable_controllers(folder: str, *, may_move_processes: bool = False) -> None:
     """Give the children of a v2 cgroup memory and pids, and cpu if that can be had."""
     control = folder + "/cgroup.subtree_control"
     offered, enabled = read(folder + "/cgroup.controllers").split(), read(control).split()
@@ -256,8 +256,8 @@ def _enable_controllers(folder: str, *, may_vacate: bool = False) -> None:
                 "cgroup.subtree_control, or set Delegate=yes on its systemd unit"
             )
     if b"memory" not in enabled or b"pids" not in enabled:
-        if may_vacate:
-            _vacate(folder)
+        if may_move_processes:
+            _move_to_leaf(folder)
         try:
             # Together: pids alone would be accepted beside processes, and make the cgroup threaded.
             write(control, b"+memory +pids")
@@ -276,8 +276,8 @@ def _enable_controllers(folder: str, *, may_vacate: bool = False) -> None:
                 raise
 
 
-def _check_way_in(mounts: Mounts, source: str, target: str) -> None:
-    """On v2, a move takes the right to write to the nearest cgroup above both of its ends."""
+def _check_can_move(mounts: Mounts, source: str, target: str) -> None:
+    """On v2, moving a process needs write access to the common ancestor of both cgroups."""
     procs = mounts.folder(UNIFIED, os.path.commonpath((source, target))) + "/cgroup.procs"
     if not os.access(procs, os.W_OK, effective_ids=True):
         raise NoCgroupError(

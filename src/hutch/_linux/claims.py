@@ -1,4 +1,4 @@
-"""Folders that vanish with their owner: cgroups, and scratch space on disk.
+"""Locked directories, which are removed once their owner exits: cgroups, and scratch space.
 
 The owner holds an flock on its folder. The kernel drops that however the owner ends, so whoever
 can take the lock may remove the folder.
@@ -23,7 +23,7 @@ _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 def claim(parent: str) -> tuple[str, int]:
-    """Make a private folder in `parent`. Return its path and the descriptor that holds it."""
+    """Make a private folder in `parent`. Return its path and the descriptor that locks it."""
     while True:
         path = f"{parent}/{_PREFIX}{os.urandom(_RANDOM_BYTES).hex()}"
         os.mkdir(path, 0o700)
@@ -34,12 +34,12 @@ def claim(parent: str) -> tuple[str, int]:
 
 
 def sweep(parent: str, remove: Callable[[str], object]) -> None:
-    """Call `remove` on each folder that this user claimed in `parent` and that nobody holds."""
+    """Call `remove` on each of this user's hutch folders in `parent` that is not locked."""
     try:
         names = os.listdir(parent)
     except OSError:
         return
-    for name in filter(_is_claim, names):
+    for name in filter(_is_locked_dir_name, names):
         path = f"{parent}/{name}"
         try:
             if os.lstat(path).st_uid == os.geteuid() and (lock := _lock(path)) is not None:
@@ -94,22 +94,22 @@ def remove_tree(path: str) -> None:
     except NotADirectoryError:
         os.unlink(path)
         return
-    # Only one folder is open at a time. The way back up is "..", checked against this trail.
+    # Only one folder is open at a time. The way back up is "..", checked against this stack.
     try:
-        trail = [_remove_files(folder)]
+        stack = [_remove_files(folder)]
         while True:
-            _, subfolders = trail[-1]
+            _, subfolders = stack[-1]
             if subfolders:
                 folder, previous = _open_folder(subfolders[-1], folder), folder
                 os.close(previous)
-                trail.append(_remove_files(folder))
+                stack.append(_remove_files(folder))
                 continue
-            trail.pop()
-            if not trail:
+            stack.pop()
+            if not stack:
                 break
             folder, previous = os.open("..", _FOLDER, dir_fd=folder), folder
             os.close(previous)
-            identity, subfolders = trail[-1]
+            identity, subfolders = stack[-1]
             if _identity(os.fstat(folder)) != identity:
                 raise OSError(errno.EBUSY, "a folder moved while it was being removed", path)
             os.rmdir(subfolders.pop(), dir_fd=folder)
@@ -118,8 +118,8 @@ def remove_tree(path: str) -> None:
     os.rmdir(path)
 
 
-def _is_claim(name: str) -> bool:
-    # The exact shape, so that somebody's own `hutch-notes` in a temporary folder is left alone.
+def _is_locked_dir_name(name: str) -> bool:
+    # The exact format, so that somebody's own `hutch-notes` in a temporary folder is left alone.
     digits = name[len(_PREFIX) :]
     return (
         name.startswith(_PREFIX)
@@ -171,7 +171,7 @@ def _remove_files(folder: int) -> tuple[tuple[int, int], list[str]]:
     for name in os.listdir(folder):
         try:
             os.unlink(name, dir_fd=folder)
-        except (IsADirectoryError, PermissionError):  # the second is macOS's word for the first
+        except (IsADirectoryError, PermissionError):  # macOS raises the second
             if not stat.S_ISDIR(os.lstat(name, dir_fd=folder).st_mode):
                 raise
             subfolders.append(name)

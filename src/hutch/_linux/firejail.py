@@ -23,12 +23,12 @@ def main(startup_modules: set[str]) -> NoReturn:
 
 def _make_guest(channel: _socket.socket, plan: Message) -> Guest:
     shared_memory_is_own = os.stat("/dev/shm").st_dev != plan["callers_shared_memory"]
-    claims = {
-        "the host's files out of sight": not os.path.exists(plan["canary"]),
+    checks = {
+        "hiding the host's files": not os.path.exists(plan["canary"]),
         "a /dev/shm of its own": shared_memory_is_own,
     }
-    for path, target in plan["links"].items():  # or else firejail has shown something else
-        claims[f"the link {path}"] = os.path.realpath(path) == target
-    wrapped.seal(plan, claims | wrapped.shown_as_planned(plan))
+    for path, target in plan["links"].items():  # or else firejail mounted something else
+        checks[f"the link {path}"] = os.path.realpath(path) == target
+    wrapped.seal(plan, checks | wrapped.shown_as_planned(plan))
     orphans.adopt()
     return Guest(channel, plan["guest"], SharedUserWatchdog)

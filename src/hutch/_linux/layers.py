@@ -11,19 +11,21 @@ from hutch._linux import mounts, namespaces
 _NS_GET_USERNS = 0xB701
 
 
-def show(sandbox: int, folder: str, place: str) -> None:
-    """Go into the mount namespace that `sandbox` stands for, and stay. Import nothing there."""
+def mount_layer(sandbox: int, folder: str, place: str) -> None:
+    """Enter the mount namespace `sandbox` (a descriptor) and stay in it. Import nothing there."""
     parent, name = os.path.split(place)
     layer = mounts.restrict(mounts.clone(folder), mounts.READ_ONLY | mounts.NO_DEVICES)
     namespaces.enter(sandbox, namespaces.MOUNT)
     if os.path.ismount(parent):
-        shelf = mounts.make_writable(mounts.clone(parent))  # a copy, which the code never sees
-        os.mkdir(name, dir_fd=shelf)
-        os.close(shelf)
-    else:  # the root may be other sandboxes' too
-        shelf = mounts.create("tmpfs", mounts.NO_DEVICES, mode="755")
-        os.mkdir(name, dir_fd=shelf)
-        mounts.attach(mounts.restrict(shelf, mounts.READ_ONLY), parent)
+        parent_mount = mounts.make_writable(
+            mounts.clone(parent)
+        )  # a copy, which the code never sees
+        os.mkdir(name, dir_fd=parent_mount)
+        os.close(parent_mount)
+    else:  # the root may be shared with other sandboxes
+        parent_mount = mounts.create("tmpfs", mounts.NO_DEVICES, mode="755")
+        os.mkdir(name, dir_fd=parent_mount)
+        mounts.attach(mounts.restrict(parent_mount, mounts.READ_ONLY), parent)
     mounts.attach(layer, place)
 
 
@@ -31,10 +33,10 @@ def main() -> None:
     """For a sandbox that has no broker. Standard input is its mount namespace."""
     folder, place, rights = sys.argv[2:]
     try:
-        if rights != "root":  # whoever made a user namespace has every right in it
+        if rights != "root":  # the owner of a user namespace has all capabilities in it
             namespaces.enter(fcntl.ioctl(0, _NS_GET_USERNS), namespaces.USER)
             namespaces.unshare(namespaces.MOUNT)
-        show(0, folder, place)
+        mount_layer(0, folder, place)
     except OSError as error:
         os.write(2, os.fsencode(str(error)))
         os._exit(1)

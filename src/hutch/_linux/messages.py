@@ -21,7 +21,7 @@ _LENGTH = 4
 
 
 def rights(descriptors: Sequence[int]) -> list[tuple[int, int, bytes]]:
-    """The ancillary data that passes `descriptors` along."""
+    """The `SCM_RIGHTS` ancillary data that passes `descriptors`."""
     if not descriptors:
         return []
     return [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, pack(f"{len(descriptors)}i", *descriptors))]

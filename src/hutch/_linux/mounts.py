@@ -54,7 +54,7 @@ def create(kind: str, attributes: int, **options: object) -> int:
 
 
 def clone(path: str) -> int:
-    """A copy of the mounts at and below `path`. A link is taken as itself."""
+    """A copy of the mounts at and below `path`. A final symlink is not followed."""
     flags = _OPEN_TREE_CLONE | os.O_CLOEXEC | _AT_RECURSIVE | _AT_SYMLINK_NOFOLLOW
     try:
         return _open_tree(AT_FDCWD, os.fsencode(path), flags)
@@ -74,7 +74,7 @@ def clone_real(path: str) -> int:
 
 
 def restrict(mount: int, attributes: int, *, id_map: int | None = None, below: bool = True) -> int:
-    """Set `attributes` and nosuid on a mount and all below it, and cut it off from the host's."""
+    """Set `attributes` and nosuid on a mount and all below it, and make its propagation private."""
     attributes |= NO_SUID | (0 if id_map is None else _ID_MAPPED)
     change = pack("4Q", attributes, 0, _MS_PRIVATE, id_map or 0)
     _mount_setattr(mount, b"", _AT_EMPTY_PATH | _AT_RECURSIVE * below, change, len(change))
@@ -90,7 +90,7 @@ def make_writable(mount: int) -> int:
 
 
 def attach(mount: int, target: str) -> None:
-    """Put a mount at `target`, making the place for it if need be. Closes the descriptor."""
+    """Attach a mount at `target`, creating the mount point if needed. Closes the descriptor."""
     path = os.fsencode(target)
     try:
         try:
@@ -108,7 +108,7 @@ def attach(mount: int, target: str) -> None:
 
 
 def bind(source: bytes, target: bytes) -> None:
-    """Show `source` at `target` too, with the same restrictions. One call, where speed counts."""
+    """Bind-mount `source` at `target`, keeping its flags. A single system call, for speed."""
     _mount(source, target, 0, _MS_BIND, 0)
 
 
@@ -121,7 +121,7 @@ def stop_propagation() -> None:
 
 
 def become_root(mount: int) -> None:
-    """Make `mount` the root of this mount namespace, and let go of all that was there."""
+    """Make `mount` the root of this mount namespace, and detach the old root."""
     _move_mount(mount, b"", AT_FDCWD, b"/", _FROM_DESCRIPTOR)
     os.fchdir(mount)
     _pivot_root(b".", b".")

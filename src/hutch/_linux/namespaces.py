@@ -1,4 +1,4 @@
-"""Entering namespaces, and giving up what they grant."""
+"""Creating, entering and setting up namespaces."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """The system calls that a sandbox refuses, as seccomp programs ready to install.
 
-A known call that no table names is allowed without a look at its arguments, so the kernel caches
+A known call that no table names is allowed without checking its arguments, so the kernel caches
 the answer and never runs the filter for it. Constants are spelled out because they are Linux's,
 whatever system builds the filter; they are the same on every supported machine.
 """
@@ -53,9 +53,9 @@ _S_ISUID, _S_ISGID = 0o4000, 0o2000
 REFUSED_IOCTLS = (
     *(0x5412, 0x541C),  # TIOCSTI and TIOCLINUX type into a terminal that someone else reads
     0x5423,  # TIOCSETD makes the host load a line discipline
-    *(0x40305828, 0x4030582A, 0x40305839),  # older spellings of `fallocate`
+    *(0x40305828, 0x4030582A, 0x40305839),  # older equivalents of `fallocate`
 )
-# F_SETLEASE and F_SETDELEG. Held on a file that is only shown to read, they stall its other users.
+# F_SETLEASE and F_SETDELEG. Even on a read-only mount, they stall the file's other users.
 LEASES = (1024, 1040)
 
 # The host would load a module for SCTP and its like. The C library lists addresses over netlink.
@@ -76,12 +76,12 @@ INTERNET_SOCKET = if_one_of(
     ),
 )
 
-# The guest looks at a process's descriptors, and would miss those of a thread that has its own.
+# The guest inspects a process's descriptors, and would miss those of a thread that has its own.
 _THREAD_SHARES_FILES = if_any_bit(
     argument(0), _CLONE_THREAD, if_any_bit(argument(0), _CLONE_FILES, ALLOW, REFUSE), ALLOW
 )
 
-# Its operations bypass seccomp altogether. libuv and others turn to threads when it is absent.
+# Its operations bypass seccomp altogether. Without it, libuv and others fall back to threads.
 _IO_URING: Rules = {"io_uring_setup io_uring_enter io_uring_register": ABSENT}
 
 _KERNEL_SURFACE: Rules = {
@@ -101,7 +101,7 @@ _KERNEL_SURFACE: Rules = {
     "lsm_get_self_attr lsm_set_self_attr lsm_list_modules": ABSENT,
     "memfd_secret": ABSENT,  # its pages are locked, and no watchdog can count them
     **_IO_URING,
-    # Running the machine
+    # System administration
     "init_module finit_module delete_module kexec_load kexec_file_load": REFUSE,
     "reboot swapon swapoff acct syslog quotactl quotactl_fd vhangup": REFUSE,
     "settimeofday clock_settime sethostname setdomainname": REFUSE,
@@ -129,7 +129,7 @@ def _unless_guest(index: int, otherwise: Decision = ALLOW) -> Decision:
 
 def _keep_core_limit(index: int) -> Decision:
     # Only a limit of exactly 1 keeps a core from the host's handler, so it must not even fall to 0.
-    # Programs that turn cores off often treat a failure as fatal, hence the pretence.
+    # Programs that turn cores off often treat a failure as fatal, hence the fake success.
     return if_equal(argument(index), RLIMIT_CORE, PRETEND, ALLOW)
 
 
@@ -164,7 +164,7 @@ _NO_SETUID_FILES: Rules = {
     **_IO_URING,
 }
 
-# One call could take all of the host's disk before the watchdog looks. glibc then writes instead.
+# One call could fill the host's disk between two watchdog polls. glibc then writes instead.
 _NO_PREALLOCATION: Rules = {"fallocate": if_any_bit(argument(1), _PUNCH_HOLE, ALLOW, UNSUPPORTED)}
 
 # The watchdog could no longer see the files and memory that a process or a thread holds.

@@ -22,7 +22,7 @@ from hutch._model.errors import PolicyError
 _LIBRARY = "libseccomp.so.2"
 _MAX_BYTES = 1 << 20
 _MAX_ERRNO = 4095
-_MOST_RULES = 10_000  # each name is multiplied by its alternative arguments
+_MAX_RULES = 10_000  # each name is multiplied by its alternative arguments
 _UNKNOWN_NAME = -1
 _FOREIGN_NAME = -2  # like libseccomp, any other negative number for another machine's call
 _BAD_ARCH_ATTRIBUTE = 2
@@ -76,9 +76,9 @@ def compile_profile(path: str, capabilities: Collection[str]) -> bytes:
         profile = _read(path)
         default = _action(profile, "defaultAction", "defaultErrnoRet")
         held = {f"CAP_{name}" for name in capabilities}
-        rules = list(islice(_rules(profile, held), _MOST_RULES + 1))
-        if len(rules) > _MOST_RULES:
-            raise PolicyError(f"it makes more than {_MOST_RULES:,} rules; use fewer names or args")
+        rules = list(islice(_rules(profile, held), _MAX_RULES + 1))
+        if len(rules) > _MAX_RULES:
+            raise PolicyError(f"it makes more than {_MAX_RULES:,} rules; use fewer names or args")
         if rules and default not in _PERMISSIVE:
             rules += _newer_calls(max(number for _, number, _, _ in rules))
         return _export(default, rules)

@@ -102,7 +102,7 @@ def _destination(own: str, units: dict[str, Unit]) -> tuple[str | None, str]:
         for cgroup, unit in units.items():
             if unit["Id"] == _user_manager():
                 return None, cgroup
-    for cgroup in _lineage(own):
+    for cgroup in _with_ancestors(own):
         if cgroup in units and not units[cgroup]["Id"].endswith(".slice"):
             return units[cgroup]["Slice"], os.path.dirname(cgroup)
     return None, "/"
@@ -115,8 +115,8 @@ def _check_nothing_is_escaped(own: str, destination: str, units: dict[str, Unit]
     scope gets it too.
     """
     mounts, tasks, unknown = Mounts(), "infinity", None
-    for cgroup in _lineage(own):
-        if cgroup != own and cgroup in _lineage(destination):
+    for cgroup in _with_ancestors(own):
+        if cgroup != own and cgroup in _with_ancestors(destination):
             break
         folder = mounts.folder(UNIFIED, cgroup)
         if not os.path.exists(folder + "/cgroup.type"):  # the root, whose filters hold everywhere
@@ -209,7 +209,7 @@ def _is_in_own_manager(cgroup: str) -> bool:
     return f"/{_user_manager()}/" in cgroup
 
 
-def _lineage(cgroup: str) -> list[str]:
+def _with_ancestors(cgroup: str) -> list[str]:
     """`cgroup` and all above it, the nearest first."""
     parent = os.path.dirname(cgroup)
-    return [cgroup] if parent == cgroup else [cgroup, *_lineage(parent)]
+    return [cgroup] if parent == cgroup else [cgroup, *_with_ancestors(parent)]

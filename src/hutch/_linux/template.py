@@ -1,6 +1,6 @@
 """The template: a started interpreter that forks each sandbox's guest.
 
-It is told nothing about a sandbox. All that it receives is the socket on which the fork will be.
+It gets no data about a sandbox, only the socket that becomes the fork's channel.
 """
 
 from __future__ import annotations
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     class FirstProcess(Protocol):
         def serve(self) -> NoReturn: ...
 
-    class Mould(Protocol):
-        """What differs between backends. It is made before the preload, from the settings."""
+    class TemplateHooks(Protocol):
+        """The backend-specific part of a template, built from the settings before the preload."""
 
         def after_preload(self) -> None: ...
 
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 _CALLER_FD = 3
 
 
-def serve(startup_modules: set[str], make_mould: Callable[[Message], Mould]) -> NoReturn:
+def serve(startup_modules: set[str], make_hooks: Callable[[Message], TemplateHooks]) -> NoReturn:
     discard_streams()  # they were pipes only so that Python would set them up as the code needs
     forbid_core_dumps()
     caller = _socket.socket(fileno=_CALLER_FD)
@@ -45,7 +45,7 @@ def serve(startup_modules: set[str], make_mould: Callable[[Message], Mould]) -> 
     settings, _ = messages.receive(caller)
     pages.note_regions()
     try:
-        mould = make_mould(settings)
+        hooks = make_hooks(settings)
     except OSError as error:
         messages.send(caller, {"unavailable": str(error), "errno": error.errno})
         os._exit(1)
@@ -55,7 +55,7 @@ def serve(startup_modules: set[str], make_mould: Callable[[Message], Mould]) -> 
     except BaseException as error:
         messages.send(caller, {"preload": f"{type(error).__name__}: {error}"[:1000]})
         os._exit(1)
-    mould.after_preload()
+    hooks.after_preload()
     _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)  # the kernel reaps the guests
     messages.send(caller, {"cold": warm.why_cold})
     while True:
@@ -65,27 +65,27 @@ def serve(startup_modules: set[str], make_mould: Callable[[Message], Mould]) -> 
             os._exit(0)
         for channel in channels:  # none if this process has run out of descriptors
             try:
-                is_guest = mould.fork() == 0
+                is_guest = hooks.fork() == 0
             except OSError:
                 is_guest = False  # the caller sees the channel close
             if is_guest:
                 os.close(caller.detach())
-                _become_guest(_socket.socket(fileno=channel), mould)
+                _become_guest(_socket.socket(fileno=channel), hooks)
             os.close(channel)
 
 
-def _become_guest(channel: _socket.socket, mould: Mould) -> NoReturn:
+def _become_guest(channel: _socket.socket, hooks: TemplateHooks) -> NoReturn:
     try:
         plan, trees = messages.receive(channel)
         try:
-            guest = mould.confine(channel, plan, trees)
+            guest = hooks.confine(channel, plan, trees)
         except OSError as error:
             failure = {"error": error.strerror, "path": error.filename, "errno": error.errno}
             messages.send(channel, failure)
             os._exit(1)
-        itself = libc.pidfd_open(os.getpid())
-        messages.send(channel, {}, [itself])
-        os.close(itself)
+        own_pidfd = libc.pidfd_open(os.getpid())
+        messages.send(channel, {}, [own_pidfd])
+        os.close(own_pidfd)
     except Exception:
         os._exit(1)
     guest.serve()

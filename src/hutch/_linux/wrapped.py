@@ -13,14 +13,14 @@ if TYPE_CHECKING:
 
 
 def shown_as_planned(plan: Message) -> dict[str, bool]:
-    """A wrapper follows links, which another sandbox may have made since the plan was."""
+    """A wrapper follows symlinks, which another sandbox may have created since planning."""
     return {
-        f"showing {path}, and nothing in its place": _is_shown(path, identity)
+        f"mounting {path}, and nothing in its place": _is_mounted(path, identity)
         for path, identity in plan["identities"].items()
     }
 
 
-def _is_shown(path: str, identity: list[int]) -> bool:
+def _is_mounted(path: str, identity: list[int]) -> bool:
     try:
         is_read_only = bool(os.statvfs(path).f_flag & os.ST_RDONLY)
         return real_paths.identity(path) == identity and is_read_only
@@ -28,15 +28,15 @@ def _is_shown(path: str, identity: list[int]) -> bool:
         return False
 
 
-def seal(plan: Message, more_claims: dict[str, bool]) -> None:
-    """Raises `OSError` for what does not hold: `firejail`, for one, may quietly do nothing."""
+def seal(plan: Message, extra_checks: dict[str, bool]) -> None:
+    """Raises `OSError` if a check fails: `firejail`, for one, may silently do nothing."""
     libc.prctl(libc.PR_SET_NO_NEW_PRIVS, 1)
     libc.prctl(libc.PR_SET_DUMPABLE, 0)  # which the filter ignores
     socket_buffers.open_interface()
     libc.install_filter(bytes.fromhex(plan["filter"]))
-    claims = {
+    checks = {
         f"a new {kind} namespace": os.readlink(f"/proc/self/ns/{kind}") != callers
         for kind, callers in plan["namespaces"].items()
     }
-    claims |= assurance.privileges() | assurance.own_filter() | assurance.read_only_root()
-    assurance.require(claims | more_claims)
+    checks |= assurance.privileges() | assurance.own_filter() | assurance.read_only_root()
+    assurance.require(checks | extra_checks)

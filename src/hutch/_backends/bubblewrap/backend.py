@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Bubblewrap:
-    """What `native` shows and forbids, set up by `bwrap`, which a machine may trust above Python.
+    """The confinement of `native`, set up by `bwrap`, which a machine may allow but not Python.
 
     Its modules are imported on use, since only Linux can import them.
     """
@@ -26,12 +26,12 @@ class Bubblewrap:
         self._works = False
 
     def start_early(self, spec: Spec) -> bool:
-        """There is nothing to start. False if it is plain that this backend will not be the one."""
-        return not _plain_obstacle()
+        """There is nothing to start. False if this backend is known to be unavailable."""
+        return not _quick_check()
 
     async def check(self, spec: Spec) -> Mapping[str, str]:
-        if obstacle := _plain_obstacle():
-            raise BackendUnavailableError(obstacle)
+        if reason := _quick_check():
+            raise BackendUnavailableError(reason)
         from hutch._backends import reactor
         from hutch._backends.bubblewrap.command import probe
 
@@ -43,13 +43,13 @@ class Bubblewrap:
         from hutch._backends.spawned.opening import common_gaps
         from hutch._backends.spawned.wrapper import FIXED_SECURITY
 
-        gaps = common_gaps(spec, can_mount=True)
-        del gaps["packages"]
+        unsupported = common_gaps(spec, can_mount=True)
+        del unsupported["packages"]
         if needs_host_folders(spec):
-            gaps |= link_gaps(spec, await reactor.in_thread(find_host_folders, spec))
+            unsupported |= link_gaps(spec, await reactor.in_thread(find_host_folders, spec))
         if spec.policy.security != Security():
-            gaps["security"] = FIXED_SECURITY
-        return gaps
+            unsupported["security"] = FIXED_SECURITY
+        return unsupported
 
     async def open(self, spec: Spec) -> "Connection":
         from hutch._backends.bubblewrap.launch import BubblewrapLaunch
@@ -59,8 +59,8 @@ class Bubblewrap:
 
 
 @cache
-def _plain_obstacle() -> str | None:
-    """What can be told without starting a process."""
+def _quick_check() -> str | None:
+    """Why it is unavailable, as far as is known without starting a process."""
     if reason := diagnosis.unsupported():
         return reason
     return diagnosis.explain("bwrap needs them") if diagnosis.is_blocked() else None

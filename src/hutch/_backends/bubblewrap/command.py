@@ -26,7 +26,7 @@ _ALWAYS = (
 
 
 class Sources:
-    """The host's paths that one run of `bwrap` is to show."""
+    """The host's paths that one run of `bwrap` is to mount."""
 
     def __init__(self) -> None:
         self._staged: list[str] = []

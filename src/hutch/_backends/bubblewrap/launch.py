@@ -31,46 +31,48 @@ class BubblewrapLaunch(SpawnedLaunch):
     def _prepare(self) -> Invocation:
         self._sources = Sources()
         self._descriptors: list[int] = []
-        recipe, links = self._recipe, self._recipe.programs.links()
-        shown = view.build(recipe.files(), links, (), DEFAULT_USER, recipe.host_network)
-        host = view.beside(shown, self._host)
-        check_workdir(self.workdir, shown)
-        own, disk = self._disk([tree["target"] for tree in shown["trees"]])
+        key, links = self._recipe, self._recipe.programs.links()
+        root_view = view.build(key.files(), links, (), DEFAULT_USER, key.host_network)
+        host = view.beside(root_view, self._host)
+        check_workdir(self.workdir, root_view)
+        own, disk = self._disk([tree["target"] for tree in root_view["trees"]])
         foreign, guards = layout.host_places(host, self._sources, self._blank_file())
-        shown["texts"] |= cgroup_files(self.limits.memory, self.limits.cpus)
-        places = layout.view_places(shown, host, self._sources, self._as_file)
+        root_view["texts"] |= cgroup_files(self.limits.memory, self.limits.cpus)
+        places = layout.view_places(root_view, host, self._sources, self._as_file)
         places |= layout.kernel_places() | own | foreign
         options = [option for path in sorted(places) for option in places[path]]  # outer ones first
-        options += [*guards, *self._pth_options(shown, host)]
+        options += [*guards, *self._pth_options(root_view, host)]
         options += ["--remount-ro", "/dev", "--remount-ro", "/"]
-        options += [] if recipe.host_network else ["--unshare-net"]
+        options += [] if key.host_network else ["--unshare-net"]
         arguments = self._as_file(b"".join(os.fsencode(option) + b"\0" for option in options))
         guest = self._guest_argv(view.PACKAGE_PARENT)
-        plan = wrapper.sealing_plan(self._spec, host, _NAMESPACES, disk_on_host=not self._fits)
+        plan = wrapper.sealing_plan(
+            self._spec, host, _NAMESPACES, disk_on_host=not self._disk_in_memory
+        )
         return Invocation(
             [*self._sources.command(), "--args", str(arguments), "--", *guest],
-            recipe.programs.env(view.PROGRAM_LINKS, view.HOME),
+            key.programs.env(view.PROGRAM_LINKS, view.HOME),
             disk,
-            plan | {"identities": identities.of_programs(shown, host)},
+            plan | {"identities": identities.of_programs(root_view, host)},
             tuple(self._descriptors),
         )
 
-    def _pth_options(self, shown: dict[str, Any], host: HostFolders) -> list[str]:
-        """`bwrap` follows links, by which a named environment could lay its text over the guest."""
+    def _pth_options(self, root_view: dict[str, Any], host: HostFolders) -> list[str]:
+        """`bwrap` follows links, by which a named environment could overmount the guest's files."""
         python = self._recipe.programs.python
         return [
             option
-            for path, text in editables.replacements(python, shown, host, self.workdir).items()
+            for path, text in editables.replacements(python, root_view, host, self.workdir).items()
             if python.is_own or not text
             for option in ("--ro-bind-data", str(self._as_file(text.encode())), path)
         ]
 
-    def _setup_error(self, complaint: str) -> Exception:
+    def _setup_error(self, error_text: str) -> Exception:
         for place in (folder.inside for folder in self._host.shown):
-            hides_loader = "execvp" in complaint and place in view.SYSTEM
-            if hides_loader or f" {place}: " in complaint:
-                return view.misplaced(place, complaint)
-        return super()._setup_error(complaint)
+            hides_loader = "execvp" in error_text and place in view.SYSTEM
+            if hides_loader or f" {place}: " in error_text:
+                return view.misplaced(place, error_text)
+        return super()._setup_error(error_text)
 
     def _disk(self, trees: list[str]) -> tuple[layout.Places, dict[str, Any]]:
         """The code's own folders, and the guest's settings for them."""
@@ -78,11 +80,11 @@ class BubblewrapLaunch(SpawnedLaunch):
         wanted = dict.fromkeys([self.workdir, *SCRATCH])
         counted = [folder for folder in wanted if not view.within(folder, foreign)]
         places, in_memory = {}, [SHARED_MEMORY]
-        if self._fits:
+        if self._disk_in_memory:
             in_memory = counted = [*counted, SHARED_MEMORY]
         else:
             places = {path: self._on_disk(path, number) for number, path in enumerate(counted)}
-        size = str(tmpfs_options(self.limits, in_memory=self._fits)["size"])
+        size = str(tmpfs_options(self.limits, in_memory=self._disk_in_memory)["size"])
         for path in in_memory:
             places[path] = ["--perms", f"{folder_mode(path):o}", "--size", size, "--tmpfs", path]
         return places, {
@@ -104,13 +106,13 @@ class BubblewrapLaunch(SpawnedLaunch):
         return ["--bind", self._sources.add(folder, writable=True, as_owner=False), inside]
 
     @property
-    def _fits(self) -> bool:
+    def _disk_in_memory(self) -> bool:
         """Whether the disk is kept in memory."""
         return self._shape.fits_in_memory and not self._lease
 
     @cached_property
     def _scratch(self) -> str:
-        return self._claim_folder(storage.folder("scratch"))
+        return self._make_locked_dir(storage.folder("scratch"))
 
     def _blank_file(self) -> str:
         if not self._host.hidden:
@@ -131,12 +133,12 @@ class BubblewrapLaunch(SpawnedLaunch):
         from hutch._backends.bubblewrap.layers import mount
         from hutch._backends.host_layers import HostLayers
 
-        async def show(layer: "Layer") -> str:
+        async def mount_layer(layer: "Layer") -> str:
             assert self._process
             return await reactor.in_thread(mount, self._process.pid, layer)
 
-        return HostLayers(self._surroundings, self._spec.project, show)
+        return HostLayers(self._surroundings, self._spec.project, mount_layer)
 
-    def _force(self, process: subprocess.Popen[bytes]) -> None:
+    def _force_exit(self, process: subprocess.Popen[bytes]) -> None:
         for guest in processes.children(process.pid):  # bwrap would die and leave it running
             processes.send_signal(guest)

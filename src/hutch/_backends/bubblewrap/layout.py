@@ -52,7 +52,7 @@ def host_places(host: HostFolders, sources: Sources, blank_file: str) -> tuple[P
     places: Places = {}
     for folder, source in found.items():
         bind = ["--bind" if folder.writable else "--ro-bind", source, folder.inside]
-        # A mount point cannot be moved, even out of sight under a second copy of its folder.
+        # A mount point cannot be moved, even when overmounted by a second copy of its folder.
         pins = [
             option
             for path, owner, rest in _located(host.pinned[::-1], host)
@@ -81,7 +81,7 @@ def link_gaps(spec: Spec, host: HostFolders) -> dict[str, str]:
 def _located(
     paths: list[str] | tuple[str, ...], host: HostFolders
 ) -> Iterator[tuple[str, Shown, str]]:
-    """Each path inside, with the innermost folder that it lies in and the way from there."""
+    """Each path inside, with the innermost folder that it lies in and the relative path."""
     for path in paths:
         folder = max(each for each in host.shown if below(path, each.inside) is not None)
         yield path, folder, below(path, folder.inside) or ""

@@ -40,14 +40,14 @@ class Firejail:
         from hutch._backends.spawned.opening import common_gaps
         from hutch._backends.spawned.wrapper import FIXED_SECURITY
 
-        gaps = common_gaps(spec) | network_gaps(spec)
+        reasons = common_gaps(spec) | network_gaps(spec)
         if needs_host_folders(spec):
-            gaps |= _folder_gaps(spec, await reactor.in_thread(find_host_folders, spec))
+            reasons |= _unsupported_paths(spec, await reactor.in_thread(find_host_folders, spec))
         if spec.policy.security != Security():
-            gaps["security"] = FIXED_SECURITY
+            reasons["security"] = FIXED_SECURITY
         elif os.geteuid() == 0:
-            gaps["security"] = "the code would stay root; run hutch as an ordinary user"
-        return gaps
+            reasons["security"] = "the code would stay root; run hutch as an ordinary user"
+        return reasons
 
     async def open(self, spec: Spec) -> "Connection":
         from hutch._backends.firejail.launch import FirejailLaunch
@@ -59,7 +59,7 @@ class Firejail:
         return await open_sandbox(FirejailLaunch(spec))
 
     async def _probe(self) -> None:
-        """Only a whole sandbox tells: in a container, firejail runs a command with none."""
+        """Starts a whole sandbox: in a container, firejail runs a command unconfined."""
         if not self._failure and not self._probed:
             from hutch._backends.spawned import wrapper
 
@@ -75,21 +75,21 @@ class Firejail:
             raise BackendUnavailableError(self._failure)
 
 
-def _folder_gaps(spec: Spec, host: "HostFolders") -> dict[str, str]:
+def _unsupported_paths(spec: Spec, host: "HostFolders") -> dict[str, str]:
     from hutch._backends.firejail.profile import covered_part, is_showable
     from hutch._backends.landlock.gaps import folder_gaps
 
-    gaps = folder_gaps(spec, host)
+    reasons = folder_gaps(spec, host)
     named = {"read": spec.policy.read.values(), "write": spec.policy.write.values()}
     for field, paths in (*named.items(), ("project", filter(None, [spec.project]))):
         for path in paths:
             if not is_showable(path) or os.path.realpath(path) != path:
-                gaps[field] = (
+                reasons[field] = (
                     f"it cannot be told to show {quote(path)}; give a path with no link or special "
                     "character in it, below a top folder other than /usr, /run and /sys"
                 )
             elif part := covered_part(path):
-                gaps[field] = f"it would cover {quote(part)} with an empty folder of its own"
+                reasons[field] = f"it would cover {quote(part)} with an empty folder of its own"
             elif field != "read" and os.stat(path).st_uid != os.geteuid():
-                gaps[field] = f"it can make {quote(path)} writable only for its owner"
-    return gaps
+                reasons[field] = f"it can make {quote(path)} writable only for its owner"
+    return reasons

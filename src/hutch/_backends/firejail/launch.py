@@ -25,38 +25,42 @@ class FirejailLaunch(InPlaceLaunch):
         invocation = super()._prepare()
         if self._lease and is_host_root():
             hand_over(self._lease.files, 0, 0)
-        shown = self._view()
+        root_view = self._view()
         with open(path := f"{self._folder}/profile", "xb") as file:
-            file.write(os.fsencode(self._profile(shown)))
+            file.write(os.fsencode(self._profile(root_view)))
         plan = wrapper.sealing_plan(
             self._spec, self._host, ("mnt", "pid", "ipc"), disk_on_host=True
         )
         plan |= {"canary": path, "callers_shared_memory": os.stat(SHARED_MEMORY).st_dev}
-        plan["identities"] = identities.of_programs(shown, self._host)
-        plan["links"] = shown["links"]
-        # The profile's path is as plain as those of the folders beside it, which the profile names.
+        plan["identities"] = identities.of_programs(root_view, self._host)
+        plan["links"] = root_view["links"]
+        # The profile's path is safe to pass: its sibling folders were checked for the profile.
         options = ["--quiet", "--deterministic-shutdown", f"--profile={path}", "--"]
         # The loader drops its variables for a set-uid program.
         variables = library_path.env(self._recipe.programs.library_folders)
         options[:0] = [f"--env={name}={value}" for name, value in variables.items()]
         return invocation._replace(
             argv=[wrapper.find("firejail", "firejail"), *options, *invocation.argv],
-            env=invocation.env | {"GIT_CONFIG_NOSYSTEM": "1"},  # git gives up on a covered file
+            env=invocation.env | {"GIT_CONFIG_NOSYSTEM": "1"},  # git fails on a masked file
             disk=invocation.disk | {"folders": [*self._own_folders, SHARED_MEMORY]},
             plan=plan,
         )
 
     def _view(self) -> dict[str, Any]:
-        """Less what the host folders show already. Its links come with where they lead."""
-        recipe, folders = self._recipe, [folder.host for folder in self._host.shown]
-        shown = view.build(recipe.files(), {}, (), NOBODY, recipe.host_network)
-        trees = [tree["source"]["path"] for tree in shown["trees"]]
-        libraries = library_path.files(recipe.programs.library_folders)
-        trusted = dict((recipe.guest_python.files | libraries).links)
-        links = {path: os.path.realpath(path) for path in shown["links"] if os.path.islink(path)}
-        return shown | {
-            "trees": [tree for tree in shown["trees"] if not view.within(tree["target"], folders)],
-            # With a link, firejail shows all that it leads to.
+        """The view, without what the host folders expose. Its links map to their real paths."""
+        key, folders = self._recipe, [folder.host for folder in self._host.shown]
+        root_view = view.build(key.files(), {}, (), NOBODY, key.host_network)
+        trees = [tree["source"]["path"] for tree in root_view["trees"]]
+        libraries = library_path.files(key.programs.library_folders)
+        trusted = dict((key.guest_python.files | libraries).links)
+        links = {
+            path: os.path.realpath(path) for path in root_view["links"] if os.path.islink(path)
+        }
+        return root_view | {
+            "trees": [
+                tree for tree in root_view["trees"] if not view.within(tree["target"], folders)
+            ],
+            # For a symlink, firejail exposes the whole target.
             "links": {
                 path: target
                 for path, target in links.items()
@@ -65,26 +69,33 @@ class FirejailLaunch(InPlaceLaunch):
             },
         }
 
-    def _profile(self, shown: dict[str, Any]) -> str:
-        recipe, folders = self._recipe, self._host.shown
-        trees = [tree["source"]["path"] for tree in shown["trees"]]
+    def _profile(self, root_view: dict[str, Any]) -> str:
+        key, folders = self._recipe, self._host.shown
+        trees = [tree["source"]["path"] for tree in root_view["trees"]]
         etc = filter(os.path.exists, (f"/etc/{name}" for name in _ETC))
-        readable = [*trees, *shown["links"], *shown["copies"], *etc, PACKAGE, f"{self._folder}/bin"]
+        readable = [
+            *trees,
+            *root_view["links"],
+            *root_view["copies"],
+            *etc,
+            PACKAGE,
+            f"{self._folder}/bin",
+        ]
         readable += [folder.host for folder in folders if not folder.writable]
         writable = [*self._own_folders, *(folder.host for folder in folders if folder.writable)]
-        texts = editables.replacements(recipe.programs.python, shown, self._host, self.workdir)
+        texts = editables.replacements(key.programs.python, root_view, self._host, self.workdir)
         covered = [
             path for path, text in texts.items() if not text and profile.is_expressible(path)
         ]
         try:
-            return profile.text(readable, writable, covered, host_network=recipe.host_network)
+            return profile.text(readable, writable, covered, host_network=key.host_network)
         except ValueError as error:
             raise PolicyError(
-                f"firejail cannot be told the path {quote(error.args[0])}; use another backend"
+                f"a firejail profile cannot name {quote(error.args[0])}; use another backend"
             ) from None
 
 
 def _is_prefix(folder: str, trees: list[str]) -> bool:
-    """Whether it is an installation whose programs are shown, and nobody's project."""
+    """Whether it is an installation whose programs are exposed, and not a project."""
     is_installation = not installations.is_venv(folder) and bool(installations.parts(folder))
     return is_installation and f"{folder}/bin" in trees

@@ -8,9 +8,9 @@ from hutch._backends.view import within
 
 SETTINGS = ("caps.drop all", "nonewprivs", "nogroups", "ipc-namespace", "private-dev")
 _NO_DEVICES = ("no3d", "nodvd", "noinput", "nosound", "notv", "nou2f", "novideo")
-_KERNELS = ("/proc", "/dev")
-# firejail cannot empty these and put a part back, so what else they hold is covered one by one.
-_SIFTED = ("/", "/run", "/usr", "/usr/local")
+_KERNEL_MOUNTS = ("/proc", "/dev")
+# firejail cannot whitelist inside these, so their other entries are blacklisted one by one.
+_BLACKLISTED_BY_ENTRY = ("/", "/run", "/usr", "/usr/local")
 # Where firejail mounts something of its own, if the host has the path.
 _COVERED = (
     *("/var/log", "/var/tmp", "/var/cache/apache2", "/var/cache/lighttpd"),
@@ -43,14 +43,17 @@ def text(
     readable: list[str], writable: list[str], covered: Iterable[str] = (), *, host_network: bool
 ) -> str:
     """Raises `ValueError` with a path that cannot be put in it."""
-    shown = [*readable, *writable]
-    # The system's own top folders are kept whole; any other is emptied but for what is shown.
-    put_back = [
-        path for path in shown if path.count("/") > 1 and not within(path, ["/usr", "/run"])
+    exposed = [*readable, *writable]
+    # The system's own top folders are kept whole; any other is emptied but for what is exposed.
+    whitelisted = [
+        path for path in exposed if path.count("/") > 1 and not within(path, ["/usr", "/run"])
     ]
-    rules = [("noblacklist", path) for path in _spared([*shown, *_KERNELS, "/run/firejail"])]
-    rules += [("whitelist", path) for path in put_back]
-    emptied = sorted({"/" + path.split("/")[1] for path in put_back})
+    rules = [
+        ("noblacklist", path)
+        for path in _blacklist_exceptions([*exposed, *_KERNEL_MOUNTS, "/run/firejail"])
+    ]
+    rules += [("whitelist", path) for path in whitelisted]
+    emptied = sorted({"/" + path.split("/")[1] for path in whitelisted})
     rules += [("read-only", path) for path in ("/", *emptied, *readable)]
     rules += [("read-write", path) for path in writable]
     rules += [("blacklist", path) for path in covered]
@@ -59,13 +62,13 @@ def text(
             raise ValueError(path)
     lines = [*SETTINGS, *_NO_DEVICES, *([] if host_network else ["net none"])]
     lines += [" ".join(rule) for rule in rules]
-    lines += [f"blacklist {folder.rstrip('/')}/*" for folder in _SIFTED]
+    lines += [f"blacklist {folder.rstrip('/')}/*" for folder in _BLACKLISTED_BY_ENTRY]
     return "\n".join([*lines, "blacklist /dev/log", "blacklist ${HOME}/.Xauthority", ""])
 
 
-def _spared(shown: Iterable[str]) -> Iterator[str]:
-    for folder in filter(os.path.isdir, _SIFTED):
+def _blacklist_exceptions(exposed: Iterable[str]) -> Iterator[str]:
+    for folder in filter(os.path.isdir, _BLACKLISTED_BY_ENTRY):
         for path in (os.path.join(folder, name) for name in os.listdir(folder)):
-            # To cover a link would cover what it leads to.
-            if os.path.islink(path) or any(within(each, [path]) for each in shown):
+            # Blacklisting a symlink would blacklist its target.
+            if os.path.islink(path) or any(within(each, [path]) for each in exposed):
                 yield path

@@ -43,18 +43,20 @@ class Landlock:
         from hutch._backends.warm import helpers, opening
 
         template = await opening.template_for(LandlockRecipe, LandlockLaunch, spec)
-        gaps = opening.common_gaps(template, spec) | network_gaps(spec)
-        if shows_folders := needs_host_folders(spec):
+        unsupported = opening.common_gaps(template, spec) | network_gaps(spec)
+        if has_host_folders := needs_host_folders(spec):
             host = await reactor.in_thread(find_host_folders, spec)
-            gaps |= folder_gaps(spec, host)
-            gaps |= scratch_gaps(spec, host, await template.scratch_folder())
+            unsupported |= folder_gaps(spec, host)
+            unsupported |= scratch_gaps(spec, host, await template.scratch_folder())
         if spec.policy.security != Security():
-            gaps["security"] = "its user, capabilities and filter are fixed; leave security= out"
+            unsupported["security"] = (
+                "its user, capabilities and filter are fixed; leave security= out"
+            )
         elif helpers.is_host_root() and (
-            shows_folders or spec.workspace or not template.settings["other_user"]
+            has_host_folders or spec.workspace or not template.settings["other_user"]
         ):
-            gaps["security"] = _STAYS_ROOT
-        return gaps
+            unsupported["security"] = _STAYS_ROOT
+        return unsupported
 
     async def open(self, spec: Spec) -> "Connection":
         from hutch._backends.landlock.launch import LandlockLaunch

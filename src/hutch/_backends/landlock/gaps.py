@@ -1,4 +1,4 @@
-"""What a backend that cannot mount is unable to do with the host's folders and the network."""
+"""The folder and network policies that a backend without mounts does not support."""
 
 import os
 
@@ -15,46 +15,48 @@ def network_gaps(spec: Spec) -> dict[str, str]:
 
 
 def place_gaps(spec: Spec) -> dict[str, str]:
-    gaps = {}
+    unsupported = {}
     for field in ("read", "write"):
         for inside, path in getattr(spec.policy, field).items():
             if inside != path:
-                gaps[field] = f"it can show {quote(path)} only at its own path; give a list"
-    return gaps
+                unsupported[field] = f"it can show {quote(path)} only at its own path; give a list"
+    return unsupported
 
 
 def folder_gaps(spec: Spec, host: HostFolders) -> dict[str, str]:
-    """Rules on paths only ever grant: they cannot move a folder, or take a part of one back."""
-    gaps = place_gaps(spec)
+    """Rules on paths only ever grant: they cannot move a folder, or deny a part of one."""
+    unsupported = place_gaps(spec)
     if records := host.git.records:
-        gaps["project" if spec.project else "write"] = (
+        unsupported["project" if spec.project else "write"] = (
             f"it cannot keep the code from hutch's records in {quote(records)}; show less, or "
             "set XDG_STATE_HOME to a folder outside the writable ones"
         )
     own = records and os.path.realpath(records)
     hidden = [path for path in host.hidden if host.source(path) != own]
     if hidden:
-        gaps["hide"] = f"it cannot hide {quote(hidden[0])} in a folder that it shows"
+        unsupported["hide"] = f"it cannot hide {quote(hidden[0])} in a folder that it shows"
     writable = [folder.host for folder in host.shown if folder.writable]
     for folder in host.shown:
         if not folder.writable and any(below(folder.host, outer) is not None for outer in writable):
-            gaps["read"] = f"it cannot keep {quote(folder.host)} read-only in a writable folder"
+            unsupported["read"] = (
+                f"it cannot keep {quote(folder.host)} read-only in a writable folder"
+            )
     if host.protected:
-        gaps["project" if spec.project else "write"] = (
+        unsupported["project" if spec.project else "write"] = (
             f"it cannot keep {quote(host.protected[0])} read-only, so the code could plant a git "
             "hook there; to accept that, name that path in write= too"
         )
-    return gaps
+    return unsupported
 
 
 def scratch_gaps(spec: Spec, host: HostFolders, scratch: str) -> dict[str, str]:
     """`scratch` holds every sandbox's files, and the links that all of them have on PATH."""
-    gaps = {}
+    unsupported = {}
     for folder in host.shown:
         if below(scratch, folder.host) is not None:
             field = "write" if folder.writable else "read"
-            gaps["project" if folder.host == spec.project else field] = (
+            unsupported["project" if folder.host == spec.project else field] = (
                 f"{quote(folder.host)} holds other sandboxes' files; "
                 "show a folder within it, or set TMPDIR to somewhere else"
             )
-    return gaps
+    return unsupported

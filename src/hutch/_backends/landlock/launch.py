@@ -68,5 +68,5 @@ class LandlockLaunch(ForkedLaunch):
 
     async def _after_exit(self, *, forced: bool) -> None:
         if forced or self._ended_from_outside:
-            with contextlib.suppress(EOFError):  # a broker that has gone has ended them all
+            with contextlib.suppress(EOFError):  # a broker kills them all before it exits
                 await self._template.ask_broker({"sweep": True})

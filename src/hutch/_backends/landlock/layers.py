@@ -12,20 +12,20 @@ from hutch._linux import claims
 from hutch._model.errors import BackendError
 
 
-def place(layer: Layer, shelf: str) -> str:
-    """Blocks."""
-    path = f"{shelf}/{layer.name}"
+def place(layer: Layer, layers_dir: str) -> str:
+    """Copy `layer` into that folder, and return its path. Blocks."""
+    path = f"{layers_dir}/{layer.name}"
     if os.path.exists(path):
         return path
-    draft = f"{shelf}/{os.urandom(16).hex()}"
+    temp_dir = f"{layers_dir}/{os.urandom(16).hex()}"
     try:
-        shutil.copytree(layer.folder, draft, symlinks=True, copy_function=_link_or_copy)
-        os.rename(draft, path)
+        shutil.copytree(layer.folder, temp_dir, symlinks=True, copy_function=_link_or_copy)
+        os.rename(temp_dir, path)
     except OSError as error:
-        claims.remove_tree(draft)
+        claims.remove_tree(temp_dir)
         if not os.path.exists(path):  # or else another sandbox was quicker
             raise BackendError(
-                f"cannot copy packages to {shelf!r}; make room there, or set TMPDIR"
+                f"cannot copy packages to {layers_dir!r}; make room there, or set TMPDIR"
             ) from error
     return path
 

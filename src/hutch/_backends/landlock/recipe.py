@@ -49,40 +49,42 @@ class LandlockRecipe(Recipe):
             raise
 
     def _start_in(self, folder: str, lock: int) -> Start:
-        links = self._furnish(folder)
-        os.mkdir(shelf := f"{folder}/packages")
-        os.chmod(shelf, 0o311)  # not to be listed, even by its owner
-        shown = view.build(self.programs.files(), {}, (), NOBODY, self.host_network)
+        links = self._provision(folder)
+        os.mkdir(layers_dir := f"{folder}/packages")
+        os.chmod(layers_dir, 0o311)  # not to be listed, even by its owner
+        root_view = view.build(self.programs.files(), {}, (), NOBODY, self.host_network)
         trees = [
             tree["source"]["path"]
-            for tree in shown["trees"]
+            for tree in root_view["trees"]
             if tree["target"] == tree["source"]["path"]
         ]
         env = self.programs.env(links, f"{folder}/home") | dict(self.startup_env)
         env["USER"] = "sandbox"  # the user may have no entry that the code can read
-        env["GIT_CONFIG_NOSYSTEM"] = "1"  # git gives up on a file that it may not read
+        env["GIT_CONFIG_NOSYSTEM"] = "1"  # git fails on a file that it may not read
         program = syscall_rules.command_filter(
             scoped=self.abi >= rules.SCOPED_ABI, host_network=self.host_network
         )
-        can_leave_root = is_host_root() and all(map(_is_public, [*trees, os.path.dirname(folder)]))
-        system_files = map(os.path.realpath, [*shown["copies"], *_existing(_ALSO_READABLE)])
+        can_drop_root = is_host_root() and all(
+            map(_is_world_readable, [*trees, os.path.dirname(folder)])
+        )
+        system_files = map(os.path.realpath, [*root_view["copies"], *_existing(_ALSO_READABLE)])
         settings = {
             "abi": self.abi,
-            "readable": [*trees, *system_files, links, shelf],
-            "shelf": shelf,
+            "readable": [*trees, *system_files, links, layers_dir],
+            "shelf": layers_dir,
             "devices": _existing([f"/dev/{name}" for name in _DEVICES]),
             "terminals": _existing(["/dev/pts"]),
             "filter": program.hex(),
             "stand_ins": [syscall_rules.GUEST_PID, syscall_rules.GUEST_PROCESS_GROUP],
             "calls": {str(number): name for name, number in numbers(os.uname().machine).items()},
-            "other_user": NOBODY if can_leave_root else None,
+            "other_user": NOBODY if can_drop_root else None,
         }
         return Start({"argv": self._argv(PACKAGE_PARENT), "env": env}, settings, (folder, lock))
 
     def explain(self, failure: str) -> str:
         return f"cannot be set up here ({failure}); use another backend"
 
-    def _furnish(self, folder: str) -> str:
+    def _provision(self, folder: str) -> str:
         """A home for the preload, and the folder of links that goes on PATH."""
         if is_host_root():
             os.chmod(folder, 0o711)
@@ -98,7 +100,7 @@ def _existing(paths: list[str] | tuple[str, ...]) -> list[str]:
     return [path for path in paths if os.path.exists(path)]
 
 
-def _is_public(path: str) -> bool:
+def _is_world_readable(path: str) -> bool:
     """Whether any user can get to it and read it."""
     if not os.stat(path).st_mode & stat.S_IROTH:
         return False

@@ -30,7 +30,7 @@ class Native:
         return None if self._unsupported else remedy()
 
     def start_early(self, spec: Spec) -> bool:
-        """False if it is plain already that this backend will not be the one."""
+        """False if this backend is already known to be unavailable."""
         if self._unsupported:
             return False
         from hutch._backends.native.recipe import NativeRecipe
@@ -48,13 +48,15 @@ class Native:
         from hutch._backends.warm.shape import Shape
 
         template = await opening.template_for(NativeRecipe, NativeLaunch, spec)
-        gaps = opening.common_gaps(template, spec, can_mount=True)
+        reasons = opening.common_gaps(template, spec, can_mount=True)
         security = spec.policy.security
         if security.seccomp_profile not in (None, "unconfined") and not security.no_new_privileges:
-            gaps["security"] = "a seccomp_profile needs no_new_privileges; leave that on"
+            reasons["security"] = "a seccomp_profile needs no_new_privileges; leave that on"
         if not security.read_only_root and (spec.workspace or not Shape.of(spec).fits_in_memory):
-            gaps["security"] = "read_only_root=False needs a disk in memory; keep disk within 256m"
-        return gaps
+            reasons["security"] = (
+                "read_only_root=False needs a disk in memory; keep disk within 256m"
+            )
+        return reasons
 
     async def open(self, spec: Spec) -> "Connection":
         from hutch._backends.native.launch import NativeLaunch

@@ -32,7 +32,7 @@ def unsupported() -> str | None:
 
 
 def is_blocked() -> bool:
-    """Whether namespaces are surely out of reach. It is quick, and may miss a case."""
+    """Whether namespaces are certainly unavailable. It is quick, and may miss a case."""
     if os.geteuid() != 0 and any(_read(f"/proc/sys/{each[0]}") == each[1] for each in _SWITCHES):
         return True
     if "\nSeccomp:\t0" in (_read("/proc/self/status") or ""):
@@ -82,7 +82,7 @@ def remedy() -> str | None:
     import shlex
     import zlib
 
-    program = os.fsencode(os.path.realpath(sys.executable))  # AppArmor sees through links
+    program = os.fsencode(os.path.realpath(sys.executable))  # AppArmor resolves symlinks
     name = f"hutch-{zlib.crc32(program):08x}"
     # The path is a pattern there, in which ? stands for a byte that could be read as syntax.
     pattern = re.sub(rb"[^\w /.+-]", b"?", program).decode()

@@ -45,8 +45,8 @@ class NativeLaunch(ForkedLaunch):
             raise BackendError(f"cannot add packages to the sandbox: {reason}") from None
         return place
 
-    def _setup_error(self, answer: dict[str, Any]) -> Exception:
+    def _setup_error(self, reply: dict[str, Any]) -> Exception:
         shown = [folder.inside for folder in self._order.host.shown]
-        if answer["path"] in shown and answer["errno"] in _MISPLACED:
-            return misplaced(answer["path"], answer["error"])
-        return super()._setup_error(answer)
+        if reply["path"] in shown and reply["errno"] in _MISPLACED:
+            return misplaced(reply["path"], reply["error"])
+        return super()._setup_error(reply)

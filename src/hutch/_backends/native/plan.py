@@ -20,18 +20,18 @@ DISK_PLACE = "/dev/shm"  # a tree that is to go here is the folder that holds th
 _BLOCK = 4096
 _SPARE_INODES = 64
 _DEFAULT_SHARED_MEMORY = 2**30
-_TERMINALS = 64  # all sandboxes draw on one pool of the host's
+_TERMINALS = 64  # all sandboxes share the host's pool of ptys
 
 
 def make_plan(
-    template: Template, shape: Shape, host: HostFolders, trees: list[str]
+    template: Template, sandbox_key: Shape, host: HostFolders, trees: list[str]
 ) -> dict[str, Any]:
-    """`trees` are the places of the mounts that come with the plan: the host's, and hutch's own."""
-    security, view = shape.security, template.settings["view"]
+    """`trees` are the targets of the mounts that come with the plan: the host's and hutch's."""
+    security, view = sandbox_key.security, template.settings["view"]
     foreign = [folder.inside for folder in host.shown]
-    wanted = [shape.workdir, *SCRATCH, *([] if security.read_only_root else ["/"])]
+    wanted = [sandbox_key.workdir, *SCRATCH, *([] if security.read_only_root else ["/"])]
     counted = [folder for folder in dict.fromkeys(wanted) if not within(folder, foreign)]
-    # What the view has in these places, such as a virtual environment in /tmp, is shown again.
+    # What the view has in these places, such as a virtual environment in /tmp, is remounted.
     over = [*(folder for folder in counted if folder != "/"), *foreign]
     covered = [tree["target"] for tree in view["trees"] if within(tree["target"], over)]
     covered = [path for path in covered if path not in foreign]
@@ -40,12 +40,14 @@ def make_plan(
     host = beside(view, host)
     links = {path: to for path, to in view["links"].items() if within(path, over)}
     links |= view["last_links"]
-    own_root = bool(foreign) or shape.workdir != DEFAULT_WORKDIR or not security.read_only_root
-    check_workdir(shape.workdir, view)
+    own_root = (
+        bool(foreign) or sandbox_key.workdir != DEFAULT_WORKDIR or not security.read_only_root
+    )
+    check_workdir(sandbox_key.workdir, view)
     guest_filter, profile = _filters(
         security,
         host_writable=any(each.writable for each in host.shown),
-        watched_disk=DISK_PLACE in trees and bool(shape.limits.disk),
+        watched_disk=DISK_PLACE in trees and bool(sandbox_key.limits.disk),
         watched_memory=template.cgroups is None,
     )
     return {
@@ -55,15 +57,15 @@ def make_plan(
         "own_root": own_root,
         "disk": {
             "folders": [folder for folder in counted if folder not in trees],
-            "tmpfs": tmpfs_options(shape.limits, in_memory=DISK_PLACE not in trees),
+            "tmpfs": tmpfs_options(sandbox_key.limits, in_memory=DISK_PLACE not in trees),
         },
         "pinned": _by_outermost_folder(host.pinned, foreign),
         "protected": host.protected,
         "hidden": host.hidden,
         "replaced": editables.replacements(
-            template.recipe.programs.python, view, host, shape.workdir
+            template.recipe.programs.python, view, host, sandbox_key.workdir
         ),
-        "sys": cgroup_files(shape.limits.memory, shape.limits.cpus),
+        "sys": cgroup_files(sandbox_key.limits.memory, sandbox_key.limits.cpus),
         "ptys": _TERMINALS,
         "hostname": HOSTNAME,
         "host_network": template.recipe.host_network,
@@ -72,12 +74,12 @@ def make_plan(
         "no_new_privileges": security.no_new_privileges,
         "filter": guest_filter.hex(),
         "guest": {
-            "alone": shape.single_use,
+            "alone": sandbox_key.single_use,
             "cgroups": template.cgroups is not None,
             "profile": profile.hex(),
             "disk": {
                 "in_memory": DISK_PLACE not in trees,
-                "limit": shape.limits.disk,
+                "limit": sandbox_key.limits.disk,
                 "folders": counted,
                 "foreign": [path for path in (*foreign, *covered) if within(path, counted)],
             },

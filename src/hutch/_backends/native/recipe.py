@@ -15,11 +15,11 @@ class NativeRecipe(Recipe):
     def start(self) -> Start:
         programs, user = self.programs, self.user or DEFAULT_USER
         folders = (DEFAULT_WORKDIR, *SCRATCH, view.LAYERS)
-        shown = view.build(self.files(), programs.links(), folders, user, self.host_network)
+        root_view = view.build(self.files(), programs.links(), folders, user, self.host_network)
         env = programs.env(view.PROGRAM_LINKS, view.HOME) | dict(self.startup_env)
         return Start(
-            {"view": shown, "user": user, "argv": self._argv(view.PACKAGE_PARENT), "env": env},
-            {"view": shown, "scratch": SCRATCH},
+            {"view": root_view, "user": user, "argv": self._argv(view.PACKAGE_PARENT), "env": env},
+            {"view": root_view, "scratch": SCRATCH},
         )
 
     def explain(self, failure: str) -> str:

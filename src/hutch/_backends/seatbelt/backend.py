@@ -14,7 +14,7 @@ from hutch._model.security import Security
 if TYPE_CHECKING:
     from hutch._backends.interface import Connection
 
-_proofs: dict[int, asyncio.Task[None]] = {}  # by process: a fork has a loop of its own
+_self_checks: dict[int, asyncio.Task[None]] = {}  # by process: a fork has a loop of its own
 
 
 class Seatbelt:
@@ -27,13 +27,13 @@ class Seatbelt:
     isolation = "process"
 
     async def check(self, spec: Spec) -> Mapping[str, str]:
-        await _require_proof()
+        await _require_self_check()
         from hutch._backends.spawned.opening import common_gaps
 
         return common_gaps(spec) | own_gaps(spec)
 
     async def open(self, spec: Spec) -> "Connection":
-        await _require_proof()
+        await _require_self_check()
         from hutch._backends.seatbelt.launch import SeatbeltLaunch
         from hutch._backends.spawned.opening import open_sandbox
 
@@ -43,27 +43,27 @@ class Seatbelt:
 def own_gaps(spec: Spec) -> dict[str, str]:
     from hutch._backends.landlock.gaps import network_gaps, place_gaps
 
-    gaps = network_gaps(spec) | place_gaps(spec)
-    gaps |= {
+    unsupported = network_gaps(spec) | place_gaps(spec)
+    unsupported |= {
         "cpus": "macOS cannot hold processes to a share of the CPU; limit cpu_time",
         "preload": "there is no warm start on macOS; leave preload= out",
     }
     if spec.policy.security != Security():
-        gaps["security"] = "its user and profile are fixed; leave security= out"
+        unsupported["security"] = "its user and profile are fixed; leave security= out"
     elif os.geteuid() == 0:
-        gaps["security"] = "the code would stay root; run hutch as an ordinary user"
-    return gaps
+        unsupported["security"] = "the code would stay root; run hutch as an ordinary user"
+    return unsupported
 
 
-async def _require_proof() -> None:
+async def _require_self_check() -> None:
     if sys.platform != "darwin":
         raise BackendUnavailableError("it needs macOS")
     from hutch._backends.seatbelt.launch import SeatbeltLaunch
     from hutch._backends.seatbelt.self_check import prove_containment
 
-    if os.getpid() not in _proofs:
-        _proofs[os.getpid()] = reactor.background(prove_containment(SeatbeltLaunch))
+    if os.getpid() not in _self_checks:
+        _self_checks[os.getpid()] = reactor.background(prove_containment(SeatbeltLaunch))
     try:
-        await asyncio.shield(_proofs[os.getpid()])
+        await asyncio.shield(_self_checks[os.getpid()])
     except BackendUnavailableError as error:
         raise BackendUnavailableError(*error.args) from None

@@ -14,7 +14,7 @@ from hutch._backends.spawned.in_place import InPlaceLaunch
 from hutch._backends.spawned.launch import PACKAGE, Invocation
 
 _KILL_ROUNDS = 1000
-_DYING = 0.002
+_KILL_INTERVAL = 0.002
 
 
 class SeatbeltLaunch(InPlaceLaunch):
@@ -22,8 +22,8 @@ class SeatbeltLaunch(InPlaceLaunch):
 
     def _prepare(self) -> Invocation:
         invocation = super()._prepare()
-        self._mark = f"hutch.{os.urandom(16).hex()}"
-        self._held.callback(self._end_survivors)
+        self._marker = f"hutch.{os.urandom(16).hex()}"
+        self._held.callback(self._kill_survivors)
         host_network = self._spec.policy.network == "host"
         programs = [
             *(*SYSTEM, *(NETWORK_FILES if host_network else ()), PACKAGE, f"{self._folder}/bin"),
@@ -32,14 +32,14 @@ class SeatbeltLaunch(InPlaceLaunch):
         files = footprint.following(programs) | self._recipe.files()
         files |= _framework_parts(self._recipe.programs.python)
         files |= _framework_parts(self._recipe.guest_python)
-        profile = Profile(Grants(files, self._own_folders, self._host, host_network, self._mark))
+        profile = Profile(Grants(files, self._own_folders, self._host, host_network, self._marker))
         return invocation._replace(
             argv=[self.program, *profile.arguments(), *invocation.argv],
             env=invocation.env | xcode.variables(invocation.env["TMPDIR"]),
         )
 
     def _guest_argv(self, package_parent: str = "") -> list[str]:
-        """Loads the package by its file: an import would list the folder above, which is closed."""
+        """Loads the package by its file: an import would list the folder above, which is denied."""
         init = f"{PACKAGE}/__init__.py"
         boot = (
             "import sys; started_with = set(sys.modules); sys.path[0] = '/'; "
@@ -49,8 +49,8 @@ class SeatbeltLaunch(InPlaceLaunch):
         )
         return [*self._recipe.guest_command, "-c", boot]
 
-    def finds_its_guest(self) -> bool:
-        """Whether macOS tells the processes under this profile from the rest."""
+    def can_identify_guest(self) -> bool:
+        """Whether macOS distinguishes the processes under this profile from the rest."""
         members = self._members()
         first = self._process.pid if self._process else None
         return first in members and os.getpid() not in members
@@ -61,24 +61,24 @@ class SeatbeltLaunch(InPlaceLaunch):
             return []
         from hutch._guest import libproc
 
-        # One with no profile, or with a lax one, may ask for anything.
+        # One with no profile, or with a lax one, may look up any service.
         return [
             pid
             for pid in libproc.all_pids()
-            if libproc.may_look_up(pid, self._mark)
+            if libproc.may_look_up(pid, self._marker)
             and libproc.may_look_up(pid, f"hutch.{os.urandom(16).hex()}") is False
             and libproc.kin(pid)
         ]
 
-    def _end_survivors(self) -> None:
-        """The code shares the guest's profile, so it can kill the guest and live on."""
+    def _kill_survivors(self) -> None:
+        """The code shares the guest's profile, so it can kill the guest and keep running."""
         for _ in range(_KILL_ROUNDS):
             if not (left := self._members()):
                 return
             for pid in left:
                 with contextlib.suppress(OSError):
                     os.kill(pid, signal.SIGKILL)
-            time.sleep(_DYING)
+            time.sleep(_KILL_INTERVAL)
 
 
 def _framework_parts(python: Python) -> footprint.Footprint:

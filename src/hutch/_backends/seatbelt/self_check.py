@@ -1,4 +1,4 @@
-"""Proof that a profile holds on this machine, from harmless probes at hutch's own things."""
+"""A self-test that a profile is enforced here, by harmless probes of files and sockets it makes."""
 
 import contextlib
 import json
@@ -15,7 +15,7 @@ from hutch._model.operations import Command, Output, Spec
 from hutch._model.policy import Policy
 
 _TIMEOUT = 60
-_LONGEST_ANSWER = 65536
+_MAX_OUTPUT = 65536
 
 PROBES = (
     *("read a host file", "write a host file", "write to a read-only folder"),
@@ -98,7 +98,7 @@ async def _probe(launcher: type[SeatbeltLaunch], top: str, port: int) -> tuple[l
     launch = launcher(Spec(policy, warm=False, single_use=True))
     connection = await open_sandbox(launch)
     try:
-        is_traceable = launch.finds_its_guest()
+        is_traceable = launch.can_identify_guest()
         argv = (launch.locate("python"), "-I", "-c", _PROGRAM, top, str(port), str(os.getpid()))
         outcomes = json.loads(await _output_of(connection, argv))
     finally:
@@ -110,10 +110,10 @@ async def _probe(launcher: type[SeatbeltLaunch], top: str, port: int) -> tuple[l
 
 async def _output_of(connection: GuestConnection, argv: tuple[str, ...]) -> bytes:
     process = await connection.start(Command(argv, connection.workdir, timeout=_TIMEOUT))
-    said = {"stdout": b"", "stderr": b""}
+    output = {"stdout": b"", "stderr": b""}
     while isinstance(item := await process.read(), Output):
-        said[item.stream] = (said[item.stream] + item.data)[-_LONGEST_ANSWER:]
+        output[item.stream] = (output[item.stream] + item.data)[-_MAX_OUTPUT:]
     if item.exit_code:
-        last_line = said["stderr"].decode(errors="replace").strip().rpartition("\n")[2]
+        last_line = output["stderr"].decode(errors="replace").strip().rpartition("\n")[2]
         raise ValueError(f"the probes ended with {item.exit_code}: {last_line!r}")
-    return said["stdout"]
+    return output["stdout"]

@@ -1,4 +1,4 @@
-"""What /usr/bin/git, cc and make need. Each only starts its namesake in the selected Xcode."""
+"""What /usr/bin/git, cc and make need. Each is a shim for the tool in the selected Xcode."""
 
 import os
 
@@ -18,7 +18,7 @@ def paths() -> list[str]:
 
 
 def variables(tmpdir: str) -> dict[str, str]:
-    """The user's own cache stays closed: it names the programs that these tools start."""
+    """The user's own cache stays denied: it names the programs that these tools start."""
     return {"xcrun_db": f"{tmpdir}/xcrun_db"} | _callers_choice()
 
 

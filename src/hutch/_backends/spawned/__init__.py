@@ -1,1 +1,1 @@
-"""What the backends share that start a new interpreter as the guest of each sandbox."""
+"""Shared by the backends that start a new interpreter as the guest of each sandbox."""

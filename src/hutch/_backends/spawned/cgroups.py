@@ -1,4 +1,4 @@
-"""A sandbox's own claim on cgroups, where the caller may make some."""
+"""A locked cgroup tree for one sandbox, where the caller may create cgroups."""
 
 import os
 import sys
@@ -28,7 +28,7 @@ class Claim:
                 self.why_no_tree = str(error)
         self._locks = [Descriptor(lock) for lock in self.tree.locks] if self.tree else []
 
-    def give_up(self) -> None:
+    def release(self) -> None:
         for path in self.tree.paths if self.tree else ():
             claims.remove_cgroups_once_empty(path)
         for lock in self._locks:
@@ -37,11 +37,11 @@ class Claim:
 
 def what_is_possible() -> tuple[bool, str | None]:
     """Whether a sandbox gets a cgroup, and why `cpus` cannot be limited if it cannot."""
-    return _what_is_possible(os.environ.get("HUTCH_CGROUP"))
+    return _probe_support(os.environ.get("HUTCH_CGROUP"))
 
 
 @cache
-def _what_is_possible(_place: str | None) -> tuple[bool, str | None]:
-    claim = Claim()
-    claim.give_up()
-    return claim.tree is not None, why_no_cpus(claim.tree, claim.why_no_tree)
+def _probe_support(_place: str | None) -> tuple[bool, str | None]:
+    locked = Claim()
+    locked.release()
+    return locked.tree is not None, why_no_cpus(locked.tree, locked.why_no_tree)

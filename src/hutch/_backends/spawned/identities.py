@@ -1,4 +1,4 @@
-"""What the guest is to find at each path, once a wrapper says that it has shown them."""
+"""The device and inode that the guest must find at each path that a wrapper has mounted."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from hutch._linux.real_paths import identity
 
 
 def of_programs(view: dict[str, Any], host: HostFolders) -> dict[str, Any]:
-    """For `hutch._linux.wrapped.shown_as_planned`. No sandbox can have changed the system's."""
+    """For the guest to verify. System paths are left out: no sandbox can have changed them."""
     replaced = [folder.inside for folder in host.shown]
     trees = [tree for tree in view["trees"] if tree["source"]["as_owner"]]
     paths = [tree["target"] for tree in trees if tree["target"] == tree["source"]["path"]]

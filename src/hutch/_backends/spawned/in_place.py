@@ -18,7 +18,7 @@ class InPlaceLaunch(SpawnedLaunch):
     """What the code may write to, besides the writable ones of `_host`."""
 
     def _prepare(self) -> Invocation:
-        self._folder = self._claim_folder(_temporary_folder())
+        self._folder = self._make_locked_dir(_temporary_folder())
         home, tmp, links = (f"{self._folder}/{name}" for name in ("home", "tmp", "bin"))
         self._own_folders = [home, tmp]
         if self._spec.project:

@@ -31,9 +31,9 @@ PACKAGE = os.path.dirname(os.path.realpath(hutch.__file__))
 
 _START_TIMEOUT = 300  # a large preload on a cold disk
 _TIME_TO_EXIT = 2
-_TIME_TO_DIE = 60
+_KILL_TIMEOUT = 60
 _SOCKET_BUFFER = 2**20
-_LONGEST_ANSWER = 65536
+_MAX_REPLY = 65536
 
 
 class Invocation(NamedTuple):
@@ -76,7 +76,7 @@ class SpawnedLaunch(MeteredLaunch):
         """Runs in a thread, once `_recipe`, `_host` and `_lease` are set. May change `workdir`."""
         raise NotImplementedError
 
-    def _force(self, process: subprocess.Popen[bytes]) -> None:
+    def _force_exit(self, process: subprocess.Popen[bytes]) -> None:
         """The guest does not exit by itself. Make `process` end the sandbox, and then itself."""
         process.terminate()
 
@@ -87,8 +87,8 @@ class SpawnedLaunch(MeteredLaunch):
         )
         return [*self._recipe.guest_command, "-c", boot]
 
-    def _claim_folder(self, parent: str) -> str:
-        """A folder that goes with the sandbox, or with the next one if the caller is killed."""
+    def _make_locked_dir(self, parent: str) -> str:
+        """A folder that is removed with the sandbox, or by the next if the caller is killed."""
         claims.sweep(parent, claims.remove_tree)
         folder, lock = claims.claim(parent)
         self._held.callback(Descriptor(lock).close)
@@ -101,10 +101,10 @@ class SpawnedLaunch(MeteredLaunch):
             plan = await reactor.uninterrupted(reactor.in_thread(self._spawn))
             try:
                 async with asyncio.timeout(_START_TIMEOUT):
-                    answer = await self._greet(plan)
+                    reply = await self._handshake(plan)
             except TimeoutError:
                 raise BackendError(f"a sandbox did not start in {_START_TIMEOUT} s") from None
-            self._check(answer)
+            self._check(reply)
         except BaseException as error:
             if hasattr(self, "socket"):
                 self.socket.close()
@@ -128,15 +128,15 @@ class SpawnedLaunch(MeteredLaunch):
             invocation = self._prepare()
             env = thread_pools(self.limits.cpus) | invocation.env | dict(self._recipe.startup_env)
             self._start_process(invocation, env)
-        claim = cgroups.Claim()
-        self._held.callback(claim.give_up)
-        if claim.tree:
-            self._start_metering(claim.tree)
+        locked = cgroups.Claim()
+        self._held.callback(locked.release)
+        if locked.tree:
+            self._start_metering(locked.tree)
         self._surroundings = Surroundings(self._recipe.programs, dict(env))
         if spec.project:
             self._surroundings.adopt_project(spec, self.workdir)
         self.env, self.shell = self._surroundings.env, self._surroundings.shell
-        guest = {"alone": self.single_use, "cgroups": bool(claim.tree), "profile": ""}
+        guest = {"alone": self.single_use, "cgroups": bool(locked.tree), "profile": ""}
         guest["disk"] = invocation.disk
         return {**invocation.plan, "guest": guest, "env": env, "preload": self._recipe.preload}
 
@@ -145,8 +145,8 @@ class SpawnedLaunch(MeteredLaunch):
         self._until_started.enter_context(theirs)
         for end in (self.socket, theirs):
             end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
-        self._complaints, output = map(Descriptor, os.pipe())
-        self._held.callback(self._complaints.close)
+        self._stderr, output = map(Descriptor, os.pipe())
+        self._held.callback(self._stderr.close)
         self._until_started.callback(output.close)
         self._process = subprocess.Popen(
             invocation.argv,
@@ -159,40 +159,40 @@ class SpawnedLaunch(MeteredLaunch):
             start_new_session=True,
         )
 
-    async def _greet(self, plan: dict[str, Any]) -> bytes:
-        """The guest's first line, or as much of it as came. It says no more until it is asked."""
-        loop, answer = asyncio.get_running_loop(), b""
+    async def _handshake(self, plan: dict[str, Any]) -> bytes:
+        """The guest's first line, or as much of it as came. It then waits for a request."""
+        loop, reply = asyncio.get_running_loop(), b""
         self.socket.setblocking(False)
         with contextlib.suppress(ConnectionError):
             await loop.sock_sendall(self.socket, wire.encode(plan) + b"\n")
-            while not answer.endswith(b"\n") and len(answer) < _LONGEST_ANSWER:
-                if not (more := await loop.sock_recv(self.socket, _LONGEST_ANSWER)):
+            while not reply.endswith(b"\n") and len(reply) < _MAX_REPLY:
+                if not (more := await loop.sock_recv(self.socket, _MAX_REPLY)):
                     break
-                answer += more
-        return answer
+                reply += more
+        return reply
 
     def _check(self, line: bytes) -> None:
         if not line.endswith(b"\n"):
-            raise self._setup_error(self._last_complaint())
-        answer = wire.decode(line[:-1])
-        if "preload" in answer:
+            raise self._setup_error(self._stderr_tail())
+        reply = wire.decode(line[:-1])
+        if "preload" in reply:
             raise PolicyError(
-                f"preload failed with {quote(answer['preload'])}; "
+                f"preload failed with {quote(reply['preload'])}; "
                 f"check the name, and install it for {self._recipe.programs.python.executable}"
             )
-        if "error" in answer:
-            raise BackendError(f"cannot confine a sandbox: {answer['error']}")
+        if "error" in reply:
+            raise BackendError(f"cannot confine a sandbox: {reply['error']}")
 
-    def _setup_error(self, complaint: str) -> Exception:
-        return BackendError(f"a sandbox ended as it started: {complaint!r}")
+    def _setup_error(self, error_text: str) -> Exception:
+        return BackendError(f"a sandbox ended as it started: {error_text!r}")
 
-    def _last_complaint(self) -> str:
-        os.set_blocking(self._complaints.fileno(), False)
+    def _stderr_tail(self) -> str:
+        os.set_blocking(self._stderr.fileno(), False)
         try:
-            said = os.read(self._complaints.fileno(), _LONGEST_ANSWER)
+            output = os.read(self._stderr.fileno(), _MAX_REPLY)
         except BlockingIOError:
             return ""
-        return " ".join(said.decode(errors="replace").strip().splitlines()[-3:])
+        return " ".join(output.decode(errors="replace").strip().splitlines()[-3:])
 
     def locate(self, program: str) -> str:
         return self._surroundings.locate(program)
@@ -204,7 +204,7 @@ class SpawnedLaunch(MeteredLaunch):
     async def destroy(self) -> None:
         try:
             if self.meter:
-                self.meter.kill()  # also lifts the CPU quota, which would slow their dying
+                self.meter.kill()  # also lifts the CPU quota, which would slow their exit
             if self._process:
                 await self._await_exit(self._process)
             self._remove_cgroups()
@@ -214,6 +214,6 @@ class SpawnedLaunch(MeteredLaunch):
     async def _await_exit(self, process: subprocess.Popen[bytes]) -> None:
         exited = reactor.background(reactor.in_thread(process.wait))
         if not await reactor.within(_TIME_TO_EXIT, exited):
-            self._force(process)
-            if not await reactor.within(_TIME_TO_DIE, exited):
+            self._force_exit(process)
+            if not await reactor.within(_KILL_TIMEOUT, exited):
                 process.kill()

@@ -9,15 +9,17 @@ from hutch._model.operations import Spec
 
 
 def common_gaps(spec: Spec, *, can_mount: bool = False) -> dict[str, str]:
-    gaps = {"image": "it runs the host's programs, not images"}
-    gaps["packages"] = "it cannot add a read-only folder to a sandbox that is running"
+    unsupported = {"image": "it runs the host's programs, not images"}
+    unsupported["packages"] = "it cannot add a read-only folder to a sandbox that is running"
     has_cgroup, why_no_cpus = cgroups.what_is_possible()
-    gaps |= watchdog_gaps(spec, has_cgroup=has_cgroup, can_mount=can_mount)
+    unsupported |= watchdog_gaps(spec, has_cgroup=has_cgroup, can_mount=can_mount)
     if why_no_cpus:
-        gaps["cpus"] = why_no_cpus
-    if (spec.policy._limits.open_files or 0) > (most := most_open_files()):
-        gaps["open_files"] = f"this process's own hard limit is {most}; raise `ulimit -Hn`"
-    return gaps
+        unsupported["cpus"] = why_no_cpus
+    if (spec.policy._limits.open_files or 0) > (hard_limit := most_open_files()):
+        unsupported["open_files"] = (
+            f"this process's own hard limit is {hard_limit}; raise `ulimit -Hn`"
+        )
+    return unsupported
 
 
 async def open_sandbox(launch: SpawnedLaunch) -> GuestConnection:

@@ -1,4 +1,4 @@
-"""What the backends share that go through an installed Linux program."""
+"""Shared by the backends that run an installed Linux sandboxing program."""
 
 import os
 import subprocess
@@ -26,9 +26,9 @@ def find(program: str, package: str) -> str:
 
 
 def failure_of(argv: list[str], stdin: bytes) -> str | None:
-    """Run a probe. If it fails, return the last thing that it said."""
+    """Run a probe. If it fails, return the last line of its stderr."""
     try:
-        with open(libc.memfd_create("probe"), "w+b") as file:  # as a real start hands files over
+        with open(libc.memfd_create("probe"), "w+b") as file:  # as a real start passes files
             file.write(stdin)
             file.seek(0)
             done = subprocess.run(
@@ -44,14 +44,14 @@ def failure_of(argv: list[str], stdin: bytes) -> str | None:
         if isinstance(error, OSError) and error.errno in shortages.PASSING:
             raise shortages.cannot(f"start {argv[0]}", error) from error
         return str(error)
-    said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-    return (said or f"exit code {done.returncode}") if done.returncode else None
+    last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    return (last_line or f"exit code {done.returncode}") if done.returncode else None
 
 
 def sealing_plan(
     spec: Spec, host: HostFolders, namespaces: tuple[str, ...], *, disk_on_host: bool
 ) -> dict[str, Any]:
-    """For `hutch._linux.wrapped.seal`. The guest must not be in the caller's `namespaces`."""
+    """The guest's final confinement step. The guest must not be in the caller's `namespaces`."""
     namespaces += () if spec.policy.network == "host" else ("net",)
     program = seccomp.default_filter(
         watched_memory=True,  # whether it gets a cgroup is known only later

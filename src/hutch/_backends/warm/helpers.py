@@ -23,7 +23,7 @@ PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.abspath(hutch.__file__)
 
 _BOOT = "import sys; sys.path.append(sys.argv[1]); from {}.broker import main; main()"
 _LAST_DESCRIPTOR = 4
-# Held back until the broker has a session of its own, which not every posix_spawn can give it.
+# Blocked until the broker has a session of its own, which not every posix_spawn can give it.
 _FROM_TERMINAL = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP)
 _SEND_TIMEOUT = 30
 _DESCRIPTORS_TO_START = 16
@@ -40,20 +40,20 @@ def _socket_pair() -> list[_Socket]:
 class Helpers:
     """The two processes, and the caller's ends of their sockets."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        boot = _BOOT.format(recipe.package)
+    def __init__(self, key: Recipe) -> None:
+        boot = _BOOT.format(key.package)
         self._argv = [sys.executable, "-I", "-S", "-X", "utf8", "-c", boot, PACKAGE_PARENT]
         self.pid = 0
-        self.greeted = False
+        self.handshake_done = False
         shortages.require_descriptors(_DESCRIPTORS_TO_START)
         try:
-            self._start(recipe)
+            self._start(key)
         except BaseException:
             if self.pid:
                 self._abort()
             raise
 
-    def _start(self, recipe: Recipe) -> None:
+    def _start(self, key: Recipe) -> None:
         self.cgroups: CgroupTree | None = None
         self.why_no_cgroups = ""
         try:
@@ -65,12 +65,12 @@ class Helpers:
         paths, locks = (self.cgroups.paths, [*self.cgroups.locks]) if self.cgroups else ([], [])
         own = {"owner": os.getpid(), "root": is_host_root(), "cgroups": paths}
         try:
-            self.start = recipe.start()
+            self.start = key.start()
             self.folder = self.start.folder and self.start.folder[0]
             locks += [self.start.folder[1]] if self.start.folder else []
             own["folders"] = [self.folder] if self.folder else []
             messages.send(self.broker, self.start.broker | own, locks)
-            messages.send(self.template, self.start.settings | {"preload": recipe.preload})
+            messages.send(self.template, self.start.settings | {"preload": key.preload})
         except ConnectionError:
             pass  # whoever waits for the template will find out why
         finally:
@@ -94,11 +94,11 @@ class Helpers:
         except NoCgroupError as in_place:
             try:
                 self._spawn(systemd.scope_command(self._argv))
-                if not self._await_greeting():
+                if not self._await_handshake():
                     raise NoCgroupError("systemd-run could not start a scope")
             except NoCgroupError as in_scope:
                 raise NoCgroupError(f"{in_scope}, and {in_place}") from None
-        self.greeted = True
+        self.handshake_done = True
         return CgroupTree.in_scope(self.pid)
 
     def _spawn(self, argv: list[str] | None = None) -> None:
@@ -126,7 +126,7 @@ class Helpers:
             for each in theirs[2:]:
                 each.close()
 
-    def _await_greeting(self) -> bool:
+    def _await_handshake(self) -> bool:
         try:
             messages.receive(self.broker)
         except (EOFError, TimeoutError):
@@ -150,7 +150,7 @@ def _root_is_mapped_alone() -> bool:
 
 
 def is_host_root() -> bool:
-    """The root of a user namespace with no other user in it is an ordinary user in disguise."""
+    """The root of a user namespace with no other user in it is an ordinary user on the host."""
     return os.geteuid() == 0 and not _root_is_mapped_alone()
 
 
@@ -158,12 +158,12 @@ _started_early: dict[Recipe, Helpers] = {}
 caller_is_short_lived = False
 
 
-def start_early(recipe: Recipe) -> None:
+def start_early(key: Recipe) -> None:
     """Let the helpers start while a short-lived caller is still importing the rest of hutch."""
     global caller_is_short_lived
     caller_is_short_lived = True
-    _started_early[recipe] = Helpers(recipe)
+    _started_early[key] = Helpers(key)
 
 
-def start(recipe: Recipe) -> Helpers:
-    return _started_early.pop(recipe, None) or Helpers(recipe)
+def start(key: Recipe) -> Helpers:
+    return _started_early.pop(key, None) or Helpers(key)

@@ -32,7 +32,7 @@ _SOCKET_BUFFER = 2**20
 
 
 class Order(NamedTuple):
-    """What makes a sandbox more than its shape, so that no spare can serve for it."""
+    """What a sandbox needs beyond its key. A spare has none of it."""
 
     spec: Spec | None = None
     host: HostFolders = HostFolders([], [], [])
@@ -44,21 +44,21 @@ class ForkedLaunch(MeteredLaunch):
 
     passes_descriptors = True
     refused_step: str | None = None
-    """What the kernel refused of the confinement, if not for lack of resources or of a file."""
+    """The confinement step that the kernel refused, unless for lack of resources or of a file."""
 
-    def __init__(self, template: Template, shape: Shape, order: Order) -> None:
+    def __init__(self, template: Template, key: Shape, request: Order) -> None:
         super().__init__()
-        self.workdir = shape.workdir
-        self.limits = shape.limits
-        self.single_use = shape.single_use
-        env = thread_pools(shape.limits.cpus) | template.env
+        self.workdir = key.workdir
+        self.limits = key.limits
+        self.single_use = key.single_use
+        env = thread_pools(key.limits.cpus) | template.env
         self._surroundings = Surroundings(template.recipe.programs, env)
         self.env = self._surroundings.env
         self.shell = self._surroundings.shell
         self.named_python = template.recipe.named_python
         self._template = template
-        self._shape = shape
-        self._order = order
+        self._shape = key
+        self._order = request
         self._guest: Descriptor | None = None
         self._scratch: str | None = None
 
@@ -66,19 +66,19 @@ class ForkedLaunch(MeteredLaunch):
         """The plan, and the host folders that the broker is to open for it."""
         raise NotImplementedError
 
-    def _setup_error(self, answer: dict[str, Any]) -> Exception:
-        where = f" at {quote(answer['path'])}" if answer["path"] else ""
-        is_about_a_file = where and answer["errno"] in (errno.ENOENT, errno.ENOSPC)
-        if answer["errno"] not in shortages.PASSING and not is_about_a_file:
-            self.refused_step = f"{answer['error']}{where}"
-        return BackendError(f"cannot confine a sandbox: {answer['error']}{where}")
+    def _setup_error(self, reply: dict[str, Any]) -> Exception:
+        where = f" at {quote(reply['path'])}" if reply["path"] else ""
+        is_about_a_file = where and reply["errno"] in (errno.ENOENT, errno.ENOSPC)
+        if reply["errno"] not in shortages.PASSING and not is_about_a_file:
+            self.refused_step = f"{reply['error']}{where}"
+        return BackendError(f"cannot confine a sandbox: {reply['error']}{where}")
 
     async def _show_layer(self, layer: "Layer") -> str:
-        """As `Layers.show`."""
+        """Make `layer` visible in the sandbox, and return its path there."""
         raise NotImplementedError
 
     async def _after_exit(self, *, forced: bool) -> None:
-        """The guest has gone. If it was killed, it has not seen to its processes."""
+        """Called once the guest has exited. If it was killed, its processes may still run."""
 
     async def start(self) -> None:
         """Raises `EOFError` if the template has gone. If cancelled, it leaves nothing."""
@@ -87,14 +87,14 @@ class ForkedLaunch(MeteredLaunch):
             async with self._template.launching:
                 await self._start()
         except BaseException as error:
-            await reactor.uninterrupted(self._back_out())
+            await reactor.uninterrupted(self._roll_back())
             if isinstance(error, OSError):
                 raise shortages.cannot("start a sandbox", error) from error
             raise
         if (spec := self._order.spec) and spec.project:
             self._surroundings.adopt_project(spec, self.workdir)
 
-    async def _back_out(self) -> None:
+    async def _roll_back(self) -> None:
         if hasattr(self, "socket"):
             with self.socket, contextlib.suppress(OSError):
                 self.socket.shutdown(socket.SHUT_WR)
@@ -115,12 +115,12 @@ class ForkedLaunch(MeteredLaunch):
             template.fork(theirs)
         trees = await template.ask_broker({"sources": sources}) if sources else []
         try:
-            answer, descriptors = await self._send_plan(plan, trees)
+            reply, descriptors = await self._send_plan(plan, trees)
         except BackendError:
-            template.give_up()
+            template.mark_stalled()
             raise
-        if "error" in answer:
-            raise self._setup_error(answer)
+        if "error" in reply:
+            raise self._setup_error(reply)
         if not descriptors:
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         self._guest = Descriptor(descriptors[0])
@@ -157,7 +157,7 @@ class ForkedLaunch(MeteredLaunch):
         is_forkable = self._shape.warm and not self._surroundings.has_own_python
         return is_forkable and self._template.recipe.starts_warm(env)
 
-    def cut_off(self) -> None:
+    def disconnect(self) -> None:
         """Both ends see the channel close, so the guest exits and this is destroyed."""
         if hasattr(self, "socket"):
             with contextlib.suppress(OSError):
@@ -179,7 +179,7 @@ class ForkedLaunch(MeteredLaunch):
 
     async def _await_exit(self, guest: Descriptor) -> None:
         if self.meter and not self.single_use:
-            self.meter.kill()  # also lifts the CPU quota, which would slow their dying
+            self.meter.kill()  # also lifts the CPU quota, which would slow their exit
         in_time = await reactor.readable(guest.fileno(), _TIME_TO_EXIT)
         if not in_time:
             from hutch._guest import libc  # ctypes is slow to import, and this is rare
@@ -192,7 +192,7 @@ class ForkedLaunch(MeteredLaunch):
 
 
 def hand_over(folder: str, uid: int, gid: int) -> None:
-    """As root, give a folder of hutch's, with all in it, to the user that the code will be."""
+    """As root, recursively chown one of hutch's folders to the code's user."""
     if os.stat(folder).st_uid != uid:
         for parent, name, _, _ in folder_walk.walk(folder, paths=False):
             os.chown(name, uid, gid, dir_fd=parent, follow_symlinks=False)

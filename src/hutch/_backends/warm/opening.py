@@ -20,32 +20,34 @@ from hutch._model.security import Security
 async def template_for(
     kind: type[Recipe], launch: type[ForkedLaunch], spec: Spec, *, spare: bool = True
 ) -> Template:
-    """With `spare`, the sandbox that a new template is tried with may go on to serve `spec`."""
-    # Another interpreter's files have to be looked through, once.
-    recipe = await reactor.in_thread(kind.of, spec) if spec.python else kind.of(spec)
-    return await warehouse.template_for(recipe, launch, _plain_shape(spec) if spare else None)
+    """With `spare`, the sandbox that tests a new template may then be used for `spec`."""
+    # Another interpreter's files have to be scanned, once.
+    key = await reactor.in_thread(kind.of, spec) if spec.python else kind.of(spec)
+    return await warehouse.template_for(key, launch, _probe_key(spec) if spare else None)
 
 
-def _plain_shape(spec: Spec) -> Shape | None:
-    """Its shape, if a failure to start that could only be the machine's fault."""
-    shape = Shape.of(spec)
-    is_default = shape.security == Security() and shape.workdir == DEFAULT_WORKDIR
-    return shape if is_default and not _is_made_to_order(spec) else None
+def _probe_key(spec: Spec) -> Shape | None:
+    """Its sandbox key, if only the machine, and not the spec, could make that fail to start."""
+    key = Shape.of(spec)
+    is_default = key.security == Security() and key.workdir == DEFAULT_WORKDIR
+    return key if is_default and not _cannot_use_spare(spec) else None
 
 
-def _is_made_to_order(spec: Spec) -> bool:
+def _cannot_use_spare(spec: Spec) -> bool:
     has_profile = spec.policy.security.seccomp_profile not in (None, "unconfined")  # it may change
     return needs_host_folders(spec) or spec.workspace is not None or has_profile
 
 
 def common_gaps(template: Template, spec: Spec, *, can_mount: bool = False) -> dict[str, str]:
-    found = {"image": "it runs the host's programs, not images"}
-    found |= watchdog_gaps(spec, has_cgroup=template.cgroups is not None, can_mount=can_mount)
+    unsupported = {"image": "it runs the host's programs, not images"}
+    unsupported |= watchdog_gaps(spec, has_cgroup=template.cgroups is not None, can_mount=can_mount)
     if why := why_no_cpus(template.cgroups, template.why_no_cgroups):
-        found["cpus"] = why
-    if (spec.policy._limits.open_files or 0) > (most := most_open_files()):
-        found["open_files"] = f"this process's own hard limit is {most}; raise `ulimit -Hn`"
-    return found
+        unsupported["cpus"] = why
+    if (spec.policy._limits.open_files or 0) > (hard_limit := most_open_files()):
+        unsupported["open_files"] = (
+            f"this process's own hard limit is {hard_limit}; raise `ulimit -Hn`"
+        )
+    return unsupported
 
 
 async def open_sandbox(
@@ -56,12 +58,12 @@ async def open_sandbox(
         try:
             return await _open(template, launch, spec)
         except EOFError:
-            await asyncio.sleep(0.01)  # for the news of its death, if that is what happened
+            await asyncio.sleep(0.01)  # so that the loop notices if the template has died
     raise BackendError("a sandbox ended as it started; the host may be out of memory or processes")
 
 
 async def _open(template: Template, launch: type[ForkedLaunch], spec: Spec) -> GuestConnection:
-    if _is_made_to_order(spec):
+    if _cannot_use_spare(spec):
         return await launch_to_order(template, launch, spec)
     task = warehouse.take(warehouse.Shelf(template, Shape.of(spec), launch))
     try:

@@ -12,7 +12,7 @@ from hutch._backends.named_python import NamedPython
 from hutch._model.operations import Spec
 from hutch._model.security import numeric_user
 
-# A template is made for the values of these. They name no file and hold no secret.
+# The values of these are part of a template's key. They name no file and hold no secret.
 _KEYED = frozenset(
     {"LANG", "LANGUAGE", "LC_ALL", "LC_CTYPE", "TZ", "PYTHONHASHSEED", "PYTHONUNBUFFERED"}
     | {"PYTHONDONTWRITEBYTECODE", "PYTHONIOENCODING", "PYTHONUTF8", "PYTHONOPTIMIZE"}
@@ -27,9 +27,9 @@ class Start(NamedTuple):
     broker: dict[str, Any]
     """The broker's plan, with the template's "argv" and "env"."""
     settings: dict[str, Any]
-    """What the template is told."""
+    """The settings that are sent to the template."""
     folder: tuple[str, int] | None = None
-    """A folder that has been claimed for it, and the descriptor that holds the claim."""
+    """A locked directory for it, and the descriptor that holds the lock."""
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ class Recipe:
 
     @classmethod
     def of(cls, spec: Spec) -> Self:
-        recipe: Self = _recipe(cls, spec, environment.find_programs(spec))  # type: ignore[arg-type]
-        return recipe
+        key: Self = _cached_key(cls, spec, environment.find_programs(spec))  # type: ignore[arg-type]
+        return key
 
     @property
     def guest_python(self) -> runtimes.Python:
@@ -101,7 +101,7 @@ class Recipe:
 
 
 @lru_cache(maxsize=64)
-def _recipe(kind: type[Recipe], spec: Spec, programs: Programs) -> Any:
+def _cached_key(kind: type[Recipe], spec: Spec, programs: Programs) -> Any:
     policy = spec.policy
     preload = spec.preload if spec.warm else ()
     startup_env = {name: value for name, value in policy.env.items() if name in _KEYED}

@@ -1,4 +1,4 @@
-"""All that is fixed when a sandbox starts. Any sandbox of a shape can serve for it."""
+"""The settings fixed when a sandbox starts. Sandboxes with equal keys are interchangeable."""
 
 import resource
 from typing import NamedTuple

@@ -20,15 +20,15 @@ if TYPE_CHECKING:
     from hutch._backends.warm.launch import ForkedLaunch
 
 _START_TIMEOUT = 300  # a large preload on a cold disk
-_ANSWER_TIMEOUT = 60
-_REST = 0.02
-_MOST_SAID = 65536
+_REPLY_TIMEOUT = 60
+_POLL_INTERVAL = 0.02
+_MAX_STDERR = 65536
 _LAUNCHES_AT_ONCE = 16  # few enough that only a stalled template's socket fills
 
 
 class Template:
-    def __init__(self, recipe: Recipe, started: helpers.Helpers) -> None:
-        self.recipe = recipe
+    def __init__(self, key: Recipe, started: helpers.Helpers) -> None:
+        self.recipe = key
         self.settings = started.start.settings
         self.env: dict[str, str] = started.start.broker["env"]
         self.cgroups, self.why_no_cgroups = started.cgroups, started.why_no_cgroups
@@ -37,14 +37,14 @@ class Template:
         self.sandboxes: set[ForkedLaunch] = set()
         self.launching = asyncio.Semaphore(_LAUNCHES_AT_ONCE)
         self._helpers = started
-        self._said = b""
+        self._startup_stderr = b""
         self._broker_turn = asyncio.Lock()
         self._scratch: tuple[str, Descriptor] | None = None
 
     @classmethod
-    async def start(cls, recipe: Recipe) -> "Template":
+    async def start(cls, key: Recipe) -> "Template":
         try:
-            template = cls(recipe, await reactor.in_thread(helpers.start, recipe))
+            template = cls(key, await reactor.in_thread(helpers.start, key))
             try:
                 await template._await_ready()
             except BaseException:
@@ -56,15 +56,15 @@ class Template:
             sock.setblocking(False)
         loop = asyncio.get_running_loop()
         loop.add_reader(template._helpers.template.fileno(), template.close)
-        loop.add_reader(template._helpers.stderr.fileno(), template._hear_broker)
+        loop.add_reader(template._helpers.stderr.fileno(), template._on_broker_stderr)
         return template
 
     @property
     def usable(self) -> bool:
         return self.alive and not self._stalled
 
-    def give_up(self) -> None:
-        """It does not answer, so another takes its place. Its sandboxes run on."""
+    def mark_stalled(self) -> None:
+        """It is unresponsive, so a new template replaces it. Its sandboxes keep running."""
         if self.usable:
             reactor.log.warning("hutch's helper process does not answer, and is replaced")
         self._stalled = True
@@ -74,56 +74,60 @@ class Template:
         if self._stalled and not self.sandboxes:
             self.close()
 
-    def _hear_broker(self) -> None:
-        """By now only the broker holds this pipe. Its claims go with it, so the sandboxes must."""
-        if said := os.read(self._helpers.stderr.fileno(), _MOST_SAID):
-            reactor.log.warning("hutch's helper process failed: %r", said.decode(errors="replace"))
+    def _on_broker_stderr(self) -> None:
+        """EOF means that the broker has exited and its locks are gone, so end the sandboxes."""
+        if output := os.read(self._helpers.stderr.fileno(), _MAX_STDERR):
+            reactor.log.warning(
+                "hutch's helper process failed: %r", output.decode(errors="replace")
+            )
         else:
             self.close()
 
-    def _hear_start(self) -> None:
-        """What Python says as it starts is no failure, and must not fill the pipe."""
+    def _drain_startup_stderr(self) -> None:
+        """Python's start-up output is not a failure, and must not fill the pipe."""
         with contextlib.suppress(BlockingIOError):
-            while said := os.read(self._helpers.stderr.fileno(), _MOST_SAID):
-                self._said = (self._said + said)[-_MOST_SAID:]
+            while output := os.read(self._helpers.stderr.fileno(), _MAX_STDERR):
+                self._startup_stderr = (self._startup_stderr + output)[-_MAX_STDERR:]
             asyncio.get_running_loop().remove_reader(self._helpers.stderr.fileno())
 
-    async def _first_answer(self) -> dict[str, Any]:
+    async def _first_reply(self) -> dict[str, Any]:
         started, loop = self._helpers, asyncio.get_running_loop()
         os.set_blocking(started.stderr.fileno(), False)
-        loop.add_reader(started.stderr.fileno(), self._hear_start)
+        loop.add_reader(started.stderr.fileno(), self._drain_startup_stderr)
         try:
-            if not started.greeted:
-                await receive(started.broker, _ANSWER_TIMEOUT)
+            if not started.handshake_done:
+                await receive(started.broker, _REPLY_TIMEOUT)
             return (await receive(started.template, _START_TIMEOUT))[0]
         except EOFError:
-            if await _died_of(started.pid) == signal.SIGSYS:  # as under SystemCallFilter=
+            if await _exit_signal(started.pid) == signal.SIGSYS:  # as under SystemCallFilter=
                 failure = "a seccomp filter kills hutch's helper process"
                 raise BackendUnavailableError(self.recipe.explain(failure)) from None
             raise
         finally:
-            self._hear_start()
+            self._drain_startup_stderr()
             loop.remove_reader(started.stderr.fileno())
 
     async def _await_ready(self) -> None:
         try:
-            answer = await self._first_answer()
+            reply = await self._first_reply()
         except EOFError:
-            last = self._said.decode(errors="replace").strip().rpartition("\n")[2]
+            last = self._startup_stderr.decode(errors="replace").strip().rpartition("\n")[2]
             why = quote(last) if last else "it was killed; try again"
             raise BackendError(f"hutch's helper process ended as it started: {why}") from None
-        if self._said:
-            reactor.log.debug("Python said as it started: %r", self._said.decode(errors="replace"))
-        if "preload" in answer:
+        if self._startup_stderr:
+            reactor.log.debug(
+                "Python's start-up output: %r", self._startup_stderr.decode(errors="replace")
+            )
+        if "preload" in reply:
             raise PolicyError(
-                f"preload failed with {quote(answer['preload'])}; "
+                f"preload failed with {quote(reply['preload'])}; "
                 f"check the name, and install it for {self.recipe.programs.python.executable}"
             )
-        if (number := answer.get("errno")) in shortages.PASSING:
+        if (number := reply.get("errno")) in shortages.PASSING:
             raise OSError(number, os.strerror(number))
-        if "unavailable" in answer:
-            raise BackendUnavailableError(self.recipe.explain(answer["unavailable"]))
-        if reason := answer["cold"]:
+        if "unavailable" in reply:
+            raise BackendUnavailableError(self.recipe.explain(reply["unavailable"]))
+        if reason := reply["cold"]:
             reactor.log.info("every run starts an interpreter of its own: %s", reason)
 
     def fork(self, channel: socket.socket) -> None:
@@ -133,54 +137,52 @@ class Template:
         try:
             messages.send(self._helpers.template, {}, [channel.fileno()])
         except BlockingIOError:
-            self.give_up()
+            self.mark_stalled()
             raise EOFError from None
         except OSError:
             self.close()
             raise EOFError from None
 
     async def ask_broker(
-        self, request: dict[str, Any], lent: Descriptor | None = None
+        self, request: dict[str, Any], passed_fd: Descriptor | None = None
     ) -> list[int]:
         """Returns the descriptors that it opened. Raises `EOFError` if it has gone."""
-        # Cancelled halfway, it would leave the broker's answer for the next to ask.
-        asking = reactor.background(self._ask_broker(request, lent))
+        # Cancelled halfway, it would leave the broker's reply for the next request.
+        task = reactor.background(self._ask_broker(request, passed_fd))
         try:
-            await reactor.within(None, asking)
+            await reactor.within(None, task)
         except asyncio.CancelledError:
-            asking.add_done_callback(_close_answer)
+            task.add_done_callback(_close_reply_fds)
             raise
-        return asking.result()
+        return task.result()
 
-    async def _ask_broker(self, request: dict[str, Any], lent: Descriptor | None) -> list[int]:
+    async def _ask_broker(self, request: dict[str, Any], passed_fd: Descriptor | None) -> list[int]:
         async with self._broker_turn:
-            if lent and lent.fileno() < 0:  # closed while it waited its turn
+            if passed_fd and passed_fd.fileno() < 0:  # closed while waiting for the lock
                 raise EOFError
             try:
-                descriptors = [lent.fileno()] if lent else []
-                await send(self._helpers.broker, request, descriptors, _ANSWER_TIMEOUT)
-                answer, trees = await receive(self._helpers.broker, _ANSWER_TIMEOUT)
+                descriptors = [passed_fd.fileno()] if passed_fd else []
+                await send(self._helpers.broker, request, descriptors, _REPLY_TIMEOUT)
+                reply, trees = await receive(self._helpers.broker, _REPLY_TIMEOUT)
             except (OSError, EOFError, BackendError) as error:
                 if isinstance(error, BackendError):
-                    self.give_up()
+                    self.mark_stalled()
                 self.close()
                 raise EOFError from None
-        if "error" in answer:
-            raise PolicyError(
-                f"cannot show {quote(answer['path'])} in a sandbox: {answer['error']}"
-            )
+        if "error" in reply:
+            raise PolicyError(f"cannot show {quote(reply['path'])} in a sandbox: {reply['error']}")
         return trees
 
     async def scratch_folder(self) -> str:
         """Where this template's sandboxes keep what is not in memory."""
         if self._helpers.folder:
             return self._helpers.folder
-        return await asyncio.shield(reactor.background(self._claim_scratch()))
+        return await asyncio.shield(reactor.background(self._lock_scratch()))
 
-    async def _claim_scratch(self) -> str:
+    async def _lock_scratch(self) -> str:
         from hutch._backends import storage
 
-        def claim() -> tuple[str, Descriptor]:
+        def create() -> tuple[str, Descriptor]:
             parent = storage.folder("scratch")
             claims.sweep(parent, claims.remove_tree)
             path, lock = claims.claim(parent)
@@ -189,7 +191,7 @@ class Template:
         async with self._broker_turn:
             fresh = self._scratch is None or not os.path.isdir(self._scratch[0])
             if fresh or self._scratch is None:
-                self._scratch = await reactor.in_thread(claim)
+                self._scratch = await reactor.in_thread(create)
         if fresh:
             await self.ask_broker({"folders": [self._scratch[0]]})  # to remove when it ends
         return self._scratch[0]
@@ -200,10 +202,10 @@ class Template:
             for watched in (self._helpers.template, self._helpers.stderr):
                 asyncio.get_running_loop().remove_reader(watched.fileno())
             for sandbox in self.sandboxes:
-                sandbox.cut_off()
-            reactor.background(self._wind_up())
+                sandbox.disconnect()
+            reactor.background(self._shut_down())
 
-    async def _wind_up(self) -> None:
+    async def _shut_down(self) -> None:
         with contextlib.suppress(OSError):
             self._helpers.broker.shutdown(socket.SHUT_RDWR)
         async with self._broker_turn:
@@ -211,20 +213,20 @@ class Template:
         with contextlib.suppress(ChildProcessError):  # the caller may reap its children itself
             await reactor.in_thread(os.waitpid, self._helpers.pid, 0)
         while self.sandboxes:
-            await asyncio.sleep(_REST)
+            await asyncio.sleep(_POLL_INTERVAL)
         if self._scratch:
             self._scratch[1].close()
         await reactor.in_thread(self._sweep)
 
     def _sweep(self) -> None:
-        """What a broker that was killed has left."""
+        """Remove the stale cgroups and folders of a broker that was killed."""
         for cgroup in self.cgroups.paths if self.cgroups else ():
             claims.sweep(os.path.dirname(cgroup), claims.remove_cgroups)
         if folder := self._scratch[0] if self._scratch else self._helpers.folder:
             claims.sweep(os.path.dirname(folder), claims.remove_tree)
 
 
-async def _died_of(pid: int) -> int | None:
+async def _exit_signal(pid: int) -> int | None:
     """The signal that ended a child which is about to end. It is left to be reaped."""
     waiting = reactor.in_thread(os.waitid, os.P_PID, pid, os.WEXITED | os.WNOWAIT)
     with contextlib.suppress(TimeoutError, ChildProcessError):  # the caller may reap it itself
@@ -234,6 +236,6 @@ async def _died_of(pid: int) -> int | None:
     return None
 
 
-def _close_answer(asking: asyncio.Task[list[int]]) -> None:
-    for fd in () if asking.exception() else asking.result():
+def _close_reply_fds(task: asyncio.Task[list[int]]) -> None:
+    for fd in () if task.exception() else task.result():
         os.close(fd)

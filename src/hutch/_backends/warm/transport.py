@@ -9,7 +9,7 @@ from hutch._linux import messages
 from hutch._model.errors import BackendError
 
 
-def _no_answer(timeout: float) -> BackendError:
+def _timeout_error(timeout: float) -> BackendError:
     return BackendError(f"hutch's helper process gave no answer in {timeout:g} s; try again")
 
 
@@ -23,11 +23,11 @@ async def send(
             rest, rights = rest[sock.sendmsg([rest], rights, socket.MSG_NOSIGNAL) :], []
         except BlockingIOError:
             if not await reactor.writable(sock.fileno(), timeout):
-                raise _no_answer(timeout) from None
+                raise _timeout_error(timeout) from None
 
 
 async def receive(sock: socket.SocketType, timeout: float) -> tuple[dict[str, Any], list[int]]:
-    """A helper's answer is one short write, so it is whole as soon as it can be read."""
+    """A helper's reply is one short write, so it is complete as soon as it can be read."""
     if not await reactor.readable(sock.fileno(), timeout):
-        raise _no_answer(timeout)
+        raise _timeout_error(timeout)
     return messages.receive(sock)

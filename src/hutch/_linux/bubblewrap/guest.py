@@ -23,8 +23,8 @@ def main(startup_modules: set[str]) -> NoReturn:
 
 class _Guest(Guest):
     def __init__(self, channel: _socket.socket, plan: Message) -> None:
-        claims = {"the guest as the first process": os.getpid() == 1}
-        wrapped.seal(plan, claims | wrapped.shown_as_planned(plan))
+        checks = {"the guest as the first process": os.getpid() == 1}
+        wrapped.seal(plan, checks | wrapped.shown_as_planned(plan))
         super().__init__(channel, plan["guest"])
-        # bwrap cannot share one file system out among several folders.
+        # bwrap cannot split one file system among several folders.
         self.disk = SplitDisk(plan["guest"]["disk"], self)

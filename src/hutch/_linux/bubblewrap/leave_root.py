@@ -1,6 +1,6 @@
-"""For a caller that is root: open what is to be shown, become nobody, and run `bwrap`.
+"""For a caller that is root: open the mount sources, switch to user `nobody`, and run `bwrap`.
 
-`bwrap` alone would make the code the host's root user, and nobody could not reach the sources.
+`bwrap` alone would make the code the host's root user, and `nobody` could not reach the sources.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def main() -> NoReturn:
-    """The arguments are a folder to cover, each source after its flags, `--`, and the command.
+    """The arguments are a staging folder, each source after its flags, `--`, and the command.
 
     The sources are put in that folder, numbered from 0, in a mount namespace of this process's.
     """

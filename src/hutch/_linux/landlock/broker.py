@@ -1,4 +1,4 @@
-"""The broker of `landlock`. With no PID namespace to end a sandbox, it ends what a guest leaves."""
+"""The broker of `landlock`. With no PID namespace to end a sandbox, it kills the orphans."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class _Broker:
         self._template = os.posix_spawn(argv[0], argv, self._plan["env"])
         return self._template
 
-    def answer(self, request: Message, opened: list[int]) -> None:
+    def handle_request(self, request: Message, opened: list[int]) -> None:
         if request.get("sweep"):
             self._end_children(but=self._template)
 
@@ -37,7 +37,7 @@ class _Broker:
         self._end_children(but=None)
 
     def _end_children(self, but: int | None) -> None:
-        """Each one's own children become the broker's as it dies, and are next."""
+        """Each one's children are reparented to the broker as it dies, and are killed next."""
         while orphans := [pid for pid in processes.children(os.getpid()) if pid != but]:
             for pid in orphans:
                 processes.send_signal(-pid)

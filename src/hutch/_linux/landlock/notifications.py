@@ -1,4 +1,4 @@
-"""System calls that seccomp has paused for another process to answer."""
+"""Seccomp user notifications: system calls that are paused until another process responds."""
 
 from __future__ import annotations
 

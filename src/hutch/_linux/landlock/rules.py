@@ -21,7 +21,7 @@ _TRUNCATE, _IOCTL_DEV = 1 << 14, 1 << 15
 _EVERYTHING = (1 << 16) - 1
 _ON_FILES = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE | _IOCTL_DEV
 _BOTH_SCOPES = 0x3
-_ASK_VERSION = 1
+_GET_VERSION = 1
 _PATH_BENEATH = 1
 
 READ = _EXECUTE | _READ_FILE | _READ_DIR
@@ -35,7 +35,7 @@ _restrict_self = function("landlock_restrict_self", 2, 446, symbol="syscall")
 
 def kernel_abi() -> int:
     """Raises `OSError` where Landlock is missing, switched off or filtered out."""
-    return _create_ruleset(0, 0, _ASK_VERSION)
+    return _create_ruleset(0, 0, _GET_VERSION)
 
 
 def rule(path: str, rights: int, abi: int) -> tuple[int, bytes]:

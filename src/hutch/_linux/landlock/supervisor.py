@@ -1,4 +1,4 @@
-"""The guest's answers to the system calls that neither Landlock nor a filter can judge.
+"""The guest's seccomp notification handlers, for calls that Landlock and a filter cannot check.
 
 A call on another process proceeds if that process is the sandbox's. A call on a path never does:
 the supervisor opens the path once, checks where that descriptor is, and acts on it by itself.
@@ -42,8 +42,10 @@ class Supervisor:
     def __init__(self, settings: Message, writable: list[str], shared_memory: str) -> None:
         self._names: dict[str, str] = settings["calls"]
         self._program = bytes.fromhex(settings["filter"])
-        for stand_in, own in zip(settings["stand_ins"], (os.getpid(), -os.getpid()), strict=True):
-            self._program = self._program.replace(pack("I", stand_in), pack("i", own))
+        for placeholder, own in zip(
+            settings["stand_ins"], (os.getpid(), -os.getpid()), strict=True
+        ):
+            self._program = self._program.replace(pack("I", placeholder), pack("i", own))
         self._writable = tuple(os.fsencode(f"{folder}/") for folder in writable)
         self._shared_memory = os.fsencode(f"{shared_memory}/")
         self._inbox, self._outbox = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
@@ -52,7 +54,7 @@ class Supervisor:
         self._loop, self._lifelines, self._disk = guest.loop, guest.lifelines, guest.disk
         self._loop.on_readable(self._inbox.fileno(), self._adopt_listener)
 
-    def submit(self) -> None:
+    def install_filter(self) -> None:
         """Called in a command's process: put it under the filter, with the guest listening."""
         listener = install_with_listener(self._program)
         self._outbox.sendmsg([b"!"], messages.rights([listener]))
@@ -72,15 +74,15 @@ class Supervisor:
                     try:
                         call = Call(listener)
                     except OSError:
-                        return  # a signal has taken it back
-                    self._answer(call)
+                        return  # a signal interrupted the call
+                    self._handle(call)
                 elif events & select.POLLHUP:  # the last process under this filter has gone
                     self._loop.on_readable(listener, None)
                     os.close(listener)
 
         self._loop.on_readable(listener, on_ready)
 
-    def _answer(self, call: Call) -> None:
+    def _handle(self, call: Call) -> None:
         try:
             _HANDLERS[self._names[str(call.number)]](self, call)
         except OSError as error:
@@ -88,16 +90,16 @@ class Supervisor:
         except (ValueError, OverflowError, RecursionError):
             call.finish(errno.EINVAL)
 
-    def _answer_again(self, call: Call) -> None:
+    def _retry(self, call: Call) -> None:
         if call.is_waiting():
-            self._answer(call)
+            self._handle(call)
 
     # Other processes
 
     def on_process(self, call: Call, target: int) -> None:
         """`target` is a process or thread, or a group if it is negative."""
         if target >= 0:
-            is_ours = target == 0 or _is_below_guest(target)
+            is_ours = target == 0 or _descends_from_guest(target)
         else:
             members = [pid for pid in processes.pids() if processes.group_of(pid) == -target]
             if not members:
@@ -108,12 +110,12 @@ class Supervisor:
         call.proceed()
 
     def on_new_group(self, call: Call, process: int, group: int) -> None:
-        """Zero stands for the caller, and then for that process. A group that exists is tied."""
+        """Zeros are as for `setpgid`. An existing group already has its parent-death pipe."""
         process = process or processes.figure(
             processes.read(f"/proc/{call.thread}/status"), b"Tgid:"
         )
         if process > 0 and group in (0, process):
-            if not _is_below_guest(process):
+            if not _descends_from_guest(process):
                 raise OSError(errno.ESRCH, "")
             self._lifelines.attach(process)
         call.proceed()
@@ -123,13 +125,13 @@ class Supervisor:
     def change(self, call: Call, where: Where, act: Callable[[str], object]) -> None:
         fd = self._open_writable(call, *where)
         try:
-            act(f"/proc/self/fd/{fd}")  # which stands for that very file, even if it is a link
+            act(f"/proc/self/fd/{fd}")  # which refers to that exact file, even if it is a link
         finally:
             os.close(fd)
         call.finish()
 
     def _open_writable(self, call: Call, folder: int, path: bytes | None, flags: int) -> int:
-        """What the caller means by a path, or by a descriptor alone, if it may write there."""
+        """Resolve a path or a bare descriptor as the caller would, if it may write there."""
         own = b"/proc/%d/" % call.thread
         start = own + (b"cwd" if folder == _AT_FDCWD else b"fd/%d" % folder)
         if path is None or (not path and flags & _AT_EMPTY_PATH):
@@ -152,7 +154,7 @@ class Supervisor:
     # Socket files
 
     def bind(self, call: Call) -> None:
-        """Landlock judges the place. The path stays as given, for `getsockname`."""
+        """Landlock checks the location. The path stays as given, for `getsockname`."""
         path = _socket_path(call)
         flags = _descriptor_info(call, b"flags:", 8)
         status = processes.read(f"/proc/{call.thread}/status")
@@ -182,7 +184,7 @@ class Supervisor:
         except BlockingIOError:  # its backlog is full
             if flags & os.O_NONBLOCK:
                 raise
-            self._loop.call_later(_CONNECT_RETRY, lambda: self._answer_again(call))
+            self._loop.call_later(_CONNECT_RETRY, lambda: self._retry(call))
         finally:
             sock.close()
             os.close(fd)
@@ -194,16 +196,16 @@ class Supervisor:
         number = _descriptor_info(call, b"tty-index:", 10)
         fd = os.open(f"/dev/pts/{number}", os.O_RDWR | os.O_NOCTTY)
         try:
-            # While it is open its number cannot pass to another terminal, so ask again.
+            # While it is open its number cannot pass to another terminal, so check again.
             if _descriptor_info(call, b"tty-index:", 10) != number:
                 raise OSError(errno.EBADF, "")
             call.finish_with_descriptor(fd, call.integer(2))
         finally:
             os.close(fd)
 
-    # /dev/shm. Any other path may proceed, since Landlock then judges it.
+    # /dev/shm. Any other path may proceed, since Landlock then checks it.
 
-    def _private(self, call: Call, index: int) -> bytes | None:
+    def _private_shm_path(self, call: Call, index: int) -> bytes | None:
         try:
             path = call.path(index)
         except OSError:
@@ -212,7 +214,7 @@ class Supervisor:
         return self._shared_memory + name if name != path and b"/" not in name else None
 
     def open(self, call: Call, index: int) -> None:
-        if (path := self._private(call, index)) is None:
+        if (path := self._private_shm_path(call, index)) is None:
             call.proceed()
             return
         flags, mode = call.integer(index + 1), call.integer(index + 2)
@@ -224,12 +226,12 @@ class Supervisor:
             os.close(fd)
 
     def unlink(self, path: bytes) -> None:
-        """A semaphore lives on as a mapping, whose size could otherwise only be guessed."""
+        """A semaphore survives as a mapping, whose size could otherwise only be guessed."""
         self._disk.keep_measuring(os.open(path, os.O_PATH | os.O_NOFOLLOW))
         os.unlink(path)
 
     def relink(self, call: Call, act: Callable[..., object], *indexes: int) -> None:
-        paths = [self._private(call, index) for index in indexes]
+        paths = [self._private_shm_path(call, index) for index in indexes]
         if None in paths:
             call.proceed()
         else:
@@ -245,19 +247,19 @@ def _socket_path(call: Call) -> bytes:
     return path
 
 
-def _is_below_guest(pid: int) -> bool:
+def _descends_from_guest(pid: int) -> bool:
     if (parent := processes.parent_of(pid)) is None:
         raise OSError(errno.ESRCH, "")
-    # An ancestor that ends meanwhile hands its children upward, so then start again.
+    # If an ancestor exits meanwhile, its children are reparented, so start again.
     while parent not in (0, os.getpid()):
         parent = processes.parent_of(parent)
         if parent is None:
-            return _is_below_guest(pid)
+            return _descends_from_guest(pid)
     return parent != 0
 
 
 def _descriptor_info(call: Call, label: bytes, base: int) -> int:
-    """A figure about the descriptor that is the call's first argument."""
+    """An fdinfo field of the descriptor that is the call's first argument."""
     for line in processes.read(f"/proc/{call.thread}/fdinfo/{call.integer(0)}").splitlines():
         if line.startswith(label):
             return int(line.split()[1], base)

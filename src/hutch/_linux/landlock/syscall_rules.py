@@ -1,6 +1,6 @@
 """The seccomp rules that close what Landlock leaves open when there are no namespaces.
 
-A call that a filter cannot judge by its registers goes to the guest's `supervisor`.
+A call that a filter cannot decide from its registers goes to the guest's `supervisor`.
 """
 
 from functools import cache
@@ -27,7 +27,7 @@ from hutch._linux.seccomp import (
     Rules,
 )
 
-# These stand for numbers that only the guest knows, and that it puts in. No process has such an id.
+# Placeholders, which the guest replaces with its own ids. No process has such an id.
 GUEST_PID = 0x7EADBEE1
 GUEST_PROCESS_GROUP = 0x7EADBEE2
 
@@ -67,7 +67,7 @@ _FILE_ATTRIBUTES: Rules = {
 # Were the guest to die, a listener of the code's own could let the paused calls through.
 _OWN_LISTENER: Rules = {"seccomp": if_any_bit(argument(1), _NEW_LISTENER, REFUSE, ALLOW)}
 
-# The guest ties each new process group to its own life.
+# The guest attaches a parent-death pipe to each new process group.
 _NEW_GROUPS: Rules = {"setsid setpgid": NOTIFY}
 
 _HOST_WIDE_IPC: Rules = {
@@ -76,26 +76,26 @@ _HOST_WIDE_IPC: Rules = {
 }
 
 
-def _self_or_ask(index: int) -> Decision:
+def _self_or_notify(index: int) -> Decision:
     return if_equal(argument(index), 0, ALLOW, NOTIFY)
 
 
 _OTHER_PROCESSES: Rules = {
-    "sched_setaffinity sched_setscheduler sched_setparam sched_setattr": _self_or_ask(0),
-    "migrate_pages move_pages": _self_or_ask(0),
-    "setpriority": if_equal(argument(0), PRIO_USER, REFUSE, _self_or_ask(1)),
-    "ioprio_set": if_equal(argument(0), IOPRIO_WHO_USER, REFUSE, _self_or_ask(1)),
+    "sched_setaffinity sched_setscheduler sched_setparam sched_setattr": _self_or_notify(0),
+    "migrate_pages move_pages": _self_or_notify(0),
+    "setpriority": if_equal(argument(0), PRIO_USER, REFUSE, _self_or_notify(1)),
+    "ioprio_set": if_equal(argument(0), IOPRIO_WHO_USER, REFUSE, _self_or_notify(1)),
     "prlimit64": if_null(
-        2, ALLOW, if_equal(argument(1), seccomp.RLIMIT_CORE, seccomp.PRETEND, _self_or_ask(0))
+        2, ALLOW, if_equal(argument(1), seccomp.RLIMIT_CORE, seccomp.PRETEND, _self_or_notify(0))
     ),
-    "pidfd_send_signal": ABSENT,  # a filter cannot tell whom a descriptor stands for
+    "pidfd_send_signal": ABSENT,  # a filter cannot tell which process a pidfd refers to
 }
 
 
 def _signals(*, scoped: bool) -> Rules:
     """Where Landlock keeps signals inside, only the guest is left to protect."""
     guest = (GUEST_PID, GUEST_PROCESS_GROUP, _EVERYONE)
-    target = if_one_of(argument(0), guest, REFUSE, ALLOW if scoped else _self_or_ask(0))
+    target = if_one_of(argument(0), guest, REFUSE, ALLOW if scoped else _self_or_notify(0))
     owner = ALLOW if scoped else if_equal(argument(1), _F_SETOWN, NOTIFY, ALLOW)
     # F_SETSIG could ask for SIGKILL, and F_SETOWN_EX keeps its target in memory.
     refused = (*seccomp.LEASES, _F_SETSIG, *(() if scoped else (_F_SETOWN_EX,)))
@@ -121,25 +121,25 @@ def _sockets(*, host_network: bool) -> Rules:
     return pairs | {"socket": if_equal(argument(0), AF_UNIX, _DENIED, seccomp.INTERNET_SOCKET)}
 
 
-def _judged_by_landlock(flags: int, then: Decision) -> Decision:
+def _deny_ioctl_only_open(flags: int, then: Decision) -> Decision:
     """Both bits open a file for ioctls alone, which Landlock allows on any path."""
     both = if_any_bit(argument(flags), _O_RDWR, _DENIED, then)
     return if_any_bit(argument(flags), _O_WRONLY, both, then)
 
 
 def _shared_memory(machine: str) -> Rules:
-    """The calls by which C libraries use /dev/shm. The supervisor turns them elsewhere."""
+    """The calls by which C libraries use /dev/shm. The supervisor redirects them."""
 
     def opening(flags: int) -> Decision:
-        ask = if_any_bit(argument(flags), _O_NOFOLLOW[machine] | _O_EXCL, NOTIFY, ALLOW)
-        return if_any_bit(argument(flags), _O_DIRECTORY[machine], ALLOW, ask)
+        notify = if_any_bit(argument(flags), _O_NOFOLLOW[machine] | _O_EXCL, NOTIFY, ALLOW)
+        return if_any_bit(argument(flags), _O_DIRECTORY[machine], ALLOW, notify)
 
     def by_path(decision: Decision) -> Decision:
         return if_equal(argument(0), _AT_FDCWD, decision, ALLOW)
 
     return {
-        "open": _judged_by_landlock(1, seccomp.plain_mode_if_creating(1, opening(1))),
-        "openat": _judged_by_landlock(2, seccomp.plain_mode_if_creating(2, by_path(opening(2)))),
+        "open": _deny_ioctl_only_open(1, seccomp.plain_mode_if_creating(1, opening(1))),
+        "openat": _deny_ioctl_only_open(2, seccomp.plain_mode_if_creating(2, by_path(opening(2)))),
         "link unlink": NOTIFY,
         **({} if machine == "x86_64" else {"linkat unlinkat": by_path(NOTIFY)}),
     }

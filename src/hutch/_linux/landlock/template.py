@@ -22,10 +22,10 @@ if TYPE_CHECKING:
 
 
 def main(startup_modules: set[str]) -> NoReturn:
-    template.serve(startup_modules, _Mould)
+    template.serve(startup_modules, _LandlockHooks)
 
 
-class _Mould:
+class _LandlockHooks:
     def __init__(self, settings: Message) -> None:
         self._settings = settings
         self._abi: int = settings["abi"]
@@ -56,7 +56,7 @@ class _Mould:
         def confine_command(stdin: int) -> None:
             own = self._rules([f"/proc/self/fd/{stdin}"] if os.isatty(stdin) else [], rules.DEVICE)
             _enforce(self._abi, granted + own, scoped=False)
-            supervisor.submit()  # last: from here on, calls wait for the guest
+            supervisor.install_filter()  # last: from here on, calls wait for the guest
             assurance.require(assurance.own_filter())
 
         socket_buffers.open_interface()
@@ -79,7 +79,7 @@ def _drop_privileges(user: list[int] | None) -> None:
         try:
             capabilities.limit_bounding_set(())
         except PermissionError:
-            pass  # no_new_privs keeps it from being drawn on
+            pass  # with no_new_privs, nothing can be gained from it
     if user:
         uid, gid = user
         os.setgroups([])

@@ -1,4 +1,4 @@
-"""Trying what the supervisor needs of the kernel, before any sandbox depends on it.
+"""A self-test of the kernel features that the supervisor needs, run before any sandbox starts.
 
 Landlock's version does not tell: distributions add Landlock to kernels whose seccomp is older.
 """
@@ -54,7 +54,7 @@ def _make_paused_call(parent: _socket.socket, program: bytes) -> None:
         messages.send(parent, {"errno": error.errno, "error": error.strerror})
         return
     messages.send(parent, {}, [listener])
-    os.close(listener)  # so that the call ends if the parent gives up
+    os.close(listener)  # so that the call ends if the parent closes its copy
     os.utime("/hutch-trial")
 
 

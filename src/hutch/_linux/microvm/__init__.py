@@ -1,4 +1,4 @@
-"""What runs round QEMU, and within it.
+"""The processes that confine QEMU, and those inside the VM.
 
     broker ── template ── jailer ── QEMU ┄┄ init ── guest ── the code
 
@@ -10,7 +10,7 @@ FILE_FDS = (4, 5, 6)
 """QEMU's descriptors for the kernel, the initramfs and the disk."""
 
 EXPORT = "/sys"
-"""In the jail: a copy of its root, less what the host's kernel serves. Otherwise it is empty."""
+"""In the jail: a copy of its root, without /proc and devices. Otherwise it is empty."""
 
 LAST_WORDS = "\nQEMU ended with code "
 MOST_OPEN_FILES = 2**20

@@ -1,4 +1,4 @@
-"""Limits and figures from cgroups that the guest keeps itself, as the host cannot reach them."""
+"""Limits and usage from cgroups that the guest manages, since the host cannot reach them."""
 
 from __future__ import annotations
 
@@ -19,20 +19,20 @@ if TYPE_CHECKING:
 class AccountingGuest(Guest):
     def __init__(self, link: Pipes, settings: Message, cgroups: str, limits: Message) -> None:
         super().__init__(link, settings)
-        self.watchdog = self._accountant = _Accountant(self, cgroups, limits)
+        self.watchdog = self._cgroup_watchdog = _CgroupWatchdog(self, cgroups, limits)
 
     def _on_request(self, number: int, request: Message) -> None:
         super()._on_request(number, request)
-        # At once, since the code can reach into a process that stands by.
+        # At once, since the code can take control of a prestarted process.
         for command in self.children.values():
             if command.standing_by:
-                self._accountant.account_of(command)
+                self._cgroup_watchdog.account_of(command)
 
     def kill_strays(self) -> bool:
-        return self._accountant.finish_off() and super().kill_strays()
+        return self._cgroup_watchdog.kill_descendants() and super().kill_strays()
 
 
-class _Account(Tally):
+class _CommandAccount(Tally):
     def __init__(self, command: Command, cgroup: Cgroup) -> None:
         super().__init__(command, {"processes": None}, 0)
         self.separate = False
@@ -40,19 +40,19 @@ class _Account(Tally):
 
     def move_to(self, cgroup: Cgroup) -> None:
         self.cgroup = cgroup
-        for entrance in cgroup.open_entrances():
+        for cgroup_fd in cgroup.open_entrances():
             try:
-                os.write(entrance, b"%d" % self.command.pid)
+                os.write(cgroup_fd, b"%d" % self.command.pid)
             except ProcessLookupError:
                 pass
             finally:
-                os.close(entrance)
+                os.close(cgroup_fd)
 
     def begin(self) -> None:
         self.cgroup.mark()
         self._cpu_before = self.cgroup.cpu_time()
 
-    def note_limits_met(self) -> None:
+    def record_limits_hit(self) -> None:
         oom_kills, refused_forks = self.cgroup.oom_kills(), self.cgroup.refused_forks()
         if oom_kills > self.oom_kills:
             self.command.limits.met("memory_limit")
@@ -64,22 +64,22 @@ class _Account(Tally):
         return self.cgroup.cpu_time() - self._cpu_before
 
     def settle(self, ending: Message) -> Message:
-        self.note_limits_met()
+        self.record_limits_hit()
         peak = self.cgroup.peak_memory() or ending["peak_memory"]
         if self.separate:
-            self.cgroup.kill()  # nothing may go on living outside the sandbox's limits
+            self.cgroup.kill()  # nothing may keep running outside the sandbox's limits
         return ending | {"cpu_time": self.cpu_used(), "peak_memory": peak}
 
 
-class _Accountant(Watchdog):
+class _CgroupWatchdog(Watchdog):
     """One cgroup for the sandbox, and one below it for each command."""
 
     def __init__(self, guest: Guest, cgroups: str, limits: Message) -> None:
         super().__init__(guest)
         self._cgroups = cgroups
         self._cpus: float | None = limits["cpus"]
-        self._accounts: dict[Command, _Account] = {}
-        # The process that stands by for the next command is not the code's.
+        self._accounts: dict[Command, _CommandAccount] = {}
+        # The process prestarted for the next command does not count against the code.
         processes = limits["processes"] and limits["processes"] + (not guest.alone)
         self._sandbox = self._new_cgroup(limits["memory"], processes, nested=True)
 
@@ -88,15 +88,15 @@ class _Accountant(Watchdog):
         cgroup.limit(memory, self._cpus, processes, nested=nested)
         return cgroup
 
-    def account_of(self, command: Command) -> _Account:
+    def account_of(self, command: Command) -> _CommandAccount:
         if command not in self._accounts:
-            self.enforce()  # before the counts go with their cgroups
+            self.enforce()  # before the counters are removed with their cgroups
             self._accounts = {
                 each: account
                 for each, account in self._accounts.items()
                 if each.open or not account.cgroup.remove()
             }
-            self._accounts[command] = _Account(command, self._sandbox.child())
+            self._accounts[command] = _CommandAccount(command, self._sandbox.child())
         return self._accounts[command]
 
     def watch(self, command: Command, limits: Message) -> Tally:
@@ -106,21 +106,23 @@ class _Accountant(Watchdog):
         if account.separate:
             account.move_to(self._new_cgroup(limits["memory"], limits["processes"], nested=False))
             first.remove()
-        elif not first.process_count():  # it was killed as it stood by, and has been forked anew
+        elif not first.process_count():  # it was killed while idle, and has been forked again
             account.move_to(self._sandbox.child())
             first.remove()
         account.begin()
         return account
 
-    def finish_off(self) -> bool:
+    def kill_descendants(self) -> bool:
         """Kill all that killed commands have started. True once none of it is left."""
         killed = [each for command, each in self._accounts.items() if command.killed]
         return all([account.cgroup.kill() for account in killed])  # noqa: C419 - every one
 
     def reading(self, tally: Tally | None) -> Message:
-        cgroup = tally.cgroup if isinstance(tally, _Account) else self._sandbox
+        cgroup = tally.cgroup if isinstance(tally, _CommandAccount) else self._sandbox
         return {
-            "cpu_time": tally.cpu_used() if isinstance(tally, _Account) else cgroup.cpu_time(),
+            "cpu_time": tally.cpu_used()
+            if isinstance(tally, _CommandAccount)
+            else cgroup.cpu_time(),
             "memory": cgroup.memory(),
             "peak_memory": cgroup.peak_memory() or cgroup.memory(),
             "processes": cgroup.processes_of_commands(),
@@ -131,7 +133,7 @@ class _Accountant(Watchdog):
     def enforce(self) -> None:
         for command, account in self._accounts.items():
             if command.started:
-                account.note_limits_met()
+                account.record_limits_hit()
 
     def look(self, just_ended: Command | None = None) -> None:
         self.enforce()

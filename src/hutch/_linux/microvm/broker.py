@@ -1,4 +1,4 @@
-"""The broker of `microvm`: that of `native`, which can also show one device."""
+"""The broker of `microvm`: that of `native`, which can also mount one device."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ _STAGE = "/dev/shm"
 
 
 def main() -> NoReturn:
-    broker.serve(Broker)
+    broker.serve(_MicrovmBroker)
 
 
-class Broker(native.Broker):
+class _MicrovmBroker(native.Broker):
     def open_tree(self, path: str, writable: bool, as_owner: bool, is_real: bool = False) -> int:
         is_in_view = any(tree["target"] == path for tree in self._plan["view"]["trees"])
         if not is_in_view or not stat.S_ISCHR(os.stat(path).st_mode):

@@ -22,24 +22,24 @@ if TYPE_CHECKING:
     from hutch._guest.wire import Message
 
 _STAGE = "/sys"  # empty until the last step
-_LIVE = {"trans": "virtio", "msize": 512000, "cache": "mmap"}
-_REST = 0.005
+_SHARED_9P_OPTIONS = {"trans": "virtio", "msize": 512000, "cache": "mmap"}
+_POLL_INTERVAL = 0.005
 
 
 def main(startup_modules: set[str]) -> NoReturn:
     with open(0, "rb", closefd=False) as stdin:
         plan = wire.decode(stdin.read())
-    _leave_kernel_threads()
+    _enter_pid_namespace()
     mounts.attach(mounts.create("devtmpfs", 0), _STAGE)
     port = _open_port()
     try:
         guest = _confine(port, plan)
     except OSError as error:
-        _give_up(port, {"error": str(error) if error.errno else error.strerror})
+        _report_and_exit(port, {"error": str(error) if error.errno else error.strerror})
     try:
         warm.prepare(startup_modules, plan["preload"])
     except BaseException as error:
-        _give_up(port, {"preload": f"{type(error).__name__}: {error}"[:1000]})
+        _report_and_exit(port, {"preload": f"{type(error).__name__}: {error}"[:1000]})
     os.write(port, b"{}\n")
     guest.serve()
 
@@ -52,12 +52,12 @@ def _confine(port: int, plan: Message) -> AccountingGuest:
     cgroups = _open_cgroups(*plan["user"])
     spawned.forget_caller(plan["env"])
     spawned.discard_streams()
-    _leave_root(*plan["user"])
+    _drop_root(*plan["user"])
     wrapped.seal(plan | {"namespaces": {}}, {"a user other than root": 0 not in os.getresuid()})
     return AccountingGuest(Pipes(port, port), plan["guest"], cgroups, plan["limits"])
 
 
-def _leave_kernel_threads() -> None:
+def _enter_pid_namespace() -> None:
     """Returns in a new PID namespace, where every other process is the code's."""
     namespaces.unshare(namespaces.PID)
     if guest := os.fork():
@@ -66,22 +66,22 @@ def _leave_kernel_threads() -> None:
 
 
 def _open_port() -> int:
-    """The driver learns of the port a moment after it has loaded."""
+    """The port appears shortly after its driver has loaded."""
     while not (ports := [name for name in os.listdir(_STAGE) if name.startswith("vport")]):
-        time.sleep(_REST)
+        time.sleep(_POLL_INTERVAL)
     return os.open(f"{_STAGE}/{ports[0]}", os.O_RDWR)
 
 
-def _give_up(port: int, why: Message) -> NoReturn:
+def _report_and_exit(port: int, why: Message) -> NoReturn:
     os.write(port, wire.encode(why) + b"\n")
     time.sleep(60)  # until the host has read that, and ends the machine
     os._exit(1)
 
 
 def _build_files(plan: Message) -> None:
-    """The view has a place for each mount, since it is the jail's root, made from the same plan."""
-    shown = {path: mounts.clone(path.replace("/dev", _STAGE)) for path in root.DEVICES}
-    shown |= {path: mounts.clone(path) for path in plan["covered"]}
+    """Every mount point exists in the view: it is the jail's root, made from the same plan."""
+    to_mount = {path: mounts.clone(path.replace("/dev", _STAGE)) for path in root.DEVICES}
+    to_mount |= {path: mounts.clone(path) for path in plan["covered"]}
     disk = None
     if not plan["guest"]["disk"]["in_memory"]:
         disk = mounts.create("ext4", mounts.NO_DEVICES, source=f"{_STAGE}/vda")
@@ -89,30 +89,32 @@ def _build_files(plan: Message) -> None:
     own = share_out_disk(plan["disk"], disk)
     for folder in own.values():
         os.chown(".", *plan["user"], dir_fd=folder)
-    shown |= own | _open_shared(plan["shared"])
-    shown["/proc"] = root.new_proc()
-    shown["/dev/pts"] = mounts.create("devpts", mounts.NO_EXEC, ptmxmode="666", max=plan["ptys"])
-    for target in sorted(shown):  # outer ones first
-        mounts.attach(shown[target], target)
+    to_mount |= own | _open_shared(plan["shared"])
+    to_mount["/proc"] = root.new_proc()
+    to_mount["/dev/pts"] = mounts.create("devpts", mounts.NO_EXEC, ptmxmode="666", max=plan["ptys"])
+    for target in sorted(to_mount):  # outer ones first
+        mounts.attach(to_mount[target], target)
     root.make_links(plan["covered_links"])
     root.fill_sys(plan["sys"])
 
 
 def _open_shared(places: dict[str, bool]) -> dict[str, int]:
-    """Unlike the view, these are not cached. What is hidden or guarded in them, the jail holds."""
+    """Unlike the view, these are not cached. The jail enforces hidden and read-only paths."""
     if not places:
         return {}
-    mounts.attach(mounts.create("9p", mounts.NO_DEVICES, source="shared", **_LIVE), _STAGE)
-    shown = {
+    mounts.attach(
+        mounts.create("9p", mounts.NO_DEVICES, source="shared", **_SHARED_9P_OPTIONS), _STAGE
+    )
+    to_mount = {
         path: mounts.restrict(mounts.clone(_STAGE + path), 0 if writable else mounts.READ_ONLY)
         for path, writable in places.items()
     }
     mounts.detach(_STAGE)
-    return shown
+    return to_mount
 
 
 def _open_cgroups(uid: int, gid: int) -> str:
-    """The way to them is a descriptor of the guest's, so the code has none."""
+    """They are reachable only through a descriptor of the guest's, which the code lacks."""
     folder = f"/proc/self/fd/{mounts.create('cgroup2', mounts.NO_DEVICES)}"
     namespaces.write_setting(f"{folder}/cgroup.subtree_control", "+memory +pids +cpu")
     os.chmod(folder, 0o700)
@@ -121,7 +123,7 @@ def _open_cgroups(uid: int, gid: int) -> str:
     return folder
 
 
-def _leave_root(uid: int, gid: int) -> None:
+def _drop_root(uid: int, gid: int) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (MOST_OPEN_FILES, MOST_OPEN_FILES))
     resource.setrlimit(resource.RLIMIT_NPROC, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
     capabilities.limit_bounding_set(())

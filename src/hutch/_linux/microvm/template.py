@@ -23,10 +23,10 @@ if TYPE_CHECKING:
 
 
 def main(startup_modules: set[str]) -> NoReturn:
-    template.serve(startup_modules, _Mould)
+    template.serve(startup_modules, _MicrovmHooks)
 
 
-class _Mould(native.Mould):
+class _MicrovmHooks(native.NativeHooks):
     def confine(self, channel: _socket.socket, plan: Message, trees: list[int]) -> _Jailer:
         os.close(self._own_pids)
         confine(plan, trees, self._view, _make_export)
@@ -49,20 +49,20 @@ class _Jailer:
 
     def serve(self) -> NoReturn:
         try:
-            self._mind()
+            self._supervise_qemu()
         finally:
             os._exit(0)
 
-    def _mind(self) -> None:
-        order, descriptors = messages.receive(self._channel)
-        console, *files = descriptors[: order["files"]]
+    def _supervise_qemu(self) -> None:
+        request, descriptors = messages.receive(self._channel)
+        console, *files = descriptors[: request["files"]]
         for stream in (1, 2):
             os.dup2(console, stream)
         _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
         qemu = os.fork()
         if qemu == 0:
-            places = dict(zip(FILE_FDS, files, strict=False)) | {CHANNEL_FD: self._channel.fileno()}
-            _become_qemu(order["argv"], places, descriptors[order["files"] :])
+            fd_map = dict(zip(FILE_FDS, files, strict=False)) | {CHANNEL_FD: self._channel.fileno()}
+            _exec_qemu(request["argv"], fd_map, descriptors[request["files"] :])
         for fd in descriptors:
             os.close(fd)
         watched = select.poll()
@@ -74,20 +74,20 @@ class _Jailer:
             os.write(2, f"{LAST_WORDS}{code}".encode())
 
 
-def _become_qemu(argv: list[str], places: dict[int, int], entrances: list[int]) -> NoReturn:
+def _exec_qemu(argv: list[str], fd_map: dict[int, int], cgroup_fds: list[int]) -> NoReturn:
     try:
-        for entrance in entrances:
-            os.write(entrance, b"0")
+        for cgroup_fd in cgroup_fds:
+            os.write(cgroup_fd, b"0")
         first_free = max(FILE_FDS) + 1
         moved = {
-            to: fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, first_free) for to, fd in places.items()
+            to: fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, first_free) for to, fd in fd_map.items()
         }
-        libc.closerange(min(places), first_free)
+        libc.closerange(min(fd_map), first_free)
         for to, fd in moved.items():
             os.dup2(fd, to)
         libc.closerange(first_free, 2**31 - 1)
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # it holds the code's host files
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))  # it holds the code's host files
         os.execve(argv[0], argv, {})
     except OSError as error:
         os.write(2, os.fsencode(f"cannot start {argv[0]}: {error.strerror}"))

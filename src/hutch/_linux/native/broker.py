@@ -1,4 +1,4 @@
-"""The broker of `native`. It builds the template's root, and opens the folders that a policy shows.
+"""The broker of `native`. It builds the template's root, and opens a policy's host folders.
 
 The template is the first process of a user, mount and PID namespace, and never the host's root.
 """
@@ -31,7 +31,7 @@ def _return_to(namespace: int) -> None:
     try:
         namespaces.enter(namespace, namespaces.MOUNT)
     except OSError:
-        os._exit(1)  # rather than go on among a sandbox's files; the next start sweeps up
+        os._exit(1)  # rather than stay in a sandbox's mount namespace; the next start cleans up
     os.close(namespace)
 
 
@@ -44,7 +44,7 @@ class Broker:
         if not self._is_root:
             namespaces.enter_user_namespace(namespaces.MOUNT, plan["user"])
 
-    def answer(self, request: Message, opened: list[int]) -> None:
+    def handle_request(self, request: Message, opened: list[int]) -> None:
         for source in request.get("sources", []):
             opened.append(self.open_tree(**source))
         if layer := request.get("layer"):
@@ -52,7 +52,7 @@ class Broker:
 
             own = os.open("/proc/self/ns/mnt", os.O_RDONLY)
             try:
-                layers.show(request["descriptors"][0], **layer)
+                layers.mount_layer(request["descriptors"][0], **layer)
             finally:
                 _return_to(own)
 
@@ -70,7 +70,7 @@ class Broker:
             try:
                 mounts.restrict(tree, 0, id_map=self._id_map(status.st_uid, status.st_gid))
             except OSError:
-                # Without the mapping the code has a stranger's rights, which may do for reading.
+                # Unmapped, the code has only the "other" permissions, which may allow reads.
                 if writable or not status.st_mode & 0o004:
                     os.close(tree)
                     reason = "its file system has no id-mapped mounts, which root needs"
@@ -133,5 +133,5 @@ class Broker:
         root.make_links(plan["view"]["last_links"])
         root.seal(new_root)
         capabilities.hold_capabilities(namespaces.all_capabilities())
-        # Starting anew in here also makes /proc/self/exe a read-only file for every fork.
+        # Executing inside the new root also makes /proc/self/exe a read-only file for every fork.
         os.execve(plan["argv"][0], plan["argv"], plan["env"])

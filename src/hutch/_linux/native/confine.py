@@ -26,7 +26,7 @@ _MASKS = [
     if os.path.exists(path)
 ]
 _OWN_NAMESPACES = namespaces.IPC | namespaces.UTS | namespaces.CGROUP
-_STAGE = "/dev/shm"  # where the disk is mounted while its folders are shared out
+_STAGE = "/dev/shm"  # where the disk is mounted while it is split into folders
 
 
 def confine(
@@ -52,15 +52,15 @@ def confine(
 
 
 def _build_files(plan: Message, trees: list[int], view: Message) -> None:
-    """The template's root serves as it is, unless the plan needs places that it lacks."""
-    shown = dict(zip(plan["trees"], trees, strict=True))
-    shown |= {path: mounts.clone(path) for path in plan["covered"]}
+    """The template's root is reused, unless the plan needs mount points that it lacks."""
+    to_mount = dict(zip(plan["trees"], trees, strict=True))
+    to_mount |= {path: mounts.clone(path) for path in plan["covered"]}
     proc = root.new_proc()
-    shown |= share_out_disk(plan["disk"], shown.pop(_STAGE, None))
-    shown["/dev/pts"] = mounts.create("devpts", mounts.NO_EXEC, ptmxmode="666", max=plan["ptys"])
+    to_mount |= share_out_disk(plan["disk"], to_mount.pop(_STAGE, None))
+    to_mount["/dev/pts"] = mounts.create("devpts", mounts.NO_EXEC, ptmxmode="666", max=plan["ptys"])
     own_root = None
     if plan["own_root"]:
-        own_root = shown.pop("/", None) or root.new_root()
+        own_root = to_mount.pop("/", None) or root.new_root()
         system = [tree["target"] for tree in view["trees"]] + root.DEVICES
         copied = {path: mounts.clone(path) for path in system if os.path.exists(path)}
         contents = root.read_copies(view)
@@ -69,8 +69,8 @@ def _build_files(plan: Message, trees: list[int], view: Message) -> None:
     else:
         mounts.detach("/proc")
     mounts.attach(proc, "/proc")
-    for target in sorted(shown):  # outer ones first
-        mounts.attach(shown[target], target)
+    for target in sorted(to_mount):  # outer ones first
+        mounts.attach(to_mount[target], target)
     root.make_links(plan["covered_links"])
     root.fill_sys(plan["sys"])
     if own_root is not None and "/" in plan["disk"]["folders"]:
@@ -105,7 +105,7 @@ def share_out_disk(disk: Message, on_host: int | None) -> dict[str, int]:
 
 
 def _mask_proc() -> int:
-    """Returns a way into /proc/sys that stays writable."""
+    """Returns a descriptor for /proc/sys that stays writable."""
     for blank, path in _MASKS:
         mounts.bind(blank, path)
     settings = os.open("/proc/sys", os.O_PATH)

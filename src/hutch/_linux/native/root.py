@@ -20,13 +20,13 @@ _DEVICE_LINKS = {
     "/dev/stderr": "/proc/self/fd/2",
     "/dev/ptmx": "pts/ptmx",
 }
-# An empty file and an empty folder, to lay over what must not be seen.
+# An empty file and an empty folder, to mount over hidden paths.
 BLANK_FILE = "/run/hutch/blank"
 BLANK_FOLDER = "/run/hutch/empty"
 
 
 def new_proc() -> int:
-    """The kernel allows this only while another /proc is in sight."""
+    """The kernel allows this only while another /proc is fully visible."""
     return mounts.create("proc", mounts.NO_DEVICES | mounts.NO_EXEC)
 
 
@@ -44,7 +44,7 @@ def read_copies(view: Message) -> dict[str, bytes]:
 
 
 def furnish(view: Message, trees: dict[str, int], contents: dict[str, bytes]) -> None:
-    """Fill the new, empty root that this process stands in."""
+    """Populate this process's new, empty root."""
     for folder in ("/proc", "/dev/pts", "/dev/shm", "/sys", BLANK_FOLDER, *view["folders"]):
         os.makedirs(folder, exist_ok=True)
     _write_files(contents | {BLANK_FILE: b""})
@@ -54,7 +54,7 @@ def furnish(view: Message, trees: dict[str, int], contents: dict[str, bytes]) ->
 
 
 def fill_sys(texts: dict[str, str]) -> None:
-    """It has nothing of the host's."""
+    """Mount a synthetic /sys, which has nothing of the host's."""
     mount = mounts.create("tmpfs", mounts.NO_DEVICES | mounts.NO_EXEC, mode="755")
     own = os.dup(mount)
     mounts.attach(mount, "/sys")
@@ -78,7 +78,7 @@ def make_links(links: dict[str, str]) -> None:
 
 
 def cover(folder: str, view: Message) -> None:
-    """Lay an empty, writable folder over `folder`, keeping what the view shows within it."""
+    """Mount an empty tmpfs over `folder`, keeping the view's mounts and links within it."""
     targets = [tree["target"] for tree in view["trees"]]
     kept = {path: mounts.clone(path) for path in targets if path.startswith(f"{folder}/")}
     mounts.attach(mounts.create("tmpfs", mounts.NO_DEVICES), folder)
@@ -93,10 +93,10 @@ def blank_out(path: str) -> None:
 
 
 def replace_file(path: str, text: str) -> None:
-    """Lay `text` over a read-only file, unless that has gone or a link has come in the way."""
+    """Mount `text` over a read-only file, unless it is gone or its path now has a symlink."""
     mounts.attach(mounts.create("tmpfs", mounts.NO_DEVICES), BLANK_FOLDER)
-    _write_files({(draft := f"{BLANK_FOLDER}/text"): text.encode()})
-    mount = mounts.restrict(mounts.clone(draft), mounts.READ_ONLY)
+    _write_files({(temp_file := f"{BLANK_FOLDER}/text"): text.encode()})
+    mount = mounts.restrict(mounts.clone(temp_file), mounts.READ_ONLY)
     mounts.detach(BLANK_FOLDER)
     try:
         os.chdir(folder := real_paths.open_real(os.path.dirname(path)))
@@ -110,7 +110,7 @@ def replace_file(path: str, text: str) -> None:
 def pin(folder: str, paths: list[str]) -> None:
     """Keep `paths`, which lie in the mount at `folder`, from being renamed or removed.
 
-    The kernel refuses that for a mount point, even one that is out of sight. So the mounts go under
+    The kernel refuses that for a mount point, even one that is overmounted. So the mounts go under
     a second copy of the folder, where files can still be renamed into and out of those paths.
     """
     copy = mounts.clone(folder)

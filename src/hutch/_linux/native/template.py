@@ -18,14 +18,14 @@ if TYPE_CHECKING:
 
 
 def main(startup_modules: set[str]) -> NoReturn:
-    template.serve(startup_modules, Mould)
+    template.serve(startup_modules, NativeHooks)
 
 
-class Mould:
+class NativeHooks:
     def __init__(self, settings: Message) -> None:
         self._view = settings["view"]
         self._own_pids = os.open("/proc/self/ns/pid", os.O_RDONLY)
-        namespaces.enter(self._own_pids, namespaces.PID)  # a trial: `fork` cannot report a failure
+        namespaces.enter(self._own_pids, namespaces.PID)  # a probe: `fork` cannot report a failure
         # Modules may write caches as they load. Those are gone before the first fork.
         self._scratch = settings["scratch"] if settings["preload"] else []
         for folder in self._scratch:
