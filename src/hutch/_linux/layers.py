@@ -17,9 +17,7 @@ def mount_layer(sandbox: int, folder: str, place: str) -> None:
     layer = mounts.restrict(mounts.clone(folder), mounts.READ_ONLY | mounts.NO_DEVICES)
     namespaces.enter(sandbox, namespaces.MOUNT)
     if os.path.ismount(parent):
-        parent_mount = mounts.make_writable(
-            mounts.clone(parent)
-        )  # a copy, which the code never sees
+        parent_mount = mounts.make_writable(mounts.clone(parent))  # a copy, hidden from the code
         os.mkdir(name, dir_fd=parent_mount)
         os.close(parent_mount)
     else:  # the root may be shared with other sandboxes
