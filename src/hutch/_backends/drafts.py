@@ -1,7 +1,7 @@
-"""Files of the host's that appear whole or not at all.
+"""Atomic writes of host files.
 
-Each is written as a hidden draft beside its place. Its writer holds an flock on that, which the
-kernel drops however the writer ends, so the next writer in the folder can remove what is left.
+Each is written to a hidden temp file in the same folder, then renamed. The writer holds an flock
+on it, which the kernel drops on exit, so the next writer there can remove stale temp files.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ if sys.platform != "win32":
     import fcntl
 
 _NAME = re.compile(r"\.hutch-[0-9a-f]{16}\.partial")
-_NAMES_PER_DRAFT = 128
+_NAMES_PER_SKIPPED_SWEEP = 128
 
 _sweeps_to_skip: dict[tuple[int, int], int] = {}
 """By folder. Listing a large one for each of many files would take quadratic time."""
@@ -33,15 +33,15 @@ class Draft:
         while True:
             self.name = os.path.join(parent, f".hutch-{os.urandom(8).hex()}.partial")
             self.file = open(self.name, "xb", opener=opener)  # noqa: SIM115
-            # Until it is locked it looks abandoned, and a sweep may have got there first.
+            # Until it is locked it looks abandoned, and a sweep may have removed it.
             if _hold(self.file.fileno()):
                 return
             self.discard()
 
     def commit(self) -> None:
-        # Closing reports a late failure to write, and the copy keeps the lock until the rename.
+        # Closing reports delayed write errors, and the dup keeps the lock until the rename.
         with contextlib.ExitStack() as held:
-            if sys.platform != "win32":  # which renames no open file
+            if sys.platform != "win32":  # Windows cannot rename an open file
                 held.callback(os.close, os.dup(self.file.fileno()))
             self.file.close()
             os.replace(self.name, self._path, src_dir_fd=self._folder, dst_dir_fd=self._folder)
@@ -49,31 +49,31 @@ class Draft:
     def discard(self) -> None:
         with contextlib.suppress(OSError):
             self.file.close()
-        with contextlib.suppress(OSError):  # code that shares the folder may have taken it
+        with contextlib.suppress(OSError):  # code that shares the folder may have removed it
             os.unlink(self.name, dir_fd=self._folder)
 
 
 @contextlib.contextmanager
 def whole_or_not_at_all(path: str, folder: int | None = None) -> Iterator[Draft]:
     """A file that only this user can read, and that is on the disk at the end of the block."""
-    draft = Draft(path, folder)
+    temp = Draft(path, folder)
     try:
-        yield draft
-        draft.file.flush()
-        os.fsync(draft.file.fileno())
-        draft.commit()
+        yield temp
+        temp.file.flush()
+        os.fsync(temp.file.fileno())
+        temp.commit()
     except BaseException:
-        draft.discard()
+        temp.discard()
         raise
 
 
 def _hold(fd: int) -> bool:
-    if sys.platform == "win32":  # which removes no open file
+    if sys.platform == "win32":  # Windows cannot remove an open file
         return True
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
-        return not isinstance(error, BlockingIOError)  # where nobody can lock, nobody sweeps
+        return not isinstance(error, BlockingIOError)  # no locking means no sweeping either
     return os.fstat(fd).st_nlink > 0
 
 
@@ -87,7 +87,7 @@ def _sweep(parent: str, folder: int | None) -> None:
             for name in filter(_NAME.fullmatch, names):
                 with contextlib.suppress(OSError):  # it is in use, gone, or another user's
                     _remove_if_abandoned(os.path.join(parent, name), folder)
-            skips = len(names) // _NAMES_PER_DRAFT + 1
+            skips = len(names) // _NAMES_PER_SKIPPED_SWEEP + 1
         if skips > 1:
             _sweeps_to_skip[key] = skips - 1
 

@@ -1,4 +1,4 @@
-"""`.pth` files as a sandbox is to see them: without the folders that it is not shown.
+"""Filtering `.pth` files, to drop the folders that are not mounted in the sandbox.
 
 From 3.15, Python writes to stderr as it starts for each one that is missing. The files of an
 environment that `python=` names may be hostile, so reading them is bounded.
@@ -14,59 +14,57 @@ from hutch._backends.runtimes import Python
 from hutch._backends.view import within
 from hutch._linux.real_paths import open_real
 
-_MOST_FILES = 200  # each is a mount
-_LARGEST_FILE = 2**14
-_MOST_LINES = 100
-_NO_FOLDER = ("#", "import ", "import\t")
+_MAX_FILES = 200  # each is a mount
+_MAX_FILE_SIZE = 2**14
+_MAX_LINES = 100
+_NON_PATH_PREFIXES = ("#", "import ", "import\t")
 
 
 def replacements(
     python: Python, view: dict[str, Any], host: HostFolders, workdir: str
 ) -> dict[str, str]:
-    """The text to lay over each file that needs it, which is empty if nothing of use is left."""
+    """The text to mount over each file that needs filtering. Empty if only comments are left."""
     if not python.strict_sites:
         return {}
     trees = [tree["target"] for tree in view["trees"]]
     foreign = [folder.inside for folder in host.shown]
     shown = [*trees, *view["links"], *foreign]
     starts = tuple(f"{place}/" for place in shown)
-    on_the_way = {
-        place[:end] for place in (*starts, f"{workdir}/") for end in range(len(place) + 1)
-    }
+    ancestors = {place[:end] for place in (*starts, f"{workdir}/") for end in range(len(place) + 1)}
 
     def is_missing(line: str, site: str) -> bool:
         path = f"{os.path.normpath(os.path.join(site, line.strip()))}/"
-        is_folder = not line.strip().startswith(_NO_FOLDER)
-        return is_folder and not path.startswith(starts) and path not in on_the_way
+        is_folder = not line.strip().startswith(_NON_PATH_PREFIXES)
+        return is_folder and not path.startswith(starts) and path not in ancestors
 
     texts = {}
     for path in _pth_files(python.strict_sites):
-        # The host folders are the user's own to see as they are, and to change.
+        # Files in the user's host folders stay unfiltered, and may be writable.
         innermost = max((each for each in (*trees, *foreign) if within(path, [each])), default="")
         if innermost not in trees or innermost in foreign or within(path, host.hidden):
             continue
         lines = _lines(path)
         kept = [line for line in lines if not is_missing(line, os.path.dirname(path))]
         if kept != lines:
-            is_of_use = any(line.strip()[:1] not in ("", "#") for line in kept)
-            texts[path] = "".join(f"{line}\n" for line in kept if is_of_use)
+            has_entries = any(line.strip()[:1] not in ("", "#") for line in kept)
+            texts[path] = "".join(f"{line}\n" for line in kept if has_entries)
     return texts
 
 
 def _pth_files(sites: tuple[str, ...]) -> list[str]:
     folders = dict.fromkeys(map(os.path.realpath, sites))
     paths = (f"{folder}/{name}" for folder in folders for name in installations.names(folder))
-    return [path for path in paths if path.endswith(".pth")][:_MOST_FILES]
+    return [path for path in paths if path.endswith(".pth")][:_MAX_FILES]
 
 
 def _lines(path: str) -> list[str]:
-    """None of a file that is past the bounds, or is not UTF-8. That one stays as it is."""
+    """Empty for a file that is too large or not UTF-8, which is then left unfiltered."""
     try:
         with ExitStack() as opened:
             opened.callback(os.close, folder := open_real(os.path.dirname(path)))
             place = f"/proc/self/fd/{folder}/{os.path.basename(path)}"
-            content = opened.enter_context(installations.open_plain(place)).read(_LARGEST_FILE + 1)
+            content = opened.enter_context(installations.open_plain(place)).read(_MAX_FILE_SIZE + 1)
         lines = content.decode("utf-8-sig").splitlines()
     except (OSError, UnicodeDecodeError):
         return []
-    return lines if len(content) <= _LARGEST_FILE and len(lines) <= _MOST_LINES else []
+    return lines if len(content) <= _MAX_FILE_SIZE and len(lines) <= _MAX_LINES else []

@@ -1,4 +1,4 @@
-"""What the dynamic loader reads of a 64-bit ELF file. It may be hostile, so reads are bounded."""
+"""Dynamic linking data of a 64-bit ELF file. It may be hostile, so reads are bounded."""
 
 import os
 import struct
@@ -21,25 +21,25 @@ _MOST_IMPORTS = 4096  # linkers put them first
 _MOST_EXPORTS = 2**16
 _LONGEST_NAME = 255
 _LONGEST_SEARCH_PATH = 2**15
-_DAMAGED = (OSError, OverflowError, IndexError, struct.error)
+_PARSE_ERRORS = (OSError, OverflowError, IndexError, struct.error)
 
 
-class Links(NamedTuple):
+class DynamicSection(NamedTuple):
     needed: tuple[str, ...] = ()
     rpath: tuple[str, ...] = ()
-    """Searched for what its libraries need too. Both have `$ORIGIN` filled in."""
+    """Also searched for indirect dependencies. Both paths have `$ORIGIN` expanded."""
     runpath: tuple[str, ...] = ()
 
 
 def machine(path: str) -> int | None:
-    """None unless it is such a file."""
-    with suppress(*_DAMAGED), open_plain(path) as file:
+    """Its `e_machine`, or None if it is not a 64-bit ELF file."""
+    with suppress(*_PARSE_ERRORS), open_plain(path) as file:
         return _header(file.fileno())[0]
     return None
 
 
-def links(path: str) -> Links:
-    with suppress(*_DAMAGED), open_plain(path) as file:
+def links(path: str) -> DynamicSection:
+    with suppress(*_PARSE_ERRORS), open_plain(path) as file:
         fd = file.fileno()
         table, strings = _table(fd, _SHT_DYNAMIC, _DYNAMIC, _MOST_ENTRIES)
         needed = [_string(fd, strings + value) for tag, value in table if tag == _DT_NEEDED]
@@ -50,12 +50,12 @@ def links(path: str) -> Links:
             else ()
             for tag in (_DT_RPATH, _DT_RUNPATH)
         )
-        return Links(tuple(needed), rpath, runpath)
-    return Links()
+        return DynamicSection(tuple(needed), rpath, runpath)
+    return DynamicSection()
 
 
 def imports(path: str) -> set[str]:
-    """The symbols that it cannot be loaded without."""
+    """Its undefined symbols, except weak ones."""
     return set(_symbols(path, _MOST_IMPORTS, defined=False))
 
 
@@ -64,7 +64,7 @@ def exports(path: str) -> set[str]:
 
 
 def _symbols(path: str, most: int, *, defined: bool) -> Iterator[str]:
-    with suppress(*_DAMAGED), open_plain(path) as file:
+    with suppress(*_PARSE_ERRORS), open_plain(path) as file:
         table, strings = _table(file.fileno(), _SHT_DYNSYM, _SYMBOL, most)
         for name, kind, section in table:
             if bool(section) == defined and (defined or kind >> 4 == _STB_GLOBAL):

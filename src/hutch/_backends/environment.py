@@ -24,12 +24,12 @@ class Programs(NamedTuple):
     found: tuple[tuple[str, str], ...]
     """The languages' programs that the caller has, and where."""
     project_python: Footprint = Footprint()
-    """What the project's virtual environment is built on."""
+    """The base installation of the project's virtual environment."""
     library_folders: tuple[str, ...] = ()
     """The caller's LD_LIBRARY_PATH, if a Python that the sandbox runs needs it."""
 
     def files(self) -> Footprint:
-        """What they need of the host's files, besides the system's."""
+        """The host files that they need, besides the system's."""
         files = self.python.files | self.project_python | library_path.files(self.library_folders)
         for name, path in self.found:
             if name != "python":
@@ -37,7 +37,7 @@ class Programs(NamedTuple):
         return files
 
     def links(self) -> dict[str, str]:
-        """What to put in a folder on PATH, so that each name leads to the right program."""
+        """Symlinks for a folder on PATH, so that each name resolves to the right program."""
         links = {name: path for name, path in self.found if "/" not in name}
         return links | {"python3": self.python.executable}
 

@@ -1,4 +1,4 @@
-"""Walking a folder of the host's that hostile code filled, without following any link."""
+"""Walking a host folder that hostile code wrote, without following symlinks."""
 
 import errno
 import os
@@ -20,54 +20,54 @@ class _Level(NamedTuple):
 def walk(top: str, *, paths: bool = True) -> Generator[tuple[int, str, str, os.stat_result]]:
     """Yield (open folder, name, path from the top, status). One folder is open at a time.
 
-    It goes as deep as a path can be long. Without `paths` those are bare names, and it goes on.
+    Depth is bounded by PATH_MAX. Without `paths`, it yields bare names and has no depth limit.
     """
-    trail: list[_Level] = []
+    stack: list[_Level] = []
     folder = -1
 
     def descend(name: str, prefix: str) -> None:
         nonlocal folder
         inner, mode = open_inside(
-            folder if trail else None, name, _FOLDER, stat.S_IRUSR | stat.S_IXUSR
+            folder if stack else None, name, _FOLDER, stat.S_IRUSR | stat.S_IXUSR
         )
-        if trail:
+        if stack:
             os.close(folder)
         folder = inner
-        trail.append(_Level(prefix, os.fstat(inner), [], mode))
-        trail[-1].names.extend(sorted(os.listdir(inner), reverse=True))
+        stack.append(_Level(prefix, os.fstat(inner), [], mode))
+        stack[-1].names.extend(sorted(os.listdir(inner), reverse=True))
 
     def ascend() -> None:
         nonlocal folder
-        inner, mode = folder, trail.pop().mode
+        inner, mode = folder, stack.pop().mode
         try:
-            if trail:
+            if stack:
                 folder = os.open("..", _FOLDER, dir_fd=inner)
             put_back(inner, mode)
         finally:
             os.close(inner)
-        if trail and not os.path.samestat(os.fstat(folder), trail[-1].status):
-            trail.clear()
+        if stack and not os.path.samestat(os.fstat(folder), stack[-1].status):
+            stack.clear()
             os.close(folder)
             raise OSError(errno.EBUSY, "a folder moved while it was being read", top)
 
     try:
         descend(top, "")
-        while trail:
-            if not trail[-1].names:
+        while stack:
+            if not stack[-1].names:
                 ascend()
                 continue
-            name = trail[-1].names.pop()
-            path, status = trail[-1].prefix + name, os.lstat(name, dir_fd=folder)
+            name = stack[-1].names.pop()
+            path, status = stack[-1].prefix + name, os.lstat(name, dir_fd=folder)
             yield folder, name, path, status
             if stat.S_ISDIR(status.st_mode) and not is_too_long(path):
                 descend(name, f"{path}/" if paths else "")
     finally:
-        while trail:
+        while stack:
             ascend()
 
 
 def open_inside(folder: int | None, name: str, flags: int, needed: int) -> tuple[int, int | None]:
-    """Open what is no link, giving its owner the `needed` rights. Returns any mode to put back."""
+    """Open a file or folder, not a symlink, adding `needed` mode bits. Returns any old mode."""
     if not hasattr(os, "O_PATH"):
         return _open_by_name(folder, name, flags, needed)
     pinned = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
@@ -75,11 +75,11 @@ def open_inside(folder: int | None, name: str, flags: int, needed: int) -> tuple
         mode = os.fstat(pinned).st_mode
         if not stat.S_ISREG(mode) and not stat.S_ISDIR(mode):
             raise OSError(errno.EBUSY, "it changed while it was being read", name)
-        itself = f"/proc/self/fd/{pinned}"  # by name, a link could take its place
+        proc_path = f"/proc/self/fd/{pinned}"  # by name, a symlink could be swapped in
         if mode & needed == needed:
-            return os.open(itself, flags), None
-        os.chmod(itself, stat.S_IMODE(mode) | needed)
-        return os.open(itself, flags), stat.S_IMODE(mode)
+            return os.open(proc_path, flags), None
+        os.chmod(proc_path, stat.S_IMODE(mode) | needed)
+        return os.open(proc_path, flags), stat.S_IMODE(mode)
     finally:
         os.close(pinned)
 
@@ -89,10 +89,10 @@ def _open_by_name(folder: int | None, name: str, flags: int, needed: int) -> tup
     mode = os.lstat(name, dir_fd=folder).st_mode
     if not stat.S_ISREG(mode) and not stat.S_ISDIR(mode):
         raise OSError(errno.EBUSY, "it changed while it was being read", name)
-    if closed := mode & needed != needed:
+    if lacks_access := mode & needed != needed:
         os.chmod(name, stat.S_IMODE(mode) | needed, dir_fd=folder, follow_symlinks=False)
     fd = os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
-    return fd, stat.S_IMODE(mode) if closed else None
+    return fd, stat.S_IMODE(mode) if lacks_access else None
 
 
 def put_back(fd: int, mode: int | None) -> None:

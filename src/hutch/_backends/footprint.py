@@ -1,4 +1,4 @@
-"""The host's files that a program needs, in a form that later changes to them cannot widen."""
+"""The host files that a program needs, resolved so that later changes cannot widen the set."""
 
 import os
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ class Footprint(NamedTuple):
 
     paths: frozenset[str] = frozenset()
     links: frozenset[tuple[str, str]] = frozenset()
-    """Each one's place and target. They are made anew inside, and show nothing by themselves."""
+    """Each symlink's path and target. They are recreated inside, and expose no host file."""
 
     def __or__(self, other: "Footprint") -> "Footprint":
         return Footprint(self.paths | other.paths, self.links | other.links)
@@ -22,20 +22,20 @@ class Footprint(NamedTuple):
 
 
 def following(paths: Iterable[str]) -> Footprint:
-    """Wherever they lead. Only for paths that the host's owner laid out."""
+    """Follows symlinks, so it is only for paths that the host's owner created."""
     traces = [trace(path) for path in paths if os.path.exists(path)]
     links = _links(step for steps in traces for step in steps)
     return Footprint(frozenset(steps[-1] for steps in traces), links)
 
 
 def in_place(paths: Iterable[str]) -> Footprint:
-    """Those that are links stay links, and what they lead to is left out."""
+    """Symlinks stay symlinks, and their targets are left out."""
     paths = [path for path in paths if is_real(os.path.dirname(path))]
     return Footprint(frozenset(filter(is_real, paths)), _links(paths))
 
 
 def links_to(*paths: str) -> Footprint:
-    """Just the links on the way."""
+    """Only the symlinks met while resolving the paths."""
     return Footprint(links=_links(step for path in paths for step in trace(path)))
 
 
@@ -49,5 +49,5 @@ def _links(paths: Iterable[str]) -> frozenset[tuple[str, str]]:
         try:
             found.add((path, os.readlink(path)))
         except OSError:
-            continue  # it is no link
+            continue  # not a symlink
     return frozenset(found)

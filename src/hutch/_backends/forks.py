@@ -1,4 +1,4 @@
-"""Keeping a forked child of the caller from holding on to its parent's sandboxes."""
+"""Closing hutch's descriptors in a forked child, so that it keeps no sandbox open."""
 
 import os
 import weakref
@@ -34,10 +34,10 @@ def closed_on_fork(resource: _T) -> _T:
     return resource
 
 
-def _let_go() -> None:
+def _close_all() -> None:
     for resource in list(_held):
         resource.close()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_let_go)
+    os.register_at_fork(after_in_child=_close_all)

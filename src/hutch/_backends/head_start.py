@@ -1,4 +1,4 @@
-"""Letting a backend get ready while a short-lived caller is still importing the rest of hutch."""
+"""Prestarting a backend while a short-lived caller is still importing the rest of hutch."""
 
 import contextlib
 from typing import TYPE_CHECKING
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def begin(choice: "Choice", spec: Spec) -> None:
-    """Only ever saves time: whatever fails here fails again, and is explained, on opening."""
+    """Only an optimisation: any failure here recurs, and is reported, when the sandbox opens."""
     from hutch._backends import selection
 
     with contextlib.suppress(HutchError, OSError):

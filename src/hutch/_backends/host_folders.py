@@ -1,4 +1,4 @@
-"""Which of the host's folders a sandbox is shown, and what within them is guarded."""
+"""The host folders mounted in a sandbox, and the paths in them to hide or make read-only."""
 
 import contextlib
 import os
@@ -14,9 +14,9 @@ from hutch._model.errors import PolicyError
 from hutch._model.operations import Spec
 from hutch._model.spelling import missing_path, quote
 
-_MOST_SHOWN = 200  # one message carries their descriptors
-_MOST_GUARDED = 5000  # each is a mount
-_MOST_LINKS = 40  # as the kernel
+_MAX_MOUNTS = 200  # one message carries their descriptors
+_MAX_GUARDED_PATHS = 5000  # each is a mount
+_MAX_SYMLINKS = 40  # the kernel's MAXSYMLINKS
 _RESERVED = ("/proc", "/dev", "/run/hutch", "/.packages")
 
 
@@ -34,11 +34,11 @@ class GitPaths(NamedTuple):
     named: frozenset[str] = frozenset()
     """The git dirs that the policy lets the code change, and the paths that lead into them."""
     records: str | None = None
-    """The folder of hutch's own records, if the code could change it or the way to it."""
+    """The folder of hutch's own records, if the code could change it or an ancestor."""
 
 
 class HostFolders(NamedTuple):
-    """`protected` and `hidden` are paths inside: to make read-only, and to cover.
+    """`protected` and `hidden` are paths inside: to make read-only, and to mask.
 
     `pinned` are the folders and links inside that lead to those. If the code could move one, it
     could put its own in that place, and the next sandbox would not find what it is to guard.
@@ -51,7 +51,7 @@ class HostFolders(NamedTuple):
     git: GitPaths = GitPaths()
 
     def source(self, inside: str) -> str:
-        """The host's path that shows at `inside`."""
+        """The host path that is mounted at `inside`."""
         return _on_host(inside, self.shown) or inside
 
 
@@ -71,8 +71,8 @@ def find_host_folders(spec: Spec) -> HostFolders:
         for inside, host in paths.items():
             inside = os.path.normpath(os.path.join(spec.workdir, inside))
             shown[inside] = _checked(f"{field} path", inside, host, field == "write")
-    if len(shown) > _MOST_SHOWN:
-        raise PolicyError(f"at most {_MOST_SHOWN} host paths can be shown; name their folder")
+    if len(shown) > _MAX_MOUNTS:
+        raise PolicyError(f"at most {_MAX_MOUNTS} host paths can be shown; name their folder")
     folders = sorted(shown.values())
     for folder in folders:
         check_place(folder.inside, [other for other in folders if other != folder])
@@ -87,35 +87,35 @@ def _guarded(folders: list[Shown], hide: Iterable[str], asked_for: list[str]) ->
     secrets = {path for pattern in hide for each in folders for path in _glob(each.host, pattern)}
     secrets |= {git.records} if git.records else set()  # read-only, a record could still be locked
     covered = set(filter(os.path.exists, map(os.path.realpath, secrets)))
-    # What is shown from within a hidden folder by another route is hidden too.
+    # A mount whose source lies within a hidden folder is hidden too.
     covered |= {each.host for each in folders if any(below(each.host, path) for path in covered)}
-    hidden = _outermost(_places(covered, folders, folders))
+    hidden = _outermost(_inside_paths(covered, folders, folders))
     trusted = filter(os.path.exists, map(os.path.realpath, git.trusted))
-    protected = _outermost(_places(trusted, writable, folders))
+    protected = _outermost(_inside_paths(trusted, writable, folders))
     steps = {step for path in (*git.trusted, *secrets, *asked_for) for step in trace(path)}
-    steps |= {step for each in folders for step in _steps_to_place(each, folders)}
-    pinned = _places(filter(os.path.lexists, steps), writable, folders)
+    steps |= {step for each in folders for step in _steps_to_mount_point(each, folders)}
+    pinned = _inside_paths(filter(os.path.lexists, steps), writable, folders)
     pinned -= {each.inside for each in folders}
     pinned = {path for path in pinned if not lies_in(path, hidden) and not lies_in(path, protected)}
-    if len(hidden) + len(protected) + len(pinned) > _MOST_GUARDED:
+    if len(hidden) + len(protected) + len(pinned) > _MAX_GUARDED_PATHS:
         raise PolicyError(
-            f"the shown folders hold over {_MOST_GUARDED} repositories and paths to hide; "
+            f"the shown folders hold over {_MAX_GUARDED_PATHS} repositories and paths to hide; "
             "show less, or hide whole folders"
         )
     return HostFolders(folders, sorted(protected), sorted(hidden), tuple(sorted(pinned)), git)
 
 
 def below(path: str, folder: str) -> str | None:
-    """What to add to `folder` to get `path`, if that lies at or below it."""
+    """The suffix to add to `folder` to get `path`, if that lies at or below it."""
     folder = folder.rstrip("/")
     return path[len(folder) :] if f"{path}/".startswith(f"{folder}/") else None
 
 
 def trace(path: str) -> list[str]:
-    """Every folder and link that is met on the way to an absolute path, and last where it leads."""
+    """Every folder and symlink met while resolving an absolute path, ending with the real path."""
     steps, links = [], 0
     reached, pending = "/", path.split("/")[::-1]
-    while pending and links <= _MOST_LINKS:
+    while pending and links <= _MAX_SYMLINKS:
         steps.append(step := os.path.normpath(os.path.join(reached, pending.pop())))
         if os.path.islink(step):
             target, links = os.readlink(step), links + 1
@@ -127,7 +127,7 @@ def trace(path: str) -> list[str]:
 
 
 def check_place(inside: str, folders: list[Shown]) -> None:
-    """Making a place for a mount within a host folder would leave hutch's litter there."""
+    """A mount point in a host folder must exist: creating it would leave a stray file there."""
     if place := _on_host(inside, folders):
         if os.path.realpath(place) != place:
             raise PolicyError(
@@ -146,30 +146,30 @@ def _checked(what: str, inside: str, host: str, writable: bool) -> Shown:
     return Shown(inside, os.path.realpath(host), writable)
 
 
-def _showing(inside: str, folders: list[Shown]) -> Shown | None:
-    """The folder whose content shows at `inside`."""
+def _mount_containing(inside: str, folders: list[Shown]) -> Shown | None:
+    """The innermost mount that contains `inside`."""
     over = [folder for folder in folders if below(inside, folder.inside) is not None]
     return over[-1] if over else None
 
 
 def _on_host(inside: str, folders: list[Shown]) -> str | None:
-    outer = _showing(inside, folders)
+    outer = _mount_containing(inside, folders)
     return outer and os.path.normpath(f"{outer.host}/./{below(inside, outer.inside)}")
 
 
-def _steps_to_place(folder: Shown, folders: list[Shown]) -> list[str]:
+def _steps_to_mount_point(folder: Shown, folders: list[Shown]) -> list[str]:
     place = _on_host(os.path.dirname(folder.inside), folders)
     return trace(place) if place else []
 
 
-def _places(paths: Iterable[str], through: list[Shown], folders: list[Shown]) -> set[str]:
-    """Where host paths show inside, through some of the folders."""
+def _inside_paths(paths: Iterable[str], through: list[Shown], folders: list[Shown]) -> set[str]:
+    """The paths at which host paths are visible inside, via the mounts in `through`."""
     return {
         folder.inside + rest
         for path in paths
         for folder in through
         if (rest := below(path, folder.host)) is not None
-        and _showing(folder.inside + rest, folders) == folder
+        and _mount_containing(folder.inside + rest, folders) == folder
     }
 
 
@@ -183,8 +183,8 @@ def _outermost(places: set[str]) -> set[str]:
     return {path for path in places if not lies_in(os.path.dirname(path), places)}
 
 
-def _is_closed(path: str) -> bool:
-    """A folder that cannot be looked into could hold anything, and the code could open it again."""
+def _is_unreadable(path: str) -> bool:
+    """An unreadable folder could hold anything, and the code could chmod it back."""
     return os.path.isdir(path) and not os.access(path, os.R_OK | os.X_OK)
 
 
@@ -193,19 +193,19 @@ def _walk(top: str) -> Iterator[str]:
     pending = [top]
     while pending:
         yield (folder := pending.pop())
-        for entry in [] if _is_closed(folder) else entries(folder):
+        for entry in [] if _is_unreadable(folder) else entries(folder):
             if entry.is_dir(follow_symlinks=False):
                 pending.append(entry.path)
 
 
 def _glob(top: str, pattern: str) -> set[str]:
-    """The matches, and the closed folders that may hold one. `glob` follows links for `**`."""
-    found, closed = {"/" if pattern.startswith("/") else top}, set()
+    """The matches, and the unreadable folders that may hold one. `glob` follows links for `**`."""
+    found, unreadable = {"/" if pattern.startswith("/") else top}, set()
     for part in filter(None, pattern.split("/")):
         if part == "**":
             found = {folder for path in found for folder in _walk(path)}
         elif any(special in part for special in "*?["):
-            closed |= set(filter(_is_closed, found))
+            unreadable |= set(filter(_is_unreadable, found))
             found = {
                 entry.path
                 for folder in found
@@ -213,9 +213,11 @@ def _glob(top: str, pattern: str) -> set[str]:
                 if entry.name == part or fnmatchcase(entry.name, part)
             }
         else:
-            closed |= {path for path in found if _is_closed(path) and not os.access(path, os.X_OK)}
+            unreadable |= {
+                path for path in found if _is_unreadable(path) and not os.access(path, os.X_OK)
+            }
             found = set(filter(os.path.lexists, (os.path.join(path, part) for path in found)))
-    return found | closed
+    return found | unreadable
 
 
 def _git_paths(tops: set[str]) -> GitPaths:
@@ -224,12 +226,14 @@ def _git_paths(tops: set[str]) -> GitPaths:
     named = {top for top in tops if os.path.basename(top) == ".git" or is_git_dir(top)}
     repositories = {each for top in tops for each in layout.repositories_around(top)}
     user = Configuration.of_user()
-    trusted, closed = set(user.files), set[str]()
+    trusted, unreadable = set(user.files), set[str]()
     for top in tops - named:
         trusted.update(user.hook_folders(top))
         candidates, unsearched = scan(top)
-        closed.update(
-            path for path in filter(_is_closed, unsearched) if os.stat(path).st_uid == os.geteuid()
+        unreadable.update(
+            path
+            for path in filter(_is_unreadable, unsearched)
+            if os.stat(path).st_uid == os.geteuid()
         )
         for folder in candidates:
             if os.path.exists(f"{folder}/.git"):
@@ -243,10 +247,10 @@ def _git_paths(tops: set[str]) -> GitPaths:
             trusted.update(layout.trusted_paths(repository, user))
     named |= {path for path in trusted if lies_in(os.path.realpath(path), named)}
     trusted = {path for path in trusted - named if os.path.realpath(path) not in tops}
-    return GitPaths(frozenset(trusted | closed), frozenset(named), _records_in_reach(tops))
+    return GitPaths(frozenset(trusted | unreadable), frozenset(named), _records_if_writable(tops))
 
 
-def _records_in_reach(tops: set[str]) -> str | None:
+def _records_if_writable(tops: set[str]) -> str | None:
     steps = trace(records := storage.git_records())
     if not any(lies_in(step, tops) for step in steps):
         return None
@@ -255,7 +259,7 @@ def _records_in_reach(tops: set[str]) -> str | None:
             f"{quote(within[0])} cannot be writable, since hutch keeps its records of writable "
             "folders there; name another folder"
         )
-    with contextlib.suppress(OSError):  # which the git guard meets too, and explains
+    with contextlib.suppress(OSError):  # the git guard gets the same error, and reports it
         storage.make(records)  # or there would be nothing to hide
     return records
 

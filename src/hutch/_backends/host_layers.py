@@ -26,7 +26,7 @@ class HostLayers(Layers):
         other = self.other_python() if program == "python" else None
         path = other.executable if other else self._surroundings.locate(program)
         status = os.stat(path)
-        # The path as it is given, too: that is what the first line of each script holds.
+        # The unresolved path too, since each script's shebang holds that.
         return f"{path} {os.path.realpath(path)} {status.st_size} {status.st_mtime_ns}"
 
     async def show(self, layer: Layer) -> str:
@@ -42,7 +42,7 @@ class HostLayers(Layers):
                 "the project's .venv does not lead to an installed Python, so nothing can be "
                 "installed for it; make it again, or name an interpreter with python="
             )
-        return _to_install_with(python)
+        return _installer_python(python)
 
     def base_python(self, writable: list[str]) -> OtherPython | None:
         named = self._surroundings.python
@@ -55,9 +55,9 @@ class HostLayers(Layers):
                 "writable folders, and this installer may run no other; name such a one, or use "
                 "a backend that keeps the installer to the index"
             )
-        return _to_install_with(python)._replace(for_scripts=named.executable)
+        return _installer_python(python)._replace(for_scripts=named.executable)
 
 
-def _to_install_with(python: runtimes.Python) -> OtherPython:
-    unseen = [path for path in sorted(python.files.paths) if not view.within(path, view.SYSTEM)]
-    return OtherPython(python.executable, unseen)
+def _installer_python(python: runtimes.Python) -> OtherPython:
+    extra = [path for path in sorted(python.files.paths) if not view.within(path, view.SYSTEM)]
+    return OtherPython(python.executable, extra)

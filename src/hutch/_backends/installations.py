@@ -1,4 +1,4 @@
-"""Which files belong to an installation or a virtual environment, told from its layout alone.
+"""Which files belong to an installation or a virtual environment, judged by layout alone.
 
 An earlier sandbox may have written any of them, so nothing here runs a program or trusts a file.
 """
@@ -43,12 +43,12 @@ def venv_settings(prefix: str) -> dict[str, str]:
 
 
 def standard_libraries(prefix: str) -> list[str]:
-    """There is none unless Python itself is installed there."""
+    """Empty unless Python itself is installed there."""
     return [path for path in _libraries(prefix) if os.path.exists(f"{path}/os.py")]
 
 
 def strict_sites(prefix: str) -> list[str]:
-    """Its package folders, if their Python reports what a `.pth` file names in vain."""
+    """Its package folders, if their Python warns of missing paths in `.pth` files."""
     minors = {path: path.rpartition("/python3.")[2].rstrip("dmt") for path in _libraries(prefix)}
     return [
         f"{path}/{folder}"
@@ -90,8 +90,8 @@ def names(folder: str) -> list[str]:
 
 
 def open_plain(path: str) -> BufferedReader:
-    """Refuses a link, and a FIFO or a device, which would never end."""
-    file = open(path, "rb", opener=_open_at_once)  # noqa: SIM115
+    """Refuses a symlink, and a FIFO or a device, which could block for ever."""
+    file = open(path, "rb", opener=_open_nonblocking)  # noqa: SIM115
     if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
         file.close()
         raise OSError(errno.EINVAL, "not a plain file", path)
@@ -107,5 +107,5 @@ def _lines(path: str) -> list[str]:
     return os.fsdecode(content.replace(b"\0", b"")).removeprefix("\ufeff").splitlines()
 
 
-def _open_at_once(path: str, flags: int) -> int:
+def _open_nonblocking(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NONBLOCK | os.O_NOFOLLOW)

@@ -1,4 +1,4 @@
-"""The seam between sandboxes and backends. Every method is called on hutch's own event loop."""
+"""The interface between sandboxes and backends. Every method runs on hutch's own event loop."""
 
 import builtins
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Collection, Coroutine, Mapping
@@ -14,10 +14,10 @@ Serve = Callable[["socket.socket"], Coroutine[Any, Any, object]]
 
 
 class Process(Protocol):
-    """A running command. The backend holds it to its `timeout` and `cpu_time`, read or not."""
+    """A running command. The backend enforces its `timeout` and `cpu_time`, read or not."""
 
     async def read(self) -> Output | Exit:
-        """The next output, and in the end the exit. While nobody reads, the command is held up."""
+        """The next output, and finally the exit. The command blocks while its output is unread."""
 
     async def write(self, data: bytes, stream: Literal["stdin", "side"] = "stdin") -> None:
         """Waits while the command does not read. Drops the data once it has ended."""
@@ -97,7 +97,7 @@ class Connection(Protocol):
     async def unpack(self, root: Root, items: AsyncIterable[Item]) -> None:
         """Write entries, making their parents. A file appears whole or not at all.
 
-        An `int` among a file's content is a hole of that length, which should take no room.
+        An `int` among a file's content is a hole of that length, which should take no disk space.
         A folder gets its `mode` and `mtime`, if it has them, after all the entries.
         """
 
@@ -126,7 +126,7 @@ class Connection(Protocol):
         """
 
     def connect(self, port: int) -> AbstractAsyncContextManager["socket.socket"]:
-        """A connection to the sandbox's loopback. It waits its turn while many are open.
+        """A connection to the sandbox's loopback. It queues while many are open.
 
         The socket does not block, and is the caller's to close. What was sent is still delivered
         after the block. Raises `ConnectionRefusedError`, or `PolicyError` as `listen` does.

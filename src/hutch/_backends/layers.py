@@ -1,4 +1,4 @@
-"""Installed packages, as read-only folders that a running sandbox is shown."""
+"""Installed packages, as read-only folders that are mounted in a running sandbox."""
 
 import json
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ NODE_HOOK = "resolve.cjs"
 
 
 class Layer(NamedTuple):
-    """Plain files, folders and links that stay within. Anyone may read them, and none changes."""
+    """Regular files, folders and symlinks that stay inside it. World-readable and immutable."""
 
     name: str
     """Random, so that a sandbox cannot find a layer that it was not given."""
@@ -41,7 +41,7 @@ class OtherPython(NamedTuple):
 
 
 class Layers:
-    """One sandbox's. Each backend has a subclass, which says how a layer gets inside."""
+    """One sandbox's layers. Each backend has a subclass that mounts or copies them in."""
 
     def __init__(self) -> None:
         self.places: dict[str, str] = {}
@@ -66,7 +66,7 @@ class Layers:
         return None
 
     async def add(self, *layers: Layer) -> None:
-        """All or none. Earlier ones stay in sight, for programs that have imported from them."""
+        """All or none. Earlier ones stay visible, for programs that have imported from them."""
         for layer in layers:
             if layer.name not in self._shown:
                 self._shown[layer.name] = await self.show(layer)
@@ -74,7 +74,7 @@ class Layers:
         self.need_new_interpreter |= any(layer.hooks_start for layer in layers)
 
     def additions(self) -> list[tuple[str, str, str]]:
-        """Each variable that leads programs to the layers, what it gains, and its separator."""
+        """Each variable that points programs at the layers, the value to add, and its separator."""
         found = []
         if python := self.places.get("python"):
             found += [("PATH", f"{python}/bin", ":"), ("PYTHONPATH", python, ":")]

@@ -12,7 +12,7 @@ _NEEDS_A_SERVER = "needs a sandbox that lives in `hutch serve`; give backend=hut
 
 
 class Lease(NamedTuple):
-    """What a sandbox is known by, and how long it is kept."""
+    """A sandbox's id and metadata, and how long the server keeps it."""
 
     id: str
     metadata: Mapping[str, Any]
@@ -20,7 +20,7 @@ class Lease(NamedTuple):
     idle_timeout: float | None
     detach: bool
     emit: Callable[..., Awaitable[None]] | None = None
-    """Is told of the events that only the other process sees."""
+    """Receives the events that only the other process sees."""
 
 
 class Lessor(Protocol):

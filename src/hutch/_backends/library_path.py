@@ -1,4 +1,4 @@
-"""The caller's LD_LIBRARY_PATH, for a Python that cannot do without it."""
+"""The caller's LD_LIBRARY_PATH, for a Python that needs it to load."""
 
 import os
 from functools import cache

@@ -15,7 +15,7 @@ _LONGEST_RPATH = 256
 
 @lru_cache(maxsize=16)
 def needs(python: runtimes.Python, folders: tuple[str, ...]) -> bool:
-    """Whether its program or its standard extension modules get from `folders` what they lack."""
+    """Whether its executable or standard extension modules need a library from `folders`."""
     program = os.path.realpath(python.executable)
     base = runtimes.base_python(python.executable) or python
     prefix = os.path.dirname(os.path.dirname(os.path.realpath(base.executable)))
@@ -26,7 +26,7 @@ def needs(python: runtimes.Python, folders: tuple[str, ...]) -> bool:
         fitting = (path for path in real if machine and elf.machine(path) == machine)
         return next((path for path in fitting if view.within(path, within)), None)
 
-    for name, user in _left_to_find(program, _modules(prefix), find):
+    for name, user in _unresolved(program, _modules(prefix), find):
         if given := find((os.path.join(folder, name) for folder in folders), ["/"]):
             system = find(_on_system(name))
             if not system or not _can_replace(system, given, user, prefix):
@@ -34,10 +34,10 @@ def needs(python: runtimes.Python, folders: tuple[str, ...]) -> bool:
     return False
 
 
-def _left_to_find(
+def _unresolved(
     program: str, modules: list[str], find: Callable[[Iterable[str]], str | None]
 ) -> Iterator[tuple[str, str]]:
-    """Each library that is not where the files themselves say to look, and the file that asks."""
+    """Each library that RPATH and RUNPATH do not resolve, and the file that needs it."""
     of_program = elf.links(program)
     pending = [(path, () if of_program.runpath else of_program.rpath) for path in modules]
     pending.append((program, ()))
@@ -64,11 +64,11 @@ def _can_replace(system: str, given: str, user: str, prefix: str) -> bool:
         return True
     if os.path.dirname(given) in (f"{prefix}/lib", f"{prefix}/lib64"):
         return False
-    return not (lacking := _lacking(system, given)) or lacking.isdisjoint(_imports(user))
+    return not (missing := _missing_symbols(system, given)) or missing.isdisjoint(_imports(user))
 
 
 @cache
-def _lacking(system: str, given: str) -> set[str]:
+def _missing_symbols(system: str, given: str) -> set[str]:
     return elf.exports(given) - elf.exports(system)
 
 

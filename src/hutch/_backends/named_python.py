@@ -1,4 +1,4 @@
-"""An interpreter that `python=` names. It is not trusted, so it only ever runs as the code does."""
+"""An interpreter that `python=` names. It is not trusted, so it only ever runs sandboxed."""
 
 import os
 from functools import cache

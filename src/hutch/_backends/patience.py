@@ -1,7 +1,7 @@
-"""Timers for "it should have answered by now", which blame nobody for the caller's own pauses.
+"""Pause-aware timers for reply timeouts, which discount time that the caller was not running.
 
 The caller may be stopped, or another of its threads may hold the GIL. A plain timer then fires
-while the answer lies unread. These count in halves, so a pause costs at most half of what is left.
+with the reply still unread. These wait in halves, so a pause costs at most half of what is left.
 """
 
 import asyncio
@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 GRACE = 1.0
-"""Seconds past a timeout, by when whatever runs beside the code should have acted by itself."""
+"""Seconds past a timeout by which the guest or server should have enforced it."""
 _LAST_STEP = 0.005
 
 

@@ -31,7 +31,7 @@ _tasks: set[asyncio.Task[Any]] = set()
 class WrappedExit(Exception):
     """Carries a `SystemExit`, or the like, from a caller's code across the loop and back to it.
 
-    Bare, asyncio would take one for an order to stop the loop or to cancel a task.
+    Unwrapped, asyncio would take one for a request to stop the loop or to cancel a task.
     """
 
     def __init__(self, original: BaseException) -> None:
@@ -68,14 +68,14 @@ def _run(own: asyncio.AbstractEventLoop) -> None:
 
 def _on_unhandled(_: object, context: dict[str, Any]) -> None:
     if error := context.get("exception"):  # asyncio's own message would quote arguments
-        if not isinstance(error, ConnectionError):  # which the side that reads reports
+        if not isinstance(error, ConnectionError):  # the reading side reports those
             log_failure(error, "background work failed")
     else:
         log.warning("%s", context["message"])
 
 
 def log_failure(error: BaseException, message: str, *args: object) -> None:
-    """For what no caller is there to be told. That a sandbox has closed is no failure."""
+    """For errors with no caller to raise them to. A closed sandbox is logged only as debug."""
     level = logging.DEBUG if isinstance(error, SandboxClosedError) else logging.WARNING
     if log.isEnabledFor(level):
         log.log(level, f"{message}\n%s", *args, tracebacks.without_messages(error), stacklevel=2)
@@ -93,7 +93,7 @@ def is_current() -> bool:
 def background(work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
     """Start a task that belongs to no caller, and that goes on if its starter is cancelled.
 
-    A failure that nobody asks for is logged when the task is freed.
+    An exception that is never retrieved is logged when the task is freed.
     """
     task = asyncio.get_running_loop().create_task(work, context=contextvars.Context())
     _tasks.add(task)
@@ -123,7 +123,7 @@ async def _undo_once_done(
 
 
 def settle(future: asyncio.Future[Any], value: object, error: BaseException | None = None) -> None:
-    """Finish a future, unless its waiter has given up."""
+    """Finish a future, unless it is already done or cancelled."""
     if isinstance(error, StopIteration):  # which a future refuses, and would then never finish
         cause, error = error, RuntimeError("a callback or a stream raised StopIteration")
         error.__cause__ = cause
@@ -181,11 +181,11 @@ async def within(seconds: float | None, future: asyncio.Future[Any]) -> bool:
     return future.done()
 
 
-def _start_over() -> None:
+def _reset_after_fork() -> None:
     """The parent's loop is left untouched: its selector is shared with the parent."""
     global _lock, _loop, _thread
     _lock, _loop, _thread = threading.Lock(), None, None
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_over)
+    os.register_at_fork(after_in_child=_reset_after_fork)

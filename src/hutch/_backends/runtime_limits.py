@@ -1,4 +1,4 @@
-"""Telling programs the sandbox's memory and CPUs. Left alone, they size themselves for the host."""
+"""Passing the memory and CPU limits to runtimes, which otherwise size themselves for the host."""
 
 import math
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ def variables(memory: int | None, cpus: float | None, *, has_cgroup_mount: bool)
     found: dict[str, str] = {}
     java = []
     if memory:
-        # V8 collects well before this, and a hog then still meets `memory` and is named for it.
+        # V8 collects well before this, so a runaway still hits `memory` and is reported as such.
         heap = f"--max-old-space-size={memory // _MEBIBYTE}"
         found |= {"NODE_OPTIONS": heap, "DENO_V8_FLAGS": heap}
         found |= {
@@ -24,7 +24,7 @@ def variables(memory: int | None, cpus: float | None, *, has_cgroup_mount: bool)
     if cpus:
         found["DOTNET_PROCESSOR_COUNT"] = str(math.ceil(cpus))
         java.append(f"-XX:ActiveProcessorCount={math.ceil(cpus)}")
-    if java and not has_cgroup_mount:  # the JVM announces this variable on stderr
+    if java and not has_cgroup_mount:  # the JVM prints this variable on stderr
         found["JAVA_TOOL_OPTIONS"] = " ".join(java)
     return found
 

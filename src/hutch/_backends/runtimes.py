@@ -26,9 +26,9 @@ class Python(NamedTuple):
     user_base: str | None = None
     """Where `pip install --user` put packages, if there are any."""
     is_own: bool = False
-    """Only the caller's own is trusted to run a template or a guest. Any other runs as code."""
+    """Only the caller's own is trusted to run a template or a guest. Others run sandboxed."""
     strict_sites: tuple[str, ...] = ()
-    """Its package folders, if it reports what their `.pth` files name in vain."""
+    """Its package folders, if it warns of missing paths in their `.pth` files."""
 
 
 def which(program: str, search_path: str) -> str | None:
@@ -45,11 +45,11 @@ def locate(program: str, search_path: str) -> str | None:
     path = which(program, os.path.dirname(program) if os.path.isabs(program) else search_path)
     if path and "ccache" in os.path.realpath(path):  # it would need the caller's cache
         return which(program, os.defpath)
-    return path and _behind_shim(path, search_path)
+    return path and _resolve_shim(path, search_path)
 
 
 @cache
-def _behind_shim(path: str, search_path: str) -> str | None:
+def _resolve_shim(path: str, search_path: str) -> str | None:
     """A version manager's shim reads the home folder, so it cannot run inside. Ask the manager."""
     folder, program = os.path.split(path)
     root = os.path.dirname(folder)
@@ -84,7 +84,7 @@ def program_files(program: str) -> Footprint:
     """A program that was found on PATH, and the installation that it is part of."""
     executable = os.path.realpath(program)
     prefix = _prefix_of(executable)
-    # A project's own bin/ folder is no installation, and its lib/ is none of the code's business.
+    # A project's own bin/ folder is no installation, and its lib/ must not be exposed.
     is_installation = any(os.path.isdir(f"{prefix}/{part}") for part in ("include", "conda-meta"))
     parts = installations.parts(prefix) if prefix and is_installation else []
     return footprint.links_to(program) | footprint.in_place([executable, *parts])
@@ -92,7 +92,7 @@ def program_files(program: str) -> Footprint:
 
 @cache
 def own_python() -> Python:
-    # An editable install adds its project to the path. That stays out of sight.
+    # An editable install adds its project to the path. That is not exposed.
     entries = [os.path.abspath(entry) for entry in sys.path if entry]
     packages = [each for each in entries if each.endswith(installations.PACKAGE_FOLDERS)]
     packages = list(filter(os.path.isdir, packages))
@@ -124,7 +124,7 @@ def named_python(name: str, search_path: str) -> Python:
     own_folder = os.path.realpath(os.path.dirname(sys.executable))
     if (folder, executable) == (own_folder, os.path.realpath(sys.executable)):
         return own_python()
-    # A link could lead to any file. Unless that is an installed Python, it stays out of sight.
+    # A link could lead to any file. Unless that is an installed Python, it is not exposed.
     files = footprint.links_to(path) | footprint.in_place([path]) | _installed_python(executable)
     has_user_packages = True
     if (venv := _prefix_of(f"{folder}/python")) and installations.is_venv(venv):
@@ -158,7 +158,7 @@ def _find_python(name: str, search_path: str) -> str:
         raise missing_path("python", path)
     if not os.path.isfile(path) or not os.access(path, os.X_OK):
         raise PolicyError(f"python={quote(name)} is no program; give the interpreter's path")
-    if (found := _behind_shim(path, search_path)) is None:
+    if (found := _resolve_shim(path, search_path)) is None:
         raise PolicyError(
             f"python={quote(name)} is a version manager's shim, with no version selected outside "
             "a project; give the interpreter's path"
@@ -172,7 +172,7 @@ def project_python(project: str) -> Python | None:
     executable = os.path.realpath(link)
     if below(executable, project) or not (files := _installed_python(executable)).paths:
         return None
-    # The environment knows it by a name that may have links of its own.
+    # The environment refers to it by a path that may contain further symlinks.
     links = frozenset(
         each for each in footprint.links_to(link).links if not below(each[0], project)
     )

@@ -33,7 +33,7 @@ _AUTOMATIC = {name: _BUILT_IN[name] for name in _BUILT_IN if name not in _ONLY_W
     "docker": "hutch._backends.docker.backend:Unasked",
     "gvisor": "hutch._backends.docker.backend:unasked_gvisor",
 }
-_MOST_REMEMBERED = 256
+_MAX_LOGGED = 256
 
 _logged: set[tuple[str, str]] = set()
 
@@ -54,7 +54,7 @@ class Selected(NamedTuple):
 
 
 class _Deferred:
-    """A candidate of `auto`, imported only if the ones before it will not do."""
+    """A candidate of `auto`, imported only if the ones before it are rejected."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -119,7 +119,7 @@ async def select(backends: list[Backend], spec: Spec) -> Selected:
     for backend in backends:
         try:
             selected = Selected(backend, await _enforced_by(backend, spec))
-            if backend is not backends[-1]:  # the last one's own start will tell
+            if backend is not backends[-1]:  # the last one is checked by starting it
                 await _slow_check(backend, spec)
         except _Refusal as refusal:
             reasons[backend.name] = refusals[backend.name] = refusal
@@ -130,7 +130,7 @@ async def select(backends: list[Backend], spec: Spec) -> Selected:
                 _log_once(name, str(reason))
             return selected
     rows = "".join(f"\n  {name}  {reason}" for name, reason in reasons.items())
-    # That the others are of the wrong kind is no help when one of the right kind is down.
+    # If a backend of the right kind is unavailable, report that, not the others' refusals.
     wrong_kind = all(refusal.field in ("image", "isolation") for refusal in refusals.values())
     if wrong_kind and reasons != refusals:
         floor = spec.policy.isolation
@@ -157,11 +157,9 @@ def _is_module(spec: Spec) -> bool:
 
 def _log_once(name: str, reason: str) -> None:
     if (name, reason) not in _logged:
-        import logging  # not earlier: a head start comes before slow imports
+        import logging  # not earlier: a prestart comes before slow imports
 
-        if (
-            len(_logged) >= _MOST_REMEMBERED
-        ):  # a refusal may quote a path, so there is no end to them
+        if len(_logged) >= _MAX_LOGGED:  # a refusal may quote a path, so they are unbounded
             _logged.clear()
         _logged.add((name, reason))
         logging.getLogger("hutch").info("passed over the %s backend: %s", name, reason)
@@ -184,15 +182,15 @@ async def _enforced_by(backend: Backend, spec: Spec) -> frozenset[str]:
     if policy.isolation and ISOLATION_RANK[backend.isolation] < ISOLATION_RANK[policy.isolation]:
         reason = f"isolates as {backend.isolation!r}, below isolation={policy.isolation!r}"
         raise _Refusal(reason, "isolation")
-    gaps = await backend.check(spec)
+    unsupported = await backend.check(spec)
     restrictions = _restrictions(policy)
-    for name, reason in gaps.items():
+    for name, reason in unsupported.items():
         asked = name in policy._given and (
             name in restrictions or name not in policy._limits._fields
         )
         if asked or (name in Spec._fields and getattr(spec, name)):
             raise _Refusal(f"cannot provide {name}=: {reason}", name)
-    return restrictions.difference(gaps)
+    return restrictions.difference(unsupported)
 
 
 async def _accepts(name: str, spec: Spec) -> bool:
@@ -205,7 +203,7 @@ async def _accepts(name: str, spec: Spec) -> bool:
 
 @lru_cache(maxsize=64)
 def _restrictions(policy: Policy) -> frozenset[str]:
-    """The fields that hold the code back. A limit that was removed does not."""
+    """The fields that restrict the code. A limit that was removed does not."""
     limits = {name for name, value in policy._limits._asdict().items() if value is not None}
     limits |= {name for name in ("read", "write", "hide", "isolation") if getattr(policy, name)}
     limits |= {"on_output_limit"} if "max_output" in limits else set()

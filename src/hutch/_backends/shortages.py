@@ -1,4 +1,4 @@
-"""Running out of descriptors or disk space on the host, which is hutch's failure to report."""
+"""Resource errors: the host is out of descriptors or disk space. They raise `BackendError`."""
 
 import contextlib
 import errno
@@ -27,7 +27,7 @@ def cannot(action: str, error: OSError, otherwise: str = "try again") -> Backend
 
 @contextlib.contextmanager
 def needing_room(action: str) -> Iterator[None]:
-    """Around a write into a sandbox, before `disk=` or the code is blamed for its failure."""
+    """Wraps a write into a sandbox, so that a full host is not reported as hitting `disk=`."""
     try:
         yield
     except OSError as error:
@@ -48,7 +48,7 @@ def needing_descriptors(action: str) -> Iterator[None]:
 
 
 def require_descriptors(count: int) -> None:
-    """Before work that would fail halfway, or take a file that will not open for a missing one."""
+    """Call before work that would fail halfway, or mistake EMFILE for a missing file."""
     with contextlib.ExitStack() as opened:
         for _ in range(count):
             opened.callback(os.close, os.open(os.devnull, os.O_RDONLY))

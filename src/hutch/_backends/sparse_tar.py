@@ -38,7 +38,7 @@ def make_sparse(member: TarInfo, ranges: list[Range], serial: int) -> bytes:
     layout += bytes(-len(layout) % BLOCKSIZE)
     fields = {"major": "1", "minor": "0", "name": member.name, "realsize": str(member.size)}
     member.pax_headers = {PREFIX + key: value for key, value in fields.items()}
-    member.name = f"GNUSparseFile.0/{serial}"  # for a tar that knows nothing of this format
+    member.name = f"GNUSparseFile.0/{serial}"  # for a tar that does not support this format
     member.size = len(layout) + sum(length for _, length in ranges)
     return layout
 

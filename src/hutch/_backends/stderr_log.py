@@ -1,4 +1,4 @@
-"""Warnings on the stderr of hutch's own programs, where they must not pass for the code's."""
+"""Warnings on the stderr of hutch's own programs, prefixed to tell them from the code's output."""
 
 import logging
 import sys
@@ -7,23 +7,23 @@ from collections.abc import Callable
 from hutch._model.spelling import printable
 
 
-def _say(line: str) -> None:
+def _print_prefixed(line: str) -> None:
     print(f"hutch: {printable(line)}", file=sys.stderr, flush=True)
 
 
 class _LineHandler(logging.Handler):
     def __init__(self, say: Callable[[str], None]) -> None:
         super().__init__(logging.WARNING)
-        self._say = say
+        self._print_prefixed = say
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
             for line in self.format(record).split("\n"):
-                self._say(line)
+                self._print_prefixed(line)
         except Exception:
             self.handleError(record)
 
 
-def prefix_warnings(say: Callable[[str], None] = _say) -> None:
+def prefix_warnings(say: Callable[[str], None] = _print_prefixed) -> None:
     """`say` marks and escapes a line. A program that has a handler, as a server does, keeps it."""
     logging.lastResort = _LineHandler(say)

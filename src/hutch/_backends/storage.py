@@ -35,7 +35,7 @@ def _hutch_home() -> str:
 
 
 def _has_home() -> bool:
-    """Not by its mode, which code that is shown the home could change."""
+    """Not judged by its mode, which code with the home folder mounted could change."""
     home = os.path.expanduser("~")
     try:
         return os.stat(home).st_uid == os.geteuid() and not os.statvfs(home).f_flag & os.ST_RDONLY

@@ -14,7 +14,7 @@ HOME = "/home/sandbox"
 HOSTNAME = "sandbox"
 PACKAGE_PARENT = "/run/hutch"
 PROGRAM_LINKS = "/run/hutch/bin"
-LAYERS = "/.packages"  # directly in the root, so that there is no folder on the way to swap
+LAYERS = "/.packages"  # directly in the root, so that no parent folder can be swapped
 
 # Not all of /usr: src/ and etc/ there often hold an application and its credentials.
 SYSTEM = [
@@ -57,9 +57,9 @@ def build(
     user: tuple[int, int],
     host_network: bool,
 ) -> dict[str, Any]:
-    """The view in the form that `hutch._linux.native.root` builds from.
+    """The view, as the description that the sandbox's root file system is built from.
 
-    `runtimes` is shown as well, `programs` get a link on PATH, and `folders` are left empty.
+    `runtimes` is mounted as well, `programs` get a link on PATH, and `folders` are left empty.
     """
     etc = [name for name in os.listdir("/etc") if name.startswith(_ETC_FOLDER_PREFIXES)]
     system = footprint.following([*SYSTEM, *(f"/etc/{name}" for name in (*_ETC_FOLDERS, *etc))])
@@ -82,7 +82,7 @@ def build(
     return {
         "trees": trees,
         "links": links,
-        "last_links": {"/var/tmp": "/tmp"},  # made only if nothing is shown in their place
+        "last_links": {"/var/tmp": "/tmp"},  # made only if nothing is mounted there
         "copies": copies,
         "texts": _generated_etc(*user),
         "folders": [*folders],
@@ -90,9 +90,9 @@ def build(
 
 
 def beside(view: dict[str, Any], host: HostFolders) -> HostFolders:
-    """`host`, once it is certain that no part of the view would cover its files with others.
+    """`host`, after checking that no mount of the view would shadow its files with others.
 
-    An interpreter's files stay read-only in a writable folder, so the way to them is pinned too.
+    An interpreter's files stay read-only in a writable folder, so their ancestors are pinned too.
     """
     pinned = set(host.pinned)
     for tree in view["trees"]:

@@ -1,4 +1,4 @@
-"""The ways round a limit that a watchdog holds. `check` returns them, for the doctor to name."""
+"""Ways to bypass a limit that a watchdog enforces. `check` returns them, for `hutch doctor`."""
 
 import sys
 
@@ -20,6 +20,6 @@ _NO_PROC = "macOS does not show a watchdog the code's sockets, shared memory and
 
 def watchdog_gaps(spec: Spec, *, has_cgroup: bool, can_mount: bool) -> dict[str, str]:
     is_small = spec.workspace is None and spec.policy._limits.disk_fits_in_memory
-    gaps = {} if has_cgroup else {UNSEEN_MEMORY: _MEMORY}
-    gaps |= {} if can_mount and is_small else {UNSEEN_DISK: _DISK}
-    return gaps | ({UNCOUNTED: _NO_PROC} if sys.platform == "darwin" else {})
+    bypasses = {} if has_cgroup else {UNSEEN_MEMORY: _MEMORY}
+    bypasses |= {} if can_mount and is_small else {UNSEEN_DISK: _DISK}
+    return bypasses | ({UNCOUNTED: _NO_PROC} if sys.platform == "darwin" else {})

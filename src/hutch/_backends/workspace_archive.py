@@ -36,11 +36,11 @@ class Archive:
         self._files: set[str] = set()
 
     def add(self, member: TarInfo, content: IO[bytes] | None = None) -> None:
-        """Take a member unless it is unsafe. It is named from the top, and follows its folder.
+        """Add a member unless it is unsafe. Its name is relative, and its folder comes first.
 
-        `content` must be seekable. Its blocks of zeros become holes, which is what they may be.
+        `content` must be seekable. Its blocks of zeros become holes, as they may have been.
         """
-        if not (safe := self._vet(member)):
+        if not (safe := self._sanitize(member)):
             return
         if safe.isreg() and content:
             self._add_content(safe, content, _ranges_without_zeros(content))
@@ -48,10 +48,10 @@ class Archive:
             self._tar.addfile(safe)
 
     def add_folder(self, path: str) -> None:
-        """Take all that is below a folder of the host's."""
+        """Add everything below a host folder."""
         first_names: dict[int, str] = {}
-        with contextlib.closing(walk(path)) as visits:
-            for folder, name, inside, status in visits:
+        with contextlib.closing(walk(path)) as entries:
+            for folder, name, inside, status in entries:
                 member = TarInfo(inside)
                 member.type = _TYPES.get(stat.S_IFMT(status.st_mode), tarfile.FIFOTYPE)
                 member.mode, member.mtime = status.st_mode, status.st_mtime
@@ -59,7 +59,7 @@ class Archive:
                     member.linkname = os.readlink(name, dir_fd=folder)
                 elif member.isreg() and status.st_ino in first_names:
                     member.type, member.linkname = tarfile.LNKTYPE, first_names[status.st_ino]
-                if not (safe := self._vet(member)):
+                if not (safe := self._sanitize(member)):
                     continue
                 if safe.isreg():
                     self._add_file(safe, folder, name)
@@ -68,7 +68,7 @@ class Archive:
                 else:
                     self._tar.addfile(safe)
 
-    def _vet(self, member: TarInfo) -> TarInfo | None:
+    def _sanitize(self, member: TarInfo) -> TarInfo | None:
         """A copy with no owner, no special bit and no attribute, which its owner can read."""
         name = posixpath.normpath(member.name)
         if name == ".":
@@ -152,11 +152,11 @@ def check_target(path: str) -> str:
 
 @contextlib.contextmanager
 def writing(path: str) -> Iterator[Archive]:
-    """The file appears whole at the end of the block, or not at all."""
+    """The file is written atomically, at the end of the block."""
     mode: Any = f"w:{check_target(path)}"
     with (
-        whole_or_not_at_all(path) as draft,
-        tarfile.open(path, mode, draft.file, encoding="utf-8") as tar,
+        whole_or_not_at_all(path) as temp,
+        tarfile.open(path, mode, temp.file, encoding="utf-8") as tar,
     ):
         yield Archive(tar)
 

@@ -23,7 +23,7 @@ from hutch._backends.workspace_archive import Archive as Archive
 from hutch._model.errors import BackendError, PolicyError, WorkspaceBusyError
 from hutch._model.spelling import quote, unknown
 
-if sys.platform != "win32":  # where only an engine keeps workspaces
+if sys.platform != "win32":  # there, only Docker stores workspaces
     import fcntl
 
     from hutch._linux import claims
@@ -85,7 +85,7 @@ def busy(name: str) -> WorkspaceBusyError:
 
 
 class Lease:
-    """The sole use of a workspace, until `release` or the end of this process."""
+    """An exclusive lock on a workspace, until `release` or the end of this process."""
 
     def __init__(self, folder: str, lock: Descriptor) -> None:
         self.folder = folder
@@ -97,13 +97,13 @@ class Lease:
 
 
 def lease(name: str, *, create: bool = True) -> Lease:
-    """Take a workspace on this host. Blocks."""
+    """Lock a workspace on this host. Blocks."""
     check_name(name)
-    with _own_failures(f"open workspace {quote(name)}"):
-        held = _take(name, create=create)
+    with _as_backend_errors(f"open workspace {quote(name)}"):
+        held = _acquire(name, create=create)
         try:
             _check_manifest(name, held.folder)
-            os.chmod(held.files, 0o755)  # the code may have closed it to the next sandbox
+            os.chmod(held.files, 0o755)  # the code may have made it inaccessible
         except BaseException:
             held.release()
             raise
@@ -127,10 +127,10 @@ class HostKeeper:
 
 def _list() -> list[WorkspaceInfo]:
     found = []
-    with _own_failures("list workspaces"):
+    with _as_backend_errors("list workspaces"):
         for name in _names():
             folder = f"{_store()}/{name}"
-            with contextlib.suppress(FileNotFoundError), _turn():
+            with contextlib.suppress(FileNotFoundError), _store_lock():
                 if lock := _try_lock(folder):
                     _unlock(lock)
                 created = _manifest(folder).get("created")
@@ -148,13 +148,13 @@ def _export(name: str, archive: Archive) -> None:
 
 
 def _remove(name: str) -> None:
-    """Even a damaged one. It is gone from its first step, however long the rest takes."""
-    with _own_failures(f"remove workspace {quote(name)}"):
-        held = _take(name, create=False)
+    """Even a damaged one. It is renamed away first, however long the deletion takes."""
+    with _as_backend_errors(f"remove workspace {quote(name)}"):
+        held = _acquire(name, create=False)
         try:
             _refuse_newer(name, _manifest(held.folder))
-            with _in_transit() as holder:
-                os.rename(held.folder, f"{holder}/old")
+            with _staging_folder() as staging:
+                os.rename(held.folder, f"{staging}/old")
         finally:
             held.release()
 
@@ -169,13 +169,13 @@ def _names() -> list[str]:
     return sorted(filter(_NAME.fullmatch, folders))
 
 
-def _take(name: str, *, create: bool) -> Lease:
+def _acquire(name: str, *, create: bool) -> Lease:
     if sys.platform == "win32":
         raise PolicyError("on Windows only Docker keeps workspaces; use backend='docker'")
     folder = f"{_store()}/{name}"
     while True:
         try:
-            with _turn():
+            with _store_lock():
                 lock = _try_lock(folder)
         except FileNotFoundError:
             if not create:
@@ -188,8 +188,8 @@ def _take(name: str, *, create: bool) -> Lease:
 
 
 def _make(folder: str) -> None:
-    with _in_transit() as holder:
-        os.mkdir(new := f"{holder}/new", 0o700)
+    with _staging_folder() as staging:
+        os.mkdir(new := f"{staging}/new", 0o700)
         os.mkdir(f"{new}/files")
         with open(f"{new}/manifest.json", "x", encoding="utf-8") as manifest:
             json.dump({"version": _VERSION, "created": time.time()}, manifest)
@@ -198,32 +198,32 @@ def _make(folder: str) -> None:
         try:
             os.rename(new, folder)
         except OSError as error:
-            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # another got there first
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # created concurrently
                 raise
 
 
 @contextlib.contextmanager
-def _in_transit() -> Iterator[str]:
-    """A folder that goes, with all that is in it, even if this process is killed."""
+def _staging_folder() -> Iterator[str]:
+    """A temporary folder that is removed, with its content, even if this process is killed."""
     os.makedirs(transit := f"{_store()}/.transit", 0o700, exist_ok=True)
     claims.sweep(transit, claims.remove_tree)
-    holder, claim = claims.claim(transit)
+    staging, claim = claims.claim(transit)
     with contextlib.closing(Descriptor(claim)):
         try:
-            yield holder
+            yield staging
         finally:
-            claims.remove_tree(holder)
+            claims.remove_tree(staging)
 
 
 @contextlib.contextmanager
-def _turn() -> Iterator[None]:
-    """Locks are tried in turn, so that a listing's look at one never passes for a user."""
-    turn = Descriptor(os.open(_store(), _FOLDER))
+def _store_lock() -> Iterator[None]:
+    """Serialises lock attempts, so that a listing's probe never makes a workspace look busy."""
+    lock = Descriptor(os.open(_store(), _FOLDER))
     try:
-        fcntl.flock(turn, fcntl.LOCK_EX)
+        fcntl.flock(lock, fcntl.LOCK_EX)
         yield
     finally:
-        _unlock(turn)
+        _unlock(lock)
 
 
 def _try_lock(folder: str) -> Descriptor | None:
@@ -275,7 +275,7 @@ def _refuse_newer(name: str, manifest: dict[str, object]) -> None:
 
 
 @contextlib.contextmanager
-def _own_failures(action: str) -> Iterator[None]:
+def _as_backend_errors(action: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -12,7 +12,7 @@ class Baseline(NamedTuple):
     """Plain values, so that it can be stored as JSON. Paths are the host's."""
 
     writable: dict[str, str]
-    """By their places inside."""
+    """Keyed by mount point inside."""
     named: list[str]
     """The git dirs that the policy lets the code change."""
     existing: dict[str, int]

@@ -1,4 +1,4 @@
-"""Whether a change at known paths could arm a repository, told without searching the tree."""
+"""Whether a change at known paths could make a repository unsafe, without scanning the tree."""
 
 import os
 import stat
@@ -11,18 +11,18 @@ from hutch._backends.git.layout import is_git_dir
 
 
 class Watched(NamedTuple):
-    """What a search learnt. Paths are the host's, in folded case."""
+    """The paths that the last scan found to matter. They are host paths, case-folded."""
 
     forbidden: set[str]
     """Where git would take hooks or settings from."""
-    holders: set[str]
+    ancestors: set[str]
     """The folders that lead to those, or to a repository."""
 
     def is_affected(self, paths: Iterable[str], *, moved: bool) -> bool:
-        """`moved` says that what a path holds comes or goes with it."""
+        """`moved` says that each path's whole subtree moved with it."""
         harmless: set[str] = set()
         for path in paths:
-            if is_too_long(path) or (moved and path.casefold() in self.holders):
+            if is_too_long(path) or (moved and path.casefold() in self.ancestors):
                 return True
             for step in steps_to(path):
                 if step not in harmless and self._matters(step):

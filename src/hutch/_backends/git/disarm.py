@@ -34,7 +34,7 @@ _DATA_FOLDERS = {
 
 
 class Report(NamedTuple):
-    """Lines for the user, and what the search learnt."""
+    """Messages for the user, and the paths to watch until the next scan."""
 
     disarmed: list[str]
     failures: list[str]
@@ -45,7 +45,7 @@ def disarm(baseline: Baseline) -> Report:
     disarmer = _Disarmer(baseline)
     for top in sorted(disarmer.tops):
         # One within another is reached from there, since a link may have taken its place.
-        is_within = top != "/" and disarmer.way_to(os.path.dirname(top))
+        is_within = top != "/" and disarmer.writable_steps_to(os.path.dirname(top))
         if not is_within and not disarmer.is_named(top):
             disarmer.disarm_below(top)
     return Report(_shortened(disarmer.disarmed), _shortened(disarmer.failures), disarmer.watched())
@@ -64,10 +64,10 @@ class _Disarmer:
         self._baseline = baseline
         self._user = Configuration.of_user()
         self._unsearched: set[str] = set()
-        self._worth_a_visit: set[str] = set()
-        # The rest go by paths in folded case, for file systems that ignore it.
+        self._to_visit: set[str] = set()
+        # The rest use case-folded paths, for file systems that ignore it.
         self._guarded = {path.casefold() for path in baseline.guarded}
-        self._holding_guarded = {top.casefold() for top in self.tops} | {
+        self._guarded_ancestors = {top.casefold() for top in self.tops} | {
             str(above) for path in self._guarded for above in PurePosixPath(path).parents
         }
         self._forbidden: defaultdict[str, set[tuple[str, bool]]] = defaultdict(set)
@@ -86,31 +86,31 @@ class _Disarmer:
             for name, is_last in names
             if is_last
         }
-        return Watched(forbidden, {*map(str.casefold, self._worth_a_visit), *self._forbidden})
+        return Watched(forbidden, {*map(str.casefold, self._to_visit), *self._forbidden})
 
     def disarm_below(self, top: str) -> None:
         candidates, unsearched = scan(top)
         self._unsearched.update(unsearched)
         for path in (*candidates, *unsearched):
-            while path not in self._worth_a_visit:
-                self._worth_a_visit.add(path)
+            while path not in self._to_visit:
+                self._to_visit.add(path)
                 path = os.path.dirname(path)
-        walk(top, self._visit, self._note_failure)
+        walk(top, self._visit, self._on_walk_error)
 
     def _visit(self, fd: int, place: Place) -> list[Place]:
         changes_before = len(self.disarmed)
         folder = OpenFolder(fd, place.path, self.disarmed)
         dot_git, is_new_git_dir = folder.status(".git"), False
-        with self._going_on(folder):
+        with self._recording_errors(folder):
             if dot_git and not self._existed(folder, ".git"):
                 self._check_dot_git(folder, dot_git)
-        with self._going_on(folder):
+        with self._recording_errors(folder):
             # One without a HEAD counts too: `git init` would complete it, and keep what is there.
             if place.name == ".git" or is_git_dir(".", fd):
                 is_new_git_dir = self._check_git_dir(folder)
             elif place.holds_git_data:
                 folder.set_links_aside()
-        with self._going_on(folder):
+        with self._recording_errors(folder):
             self._check_forbidden(folder)
         # The scan has not seen what is within these, or not by its present name.
         is_unknown = place.path in self._unsearched or len(self.disarmed) > changes_before
@@ -126,10 +126,10 @@ class _Disarmer:
         return below
 
     def _needs_visit(self, place: Place) -> bool:
-        is_known = place.path in self._worth_a_visit or place.path.casefold() in self._forbidden
+        is_known = place.path in self._to_visit or place.path.casefold() in self._forbidden
         return place.visit_all or is_known
 
-    def _note_failure(self, parent: int | None, place: Place, error: OSError) -> None:
+    def _on_walk_error(self, parent: int | None, place: Place, error: OSError) -> None:
         """Another user's folder matters only if git can enter it, and it has changed."""
         if isinstance(error, PermissionError):
             try:
@@ -141,11 +141,11 @@ class _Disarmer:
         self._fail(place.path, error)
 
     @contextlib.contextmanager
-    def _going_on(self, folder: OpenFolder) -> Iterator[None]:
+    def _recording_errors(self, folder: OpenFolder) -> Iterator[None]:
         try:
             yield
         except FileNotFoundError:
-            pass  # something is still at work there
+            pass  # a process is still changing the folder
         except OSError as error:
             self._fail(folder.path, error)
 
@@ -179,8 +179,8 @@ class _Disarmer:
             folder.set_aside(".git", "it leads to a repository that cannot be vouched for")
 
     def _check_git_dir(self, folder: OpenFolder) -> bool:
-        """Whether it still is one."""
-        if folder.path.casefold() in self._holding_guarded and is_git_dir(".", folder.fd):
+        """Returns whether it is still a git dir."""
+        if folder.path.casefold() in self._guarded_ancestors and is_git_dir(".", folder.fd):
             self._require_unguarded(folder, "HEAD")
             folder.set_aside("HEAD", "it makes a bare repository of a folder of yours")
             return False
@@ -208,9 +208,14 @@ class _Disarmer:
     def _resolve(self, base: str, pointer: bytes) -> str | None:
         """Where a path in one of git's files leads, if it gets there without a link."""
         text = os.fsdecode(pointer).rstrip("\r\n")
-        is_straight = ".." not in re.sub(r"^(\.\./)*(\.\.$)?", "", text).split("/")
+        has_only_leading_dotdot = ".." not in re.sub(r"^(\.\./)*(\.\.$)?", "", text).split("/")
         path = os.path.normpath(os.path.join(base, text))
-        if not is_straight or "\0" in text or is_too_long(base) or not _has_no_link(path):
+        if (
+            not has_only_leading_dotdot
+            or "\0" in text
+            or is_too_long(base)
+            or not _has_no_link(path)
+        ):
             return None
         if os.path.lexists(path):
             return path
@@ -225,24 +230,24 @@ class _Disarmer:
         tops = (top for top in self.tops if f"{path}/".startswith(f"{top}/"))
         return max(tops, key=len, default=None)
 
-    def way_to(self, path: str) -> list[PurePosixPath]:
+    def writable_steps_to(self, path: str) -> list[PurePosixPath]:
         """The folders from a writable one to `path`. Empty if the code cannot write there."""
         top = self._top_of(path)
-        way = [*reversed(PurePosixPath(path).parents), PurePosixPath(path)]
-        way = way[len(PurePosixPath(top).parents) :] if top else []
-        return [] if any(str(step) in self._baseline.existing for step in way[1:]) else way
+        steps = [*reversed(PurePosixPath(path).parents), PurePosixPath(path)]
+        steps = steps[len(PurePosixPath(top).parents) :] if top else []
+        return [] if any(str(step) in self._baseline.existing for step in steps[1:]) else steps
 
     def _is_new_git_dir(self, path: str) -> bool:
-        """Whether this walk disarms it, for good."""
+        """Whether this walk disarms it permanently."""
         if self.is_named(path):
             return True
-        way, can_be_checked_out = self.way_to(path), False
-        for step in way:
+        steps, can_be_checked_out = self.writable_steps_to(path), False
+        for step in steps:
             # A checkout there could put the code's own configuration back.
             dot_git = str(step / ".git")
             can_be_checked_out &= step.name != ".git"
             can_be_checked_out |= os.path.lexists(dot_git) and not self._is_trusted(dot_git)
-        is_disarmed = bool(way) and path.casefold() not in self._holding_guarded
+        is_disarmed = bool(steps) and path.casefold() not in self._guarded_ancestors
         return is_disarmed and not can_be_checked_out and is_git_dir(path)
 
     def _is_trusted(self, dot_git: str) -> bool:
@@ -250,7 +255,7 @@ class _Disarmer:
 
     def _points_back(self, repository: Repository) -> bool:
         git_dir, work_tree = repository
-        if self.way_to(git_dir):
+        if self.writable_steps_to(git_dir):
             return False
         own = dict(Configuration.read(repository.config_files).settings).get("core.worktree")
         if own and os.path.normpath(os.path.join(git_dir, own)) == work_tree:
@@ -260,7 +265,7 @@ class _Disarmer:
     def _is_own_work_tree(self, git_dir: str, value: str) -> bool:
         """As with a submodule. Otherwise a checkout could write anywhere."""
         work_tree = self._resolve(git_dir, os.fsencode(value))
-        if not work_tree or not self.way_to(work_tree) or value != value.rstrip("\r\n"):
+        if not work_tree or not self.writable_steps_to(work_tree) or value != value.rstrip("\r\n"):
             return False
         before, prefix, pointer = _read_plain(f"{work_tree}/.git").partition(b"gitdir: ")
         leads_here = not before and prefix and self._resolve(work_tree, pointer) == git_dir
@@ -272,7 +277,7 @@ class _Disarmer:
                 self._forbid(folder)
 
     def _forbid(self, path: str) -> None:
-        """Nothing may come to be there, and no link on the way."""
+        """Nothing may be created at `path`, and no ancestor may be a symlink."""
         last = PurePosixPath(path)
         for step in (last, *last.parents[:-1]):
             self._forbidden[str(step.parent).casefold()].add((step.name, step is last))
@@ -286,7 +291,7 @@ class _Disarmer:
 
     def _require_unguarded(self, folder: OpenFolder, name: str) -> None:
         path = os.path.join(folder.path, name).casefold()
-        if path in self._guarded or path in self._holding_guarded:
+        if path in self._guarded or path in self._guarded_ancestors:
             raise OSError(errno.EBUSY, f"{quote(name)} would have to move, and the policy names it")
 
 

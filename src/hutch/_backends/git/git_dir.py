@@ -11,7 +11,7 @@ from hutch._model.spelling import quote
 
 _LARGEST_INDEX = 2**27
 _STRATEGY = b"ort|recursive|resolve|octopus|ours|subtree"  # any other is a program
-# What `--continue` obeys: for each file of an unfinished rebase, pick or am, the lines to keep.
+# What `--continue` executes: for each file of an unfinished rebase, pick or am, the lines to keep.
 _RESUMED = {
     "rebase-merge": {
         "git-rebase-todo": rb"(?!\s*(?:x|exec)).*",

@@ -1,4 +1,4 @@
-"""What a sandbox with a writable host folder does about git, from its start to its end."""
+"""Guarding the git repositories in a sandbox's writable host folders, from start to close."""
 
 import contextlib
 import os
@@ -28,7 +28,7 @@ class GitGuard:
 
     def __init__(self, spec: Spec) -> None:
         self.inodes_inside: dict[str, str] = {}
-        """Of the writable folders, by their places, as the sandbox saw them at its start."""
+        """The writable folders' inodes, by mount point, as the sandbox saw them at its start."""
         self._lock = threading.Lock()
         self._watched: Watched | None = None
         try:
@@ -87,7 +87,7 @@ def _warn(line: str) -> None:
     reactor.log.warning("%s", line)
 
 
-class _Outliving(subprocess.Popen[bytes]):
+class _DetachedPopen(subprocess.Popen[bytes]):
     def __del__(self) -> None:
         """No `ResourceWarning`: it is meant to run on after the caller."""
 
@@ -98,13 +98,13 @@ class _Watcher:
     def __init__(self, parent: str) -> None:
         self.folder, lock = claims.claim(parent)
         self.lock = Descriptor(lock)
-        self._process: _Outliving | None = None
+        self._process: _DetachedPopen | None = None
 
     def keep_running(self) -> None:
         if self._process and self._process.poll() is None:
             return
         boot = _WATCH + "watch(sys.argv[2])"
-        self._process = _Outliving(
+        self._process = _DetachedPopen(
             [sys.executable, "-I", "-S", "-c", boot, _PACKAGE_PARENT, self.folder],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -129,10 +129,10 @@ def _watched_folder(parent: str) -> Descriptor:
         return _watchers[parent].lock
 
 
-def _start_over() -> None:
+def _reset_after_fork() -> None:
     global _starting
     _starting = threading.Lock()
     _watchers.clear()
 
 
-os.register_at_fork(after_in_child=_start_over)
+os.register_at_fork(after_in_child=_reset_after_fork)

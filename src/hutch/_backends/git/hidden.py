@@ -19,7 +19,7 @@ from hutch._model.errors import PolicyError
 from hutch._model.spelling import quote
 
 _LARGEST_INDEX = 2**30
-_MOST_ADVISED = 100
+_MAX_PATHS_IN_HINT = 100
 _FALSE = ("false", "no", "off", "0", "")
 
 
@@ -46,9 +46,9 @@ def check_hidden_paths(host: HostFolders) -> None:
 
 
 def _check_tracked(repository: Repository, hidden: set[str]) -> set[str]:
-    """Returns those that git tracks, but does not look at."""
+    """Returns the hidden paths that git tracks but skips (skip-worktree, or a submodule)."""
     own = Configuration.read(repository.config_files)
-    # In a sparse checkout, git clears the mark of a file that exists.
+    # In a sparse checkout, git clears the skip-worktree bit of a file that exists.
     is_sparse = dict(own.settings).get("core.sparsecheckout", "") not in _FALSE
     names = {
         os.fsencode(rest[1:]): path
@@ -99,7 +99,7 @@ def _entries(repository: Repository, own: Configuration) -> Iterator[Entry]:
 def _tracked_error(
     repository: Repository, files: list[str], hidden: set[str], is_sparse: bool
 ) -> PolicyError:
-    mark = "" if is_sparse else f"run `{_marking_command(files, hidden)}` there, "
+    mark = "" if is_sparse else f"run `{_skip_worktree_command(files, hidden)}` there, "
     return PolicyError(
         f"hide covers {quote(files[0])}, which git tracks in {quote(repository.work_tree)}, so a "
         f"diff or a commit in the sandbox would empty or delete it; {mark}"
@@ -107,11 +107,11 @@ def _tracked_error(
     )
 
 
-def _marking_command(files: list[str], hidden: set[str]) -> str:
+def _skip_worktree_command(files: list[str], hidden: set[str]) -> str:
     """One for all of `files`, in which a hidden folder stands for what it holds."""
     folders = {str(above) for file in files for above in PurePosixPath(file).parents} & hidden
     names = [*sorted(folders), *sorted(hidden.intersection(files))]
-    words = " ".join(map(_shell_word, names[:_MOST_ADVISED]))
+    words = " ".join(map(_shell_word, names[:_MAX_PATHS_IN_HINT]))
     if not folders:
         return f"git update-index --skip-worktree -- {words}"
     listing = f"git --literal-pathspecs ls-files -z -- {words}"
@@ -119,7 +119,7 @@ def _marking_command(files: list[str], hidden: set[str]) -> str:
 
 
 def _shell_word(name: str) -> str:
-    """It must come through a terminal's escaping, and a copy from there, unchanged."""
+    """Quoted so that it survives terminal escaping and copy-and-paste."""
     if name.isprintable() and "`" not in name:
         return shlex.quote(name)
     return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(name)) + "'"

@@ -28,7 +28,7 @@ class Entry(NamedTuple):
 
 
 class Index:
-    """Raises `ValueError` for what is no index. `settings` are those of its repository."""
+    """Raises `ValueError` for an invalid index. `settings` are those of its repository."""
 
     def __init__(self, content: bytes, settings: list[Setting]) -> None:
         self._content = content

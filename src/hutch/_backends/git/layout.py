@@ -62,12 +62,12 @@ class Configuration(NamedTuple):
         for key, value in self.settings:
             if key == "core.hookspath" and value:
                 folder = os.path.join(base, os.path.expanduser(value)).rstrip("/")
-                # Husky's hooks, in `_`, only call their namesakes one folder up.
+                # Husky's hooks, in `_`, only call the hooks of the same name one folder up.
                 yield folder.removesuffix("/_")
 
 
 def is_git_dir(path: str, dir_fd: int | None = None) -> bool:
-    """Git's own test, less what it asks of the content. The file system decides on letter case."""
+    """Git's own test, without its content checks. The file system decides on letter case."""
 
     def has(name: str) -> bool:
         return os.access(f"{path}/{name}", os.F_OK, dir_fd=dir_fd, follow_symlinks=False)

@@ -1,6 +1,6 @@
-"""Reading and renaming in a folder of the code's.
+"""Reading and renaming in a folder that the code can write to.
 
-All goes through its descriptor, so that code which is still running cannot steer it with a link.
+Every call uses its descriptor, so code that is still running cannot redirect it with a symlink.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from hutch._model.spelling import quote
 
 LARGEST_FILE = 2**18
 
-_SUFFIX = ".disarmed~"  # no ref can have a "~" in its name, so git never comes to such a file
+_SUFFIX = ".disarmed~"  # no ref can have a "~" in its name, so git never reads such a file
 _LONGEST_STEM = 200
 
 
@@ -49,7 +49,7 @@ class OpenFolder:
         """A file's content. One that cannot be checked is set aside, and then there is none."""
         if not (status := self.status(name)):
             return None
-        # Under a second name, git could be made to write to it.
+        # Through a hard link, git could be made to write to it.
         if not stat.S_ISREG(status.st_mode) or status.st_nlink > 1 or status.st_size > limit:
             self.set_aside(name, "it is a link, too large, or no plain file")
             return None
@@ -96,10 +96,10 @@ class OpenFolder:
     @contextlib.contextmanager
     def _writable(self) -> Iterator[None]:
         mode = stat.S_IMODE(os.fstat(self.fd).st_mode)
-        if closed := not os.access(".", os.W_OK, dir_fd=self.fd):
+        if read_only := not os.access(".", os.W_OK, dir_fd=self.fd):
             os.fchmod(self.fd, mode | stat.S_IWUSR)
         try:
             yield
         finally:
-            if closed:
+            if read_only:
                 os.fchmod(self.fd, mode)

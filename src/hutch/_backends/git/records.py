@@ -1,9 +1,9 @@
 """Disarming what the code left, even if its caller is killed first.
 
 A caller keeps a file for each open sandbox, in a folder that it holds a lock on. A watcher process
-waits for that lock. If the watcher is killed too, the next sandbox with a writable folder steps in.
-A record is obeyed, so every sandbox that could write to the records has them hidden. Once open,
-their folder is used by its descriptor, since the code may close one above it.
+waits for that lock. If the watcher is killed too, the next sandbox with a writable folder does it.
+A record is trusted, so every sandbox that could write to the records has them hidden. Once open,
+their folder is used by its descriptor, since the code may make an ancestor inaccessible.
 """
 
 import contextlib
@@ -30,11 +30,11 @@ def write(folder: int, baseline: Baseline) -> str:
     return name
 
 
-def sweep(parent: str, tell: Callable[[str], object]) -> None:
+def sweep(parent: str, warn: Callable[[str], object]) -> None:
     def finish(folder: str) -> None:
         fd = os.open(folder, os.O_RDONLY)
         try:
-            _disarm_all(_read_all(fd), tell)
+            _disarm_all(_read_all(fd), warn)
         finally:
             os.close(fd)
         claims.remove_tree(folder)
@@ -43,17 +43,17 @@ def sweep(parent: str, tell: Callable[[str], object]) -> None:
 
 
 def watch(folder: str) -> None:
-    """The watcher's whole life."""
+    """The watcher process's main function."""
     lock = os.open(folder, os.O_RDONLY)
     os.write(sys.stdout.fileno(), b"ready")
     fcntl.flock(lock, fcntl.LOCK_EX)
     baselines = _read_all(lock)
-    _disarm_all(baselines, _say)
+    _disarm_all(baselines, _warn_on_stderr)
     # Whoever reads the caller's stderr must not have to wait for the rest.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     for pause in _PAUSES if baselines else ():
         time.sleep(pause)
-        _disarm_all(baselines, _say)
+        _disarm_all(baselines, _warn_on_stderr)
     claims.remove_tree(folder)
 
 
@@ -61,18 +61,18 @@ def _read_all(folder: int) -> list[Baseline]:
     baselines, opener = [], partial(os.open, dir_fd=folder)
     with contextlib.suppress(FileNotFoundError):  # a sweep came first
         for name in os.listdir(folder):
-            # One that is cut short was being written, so its code had not started.
+            # A truncated one was being written, so its code had not started.
             with open(name, opener=opener) as file, contextlib.suppress(ValueError, TypeError):
                 baselines.append(Baseline(**json.load(file)))
     return baselines
 
 
-def _disarm_all(baselines: list[Baseline], tell: Callable[[str], object]) -> None:
+def _disarm_all(baselines: list[Baseline], warn: Callable[[str], object]) -> None:
     for report in list(map(disarm, baselines)):
         for line in (*report.disarmed, *report.failures):
-            tell(line)
+            warn(line)
 
 
-def _say(line: str) -> None:
+def _warn_on_stderr(line: str) -> None:
     with contextlib.suppress(OSError):
         os.write(2, os.fsencode(f"hutch: {line}\n"))

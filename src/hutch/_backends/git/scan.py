@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 _LONGEST_PATH = (4096 if sys.platform == "linux" else 1024) - 300  # with room for a name
 _COARSEST_CLOCK_NS = 2 * 10**9
-_MOST_REMEMBERED = 16
+_CACHE_SIZE = 16
 # Elsewhere, as on FAT and many FUSE mounts, ctime is a copy of a time that can be set.
 _TRUE_CTIME = {b"ext2", b"ext3", b"ext4", b"xfs", b"btrfs", b"zfs", b"f2fs", b"tmpfs", b"overlay"}
 
@@ -23,7 +23,7 @@ class Scan(NamedTuple):
     candidates: list[str]
     """The folders with a `.git` or a `HEAD` in them. No `.git` is searched."""
     unsearched: list[str]
-    """Those that are closed, or too deep to be reached by a path."""
+    """Those that are unreadable, or too deep to be reached by a path."""
 
 
 class _Listing:
@@ -45,9 +45,9 @@ class _Listing:
 
 
 def scan(top: str) -> Scan:
-    found, can_remember = Scan([], []), _devices_with_true_ctime()
+    found, can_cache = Scan([], []), _devices_with_true_ctime()
     settled = time.time_ns() - _COARSEST_CLOCK_NS
-    root, lock = _remembered(top)
+    root, lock = _cached_listing(top)
     with lock:
         pending = [(*os.path.split(top), root)]
         while pending:
@@ -61,7 +61,7 @@ def scan(top: str) -> Scan:
                 if listing.version != version:
                     listing.version = None
                     listing.refresh(path)
-                    if status.st_ctime_ns < settled and can_remember(status.st_dev):
+                    if status.st_ctime_ns < settled and can_cache(status.st_dev):
                         listing.version = version
             except OSError:
                 found.unsearched.append(path)
@@ -73,8 +73,8 @@ def scan(top: str) -> Scan:
     return found
 
 
-@lru_cache(maxsize=_MOST_REMEMBERED)
-def _remembered(top: str) -> tuple[_Listing, threading.Lock]:
+@lru_cache(maxsize=_CACHE_SIZE)
+def _cached_listing(top: str) -> tuple[_Listing, threading.Lock]:
     return _Listing(), threading.Lock()
 
 
@@ -98,4 +98,6 @@ def _exists(path: str) -> bool:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_remembered.cache_clear)  # another thread may hold a lock
+    os.register_at_fork(
+        after_in_child=_cached_listing.cache_clear
+    )  # another thread may hold a lock

@@ -1,4 +1,4 @@
-"""Visiting each folder below one that hostile code fills, perhaps at this moment."""
+"""Walking a folder tree that hostile code may be changing concurrently."""
 
 import errno
 import os
@@ -21,7 +21,7 @@ class Place(NamedTuple):
     visit_all: bool = False
 
     def child(self, name: str, holds_git_data: bool = False, visit_all: bool = False) -> "Place":
-        """What holds for a folder holds for all below it."""
+        """A folder's flags are inherited by everything below it."""
         path = self.path if is_too_long(self.path) else os.path.join(self.path, name)
         return Place(name, path, holds_git_data or self.holds_git_data, visit_all or self.visit_all)
 
@@ -40,10 +40,10 @@ def walk(
 ) -> None:
     """`visit` gets an open folder, and returns those to visit within it.
 
-    No link is followed, any depth is reached, and a folder that its owner closed is opened for the
-    while. `on_error` gets the folder above the one that failed.
+    No link is followed, any depth is reached, and an unreadable folder is made readable for the
+    visit. `on_error` gets the folder above the one that failed.
     """
-    trail: list[_Level] = []
+    stack: list[_Level] = []
     parent: int | None = None
     place = Place(top, top)
     while True:
@@ -52,18 +52,18 @@ def walk(
                 if parent is not None:
                     os.close(parent)
                 parent, level = entered
-                trail.append(level)
+                stack.append(level)
         except OSError as error:
             on_error(parent, place, error)
-        while parent is not None and not trail[-1].pending:
-            parent = _leave(parent, trail)
+        while parent is not None and not stack[-1].pending:
+            parent = _leave(parent, stack)
         if parent is None:
             return
-        place = trail[-1].pending.pop()
+        place = stack[-1].pending.pop()
 
 
 def open_folder(parent: int | None, name: str) -> tuple[int, int | None]:
-    """Returns it, and any mode to put back."""
+    """Returns its descriptor, and any mode to restore."""
     try:
         fd = os.open(name, _FOLDER, dir_fd=parent)
     except PermissionError:
@@ -101,28 +101,28 @@ def _enter(
     return (fd, _Level(place.name, os.fstat(fd), mode, pending)) if pending else None
 
 
-def _leave(fd: int, trail: list[_Level]) -> int | None:
-    mode = trail.pop().mode
+def _leave(fd: int, stack: list[_Level]) -> int | None:
+    mode = stack.pop().mode
     try:
-        above = os.open("..", _FOLDER, dir_fd=fd) if trail else None
+        above = os.open("..", _FOLDER, dir_fd=fd) if stack else None
     except OSError:
         above = None
     close_folder(fd, mode)
     if above is not None:
-        if os.path.samestat(os.fstat(above), trail[-1].status):
+        if os.path.samestat(os.fstat(above), stack[-1].status):
             return above
         os.close(above)
-    return _retrace(trail)
+    return _reopen_from_top(stack)
 
 
-def _retrace(trail: list[_Level]) -> int | None:
-    """A folder was moved meanwhile. Go down again from the top, as far as the trail still leads."""
+def _reopen_from_top(stack: list[_Level]) -> int | None:
+    """A folder was moved meanwhile. Reopen the stack from the top, as far as it still exists."""
     fd = None
-    for depth, level in enumerate(trail):
+    for depth, level in enumerate(stack):
         try:
             inner, _ = open_folder(fd, level.name)
         except OSError:
-            del trail[depth:]
+            del stack[depth:]
             break
         if fd is not None:
             os.close(fd)

@@ -16,14 +16,14 @@ from hutch._model.result import Status
 
 Message = dict[str, Any]
 
-_PATIENCE = 120.0  # how long a guest may leave the host waiting for a reply, or a chunk's worth
+_PATIENCE = 120.0  # seconds that the host waits for a reply, or for one chunk of data
 _MOST_UNREAD = 2**14  # control frames, beyond those that the open exchanges account for
 _MOST_DESCRIPTORS = 253  # the kernel's limit for one message
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 class GuestLost(SandboxClosedError):
-    """The guest broke down in a way that the code may have caused."""
+    """The guest failed in a way that the code may have caused."""
 
     status = Status.SANDBOX_LOST
 
@@ -83,7 +83,7 @@ class Channel:
         except BlockingIOError:
             pass
         except ConnectionError:
-            while self._outbox:  # reading will find the guest's last words, or the end
+            while self._outbox:  # reading will find the guest's failure frame, or EOF
                 self._outbox.advance(sum(map(len, self._outbox.peek())))
         except OSError as error:
             self.end(BackendError(f"cannot reach the sandbox: {error.strerror}; start a new one"))
@@ -158,14 +158,14 @@ class Channel:
         if (kind, number) == (wire.FAILURE, 0):
             raise wire.ProtocolError(f"its guest failed with {payload[:1000]!r}")
         if kind == wire.CREDIT:
-            # Credit for what is still here would let it pile up, and empty credit would be free.
+            # Credit for unsent data would let the outbox grow. The minimum bounds empty credits.
             self._credited += max(wire.decode_credit(payload), wire.CHUNK)
             if self._credited > self._outbox.taken:
                 raise wire.ProtocolError("its guest gave credit for more than it has read")
         exchange = self._exchanges.get(number)
         if exchange is None:
             if kind != wire.CREDIT:
-                raise wire.ProtocolError("its guest spoke out of turn")
+                raise wire.ProtocolError("its guest sent a frame for an unknown exchange")
         elif kind in (wire.REPLY, wire.FAILURE):
             outcome = kind == wire.REPLY, wire.decode(payload)
             self._exchanges.pop(number).conclude(outcome)
@@ -174,7 +174,7 @@ class Channel:
 
 
 class Carrier(Protocol):
-    """What an exchange travels over."""
+    """The transport of an exchange: a channel, or a link to a server."""
 
     def put(self, kind: int, number: int, payload: bytes | memoryview, *, urgent: bool) -> None: ...
 
@@ -195,7 +195,7 @@ class Exchange:
         self._window = wire.WINDOW
         self._unreturned = 0  # what the guest has spent of its window
         self._used = 0  # the part of that which has been read
-        self._waited = 0.0  # since a chunk's worth last moved, so that a trickle is no excuse
+        self._waited = 0.0  # since the last full chunk, so a trickle cannot reset the timeout
         self._waiters: list[asyncio.Future[bool]] = []
 
     def note(self, message: Message, *, urgent: bool = False) -> None:
@@ -210,7 +210,7 @@ class Exchange:
         view = memoryview(data)
         for start in range(0, len(view), wire.CHUNK):
             while self._window <= 0 and not self.outcome.done():
-                await self._change(patient)
+                await self._wait_for_change(patient)
             piece = view[start : start + wire.CHUNK]
             self._window -= wire.cost(piece)
             self._waited = 0.0
@@ -230,7 +230,7 @@ class Exchange:
         while not self._frames:
             if self.outcome.done():
                 return None
-            await self._change(patient)
+            await self._wait_for_change(patient)
         frame = self._frames.popleft()
         self._used += wire.cost(frame[1])
         if self._used >= wire.CHUNK:
@@ -263,7 +263,7 @@ class Exchange:
         for waiter in waiters:
             reactor.settle(waiter, in_time)
 
-    async def _change(self, patient: bool) -> None:
+    async def _wait_for_change(self, patient: bool) -> None:
         loop = self._loop
         self._waiters.append(waiter := loop.create_future())
         if patient:

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 _PLAIN = Command((), "")
 _LARGEST_LISTING = 64 * 2**20  # of JSON: some 300,000 entries
-_LONGEST_SETTLING = 0.05
+_MAX_SETTLE_DELAY = 0.05
 
 
 def _is_python_script(command: Command) -> bool:
@@ -48,7 +48,7 @@ class GuestConnection:
         self._destruction: asyncio.Task[None] | None = None
         self._channel = Channel(launch.socket, self._destroy, launch.why_ended)
         self._allowances: dict[GuestProcess, Allowance] = {}
-        self._leftovers = Leftovers()
+        self._orphans = Leftovers()
         self._standby: GuestProcess | None = None
         self._variables: Mapping[str, str] = {}
         self._streams: Streams | None = None
@@ -141,22 +141,22 @@ class GuestConnection:
     def _prepare(self, shape: Command, *, rehearse: bool) -> GuestProcess:
         try:
             return GuestProcess(
-                self._channel, self._launch, self._leftovers, shape, rehearse=rehearse
+                self._channel, self._launch, self._orphans, shape, rehearse=rehearse
             )
         except OSError as error:
             raise shortages.cannot("prepare a command's cgroup", error) from error
 
     @contextmanager
     def _transfer(self, request: Message) -> Iterator[tuple[Exchange, Loans]]:
-        with Loans(possible=self._launch.passes_descriptors) as loans:
-            request["loans"] = len(loans.for_guest)
-            with requests.exchanging(self._channel, request, loans.for_guest) as exchange:
-                yield exchange, loans
+        with Loans(possible=self._launch.passes_descriptors) as fd_socket:
+            request["loans"] = len(fd_socket.for_guest)
+            with requests.exchanging(self._channel, request, fd_socket.for_guest) as exchange:
+                yield exchange, fd_socket
 
     async def read(self, root: Root, path: str, limit: int | None) -> AsyncGenerator[bytes]:
         with self._transfer({"op": "read", "root": root, "path": path, "limit": limit}) as (
             exchange,
-            loans,
+            fd_socket,
         ):
             size = 0
             while frame := await exchange.receive():
@@ -165,10 +165,10 @@ class GuestConnection:
                     raise wire.ProtocolError("its guest sent more than the file")
                 yield frame[1]
             reply = await requests.reply(self._channel, exchange)
-            if lent := replies.field(reply, "lent", int, None):
-                if limit is not None and size + lent > limit:
-                    raise wire.ProtocolError("its guest lent more than the file")
-                async for piece in loans.read(lent, whole=limit is not None):
+            if passed_size := replies.field(reply, "lent", int, None):
+                if limit is not None and size + passed_size > limit:
+                    raise wire.ProtocolError("its guest passed more than the file")
+                async for piece in fd_socket.read(passed_size, whole=limit is not None):
                     yield piece
 
     async def pack(
@@ -192,12 +192,16 @@ class GuestConnection:
             await requests.reply(self._channel, exchange)
 
     async def unpack(self, root: Root, items: AsyncIterable[Item]) -> None:
-        with self._transfer({"op": "unpack", "root": root}) as (exchange, loans):
+        with self._transfer({"op": "unpack", "root": root}) as (exchange, fd_socket):
             async for item in items:
                 if exchange.outcome.done():
                     break
-                if isinstance(item, bytes) and loans.for_guest and len(item) >= wire.WORTH_LENDING:
-                    await loans.write(exchange, item)
+                if (
+                    isinstance(item, bytes)
+                    and fd_socket.for_guest
+                    and len(item) >= wire.WORTH_LENDING
+                ):
+                    await fd_socket.write(exchange, item)
                 else:
                     await exchange.send(*frame_of(item))
             exchange.put(wire.END)
@@ -222,7 +226,7 @@ class GuestConnection:
                 entries.append(replies.entry(wire.decode(frame[1])))
             reply = await requests.reply(self._channel, exchange)
             if settle and (delay := replies.field(reply, "settles_in", float, int)):
-                await asyncio.sleep(min(delay, _LONGEST_SETTLING))
+                await asyncio.sleep(min(delay, _MAX_SETTLE_DELAY))
         return entries
 
     async def move(self, root: Root, path: str, to: str) -> None:
@@ -261,7 +265,7 @@ class GuestConnection:
         if self._streams:
             self._streams.close()
         await requests.ask(self._channel, {"op": "reset"})
-        self._leftovers.clear()
+        self._orphans.clear()
 
     def freeze_after(self, seconds: float | None) -> None:
         if self.alive:

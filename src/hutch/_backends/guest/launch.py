@@ -1,4 +1,4 @@
-"""What a launcher hands over once it has started a guest."""
+"""The interface of a launched guest, which each launcher implements."""
 
 import socket
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Meter(Protocol):
-    """A cgroup, as the host sees it. Its figures outrank the guest's."""
+    """A cgroup, as the host sees it. Its figures override the guest's."""
 
     def open_for_guest(self) -> list[int]: ...
     def mark(self) -> None: ...
@@ -48,7 +48,7 @@ class Launch(Protocol):
 
     @property
     def meter(self) -> Meter | None:
-        """The whole sandbox's. Without one, the guest's watchdog holds the limits."""
+        """The whole sandbox's. Without one, the guest's watchdog enforces the limits."""
 
     def new_meter(self, allowance: Allowance | None) -> Meter | None:
         """For one command."""
@@ -58,11 +58,11 @@ class Launch(Protocol):
         return
 
     def why_ended(self) -> HutchError | None:
-        """The channel has closed without last words. None means that it was ended from outside."""
+        """The channel closed without a failure frame. None means it was ended from outside."""
         return None
 
     def open_layers(self) -> "Layers | None":
-        """How packages are shown to this sandbox, if they can be."""
+        """How packages are mounted in this sandbox, if they can be."""
         return None
 
     def release(self, meter: Meter) -> None:

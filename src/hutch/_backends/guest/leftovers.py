@@ -1,4 +1,4 @@
-"""The cgroups of commands that have ended and left processes running."""
+"""The cgroups of commands that have ended and left orphan processes running."""
 
 from hutch._backends.guest.launch import Meter
 from hutch._model.result import Status, limits_met

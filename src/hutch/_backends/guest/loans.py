@@ -1,4 +1,4 @@
-"""Reading and writing a large file through a descriptor that the guest lends.
+"""Reading and writing a large file through a descriptor that the guest passes (`SCM_RIGHTS`).
 
 The guest has opened it with the code's rights. The host checks only that it is a plain file.
 """
@@ -15,8 +15,8 @@ from hutch._backends.guest.channel import Exchange
 from hutch._guest import wire
 from hutch._guest.wire import ProtocolError
 
-_PIECE = 2**20
-_PATIENCE = 120
+_CHUNK_SIZE = 2**20
+_RECEIVE_TIMEOUT = 120
 
 
 class Loans:
@@ -40,25 +40,27 @@ class Loans:
     async def read(self, size: int, *, whole: bool) -> AsyncGenerator[bytes]:
         fd = await self.borrow(stat.S_ISREG)
         if fd is None:
-            raise ProtocolError("its guest did not lend the file")
+            raise ProtocolError("its guest did not pass a descriptor")
         with open(fd, "rb", buffering=0) as file:
             while size > 0:
-                piece = await reactor.in_thread(file.read, size if whole else min(size, _PIECE))
+                piece = await reactor.in_thread(
+                    file.read, size if whole else min(size, _CHUNK_SIZE)
+                )
                 if not piece:
                     return
                 size -= len(piece)
                 yield piece
 
     async def write(self, exchange: Exchange, data: bytes) -> None:
-        """Add to the file that is being unpacked. If that fails, it is the guest that says why."""
+        """Add to the file that is being unpacked. If that fails, the guest reports the error."""
         exchange.note({"do": "lend", "size": len(data)})
         fd = await self.borrow(stat.S_ISREG)
-        if fd is not None and (refused := await reactor.in_thread(_write_and_close, fd, data)):
-            await exchange.send(wire.DATA, refused)
+        if fd is not None and (unwritten := await reactor.in_thread(_write_and_close, fd, data)):
+            await exchange.send(wire.DATA, unwritten)
 
     async def borrow(self, is_right_kind: Callable[[int], bool]) -> int | None:
-        if not self._socket or not await reactor.readable(self._socket.fileno(), _PATIENCE):
-            raise ProtocolError("its guest did not lend the file")
+        if not self._socket or not await reactor.readable(self._socket.fileno(), _RECEIVE_TIMEOUT):
+            raise ProtocolError("its guest did not pass a descriptor")
         try:
             _, descriptors, _, _ = socket.recv_fds(self._socket, 1, 1)
         except OSError:
@@ -70,7 +72,7 @@ class Loans:
         for fd in descriptors:
             os.close(fd)
         if descriptors:
-            raise ProtocolError("its guest lent something other than was asked for")
+            raise ProtocolError("its guest passed the wrong kind of descriptor")
         return None
 
 

@@ -14,7 +14,7 @@ _REMOVAL_DELAY = 0.001  # so that the caller has its result first
 
 
 def why_no_cpus(tree: "CgroupTree | None", why_no_tree: str) -> str | None:
-    """The gap in `cpus`, if there is one. This is also where `doctor` explains the watchdog."""
+    """Why `cpus` is unsupported, if it is. This is also where `doctor` explains the watchdog."""
     if tree is None:
         return (
             "that takes a cgroup; limit cpu_time instead. A watchdog holds memory and processes "
@@ -30,17 +30,17 @@ def why_no_cpus(tree: "CgroupTree | None", why_no_tree: str) -> str | None:
 
 
 class MeteredLaunch(Launch):
-    """Until `_start_metering` is called there is no meter, and the guest's watchdog serves."""
+    """Until `_start_metering` is called there is no meter, and the watchdog is used."""
 
     meter: "Cgroup | None" = None
 
     def __init__(self) -> None:
         self._separate: list[Cgroup] = []
-        self._lingering: list[Cgroup] = []
+        self._pending_removal: list[Cgroup] = []
 
     def _start_metering(self, tree: "CgroupTree") -> None:
         self._tree = tree
-        # The process that stands by for the next command is not the code's.
+        # The standby process for the next command does not count against the limit.
         processes = self.limits.processes and self.limits.processes + (not self.single_use)
         self.meter = self._new_cgroup(self.limits.memory, processes, nested=not self.single_use)
 
@@ -62,13 +62,13 @@ class MeteredLaunch(Launch):
         if cgroup is not self.meter:
             if cgroup in self._separate:
                 self._separate.remove(cgroup)
-                cgroup.kill()  # nothing may go on living outside the sandbox's limits
-            self._lingering.append(cgroup)
+                cgroup.kill()  # no process may survive outside the sandbox's limits
+            self._pending_removal.append(cgroup)
             reactor.loop().call_later(_REMOVAL_DELAY, self._remove_emptied)
 
     def _remove_emptied(self) -> None:
-        self._lingering = [cgroup for cgroup in self._lingering if not cgroup.remove()]
+        self._pending_removal = [cgroup for cgroup in self._pending_removal if not cgroup.remove()]
 
     def _remove_cgroups(self) -> None:
-        for cgroup in (*self._lingering, *self._separate, *filter(None, [self.meter])):
+        for cgroup in (*self._pending_removal, *self._separate, *filter(None, [self.meter])):
             cgroup.remove()

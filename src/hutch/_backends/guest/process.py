@@ -26,18 +26,18 @@ _CORES = os.cpu_count() or 1
 
 
 class GuestProcess(Steered):
-    """Made ahead of need, when the guest forks its process. `start` then says what to run."""
+    """Created in advance, when the guest forks its process. `start` then says what to run."""
 
     def __init__(
         self,
         channel: Channel,
         launch: Launch,
-        leftovers: Leftovers,
+        orphans: Leftovers,
         shape: Command,
         *,
         rehearse: bool,
     ) -> None:
-        self._leftovers = leftovers
+        self._orphans = orphans
         self._channel = channel
         self._launch = launch
         self._loop = asyncio.get_running_loop()
@@ -64,9 +64,9 @@ class GuestProcess(Steered):
         """Start the interpreter of a temporary script now. It is used if `start` asks the same."""
         assert command.script and command.script.temporary
         self._primed = command.script
-        order, watch = _order(command, env), self._limits_to_watch(command)
+        request, watch = _exec_request(command, env), self._limits_to_watch(command)
         self._exchange.note(
-            {"do": "prime", "order": order, "script": command.script.path, "watch": watch}
+            {"do": "prime", "order": request, "script": command.script.path, "watch": watch}
         )
 
     @property
@@ -80,18 +80,18 @@ class GuestProcess(Steered):
 
     async def start(self, command: Command, env: Mapping[str, str], *, warm: bool) -> None:
         if self._primed:
-            command = _moved(command, self._primed.path)
+            command = _with_script_at(command, self._primed.path)
         script = command.script
         try:
             await self._exchange.send(wire.DATA, script.content if script else b"")
         except asyncio.CancelledError:
             self.abandon()
             raise
-        order = _order(command, env)
+        request = _exec_request(command, env)
         if warm:
             import_path = env["PYTHONPATH"].split(":") if env.get("PYTHONPATH") else []
             _, path, *args = command.argv
-            order["warm"] = {"path": path, "args": args, "import_path": import_path}
+            request["warm"] = {"path": path, "args": args, "import_path": import_path}
         if self._meter:
             self._meter.mark()
             self._cpu_before = self._meter.cpu_time()
@@ -101,7 +101,7 @@ class GuestProcess(Steered):
         self._exchange.note(
             {
                 "do": "start",
-                "order": order,
+                "order": request,
                 "script": script and script.path,
                 "temporary": script and script.temporary,
                 "stdin": command.stdin,
@@ -128,7 +128,7 @@ class GuestProcess(Steered):
                 return Output(_STREAMS[frame[0]], frame[1])
             if frame[0] == wire.ENTRY:
                 try:
-                    self._pass_on_report(frame[1], self._leftovers.take_limits_met())
+                    self._pass_on_report(frame[1], self._orphans.take_limits_met())
                 except wire.ProtocolError as error:
                     self._channel.lose(str(error))
         return self._exit.result() if self._exit.done() else await asyncio.shield(self._exit)
@@ -184,18 +184,18 @@ class GuestProcess(Steered):
             meter = self._meter
             if meter and self._channel.error is None:
                 if self._killed and not meter.kill():
-                    self._wait_for_stragglers()
+                    self._wait_until_cgroup_empty()
                     return
                 ended = self._metered(ended, meter)
                 self._launch.release(meter)
             self._exit.set_result(ended._replace(evidence=ended.evidence | self._evidence))
         except Exception as error:
             self._exit.set_exception(error)
-            self._exit.exception()  # nobody need be reading
+            self._exit.exception()  # mark it retrieved: there may be no reader
         for timer in self._timers.values():
             timer.cancel()
 
-    def _wait_for_stragglers(self) -> None:
+    def _wait_until_cgroup_empty(self) -> None:
         self._expect_end()
         self._arm("stragglers", 0.001, partial(self._on_outcome, None))
 
@@ -223,17 +223,17 @@ class GuestProcess(Steered):
         usage = Usage(meter.cpu_time() - self._cpu_before, meter.peak_memory())
         counts = meter.oom_kills(), meter.refused_forks()
         self._evidence |= limits_met(*counts)
-        also_met = ended.also_met | self._leftovers.take_limits_met()
+        also_met = ended.also_met | self._orphans.take_limits_met()
         if not self._launch.single_use and meter.process_count():
-            self._leftovers.add(meter, counts)
+            self._orphans.add(meter, counts)
         return ended._replace(usage=usage, also_met=also_met)
 
 
-def _order(command: Command, env: Mapping[str, str]) -> Message:
+def _exec_request(command: Command, env: Mapping[str, str]) -> Message:
     return {"argv": command.argv, "env": env, "cwd": command.cwd, "warm": None}
 
 
-def _moved(command: Command, path: str) -> Command:
+def _with_script_at(command: Command, path: str) -> Command:
     """With its script at `path`, if the two differ only in a temporary folder's name."""
     script = command.script
     if not script or not script.temporary or basename(script.path) != basename(path):

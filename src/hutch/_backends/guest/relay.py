@@ -11,11 +11,11 @@ from hutch._guest import wire
 
 
 class Relay:
-    """Each direction reads no more until it has passed on what it has, so nothing piles up."""
+    """Each direction forwards what it has read before reading more, so buffers stay bounded."""
 
     def __init__(self, channel: Carrier, exchange: Exchange) -> None:
         self.socket, self._own_end = map(closed_on_fork, socket.socketpair())
-        """The first is its user's to close."""
+        """The user of the relay must close `socket`."""
         for end in (self.socket, self._own_end):
             end.setblocking(False)
         self._channel = channel
@@ -23,7 +23,7 @@ class Relay:
         self._loop = asyncio.get_running_loop()
         self._sending = reactor.background(self._inward())
         self.task = reactor.background(self._outward())
-        """Lasts as long as the connection. Cancelling it cuts that."""
+        """Lasts as long as the connection. Cancelling it closes the connection."""
         self.task.add_done_callback(self._end)
 
     def let_go(self) -> None:

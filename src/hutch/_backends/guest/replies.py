@@ -1,4 +1,4 @@
-"""Reading a guest's replies, none of whose fields can be taken on trust."""
+"""Parsing and validating a guest's replies. Every field is untrusted."""
 
 import errno
 import os
@@ -17,7 +17,9 @@ _OUTSIDE = 0
 _LARGEST = 2**63
 _LONGEST_REASON = 600
 _PATHS = ("path", "target", "twin")
-_IN_NO_PATH = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # other surrogates stand for bytes
+_INVALID_PATH_CHARS = re.compile(
+    "[\0\ud800-\udc7f\udd00-\udfff]"
+)  # other surrogates stand for bytes
 _ENTRY_TYPES = get_args(EntryType)
 _EVIDENCE = (
     Status.TIMEOUT,
@@ -34,7 +36,7 @@ def field(message: Message, name: str, *kinds: type | None) -> Any:
         raise ProtocolError(f"its guest sent a bad {name}")
     if (kind is int or kind is float) and not -_LARGEST <= value <= _LARGEST:
         raise ProtocolError(f"its guest sent a {name} that is out of range")
-    if kind is str and name in _PATHS and _IN_NO_PATH.search(value):
+    if kind is str and name in _PATHS and _INVALID_PATH_CHARS.search(value):
         raise ProtocolError(f"its guest sent a {name} that no file could have")
     return value
 

@@ -1,4 +1,4 @@
-"""Asking a guest for something, and turning what comes back into values and errors."""
+"""Sending requests to a guest, and turning its replies into values and errors."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ from hutch._model.operations import Reading
 def exchanging(
     channel: Channel, request: Message, descriptors: Sequence[int] = ()
 ) -> Iterator[Exchange]:
-    """An exchange that is given up if the block is left early. Nonsense costs the sandbox."""
+    """An exchange that is cancelled if the block exits early. A protocol error ends the sandbox."""
     exchange = channel.open(request, descriptors)
     try:
         yield exchange

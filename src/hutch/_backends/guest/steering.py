@@ -1,4 +1,4 @@
-"""What can be told to a running command, whether its exchange leads to a guest or a server."""
+"""Process control for a running command, whether its exchange leads to a guest or a server."""
 
 from collections.abc import Callable
 from typing import Literal

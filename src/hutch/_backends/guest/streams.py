@@ -1,4 +1,4 @@
-"""Connections on a guest's loopback, as sockets of the host's."""
+"""Connections on a guest's loopback, as host sockets."""
 
 import asyncio
 import os
@@ -21,7 +21,7 @@ from hutch._guest import wire
 MOST_AT_ONCE = 256
 
 _OVERDRAFT = 2 * wire.CHUNK  # a stream's last frames may begin just inside the window
-_AFTER_A_FAILURE = 0.1  # out of descriptors, most likely
+_ACCEPT_RETRY_DELAY = 0.1  # out of descriptors, most likely
 _NO_LINGER = struct.pack("ii", 0, 0)
 
 
@@ -34,12 +34,12 @@ class GuestListener(NamedTuple):
 
 
 class Streams:
-    """All that one sandbox has open."""
+    """One sandbox's open connections and listeners."""
 
     def __init__(self, channel: Channel, *, local: bool) -> None:
         self._channel = channel
         self._local = local
-        self._outside = _own_network() if local else None
+        self._outside = _host_netns() if local else None
         self._inward = asyncio.Semaphore(MOST_AT_ONCE)
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -57,18 +57,20 @@ class Streams:
             relay.let_go()
 
     async def listen(self, serve: Serve) -> GuestListener:
-        with ExitStack() as held, Loans(possible=self._local) as loans:
-            request = {"op": "listen", "loans": len(loans.for_guest), "outside": self._outside}
+        with ExitStack() as held, Loans(possible=self._local) as fd_socket:
+            request = {"op": "listen", "loans": len(fd_socket.for_guest), "outside": self._outside}
             exchange = held.enter_context(
-                requests.exchanging(self._channel, request, loans.for_guest)
+                requests.exchanging(self._channel, request, fd_socket.for_guest)
             )
             port = await self._ready(exchange, patient=False)
-            lent = None
+            listener = None
             if self._local:
-                lent = held.enter_context(_listening_socket(await loans.borrow(stat.S_ISSOCK)))
-                held.callback(_stop_listening, lent)
+                listener = held.enter_context(
+                    _listening_socket(await fd_socket.borrow(stat.S_ISSOCK))
+                )
+                held.callback(_stop_listening, listener)
             release = held.pop_all()
-        task = self._keep(reactor.background(self._accept_all(exchange, lent, serve)))
+        task = self._keep(reactor.background(self._accept_all(exchange, listener, serve)))
         task.add_done_callback(lambda _: release.close())
         return GuestListener(port, task)
 
@@ -86,7 +88,7 @@ class Streams:
     async def _ready(self, exchange: Exchange, *, patient: bool) -> int:
         frame = await exchange.receive(patient=patient)
         if frame is None:
-            await requests.reply(self._channel, exchange)  # which raises why
+            await requests.reply(self._channel, exchange)  # raises the failure
         if frame is None or frame[0] != wire.ENTRY:
             raise wire.ProtocolError("its guest did not open the port")
         if not 0 < (port := int(replies.field(wire.decode(frame[1]), "port", int))) < 2**16:
@@ -104,21 +106,21 @@ class Streams:
         return relay
 
     async def _accept_all(
-        self, listening: Exchange, lent: socket.socket | None, serve: Serve
+        self, listening: Exchange, listener: socket.socket | None, serve: Serve
     ) -> None:
         slots = asyncio.Semaphore(MOST_AT_ONCE)
         handlers: set[asyncio.Task[object]] = set()
         try:
             while await slots.acquire():
                 try:
-                    if lent:
-                        work = serve(await _accept(lent))
+                    if listener:
+                        work = serve(await _accept(listener))
                     else:
                         relay = await self._relay({"op": "accept", "listener": listening.number})
                         work = _serve_relayed(serve, relay)
                 except OSError:
                     slots.release()
-                    await asyncio.sleep(_AFTER_A_FAILURE)
+                    await asyncio.sleep(_ACCEPT_RETRY_DELAY)
                     continue
                 handlers.add(handler := reactor.background(work))
                 handler.add_done_callback(handlers.discard)
@@ -128,8 +130,8 @@ class Streams:
                 handler.cancel()
 
 
-def _own_network() -> str:
-    """A local guest must show that it is in another, or "its" loopback would be the host's."""
+def _host_netns() -> str:
+    """A local guest must be in another network namespace, or it has the host's loopback."""
     try:
         return os.readlink(wire.NETWORK_NAMESPACE)
     except OSError:
@@ -137,7 +139,7 @@ def _own_network() -> str:
 
 
 async def _serve_relayed(serve: Serve, relay: Relay) -> object:
-    """It keeps its place among the `MOST_AT_ONCE` until the guest has delivered everything."""
+    """It holds its slot among the `MOST_AT_ONCE` until the guest has delivered everything."""
     serving = reactor.background(serve(relay.socket))
     try:
         await reactor.within(None, serving)
@@ -150,26 +152,26 @@ async def _serve_relayed(serve: Serve, relay: Relay) -> object:
 
 def _listening_socket(fd: int | None) -> socket.socket:
     if fd is None:
-        raise wire.ProtocolError("its guest did not lend the port")
+        raise wire.ProtocolError("its guest did not pass the listening socket")
     sock = closed_on_fork(socket.socket(fileno=fd))
     is_tcp = (sock.family, sock.type) == (socket.AF_INET, socket.SOCK_STREAM)
     if not is_tcp or not sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
         sock.close()
-        raise wire.ProtocolError("its guest lent something other than a port")
+        raise wire.ProtocolError("its guest passed something other than a listening socket")
     sock.setblocking(False)
     return sock
 
 
-async def _accept(lent: socket.socket) -> socket.socket:
-    """The guest shares `lent`, and so can make it block. It has no hold on what is accepted."""
-    await reactor.readable(lent.fileno(), None)
-    sock = closed_on_fork((await reactor.in_thread(lent.accept))[0])
+async def _accept(listener: socket.socket) -> socket.socket:
+    """The guest shares `listener`, and so can make it block. Accepted sockets are not shared."""
+    await reactor.readable(listener.fileno(), None)
+    sock = closed_on_fork((await reactor.in_thread(listener.accept))[0])
     sock.setblocking(False)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)  # or closing could block
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return sock
 
 
-def _stop_listening(lent: socket.socket) -> None:
+def _stop_listening(listener: socket.socket) -> None:
     with suppress(OSError):
-        lent.shutdown(socket.SHUT_RDWR)  # which also wakes a thread that waits on it
+        listener.shutdown(socket.SHUT_RDWR)  # which also wakes a thread that waits on it

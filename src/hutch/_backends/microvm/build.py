@@ -30,7 +30,7 @@ def build(kernel_file: str | None, say: Callable[[str], None]) -> Path:
     place = image.folder()
     try:
         place.mkdir(parents=True, exist_ok=True)
-        image.read_manifest(place)  # before any work, in case it is a newer hutch's
+        image.read_manifest(place)  # before any work, in case a newer hutch built it
         with _stage(str(place)) as stage:
             kernel = Kernel(Path(kernel_file) if kernel_file else _fetch_kernel(stage, say))
             say(f"preparing Linux {quote(kernel.release)}")
@@ -59,8 +59,8 @@ def _archives(kernel: Kernel, busybox: bytes) -> tuple[bytes, bytes]:
     always = kernel.modules(_DRIVERS)
     first: dict[str, bytes | None] = {"busybox": busybox, "modules": None}
     second: dict[str, bytes | None] = {}
-    for turn, (name, content) in enumerate((always | kernel.modules(_DISK_DRIVERS)).items()):
-        (first if name in always else second)[f"modules/{turn:02}-{name}.ko"] = content
+    for position, (name, content) in enumerate((always | kernel.modules(_DISK_DRIVERS)).items()):
+        (first if name in always else second)[f"modules/{position:02}-{name}.ko"] = content
     return cpio.archive(first), cpio.archive(second)
 
 
@@ -110,9 +110,9 @@ def _run(command: list[str], folder: Path) -> str:
         command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
     )
     if done.returncode:
-        said = done.stderr.strip().rpartition("\n")[2]
+        last_line = done.stderr.strip().rpartition("\n")[2]
         raise BackendError(
-            f"{command[0]} failed with {quote(said)}; "
+            f"{command[0]} failed with {quote(last_line)}; "
             "run `sudo apt-get update`, or name an installed kernel with --kernel"
         )
     return done.stdout

@@ -40,7 +40,7 @@ class Kernel:
         offset, size = struct.unpack_from("<II", self._content, _PAYLOAD)
         start = (self._content[_SETUP_SECTORS] + 1) * _SECTOR + offset
         payload = self._content[start : start + size]
-        # Its unpacked size is appended, which gzip does of itself.
+        # Its unpacked size is appended, which gzip's format already includes.
         plain = _unpacked(payload if payload.startswith(_GZIP) else payload[:-4], self._path)
         return plain if plain.startswith(b"\x7fELF") and _PVH_ENTRY_NOTE in plain else self._content
 
@@ -88,7 +88,7 @@ def _name_of(path: Path) -> str:
 
 
 def _unsigned(module: bytes) -> bytes:
-    """To check it against a key in the kernel that lies beside it would only slow each boot."""
+    """Strip the signature: checking it against a key stored with it would only slow each boot."""
     if not module.endswith(_SIGNED):
         return module
     trailer = len(_SIGNED) + _SIGNATURE_HEADER

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from hutch._linux.cgroup_tree import CgroupTree
 
 _BOOT_TIMEOUT = 300  # emulated, on a busy host, with a large preload
-_LONGEST_ANSWER = 65536
+_MAX_READ = 65536
 _QEMU_THREADS = 128  # besides one for each processor
 _JAIL_DISK = 2**20
 
@@ -60,7 +60,7 @@ class KvmJail(EmulatingJail):
 
 
 class MicroVMLaunch(NativeLaunch):
-    """It has no meter. The guest keeps cgroups in its own kernel, and the host one round QEMU."""
+    """It has no meter. The guest keeps cgroups in its own kernel, and the host one for QEMU."""
 
     passes_descriptors = False
     _code_root = microvm.EXPORT
@@ -79,7 +79,7 @@ class MicroVMLaunch(NativeLaunch):
         self._has_disk = not shape.fits_in_memory or order.lease is not None
         self._shape = shape._replace(limits=shape.limits._replace(disk=_JAIL_DISK))
         self._machine = machine.Machine.of(self._spec, kvm=isinstance(template.recipe, KvmJail))
-        self._wall: Cgroup | None = None
+        self._qemu_cgroup: Cgroup | None = None
         self._console: Descriptor | None = None
 
     async def _make_plan(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
@@ -88,9 +88,9 @@ class MicroVMLaunch(NativeLaunch):
 
     def _start_metering(self, tree: "CgroupTree") -> None:
         processors = self._machine.processors
-        self._wall = tree.create(
+        self._qemu_cgroup = tree.create(
             memory=self._machine.memory_on_host,
-            cpus=processors + 1,  # the one is for its devices
+            cpus=processors + 1,  # one more for device emulation
             processes=processors + _QEMU_THREADS,
             nested=False,
         )
@@ -100,40 +100,42 @@ class MicroVMLaunch(NativeLaunch):
         await reactor.uninterrupted(reactor.in_thread(self._boot))
         try:
             async with asyncio.timeout(_BOOT_TIMEOUT):
-                answer = await self._greeting()
+                greeting = await self._greeting()
         except TimeoutError:
             raise BackendError(
                 f"a VM did not boot in {_BOOT_TIMEOUT} s; {self._advice()}"
             ) from None
-        if "preload" in answer:
+        if "preload" in greeting:
             raise PolicyError(
-                f"preload failed with {quote(answer['preload'])}; "
+                f"preload failed with {quote(greeting['preload'])}; "
                 f"check the name, and install it for {self._recipe.programs.python.executable}"
             )
-        if "error" in answer:
-            raise BackendError(f"cannot confine a sandbox: {quote(answer['error'])}")
+        if "error" in greeting:
+            raise BackendError(f"cannot confine a sandbox: {quote(greeting['error'])}")
 
     def _boot(self) -> None:
         """Hand the jailer its command, the console, the files of `FILE_FDS`, and its cgroup."""
         stored = image.load()
         with contextlib.ExitStack() as opened:
 
-            def lent(fd: int) -> int:
+            def to_pass(fd: int) -> int:
                 opened.callback(os.close, fd)
                 return fd
 
             console, output = os.pipe()
             self._console = Descriptor(console)
-            files = [lent(output), lent(os.open(stored.kernel, os.O_RDONLY))]
-            files.append(lent(libc.memfd_create("initramfs")))
+            files = [to_pass(output), to_pass(os.open(stored.kernel, os.O_RDONLY))]
+            files.append(to_pass(libc.memfd_create("initramfs")))
             with open(files[-1], "wb", closefd=False) as initramfs:
                 archives = [stored.initramfs, *[stored.disk_drivers] * self._has_disk]
                 initramfs.writelines([*(each.read_bytes() for each in archives), self._own_files()])
             if self._has_disk:
-                files.append(lent(scratch_disk.create(self.limits.disk)))
-            entrances = list(map(lent, self._wall.open_entrances())) if self._wall else []
-            order = {"argv": self._command(), "files": len(files)}
-            messages.send(self.socket, order, files + entrances)
+                files.append(to_pass(scratch_disk.create(self.limits.disk)))
+            cgroup_fds = (
+                list(map(to_pass, self._qemu_cgroup.open_entrances())) if self._qemu_cgroup else []
+            )
+            request = {"argv": self._command(), "files": len(files)}
+            messages.send(self.socket, request, files + cgroup_fds)
 
     def _command(self) -> list[str]:
         kernel, initramfs, disk = (f"/proc/self/fd/{fd}" for fd in microvm.FILE_FDS)
@@ -144,7 +146,7 @@ class MicroVMLaunch(NativeLaunch):
         return command + (machine.disk(disk) if self._has_disk else [])
 
     def _shared(self) -> dict[str, bool]:
-        """The places that show the host's files as they change, and which of them are writable."""
+        """The mount points that share live host files, and whether each is writable."""
         shared = {folder.inside: folder.writable for folder in self._order.host.shown}
         return shared | ({self.workdir: True} if self._order.lease else {})
 
@@ -162,7 +164,7 @@ class MicroVMLaunch(NativeLaunch):
     def _guest_plan(self) -> dict[str, Any]:
         jail, limits = self._jail, self.limits
         in_memory = not self._has_disk
-        # A quota that cannot bind would still charge the code for the host's delays, and stall it.
+        # An unreachable quota would still charge the code for the host's delays, and stall it.
         cpus = limits.cpus if (limits.cpus or 0) < self._machine.processors else None
         disk = jail["guest"]["disk"] | {"in_memory": in_memory, "limit": limits.disk}
         return jail | {
@@ -175,11 +177,11 @@ class MicroVMLaunch(NativeLaunch):
         }
 
     async def _greeting(self) -> dict[str, Any]:
-        """The guest's first line. It says no more until it is asked."""
+        """The guest's first line. It sends nothing more until it gets a request."""
         loop, line = asyncio.get_running_loop(), b""
         with contextlib.suppress(ConnectionError, wire.ProtocolError):
-            while not line.endswith(b"\n") and len(line) < _LONGEST_ANSWER:
-                if not (more := await loop.sock_recv(self.socket, _LONGEST_ANSWER)):
+            while not line.endswith(b"\n") and len(line) < _MAX_READ:
+                if not (more := await loop.sock_recv(self.socket, _MAX_READ)):
                     break
                 line += more
             return wire.decode(line[:-1])
@@ -188,24 +190,24 @@ class MicroVMLaunch(NativeLaunch):
     def _advice(self) -> str:
         lines = self._read_console().partition("Kernel panic")[0].strip().splitlines()
         emulate = ", or try hutch.MicroVM(accel='tcg')" * self._machine.kvm
-        said = " ".join(lines[-3:])[-500:]
-        return f"its console says {said!r}. Run `hutch image build vm` again{emulate}"
+        console = " ".join(lines[-3:])[-500:]
+        return f"its console says {console!r}. Run `hutch image build vm` again{emulate}"
 
     def _read_console(self) -> str:
         assert self._console
         os.set_blocking(self._console.fileno(), False)
         try:
-            return os.read(self._console.fileno(), _LONGEST_ANSWER).decode(errors="replace")
+            return os.read(self._console.fileno(), _MAX_READ).decode(errors="replace")
         except BlockingIOError:
             return ""
 
     def why_ended(self) -> HutchError | None:
         with contextlib.suppress(OSError):  # its cgroup goes with the broker
-            if self._wall and self._wall.oom_kills():
+            if self._qemu_cgroup and self._qemu_cgroup.oom_kills():
                 return GuestOutOfMemory("the VM ran out of memory; start a new one with more")
-        said = self._read_console()
-        code = said.rpartition(microvm.LAST_WORDS)[2] if microvm.LAST_WORDS in said else None
-        if code in (None, str(-signal.SIGKILL)) or "terminating on signal" in said:
+        console = self._read_console()
+        code = console.rpartition(microvm.LAST_WORDS)[2] if microvm.LAST_WORDS in console else None
+        if code in (None, str(-signal.SIGKILL)) or "terminating on signal" in console:
             return None
         return GuestLost("the sandbox was lost: its virtual machine stopped; start a new one")
 
@@ -214,7 +216,7 @@ class MicroVMLaunch(NativeLaunch):
         return is_forkable and self._recipe.starts_warm(env)
 
     async def _after_exit(self, *, forced: bool) -> None:
-        if self._wall:
-            self._wall.remove()
+        if self._qemu_cgroup:
+            self._qemu_cgroup.remove()
         if self._console:
             self._console.close()

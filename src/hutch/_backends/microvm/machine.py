@@ -13,10 +13,10 @@ from hutch._model.operations import Spec
 
 _MEBIBYTE = 2**20
 _KERNEL_AND_GUEST = 160 * _MEBIBYTE
-_FOR_A_COMPILER = 2**30
+_COMPILER_MEMORY = 2**30
 _KERNEL_SHARE = 32  # it keeps about a sixtieth of its memory for the tables that describe it
-_TRANSLATIONS = 128 * _MEBIBYTE
-_QEMU_ITSELF = 256 * _MEBIBYTE
+_TCG_CACHE = 128 * _MEBIBYTE
+_QEMU_OVERHEAD = 256 * _MEBIBYTE
 _MOST_PROCESSORS = 64
 
 _KERNEL_ARGUMENTS = (
@@ -24,8 +24,8 @@ _KERNEL_ARGUMENTS = (
     *("random.trust_cpu=on", "cryptomgr.notests", "no_timer_check", "rcupdate.rcu_expedited=1"),
     "sysctl.vm.overcommit_memory=1",  # a small machine would refuse to reserve much address space
 )
-_EMULATED = "max,erms=off"  # with erms, the kernel copies and clears memory a byte at a time
-_OWN_FILTER = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
+_EMULATED_CPU = "max,erms=off"  # with erms, the kernel copies and clears memory a byte at a time
+_QEMU_SECCOMP = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
 
 
 def find_qemu() -> str:
@@ -35,26 +35,26 @@ def find_qemu() -> str:
 class Machine(NamedTuple):
     kvm: bool
     memory: int
-    """Bytes. The host pays only for those that have been touched."""
+    """Bytes. The host allocates only the pages that have been touched."""
     processors: int
 
     @classmethod
     def of(cls, spec: Spec, *, kvm: bool) -> "Machine":
-        """Large enough that the code meets its own limits first."""
+        """Large enough that the code hits its own limits first."""
         limits = spec.policy._limits
         on_host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         memory = (limits.memory or on_host) + _KERNEL_AND_GUEST
-        if Shape.of(spec).fits_in_memory:  # the code does not pay for what the guest writes there
+        if Shape.of(spec).fits_in_memory:  # the guest's writes there are not charged to the code
             memory += limits.disk or 0
         if not (spec.single_use and spec.language) or find_language(spec.language).compile:
-            memory += _FOR_A_COMPILER
+            memory += _COMPILER_MEMORY
         cores = min(len(os.sched_getaffinity(0)), _MOST_PROCESSORS)
         processors = min(math.ceil(limits.cpus or cores), cores)
         return cls(kvm, min(memory + memory // _KERNEL_SHARE, on_host), processors)
 
     @property
     def memory_on_host(self) -> int:
-        return self.memory + _TRANSLATIONS + _QEMU_ITSELF
+        return self.memory + _TCG_CACHE + _QEMU_OVERHEAD
 
     def command(self, kernel: str, initramfs: str, init: str = "/init") -> list[str]:
         """It has a console on standard output, and no device but those that are added to this."""
@@ -69,14 +69,14 @@ class Machine(NamedTuple):
         ]
 
     def hardware(self) -> list[str]:
-        emulator = f"tcg,tb-size={_TRANSLATIONS // _MEBIBYTE}"
-        accelerator, model = ("kvm", "host") if self.kvm else (emulator, _EMULATED)
+        emulator = f"tcg,tb-size={_TCG_CACHE // _MEBIBYTE}"
+        accelerator, model = ("kvm", "host") if self.kvm else (emulator, _EMULATED_CPU)
         return [
             *(find_qemu(), "-machine", "microvm,rtc=on,pcie=off,usb=off"),
             *("-accel", accelerator, "-cpu", model),
             *("-m", f"{self.memory // _MEBIBYTE}M", "-smp", str(self.processors)),
             *("-nodefaults", "-no-user-config", "-nic", "none", "-display", "none", "-no-reboot"),
-            *("-sandbox", _OWN_FILTER),
+            *("-sandbox", _QEMU_SECCOMP),
         ]
 
 

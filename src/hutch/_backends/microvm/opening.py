@@ -29,14 +29,14 @@ async def find_gaps(spec: Spec, *, kvm: bool) -> dict[str, str]:
             f"QEMU cannot make the machine ({failure}); "
             f"install a build with the microvm machine, 9p and seccomp{emulate}"
         )
-    gaps = {"image": "it runs the host's programs, not images"}
+    unsupported = {"image": "it runs the host's programs, not images"}
     if spec.policy.network == "host":
-        gaps["network"] = "a VM has no network device; list the hosts to allow"
+        unsupported["network"] = "a VM has no network device; list the hosts to allow"
     if spec.policy.security != Security():
-        gaps["security"] = FIXED_SECURITY
+        unsupported["security"] = FIXED_SECURITY
     if (spec.policy._limits.open_files or 0) > MOST_OPEN_FILES:
-        gaps["open_files"] = f"its kernel allows at most {MOST_OPEN_FILES}"
-    return gaps
+        unsupported["open_files"] = f"its kernel allows at most {MOST_OPEN_FILES}"
+    return unsupported
 
 
 async def open_sandbox(spec: Spec, *, kvm: bool) -> GuestConnection:

@@ -9,10 +9,10 @@ from hutch._backends.spawned import wrapper
 from hutch._model.errors import BackendError
 from hutch._model.spelling import quote
 
-_BOOKKEEPING = 64 * 2**20
+_METADATA_OVERHEAD = 64 * 2**20
 _LARGEST = 2**40
 _BLOCK = "4096"
-_QUICKLY = (
+_FAST_MKFS_OPTIONS = (
     *("-O", "^has_journal,^resize_inode,sparse_super2", "-m", "0"),
     *("-E", "lazy_itable_init=1,nodiscard,num_backup_sb=0"),
 )
@@ -23,15 +23,24 @@ def find_mkfs() -> str:
 
 
 def create(limit: int | None) -> int:
-    """Its size is a wall a little beyond `limit`, which the guest's watchdog holds. Blocks."""
+    """Its size is a hard cap a little above `limit`, which the watchdog enforces. Blocks."""
     folder = storage.folder("scratch")
     host = os.statvfs(folder)
     most = min(host.f_blocks * host.f_frsize, _LARGEST)
     with tempfile.TemporaryFile(dir=folder) as file:
         fd = file.fileno()
-        file.truncate(min(limit + limit // 4 + _BOOKKEEPING, most) if limit else most)
+        file.truncate(min(limit + limit // 4 + _METADATA_OVERHEAD, most) if limit else most)
         os.fchmod(fd, 0o666)  # QEMU may be another user, and opens it anew through its descriptor
-        command = [find_mkfs(), "-qF", "-b", _BLOCK, "-i", _BLOCK, *_QUICKLY, f"/proc/self/fd/{fd}"]
+        command = [
+            find_mkfs(),
+            "-qF",
+            "-b",
+            _BLOCK,
+            "-i",
+            _BLOCK,
+            *_FAST_MKFS_OPTIONS,
+            f"/proc/self/fd/{fd}",
+        ]
         done = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, pass_fds=[fd], errors="replace"
         )
