@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 __all__ = ["_signal", "_socket", "deque", "parse_json", "render_json"]
 
 
-def _lean(public: str, needed: str) -> Any:
+def _import_c_module(public: str, needed: str) -> Any:
     """The C module behind `public` if it has these names, which mean the same in both."""
     try:
         module = __import__(f"_{public}", globals())
@@ -31,12 +31,12 @@ if TYPE_CHECKING:
 
     _signal: Any
 else:
-    _signal = _lean(
+    _signal = _import_c_module(
         "signal",
         "signal getsignal valid_signals pthread_sigmask sigwait set_wakeup_fd default_int_handler",
     )
-    _socket = _lean("socket", "socket socketpair sethostname CMSG_SPACE")
-    deque = _lean("collections", "deque").deque
+    _socket = _import_c_module("socket", "socket socketpair sethostname CMSG_SPACE")
+    deque = _import_c_module("collections", "deque").deque
 
 
 class _JsonDialect:
@@ -47,7 +47,7 @@ class _JsonDialect:
     parse_constant = int  # refuses NaN and Infinity
 
 
-def _json_engine() -> tuple[Any, Any]:
+def _c_json() -> tuple[Any, Any]:
     import _json
 
     scan = _json.make_scanner(_JsonDialect)  # type: ignore[arg-type]
@@ -69,7 +69,7 @@ def _json_engine() -> tuple[Any, Any]:
     return parse, render
 
 
-def _json_package() -> tuple[Any, Any]:
+def _public_json() -> tuple[Any, Any]:
     import json
 
     encoder = json.JSONEncoder(
@@ -82,6 +82,6 @@ parse_json: Callable[[str], tuple[Any, int]]
 """The value that a text begins with, and where that ends. Raises `ValueError`."""
 render_json: Callable[[object], str]
 try:
-    parse_json, render_json = _json_engine()
+    parse_json, render_json = _c_json()
 except Exception:
-    parse_json, render_json = _json_package()
+    parse_json, render_json = _public_json()

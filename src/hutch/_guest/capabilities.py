@@ -1,4 +1,4 @@
-"""Giving up capabilities."""
+"""Dropping capabilities."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ def limit_bounding_set(kept: Collection[int]) -> None:
             if capability not in kept:
                 libc.prctl(libc.PR_CAPBSET_DROP, capability)
         except OSError as error:
-            if error.errno == errno.EINVAL:  # past the last that this kernel knows
+            if error.errno == errno.EINVAL:  # past this kernel's last capability
                 return
             raise
 
 
 def hold_capabilities(kept: Collection[int]) -> None:
-    """Hold exactly these, here and in the programs that this process goes on to run."""
+    """Set the effective, permitted, inheritable and ambient sets to exactly these."""
     high, low = divmod(sum(1 << capability for capability in kept), 1 << 32)
     _capset(pack("Ii", _CAPABILITY_VERSION, 0), pack("6I", low, low, low, high, high, high))
     for capability in kept:

@@ -110,32 +110,32 @@ class Exchange:
                 self.resume()
             elif kind != wire.NOTE:
                 self.receive(kind, payload)
-            elif (note := wire.decode(payload))["do"] == "abandon":
+            elif (message := wire.decode(payload))["do"] == "abandon":
                 self.abandon()
                 self.reply({})
             else:
-                self.obey(note)
+                self.on_notification(message)
         except OSError as error:
             self.fail(error)
 
     def receive(self, kind: int, payload: bytes) -> None:
         raise wire.ProtocolError(f"this exchange takes no frame of kind {kind}")
 
-    def obey(self, note: Message) -> None:
-        raise wire.ProtocolError(f"this exchange cannot {note['do']}")
+    def on_notification(self, message: Message) -> None:
+        raise wire.ProtocolError(f"this exchange cannot {message['do']}")
 
     def resume(self) -> None:
         """The window has grown."""
 
     def abandon(self) -> None:
-        """Give up, and leave nothing half done."""
+        """Cancel the request, and leave nothing half done."""
 
     def send(self, kind: int, payload: bytes) -> None:
         self.window -= wire.cost(payload)
         self.channel.outbox.put(kind, self.number, payload, urgent=False)
 
     def used(self, payload: bytes) -> None:
-        """Let the host send more."""
+        """Return credit for a consumed payload, so that the host can send more."""
         self._used += wire.cost(payload)
         if self._used >= wire.CHUNK:
             credit = wire.encode_credit(self._used)

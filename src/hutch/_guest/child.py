@@ -1,9 +1,9 @@
-"""A command's process: forked and confined ahead of need, then told what to become.
+"""A command's process: forked and confined in advance, then sent what to run.
 
-    guest ── [keeper ──] child
+    guest ── [subreaper ──] child
 
-The keeper is there only where nothing else can tell whose a process is. It is a subreaper, so
-whatever the command leaves behind stays below it.
+The subreaper exists only where nothing else can attribute a process to its command. The command's
+orphans are reparented to it.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ SIDE_FD = 3
 CANNOT_RUN = 126
 NOT_FOUND = 127
 
-NO_PROCESS = 2**22  # above any id that the kernel gives out
+NO_PROCESS = 2**22  # above any pid that the kernel assigns
 NEVER_STARTED = {"exit_code": CANNOT_RUN, "cpu_time": 0, "peak_memory": 0, "faults": 0}
 _FORK_REFUSED = NEVER_STARTED | {"fork_refused": True}
 
@@ -41,13 +41,13 @@ class Child:
     def __init__(
         self,
         request: Message,
-        entrances: list[int],
+        cgroup_fds: list[int],
         confine: Callable[[int], None] | None,
         *,
-        kept: bool,
+        has_subreaper: bool,
         alone: bool,
     ) -> None:
-        self.farewell = Farewell() if alone and request["rehearse"] else None
+        self.fast_exit = Farewell() if alone and request["rehearse"] else None
         self.outputs: dict[int, int] = {}
         self.terminal = None
         if request["terminal"]:
@@ -67,22 +67,32 @@ class Child:
             self.side = ours.detach()
             self.outputs[wire.SIDE] = os.dup(self.side)
             streams.append(theirs.detach())
-        orders, self.orders = os.pipe()
+        request_fd, self.request_fd = os.pipe()
         self.reports, reports = os.pipe()
         try:
             self.pid = oom_order.fork()
-        except BlockingIOError:  # the code holds every process that is allowed, so this is a result
+        except BlockingIOError:  # the code has reached the process limit, so this is a result
             self.pid = NO_PROCESS
             _report(reports, _FORK_REFUSED)
         if self.pid == 0:
-            _live(request, streams, orders, reports, entrances, confine, kept, alone, self.farewell)
-        for fd in (*streams, orders, reports):
+            _live(
+                request,
+                streams,
+                request_fd,
+                reports,
+                cgroup_fds,
+                confine,
+                has_subreaper,
+                alone,
+                self.fast_exit,
+            )
+        for fd in (*streams, request_fd, reports):
             os.close(fd)
-        for fd in (self.stdin, self.orders, self.reports, *self.outputs.values()):
+        for fd in (self.stdin, self.request_fd, self.reports, *self.outputs.values()):
             os.set_blocking(fd, False)
 
     def discard(self) -> None:
-        own = (self.stdin, self.side, self.terminal, self.orders, self.reports)
+        own = (self.stdin, self.side, self.terminal, self.request_fd, self.reports)
         for fd in (*own, *self.outputs.values()):
             if fd is not None:
                 os.close(fd)
@@ -110,35 +120,35 @@ def explain(error: Exception) -> str:
 def _live(
     request: Message,
     streams: list[int],
-    orders: int,
+    request_fd: int,
     reports: int,
-    entrances: list[int],
+    cgroup_fds: list[int],
     confine: Callable[[int], None] | None,
-    kept: bool,
+    has_subreaper: bool,
     alone: bool,
-    farewell: Farewell | None,
+    fast_exit: Farewell | None,
 ) -> NoReturn:
     try:
         _signal.set_wakeup_fd(-1)
         _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
-        if kept:
-            _fork_keeper(reports)
-        for entrance in entrances:
-            os.write(entrance, b"0")
+        if has_subreaper:
+            _fork_subreaper(reports)
+        for cgroup_fd in cgroup_fds:
+            os.write(cgroup_fd, b"0")
         _start_session(streams[0] if request["terminal"] else None)
         if confine:
             confine(streams[0])
         for number, fd in enumerate(streams):
             os.dup2(fd, number)
-        _close_all_but(len(streams), orders, reports)
+        _close_all_but(len(streams), request_fd, reports)
         _detach_from_guest(request)
         if alone:  # nothing else runs, so this need not wait
-            _become_ordinary()
+            _drop_guest_protections()
         if request["rehearse"]:
-            warm.rehearse()
-        if farewell:
-            farewell.claim()
-        _obey(_await_order(orders), reports, alone, farewell)
+            warm.warm_up()
+        if fast_exit:
+            fast_exit.set_owner()
+        _run(_read_exec_request(request_fd), reports, alone, fast_exit)
     except (wire.ProtocolError, MemoryError):
         pass  # the guest has gone, or the code has left no memory
     except Exception as error:
@@ -151,11 +161,11 @@ def _report(reports: int, message: Message) -> None:
     try:
         os.write(reports, wire.encode(message) + b"\n")
     except OSError:
-        os._exit(CANNOT_RUN)  # nobody is listening any more
+        os._exit(CANNOT_RUN)  # the guest has closed the pipe
 
 
-def _fork_keeper(reports: int) -> None:
-    """Returns in the child. This process stays, reaping, until nothing is left below it."""
+def _fork_subreaper(reports: int) -> None:
+    """Returns in the child. The parent reaps until it has no descendants left."""
     truly_adopts = orphans.adopt()
     main = os.fork()
     if main == 0:
@@ -165,11 +175,11 @@ def _fork_keeper(reports: int) -> None:
         _report(reports, {"pid": main})
         while True:
             pid, status, usage = os.wait4(-1, 0)
-            if pid == main and not os.WIFSTOPPED(status):  # which it can be, by asking to be traced
+            if pid == main and not os.WIFSTOPPED(status):  # a traced child reports its stops too
                 _report(reports, ending(status, usage))
     except OSError:
         if not truly_adopts:
-            orphans.outlive()
+            orphans.wait_for_orphans()
         os._exit(0)
 
 
@@ -178,7 +188,7 @@ def _start_session(terminal: int | None) -> None:
         os.setsid()
     else:
         os.login_tty(os.dup(terminal))
-        orphans.adopt()  # a shell keeps what its commands leave behind
+        orphans.adopt()  # a shell is the subreaper of its commands' orphans
 
 
 def _close_all_but(first: int, *kept: int) -> None:
@@ -195,50 +205,50 @@ def _detach_from_guest(request: Message) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, open_files))
 
 
-def _become_ordinary() -> None:
-    """Dumpable, or /proc/self would be closed to it, and the first to be killed for memory."""
+def _drop_guest_protections() -> None:
+    """Become dumpable, or /proc/self would be inaccessible, and the OOM killer's first victim."""
     libc.set_dumpable(True)
-    oom_order.go_first()
+    oom_order.make_first_victim()
 
 
-def _await_order(orders: int) -> Message:
-    pieces = [os.read(orders, 4096)]
+def _read_exec_request(request_fd: int) -> Message:
+    pieces = [os.read(request_fd, 4096)]
     while pieces[-1] and not pieces[-1].endswith(b"\n"):
-        pieces.append(os.read(orders, 65536))
-    os.close(orders)
+        pieces.append(os.read(request_fd, 65536))
+    os.close(request_fd)
     return wire.decode(b"".join(pieces)[:-1])
 
 
-def _obey(order: Message, reports: int, alone: bool, farewell: Farewell | None) -> NoReturn:
-    for name, value in order["rlimits"]:
+def _run(exec_request: Message, reports: int, alone: bool, fast_exit: Farewell | None) -> NoReturn:
+    for name, value in exec_request["rlimits"]:
         most = min(value, resource.getrlimit(name)[1] % 2**64)  # the caller's own may be lower
         resource.setrlimit(name, (most, most))
     try:
-        os.chdir(order["cwd"])
-        if script := order["warm"]:
-            _replace_environment(order["env"])
+        os.chdir(exec_request["cwd"])
+        if script := exec_request["warm"]:
+            _replace_environment(exec_request["env"])
             _signal.signal(_signal.SIGINT, _signal.default_int_handler)
-            before_exit = farewell.say if farewell else None
+            before_exit = fast_exit.report_and_stop if fast_exit else None
             warm.run_as_main(script["path"], script["args"], script["import_path"], before_exit)
     except OSError as error:  # the code may have removed or closed the folder
         _cannot_run(error)
     except SystemExit:  # which runs the script
-        _hand_over(order["profile"], reports, alone)
+        _finish_setup(exec_request["profile"], reports, alone)
         raise
     _signal.signal(_signal.SIGPIPE, _signal.SIG_DFL)
     _signal.signal(_signal.SIGXFSZ, _signal.SIG_DFL)
-    argv = [os.fsencode(word) for word in order["argv"]]
-    program = _locate(order["argv"][0], order["env"])
-    _hand_over(order["profile"], reports, alone)
-    _execute(program, argv, order["env"])
+    argv = [os.fsencode(word) for word in exec_request["argv"]]
+    program = _locate(exec_request["argv"][0], exec_request["env"])
+    _finish_setup(exec_request["profile"], reports, alone)
+    _execute(program, argv, exec_request["env"])
 
 
-def _hand_over(profile: str, reports: int, alone: bool) -> None:
-    """The last of hutch's own work. Whatever fails after it is the code's failure."""
-    if not profile:  # first: the code's other processes can reach into one that is dumpable
+def _finish_setup(profile: str, reports: int, alone: bool) -> None:
+    """The last setup step. Any later failure counts as the code's."""
+    if not profile:  # first: the code's other processes can ptrace one that is dumpable
         os.close(reports)
     if not alone:
-        _become_ordinary()
+        _drop_guest_protections()
     if profile:  # which could forbid the step above
         libc.install_filter(bytes.fromhex(profile))
         os.close(reports)

@@ -1,12 +1,12 @@
-"""One command, from its process standing by to its exit.
+"""One command, from the fork of its standby process to its exit.
 
-REQUEST        fork the process
-NOTE prime     perhaps: a guess at what to run
-DATA…          the script, if there is one
-NOTE start     what to run
-DATA… END      standard input          →  DATA, STDERR, SIDE
-NOTE deadline  for one cell, say       →  ENTRY, once that has ended or run out of time
-NOTE …         signal, kill, resize    →  REPLY, after the last of the output
+REQUEST          fork the process
+NOTIFY prime     optional: a prediction of what to run
+DATA…            the script, if there is one
+NOTIFY start     what to run
+DATA… END        standard input          →  DATA, STDERR, SIDE
+NOTIFY deadline  for one cell, say       →  ENTRY, once that has ended or run out of time
+NOTIFY …         signal, kill, resize    →  REPLY, after the last of the output
 """
 
 from __future__ import annotations
@@ -35,7 +35,9 @@ if TYPE_CHECKING:
 _INTERRUPT_KEY = b"\x03"
 _END_OF_FILE_KEY = b"\x04"
 _RETRY = 0.001
-_OVERGROWN = b"hutch: the sandbox is far over its disk limit; make room with files.remove()\n"
+_DISK_LIMIT_MESSAGE = (
+    b"hutch: the sandbox is far over its disk limit; make room with files.remove()\n"
+)
 
 
 class Command(Exchange):
@@ -43,33 +45,35 @@ class Command(Exchange):
         super().__init__(guest.channel, number)
         self._guest = guest
         self._request = request
-        self._entrances = guest.channel.take_descriptors(request["entrances"])
+        self._cgroup_fds = guest.channel.take_descriptors(request["entrances"])
         cpu_counter = guest.channel.take_descriptors(request["cpu_counter"])
         self.limits = CommandLimits(guest, self, cpu_counter)
         self._script: list[bytes] = []
-        self._inlets: dict[int, Inlet] = {}
-        self._outlets: list[Outlet] = []
+        self._writers: dict[int, Inlet] = {}
+        self._readers: list[Outlet] = []
         self._temporary: str | None = None
-        self._primer: Primer | None = None
+        self._script_fifo: Primer | None = None
         self._ending: Message | None = None
         self._killed = self._frozen = False
         self._marked: set[int] = set()
         self._started_at = self._duration = 0.0
         self.started = False
         self._fork()
-        if guest.alone:  # it costs memory, which sandboxes that last and idle have less to spare of
-            guest.loop.call_later(pages.IDLE, pages.take_faults)
+        if guest.alone:  # it costs memory, which long-lived idle sandboxes cannot spare
+            guest.loop.call_later(pages.IDLE, pages.touch_pages)
 
     def _fork(self) -> None:
-        kept, alone = self._guest.uses_keepers, self._guest.alone
+        has_subreaper, alone = self._guest.uses_subreapers, self._guest.alone
         self._guest.watchdog.before_fork()
         confine = self._guest.confine_command
-        self._child = Child(self._request, self._entrances, confine, kept=kept, alone=alone)
+        self._child = Child(
+            self._request, self._cgroup_fds, confine, has_subreaper=has_subreaper, alone=alone
+        )
         self.pid = self.main = self._child.pid
         self._ending = None
         if self.pid != NO_PROCESS:
             self._guest.children[self.pid] = self
-            if not kept:
+            if not has_subreaper:
                 self._guest.lifelines.attach(self.pid)
         self._guest.loop.on_readable(self._child.reports, self._read_reports)
         self._reports_open = True
@@ -94,35 +98,35 @@ class Command(Exchange):
         if not self.started:
             self._script.append(payload)
             self.used(payload)
-        elif (kind, payload) == (wire.DATA, _INTERRUPT_KEY) and self._must_interrupt_by_hand():
+        elif (kind, payload) == (wire.DATA, _INTERRUPT_KEY) and self._must_send_sigint():
             processes.send_signal(-self.main, _signal.SIGINT)
             self.used(payload)
         elif kind != wire.END:
             if kind == wire.SIDE:
                 self.limits.host_calls.from_host(payload)
-            self._inlets[kind].write(payload)
+            self._writers[kind].write(payload)
         elif self._request["terminal"]:
-            self._inlets[wire.DATA].write(_END_OF_FILE_KEY)
+            self._writers[wire.DATA].write(_END_OF_FILE_KEY)
         else:
-            self._inlets[wire.DATA].finish()
+            self._writers[wire.DATA].finish()
 
-    def obey(self, note: Message) -> None:
-        match note["do"]:
+    def on_notification(self, message: Message) -> None:
+        match message["do"]:
             case "start":
-                self._start(note)
+                self._start(message)
             case "prime":
-                self._prime(note)
+                self._prime(message)
             case "deadline" if self.started and self._ending is None:
-                self.limits.set_deadline(note)
+                self.limits.set_deadline(message)
                 if not self._guest.disk.admit():
-                    self.limits.convict("disk_limit")
+                    self.limits.mark_exceeded("disk_limit")
                     self.kill()
             case "kill":
                 self.kill()
             case "signal":
-                self._signal(getattr(_signal, note["name"], 0) or note["number"])
-            case "resize" if (master := self._inlets[wire.DATA].fd) is not None:
-                termios.tcsetwinsize(master, note["size"])
+                self._signal(getattr(_signal, message["name"], 0) or message["number"])
+            case "resize" if (master := self._writers[wire.DATA].fd) is not None:
+                termios.tcsetwinsize(master, message["size"])
             case "mark":
                 self._marked = set(processes.pids())
                 self._reset_terminal()
@@ -130,19 +134,19 @@ class Command(Exchange):
                 processes.kill_all(self.unmarked)
 
     def resume(self) -> None:
-        for outlet in self._outlets:
-            outlet.resume()
+        for reader in self._readers:
+            reader.resume()
 
     def abandon(self) -> None:
         if self.started:
             self.kill()
         else:
             self._discard_child()
-            self._close_entrances()
+            self._close_cgroup_fds()
             self.limits.close()
 
     def drain_side(self) -> None:
-        self._outlets[-1].drain()
+        self._readers[-1].drain()
 
     def unmarked(self) -> list[int]:
         table = processes.scan()
@@ -150,7 +154,7 @@ class Command(Exchange):
         return processes.descendants(table, new)
 
     def kill(self) -> None:
-        """End the command and all below it. In a cgroup, the host ends what has got away."""
+        """Kill the command and its descendants. In a cgroup, the host kills any that escape."""
         if self._killed or self._ending is not None:
             return
         self._killed = True
@@ -164,28 +168,28 @@ class Command(Exchange):
             processes.send_signal(target)
 
     def reaped(self, ending: Message) -> None:
-        """The guest's own child has ended: the command's process, or its keeper."""
+        """The guest's own child has ended: the command's process, or its subreaper."""
         self._read_reports()
         self._ended(ending)
 
     def stopped(self, ending: Message) -> None:
-        exit_code = self._child.farewell.exit_code() if self._child.farewell else None
+        exit_code = self._child.fast_exit.exit_code() if self._child.fast_exit else None
         if exit_code is not None and not self._killed:
             processes.signal_all(_signal.SIGSTOP)
             self._frozen = True
             self._ended(ending | {"exit_code": exit_code})
 
-    def _start(self, note: Message) -> None:
+    def _start(self, message: Message) -> None:
         guest = self._guest
         if not guest.disk.admit():
             self.limits.met("disk_limit")
-            self._refuse(_OVERGROWN)
+            self._refuse(_DISK_LIMIT_MESSAGE)
             return
-        guest.loop.cancel(pages.take_faults)
+        guest.loop.cancel(pages.touch_pages)
         guest.reap()
-        script_pipe = self._open_primed(note["order"])
-        # Another command may have killed it as it stood by.
-        if self.open and (self._ending is not None or self._primer):
+        script_pipe = self._open_primed(message["order"])
+        # Another command may have killed it while it was on standby.
+        if self.open and (self._ending is not None or self._script_fifo):
             self._discard_child()
             self._fork()
         if not self.open:
@@ -193,51 +197,55 @@ class Command(Exchange):
         script = b"".join(self._script)
         self._script.clear()
         try:
-            self._write_script(script, note["script"], note["temporary"])
+            self._write_script(script, message["script"], message["temporary"])
         except OSError as error:  # the code has filled or closed the folder, so this is a result
             if script_pipe:
                 script_pipe.close()
             reason = f"hutch: cannot write the script: {error.strerror}\n".encode()
-            self._refuse(reason, refused_room=refused_by_file_system(error))
+            self._refuse(reason, write_refused=refused_by_file_system(error))
             return
         self.started = True
         self._started_at = monotonic()
-        tally = self.limits.tally = note["watch"] and guest.watchdog.watch(self, note["watch"])
-        self.limits.set_deadline(note["deadline"])
-        order = self._encode(note["order"], tally.task_limit if tally else None)
-        self._connect(order, note["stdin"])
+        tally = self.limits.tally = message["watch"] and guest.watchdog.watch(
+            self, message["watch"]
+        )
+        self.limits.set_deadline(message["deadline"])
+        exec_request = self._encode(message["order"], tally.task_limit if tally else None)
+        self._connect(exec_request, message["stdin"])
         if script_pipe:
-            self._inlets[wire.ENTRY] = script_pipe
+            self._writers[wire.ENTRY] = script_pipe
             script_pipe.write(script)
             script_pipe.finish()
 
-    def _refuse(self, reason: bytes, *, refused_room: bool = False) -> None:
+    def _refuse(self, reason: bytes, *, write_refused: bool = False) -> None:
         self.send(wire.STDERR, reason)
         self.abandon()
-        self._end(NEVER_STARTED, refused_room=refused_room)
+        self._end(NEVER_STARTED, write_refused=write_refused)
 
-    def _encode(self, order: Message, task_limit: int | None) -> bytes:
+    def _encode(self, exec_request: Message, task_limit: int | None) -> bytes:
         rlimits = [(resource.RLIMIT_NPROC, task_limit)] if task_limit else []
-        return wire.encode(order | {"profile": self._guest.profile, "rlimits": rlimits}) + b"\n"
+        return (
+            wire.encode(exec_request | {"profile": self._guest.profile, "rlimits": rlimits}) + b"\n"
+        )
 
-    def _prime(self, note: Message) -> None:
+    def _prime(self, message: Message) -> None:
         try:
-            self._primer = Primer(note["script"], note["order"])
+            self._script_fifo = Primer(message["script"], message["order"])
         except OSError:
             return  # it will start in the usual way
-        task_limit = note["watch"] and self._guest.watchdog.task_limit(self, note["watch"])
-        orders = Inlet(self._guest.loop, os.dup(self._child.orders))
-        orders.write(self._encode(note["order"], task_limit))
-        orders.finish()
+        task_limit = message["watch"] and self._guest.watchdog.task_limit(self, message["watch"])
+        request_writer = Inlet(self._guest.loop, os.dup(self._child.request_fd))
+        request_writer.write(self._encode(message["order"], task_limit))
+        request_writer.finish()
 
-    def _open_primed(self, order: Message) -> Inlet | None:
-        """The way to a primed interpreter, if the guess was right. It is then primed no longer."""
-        if not self._primer or self._ending is not None:
+    def _open_primed(self, exec_request: Message) -> Inlet | None:
+        """A writer to the prestarted interpreter, if the prediction was right. Removes the FIFO."""
+        if not self._script_fifo or self._ending is not None:
             return None
-        if (fd := self._primer.open(order, b"".join(self._script))) is None:
+        if (fd := self._script_fifo.open(exec_request, b"".join(self._script))) is None:
             return None
-        self._primer.remove()
-        self._primer = None
+        self._script_fifo.remove()
+        self._script_fifo = None
         return Inlet(self._guest.loop, fd)
 
     def _write_script(self, script: bytes, path: str | None, temporary: bool) -> None:
@@ -252,23 +260,23 @@ class Command(Exchange):
         finally:
             os.close(fd)
 
-    def _connect(self, order: bytes, stdin: bool) -> None:
+    def _connect(self, exec_request: bytes, stdin: bool) -> None:
         loop, child = self._guest.loop, self._child
-        self._inlets = {wire.DATA: Inlet(loop, child.stdin, self.used)}
+        self._writers = {wire.DATA: Inlet(loop, child.stdin, self.used)}
         if not stdin and not self._request["terminal"]:
-            self._inlets[wire.DATA].close()
-        # Another command may have stopped it as it stood by. With its order, it may stop itself.
+            self._writers[wire.DATA].close()
+        # Another command may have stopped it on standby. With its request, it may stop itself.
         if not self._guest.alone:
             for pid in {self.pid, self.main}:
                 processes.send_signal(pid, _signal.SIGCONT)
-        self._inlets[wire.NOTE] = Inlet(loop, child.orders)
-        self._inlets[wire.NOTE].write(order)
+        self._writers[wire.NOTE] = Inlet(loop, child.request_fd)
+        self._writers[wire.NOTE].write(exec_request)
         if child.side is not None:
-            self._inlets[wire.SIDE] = Inlet(loop, child.side, self.used)
-        self._outlets = open_outlets(loop, child.outputs, self)
+            self._writers[wire.SIDE] = Inlet(loop, child.side, self.used)
+        self._readers = open_outlets(loop, child.outputs, self)
         if child.side is not None:
-            self._outlets[-1].tap = self.limits.overhear
-        self._close_entrances()
+            self._readers[-1].tap = self.limits.on_side_data
+        self._close_cgroup_fds()
 
     def _signal(self, number: int) -> None:
         self._read_reports()
@@ -301,14 +309,14 @@ class Command(Exchange):
             self._guest.loop.on_readable(self._child.reports, None)
             self._reports_open = False
 
-    def _must_interrupt_by_hand(self) -> bool:
+    def _must_send_sigint(self) -> bool:
         slave = self._child.terminal
-        return slave is not None and self._ending is None and terminal.swallows_interrupt(slave)
+        return slave is not None and self._ending is None and terminal.ignores_interrupt_key(slave)
 
     def _reset_terminal(self) -> None:
         if self._child.terminal is not None:
-            self._inlets[wire.DATA].discard()
-            terminal.make_plain(self._child.terminal)
+            self._writers[wire.DATA].discard()
+            terminal.reset_modes(self._child.terminal)
 
     def _ended(self, ending: Message) -> None:
         if self._ending is not None:
@@ -327,19 +335,19 @@ class Command(Exchange):
         if must_be_empty and not self._guest.kill_strays():
             self._guest.loop.call_later(_RETRY, self._finish)
             return
-        for outlet in self._outlets:
-            outlet.drain()
-        for inlet in self._inlets.values():
-            inlet.close()
+        for reader in self._readers:
+            reader.drain()
+        for writer in self._writers.values():
+            writer.close()
         self._stop_reading_reports()
         os.close(self._child.reports)
         if self._child.terminal is not None:
             os.close(self._child.terminal)
         self._end(self._ending)
-        for outlet in self._outlets:
-            outlet.close() if self._request["terminal"] else outlet.resume()
+        for reader in self._readers:
+            reader.close() if self._request["terminal"] else reader.resume()
 
-    def _end(self, ending: Message, refused_room: bool = False) -> None:
+    def _end(self, ending: Message, write_refused: bool = False) -> None:
         if ending.pop("fork_refused", False):  # which was before the kernel's count for it began
             self.limits.met("process_limit")
         if self.started:
@@ -351,9 +359,9 @@ class Command(Exchange):
             if disk.refuses_writes():
                 self.limits.met("disk_limit")
         unexplained = failed and not self.limits.evidence and not self._killed
-        is_hosts_fault = unexplained and disk.host_is_full(refused_room)
+        is_hosts_fault = unexplained and disk.host_is_full(write_refused)
         self._remove_script()
-        if is_hosts_fault:  # which must not pass for a wrong answer
+        if is_hosts_fault:  # which must not be reported as the code's failure
             self.reply({"message": "its host has run out of disk space"}, wire.FAILURE)
             return
         limits = {"evidence": [*self.limits.evidence], "also_met": self.limits.take_limits_met()}
@@ -371,16 +379,16 @@ class Command(Exchange):
                 pass  # the code has put something there
 
     def _discard_child(self) -> None:
-        if self._primer:
-            self._primer.remove()
-            self._primer = None
+        if self._script_fifo:
+            self._script_fifo.remove()
+            self._script_fifo = None
             if self._ending is None:
-                processes.send_signal(self.main)  # it no longer listens for orders
+                processes.send_signal(self.main)  # it no longer reads the request pipe
         self._stop_reading_reports()
         self._child.discard()
         if self._guest.children.pop(self.pid, None):
             processes.send_signal(self.pid)
 
-    def _close_entrances(self) -> None:
-        while self._entrances:
-            os.close(self._entrances.pop())
+    def _close_cgroup_fds(self) -> None:
+        while self._cgroup_fds:
+            os.close(self._cgroup_fds.pop())

@@ -1,4 +1,4 @@
-"""One command's limits: its deadlines, and the record of which limits it has met."""
+"""One command's limits: its deadlines, and the record of which limits it has hit."""
 
 from __future__ import annotations
 
@@ -26,16 +26,16 @@ class CommandLimits:
         self._command = command
         self._cpu_counter = cpu_counter
         self._deadline: Deadline | None = None
-        self._convicted = False
+        self._exceeded = False
         self.host_calls = HostCalls()
         self.tally: Tally | None = None
         self.evidence: set[str] = set()
         self.also_met: set[str] = set()
-        """Those met since the last report, whether or not they explain how it ends."""
+        """The limits hit since the last report, whether or not they explain its exit."""
 
     @property
     def is_working(self) -> bool:
-        """A shell or an interpreter is not, between its commands."""
+        """False for a shell or an interpreter that is between commands."""
         return self._deadline is not None
 
     def met(self, limit: str) -> None:
@@ -43,10 +43,10 @@ class CommandLimits:
         self.evidence.add(limit)
         (self.also_met if self._command.open else self._guest.unreported).add(limit)
 
-    def convict(self, limit: str) -> None:
-        """It went past a limit, and so counts as killed even if it got to its end first."""
+    def mark_exceeded(self, limit: str) -> None:
+        """It exceeded a limit, and so counts as killed even if it exited first."""
         self.met(limit)
-        self._convicted = True
+        self._exceeded = True
 
     def set_deadline(self, limits: Message) -> None:
         self.stop_clock()
@@ -60,8 +60,8 @@ class CommandLimits:
         if self._deadline:
             self._deadline.cancel()
 
-    def overhear(self, piece: bytes) -> bool:
-        """Whether to pass on what the side channel says: not that a cell ended, if it is killed."""
+    def on_side_data(self, piece: bytes) -> bool:
+        """Whether to forward this side-channel data. A killed cell's end marker is dropped."""
         self.host_calls.from_code(piece)
         deadline = self._deadline
         if deadline and deadline.begins and deadline.ends and not self._command.has_ended:
@@ -71,7 +71,7 @@ class CommandLimits:
                 self._guest.watchdog.enforce()
                 self._guest.disk.settle()
                 self._report("cpu_limit" if deadline.used_up_cpu() else None)
-        return not self._convicted
+        return not self._exceeded
 
     def settle(self, ending: Message) -> Message:
         """The command has ended. It may have passed a limit since the last poll."""
@@ -81,9 +81,9 @@ class CommandLimits:
             self._guest.disk.settle()
         if self._deadline:
             if self._deadline.used_up_cpu():
-                self.convict("cpu_limit")
+                self.mark_exceeded("cpu_limit")
             self._report(None)
-        return ending | {"exit_code": ending["exit_code"] or KILLED * self._convicted}
+        return ending | {"exit_code": ending["exit_code"] or KILLED * self._exceeded}
 
     def take_limits_met(self) -> list[str]:
         met = [*self.also_met | self._guest.unreported]
@@ -106,13 +106,13 @@ class CommandLimits:
         if command.has_ended or command.killed:
             return
         if is_cell:
-            command.drain_side()  # the word that it has ended may be waiting for a slow host
+            command.drain_side()  # its end marker may be unread because the host is slow
             if self._deadline:
                 self._suspend()
                 self._report(limit)
             return
         self.met(limit)
-        if self._cpu_counter and not self._guest.alone:  # the host may be slow to see to these
+        if self._cpu_counter and not self._guest.alone:  # the host may be slow to kill these
             # Stopped first, or it would act on the others' deaths.
             processes.send_signal(command.main, _signal.SIGSTOP)
             processes.kill_all(lambda: processes.others_in_cgroup(command.main))

@@ -1,4 +1,4 @@
-"""Telling the sandbox's processes from the rest on macOS, which gives every orphan to launchd."""
+"""Tracking the sandbox's processes on macOS, which reparents every orphan to launchd."""
 
 from __future__ import annotations
 
@@ -9,31 +9,31 @@ from time import monotonic
 from hutch._guest import libproc
 
 _LAUNCHD = 1
-_SESSION_MEMORY = 5.0  # any longer, and the id could have been given to a stranger
+_SESSION_CACHE_TTL = 5.0  # any longer, and an unrelated process could have reused the id
 
 
 class Family:
-    """All below one process, with each orphan under the child of it that the orphan came from.
+    """One process's descendants, with each orphan under the child that it descends from.
 
-    An orphan is known by the parent that it was born of, or else by its session. One that has shed
-    both between two looks is lost, unless `fenced`: a profile lets the guest signal only its own.
+    An orphan is identified by its original parent, or else by its session. One that loses both
+    between two polls is missed, unless `confined`: a profile lets the guest signal only its own.
     """
 
-    def __init__(self, head: libproc.Kin, fenced: bool) -> None:
+    def __init__(self, head: libproc.Kin, confined: bool) -> None:
         self._head = head
-        self._fenced = fenced
+        self._confined = confined
         self._branches: dict[int, libproc.Kin] = {}  # by serial: the head's child that it is below
         self._last_found: set[int] = set()
         self._sessions: dict[int, libproc.Kin] = {}
-        self._last_look = 0.0
-        self._at_work: set[int] = set()
+        self._last_poll = 0.0
+        self._started: set[int] = set()
 
     def note_start(self, serial: int) -> None:
-        """That child of the head no longer only stands by."""
-        self._at_work = (self._at_work & self._last_found) | {serial}
+        """That child of the head has left standby and runs a command."""
+        self._started = (self._started & self._last_found) | {serial}
 
     def members(self) -> dict[int, libproc.Kin]:
-        if monotonic() - self._last_look > _SESSION_MEMORY:
+        if monotonic() - self._last_poll > _SESSION_CACHE_TTL:
             self._sessions = {}
         seen = (libproc.kin(pid) for pid in libproc.all_pids())
         younger = [each for each in seen if each and each.serial > self._head.serial]
@@ -50,12 +50,12 @@ class Family:
         for each in found.values():
             if each.parent not in found:
                 branch = self._branches[each.serial]
-                lives = branch.pid in found and found[branch.pid].serial == branch.serial
-                each.parent = branch.pid if lives and branch.pid != each.pid else self._head.pid
+                is_alive = branch.pid in found and found[branch.pid].serial == branch.serial
+                each.parent = branch.pid if is_alive and branch.pid != each.pid else self._head.pid
         serials = {each.serial for each in found.values()}
         # One that has only just ended may have left a child that is yet to be seen.
         self._branches = {serial: self._branches[serial] for serial in serials | self._last_found}
-        self._sessions, self._last_found, self._last_look = sessions, serials, monotonic()
+        self._sessions, self._last_found, self._last_poll = sessions, serials, monotonic()
         return found
 
     def _branch_of(self, each: libproc.Kin, older: dict[int, libproc.Kin]) -> libproc.Kin | None:
@@ -66,27 +66,27 @@ class Family:
             or self._branches.get(each.born_of)
             or self._sessions.get(each.session)
         )
-        if branch or not self._fenced or not _can_signal(each.pid):
+        if branch or not self._confined or not _can_signal(each.pid):
             return branch
-        at_work = [other for other in older.values() if other.serial in self._at_work]
-        return at_work[-1] if at_work else each  # the latest command is the likeliest
+        started = [other for other in older.values() if other.serial in self._started]
+        return started[-1] if started else each  # the latest command is the likeliest
 
 
-_family: Family | None = None
+_tree: Family | None = None
 
 
 def family() -> Family:
-    global _family
-    if _family is None:
+    global _tree
+    if _tree is None:
         own = libproc.kin(os.getpid())
         if own is None:
-            raise OSError("macOS does not let the guest look at its own process")
-        _family = Family(own, _FENCED)
-    return _family
+            raise OSError("macOS does not let the guest inspect its own process")
+        _tree = Family(own, _FENCED)
+    return _tree
 
 
-def _is_fenced() -> bool:
-    """A wrong yes would have the guest end the user's other programs, so ask in two ways."""
+def _signals_are_confined() -> bool:
+    """A false positive would kill the user's other programs, so check in two ways."""
     parent = os.getppid()
     refused = parent != _LAUNCHD and not _can_signal(parent) and os.getppid() == parent
     return refused and libproc.is_sandboxed(os.getpid())
@@ -100,7 +100,7 @@ def _can_signal(pid: int) -> bool:
     return True
 
 
-_FENCED = _is_fenced()  # now, before any fork, while the parent is still the caller
+_FENCED = _signals_are_confined()  # now, before any fork, while the parent is still the caller
 
 
 class Poll:

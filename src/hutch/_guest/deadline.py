@@ -1,8 +1,8 @@
-"""`timeout` and `cpu_time`, kept beside the code so that they hold whatever the caller is doing.
+"""`timeout` and `cpu_time`, enforced in the guest so that they hold whatever the caller is doing.
 
-A shell or an interpreter outlives its commands. It says on the side channel when each begins and
-ends, and the guest watches for those words as they pass. The code can forge them, so the host keeps
-a later deadline of its own.
+A shell or an interpreter outlives its commands. It writes a marker to the side channel when each
+begins and ends, and the guest scans for those. The code can forge them, so the host keeps a later
+deadline of its own.
 """
 
 from __future__ import annotations
@@ -86,7 +86,7 @@ class Deadline:
     def start(self) -> None:
         self._began, self._waited_before = monotonic(), self._calls.waited()
         self._cpu_before = self._cpu_time() if self._needs_cpu else 0.0
-        self._plan_check(0.0)
+        self._schedule_check(0.0)
 
     def cancel(self) -> None:
         self._loop.cancel(self._check)
@@ -99,17 +99,17 @@ class Deadline:
         return bool(limit and self.running and self._cpu_time() - self._cpu_before >= limit)
 
     def _check(self) -> None:
-        self._plan_check(self._cpu_time() - self._cpu_before if self._needs_cpu else 0.0)
+        self._schedule_check(self._cpu_time() - self._cpu_before if self._needs_cpu else 0.0)
 
-    def _plan_check(self, used: float) -> None:
+    def _schedule_check(self, used: float) -> None:
         limits, left = self._limits, {}
         if limits["cpu_time"]:  # it cannot be used up any sooner than this
             left["cpu_limit"] = (limits["cpu_time"] - used) / _CORES
         if limits["timeout"]:
-            forgiven = min(self._calls.waited() - self._waited_before, limits["max_wait"])
+            credited = min(self._calls.waited() - self._waited_before, limits["max_wait"])
             # Code can keep a call pending while it works on, and gains no CPU time by that.
-            worked = used / (limits["cpus"] or _CORES) if forgiven else 0.0
-            left["timeout"] = limits["timeout"] - max(self.elapsed() - forgiven, worked)
+            worked = used / (limits["cpus"] or _CORES) if credited else 0.0
+            left["timeout"] = limits["timeout"] - max(self.elapsed() - credited, worked)
         for status, seconds in left.items():
             if seconds <= 0:
                 self._expire(status)

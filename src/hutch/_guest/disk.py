@@ -1,4 +1,4 @@
-"""How much of `disk` is used, as the file system in memory says."""
+"""How much of `disk` is used, as the tmpfs reports it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from hutch._guest.wire import Message
 
     class Writers(Protocol):
-        """The sandbox's code, as its disk needs to know it."""
+        """What the disk accounting needs to know about the sandbox's code."""
 
         loop: Loop
 
@@ -103,7 +103,7 @@ class Disk:
         """Account for what the guest is about to write, or raise `OverLimit`."""
 
     def keep_measuring(self, fd: int) -> None:
-        """Takes a descriptor of a file that is about to lose its name, and may stay mapped."""
+        """Takes a descriptor of a file that is about to be unlinked, and may stay mapped."""
         os.close(fd)
 
     def changed(self) -> None:
@@ -112,26 +112,26 @@ class Disk:
     def admit(self) -> bool:
         """A command or a cell is starting. False if it must not."""
         self._room = self._room_in_memory()
-        self._plan_sample(growing=True)
+        self._schedule_sample(growing=True)
         return True
 
     def settle(self) -> None:
-        """One has ended, and what it wrote must be known before its result is given."""
+        """A command or a cell has ended. Account for its writes before its result is sent."""
         if self.refuses_writes():
             self._writers.on_disk_full()
 
     def _sample(self) -> None:
-        """The kernel keeps no count of refused writes, and a program may tidy up after one."""
+        """The kernel keeps no count of refused writes, and a program may free space after one."""
         before, self._room = self._room, self._room_in_memory()
         if before and not self._room:
             self._writers.on_disk_full()
         if self._writers.is_working():
-            self._plan_sample(growing=self._room < before)
+            self._schedule_sample(growing=self._room < before)
 
-    def _plan_sample(self, *, growing: bool) -> None:
+    def _schedule_sample(self, *, growing: bool) -> None:
         if self._room != float("inf"):
-            rest = poll_interval(self._room, _USUAL_REST, growing=growing)
-            self._loop.call_later(rest, self._sample)
+            delay = poll_interval(self._room, _USUAL_REST, growing=growing)
+            self._loop.call_later(delay, self._sample)
 
     def clear(self) -> None:
         for folder in filter(None, [*self._folders, self._shared_memory]):

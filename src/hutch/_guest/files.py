@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from hutch._guest.loop import Loop
     from hutch._guest.wire import Message
 
-    # Yields frames to send, or None to let others have a turn. Returns the reply.
+    # Yields frames to send, or None to let other work run. Returns the reply.
     Steps = Generator[tuple[int, bytes] | None, None, Message | None]
 
 _TURN = 0.005
@@ -31,8 +31,8 @@ class _EntryError(OSError):
     """Names an entry below the path that was asked for."""
 
 
-class Operation(Exchange):
-    """Runs one of `OPERATIONS` in short turns, as fast as the host takes its frames."""
+class FileOperation(Exchange):
+    """Runs one of `OPERATIONS` in short time slices, as fast as the host reads its frames."""
 
     def __init__(self, channel: Channel, number: int, loop: Loop, request: Message) -> None:
         super().__init__(channel, number)
@@ -51,12 +51,12 @@ class Operation(Exchange):
                 os.close(fd)
 
     def resume(self) -> None:
-        end_of_turn = monotonic() + _TURN
+        end_of_slice = monotonic() + _TURN
         try:
             while self.window > 0:
                 if frame := next(self._steps):
                     self.send(*frame)
-                if monotonic() > end_of_turn:
+                if monotonic() > end_of_slice:
                     self._loop.call_later(0, self.resume)
                     return
         except StopIteration as finished:
@@ -123,9 +123,9 @@ def _stat(root: Root, request: Message) -> Steps:
 def _list(root: Root, request: Message) -> Steps:
     newest = 0
     with root.find(request["path"]) as place:
-        for visit in walk(place.folder, place.name, depth=request["depth"], closed="skip"):
-            newest = max(newest, visit[3].st_ctime_ns)
-            yield wire.ENTRY, wire.encode(_describe(*visit))
+        for entry in walk(place.folder, place.name, depth=request["depth"], closed="skip"):
+            newest = max(newest, entry[3].st_ctime_ns)
+            yield wire.ENTRY, wire.encode(_describe(*entry))
     # Until the clock ticks, a change could leave a file's version as it is.
     return {"settles_in": min(max(newest + _CLOCK_TICK_NS - time_ns(), 0), _CLOCK_TICK_NS) / 1e9}
 
@@ -141,10 +141,10 @@ def _pack(root: Root, request: Message) -> Steps:
             closed = "force" if packer.force else "raise"
             path = ""
             try:
-                for visit in walk(place.folder, place.name, closed=closed, skip=skip):
-                    path = visit[2]
+                for entry in walk(place.folder, place.name, closed=closed, skip=skip):
+                    path = entry[2]
                     try:
-                        yield from packer.pack(*visit)
+                        yield from packer.pack(*entry)
                     except FileNotFoundError:
                         continue  # the code removed it meanwhile
             except OSError as error:
@@ -166,7 +166,7 @@ def _identities(root: Root, folder: str, paths: list[str]) -> set[tuple[int, int
 
 
 class _Packer:
-    """`force` opens what the code has closed to itself. That is not for a folder of the host's."""
+    """`force` opens files that the code has made unreadable. Never use it on a host folder."""
 
     def __init__(self, *, exact: bool, force: bool) -> None:
         self.force = force
@@ -224,10 +224,10 @@ def _remove(root: Root, request: Message) -> Steps:
 
 def empty(place: Place, keep: Container[tuple[int, int]] = ()) -> Steps:
     """Remove all that a folder holds, but for `keep` and the folders that lead to it."""
-    visits = walk(
+    entries = walk(
         place.folder, place.name, closed="force", folders_last=True, skip=keep, paths=False
     )
-    for folder, name, _, status in visits:
+    for folder, name, _, status in entries:
         try:
             _remove_one(folder, name, status)
         except OSError as error:

@@ -11,7 +11,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
-_WORTH_SCANNING, _LONGEST_SCAN = 2**20, 2**30
+_MIN_HOLE_BYTES, _LONGEST_SCAN = 2**20, 2**30
 
 
 def is_sparse(fd: int, status: os.stat_result) -> bool:
@@ -23,8 +23,8 @@ def is_sparse(fd: int, status: os.stat_result) -> bool:
     except OSError:
         return False
     os.lseek(fd, 0, os.SEEK_SET)
-    # Where the file system does not say, as with FUSE, the zeros have to be read to be found.
-    lacks_much = status.st_size - status.st_blocks * 512 >= _WORTH_SCANNING
+    # Where the file system reports no holes, as with FUSE, the data must be scanned for zeros.
+    lacks_much = status.st_size - status.st_blocks * 512 >= _MIN_HOLE_BYTES
     return first_hole < status.st_size or (lacks_much and status.st_size <= _LONGEST_SCAN)
 
 

@@ -1,4 +1,4 @@
-"""Giving up what a guest or a template has inherited from whoever started it."""
+"""Resetting the state that a guest or a template inherits from its parent."""
 
 import os
 import resource

@@ -1,4 +1,4 @@
-"""What macOS says about its processes. The layouts are those of <sys/proc_info.h>."""
+"""Process information from macOS's libproc. The layouts are those of <sys/proc_info.h>."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _timebase = libc.function("mach_timebase_info", 1)
 
 
 class Kin:
-    """`serial` is never given out twice, and `born_of` outlasts the parent whose serial it is."""
+    """`serial` is never reused, and `parent_serial` stays the same after the parent exits."""
 
     def __init__(self, pid: int, parent: int, session: int, serial: int, born_of: int) -> None:
         self.pid = pid
@@ -39,7 +39,7 @@ def all_pids() -> list[int]:
 
 
 def kin(pid: int) -> Kin | None:
-    """None if the process has ended, or is out of sight."""
+    """None if the process has ended, or cannot be inspected."""
     if not (record := _record(pid, *_BSD_INFO_WITH_UNIQUE_ID)):
         return None
     try:

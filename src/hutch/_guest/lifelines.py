@@ -1,4 +1,4 @@
-"""Having the kernel kill the code when the guest dies, where no PID namespace does that.
+"""Parent-death pipes: without a PID namespace, they kill the code when the guest dies.
 
 When one end of a pipe closes, the kernel signals the owner of the other. The guest holds both ends
 of a pipe for each process group, with that group as the owner and SIGKILL as the signal.
@@ -12,7 +12,7 @@ from hutch._guest import libc
 from hutch._guest.c_modules import _signal
 
 _F_SETFL, _F_SETOWN, _F_SETSIG = 4, 8, 10
-_FEW = 16
+_MIN_SWEEP_SIZE = 16
 
 _fcntl = libc.function("fcntl", 3)
 
@@ -21,7 +21,7 @@ class Lifelines:
     def __init__(self) -> None:
         self._is_needed = os.getpid() != 1 and not libc.DARWIN
         self._pipes: dict[int, tuple[int, int]] = {}
-        self._sweep_at = _FEW
+        self._sweep_at = _MIN_SWEEP_SIZE
 
     def attach(self, leader: int) -> None:
         """For the group that this process leads, or is about to."""
@@ -43,7 +43,7 @@ class Lifelines:
         for leader in [pid for pid in self._pipes if not _exists(pid) and not _exists(-pid)]:
             for end in self._pipes.pop(leader):
                 os.close(end)
-        self._sweep_at = max(2 * len(self._pipes), _FEW)
+        self._sweep_at = max(2 * len(self._pipes), _MIN_SWEEP_SIZE)
 
 
 def _exists(target: int) -> bool:

@@ -1,4 +1,4 @@
-"""Lending the host an open file, so that a large content is not copied through the channel."""
+"""Passing the host a descriptor over `SCM_RIGHTS`, so that large files bypass the channel."""
 
 from __future__ import annotations
 

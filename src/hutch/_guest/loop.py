@@ -28,7 +28,7 @@ def could_fill(room: float, seconds: float) -> bool:
 
 
 def poll_interval(room: float, longest: float, *, growing: bool) -> float:
-    """How long a limit with this many bytes to spare can go unwatched."""
+    """How long a limit with this many bytes to spare can go between two polls."""
     shortest = _SHORTEST_POLL if growing else _SHORTEST_IDLE_POLL
     return min(max(room / _FASTEST_FILL, shortest), longest)
 

@@ -27,8 +27,8 @@ class Holdings:
     """Memory files, shared memory that is not mapped in, socket buffers and page tables."""
 
     def __init__(self) -> None:
-        self._activity = unlinked.Activity()
-        self._estimate = unlinked.Estimate(unlinked.shared_memory_on_host())
+        self._activity = unlinked.FaultsAndWrites()
+        self._estimate = unlinked.UnlinkedEstimate(unlinked.shared_memory_on_host())
 
     def measure(self, holders: list[Process], table: Iterable[Process], named: int) -> list[int]:
         """Each holder's bytes. `named` is the shared memory that is counted elsewhere."""
@@ -118,7 +118,7 @@ class Peaks:
         """
         earlier, self._peaks = self._peaks, {each.identity: each.peak() for each in tree}
         self._mapped_files = max([self._mapped_files, *(each.mapped_files() for each in tree)])
-        # An older peak was judged in its own time, and may have been a mapped file.
+        # An older peak was checked at an earlier poll, and may have been a mapped file.
         over = [each for each in tree if each.peak() > max(limit, earlier.get(each.identity, 0))]
         if over:  # the faults are read again, or they could be older than the peak
             faults = sum((processes.find(each.identity[0]) or each).faults for each in tree)
@@ -131,12 +131,12 @@ class Peaks:
         return over
 
     def ended_over(self, limit: float, peak: int, faults: int) -> bool:
-        """From what `wait4` says of a process and the children that it has waited for."""
+        """From `wait4`'s rusage for a process and the children that it has waited for."""
         is_new = peak > max(limit, self._highest + _PEAK_NOISE)
         return is_new and self._was_over(limit, peak, faults)
 
     def _was_over(self, limit: float, peak: int, faults: int) -> bool:
-        """Whether the tree's faults since the last poll bear out a peak over the limit."""
+        """Whether the tree's faults since the last poll confirm a peak over the limit."""
         counted = peak - self._uncounted()
         reach = self._memory + (faults - self._faults) * _PAGE
         huge = (_huge_faults() - self._huge_faults) * _HUGE_PAGE

@@ -1,8 +1,8 @@
-"""Whom the kernel kills first when memory runs out: the code, then hutch's forks, then the guest.
+"""The OOM killer's order, set by `oom_score_adj`: the code, then hutch's forks, then the guest.
 
 A killed process's memory stays charged while anyone is reading its entries in /proc, as the
-watchdog may be. Its keeper wakes meanwhile and needs a page, so the kernel kills again. With the
-forks ranked above the guest, whichever of them needs a page is a better victim than the guest.
+watchdog may be. Its subreaper wakes meanwhile and needs a page, so the kernel kills again. With
+the forks ranked above the guest, whichever of them needs a page is a better victim than the guest.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ _FIRST = 1000
 _held: tuple[int, int] | None = None  # the guest's score: a descriptor, and its value
 
 
-def hold_own_score() -> None:
+def open_own_score() -> None:
     """For a guest under the same limit as the code. Call it while the guest is still dumpable."""
     global _held
     if (fd := _open_score()) is not None:
@@ -22,7 +22,7 @@ def hold_own_score() -> None:
 
 
 def fork() -> int:
-    """The child inherits its score. To set its own, it would have to be open to the code.
+    """The child inherits its score. To set its own, it would have to be dumpable.
 
     So for a moment the guest has that score too, but it reads nothing in /proc meanwhile.
     """
@@ -37,7 +37,7 @@ def fork() -> int:
             os.write(fd, b"%d" % own)
 
 
-def go_first() -> None:
+def make_first_victim() -> None:
     """For a process that is becoming the code's, and is dumpable."""
     if (fd := _open_score()) is not None:
         os.write(fd, b"%d" % _FIRST)

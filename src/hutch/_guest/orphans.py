@@ -1,8 +1,8 @@
-"""Keeping what a command leaves behind below its keeper, even on a kernel without subreapers.
+"""Keeping a command's orphans below its subreaper, even without `PR_SET_CHILD_SUBREAPER`.
 
-Older versions of gVisor have none, and give every orphan to the guest. There, a keeper writes its
-id into a limit that has no effect, which all below it inherit. One that changes it is a stray.
-macOS has none either, and there `darwin.Family` traces them.
+Older versions of gVisor lack it, and reparent every orphan to the guest. There, a subreaper writes
+its pid into an rlimit that has no effect, which its descendants inherit. One that changes it
+belongs to no command. macOS lacks it too, and there `ProcessTree` tracks them.
 """
 
 from __future__ import annotations
@@ -14,15 +14,15 @@ from time import sleep
 
 from hutch._guest import libc
 
-_TOP = 2**50  # a limit can only be lowered, and a shell's id is above its keeper's
-_REST = 0.2
+_TOP = 2**50  # a limit can only be lowered, and a shell's pid is above its subreaper's
+_POLL_INTERVAL = 0.2
 
-marks_matter = False
-"""Whether the guest is to look for marks, which costs a call for each of its children."""
+uses_rlimit_marks = False
+"""Whether the guest must read the rlimit marks, which costs a call for each of its children."""
 
 
 def adopt() -> bool:
-    """Become the parent of whatever is orphaned below this process. False if only in name."""
+    """Become a subreaper. False if the kernel has none, and it is only emulated."""
     if libc.DARWIN:
         return False
     try:
@@ -32,7 +32,7 @@ def adopt() -> bool:
         if error.errno != errno.EINVAL:
             raise
     mark = _TOP - os.getpid()
-    if mark < resource.getrlimit(resource.RLIMIT_RSS)[1] % 2**64:  # unless ids have started over
+    if mark < resource.getrlimit(resource.RLIMIT_RSS)[1] % 2**64:  # unless pids have wrapped
         resource.setrlimit(resource.RLIMIT_RSS, (mark, mark))
     return False
 
@@ -44,13 +44,13 @@ def adopter_of(pid: int) -> int | None:
         return None
 
 
-def outlive() -> None:
-    """Wait until none that this process adopted in name is left."""
+def wait_for_orphans() -> None:
+    """For an emulated subreaper: wait until all of its orphans have exited."""
     while libc.DARWIN and os.getppid() != 1:
-        sleep(_REST)  # only the guest knows them, and its watchdog ends this keeper
+        sleep(_POLL_INTERVAL)  # only the guest tracks them, and its watchdog kills this subreaper
     own = os.getpid()
     while not libc.DARWIN and any(
         name.isdigit() and int(name) != own and adopter_of(int(name)) == own
         for name in os.listdir("/proc")
     ):
-        sleep(_REST)
+        sleep(_POLL_INTERVAL)

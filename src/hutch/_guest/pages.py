@@ -1,4 +1,4 @@
-"""Taking a fork's page faults while it has nothing else to do.
+"""Prefaulting a fork's pages while it is idle.
 
 A fork shares its parent's pages until it writes to them, and in Python even reading an object
 writes to it. Those faults, a few hundred of them, would otherwise be most of a short run's time.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from hutch._guest import libc
 
-# Taking them all costs several times what it saves, so a spare that waits its turn in a
+# Prefaulting costs several times what it saves, so a spare that waits only briefly in a
 # back-to-back batch must not get that far.
 IDLE = 0.04
 
@@ -31,7 +31,7 @@ def note_regions() -> None:
                 _regions.append((start, end - start, advice))
 
 
-def take_faults() -> None:
+def touch_pages() -> None:
     for region in _regions:
         try:
             _madvise(*region)

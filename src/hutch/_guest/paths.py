@@ -1,7 +1,7 @@
 """Finding and walking files while hostile code rearranges them.
 
 Paths are followed one name at a time, each from the descriptor of the folder before it. The
-kernel never follows a link for us, so a link swapped in meanwhile leads nowhere, and neither do
+kernel never follows a link for us, so a link swapped in meanwhile is not followed, and neither are
 the guest's own descriptors under /proc.
 """
 
@@ -15,7 +15,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Container, Generator
 
-    Visit = tuple[int, str, str, os.stat_result]
+    WalkEntry = tuple[int, str, str, os.stat_result]
 
 OUTSIDE = 0  # in place of an errno: the path leaves its root
 MAX_DEPTH = 256
@@ -77,53 +77,53 @@ class Root:
     def find(self, path: str, *, follow: bool = True, make_parents: bool = False) -> Place:
         """Where `path` leads. Links are followed, the last one only if `follow` is set."""
         if not _O_PATH and not self._names:
-            top, path = _head_start(os.path.join("/", path), follow)
+            top, path = _resolve_prefix(os.path.join("/", path), follow)
             if top != "/":
                 with Root([top]) as nearer:
                     return nearer.find(path, follow=follow, make_parents=make_parents)
-        trail = [os.dup(self._fd)]
+        stack = [os.dup(self._fd)]
         try:
-            pending = self._relative(path, trail)
+            pending = self._relative(path, stack)
             links = 0
             while pending:
                 name = pending.pop()
                 if name == "..":
-                    if len(trail) > 1:
-                        os.close(trail.pop())
+                    if len(stack) > 1:
+                        os.close(stack.pop())
                     elif self._names:
                         raise OSError(OUTSIDE, "outside")
                     continue
-                target = _read_link(trail[-1], name) if pending or follow else None
+                target = _read_link(stack[-1], name) if pending or follow else None
                 if target is not None:
                     links += 1
                     if links > _MAX_LINKS:
                         raise failure(errno.ELOOP)
-                    pending += self._relative(target, trail)
+                    pending += self._relative(target, stack)
                 elif not pending:
-                    return Place(trail.pop(), name)
-                elif len(trail) > MAX_DEPTH:
+                    return Place(stack.pop(), name)
+                elif len(stack) > MAX_DEPTH:
                     raise failure(errno.ENAMETOOLONG)
                 else:
-                    trail.append(_enter(trail[-1], name, make_parents))
-            return Place(trail.pop(), ".")
+                    stack.append(_enter(stack[-1], name, make_parents))
+            return Place(stack.pop(), ".")
         finally:
-            for fd in trail:
+            for fd in stack:
                 os.close(fd)
 
-    def _relative(self, path: str, trail: list[int]) -> list[str]:
-        """The names to follow, last first. An absolute path takes the trail back to the root."""
+    def _relative(self, path: str, stack: list[int]) -> list[str]:
+        """The names to follow, last first. An absolute path unwinds the stack to the root."""
         names = _split(path)
         if path.startswith("/"):
             if names[: len(self._names)] != self._names:
                 raise OSError(OUTSIDE, "outside")
             del names[: len(self._names)]
-            while len(trail) > 1:
-                os.close(trail.pop())
+            while len(stack) > 1:
+                os.close(stack.pop())
         return names[::-1]
 
 
 class Neighbours:
-    """Finds places for new files. One after another in a folder, it walks there only once."""
+    """Resolves paths for new files. Consecutive files in one folder share one lookup of it."""
 
     def __init__(self, root: Root) -> None:
         self._root = root
@@ -149,7 +149,7 @@ class Neighbours:
         self._folder = None
 
 
-def _head_start(path: str, follow: bool) -> tuple[str, str]:
+def _resolve_prefix(path: str, follow: bool) -> tuple[str, str]:
     """The last folder on the way, and the rest. With no root to leave, links may be followed."""
     above, name = os.path.split(path.rstrip("/") or "/")
     whole = follow or name in (".", "..")
@@ -215,44 +215,44 @@ def walk(
     folders_last: bool = False,
     skip: Container[tuple[int, int]] = (),
     paths: bool = True,
-) -> Generator[Visit]:
+) -> Generator[WalkEntry]:
     """Yield (open folder, name, relative path, status) for what lies below a folder.
 
     `closed` says what to do about a folder that may not be read: "raise", "skip" it, or "force" it
-    open for the visit. What has its (device, inode) in `skip` is left out. Without `paths` those
+    open for the walk. What has its (device, inode) in `skip` is left out. Without `paths` those
     are bare names, and folders may be nested to any depth.
     """
     rights = stat.S_IRWXU if folders_last else stat.S_IRUSR | stat.S_IXUSR
     needed = rights if closed == "force" else 0
-    trail = [_Level(folder, name, "", needed)]
+    stack = [_Level(folder, name, "", needed)]
     try:
-        while trail:
-            level = trail[-1]
+        while stack:
+            level = stack[-1]
             if not level.names:
-                _ascend(trail)
-                if trail and level.visit:
-                    yield trail[-1].fd, *level.visit
+                _ascend(stack)
+                if stack and level.entry:
+                    yield stack[-1].fd, *level.entry
                 continue
             child = level.names.pop()
             try:
                 status = os.stat(child, dir_fd=level.fd, follow_symlinks=False)
                 if (status.st_dev, status.st_ino) in skip:
                     continue
-                visit = (child, level.prefix + child, status)
-                descends = stat.S_ISDIR(status.st_mode) and depth != len(trail)
+                entry = (child, level.prefix + child, status)
+                descends = stat.S_ISDIR(status.st_mode) and depth != len(stack)
                 if not (descends and folders_last):
-                    yield level.fd, *visit
+                    yield level.fd, *entry
                 if descends:
-                    _descend(trail, child, f"{visit[1]}/" if paths else "", needed)
-                    trail[-1].visit = visit if folders_last else None
+                    _descend(stack, child, f"{entry[1]}/" if paths else "", needed)
+                    stack[-1].entry = entry if folders_last else None
             except (FileNotFoundError, NotADirectoryError):
                 continue  # the code removed or replaced it meanwhile
             except PermissionError:
                 if closed != "skip":
                     raise
     finally:
-        while trail:
-            trail.pop().leave()
+        while stack:
+            stack.pop().leave()
 
 
 class _Level:
@@ -262,7 +262,7 @@ class _Level:
         mode = _force_open(above, name, needed) if needed else None
         self.fd = os.open(name, _LIST, dir_fd=above)
         self.prefix = prefix
-        self.visit: tuple[str, str, os.stat_result] | None = None
+        self.entry: tuple[str, str, os.stat_result] | None = None
         self.status: os.stat_result | None = None
         self._forced = _Forced.join(self.fd, mode) if needed else None
         try:
@@ -278,21 +278,21 @@ class _Level:
             os.close(self.fd)
 
 
-def _descend(trail: list[_Level], name: str, prefix: str, needed: int) -> None:
-    outer = trail[-1]
-    if prefix and len(trail) >= MAX_DEPTH:
+def _descend(stack: list[_Level], name: str, prefix: str, needed: int) -> None:
+    outer = stack[-1]
+    if prefix and len(stack) >= MAX_DEPTH:
         raise failure(errno.ENAMETOOLONG, f"Folders are nested more than {MAX_DEPTH} deep")
-    trail.append(_Level(outer.fd, name, prefix, needed))
-    if len(trail) > MAX_DEPTH:  # which bounds the descriptors that are open
+    stack.append(_Level(outer.fd, name, prefix, needed))
+    if len(stack) > MAX_DEPTH:  # which bounds the descriptors that are open
         outer.status = os.fstat(outer.fd)
         os.close(outer.fd)
         outer.fd = -1
 
 
-def _ascend(trail: list[_Level]) -> None:
-    inner = trail.pop()
+def _ascend(stack: list[_Level]) -> None:
+    inner = stack.pop()
     try:
-        if trail and (outer := trail[-1]).fd < 0 and outer.status:
+        if stack and (outer := stack[-1]).fd < 0 and outer.status:
             fd = os.open("..", _LIST, dir_fd=inner.fd)
             if not os.path.samestat(os.fstat(fd), outer.status):
                 os.close(fd)
@@ -330,7 +330,7 @@ class _Forced:
         self._walks -= 1
         if not self._walks:
             del _forced[self._identity]
-            # The code may have set another mode, and a deep walk that broke off has lost its way.
+            # The code may have set another mode, and an aborted deep walk has no descriptor here.
             if fd >= 0 and os.fstat(fd).st_mode & 0o1777 == self._forced_mode:
                 os.fchmod(fd, self._own_mode)
 

@@ -19,7 +19,7 @@ _LARGEST_PIPE = 1024 * 1024
 
 
 class Inlet:
-    """Writes to a descriptor as fast as it is read. What nobody is left to read is dropped."""
+    """Writes to a descriptor as fast as it is read. Data is dropped if the reader has gone."""
 
     def __init__(self, loop: Loop, fd: int, on_used: Callable[[bytes], None] | None = None) -> None:
         self._loop = loop
@@ -87,7 +87,7 @@ class Outlet:
         self._kind = kind
         self._after = after
         self.tap: Callable[[bytes], bool] | None = None
-        """Sees each piece first, and says whether to send it."""
+        """Called with each piece first. Returns whether to send it."""
         self.resume()
 
     def resume(self) -> None:
@@ -133,7 +133,7 @@ class Outlet:
 
 
 def open_outlets(loop: Loop, outputs: dict[int, int], exchange: Exchange) -> list[Outlet]:
-    """What is said on the side channel arrives after the output that was written before it."""
+    """Side-channel data arrives after the output that was written before it."""
     outlets: list[Outlet] = []
     for kind, fd in outputs.items():
         outlets.append(Outlet(loop, fd, exchange, kind, outlets[:] if kind == wire.SIDE else []))

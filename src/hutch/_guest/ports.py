@@ -35,21 +35,21 @@ def _check_loopback(request: Message) -> None:
     raise OSError(wire.NO_LOOPBACK, "The loopback is the host's")
 
 
-class Listening(Exchange):
-    """Holds a port until it is abandoned. The host borrows the socket, or sends `Accepting`s."""
+class ListenExchange(Exchange):
+    """Holds a port until abandoned. The host is passed the socket, or sends "accept" requests."""
 
     def __init__(self, channel: Channel, number: int, loop: Loop, request: Message) -> None:
-        over = channel.take_descriptors(request["loans"])
+        fd_sockets = channel.take_descriptors(request["loans"])
         try:
             _check_loopback(request)
             self.socket = _socket.socket()
             self.socket.bind((_LOOPBACKS[0][1], 0))
             self.socket.listen(_BACKLOG)
             self.socket.setblocking(False)
-            for fd in over:
+            for fd in fd_sockets:
                 loans.lend(fd, self.socket.fileno())
         finally:
-            for fd in over:
+            for fd in fd_sockets:
                 os.close(fd)
         super().__init__(channel, number)
         self._loop = loop
@@ -67,17 +67,17 @@ class _Stream(Exchange):
         super().__init__(channel, number)
         self._loop = loop
         self._socket: _socket.socket | None = None
-        self._inlet: _SocketInlet | None = None
+        self._writer: _SocketWriter | None = None
         self._reading = False
 
     def receive(self, kind: int, payload: bytes) -> None:
-        assert self._inlet
+        assert self._writer
         if kind == wire.END:
-            self._inlet.finish()
+            self._writer.finish()
         else:
-            self._inlet.write(payload)
+            self._writer.write(payload)
 
-    def obey(self, note: Message) -> None:
+    def on_notification(self, message: Message) -> None:
         """The host will read no more, though what it has sent is still to be delivered."""
         self._stop_reading()
 
@@ -92,9 +92,9 @@ class _Stream(Exchange):
             sock.close()
         self._socket = None
 
-    def _carry(self, sock: _socket.socket) -> None:
+    def _relay(self, sock: _socket.socket) -> None:
         self._socket, self._reading = sock, True
-        self._inlet = _SocketInlet(self._loop, sock, self)
+        self._writer = _SocketWriter(self._loop, sock, self)
         sock.setblocking(False)
         sock.setsockopt(_socket.IPPROTO_TCP, _socket.TCP_NODELAY, 1)
         self.send(wire.ENTRY, wire.encode({"port": sock.getsockname()[1]}))
@@ -122,12 +122,12 @@ class _Stream(Exchange):
             self.end_if_done()
 
     def end_if_done(self) -> None:
-        if not self._reading and self._inlet and self._inlet.fd is None:
+        if not self._reading and self._writer and self._writer.fd is None:
             self.abandon()
             self.reply({})
 
 
-class _SocketInlet(Inlet):
+class _SocketWriter(Inlet):
     """Closes only its own direction."""
 
     def __init__(self, loop: Loop, sock: _socket.socket, stream: _Stream) -> None:
@@ -146,12 +146,12 @@ class _SocketInlet(Inlet):
             self._stream.end_if_done()
 
 
-class Accepting(_Stream):
-    """The next connection that the code makes to a `Listening`."""
+class AcceptExchange(_Stream):
+    """The next connection that the code makes to a `ListenExchange`."""
 
     def __init__(self, channel: Channel, number: int, loop: Loop, request: Message) -> None:
         listening = channel.exchanges.get(request["listener"])
-        if not isinstance(listening, Listening):
+        if not isinstance(listening, ListenExchange):
             raise OSError(errno.EBADF, "The port is closed")
         super().__init__(channel, number, loop)
         self._listener = listening.socket
@@ -162,19 +162,19 @@ class Accepting(_Stream):
             fd = _accept(self._listener.fileno(), 0, 0)
             os.set_inheritable(fd, False)
             self._loop.on_readable(self._listener.fileno(), None)
-            self._carry(_socket.socket(fileno=fd))
+            self._relay(_socket.socket(fileno=fd))
         except (BlockingIOError, ConnectionAbortedError):
             pass
         except OSError as error:
             self.fail(error)
 
     def abandon(self) -> None:
-        if not self._inlet:
+        if not self._writer:
             self._loop.on_readable(self._listener.fileno(), None)
         super().abandon()
 
 
-class Connecting(_Stream):
+class ConnectExchange(_Stream):
     """A connection to a port on which the code listens."""
 
     def __init__(self, channel: Channel, number: int, loop: Loop, request: Message) -> None:
@@ -201,21 +201,21 @@ class Connecting(_Stream):
         except OSError as error:
             self._try_next(error.errno or errno.EIO)
             return
-        self._loop.on_writable(sock.fileno(), self._on_answer)
+        self._loop.on_writable(sock.fileno(), self._on_connected)
 
-    def _on_answer(self) -> None:
+    def _on_connected(self) -> None:
         sock = self._socket
         assert sock
         self._loop.on_writable(sock.fileno(), None)
         try:
             if number := sock.getsockopt(_socket.SOL_SOCKET, _socket.SO_ERROR):
                 self._try_next(number)
-            elif sock.getsockname() == sock.getpeername():  # TCP lets a socket answer itself
+            elif sock.getsockname() == sock.getpeername():  # TCP lets a socket connect to itself
                 self._try_next(errno.ECONNREFUSED)
             else:
-                self._carry(sock)
+                self._relay(sock)
         except OSError as error:
             self.fail(error)
 
 
-EXCHANGES = {"listen": Listening, "accept": Accepting, "connect": Connecting}
+EXCHANGES = {"listen": ListenExchange, "accept": AcceptExchange, "connect": ConnectExchange}

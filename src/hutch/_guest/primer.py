@@ -14,16 +14,16 @@ if TYPE_CHECKING:
 
 
 class Primer:
-    def __init__(self, path: str, order: Message) -> None:
+    def __init__(self, path: str, exec_request: Message) -> None:
         self._path = path
-        self._order = dict(order)
+        self._exec_request = dict(exec_request)
         os.mkdir(os.path.dirname(path))
         os.mkfifo(path, 0o600)
 
-    def open(self, order: Message, script: bytes) -> int | None:
+    def open(self, exec_request: Message, script: bytes) -> int | None:
         """Where to write the script, or None if the waiting interpreter cannot run it."""
         # To honour a coding line, Python reads the file again from the start.
-        if order != self._order or b"coding" in b"".join(script.split(b"\n", 2)[:2]):
+        if exec_request != self._exec_request or b"coding" in b"".join(script.split(b"\n", 2)[:2]):
             return None
         try:
             return os.open(self._path, os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)

@@ -1,4 +1,4 @@
-"""What the kernel says about the sandbox's processes, for where no cgroup keeps count."""
+"""The sandbox's processes as /proc reports them, for where there is no cgroup."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 
 _TICK = 1 / os.sysconf("SC_CLK_TCK")
 _PAGE = os.sysconf("SC_PAGE_SIZE")
-_PATIENCE = 1.0
-_REST = 0.001
+_REGISTER_TIMEOUT = 1.0
+_POLL_INTERVAL = 0.001
 _KILL_ROUNDS = 20
 _PER_ITEM = 64  # the kernel's bytes for one System V message or semaphore
 _DELETED = b" (deleted)"
@@ -56,13 +56,13 @@ class Process:
         self.resident = int(fields[21]) * _PAGE
         self.is_fork = bool(int(fields[6]) & _PF_FORKNOEXEC)
         self.stack = int(fields[25])
-        """Where it starts, which is the same in a program and its forks. Zero if it is not told."""
+        """Where it starts, which is the same in a program and its forks. Zero if it is hidden."""
         self.mapping_count = 0
         """Known once `unlinked_mappings` has been read."""
         self._tables: dict[str, bytes] = {}
         self._open_files: dict[int, os.stat_result] | None = None
         if not self.resident and self.threads > 1:
-            # Once the first thread has ended, only the others tell of the memory.
+            # Once the first thread has ended, only the others report the memory.
             for thread in _numbers(f"/proc/{pid}/task")[1:2]:
                 self.pid = thread
                 self.resident = kilobytes(self._table("status"), b"VmRSS:")
@@ -171,14 +171,14 @@ def memory_of_each(tree: list[Process]) -> list[int]:
     forked = {each.stack for each in tree if each.is_fork and each.resident}
 
     def may_share(process: Process) -> bool:
-        # A stack that is not told could be the same as any other.
+        # A hidden stack address could be the same as any other.
         return not process.stack or process.stack in forked or 0 in forked
 
     return [each.memory() if may_share(each) else each.memory_without_forks() for each in tree]
 
 
 def read(path: str) -> bytes:
-    """Empty if the process has gone, or keeps this to itself."""
+    """Empty if the process has gone, or access is denied."""
     try:
         with open(path, "rb", buffering=0) as file:
             return file.readall()
@@ -221,15 +221,15 @@ def has_orphans() -> bool:
     return DARWIN and bool(pids())
 
 
-def get_to_know(child: int, *, is_keeper: bool) -> None:
-    """macOS traces an orphan through its parent, who must be seen before it can run and end."""
-    deadline = monotonic() + _PATIENCE
+def register_child(child: int, *, is_subreaper: bool) -> None:
+    """On macOS an orphan is tracked by its parent, which must be recorded before it can exit."""
+    deadline = monotonic() + _REGISTER_TIMEOUT
     while DARWIN and child in (table := scan()):
         has_forked = any(process.parent == child for process in table.values())
-        if has_forked or not is_keeper or monotonic() > deadline:
+        if has_forked or not is_subreaper or monotonic() > deadline:
             darwin.family().note_start(table[child].identity[1])
             return
-        sleep(_REST)
+        sleep(_POLL_INTERVAL)
 
 
 def await_end(child: int) -> None:
@@ -237,7 +237,7 @@ def await_end(child: int) -> None:
     if not DARWIN:
         os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)
     while DARWIN and libproc.kin(child):  # it has no `waitid` before Python 3.13
-        sleep(_REST)
+        sleep(_POLL_INTERVAL)
 
 
 def tasks_on_machine() -> int:
@@ -274,7 +274,7 @@ def scan() -> dict[int, Process]:
     if DARWIN:
         return {pid: _DarwinProcess(kin) for pid, kin in darwin.family().members().items()}
     table = {pid: process for pid in pids() if (process := find(pid))}
-    for pid, process in table.items() if orphans.marks_matter else ():
+    for pid, process in table.items() if orphans.uses_rlimit_marks else ():
         if process.parent == 1 and (adopter := orphans.adopter_of(pid)) in table and adopter != pid:
             process.parent = adopter
     return table
@@ -325,7 +325,7 @@ def signal_all(number: int = _signal.SIGKILL) -> None:
         send_signal(-1, number)
         return
     for pid in pids():
-        send_signal(-pid, number)  # a whole group at once outruns a chain of forks
+        send_signal(-pid, number)  # a group signal also catches a chain of forks
         send_signal(pid, number)
 
 
@@ -347,5 +347,5 @@ def send_signal(pid: int, number: int = _signal.SIGKILL) -> None:
     except ProcessLookupError:
         pass
     except PermissionError:
-        if not DARWIN:  # which says this of a group that has only zombies
+        if not DARWIN:  # which returns EPERM for a group that has only zombies
             raise

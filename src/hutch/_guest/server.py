@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 # The kernel drops the signals that a namespace's first process has no handler for. Blocking the
 # rest covers the handlers that Python and preloaded modules install.
 _BLOCKED = _signal.valid_signals() - {_signal.SIGCHLD}
-_DYING = 0.0005
+_EXIT_POLL_INTERVAL = 0.0005
 _REFREEZE = 1.0
 
 
@@ -43,7 +43,7 @@ class Guest:
         confine_command: Callable[[int], None] | None = None,
     ) -> None:
         self.alone: bool = settings["alone"]  # one command at a time, and nothing outlives it
-        self.uses_keepers: bool = not self.alone and not settings["cgroups"]
+        self.uses_subreapers: bool = not self.alone and not settings["cgroups"]
         self.profile: str | None = settings["profile"]
         self.confine_command = confine_command
         self.children: dict[int, Command] = {}
@@ -51,7 +51,7 @@ class Guest:
         self.channel = Channel(self.loop, sock, self._on_request)
         self.lifelines = Lifelines()
         self.unreported: set[str] = set()
-        """The limits met by what earlier commands left running, for the next result to name."""
+        """Limits hit by earlier commands' background processes, for the next result to report."""
         self._is_frozen = False
         self.watchdog = watchdog(self)
         self.disk = (Disk if settings["disk"]["in_memory"] else WatchedDisk)(settings["disk"], self)
@@ -67,10 +67,10 @@ class Guest:
                 if isinstance(exchange, Unpacking):
                     exchange.abandon()
         except Exception as error:
-            last_words = wire.encode({"message": explain(error)})
-            self.channel.outbox.put(wire.FAILURE, 0, last_words, urgent=True)
+            fatal_error = wire.encode({"message": explain(error)})
+            self.channel.outbox.put(wire.FAILURE, 0, fatal_error, urgent=True)
             self.channel.flush()
-        if os.getpid() != 1:  # otherwise the kernel sees to it
+        if os.getpid() != 1:  # otherwise the kernel kills them
             self.children.clear()
             self._end_every_process()
         os._exit(0)
@@ -103,16 +103,16 @@ class Guest:
             if remaining := self.reap():
                 processes.signal_all()
             return not remaining
-        if not self.uses_keepers:
-            return True  # each belongs to a cgroup, which the host sees to
+        if not self.uses_subreapers:
+            return True  # each belongs to a cgroup, which the host kills
         table = processes.scan()
         own = os.getpid()
-        strays = [pid for pid in table if table[pid].parent == own and pid not in self.children]
-        for pid in processes.descendants(table, strays):
+        orphans = [pid for pid in table if table[pid].parent == own and pid not in self.children]
+        for pid in processes.descendants(table, orphans):
             processes.send_signal(pid)
-        for pid in strays:
-            processes.send_signal(-pid)  # a whole group at once outruns a chain of forks
-        return not strays
+        for pid in orphans:
+            processes.send_signal(-pid)  # a group signal also catches a chain of forks
+        return not orphans
 
     def _listen_for_children(self) -> None:
         self._wakeups, notifier = os.pipe()
@@ -128,8 +128,8 @@ class Guest:
     def _on_child_signal(self) -> None:
         os.read(self._wakeups, 4096)
         self.reap()
-        if self.uses_keepers:
-            self.kill_strays()  # the code may have killed its keeper to escape the watchdog
+        if self.uses_subreapers:
+            self.kill_strays()  # the code may have killed its subreaper to escape the watchdog
 
     def _on_request(self, number: int, request: Message) -> None:
         try:
@@ -145,16 +145,16 @@ class Guest:
                     self._reset()
                     Exchange(self.channel, number).reply({})
                 case "freeze":
-                    self._plan_freeze(request["after"])
+                    self._schedule_freeze(request["after"])
                     Exchange(self.channel, number).reply({})
                 case "listen" | "accept" | "connect" as kind:
                     ports.EXCHANGES[kind](self.channel, number, self.loop, request)
                 case "pack":
                     is_own = self.disk.counts(os.path.join(*request["root"]))
                     request["force"] = request["exact"] and is_own
-                    files.Operation(self.channel, number, self.loop, request)
+                    files.FileOperation(self.channel, number, self.loop, request)
                 case _:
-                    files.Operation(self.channel, number, self.loop, request)
+                    files.FileOperation(self.channel, number, self.loop, request)
         except OSError as error:
             Exchange(self.channel, number).fail(error)
 
@@ -166,10 +166,10 @@ class Guest:
         disk = self.disk.used() if request["exact"] else self.disk.last_used()
         return reading | {"disk": disk, "disk_full": self.disk.refuses_writes()}
 
-    def _plan_freeze(self, after: float | None) -> None:
+    def _schedule_freeze(self, after: float | None) -> None:
         """The sandbox expires then. The host closes it, and until it can, nothing runs."""
         self.loop.cancel(self._freeze)
-        if self._is_frozen:  # the host put that off just in time
+        if self._is_frozen:  # the host extended the expiry just in time
             self._is_frozen = False
             processes.signal_all(_signal.SIGCONT)
         if after is not None:
@@ -181,7 +181,7 @@ class Guest:
         self.loop.call_later(_REFREEZE, self._freeze)  # a fork may have been missed
 
     def _reset(self) -> None:
-        self._plan_freeze(None)
+        self._schedule_freeze(None)
         self._end_every_process()
         self.unreported.clear()
         self.disk.clear()
@@ -191,7 +191,7 @@ class Guest:
     def _end_every_process(self) -> None:
         while self.reap():
             processes.signal_all()
-            time.sleep(_DYING)
+            time.sleep(_EXIT_POLL_INTERVAL)
 
     def _started_commands(self) -> list[Command]:
         exchanges = self.channel.exchanges.values()
@@ -199,13 +199,13 @@ class Guest:
 
     def is_busy(self) -> bool:
         waiting = sum(command.standing_by for command in self.children.values())
-        return len(processes.pids()) > waiting * (1 + self.uses_keepers)
+        return len(processes.pids()) > waiting * (1 + self.uses_subreapers)
 
     def is_working(self) -> bool:
         return any(command.limits.is_working for command in self._started_commands())
 
     def code_processes(self) -> list[processes.Process]:
-        own = set(self.children) if self.uses_keepers else set()
+        own = set(self.children) if self.uses_subreapers else set()
         own.update(command.main for command in self.children.values() if not command.started)
         return [process for pid, process in processes.scan().items() if pid not in own]
 
@@ -218,9 +218,9 @@ class Guest:
         if not self.is_working() and self.is_busy():
             self.unreported.add("disk_limit")
         for command in self._started_commands():
-            command.limits.convict("disk_limit")
+            command.limits.mark_exceeded("disk_limit")
             command.kill()
-        processes.signal_all()  # there is no telling which process wrote
+        processes.signal_all()  # the write cannot be attributed to a process
         for pid, command in self.children.items():
             if command.standing_by:  # or the next command could be given to it as it dies
                 processes.await_end(pid)

@@ -17,9 +17,9 @@ _ROOM_FOR_OTHERS = 512
 
 
 class SharedUserWatchdog(Watchdog):
-    """RLIMIT_NPROC counts all of a user's tasks, so here it is only a far backstop.
+    """RLIMIT_NPROC counts all of a user's tasks, so here it is only a loose backstop.
 
-    The command that has the most is ended once the sandbox has more than it may.
+    Once the sandbox is over its limit, the command with the most tasks is killed.
     """
 
     def watch(self, command: Command, limits: Message) -> Tally:
@@ -35,9 +35,9 @@ class SharedUserWatchdog(Watchdog):
         for group in (shared, *([tally] for tally in self._tallies if tally.limits["separate"])):
             limit = group and group[0].limits["processes"]
             if limit and sum(map(_tasks, group)) > limit:
-                self._end(max(group, key=_tasks))
+                self._kill(max(group, key=_tasks))
 
-    def _end(self, tally: Tally) -> None:
+    def _kill(self, tally: Tally) -> None:
         tree, tally.tree = tally.tree, []
         tally.refused_forks += 1
         tally.command.limits.met("process_limit")

@@ -54,7 +54,7 @@ def guess(path: str, inode: int) -> int:
 
 
 def _unix_sockets(diag: _socket.socket) -> Iterator[tuple[int, int]]:
-    """Their data is charged to the sender, and so is out of sight once that has closed."""
+    """Their data is charged to the sender, and so is not reported once that has closed."""
     request = pack("BxxxIII8x", _socket.AF_UNIX, _EVERY_STATE, 0, _UNIX_SHOWS)
     for (state, inode), details in _dump(diag, request, _UNIX_SOCKET):
         size, (queued,) = _charged(details, _UNIX_MEMORY), _COUNT.unpack_from(details[_UNIX_QUEUES])

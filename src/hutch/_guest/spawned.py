@@ -21,17 +21,17 @@ if TYPE_CHECKING:
 
     from hutch._guest.wire import Message
 
-_DYING = 0.001
-_REASONS_TO_END = {_signal.SIGCHLD, _signal.SIGTERM}
+_EXIT_POLL_INTERVAL = 0.001
+_END_SIGNALS = {_signal.SIGCHLD, _signal.SIGTERM}
 
 
 def main(startup_modules: set[str]) -> NoReturn:
-    serve(startup_modules, among_others)
+    serve(startup_modules, _shared_user_guest)
 
 
-def among_others(channel: _socket.socket, plan: Message) -> Guest:
+def _shared_user_guest(channel: _socket.socket, plan: Message) -> Guest:
     """A guest that has neither a PID namespace nor a user to itself."""
-    _fork_minder(channel)
+    _fork_cleanup_parent(channel)
     orphans.adopt()
     socket_buffers.open_interface()
     return Guest(channel, plan["guest"], SharedUserWatchdog)
@@ -49,16 +49,16 @@ def serve(
         guest = make_guest(channel, plan)
         discard_streams()
     except OSError as error:
-        _give_up(channel, {"error": str(error) if error.errno else error.strerror})
+        _fail_startup(channel, {"error": str(error) if error.errno else error.strerror})
     try:
         warm.prepare(startup_modules, plan["preload"])
     except BaseException as error:
-        _give_up(channel, {"preload": f"{type(error).__name__}: {error}"[:1000]})
+        _fail_startup(channel, {"preload": f"{type(error).__name__}: {error}"[:1000]})
     channel.send(b"{}\n")
     guest.serve()
 
 
-def _give_up(channel: _socket.socket, why: Message) -> NoReturn:
+def _fail_startup(channel: _socket.socket, why: Message) -> NoReturn:
     channel.send(wire.encode(why) + b"\n")
     os._exit(1)
 
@@ -74,8 +74,8 @@ def forget_caller(env: dict[str, str]) -> None:
     forbid_core_dumps()
 
 
-def _fork_minder(channel: _socket.socket) -> None:
-    """Returns in the child. This process stays, to end what a killed or stopped guest leaves."""
+def _fork_cleanup_parent(channel: _socket.socket) -> None:
+    """Returns in the child. The parent stays, to kill the orphans of a killed or stopped guest."""
     orphans.adopt()
     _signal.pthread_sigmask(_signal.SIG_SETMASK, _signal.valid_signals())
     _signal.signal(_signal.SIGCHLD, lambda *_: None)  # some systems drop one that has no handler
@@ -84,7 +84,7 @@ def _fork_minder(channel: _socket.socket) -> None:
         return
     channel.close()
     discard_streams()
-    while _signal.sigwait(_REASONS_TO_END) == _signal.SIGCHLD:
+    while _signal.sigwait(_END_SIGNALS) == _signal.SIGCHLD:
         if os.waitpid(guest, os.WNOHANG | os.WUNTRACED)[0]:
             break
     try:
@@ -92,9 +92,9 @@ def _fork_minder(channel: _socket.socket) -> None:
             processes.signal_all()
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
-            time.sleep(_DYING)
+            time.sleep(_EXIT_POLL_INTERVAL)
     except ChildProcessError:
         while processes.has_orphans():
             processes.signal_all()
-            time.sleep(_DYING)
+            time.sleep(_EXIT_POLL_INTERVAL)
         os._exit(0)

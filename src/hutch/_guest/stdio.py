@@ -25,7 +25,7 @@ _PR_GET_NO_NEW_PRIVS = 39
 _READ_KERNEL_LOG = 3
 
 
-class _WalledGuest(Guest):
+class _ContainerGuest(Guest):
     def __init__(self, pipes: Pipes, settings: Message) -> None:
         disk = settings["disk"]
         plain = settings | {"disk": disk | {"in_memory": True}}  # which counts nothing as it starts
@@ -41,7 +41,7 @@ def main() -> NoReturn:
         _confine(plan)
         _verify(plan)
         _set_modes(plan["guest"]["disk"])
-        guest = _WalledGuest(pipes, plan["guest"])
+        guest = _ContainerGuest(pipes, plan["guest"])
     except OSError as error:
         os.write(1, wire.encode({"error": str(error) if error.errno else error.strerror}) + b"\n")
         os._exit(1)
@@ -54,7 +54,7 @@ def main() -> NoReturn:
 def _confine(plan: Message) -> None:
     """What the engine cannot do itself. The order matters."""
     if not plan["gvisor"]:  # there, the host's kernel sees one process
-        oom_order.hold_own_score()
+        oom_order.open_own_score()
     uid, gid = plan["user"]
     if os.geteuid() != uid:  # an engine gives capabilities to root alone
         capabilities.limit_bounding_set(plan["capabilities"])
@@ -74,7 +74,7 @@ def _verify(plan: Message) -> None:
         status = file.read()
     held = sum(1 << capability for capability in plan["capabilities"])
     root_is_read_only = not plan["read_only_root"] or _root_is_read_only()
-    claims = {
+    checks = {
         "the guest is the first process": os.getpid() == 1,
         "the guest is not dumpable": not libc.prctl(libc.PR_GET_DUMPABLE),
         "the user is as asked": [os.geteuid(), os.getegid()] == plan["user"],
@@ -88,9 +88,9 @@ def _verify(plan: Message) -> None:
         ),
         "the kernel is gVisor's": not plan["gvisor"] or b"gVisor" in _kernel_log(),
     }
-    for claim, holds in claims.items():
+    for check, holds in checks.items():
         if not holds:
-            raise OSError(None, f"a restriction did not take effect: {claim}")
+            raise OSError(None, f"a restriction did not take effect: {check}")
 
 
 def _set_modes(disk: Message) -> None:

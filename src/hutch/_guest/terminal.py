@@ -1,4 +1,4 @@
-"""Putting a terminal in order for the next command."""
+"""Resetting a terminal for the next command."""
 
 from __future__ import annotations
 
@@ -10,20 +10,20 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-def make_plain(slave: int) -> None:
-    """Whole lines in, no echo, output unchanged, and nothing left unread."""
+def reset_modes(slave: int) -> None:
+    """Canonical input, no echo, output unchanged, and nothing left unread."""
     try:
         _, _, control, _, *speeds, keys = termios.tcgetattr(slave)
         keys[termios.VINTR], keys[termios.VEOF] = b"\x03", b"\x04"
         modes = [termios.ICRNL, 0, control, termios.ICANON | termios.ISIG, *speeds, keys]
-        # Not TCSAFLUSH: that waits for a blocked writer, who waits for the guest to read.
+        # Not TCSAFLUSH: that waits for a blocked writer, which waits for the guest to read.
         termios.tcsetattr(slave, termios.TCSANOW, modes)
         _drop_input(slave, modes)
     except (termios.error, OSError):
         pass  # it has been hung up
 
 
-def swallows_interrupt(slave: int) -> bool:
+def ignores_interrupt_key(slave: int) -> bool:
     """Whether Ctrl-C should raise SIGINT here, but might not: gVisor's terminals are partial."""
     try:
         termios.tcflow(slave, termios.TCOON)  # changes nothing, and only gVisor lacks it

@@ -1,7 +1,7 @@
 """Files and shared memory that have no name, and that the guest cannot open to measure.
 
-Without privilege, /proc gives a mapping's range but not what lies behind it, and says of a
-descriptor in transit on a socket only that there is one. So these are bounded, not measured.
+Without privilege, /proc gives a mapping's range but not what lies behind it, and gives only a
+count of the descriptors in transit on a socket. So these are bounded, not measured.
 """
 
 from __future__ import annotations
@@ -16,13 +16,13 @@ if TYPE_CHECKING:
 
     from hutch._guest.processes import MappedFile, Process
 
-    Extents = dict[Hashable, int | None]  # how far each is mapped; None if nothing says
+    Extents = dict[Hashable, int | None]  # how far each is mapped; None if unknown
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 
 
 def extents(process: Process, wanted: Callable[[MappedFile], bool]) -> Extents:
-    """What a process keeps alive out of sight."""
+    """The unlinked objects that a process keeps alive without an open descriptor."""
     found: Extents = dict.fromkeys(("in transit", inode) for inode in process.files_in_transit())
     if process.is_hidden():
         found[process.identity] = None
@@ -39,7 +39,7 @@ def merged(all_extents: Iterable[Extents]) -> Extents:
     return found
 
 
-class Activity:
+class FaultsAndWrites:
     """Bytes that the sandbox's processes have faulted in and have written, so far."""
 
     def __init__(self) -> None:
@@ -55,7 +55,7 @@ class Activity:
         self._last = now
 
 
-class Estimate:
+class UnlinkedEstimate:
     """The least of three bounds on what such objects hold, each of which alone is far too high.
 
     They hold no more than their size, than the code has touched or written since they appeared,

@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-_DRAFT = ".hutch-"
-_DRAFT_DIGITS = 16
-_ABANDONED_AFTER = 3600  # seconds; a lock would not be seen from another VM that has the folder
+_TEMP_PREFIX = ".hutch-"
+_TEMP_DIGITS = 16
+_STALE_AFTER = 3600  # seconds; a lock would not be seen from another VM that has the folder
 
 _swept: set[tuple[str, ...]] = set()
 
@@ -36,23 +36,23 @@ def write_all(fd: int, data: bytes) -> None:
         written += os.write(fd, memoryview(data)[written:])
 
 
-def _draft_name() -> str:
-    return _DRAFT + os.urandom(_DRAFT_DIGITS // 2).hex()
+def _temp_name() -> str:
+    return _TEMP_PREFIX + os.urandom(_TEMP_DIGITS // 2).hex()
 
 
-def _is_draft(name: str) -> bool:
-    digits = name[len(_DRAFT) :]
-    is_number = len(digits) == _DRAFT_DIGITS and not digits.strip("0123456789abcdef")
-    return is_number and name.startswith(_DRAFT)
+def _is_temp_name(name: str) -> bool:
+    digits = name[len(_TEMP_PREFIX) :]
+    is_number = len(digits) == _TEMP_DIGITS and not digits.strip("0123456789abcdef")
+    return is_number and name.startswith(_TEMP_PREFIX)
 
 
-class Draft:
-    """A file that takes its name only once it is whole."""
+class GuestTempFile:
+    """The temp file of an atomic write. It is renamed into place once complete."""
 
     def __init__(self, place: Place, mode: int | None = None, mtime: float | None = None) -> None:
         self._place = place
         self._mtime = mtime
-        self._name = _draft_name()
+        self._name = _temp_name()
         try:
             self._mode = (self._mode_to_keep() if mode is None else mode) & 0o777
             self.fd = os.open(self._name, _CREATE, self._mode, dir_fd=place.folder)
@@ -76,14 +76,14 @@ class Draft:
         write_all(self.fd, data)
 
     def sweep_folder(self) -> None:
-        """Remove the drafts that killed guests left beside this one."""
+        """Remove the stale temp files that killed guests left beside this one."""
         try:
             fd = os.open(".", _FOLDER, dir_fd=self._place.folder)
         except OSError:
             return  # it may be written to, but not read
         try:
-            for name in filter(_is_draft, os.listdir(fd)):
-                if time() - os.lstat(name, dir_fd=fd).st_mtime > _ABANDONED_AFTER:
+            for name in filter(_is_temp_name, os.listdir(fd)):
+                if time() - os.lstat(name, dir_fd=fd).st_mtime > _STALE_AFTER:
                     os.unlink(name, dir_fd=fd)
         except OSError:
             pass  # the next sandbox tries again
@@ -96,7 +96,7 @@ class Draft:
             if self._mode & 0o022:  # which the umask took away
                 os.fchmod(self.fd, self._mode)
             os.rename(self._name, self._place.name, src_dir_fd=folder, dst_dir_fd=folder)
-            if self._mtime is not None:  # only now, or the draft could look abandoned
+            if self._mtime is not None:  # only now, or the temp file could look stale
                 os.utime(self.fd, (self._mtime, self._mtime))
         except OSError:
             self.discard()
@@ -119,29 +119,29 @@ class Writer:
     def __init__(self, root: Root, reserve: Callable[[int], None]) -> None:
         self.path = ""
         """The entry under way."""
-        self.draft: Draft | None = None
+        self.temp: GuestTempFile | None = None
         self._root = root
-        self._neighbours = Neighbours(root)
+        self._parents = Neighbours(root)
         self._reserve = reserve
         self._folders: list[Message] = []
 
     def begin(self, entry: Message) -> None:
         self._commit()
-        self.path, kind, twin = entry["path"], entry["type"], entry["twin"]
-        is_link = kind == "symlink" or twin is not None
+        self.path, kind, link_source = entry["path"], entry["type"], entry["twin"]
+        is_link = kind == "symlink" or link_source is not None
         try:
             self._reserve(BLOCK)
         except OverLimit:
             if not self._is_file():  # emptying one is a way to make room
                 raise
         if kind == "file" and not is_link:
-            self.draft = Draft(self._neighbours.find(self.path), entry["mode"], entry["mtime"])
+            self.temp = GuestTempFile(self._parents.find(self.path), entry["mode"], entry["mtime"])
             return
-        self._neighbours.forget()  # a new link may change where a path leads
+        self._parents.forget()  # a new link may change where a path leads
         with self._root.find(self.path, follow=not is_link, make_parents=True) as place:
-            if twin is not None:
-                with self._root.find(twin, follow=False) as first:
-                    _make_twin(place, first)
+            if link_source is not None:
+                with self._root.find(link_source, follow=False) as first:
+                    _make_hard_link(place, first)
             elif kind == "directory":
                 _make_folder(place)
                 if entry["mode"] is not None or entry["mtime"] is not None:
@@ -157,15 +157,15 @@ class Writer:
             return False
 
     def write(self, data: bytes) -> None:
-        assert self.draft
+        assert self.temp
         self._reserve(len(data))
-        self.draft.write(data)
+        self.temp.write(data)
 
     def skip(self, length: int) -> None:
         """Leave a hole."""
-        assert self.draft
+        assert self.temp
         try:
-            holes.append_hole(self.draft.fd, length)
+            holes.append_hole(self.temp.fd, length)
         except OSError as error:
             is_too_long = error.errno in (errno.EFBIG, errno.EINVAL)  # for this file system
             raise OverLimit if is_too_long else error from None
@@ -176,30 +176,30 @@ class Writer:
         for entry in reversed(self._folders):
             self.path = entry["path"]
             with self._root.find(self.path) as place:
-                _settle_folder(place, entry["mode"], entry["mtime"])
+                _set_folder_metadata(place, entry["mode"], entry["mtime"])
 
     def discard(self) -> None:
         """Also after `finish`, to close what is open."""
-        self._neighbours.forget()
-        draft, self.draft = self.draft, None
-        if draft:
-            draft.discard()
+        self._parents.forget()
+        temp, self.temp = self.temp, None
+        if temp:
+            temp.discard()
 
     def _commit(self) -> None:
-        draft, self.draft = self.draft, None
-        if draft:
-            draft.commit()
+        temp, self.temp = self.temp, None
+        if temp:
+            temp.commit()
 
 
 class Unpacking(Exchange):
     """Takes ENTRY frames, each file's followed by its DATA and holes, until END."""
 
     def __init__(self, channel: Channel, number: int, disk: Disk, request: Message) -> None:
-        self._loans = channel.take_descriptors(request["loans"])
+        self._fd_sockets = channel.take_descriptors(request["loans"])
         try:
             root = Root(request["root"])
         except OSError:
-            self._end_loans()
+            self._close_fd_sockets()
             raise
         super().__init__(channel, number)
         self._root: Root | None = root
@@ -210,7 +210,7 @@ class Unpacking(Exchange):
 
     def receive(self, kind: int, payload: bytes) -> None:
         try:
-            if kind == wire.DATA and self._writer.draft:
+            if kind == wire.DATA and self._writer.temp:
                 self._writer.write(payload)
             elif kind == wire.ENTRY:
                 self._take(wire.decode(payload))
@@ -230,16 +230,16 @@ class Unpacking(Exchange):
             return
         self._writer.begin(entry)
         folder = (*self._root_path, os.path.dirname(entry["path"]))
-        if self._writer.draft and folder not in _swept:
+        if self._writer.temp and folder not in _swept:
             _swept.add(folder)
-            self._writer.draft.sweep_folder()
+            self._writer.temp.sweep_folder()
 
-    def obey(self, note: Message) -> None:
-        """The host would write the draft's next `size` bytes itself."""
-        assert self._writer.draft
+    def on_notification(self, message: Message) -> None:
+        """The host will write the temp file's next `size` bytes itself, so pass it the fd."""
+        assert self._writer.temp
         try:
-            self._reserve(note["size"])
-            loans.lend(self._loans[0], self._writer.draft.fd)
+            self._reserve(message["size"])
+            loans.lend(self._fd_sockets[0], self._writer.temp.fd)
         except OSError as error:
             raise self._explained(error) from None
 
@@ -250,12 +250,12 @@ class Unpacking(Exchange):
         reason = wire.HOST_IS_FULL if is_hosts else error.strerror
         return OSError(error.errno, reason, self._writer.path)
 
-    def _end_loans(self) -> None:
-        while self._loans:
-            os.close(self._loans.pop())
+    def _close_fd_sockets(self) -> None:
+        while self._fd_sockets:
+            os.close(self._fd_sockets.pop())
 
     def abandon(self) -> None:
-        self._end_loans()
+        self._close_fd_sockets()
         self._writer.discard()
         if self._root:
             self._root.close()
@@ -275,7 +275,7 @@ def _make_folder(place: Place) -> None:
             raise
 
 
-def _settle_folder(place: Place, mode: int | None, mtime: float | None) -> None:
+def _set_folder_metadata(place: Place, mode: int | None, mtime: float | None) -> None:
     fd = os.open(place.name, _FOLDER, dir_fd=place.folder)
     try:
         if mtime is not None:
@@ -286,18 +286,18 @@ def _settle_folder(place: Place, mode: int | None, mtime: float | None) -> None:
         os.close(fd)
 
 
-def _make_twin(place: Place, first: Place) -> None:
+def _make_hard_link(place: Place, first: Place) -> None:
     folders = {"src_dir_fd": first.folder, "dst_dir_fd": place.folder}
     os.link(first.name, place.name, **folders, follow_symlinks=False)
 
 
 def _make_link(place: Place, target: str, mtime: float | None) -> None:
-    draft = _draft_name()
-    os.symlink(target, draft, dir_fd=place.folder)
+    temp = _temp_name()
+    os.symlink(target, temp, dir_fd=place.folder)
     try:
         if mtime is not None:
-            os.utime(draft, (mtime, mtime), dir_fd=place.folder, follow_symlinks=False)
-        os.rename(draft, place.name, src_dir_fd=place.folder, dst_dir_fd=place.folder)
+            os.utime(temp, (mtime, mtime), dir_fd=place.folder, follow_symlinks=False)
+        os.rename(temp, place.name, src_dir_fd=place.folder, dst_dir_fd=place.folder)
     except OSError:
-        os.unlink(draft, dir_fd=place.folder)
+        os.unlink(temp, dir_fd=place.folder)
         raise

@@ -1,4 +1,4 @@
-"""The watchdog within a container, whose limits are one wall round the guest and the code."""
+"""The watchdog within a container, whose limits cover the guest and the code together."""
 
 from __future__ import annotations
 
@@ -25,56 +25,56 @@ _OOM_KILLS = ("memory.events", "memory/memory.oom_control")  # version 2, then v
 _REFUSED_FORKS = ("pids.events", "pids/pids.events")
 _MOST_TASKS = ("pids.max", "pids/pids.max")
 _THREADS = "/proc/self/task"
-_KEEPER_AND_CHILD = 2
+_SUBREAPER_AND_CHILD = 2
 _TIME_TO_SHRINK = 1.0
 _STACK = 256 * 1024  # address space; one page of it is ever used
 
 
 class WalledWatchdog(Watchdog):
-    """Takes the kernel's evidence from the container's cgroup, which it can read but not write."""
+    """Reads the event counters of the container's cgroup, which it cannot write to."""
 
-    def __init__(self, guest: Guest, walls: Message) -> None:
+    def __init__(self, guest: Guest, settings: Message) -> None:
         super().__init__(guest)
-        self._headroom: int = walls["spare_tasks"]
-        self._ballast = None
+        self._headroom: int = settings["spare_tasks"]
+        self._reservation = None
         # RLIMIT_NPROC counts all of a user's containers, so it serves only on another kernel.
-        if walls["tasks"] and _cgroup_file(_MOST_TASKS).strip() == b"%d" % walls["tasks"]:
-            self._ballast = _Ballast()
-        self._own_memory = _anonymous_memory() if walls["own_kernel"] else None
-        orphans.marks_matter = walls["own_kernel"]
+        if settings["tasks"] and _cgroup_file(_MOST_TASKS).strip() == b"%d" % settings["tasks"]:
+            self._reservation = _PidReservation()
+        self._own_memory = _anonymous_memory() if settings["own_kernel"] else None
+        orphans.uses_rlimit_marks = settings["own_kernel"]
         self._counts = _counts()
         self._trees: Trees = {}  # before the latest poll
-        self._balance()
+        self._resize_reservation()
 
     def watch(self, command: Command, limits: Message) -> Tally:
-        if (counts := _counts()) != self._counts:  # which is not this command's doing
+        if (counts := _counts()) != self._counts:  # this command did not cause that
             self.look()
             self._counts = counts
-        self._balance()
-        return super().watch(command, limits | {"processes": None} if self._ballast else limits)
+        self._resize_reservation()
+        return super().watch(command, limits | {"processes": None} if self._reservation else limits)
 
     def before_fork(self) -> None:
-        self._balance(coming=_KEEPER_AND_CHILD)
-        # Threads take a moment to end. A fork before then would use places that are the code's.
+        self._resize_reservation(coming=_SUBREAPER_AND_CHILD)
+        # Threads take a moment to end. A fork before then would use the code's pid slots.
         deadline = monotonic() + _TIME_TO_SHRINK
-        while self._ballast and self._ballast.is_shrinking() and monotonic() < deadline:
+        while self._reservation and self._reservation.is_shrinking() and monotonic() < deadline:
             os.sched_yield()
 
     def reaped(self, ending: Message) -> None:
         super().reaped(ending)
-        self._balance()
+        self._resize_reservation()
 
     def look(self, just_ended: Command | None = None) -> None:
         if not self._tallies:
             return
-        older, self._trees = self._trees, {each: self._family(each) for each in self._tallies}
+        older, self._trees = (self._trees, {each: self._full_tree(each) for each in self._tallies})
         before = {tally: _activity(tally) for tally in self._tallies}
         earlier, self._counts = self._counts, _counts()
         super().look(just_ended)
         oom_kills, refused_forks = (now - then for now, then in zip(self._counts, earlier))  # noqa: B905
         if not oom_kills and not refused_forks:
             return
-        # The kernel does not say whose process it was. It was not that of an idle command.
+        # The counters do not identify the process. An idle command did not cause the event.
         active = [
             tally
             for tally, activity in before.items()
@@ -95,31 +95,31 @@ class WalledWatchdog(Watchdog):
             tally
             for tally, last in self._trees.items()
             if tally.command is just_ended
-            or _has_lost_a_process(last, self._family(tally))
+            or _has_lost_a_process(last, self._full_tree(tally))
             or _has_lost_a_process(older.get(tally, []), last)
         ]
 
-    def _family(self, tally: Tally) -> list[Process]:
-        """With its keeper, which alone shows a main process that lived between two polls."""
-        keeper = self._table.get(tally.command.pid)
-        return [*tally.tree, keeper] if keeper else tally.tree
+    def _full_tree(self, tally: Tally) -> list[Process]:
+        """With its subreaper, the only trace of a main process that lived between two polls."""
+        subreaper = self._table.get(tally.command.pid)
+        return [*tally.tree, subreaper] if subreaper else tally.tree
 
     def _most_in_use(self) -> float:
         if self._own_memory is None:
             return super()._most_in_use()
         return _anonymous_memory() - self._own_memory
 
-    def _balance(self, coming: int = 0) -> None:
-        if self._ballast:
-            keepers = self._guest.children.values()
-            own = coming + sum(1 + each.standing_by for each in keepers)
-            self._ballast.resize(max(self._headroom - own * self._guest.uses_keepers, 0))
+    def _resize_reservation(self, coming: int = 0) -> None:
+        if self._reservation:
+            subreapers = self._guest.children.values()
+            own = coming + sum(1 + each.standing_by for each in subreapers)
+            self._reservation.resize(max(self._headroom - own * self._guest.uses_subreapers, 0))
 
 
-class _Ballast:
+class _PidReservation:
     """Idle threads that take up whatever the guest is not using of its headroom.
 
-    So the kernel refuses the code's forks at exactly `processes`, however many keepers there are.
+    So the kernel refuses the code's forks at exactly `processes`, with any number of subreapers.
     They run no Python: each only waits on one semaphore.
     """
 
@@ -152,7 +152,7 @@ class _Ballast:
         mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, {_signal.SIGCHLD})  # it would end a wait
         while self._size < size:
             if self._create(handle, self._attributes, self._wait, self._semaphore):
-                break  # the code took the place while it was free; the next resize tries again
+                break  # the code took the slot while it was free; the next resize tries again
             self._size += 1
         _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
 
@@ -163,7 +163,7 @@ def _activity(tally: Tally) -> object:
 
 
 def _has_lost_a_process(before: list[Process], after: list[Process]) -> bool:
-    """One has gone, or is ending, or was born and reaped in between."""
+    """One has gone, or is ending, or was forked and reaped in between."""
     then, now = (
         {each.identity: (each.is_ending(), each.reaped_faults()) for each in tree}
         for tree in (before, after)

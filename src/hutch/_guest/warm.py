@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 NEWEST_TESTED = (3, 15)
 
 why_cold: str | None = None
-_is_proven = divmod(sys.hexversion >> 16, 256) <= NEWEST_TESTED and "t" not in sys.abiflags
+_is_tested = divmod(sys.hexversion >> 16, 256) <= NEWEST_TESTED and "t" not in sys.abiflags
 
 try:
     from hutch._guest import warm_run
@@ -25,18 +25,18 @@ except Exception as error:
 
 def try_if_untested(startup_modules: set[str]) -> None:
     """Run sample scripts in forks. They leave through a SystemExit that no caller may catch."""
-    global why_cold, _is_proven
-    if not _is_proven and not why_cold:
+    global why_cold, _is_tested
+    if not _is_tested and not why_cold:
         from hutch._guest import warm_trial
 
         why_cold = warm_trial.first_difference(startup_modules)
-        _is_proven = True
+        _is_tested = True
 
 
 def prepare(startup_modules: set[str], preload: list[str]) -> None:
     """Call it after hutch's last import. It raises only what a module of `preload` raises."""
     global why_cold
-    if not _is_proven:
+    if not _is_tested:
         why_cold = why_cold or "this Python is newer than hutch knows"
     _unless_cold(lambda: warm_run.hide_hutch(startup_modules))
     for name in preload:
@@ -53,9 +53,9 @@ def _unless_cold(step: Callable[[], None]) -> None:
         why_cold = repr(error)
 
 
-def rehearse() -> None:
+def warm_up() -> None:
     if not why_cold:
-        warm_run.rehearse()
+        warm_run.warm_up()
 
 
 def run_as_main(

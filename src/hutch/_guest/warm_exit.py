@@ -2,8 +2,8 @@
 
 The interpreter's own finalisation joins threads, runs `atexit` and frees the code's objects. Left
 to itself it would go on to free the template's, copying nearly every page of the fork to do so.
-Two tripwires in `sys`, which finalisation drops at known points, prevent that: the first takes the
-template's modules out of its way, and the second exits once the code's modules are gone. When
+Two `__del__` hooks in `sys`, which finalisation drops at known points, prevent that: the first
+unlists the template's modules, and the second exits once the code's modules are gone. When
 finalisation has nothing to do it is skipped, and when the short way could change the outcome it
 runs to its end.
 """
@@ -50,7 +50,7 @@ _before_exit: Callable[[int], None] | None = None
 
 
 def prepare(*, preloaded: bool) -> None:
-    """Record the modules loaded so far as the ones to leave standing at exit."""
+    """Record the modules loaded so far as the ones not to tear down at exit."""
     global _preloaded
     _preloaded = preloaded
     _template_modules.update(sys.modules)
@@ -61,7 +61,7 @@ def prepare(*, preloaded: bool) -> None:
     _watch_system_exit()
 
 
-def rehearse() -> None:
+def warm_up() -> None:
     """Touch the pages that exiting writes to."""
     if _preloaded:
         _template_modules.copy()
@@ -84,19 +84,19 @@ def after_script(result: int) -> int:
         sys.version_info >= (3, 14) and issubclass(kind, KeyboardInterrupt)
     ):
         _add_c_exit_handler(capi["raise"], ctypes.c_void_p(_signal.SIGINT), None)  # die of it
-        return _set_tripwire(128 + _signal.SIGINT)  # only finalisation removes Python's handler
+        return _set_drop_hook(128 + _signal.SIGINT)  # only finalisation removes Python's handler
     return _finish(1)
 
 
 def _watch_system_exit() -> None:
-    """On SystemExit the interpreter keeps the exit code to itself; learn it as it is read."""
+    """On SystemExit the interpreter does not expose the exit code; intercept its read of `code`."""
 
     def read(request: SystemExit) -> object:
         code = _system_exit_code.__get__(request)
         if _script_started and sys._getframe().f_back is None:
             stop_tracing()
             if code is not None and not isinstance(code, int):
-                _set_tripwire(1)  # the interpreter has yet to print the message
+                _set_drop_hook(1)  # the interpreter has yet to print the message
             elif abs(code or 0) < 2**31:
                 _finish(int(code or 0))
         return code
@@ -117,7 +117,7 @@ def _exit_with_instance(real_exit: Callable[..., object], *args: object) -> None
         raise
 
 
-class _Tripwire:
+class _DropHook:
     """Calls a function with the exit code when it is dropped."""
 
     def __init__(self, function: Callable[[Any], None], status: int | None) -> None:
@@ -130,33 +130,33 @@ class _Tripwire:
 
 def _finish(status: int) -> int:
     if _finalisation_is_invisible():
-        _leave(status)
-    return _set_tripwire(status)
+        _exit_now(status)
+    return _set_drop_hook(status)
 
 
-def _set_tripwire(status: int) -> int:
+def _set_drop_hook(status: int) -> int:
     # Finalisation resets this name just before it starts on the modules.
-    vars(sys)["__interactivehook__"] = _Tripwire(_spare_template, status)
+    vars(sys)["__interactivehook__"] = _DropHook(_skip_template_teardown, status)
     return status
 
 
-def _spare_template(status: int) -> None:
+def _skip_template_teardown(status: int) -> None:
     """Runs after threads, `atexit` and the flush whose failure makes the exit code 120."""
     flushed = _streams_are_flushed()
     for name in _template_modules:
         sys.modules.pop(name, None)
     # `sys` is emptied after every other module, starting with its private names.
-    vars(sys)["_exit"] = _Tripwire(_exit_early, status if flushed else None)
+    vars(sys)["_exit"] = _DropHook(_exit_early, status if flushed else None)
 
 
 def _exit_early(status: int | None) -> None:
     if _awaits_finaliser(gc.get_objects()):  # say, an unflushed file that the template holds
         _tear_down_template()
     elif _streams_are_flushed() and status is not None:
-        _leave(status)
+        _exit_now(status)
 
 
-def _leave(status: int) -> None:
+def _exit_now(status: int) -> None:
     if _before_exit:
         _run_c_exit_handlers(None)
         capi.fflush(None)
@@ -176,7 +176,7 @@ def _finalisation_is_invisible() -> bool:
 
 def _awaits_finaliser(objects: list[Any]) -> bool:
     kinds = {id(kind): kind for kind in map(type, objects)}
-    for harmless in (_Tripwire, BytesIO, StringIO, dict, list, tuple):
+    for harmless in (_DropHook, BytesIO, StringIO, dict, list, tuple):
         kinds.pop(id(harmless), None)
     finalisable = {
         key
@@ -213,7 +213,7 @@ def _streams_are_flushed() -> bool:
 
 
 def _tear_down_template() -> None:
-    """Give the template's modules the treatment that they were spared."""
+    """Finalise the template's modules after all, as the interpreter would have."""
     modules = [ref(each) for each in _template_modules.values() if type(each) is type(sys)]
     _template_modules.clear()
     gc.unfreeze()

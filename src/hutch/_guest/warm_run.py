@@ -1,6 +1,6 @@
 """Make a fork of a started interpreter behave as `python SCRIPT` does.
 
-The template calls `hide_hutch` and `finish_template`. The code's process calls `rehearse` while
+The template calls `hide_hutch` and `finish_template`. The code's process calls `warm_up` while
 it waits, and then `run_as_main`. What follows the script's last line is in `warm_exit`.
 """
 
@@ -26,12 +26,12 @@ else:
 
 # How many of the C calls between the interpreter's exit handler and the script count as recursion.
 _CALLS_UNDER_SCRIPT = 5
-_REHEARSAL = b"text = str(1)\nprint(end='')\n"
+_WARM_UP_SCRIPT = b"text = str(1)\nprint(end='')\n"
 
 _kept_alive: list[object] = []
-_unseen_folders: list[str] = []
+_missing_folders: list[str] = []
 _module_count = 0
-_rehearsed = False
+_warmed_up = False
 
 
 def hide_hutch(startup_modules: set[str]) -> None:
@@ -39,7 +39,7 @@ def hide_hutch(startup_modules: set[str]) -> None:
     gc.disable()  # a collection writes to every object's page, which a fork must then copy
     _hide_own_modules(startup_modules)
     _hide_own_folders()
-    _note_unseen_folders()
+    _record_missing_folders()
 
 
 def finish_template(*, preloaded: bool) -> None:
@@ -61,10 +61,10 @@ def finish_template(*, preloaded: bool) -> None:
     gc.freeze()
 
 
-def rehearse() -> None:
+def warm_up() -> None:
     """Reseed what the template seeded, and take the run's page faults before anyone waits."""
-    global _rehearsed
-    _rehearsed = True
+    global _warmed_up
+    _warmed_up = True
     _reseed()
     _dry_run()
 
@@ -78,7 +78,7 @@ def run_as_main(
     frames have unwound. Their objects stay alive. `before_exit` may get the exit code when only
     the exit itself is left.
     """
-    if not _rehearsed:
+    if not _warmed_up:
         _reseed()
     _hide_late_imports()
     path = os.path.join(os.getcwd(), script)
@@ -87,9 +87,9 @@ def run_as_main(
     sys.path[:] = _search_path(path, import_path)
     sys.path_importer_cache[path] = None
 
-    handover = _Handover()
-    handover.run = _runner(stream, path, warm_exit.stop_tracing, warm_exit.after_script)
-    _kept_alive.append(handover)  # its traceback holds the callers' frames
+    run_script = _RunScript()
+    run_script.run = _runner(stream, path, warm_exit.stop_tracing, warm_exit.after_script)
+    _kept_alive.append(run_script)  # its traceback holds the callers' frames
     gc.freeze()  # from here on, whatever the collector can see belongs to the code
     _replace_main()
     for _ in range(_CALLS_UNDER_SCRIPT):
@@ -97,10 +97,10 @@ def run_as_main(
     warm_exit.before_script(before_exit)
     ctypes.set_errno(0)
     gc.enable()
-    raise handover
+    raise run_script
 
 
-class _Handover(SystemExit):
+class _RunScript(SystemExit):
     """Runs the script when the interpreter, with no frame left, asks for the exit code.
 
     A frame under the script would show in stack traces, in warnings and in the recursion depth,
@@ -117,7 +117,7 @@ def _runner(
     """Return a C callable that runs the script, calls `between`, and returns `after(result)`.
 
     The function is the one behind `python SCRIPT`, so decoding, syntax errors, tracebacks and
-    `sys.excepthook` are the real thing.
+    `sys.excepthook` behave exactly as there.
     """
     run = partial(
         capi.PyRun_SimpleFileExFlags, ctypes.c_void_p(stream), os.fsencode(path), True, None
@@ -163,8 +163,8 @@ def _hide_own_folders() -> None:
         del sys.path_importer_cache[folder]
 
 
-def _note_unseen_folders() -> None:
-    """`site` has skipped the projects of editable installs, which a policy may yet show."""
+def _record_missing_folders() -> None:
+    """`site` has skipped the projects of editable installs, which a policy may yet mount."""
     for folder in sys.path:
         names = os.listdir(folder) if folder.endswith("-packages") and os.path.isdir(folder) else []
         for name in sorted(name for name in names if name.endswith(".pth")):
@@ -173,15 +173,15 @@ def _note_unseen_folders() -> None:
                     lines = map(os.fsdecode, file.read().splitlines())
             except OSError:
                 continue
-            _unseen_folders.extend(
+            _missing_folders.extend(
                 line for line in lines if line.startswith("/") and not os.path.exists(line)
             )
 
 
 def _search_path(script: str, import_path: list[str]) -> list[str]:
     real_path = os.fsdecode(capi.realpath(os.fsencode(script), None) or script)
-    now_seen = [folder for folder in _unseen_folders if os.access(folder, os.F_OK)]
-    entries = dict.fromkeys([*map(os.path.abspath, import_path), *sys.path, *now_seen])
+    now_present = [folder for folder in _missing_folders if os.access(folder, os.F_OK)]
+    entries = dict.fromkeys([*map(os.path.abspath, import_path), *sys.path, *now_present])
     return [os.path.dirname(real_path), *entries]
 
 
@@ -210,23 +210,23 @@ def _reseed() -> None:
 
 
 def _check_runner() -> None:
-    """Only callables written in C may stand between `_Handover` and the script."""
+    """Only callables written in C may stand between `_RunScript` and the script."""
     callers = []
-    handover = _Handover()
-    stream = capi.fmemopen(_REHEARSAL, ctypes.c_size_t(len(_REHEARSAL)), b"rb")
-    handover.run = _runner(stream, "/.", lambda: callers.append(sys._getframe(1)), int)
-    if handover.code != 0 or callers != [sys._getframe()]:
+    run_script = _RunScript()
+    stream = capi.fmemopen(_WARM_UP_SCRIPT, ctypes.c_size_t(len(_WARM_UP_SCRIPT)), b"rb")
+    run_script.run = _runner(stream, "/.", lambda: callers.append(sys._getframe(1)), int)
+    if run_script.code != 0 or callers != [sys._getframe()]:
         raise RuntimeError("a frame would lie under the script")
     callers.clear()
 
 
 def _dry_run() -> None:
-    """Go through the motions of a run, leaving nothing that the code could see."""
+    """Do the steps of a run, leaving nothing that the code could see."""
     _hide_late_imports()
     path = os.path.join("/", ".")
     _search_path(path, [])
     gc.freeze()
     _replace_main()
-    stream = capi.fmemopen(_REHEARSAL, ctypes.c_size_t(len(_REHEARSAL)), b"rb")
+    stream = capi.fmemopen(_WARM_UP_SCRIPT, ctypes.c_size_t(len(_WARM_UP_SCRIPT)), b"rb")
     _runner(stream, path, bool, bool)()
-    warm_exit.rehearse()
+    warm_exit.warm_up()

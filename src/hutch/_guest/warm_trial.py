@@ -1,4 +1,4 @@
-"""Trying warm start on a Python that hutch has not been tested with."""
+"""A self-test of warm start, for a Python that hutch has not been tested with."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Limits on memory, processes and CPU time where there is no cgroup to hold them."""
+"""Limits on memory, processes and CPU time where there is no cgroup to enforce them."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     Member = tuple[Process, "Tally", int]  # with what it holds beyond its resident pages
 
 _USUAL_REST = 0.02
-_REST_PER_WORK = 4
-_STANDBY_TASKS = 2  # the next command's keeper and process
+_IDLE_PER_WORK = 4
+_STANDBY_TASKS = 2  # the next command's subreaper and process
 
 
 class Tally:
@@ -40,28 +40,28 @@ class Tally:
     def cpu_used(self) -> float:
         return self.cpu_time
 
-    def count_cpu(self, keeper: Process | None) -> None:
+    def count_cpu(self, subreaper: Process | None) -> None:
         # A parent that ignores SIGCHLD is never charged for its children, hence the second sum.
         charged = sum(process.own_cpu + process.children_cpu for process in self.tree)
-        charged += keeper.children_cpu if keeper else self.reaped_cpu
+        charged += subreaper.children_cpu if subreaper else self.reaped_cpu
         now = {process.identity: process.own_cpu for process in self.tree}
         self._vanished_cpu += sum(cpu for who, cpu in self._last_seen.items() if who not in now)
         self._last_seen = now
         self.cpu_time = max(self.cpu_time, charged, self._vanished_cpu + sum(now.values()))
 
     def settle(self, ending: Message) -> Message:
-        """The command has ended. Its figures are final, and so are the limits that it met."""
+        """The command has ended. Its figures are final, and so are the limits that it hit."""
         limit, command = self.limits["memory"], self.command
         is_unseen = limit and not self.oom_kills
         if is_unseen and self.peaks.ended_over(limit, ending["peak_memory"], ending["faults"]):
-            command.limits.convict("memory_limit")
+            command.limits.mark_exceeded("memory_limit")
         self.cpu_time = max(self.cpu_time, self.reaped_cpu, ending["cpu_time"])
         peak = max(self.peak_memory, ending["peak_memory"])
         return ending | {"cpu_time": self.cpu_time, "peak_memory": peak}
 
 
 class Watchdog:
-    """Looks at the code's processes every few milliseconds for as long as any of them lives."""
+    """Polls the code's processes every few milliseconds for as long as any of them lives."""
 
     def __init__(self, guest: Guest) -> None:
         self._guest = guest
@@ -69,13 +69,13 @@ class Watchdog:
         self._retired_cpu = 0.0
         self._memory = self._peak_memory = 0
         self._table: dict[int, Process] = {}
-        self._holdings = memory.Holdings()
+        self._non_resident = memory.Holdings()
         self._held: tuple[object, list[int]] = (None, [])
 
     def watch(self, command: Command, limits: Message) -> Tally:
         guest = self._guest
-        own_tasks = 1 + (len(guest.children) + _STANDBY_TASKS if guest.uses_keepers else 0)
-        processes.get_to_know(command.pid, is_keeper=guest.uses_keepers)
+        own_tasks = 1 + (len(guest.children) + _STANDBY_TASKS if guest.uses_subreapers else 0)
+        processes.register_child(command.pid, is_subreaper=guest.uses_subreapers)
         self._tallies.append(Tally(command, limits, own_tasks))
         room = (limits["memory"] or float("inf")) - self._memory
         guest.loop.call_later(poll_interval(room, _USUAL_REST, growing=True), self._patrol)
@@ -87,7 +87,7 @@ class Watchdog:
         return self._tallies.pop().task_limit
 
     def before_fork(self) -> None:
-        """The guest is about to fork a command's process, and perhaps its keeper."""
+        """The guest is about to fork a command's process, and perhaps its subreaper."""
 
     def reaped(self, ending: Message) -> None:
         if self._tallies and self._guest.alone:
@@ -101,19 +101,21 @@ class Watchdog:
         tasks = 1 + sum(process.threads for process in table.values())
         for tally in self._tallies[:]:
             command = tally.command
-            keeper = table.get(command.pid) if self._guest.uses_keepers else None
-            if not command.open and keeper is None:
+            subreaper = table.get(command.pid) if self._guest.uses_subreapers else None
+            if not command.open and subreaper is None:
                 self._retired_cpu += tally.cpu_time
                 self._tallies.remove(tally)
                 continue
             below = processes.descendants(table, [command.pid])[1:]
             tasks_before = sum(process.threads for process in tally.tree)
             tally.tree = [table[pid] for pid in (table if self._guest.alone else below)]
-            tally.count_cpu(keeper)
-            if libc.DARWIN and keeper and not command.open and not below:
-                processes.send_signal(keeper.pid)  # it cannot tell that it has nothing left to keep
-            # By now its own process has gone, unless it stopped instead, and its keeper may have.
-            gone = (command.main not in table) + (self._guest.uses_keepers and not keeper)
+            tally.count_cpu(subreaper)
+            if libc.DARWIN and subreaper and not command.open and not below:
+                processes.send_signal(
+                    subreaper.pid
+                )  # it cannot detect that its last orphan has exited
+            # By now its own process has gone, unless it stopped instead. So may its subreaper.
+            gone = (command.main not in table) + (self._guest.uses_subreapers and not subreaper)
             gone *= command is just_ended
             threads = sum(process.threads for process in tally.tree)
             left_others = any(process.pid != command.main for process in tally.tree)
@@ -148,7 +150,7 @@ class Watchdog:
         if not members:
             return
         elsewhere = self._guest.disk.in_memory() + processes.system_v_memory()
-        held = self._measure_holdings([process for process, _ in members], elsewhere)
+        held = self._measure_non_resident([process for process, _ in members], elsewhere)
         groups: dict[Tally | None, list[Member]] = {}
         for (process, tally), extra in zip(members, held, strict=True):
             group = groups.setdefault(tally if tally.limits["separate"] else None, [])
@@ -156,13 +158,13 @@ class Watchdog:
         victims = [
             victim
             for separate, group in groups.items()
-            for victim in self._hold_memory(group, 0 if separate else elsewhere)
+            for victim in self._choose_victims(group, 0 if separate else elsewhere)
         ]
         for process, tally in victims:
             tally.oom_kills += 1
             is_main = process.identity[0] == tally.command.main  # which may be exiting by itself
             limits = tally.command.limits
-            (limits.convict if is_main else limits.met)("memory_limit")
+            (limits.mark_exceeded if is_main else limits.met)("memory_limit")
             processes.send_signal(process.pid)
 
     def _patrol(self) -> None:
@@ -170,11 +172,11 @@ class Watchdog:
         self.enforce()
         if self._tallies:
             room = min(tally.limits["memory"] or float("inf") for tally in self._tallies)
-            rest = poll_interval(room - self._memory, _USUAL_REST, growing=self._memory > before)
+            delay = poll_interval(room - self._memory, _USUAL_REST, growing=self._memory > before)
             work = process_time() - started
-            self._guest.loop.call_later(max(rest, _REST_PER_WORK * work), self._patrol)
+            self._guest.loop.call_later(max(delay, _IDLE_PER_WORK * work), self._patrol)
             self._guest.loop.cancel(self._count_tasks)
-            if _REST_PER_WORK * work > _USUAL_REST:
+            if _IDLE_PER_WORK * work > _USUAL_REST:
                 self._guest.loop.call_later(_USUAL_REST, self._count_tasks)
 
     def _count_tasks(self) -> None:
@@ -182,22 +184,22 @@ class Watchdog:
         if any(tally.task_limit for tally in self._tallies):
             started = process_time()
             self.look()
-            rest = max(_USUAL_REST, _REST_PER_WORK * (process_time() - started))
-            self._guest.loop.call_later(rest, self._count_tasks)
+            delay = max(_USUAL_REST, _IDLE_PER_WORK * (process_time() - started))
+            self._guest.loop.call_later(delay, self._count_tasks)
 
-    def _measure_holdings(self, holders: list[Process], named: int) -> list[int]:
+    def _measure_non_resident(self, holders: list[Process], named: int) -> list[int]:
         """They are slow to find, and change only while the code runs."""
         activity = [(each.identity, each.own_cpu, each.faults) for each in holders]
         if activity != self._held[0]:
-            self._held = activity, self._holdings.measure(holders, self._table.values(), named)
+            self._held = activity, self._non_resident.measure(holders, self._table.values(), named)
         return self._held[1]
 
     def _most_in_use(self) -> float:
         """A bound on the code's memory, for kernels whose figures count shared pages twice."""
         return float("inf")
 
-    def _hold_memory(self, members: list[Member], elsewhere: int) -> list[tuple[Process, Tally]]:
-        """Whom to kill so that the rest fit: the largest first, as the kernel would."""
+    def _choose_victims(self, members: list[Member], elsewhere: int) -> list[tuple[Process, Tally]]:
+        """Which processes to kill so that the rest fit: the largest first, as the kernel would."""
         limit = members[0][1].limits["memory"] or float("inf")
         sizes = [process.resident + extra for process, _, extra in members]
         if sum(sizes) + elsewhere > min(limit, self._peak_memory):  # only then is exactness needed

@@ -1,4 +1,4 @@
-"""`disk` for folders on the host's disk, which are counted over and over while the code runs."""
+"""`disk` for folders on the host's disk, whose usage is polled while the code runs."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _MOST_UNLINKED = 512
 _TURN = 0.005
 _FEW_ENTRIES = 32  # a count of so few is slow only because the guest was kept from running
 _USUAL_REST = 0.05
-_REST_PER_WORK = 4
+_IDLE_PER_WORK = 4
 _TRIES = 3
 _LARGE_FILES = 1024  # how many, at the most, fit within the limit
 _GRACE = 2**26  # how much the overshoots of later commands may add to the first
@@ -43,8 +43,8 @@ class WatchedDisk(Disk):
         """From when on there may be writes that no count has seen."""
         self._host_at_count = 0
         self._unlinked: list[int] = []
-        self._activity = unlinked.Activity()
-        self._estimate = unlinked.Estimate(0)
+        self._activity = unlinked.FaultsAndWrites()
+        self._estimate = unlinked.UnlinkedEstimate(0)
         self._used = self.used() if settings["limit"] else 0
         # A disk that is over the limit may be cleaned up or rewritten, so long as it does not grow.
         self._tolerated = self._with_margin(self._used)
@@ -72,7 +72,7 @@ class WatchedDisk(Disk):
 
     def admit(self) -> bool:
         if max(self._used, self._tolerated) > self._limit:
-            self._drop_count()  # it began earlier, and knows less
+            self._drop_count()  # it began earlier, and is out of date
             used = self.used()
             self._least_excess = min(self._least_excess, used) if used > self._limit else _NO_LIMIT
             if used > self._least_excess + _GRACE:
@@ -82,7 +82,7 @@ class WatchedDisk(Disk):
             self._least_excess = _NO_LIMIT
         if self._limit != _NO_LIMIT:
             self._unseen_since = self._unseen_since or monotonic()
-            self._loop.call_later(self._rest(growing=True), self._take_turn)
+            self._loop.call_later(self._poll_delay(growing=True), self._count_slice)
         return super().admit()
 
     def settle(self) -> None:
@@ -93,14 +93,14 @@ class WatchedDisk(Disk):
             started = process_time()
             self._total = self.used()
             self._work = process_time() - started
-            self._judge_total()
+            self._check_total()
             self._end_count()
 
     def _may_be_over(self) -> bool:
         room = max(self._limit, self._tolerated) - self._used
         if not self._unseen_since or not could_fill(room, monotonic() - self._unseen_since):
             return False
-        # What others free can hide growth, so the file system's word only spares a slow count.
+        # What others free can hide growth, so statvfs is trusted only to skip a slow count.
         is_quick = self._entries <= _FEW_ENTRIES or self._work < _TURN
         return is_quick or self._on_host(with_entries=True) - self._host_at_count > room
 
@@ -131,36 +131,36 @@ class WatchedDisk(Disk):
     def changed(self) -> None:
         if self._limit != _NO_LIMIT:
             self._again = self._count is not None  # a count under way may have passed the change
-            self._take_turn()
+            self._count_slice()
 
-    def _take_turn(self) -> None:
-        self._loop.cancel(self._take_turn)
+    def _count_slice(self) -> None:
+        self._loop.cancel(self._count_slice)
         if self._count is None:
             self._begin_count()
             self._count = self._sizes()
-        started, end_of_turn = process_time(), monotonic() + _TURN
+        started, end_of_slice = process_time(), monotonic() + _TURN
         finished = True
         for size in self._count:
             self._total += size
-            if self._entries > _FEW_ENTRIES and monotonic() > end_of_turn:
+            if self._entries > _FEW_ENTRIES and monotonic() > end_of_slice:
                 finished = False
                 break
         self._work += process_time() - started
-        self._judge_total()
+        self._check_total()
         if finished:
             self._end_count()
         else:
-            self._loop.call_later(0, self._take_turn)
+            self._loop.call_later(0, self._count_slice)
 
     def _begin_count(self) -> None:
         self._total, self._work, self._count_began = 0, 0.0, monotonic()
         self._host_at_count = self._on_host(with_entries=True)
 
     def _drop_count(self) -> None:
-        self._loop.cancel(self._take_turn)
+        self._loop.cancel(self._count_slice)
         self._count, self._again = None, False
 
-    def _judge_total(self) -> None:
+    def _check_total(self) -> None:
         if self._total > max(self._limit, self._tolerated):
             self._used, self._tolerated = self._total, self._with_margin(self._total)
             self._writers.on_disk_overflow()
@@ -175,10 +175,10 @@ class WatchedDisk(Disk):
         goes_on, self._again = self._again or self._writers.is_busy(), False
         self._unseen_since = self._count_began if goes_on else None
         if goes_on:
-            rest = max(self._rest(growing=is_growing), _REST_PER_WORK * self._work)
-            self._loop.call_later(rest, self._take_turn)
+            delay = max(self._poll_delay(growing=is_growing), _IDLE_PER_WORK * self._work)
+            self._loop.call_later(delay, self._count_slice)
 
-    def _rest(self, *, growing: bool) -> float:
+    def _poll_delay(self, *, growing: bool) -> float:
         room = max(self._limit, self._tolerated) - self._used
         return poll_interval(room, _USUAL_REST, growing=growing)
 
@@ -207,7 +207,7 @@ class WatchedDisk(Disk):
             identity = (status.st_dev, status.st_ino)
             size, counted = max(status.st_blocks * 512, BLOCK), seen.get(identity, 0)
             yield max(size - counted, 0)
-            # Any file is met twice if it moves meanwhile, but to remember all takes much memory.
+            # Any file is seen twice if it moves meanwhile, but to remember all takes much memory.
             if status.st_nlink != 1 or size > self._limit / _LARGE_FILES:
                 seen[identity] = max(size, counted)
 

@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 
 REQUEST = 0  # JSON, with "op"
 REPLY = 1  # JSON
-FAILURE = 2  # JSON; on exchange 0, the guest's last words
-NOTE = 3  # JSON, with "do": steers an open exchange
+FAILURE = 2  # JSON; on exchange 0, the guest's fatal error
+NOTE = 3  # JSON, with "do": a notification that controls an open exchange
 CREDIT = 4  # a 32-bit count
 ENTRY = 5  # JSON: a file, folder or link; a file's DATA follows
 DATA = 6  # standard input or output, or a file's content

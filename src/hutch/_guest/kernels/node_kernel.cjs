@@ -1,4 +1,4 @@
-// Runs cells of JavaScript. Orders and reports both use descriptor 3.
+// Runs cells of JavaScript. Requests and reports both use descriptor 3.
 //
 // Cells go through the inspector, as in a browser's console. That gives top-level `await`, and
 // lets a cell declare a `const` again, without rewriting the code.
@@ -32,7 +32,7 @@ const guarded = new vm.Script("$hutch.step()", __filename);
 const kernel = { step: null, caught: null, deliver: null, share };
 const timers = new Set(); // that the running cell has set
 const finished = new Set(); // Node's own streams hide that they have been ended
-let order = null; // of the cell that is running
+let cellRequest = null; // of the cell that is running
 
 function send(line) {
   writeAll(SIDE, Buffer.from(line));
@@ -53,7 +53,7 @@ function restoreStream(name, fd) {
 }
 
 function report(say, details) {
-  send(`\n${stringify({ say, cell: order?.cell, ...details })}\n`);
+  send(`\n${stringify({ say, cell: cellRequest?.cell, ...details })}\n`);
 }
 
 // For the `host` module, whose replies come on the same socket.
@@ -63,15 +63,15 @@ function share(deliver) {
 }
 
 function run(given) {
-  const mine = (order = given);
+  const mine = (cellRequest = given);
   const finish = (describe) => {
-    if (order !== mine) return; // it was interrupted, and has ended later by itself
+    if (cellRequest !== mine) return; // it was interrupted, and has ended later by itself
     try {
       report("done", describe());
     } catch (error) {
       report("done", failure(error));
     }
-    order = null;
+    cellRequest = null;
     timers.clear();
   };
   mine.fail = (error) => finish(() => failure(error));
@@ -80,7 +80,7 @@ function run(given) {
     restoreStream("stdout", 1);
     restoreStream("stderr", 2);
     report("began");
-    takeUpPackages(mine.additions ?? []);
+    addNewPackages(mine.additions ?? []);
     for (const [name, value] of Object.entries(mine.variables)) assign(name, value);
     evaluate(withoutImports(asExpression(mine.code)), mine.cell, (thrown, value) => {
       // From a fresh stack: an interrupt cannot then cut the report short.
@@ -98,8 +98,8 @@ function run(given) {
   }
 }
 
-// Catch up with what has been installed since this process started.
-function takeUpPackages(additions) {
+// Make the packages installed since this process started loadable.
+function addNewPackages(additions) {
   for (const [name, more, separator] of additions) {
     if (process.env[name]?.includes(more)) continue;
     process.env[name] = [more, process.env[name]].filter(Boolean).join(separator);
@@ -158,7 +158,7 @@ function rewrite(code, pattern) {
     let index = 0;
     return code.replace(pattern, () => replacement(matches[index++]));
   };
-  // It is only text, in a string or a comment, if nonsense in its place does no harm.
+  // It is only text, in a string or a comment, if the code still parses with "@" in its place.
   const isText = (it) => parses(rewritten((each) => (each === it ? "@" : asCall(each))));
   return rewritten((each) => (isText(each) ? each[0] : asCall(each)));
 }
@@ -199,7 +199,7 @@ function parses(code) {
 function success(value) {
   if (value === undefined) return { exit_code: 0 };
   const text = util.inspect(value, { depth: 4, maxStringLength: null });
-  const half = Math.ceil(order.max_text / 2) + 1;
+  const half = Math.ceil(cellRequest.max_text / 2) + 1;
   if (text.length > 2 * half) {
     const kept = text.slice(0, half) + text.slice(-half);
     return { exit_code: 0, value: kept, value_cut: text.length - kept.length };
@@ -210,7 +210,7 @@ function success(value) {
 function asJson(value) {
   try {
     const json = stringify(value);
-    return json.length <= order.max_rich / 4 ? json : undefined;
+    return json.length <= cellRequest.max_rich / 4 ? json : undefined;
   } catch {
     return undefined;
   }
@@ -248,7 +248,7 @@ function interruption() {
 
 // Add a value to the cell's outputs: an image's bytes, data of the type given, or else text.
 function display(value, mime) {
-  if (!order) return;
+  if (!cellRequest) return;
   const isBytes = util.types.isArrayBufferView(value);
   const bytes = isBytes && Buffer.from(value.buffer, value.byteOffset, value.byteLength);
   const start = isBytes ? bytes.toString("hex", 0, 4) : "";
@@ -256,18 +256,18 @@ function display(value, mime) {
   let data = value;
   if (isBytes && mime) data = bytes.toString(BINARY.includes(mime) ? "base64" : "utf8");
   else if (typeof value !== "string") data = mime ? stringify(value) : util.inspect(value);
-  const fits = data.length <= (order.max_rich * 4) / 3;
+  const fits = data.length <= (cellRequest.max_rich * 4) / 3;
   report("output", fits ? { mime: mime ?? "text/plain", data } : {});
 }
 
-function noteTimer(_id, type, _trigger, timer) {
-  if (!order || (type !== "Timeout" && type !== "Immediate")) return;
+function trackTimer(_id, type, _trigger, timer) {
+  if (!cellRequest || (type !== "Timeout" && type !== "Immediate")) return;
   if (timers.size % 1024 === 0) timers.forEach((each) => each._destroyed && timers.delete(each));
   timers.add(timer);
 }
 
 function onStrayError(error) {
-  if (order) order.fail(error);
+  if (cellRequest) cellRequest.fail(error);
 }
 
 function listen() {
@@ -294,10 +294,10 @@ Object.defineProperty(globalThis, "$mport", { value: importer(path.resolve("cell
 globalThis.require = Module.createRequire(path.resolve("cell.js"));
 globalThis.display = display;
 process.argv.length = 1;
-process.on("SIGINT", () => order?.fail(interruption()));
+process.on("SIGINT", () => cellRequest?.fail(interruption()));
 process.on("uncaughtException", onStrayError);
 process.on("unhandledRejection", onStrayError);
-createHook({ init: noteTimer }).enable();
+createHook({ init: trackTimer }).enable();
 session.connect();
 listen();
 report("ready");

@@ -59,7 +59,7 @@ class Display:
         if self._kernel.forked:
             print(text)
             return
-        forms = self._forms(value)
+        forms = self._mime_bundle(value)
         is_picture = bool(forms) and all(mime.startswith("image/") for mime in forms)
         if not is_picture and (forms or not is_value):
             forms = {"text/plain": text, **forms}
@@ -110,7 +110,7 @@ class Display:
             members = getattr(report, "exceptions", None) or ()
             reports += filter(None, [report.__cause__, report.__context__, *members])
 
-    def _forms(self, value: Any) -> dict[str, Any]:
+    def _mime_bundle(self, value: Any) -> dict[str, Any]:
         if _is_a(value, "matplotlib.figure", "Figure"):
             self._shown_figures.append(value)
             value.savefig(png := io.BytesIO(), format="png", bbox_inches="tight")
@@ -119,10 +119,10 @@ class Display:
             image = value if value.mode in _PNG_MODES else value.convert("RGB")
             image.save(png := io.BytesIO(), format="png")
             return {"image/png": png.getvalue()}
-        bundle = _ask(value, "_repr_mimebundle_", include=None, exclude=None)
+        bundle = _call_repr_method(value, "_repr_mimebundle_", include=None, exclude=None)
         forms = dict(bundle) if isinstance(bundle, dict) else {}
         for mime, method in _METHODS.items():
-            if mime not in forms and (data := _ask(value, method)) is not None:
+            if mime not in forms and (data := _call_repr_method(value, method)) is not None:
                 forms[mime] = data
         return forms
 
@@ -138,7 +138,7 @@ class Display:
                 import json
 
                 data = json.dumps(data, default=str)
-            if len(data) > self._kernel.order["max_rich"] * (4 / 3 if binary else 1):
+            if len(data) > self._kernel.request["max_rich"] * (4 / 3 if binary else 1):
                 self._kernel.report("output")  # the host notes that one was left out
             else:
                 self._kernel.report("output", mime=mime, data=data)
@@ -148,7 +148,7 @@ def _is_a(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def _ask(value: object, method: str, **options: object) -> Any:
+def _call_repr_method(value: object, method: str, **options: object) -> Any:
     """Looked up on the type, as classes and mocks seem to have every method."""
     if not hasattr(type(value), method):
         return None

@@ -41,29 +41,29 @@ def _error(name: str, message: str) -> HostError:
     return error
 
 
-class _Shared:
-    """Keeps other processes out for as long as any thread of this one is inside."""
+class _ProcessLock:
+    """A lock that excludes other processes while any thread of this one holds it."""
 
     def __init__(self, byte: int) -> None:
         self._byte = byte
-        self._inside = 0
+        self._holders = 0
         self._lock = threading.Lock()
 
     def __enter__(self) -> None:
         with self._lock:
-            if not self._inside:
+            if not self._holders:
                 _lock_byte(self._byte, fcntl.LOCK_EX)
-            self._inside += 1
+            self._holders += 1
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
-            self._inside -= 1
-            if not self._inside:
+            self._holders -= 1
+            if not self._holders:
                 _lock_byte(self._byte, fcntl.LOCK_UN)
 
 
-class _Exclusive(_Shared):
-    """Keeps other processes and other threads out."""
+class _ExclusiveLock(_ProcessLock):
+    """A lock that excludes other processes and other threads."""
 
     def __enter__(self) -> None:
         self._lock.acquire()
@@ -89,11 +89,11 @@ class _Link:
     """Every process of a command has the same socket, so they take turns. Threads need not."""
 
     def __init__(self, max_size: int, at_once: int) -> None:
-        self.sending = _Exclusive(0)
-        self._turn = _Shared(1)
+        self.sending = _ExclusiveLock(0)
+        self._turn = _ProcessLock(1)
         self._max_size = max_size
         self._slots = threading.Semaphore(at_once)
-        self._news = threading.Condition()
+        self._reply_ready = threading.Condition()
         self._replies: dict[str, Any] = {}
         self._reader: str | None = None
         self._unread = bytearray()
@@ -111,11 +111,11 @@ class _Link:
                 self._send(memoryview(line))
                 reply = self._await_reply(call)
             finally:
-                with self._news:
+                with self._reply_ready:
                     del self._replies[call]
                     if self._reader == call:
                         self._reader = None
-                        self._news.notify_all()
+                        self._reply_ready.notify_all()
         if "error" in reply:
             raise _error(reply["error"], reply["message"])
         return reply["value"]
@@ -130,8 +130,8 @@ class _Link:
 
     def _await_reply(self, call: str) -> Any:
         """One waiting thread reads for all of them."""
-        with self._news:
-            self._news.wait_for(lambda: self._replies[call] or not self._reader)
+        with self._reply_ready:
+            self._reply_ready.wait_for(lambda: self._replies[call] or not self._reader)
             self._reader = self._reader or call
         while not self._replies[call]:
             self._read()
@@ -151,10 +151,10 @@ class _Link:
     def _deliver(self, line: bytearray) -> None:
         try:
             reply = json.loads(line)
-            with self._news:
+            with self._reply_ready:
                 if reply["call"] in self._replies:
                     self._replies[reply["call"]] = reply
-                    self._news.notify_all()
+                    self._reply_ready.notify_all()
         except (ValueError, TypeError, KeyError):
             pass  # part of a reply to a call that was interrupted
 
@@ -183,7 +183,7 @@ def _offer(functions: dict[str, str], max_size: int, at_once: int) -> None:
         public._link = _Link(max_size, at_once)
         public._hutch_sending = public._link.sending
 
-    def stand_in(name: str) -> Any:
+    def make_stub(name: str) -> Any:
         def function(*args: Any, **kwargs: Any) -> Any:
             return public._link.call(name, args, kwargs)
 
@@ -193,7 +193,7 @@ def _offer(functions: dict[str, str], max_size: int, at_once: int) -> None:
 
     connect()
     os.register_at_fork(after_in_child=connect)
-    vars(public).update({name: stand_in(name) for name in functions})
+    vars(public).update({name: make_stub(name) for name in functions})
     vars(public).update(HostError=HostError, _error=_error, __file__=__file__, __spec__=__spec__)
     public._hutch_file, public._kept_alive = __file__, sys.modules[__name__]
     # A module of its own, so that a function may be named `select` or `filter`.

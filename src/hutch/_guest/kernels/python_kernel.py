@@ -1,7 +1,7 @@
-"""Runs cells of Python. Orders come on standard input, and reports leave on descriptor 3.
+"""Runs cells of Python. Requests come on standard input, and reports leave on descriptor 3.
 
 The first cell waits for whatever is imported here, so only modules written in C are: `json` alone
-would double the wait. They are private, so the public ones stand in if they have changed.
+would double the wait. They are private, so the public ones are used if they have changed.
 
 The rest is in `python_display`, which is compiled when it is first needed.
 """
@@ -54,7 +54,7 @@ class _JsonRules:
     parse_float = parse_constant = float
 
 
-def _json_engine() -> tuple[Any, Any]:
+def _c_json() -> tuple[Any, Any]:
     from _json import encode_basestring_ascii as text, make_encoder, make_scanner
 
     scan = make_scanner(_JsonRules)  # type: ignore[arg-type]
@@ -69,16 +69,16 @@ def _json_engine() -> tuple[Any, Any]:
     return lambda line: scan(line, 0)[0], encode
 
 
-def _json_package() -> tuple[Any, Any]:
+def _public_json() -> tuple[Any, Any]:
     from json import JSONDecoder, JSONEncoder
 
     return JSONDecoder().decode, JSONEncoder(separators=(",", ":"), default=_from_numpy).encode
 
 
 try:
-    _decode, _encode = _json_engine()
+    _decode, _encode = _c_json()
 except Exception:
-    _decode, _encode = _json_package()
+    _decode, _encode = _public_json()
 
 
 class Streams:
@@ -172,29 +172,29 @@ class _LoadThen:
 
 class Kernel:
     def __init__(self) -> None:
-        self._orders = open(os.dup(0), "rb")  # noqa: SIM115
+        self._requests = open(os.dup(0), "rb")  # noqa: SIM115
         self._side = os.dup(_SIDE)
         self._sending = RLock()
         self._pid = getpid()
         self._streams = Streams()
-        self._setup = self._next_order()
+        self._setup = self._next_request()
         self._own_path = sys.path[1:]
         self._display: Any = None
         self._loop: Any = None
         self._sources: dict[str, Any] = {}
         self._interruptible = False
         self._main = type(sys)("__main__")
-        self.order: dict[str, Any] = {}
+        self.request: dict[str, Any] = {}
 
     @property
     def forked(self) -> bool:
         return getpid() != self._pid
 
     def serve(self) -> None:
-        self._become_a_session()
+        self._set_up_session()
         self.send({"say": "ready"})
         while True:
-            self.order = self._next_order()
+            self.request = self._next_request()
             self._streams.restore()
             signal(SIGINT, self._interrupt)
             report = self._attempt()
@@ -204,7 +204,7 @@ class Kernel:
             self.report("done", **report)
 
     def report(self, say: str, **details: object) -> None:
-        self.send({"say": say, "cell": self.order["cell"], **details})
+        self.send({"say": say, "cell": self.request["cell"], **details})
 
     def send(self, message: dict[str, object]) -> None:
         line = memoryview(f"\n{_encode(message)}\n".encode())
@@ -216,13 +216,13 @@ class Kernel:
     def flush(self) -> None:
         self._streams.flush()
 
-    def _next_order(self) -> Any:
-        line = self._orders.readline()
+    def _next_request(self) -> Any:
+        line = self._requests.readline()
         while line == b"\n":
-            line = self._orders.readline()
+            line = self._requests.readline()
         return _decode(line.decode()) if line else os._exit(0)
 
-    def _become_a_session(self) -> None:
+    def _set_up_session(self) -> None:
         if not self._setup["functions"]:
             os.close(_SIDE)
         self._kept_alive = sys.modules["__main__"]
@@ -240,12 +240,12 @@ class Kernel:
 
     def _interrupt(self, _: int, frame: FrameType | None) -> None:
         if self._is_in_event_loop(frame):  # where an exception could lose a task's wake-up
-            self._loop.call_soon_threadsafe(self._interrupt_cell, self.order)
+            self._loop.call_soon_threadsafe(self._interrupt_cell, self.request)
         else:
-            self._interrupt_cell(self.order)
+            self._interrupt_cell(self.request)
 
-    def _interrupt_cell(self, order: object) -> None:
-        if self._interruptible and order is self.order:
+    def _interrupt_cell(self, request: object) -> None:
+        if self._interruptible and request is self.request:
             raise KeyboardInterrupt
 
     def _is_in_event_loop(self, frame: FrameType | None) -> bool:
@@ -268,12 +268,12 @@ class Kernel:
 
     def _run(self) -> dict[str, Any]:
         names = vars(self._main)
-        names.update(self.order["variables"])
+        names.update(self.request["variables"])
         _forget_folder_listing()
-        _take_up_packages(self.order.get("additions", ()))
+        _add_new_packages(self.request.get("additions", ()))
         value = None
         try:
-            parts = self._compile(self.order["code"], f"<cell {self.order['cell']}>")
+            parts = self._compile(self.request["code"], f"<cell {self.request['cell']}>")
             if any(code.co_flags & _IS_COROUTINE for code in parts):
                 value = self._await(_as_one_task(parts, names))
             else:
@@ -312,14 +312,14 @@ class Kernel:
 
     def _present(self, value: object) -> dict[str, Any]:
         vars(builtins)["_"] = value
-        text, limit = repr(value), self.order["max_text"]
+        text, limit = repr(value), self.request["max_text"]
         report: dict[str, Any] = {"exit_code": 0, "value": text}
         if len(text) > limit:
             report["value"] = text[: limit // 2 + 1] + text[-limit // 2 :]
             report["value_cut"] = len(text) - len(report["value"])
         else:
             try:
-                if len(encoded := _encode(value)) <= self.order["max_rich"] // 4:
+                if len(encoded := _encode(value)) <= self.request["max_rich"] // 4:
                     report["json"] = encoded
             except Exception:
                 pass
@@ -381,8 +381,8 @@ def _prefer_fork(multiprocessing: Any) -> None:
             multiprocessing.set_start_method("fork", force=True)
 
 
-def _take_up_packages(additions: list[list[str]]) -> None:
-    """Catch up with what has been installed since this process started."""
+def _add_new_packages(additions: list[list[str]]) -> None:
+    """Make the packages installed since this process started importable."""
     for name, more, separator in additions:
         if more not in os.environ.get(name, ""):
             os.environ[name] = separator.join(filter(None, [more, os.environ.get(name)]))

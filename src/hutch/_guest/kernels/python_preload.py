@@ -52,7 +52,7 @@ def prepare() -> "tuple[bytes, str, dict[str, object]]":
     own = {"", *map(os.path.abspath, asked.split(":") if asked else ())}
     first = [entry for entry in sys.path if entry in own]
     sys.path[:] = [entry for entry in sys.path if entry not in own]
-    # As the script's own module, for `multiprocessing` to take note of.
+    # As the script's own module, for `multiprocessing` to record.
     main = sys.modules["__main__"] = new_main(path)
     import_quietly(modules)
     sys.path[:0] = [entry or os.path.dirname(os.path.realpath(path)) for entry in first]
