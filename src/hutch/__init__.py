@@ -135,18 +135,18 @@ else:
         "_backends.wasm.backend": "Wasm",
         "_sandbox.plugin": "Plugin",
     }
-    _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
+    _MODULE_OF = {name: module for module, names in _MODULES.items() for name in names.split()}
     _SUBMODULES = ("protocol", "testing", "tools", "workspaces")
-    __all__ = sorted(_HOMES)
+    __all__ = sorted(_MODULE_OF)
 
     def __getattr__(name: str) -> object:
         from importlib import import_module
 
         if name in _SUBMODULES:
             return import_module(f"hutch.{name}")
-        if name not in _HOMES:
+        if name not in _MODULE_OF:
             raise AttributeError(f"module 'hutch' has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(f"hutch.{_HOMES[name]}"), name)
+        value = globals()[name] = getattr(import_module(f"hutch.{_MODULE_OF[name]}"), name)
         return value
 
     def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-"""Tools that let a model use a sandbox, in no framework's form.
+"""Tools that let a model use a sandbox, independent of any agent framework.
 
 box = hutch.Sandbox()
 tools = {tool.name: tool for tool in hutch.tools.create(box)}

@@ -1,6 +1,6 @@
 """The persistent workspaces that `hutch.Sandbox(workspace="name")` makes.
 
-Each function takes `backend=`, as a sandbox does. Without it, it looks wherever it can reach.
+Each function takes `backend=`, as a sandbox does. Without it, it searches every reachable one.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ from hutch._sandbox.errands import wait_for
 
 __all__ = ["WorkspaceInfo", "export", "list", "remove"]
 
-_PATIENCE = 1.0  # with a backend that nobody asked for
+_OPTIONAL_TIMEOUT = 1.0  # seconds to wait for a backend that the caller did not name
 _HOST = HostKeeper()
 
 _Found = builtins.list[tuple[WorkspaceKeeper, WorkspaceInfo]]
@@ -25,7 +25,7 @@ _Found = builtins.list[tuple[WorkspaceKeeper, WorkspaceInfo]]
 
 def list(*, backend: selection.Choice = None) -> builtins.list[WorkspaceInfo]:
     """Return the workspaces, sorted by name."""
-    return sorted((info for _, info in _survey(backend)), key=lambda info: info.name)
+    return sorted((info for _, info in _find_all(backend)), key=lambda info: info.name)
 
 
 def export(
@@ -37,38 +37,38 @@ def export(
     `WorkspaceBusyError` if a sandbox has the workspace open.
     """
     workspace_archive.check_target(target := host_path(path, "export"))
-    keeper = _keeper_of(name, backend)
+    store = _store_of(name, backend)
     with workspace_archive.writing(target) as archive:
-        wait_for(keeper._export_workspace(name, archive))
+        wait_for(store._export_workspace(name, archive))
     return archive.left_out
 
 
 def remove(name: str, *, backend: selection.Choice = None) -> None:
     """Remove a workspace for good. Raises `WorkspaceBusyError` if a sandbox has it open."""
-    wait_for(_keeper_of(name, backend)._remove_workspace(name))
+    wait_for(_store_of(name, backend)._remove_workspace(name))
 
 
-def _keeper_of(name: str, backend: selection.Choice) -> WorkspaceKeeper:
+def _store_of(name: str, backend: selection.Choice) -> WorkspaceKeeper:
     check_name(name)
-    found = _survey(backend)
-    keepers = [keeper for keeper, info in found if info.name == name]
-    if not keepers:
+    found = _find_all(backend)
+    stores = [store for store, info in found if info.name == name]
+    if not stores:
         raise unknown("workspace", name, [info.name for _, info in found])
-    if len(keepers) > 1:
-        places = " and ".join(keeper.name for keeper in keepers)
+    if len(stores) > 1:
+        places = " and ".join(store.name for store in stores)
         raise PolicyError(f"{places} each have a workspace {quote(name)}; name the backend")
-    return keepers[0]
+    return stores[0]
 
 
-def _survey(backend: selection.Choice) -> _Found:
+def _find_all(backend: selection.Choice) -> _Found:
     if backend is None:
-        return wait_for(_ask([_HOST], _other_keepers()))
+        return wait_for(_list_stores([_HOST], _other_stores()))
     chosen = selection.candidates(backend)
-    keepers = [each if isinstance(each, WorkspaceKeeper) else _HOST for each in chosen]
-    return wait_for(_ask(keepers, []))
+    stores = [each if isinstance(each, WorkspaceKeeper) else _HOST for each in chosen]
+    return wait_for(_list_stores(stores, []))
 
 
-def _other_keepers() -> builtins.list[WorkspaceKeeper]:
+def _other_stores() -> builtins.list[WorkspaceKeeper]:
     backends = []
     for name in selection._registered():
         try:
@@ -78,29 +78,31 @@ def _other_keepers() -> builtins.list[WorkspaceKeeper]:
     return [backend for backend in backends if isinstance(backend, WorkspaceKeeper)]
 
 
-async def _ask(required: Sequence[WorkspaceKeeper], optional: Sequence[WorkspaceKeeper]) -> _Found:
+async def _list_stores(
+    required: Sequence[WorkspaceKeeper], optional: Sequence[WorkspaceKeeper]
+) -> _Found:
     answers = await asyncio.gather(
-        *(keeper._list_workspaces() for keeper in required), *map(_ask_briefly, optional)
+        *(store._list_workspaces() for store in required), *map(_list_optional, optional)
     )
     pairs = zip((*required, *optional), answers, strict=True)
     found: dict[tuple[str, str], tuple[WorkspaceKeeper, WorkspaceInfo]] = {}
-    for keeper, infos in pairs:
+    for store, infos in pairs:
         for info in infos:  # backends may share a store, as those of one engine do
-            found.setdefault((info.backend, info.name), (keeper, info))
+            found.setdefault((info.backend, info.name), (store, info))
     return [*found.values()]
 
 
-async def _ask_briefly(keeper: WorkspaceKeeper) -> builtins.list[WorkspaceInfo]:
-    asking = reactor.background(keeper._list_workspaces())
+async def _list_optional(store: WorkspaceKeeper) -> builtins.list[WorkspaceInfo]:
+    listing = reactor.background(store._list_workspaces())
     try:
-        if await reactor.within(_PATIENCE, asking):
-            return asking.result()
+        if await reactor.within(_OPTIONAL_TIMEOUT, listing):
+            return listing.result()
     except BackendUnavailableError:
         return []
     except Exception as error:
-        reactor.log_failure(error, "%s did not list its workspaces: %r", keeper.name, error)
+        reactor.log_failure(error, "%s did not list its workspaces: %r", store.name, error)
         return []
     finally:
-        asking.cancel()
-    reactor.log.warning("%s did not list its workspaces; name that backend to see why", keeper.name)
+        listing.cancel()
+    reactor.log.warning("%s did not list its workspaces; name that backend to see why", store.name)
     return []

@@ -1,4 +1,4 @@
-"""Compiling a solution in one sandbox, and putting what that made into others."""
+"""Compiling a solution in one sandbox, and copying the build output into others."""
 
 import dataclasses
 import posixpath
@@ -31,12 +31,12 @@ async def build(core: Core, program: Program, cancel: Cancel | None) -> Build:
         _, result = await run_step(core, connection, job, steps.compile)
         if not result.ok:
             return Build(result, [])
-        items, weight, most = [], 0, core.policy._limits.max_file
+        items, size, max_file = [], 0, core.policy._limits.max_file
         folder = posixpath.basename(steps.litter)
         async with aclosing(connection.pack((connection.tmpdir,), folder)) as packed:
             async for item in packed:
                 items.append(item)
-                if most is not None and (weight := weight + weigh(item)) > most:
+                if max_file is not None and (size := size + weigh(item)) > max_file:
                     return Build(result, [])
         return Build(result, items)
 

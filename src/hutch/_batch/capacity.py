@@ -15,7 +15,7 @@ _CGROUPS = Path("/sys/fs/cgroup")
 class Machine(NamedTuple):
     cpus: float
     memory: float
-    """Bytes that are free for the taking."""
+    """Available bytes."""
 
     def holds(self, policy: Policy) -> int:
         cpus, memory = needs(policy)
@@ -58,7 +58,7 @@ def _folders(membership: str, root: Path) -> Iterator[Path]:
 
 
 def _numbers(folder: Path, *names: str) -> list[int]:
-    """The words for no limit, `max` and `-1`, are left out."""
+    """Skips `max` and `-1`, which mean no limit."""
     return [int(word) for name in names for word in _read(folder / name).split() if word.isdigit()]
 
 

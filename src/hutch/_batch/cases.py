@@ -1,4 +1,4 @@
-"""What a solution is tried on."""
+"""Test cases for the judge, and their validation."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,7 +14,7 @@ from hutch._model.spelling import quote, unknown
 
 _NAME = r"(?!\d)[\w$]++(?:\(\))?"
 _CALL = re.compile(rf"{_NAME}(?>\.{_NAME})*+(?<!\))")
-_LONGEST_CALL = 200
+_MAX_CALL_LENGTH = 200
 
 
 class _NotGiven(Enum):
@@ -73,7 +73,7 @@ class Case:
 
     def _check_call(self) -> None:
         call = self.call
-        if not isinstance(call, str) or len(call) > _LONGEST_CALL or not _CALL.fullmatch(call):
+        if not isinstance(call, str) or len(call) > _MAX_CALL_LENGTH or not _CALL.fullmatch(call):
             raise PolicyError(
                 f"call={quote(call)} must name a function, like 'add' or 'Solution().add'"
             )

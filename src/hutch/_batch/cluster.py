@@ -24,13 +24,13 @@ try:
 except ImportError:
     raise BackendUnavailableError("the ray extra is missing; run `pip install ray`") from None
 
-_PATIENCE = 600.0  # with no worker at all; an autoscaler takes minutes to bring a node
-_FIRST_PAUSE = 0.5
-_LONGEST_PAUSE = 60.0
+_SLOT_TIMEOUT = 600.0  # with no worker at all; an autoscaler takes minutes to start a node
+_INITIAL_BACKOFF = 0.5
+_MAX_BACKOFF = 60.0
 
 
 def connect(address: str | None = None) -> None:
-    """On the caller's thread, as Ray wants. A connection that the caller has made is used."""
+    """Call on the caller's thread, as Ray requires. Reuses an existing connection."""
     if ray.is_initialized():
         return
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -44,7 +44,7 @@ def disconnect() -> None:
     ray.shutdown()
 
 
-class Slot:
+class SlotActor:
     """The actor. Its templates and spare sandboxes last from one job to the next."""
 
     def prepare(self, known: tuple[Language, ...], setup: Setup) -> str | None:
@@ -59,7 +59,7 @@ class Slot:
 
     def run(self, packed: bytes) -> bytes:
         try:
-            return pack_answer(wait_for(pickle.loads(packed).carry_out()))
+            return pack_answer(wait_for(pickle.loads(packed).execute()))
         except Exception as error:
             return pack_answer(error)
 
@@ -72,121 +72,121 @@ class Cluster:
         self._setup = Setup(setup.spec, setup.backend, {}, ())
         cpus, memory = needs(setup.spec.policy)
         cpus = math.ceil(cpus)  # Ray has no fractions above one
-        self._slots = concurrency or max(_room_for(cpus, memory), 1)
+        self._slots = concurrency or max(_cluster_slots(cpus, memory), 1)
         actor = ray.remote(num_cpus=cpus, memory=memory, scheduling_strategy="SPREAD")
-        self._actor_class: Any = actor(Slot)
+        self._actor_class: Any = actor(SlotActor)
         self._actors: set[Any] = set()
         self._idle: list[Any] = []
         self._working = 0
-        self._refusals: dict[object, str] = {}
-        self._chores: set[asyncio.Task[None]] = set()
-        self._last_staffed = time.monotonic()
+        self._prepare_errors: dict[object, str] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._last_active = time.monotonic()
         self._closed = False
 
     async def start(self) -> int:
         self._changed = asyncio.Event()
-        self._hiring = asyncio.Lock()
+        self._create_lock = asyncio.Lock()
         for _ in range(self._slots):
-            self._fill(None)
+            self._refill_slot(None)
         return self._slots
 
-    def slots_for(self, job: Job, order: Order) -> int:
+    def slots_for(self, job: Job, request: Order) -> int:
         return 1
 
-    async def run(self, order: Order) -> Answer:
+    async def run(self, request: Order) -> Answer:
         try:
-            packed = cloudpickle.dumps(order)  # type: ignore[no-untyped-call]
+            packed = cloudpickle.dumps(request)  # type: ignore[no-untyped-call]
         except (pickle.PicklingError, TypeError, RecursionError) as error:
             raise PolicyError(f"this job cannot be sent to Ray: {error}") from None
-        actor = await self._take()
+        actor = await self._acquire_actor()
         self._working += 1
         try:
             answer: Answer | Exception = pickle.loads(await actor.run.remote(packed))
         except RayError as error:
             # Its node may have gone. The idle ones there must not use up the next attempts.
             for suspect in (actor, *self._idle):
-                self._fill(suspect)
+                self._refill_slot(suspect)
             self._idle.clear()
             raise BackendError(f"a Ray worker was lost: {_last_line(error)}") from None
         finally:
             self._working -= 1
-            self._last_staffed = time.monotonic()
-        self._offer(actor)
+            self._last_active = time.monotonic()
+        self._mark_idle(actor)
         if isinstance(answer, Exception):
             raise answer
         return answer
 
     async def close(self) -> None:
         self._closed = True
-        async with self._hiring:
-            for chore in self._chores:
-                chore.cancel()
-        await reactor.in_thread(_dismiss, list(self._actors))
+        async with self._create_lock:
+            for task in self._tasks:
+                task.cancel()
+        await reactor.in_thread(_kill_actors, list(self._actors))
 
-    async def _take(self) -> Any:
+    async def _acquire_actor(self) -> Any:
         while not self._idle:
-            left = self._last_staffed + _PATIENCE - time.monotonic()
-            if len(self._refusals) == self._slots:
-                reason = next(iter(self._refusals.values()))
+            left = self._last_active + _SLOT_TIMEOUT - time.monotonic()
+            if len(self._prepare_errors) == self._slots:
+                reason = next(iter(self._prepare_errors.values()))
                 raise BackendUnavailableError(f"no Ray node can run this batch: {reason}")
             if left <= 0 and not self._working:
                 raise BackendUnavailableError(
-                    f"Ray has had no room for a worker in {_PATIENCE:.0f} s; see `ray status`"
+                    f"Ray has had no room for a worker in {_SLOT_TIMEOUT:.0f} s; see `ray status`"
                 )
             self._changed.clear()
-            alarm = reactor.loop().call_later(max(left, 1), self._changed.set)
+            timer = reactor.loop().call_later(max(left, 1), self._changed.set)
             try:
                 await self._changed.wait()
             finally:
-                alarm.cancel()
+                timer.cancel()
         return self._idle.pop()
 
-    def _offer(self, actor: Any) -> None:
+    def _mark_idle(self, actor: Any) -> None:
         self._idle.append(actor)
         self._changed.set()
 
-    def _fill(self, actor: Any) -> None:
-        chore = reactor.background(self._staff(actor))
-        self._chores.add(chore)
-        chore.add_done_callback(self._chores.discard)
+    def _refill_slot(self, actor: Any) -> None:
+        task = reactor.background(self._ensure_actor(actor))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
-    async def _staff(self, actor: Any) -> None:
-        """Offer `actor` if it answers, and otherwise a new one once the cluster has room."""
-        slot, pause = object(), _FIRST_PAUSE
+    async def _ensure_actor(self, actor: Any) -> None:
+        """Mark `actor` idle if it responds; otherwise replace it once the cluster has room."""
+        slot, backoff = object(), _INITIAL_BACKOFF
         while not self._closed:
             is_new = actor is None
             try:
-                actor = actor or await self._hire()
+                actor = actor or await self._create_actor()
                 problem = await actor.prepare.remote(languages(), self._setup)
             except Exception as error:
                 problem = f"{_last_line(error)}; every node needs the same hutch and Python"
             if not problem:
-                self._refusals.pop(slot, None)
-                self._offer(actor)
+                self._prepare_errors.pop(slot, None)
+                self._mark_idle(actor)
                 return
             self._actors.discard(actor)
-            await reactor.in_thread(_dismiss, [actor] if actor else [])
+            await reactor.in_thread(_kill_actors, [actor] if actor else [])
             actor = None
             if is_new:
-                if slot not in self._refusals:
+                if slot not in self._prepare_errors:
                     reactor.log.warning("a Ray node cannot run this batch: %s", problem)
-                self._refusals[slot] = problem
+                self._prepare_errors[slot] = problem
                 self._changed.set()
-                await asyncio.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
+                await asyncio.sleep(backoff := min(2 * backoff, _MAX_BACKOFF))
 
-    async def _hire(self) -> Any:
-        async with self._hiring:
+    async def _create_actor(self) -> Any:
+        async with self._create_lock:
             actor = await reactor.in_thread(self._actor_class.remote)
             self._actors.add(actor)
         return actor
 
 
-def _room_for(cpus: int, memory: int) -> int:
-    offers = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
-    return sum(int(min(o.get("CPU", 0) / cpus, o.get("memory", 0) / memory)) for o in offers)
+def _cluster_slots(cpus: int, memory: int) -> int:
+    resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+    return sum(int(min(o.get("CPU", 0) / cpus, o.get("memory", 0) / memory)) for o in resources)
 
 
-def _dismiss(actors: list[Any]) -> None:
+def _kill_actors(actors: list[Any]) -> None:
     for actor in actors if ray.is_initialized() else ():
         ray.kill(actor)
 

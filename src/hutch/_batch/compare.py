@@ -13,7 +13,7 @@ Compare = Literal["tokens", "exact"] | Callable[[Any, Any], object]
 
 _MODES = ("tokens", "exact")
 _NUMBER = re.compile(rb"[-+]?(?:\d++(?:\.\d*+)?|\.\d++)(?:[eE][-+]?\d++)?")
-_SHOWN = 40
+_PREVIEW_BYTES = 40
 
 
 def check_comparison(compare: Any, tolerance: Any) -> None:
@@ -91,4 +91,6 @@ def _mismatch(place: str, got: bytes | None, wanted: bytes | None) -> str:
 def _show(piece: bytes | None) -> str:
     if piece is None:
         return "the end of the output"
-    return repr(piece[:_SHOWN].decode(errors="replace")) + "..." * (len(piece) > _SHOWN)
+    return repr(piece[:_PREVIEW_BYTES].decode(errors="replace")) + "..." * (
+        len(piece) > _PREVIEW_BYTES
+    )

@@ -1,4 +1,4 @@
-"""Seeing each job of a batch through: its turn, its attempts and its outcome."""
+"""Scheduling a batch's jobs: slots, retries, and delivery of outcomes."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -11,9 +11,9 @@ from hutch._model.errors import BackendError, BackendUnavailableError, SandboxCl
 from hutch._model.result import Status
 from hutch._sandbox.options import Content
 
-_WORTH_RETRYING = (BackendError, BackendUnavailableError, SandboxClosedError, OSError)
-_FIRST_PAUSE = 0.05
-_LONGEST_PAUSE = 10.0
+_RETRYABLE = (BackendError, BackendUnavailableError, SandboxClosedError, OSError)
+_INITIAL_BACKOFF = 0.05
+_MAX_BACKOFF = 10.0
 
 
 class Executor(Protocol):
@@ -22,16 +22,16 @@ class Executor(Protocol):
     async def start(self) -> int:
         """Returns the number of slots."""
 
-    def slots_for(self, job: Job, order: Order) -> int:
+    def slots_for(self, job: Job, request: Order) -> int:
         """How many a job takes up. One that asks for more than the others may take several."""
 
-    async def run(self, order: Order) -> Answer: ...
+    async def run(self, request: Order) -> Answer: ...
 
     async def close(self) -> None: ...
 
 
 class Dispatcher:
-    """Lives on hutch's loop. `deliver` gets exactly one outcome for each job that is submitted."""
+    """Runs on hutch's loop. `deliver` gets exactly one outcome for each job that is submitted."""
 
     def __init__(
         self,
@@ -49,11 +49,11 @@ class Dispatcher:
     async def start(self) -> int:
         slots = await self._executor.start()
         self._slots = asyncio.Semaphore(slots)
-        self._front_of_queue = asyncio.Lock()
+        self._queue_lock = asyncio.Lock()
         return slots
 
     def submit(self, index: int, job: Job) -> None:
-        task = reactor.background(self._see_through(index, job))
+        task = reactor.background(self._run_job(index, job))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
@@ -64,33 +64,33 @@ class Dispatcher:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._executor.close()
 
-    async def _see_through(self, index: int, job: Job) -> None:
+    async def _run_job(self, index: int, job: Job) -> None:
         attempts = 0
         try:
-            order = Order.of(job, self._shared)
+            request = Order.of(job, self._shared)
             # A stream that has been partly read would give another attempt the wrong input.
-            retries = self._retries * isinstance(order.options.get("stdin"), Content | None)
-            async with self._turn(self._executor.slots_for(job, order)):
+            retries = self._retries * isinstance(request.options.get("stdin"), Content | None)
+            async with self._acquire_slots(self._executor.slots_for(job, request)):
                 while True:
                     attempts += 1
                     try:
-                        answer = await self._executor.run(order)
+                        answer = await self._executor.run(request)
                         if attempts > retries or not _lost_a_sandbox(answer):
                             break
-                    except _WORTH_RETRYING as error:
+                    except _RETRYABLE as error:
                         if attempts > retries:
                             raise
                         reactor.log.info("job %d is tried again: %s", index, type(error).__name__)
-                    await asyncio.sleep(min(_FIRST_PAUSE * 4 ** (attempts - 1), _LONGEST_PAUSE))
+                    await asyncio.sleep(min(_INITIAL_BACKOFF * 4 ** (attempts - 1), _MAX_BACKOFF))
         except Exception as error:
             self._deliver(Outcome(job, index, error, attempts))
         else:
             self._deliver(Outcome(job, index, None, attempts, answer))
 
     @asynccontextmanager
-    async def _turn(self, slots: int) -> AsyncIterator[None]:
+    async def _acquire_slots(self, slots: int) -> AsyncIterator[None]:
         """First come, first served, so that small jobs cannot starve a large one."""
-        async with self._front_of_queue:
+        async with self._queue_lock:
             for _ in range(slots):
                 await self._slots.acquire()
         try:
@@ -101,5 +101,5 @@ class Dispatcher:
 
 
 def _lost_a_sandbox(answer: Answer) -> bool:
-    """That may be the host's doing as well as the code's. Only another attempt tells which."""
+    """Either the host or the code may have caused it. Only a retry can tell which."""
     return any(result.status == Status.SANDBOX_LOST for result in results_of(answer))

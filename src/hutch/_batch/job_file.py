@@ -1,4 +1,4 @@
-"""Reading jobs from JSON Lines. A line describes a job, but can give it nothing of the host."""
+"""Reading jobs from JSON Lines. A line describes a job, but cannot grant it host access."""
 
 import hashlib
 import json
@@ -17,8 +17,8 @@ LONGEST_LINE = 64 * 2**20
 _BOM = b"\xef\xbb\xbf"
 _NOT_TEXT = "the jobs are not UTF-8 text; unpack the file, or save it as UTF-8"
 _FROM_ARRAY = "; `jq -c '.[]'` turns an array into lines"
-_LONGEST_ID = 1000
-_MOST_VALUES = 2**22
+_MAX_ID_LENGTH = 1000
+_MAX_VALUES = 2**22
 _LIMITS = (*Limits._fields, "on_output_limit")
 _FIELDS = (
     *("id", "code", "language", "stdin", "args", "files", "env", "collect"),
@@ -33,7 +33,7 @@ class Line(NamedTuple):
     number: int
     id: str | int
     digest: str
-    """Of what the line asks for, however it is spelled."""
+    """A hash of the job's options, independent of JSON formatting."""
     metadata: Any
 
 
@@ -65,7 +65,7 @@ def read_jobs(file: IO[bytes]) -> Iterator[Job | BadLine]:
 
 
 def count_lines(file: IO[bytes]) -> int | None:
-    """Those that are not blank. None for a pipe, which can be read only once."""
+    """Count the non-blank lines. None for a pipe, which can be read only once."""
     if not file.seekable():
         return None
     start = file.tell()
@@ -80,7 +80,7 @@ def _lines(file: IO[bytes]) -> Iterator[bytes | None]:
         if len(text) <= LONGEST_LINE:
             yield text
             continue
-        if b"\0" in text:  # no text at all, and perhaps without end
+        if b"\0" in text:  # binary data, possibly endless
             raise PolicyError(_NOT_TEXT)
         while text and not text.endswith(b"\n"):
             text = file.readline(2**20)
@@ -88,12 +88,12 @@ def _lines(file: IO[bytes]) -> Iterator[bytes | None]:
 
 
 def _parse_object(text: bytes) -> dict[str, Any]:
-    if has_more_values(text, _MOST_VALUES):
+    if has_more_values(text, _MAX_VALUES):
         raise PolicyError(
-            f"it has more than {_MOST_VALUES:,} values; split its cases among several jobs"
+            f"it has more than {_MAX_VALUES:,} values; split its cases among several jobs"
         )
     try:
-        fields = json.loads(text.decode(), object_pairs_hook=_without_repeats)
+        fields = json.loads(text.decode(), object_pairs_hook=_reject_duplicate_keys)
     except UnicodeDecodeError as error:
         raise PolicyError(f"byte {error.start + 1} is not UTF-8; save the file as UTF-8") from None
     except json.JSONDecodeError as error:
@@ -113,7 +113,7 @@ def _parse_object(text: bytes) -> dict[str, Any]:
     return fields
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for name, value in pairs:
         if name in fields:
@@ -134,8 +134,10 @@ def _parse_job(number: int, fields: dict[str, Any]) -> Job:
     options = {name: value for name, value in fields.items() if value is not None}
     options |= _parse_limits(options.pop("limits", {}), options)
     id, metadata = options.pop("id", None), options.pop("metadata", None)
-    if type(id) not in (str, int) or not 0 < len(str(id)) <= _LONGEST_ID:
-        raise PolicyError(f'"id" must be a whole number, or text of 1 to {_LONGEST_ID} characters')
+    if type(id) not in (str, int) or not 0 < len(str(id)) <= _MAX_ID_LENGTH:
+        raise PolicyError(
+            f'"id" must be a whole number, or text of 1 to {_MAX_ID_LENGTH} characters'
+        )
     if not isinstance(options.get("code"), str):
         raise PolicyError('"code" must be the source, as text')
     if not isinstance(options.get("stdin", ""), str):

@@ -1,4 +1,4 @@
-"""A job of a batch, and what became of it."""
+"""A batch's jobs and their outcomes."""
 
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class Job:
     """Code for `run_many` to run, or with `cases` to judge.
 
     The options are those of `run` or `judge`, and win over the batch's. `id` is for the caller.
-    They are checked when the job's turn comes, so that a bad one is that job's error alone.
+    They are checked when the job is dispatched, so that a bad one is that job's error alone.
     """
 
     def __init__(
@@ -78,18 +78,18 @@ class Order(NamedTuple):
     @classmethod
     def of(cls, job: Job, shared: Mapping[str, Any]) -> "Order":
         own = job.options
-        foreign = JUDGE_OPTIONS if job.cases is None else RUN_OPTIONS
-        for name in own.keys() & foreign:
+        inapplicable = JUDGE_OPTIONS if job.cases is None else RUN_OPTIONS
+        for name in own.keys() & inapplicable:
             advice = "give it cases=" if job.cases is None else "a job with cases does not take it"
             raise PolicyError(f"{name}= does not fit this job; {advice}")
-        dropped = (*foreign, *(_COMPARISON if own.keys() & _COMPARISON else ()))
+        dropped = (*inapplicable, *(_COMPARISON if own.keys() & _COMPARISON else ()))
         options = {name: value for name, value in shared.items() if name not in dropped} | own
         for name in _MERGED:
             if name in shared and isinstance(own.get(name), Mapping):
                 options[name] = {**shared[name], **own[name]}
         return cls(job.code, job.cases, options)
 
-    async def carry_out(self) -> Answer:
+    async def execute(self) -> Answer:
         if self.cases is not None:
             return await judge_once(self.code, self.cases, self.options)
         options = dict(self.options)
@@ -99,7 +99,7 @@ class Order(NamedTuple):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Outcome:
-    """What became of one job.
+    """The result or error of one job.
 
     Attributes:
         job: The job. Code that was given as text has been put in one.

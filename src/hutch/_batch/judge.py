@@ -62,22 +62,22 @@ def judge(
         PolicyError: A bad argument or case. Nothing has run.
         BackendUnavailableError, BackendError: hutch itself could not do the job.
     """
-    return wait_for(Hearing(code, cases, {**options, "language": language}).hold())
+    return wait_for(JudgeRun(code, cases, {**options, "language": language}).run())
 
 
 async def ajudge(
     code: Content, cases: Cases, language: str | None = None, **options: Unpack[JudgeOptions]
 ) -> Judgement:
     """`judge`, to be awaited. Cancelling the task stops the code."""
-    return await await_for(Hearing(code, cases, {**options, "language": language}).hold())
+    return await await_for(JudgeRun(code, cases, {**options, "language": language}).run())
 
 
 async def judge_once(code: Content, cases: Cases, options: Mapping[str, Any]) -> Judgement:
-    return await Hearing(code, cases, options).hold()
+    return await JudgeRun(code, cases, options).run()
 
 
-class Hearing:
-    """Made on any thread, where it checks its arguments. It is held on hutch's loop."""
+class JudgeRun:
+    """One call of `judge`. Checks its arguments on any thread; `run` runs on hutch's loop."""
 
     def __init__(self, code: Content, cases: Cases, options: Mapping[str, Any]) -> None:
         get = options.get
@@ -95,31 +95,31 @@ class Hearing:
             raise PolicyError(f"fail_fast={quote(get('fail_fast'))} must be True or False")
         self._fail_fast = get("fail_fast")
         self._cancel = parse_job(self._program, spec.policy, {"cancel": get("cancel")}).cancel
-        self._most = spec.policy._limits.max_output
-        self._keys = list(self._parse_keys(cases, get("compare"), get("tolerance")))
+        self._max_output = spec.policy._limits.max_output
+        self._expectations = list(self._parse_expectations(cases, get("compare"), get("tolerance")))
         self._built: building.Build | None = None
 
-    def _parse_keys(self, cases: Cases, compare: Any, tolerance: Any) -> Iterator[Key]:
+    def _parse_expectations(self, cases: Cases, compare: Any, tolerance: Any) -> Iterator[Key]:
         check_comparison(compare, tolerance)
         for number, case in enumerate(parse_cases(cases), 1):
             try:
                 trials.check_case(self._program, case)
-                yield key_for(case, compare, tolerance, self._most)
+                yield key_for(case, compare, tolerance, self._max_output)
             except PolicyError as error:
                 raise PolicyError(f"case {number}: {error}") from None
 
-    async def hold(self) -> Judgement:
-        found: list[CaseResult] = []
-        retention = Retention(self._most)
-        for_all = await self._compile()
-        for key in self._keys:
-            last = for_all or await self._try(key)
-            found.append(retention.keep(last))
+    async def run(self) -> Judgement:
+        results: list[CaseResult] = []
+        retention = Retention(self._max_output)
+        compile_failure = await self._compile()
+        for expectation in self._expectations:
+            last = compile_failure or await self._judge_case(expectation)
+            results.append(retention.keep(last))
             if last.verdict == Verdict.CANCELLED or (self._fail_fast and not last.passed):
                 break
-            if last.verdict == Verdict.COMPILE_ERROR and len(found) == 1:
-                for_all = last
-        return Judgement(tuple(found), len(self._keys))
+            if last.verdict == Verdict.COMPILE_ERROR and len(results) == 1:
+                compile_failure = last
+        return Judgement(tuple(results), len(self._expectations))
 
     @contextmanager
     def _sandbox(self) -> Iterator[Core]:
@@ -142,22 +142,22 @@ class Hearing:
         message = "the compiled program is larger than max_file" if result.ok else None
         return CaseResult(Verdict.COMPILE_ERROR, result, message)
 
-    async def _try(self, key: Key) -> CaseResult:
-        if key.case._kind != "stdin":
-            return await mark(key, *await self._run_trial(key.case))
-        result, report = await self._run_whole(key.case)
+    async def _judge_case(self, expectation: Key) -> CaseResult:
+        if expectation.case._kind != "stdin":
+            return await mark(expectation, *await self._run_harness(expectation.case))
+        result, report = await self._run_program(expectation.case)
         if result.status == Status.ERROR and await self._has_bad_syntax(result):
             report = Report("syntax")
-        return await mark(key, result, report)
+        return await mark(expectation, result, report)
 
     async def _has_bad_syntax(self, result: Result) -> bool:
         """The message is only a hint: code that runs can raise or print the same."""
         if not trials.has_trials(self._program) or not _SYNTAX_ERROR.search(result.stderr_bytes):
             return False
-        _, report = await self._run_trial(None)
-        return report.word == "syntax"
+        _, report = await self._run_harness(None)
+        return report.status == "syntax"
 
-    async def _run_whole(self, case: Case) -> tuple[Result, Report]:
+    async def _run_program(self, case: Case) -> tuple[Result, Report]:
         printed = 0  # `truncated` would also count stderr, which is no part of the answer
 
         async def count(stream: StreamName, _: str, data: bytes) -> None:
@@ -171,9 +171,11 @@ class Hearing:
                     what = await building.install(core, connection, self._program, self._built)
             job = parse_job(what, core.policy, {"stdin": case.stdin, "cancel": self._cancel})
             result = await carry_out(core, job._replace(listener=count))
-        return result, Report("large" if self._most is not None and printed > self._most else "")
+        return result, Report(
+            "large" if self._max_output is not None and printed > self._max_output else ""
+        )
 
-    async def _run_trial(self, case: Case | None) -> tuple[Result, Report]:
+    async def _run_harness(self, case: Case | None) -> tuple[Result, Report]:
         name = os.urandom(8).hex()
         options = {"stdin": case and case.stdin, "cancel": self._cancel}
         with self._sandbox() as core:
@@ -184,6 +186,6 @@ class Hearing:
                 if result.status not in (Status.OK, Status.ERROR):
                     return result, Report()
                 try:
-                    return result, await trials.read_report(connection, name, self._most)
+                    return result, await trials.read_report(connection, name, self._max_output)
                 except SandboxClosedError:
                     return dataclasses.replace(result, status=Status.SANDBOX_LOST), Report()

@@ -14,7 +14,7 @@ from hutch._sandbox.options import Setup
 if TYPE_CHECKING:
     from hutch._batch.workers import Worker
 
-_CPUS_FOR_A_LOOP = 4  # the host's side is about a quarter of a short job's work
+_CPUS_PER_LOOP = 4  # the host's side is about a quarter of a short job's work
 _WORTH_SPREADING = 200  # jobs: one loop gets through as many while workers would be starting
 _SIZING = frozenset({"policy", "cpus", "memory"})
 
@@ -23,49 +23,49 @@ class Local:
     def __init__(self, setup: Setup, concurrency: int | None, workers: int | None) -> None:
         self._setup = setup
         self._concurrency = concurrency
-        self._asked_workers = workers
+        self._requested_workers = workers
         self._workers: list[Worker] = []
-        self._begun = 0
+        self._started = 0
 
     async def start(self) -> int:
         self._machine = this_machine()
-        self._slots = self._concurrency or await self._slots_elsewhere()
+        self._slots = self._concurrency or await self._remote_slots()
         self._fits_machine = not self._slots
         self._slots = self._slots or self._machine.holds(self._setup.spec.policy)
-        loops = math.ceil(min(self._slots, self._machine.cpus) / _CPUS_FOR_A_LOOP)
-        self._most_workers = loops if loops > 1 and os.name == "posix" else 0
+        loops = math.ceil(min(self._slots, self._machine.cpus) / _CPUS_PER_LOOP)
+        self._max_workers = loops if loops > 1 and os.name == "posix" else 0
         self._spread_after = _WORTH_SPREADING
-        if self._asked_workers is not None:
-            self._most_workers, self._spread_after = self._asked_workers, 0
+        if self._requested_workers is not None:
+            self._max_workers, self._spread_after = self._requested_workers, 0
         return self._slots
 
-    async def _slots_elsewhere(self) -> int:
-        """A backend that runs code on another machine knows better than this one. Else 0."""
+    async def _remote_slots(self) -> int:
+        """The concurrency reported by a backend that runs code on another machine, or 0."""
         first = selection.candidates(self._setup.backend)[0]
         ask = getattr(type(first), "_concurrency", None)
         return max(1, await ask(first)) if ask else 0
 
-    def slots_for(self, job: Job, order: Order) -> int:
+    def slots_for(self, job: Job, request: Order) -> int:
         if not self._fits_machine or _SIZING.isdisjoint(job.options):
             return 1
-        fields = {name: value for name, value in order.options.items() if name in FIELDS}
-        policy = resolve_policy(order.options.get("policy"), fields)
+        fields = {name: value for name, value in request.options.items() if name in FIELDS}
+        policy = resolve_policy(request.options.get("policy"), fields)
         return math.ceil(self._slots / self._machine.holds(policy))
 
-    async def run(self, order: Order) -> Answer:
-        self._begun += 1
-        if self._most_workers and self._begun > self._spread_after:
+    async def run(self, request: Order) -> Answer:
+        self._started += 1
+        if self._max_workers and self._started > self._spread_after:
             from hutch._batch import workers
 
-            if packed := workers.pack(order):
+            if packed := workers.pack(request):
                 return await self._least_busy().run(packed)
-        return await order.carry_out()
+        return await request.execute()
 
     def _least_busy(self) -> "Worker":
         from hutch._batch.workers import Worker
 
         self._workers = [worker for worker in self._workers if worker.alive]
-        if len(self._workers) < self._most_workers and all(each.load for each in self._workers):
+        if len(self._workers) < self._max_workers and all(each.load for each in self._workers):
             self._workers.append(Worker())
         return min(self._workers, key=lambda worker: worker.load)
 

@@ -1,6 +1,6 @@
 """`run_many`: a batch, as the caller's thread or loop sees it.
 
-The jobs are drawn from their iterable there, and only while the caller asks for outcomes.
+The jobs are read from their iterable there, and only while the caller asks for outcomes.
 """
 
 import asyncio
@@ -160,7 +160,7 @@ def _outcomes(batch: _Batch, jobs: Iterator[Any]) -> Generator[Outcome, None, No
 
 async def _async_outcomes(batch: _Batch, jobs: Any) -> AsyncGenerator[Outcome, None]:
     loop = asyncio.get_running_loop()
-    # Drawing a job is an event like any other: the source may be waiting for an outcome.
+    # Fetching a job is an event like any other: the source may be waiting for an outcome.
     events: asyncio.Queue[Outcome | asyncio.Future[Any]] = asyncio.Queue()
 
     def deliver(outcome: Outcome) -> None:
@@ -169,28 +169,28 @@ async def _async_outcomes(batch: _Batch, jobs: Any) -> AsyncGenerator[Outcome, N
 
     source = aiter(jobs) if isinstance(jobs, AsyncIterable) else iter(jobs)
 
-    async def draw() -> Any:
+    async def fetch_job() -> Any:
         return next(source, _END) if isinstance(source, Iterator) else await anext(source, _END)
 
     dispatcher = batch.dispatcher(deliver)
-    more, drawing, last_drawn = True, None, None
+    more, fetching, last_fetched = True, None, None
     try:
         window = Window(await await_for(dispatcher.start()), ordered=batch.ordered)
         while more or window.unfinished or window.ready:
             if window.ready:
                 yield window.ready.popleft()
-            elif more and window.has_room and drawing is None:
-                drawing = loop.create_task(draw())
-                drawing.add_done_callback(events.put_nowait)
+            elif more and window.has_room and fetching is None:
+                fetching = loop.create_task(fetch_job())
+                fetching.add_done_callback(events.put_nowait)
             elif isinstance(event := await events.get(), Outcome):
                 window.finish(event)
             else:
-                drawing, last_drawn = None, event
+                fetching, last_fetched = None, event
                 if more := not event.exception() and event.result() is not _END:
                     _submit(dispatcher, window, event.result())
     finally:
-        if drawing:
-            drawing.cancel()
+        if fetching:
+            fetching.cancel()
         await await_for(dispatcher.close())
-    if last_drawn:
-        last_drawn.result()
+    if last_fetched:
+        last_fetched.result()

@@ -1,4 +1,4 @@
-"""From what a run did to its verdict."""
+"""Grading: turning a run's result into a verdict."""
 
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from hutch._sandbox.errands import in_caller
 from hutch._sandbox.options import to_bytes
 
 _TOO_LARGE = "its answer is larger than max_output"
-_UNITTEST_BROKE = "one of unittest's tests raised an error or was skipped, or none ran"
+_UNITTEST_ERROR = "one of unittest's tests raised an error or was skipped, or none ran"
 
 
 class Key(NamedTuple):
@@ -27,7 +27,7 @@ class Key(NamedTuple):
     tolerance: float | None
 
 
-def key_for(case: Case, compare: Compare | None, tolerance: float | None, most: int | None) -> Key:
+def key_for(case: Case, compare: Compare | None, tolerance: float | None, limit: int | None) -> Key:
     if case.compare is not None or case.tolerance is not None:
         compare, tolerance = case.compare, case.tolerance
     expected = case.expected
@@ -43,38 +43,38 @@ def key_for(case: Case, compare: Compare | None, tolerance: float | None, most: 
         size = len(expected)
     else:
         raise PolicyError(f"expected={quote(expected)} must be the output, as text; or give call=")
-    if most is not None and size > most:
+    if limit is not None and size > limit:
         raise PolicyError(
-            f"expected is larger than max_output ({format_size(most)}), so no code could pass; "
+            f"expected is larger than max_output ({format_size(limit)}), so no code could pass; "
             "raise that"
         )
     return Key(case, expected, compare, tolerance)
 
 
-async def mark(key: Key, result: Result, report: Report) -> CaseResult:
+async def mark(expectation: Key, result: Result, report: Report) -> CaseResult:
     if result.status not in (Status.OK, Status.ERROR):
         return CaseResult(Verdict(result.status), result)
-    if report.word == "syntax":
+    if report.status == "syntax":
         return CaseResult(Verdict.COMPILE_ERROR, result)
-    if report.word == "failed":
+    if report.status == "failed":
         return CaseResult(Verdict.WRONG_ANSWER, result, "an assertion failed")
     if not result.ok:
         return CaseResult(Verdict.RUNTIME_ERROR, result)
-    match key.case._kind, report.word:
+    match expectation.case._kind, report.status:
         case _, "large":
             return CaseResult(Verdict.OUTPUT_LIMIT, result, _TOO_LARGE)
         case "stdin", _:
-            return _verdict(await _output_difference(key, result), result)
+            return _verdict(await _output_difference(expectation, result), result)
         case "test", "passed":
             return _verdict(None, result)
         case "test", "raised":
-            return CaseResult(Verdict.RUNTIME_ERROR, result, _UNITTEST_BROKE)
+            return CaseResult(Verdict.RUNTIME_ERROR, result, _UNITTEST_ERROR)
         case "call", "opaque":
             what = quote(report.detail.decode(errors="replace"))
             return _verdict(f"it returned {what[1:-1]}", result)
         case "call", "value":
-            return await _mark_value(key, result, report.detail)
-    what = "the call had returned" if key.case._kind == "call" else "its tests had finished"
+            return await _grade_value(expectation, result, report.detail)
+    what = "the call had returned" if expectation.case._kind == "call" else "its tests had finished"
     return CaseResult(Verdict.RUNTIME_ERROR, result, f"it exited before {what}")
 
 
@@ -83,29 +83,31 @@ def _verdict(difference: str | None, result: Result, value: Any = None) -> CaseR
     return CaseResult(verdict, result, difference, value)
 
 
-async def _output_difference(key: Key, result: Result) -> str | None:
-    if callable(key.compare):
-        return await _ask_caller(key, result.stdout)
-    if key.compare == "exact":
-        return exact_difference(result.stdout_bytes, key.expected)
-    return token_difference(result.stdout_bytes, key.expected, key.tolerance)
+async def _output_difference(expectation: Key, result: Result) -> str | None:
+    if callable(expectation.compare):
+        return await _run_custom_compare(expectation, result.stdout)
+    if expectation.compare == "exact":
+        return exact_difference(result.stdout_bytes, expectation.expected)
+    return token_difference(result.stdout_bytes, expectation.expected, expectation.tolerance)
 
 
-async def _mark_value(key: Key, result: Result, text: bytes) -> CaseResult:
+async def _grade_value(expectation: Key, result: Result, text: bytes) -> CaseResult:
     try:
         value = values.decode(text)
     except ValueError:
         return _verdict("it returned something that is not plain data", result)
-    if callable(key.compare):
-        return _verdict(await _ask_caller(key, value), result, value)
-    return _verdict(value_difference(value, key.expected, key.tolerance), result, value)
+    if callable(expectation.compare):
+        return _verdict(await _run_custom_compare(expectation, value), result, value)
+    return _verdict(
+        value_difference(value, expectation.expected, expectation.tolerance), result, value
+    )
 
 
-async def _ask_caller(key: Key, actual: Any) -> str | None:
-    """A checker that cannot parse an answer has rejected it. Any other error is its own fault."""
-    assert callable(key.compare)
+async def _run_custom_compare(expectation: Key, actual: Any) -> str | None:
+    """A checker that cannot parse an answer has rejected it. Any other error propagates."""
+    assert callable(expectation.compare)
     try:
-        accepted = await in_caller(key.compare, actual, key.expected)
+        accepted = await in_caller(expectation.compare, actual, expectation.expected)
     except (AssertionError, ValueError) as error:
         return f"compare raised {quote(error)}"
     return None if accepted else "compare rejected it"

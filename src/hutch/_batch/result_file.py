@@ -23,7 +23,7 @@ VERSION = 1
 
 _START = b'{"version": '
 _START_OF_A_LONG_LINE = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{\s*"version":\s*\d+,\s*"id":')
-_PIECE = 2**20
+_CHUNK_SIZE = 2**20
 
 
 class ResultFileError(HutchError):
@@ -46,9 +46,9 @@ class ResultFile:
         self.tally: Counter[str] = Counter()
         self._path = path
         self._file: IO[bytes] = open(path, "ab", buffering=0)  # noqa: SIM115
-        self._is_plain = stat.S_ISREG(os.fstat(self.fileno()).st_mode)
+        self._is_regular = stat.S_ISREG(os.fstat(self.fileno()).st_mode)
         try:
-            if self._is_plain:
+            if self._is_regular:
                 self._lock()
                 self._resume()
         except BaseException:
@@ -60,7 +60,7 @@ class ResultFile:
 
     def close(self) -> None:
         with self._file:
-            if self._is_plain:
+            if self._is_regular:
                 os.fsync(self.fileno())
 
     def _lock(self) -> None:
@@ -89,35 +89,35 @@ class ResultFile:
             self._rewrite()
 
     def _rewrite(self) -> None:
-        """Beside the old file and then in its place, so that a kill now loses nothing either."""
+        """Write a temp file and rename it over the old one, so that a kill loses nothing."""
         real = os.path.realpath(self._path)
         with self._file, whole_or_not_at_all(real) as draft:
             shutil.copymode(real, draft.name)
             for text, record in self._records():
                 if record is not None and "error" not in record:
                     draft.file.write(text.rstrip() + b"\n")
-            # The copy shares the draft's lock, so the file is never free for another batch.
+            # The dup shares the temp file's lock, so another batch can never take the file.
             self._file = open(os.dup(draft.file.fileno()), "ab", buffering=0)  # noqa: SIM115
 
     def _records(self) -> Iterator[tuple[bytes, dict[str, Any] | None]]:
         """The record is None for a last line that was cut short."""
         with open(self._path, "rb") as file:
             has_results = False
-            for number, text in enumerate(iter(lambda: file.readline(_PIECE), b""), 1):
-                if len(text) == _PIECE and not text.endswith(b"\n"):
+            for number, text in enumerate(iter(lambda: file.readline(_CHUNK_SIZE), b""), 1):
+                if len(text) == _CHUNK_SIZE and not text.endswith(b"\n"):
                     text = self._long_line(file, number, text, has_results=has_results)
                 if not text.isspace():
                     yield text, self._parse(number, text)
                     has_results = True
 
     def _long_line(self, file: IO[bytes], number: int, start: bytes, *, has_results: bool) -> bytes:
-        """All of it only if it looks like a result. Of one that was cut short, its start."""
+        """Read the whole line only if it looks like a result. If truncated, return its start."""
         is_zeros = has_results and start.endswith(b"\0")
         if not (is_zeros or _START_OF_A_LONG_LINE.match(start)):
             raise self._not_a_result(number)
         size, end = len(start), start
-        while not end.endswith(b"\n") and (piece := file.readline(_PIECE)):
-            size, end = size + len(piece), piece
+        while not end.endswith(b"\n") and (chunk := file.readline(_CHUNK_SIZE)):
+            size, end = size + len(chunk), chunk
         if size <= LONGEST_LINE or (end.endswith(b"\n") and not is_zeros):
             file.seek(-size, os.SEEK_CUR)
             return file.read(size)

@@ -6,27 +6,27 @@ from hutch._batch import values
 from hutch._batch.verdicts import CaseResult
 from hutch._sandbox.output import shorten
 
-_LEAST_IN_ALL = 8 * 2**20
-_STREAMS_IN_ALL = 4
+_MIN_BUDGET = 8 * 2**20
+_BUDGET_IN_STREAMS = 4
 _ALWAYS_KEPT = 2**10  # of each stream, and of a value
 _VALUE_LEFT_OUT = "the value was too large to keep; judge this case alone to see it"
 
 
 class Retention:
     def __init__(self, max_output: int | None) -> None:
-        self._room = max(_LEAST_IN_ALL, _STREAMS_IN_ALL * (max_output or float("inf")))
+        self._budget = max(_MIN_BUDGET, _BUDGET_IN_STREAMS * (max_output or float("inf")))
         self._has_failure = False
 
     def keep(self, case: CaseResult) -> CaseResult:
-        """Whole while there is room, and if it is the first failure, which is the one to read."""
-        result, of_value = case.result, values.weigh(case.value)
-        weight = len(result.stdout_bytes) + len(result.stderr_bytes) + of_value
+        """Truncate a case once the budget is spent. The first failure is always kept whole."""
+        result, value_size = case.result, values.weigh(case.value)
+        size = len(result.stdout_bytes) + len(result.stderr_bytes) + value_size
         is_first_failure = not (case.passed or self._has_failure)
         self._has_failure |= is_first_failure
-        if weight <= self._room or is_first_failure:
-            self._room -= weight
+        if size <= self._budget or is_first_failure:
+            self._budget -= size
             return case
-        if max(len(result.stdout_bytes), len(result.stderr_bytes), of_value) <= _ALWAYS_KEPT:
+        if max(len(result.stdout_bytes), len(result.stderr_bytes), value_size) <= _ALWAYS_KEPT:
             return case
         result = replace(
             result,
@@ -34,7 +34,7 @@ class Retention:
             stderr_bytes=shorten(result.stderr_bytes, _ALWAYS_KEPT),
             truncated=True,
         )
-        if of_value > _ALWAYS_KEPT:
+        if value_size > _ALWAYS_KEPT:
             message = "; ".join(filter(None, (case.message, _VALUE_LEFT_OUT)))
             return replace(case, result=result, value=None, message=message)
         return replace(case, result=result)

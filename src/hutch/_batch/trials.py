@@ -1,4 +1,4 @@
-"""Wrapping a solution in the script that calls it or tests it, and reading that script's report."""
+"""Wrapping a solution in the harness that calls or tests it, and reading the harness's report."""
 
 import json
 import marshal
@@ -15,13 +15,13 @@ from hutch._model.spelling import quote
 from hutch._sandbox.programs import Program
 
 _MARSHAL_VERSION = 4  # every Python 3 since 3.4 reads it
-_LONGEST_WORD = 16
+_MAX_STATUS_LENGTH = 16
 
 
 class Report(NamedTuple):
-    """As hostile as any output. The word is empty if there was none, or "large" if it was."""
+    """Untrusted, like any output. `status` is "" with no report, and "large" if oversized."""
 
-    word: str = ""
+    status: str = ""
     detail: bytes = b""
 
 
@@ -53,24 +53,24 @@ def wrap(program: Program, case: Case | None, report_path: str) -> Program:
 
 
 async def read_report(connection: Connection, name: str, limit: int | None) -> Report:
-    pieces = connection.read((connection.tmpdir,), name, limit and limit + _LONGEST_WORD)
+    chunks = connection.read((connection.tmpdir,), name, limit and limit + _MAX_STATUS_LENGTH)
     try:
-        content = b"".join([piece async for piece in pieces])
+        content = b"".join([chunk async for chunk in chunks])
     except FileTooLargeError:
         return Report("large")
     except (OSError, PathError):  # which the code can bring about
         return Report()
-    word, _, detail = content.partition(b"\n")
-    return Report(word[:_LONGEST_WORD].decode(errors="replace"), detail)
+    status, _, detail = content.partition(b"\n")
+    return Report(status[:_MAX_STATUS_LENGTH].decode(errors="replace"), detail)
 
 
 def _python(source: bytes, case: Case | None, report_path: str) -> str:
     step = (case.test or case.call, case.args, case.kwargs) if case else ("", (), {})
     kind = case._kind if case else "compile"
-    order = marshal.dumps((kind, report_path, source, *step), _MARSHAL_VERSION)  # type: ignore[arg-type]
+    request = marshal.dumps((kind, report_path, source, *step), _MARSHAL_VERSION)  # type: ignore[arg-type]
     if kind == "call":
-        return f"{_loader('encode.py', 'trial.py')}trial({order!r}, encode)\n"
-    return f"{_loader('trial.py')}trial({order!r})\n"
+        return f"{_loader('encode.py', 'trial.py')}run_harness({request!r}, encode)\n"
+    return f"{_loader('trial.py')}run_harness({request!r})\n"
 
 
 @cache
@@ -87,8 +87,8 @@ def _loader(*names: str) -> str:
 def _node(source: bytes, case: Case | None, report_path: str) -> str:
     step = (case.test or case.call, case.args) if case else ("", ())
     text = source.decode("utf-8-sig", errors="replace")
-    order = json.dumps([case._kind if case else "compile", report_path, text, *step])
-    return f"{_source('trial.cjs')}trial({order});\n"
+    request = json.dumps([case._kind if case else "compile", report_path, text, *step])
+    return f"{_source('trial.cjs')}run_harness({request});\n"
 
 
 _WRITERS: dict[str, Callable[[bytes, Case | None, str], str]] = {"python": _python, "node": _node}

@@ -1,4 +1,4 @@
-"""Spotting a test that any solution would pass.
+"""Detecting an empty test: one that any solution would pass.
 
 This uses patterns rather than a parser, which a server could not safely run on a client's text.
 """
@@ -10,17 +10,19 @@ from itertools import chain, pairwise
 from hutch._model.errors import PolicyError
 
 _LONG_STRING = re.compile("(\"{3}|'{3}).*?\\1", re.DOTALL)
-_UNHEEDED = re.compile(r"(?:^|[:;])[ \t]*+(pytest\.main|doctest\.test(?:mod|file))\(", re.MULTILINE)
+_IGNORED_RUNNER = re.compile(
+    r"(?:^|[:;])[ \t]*+(pytest\.main|doctest\.test(?:mod|file))\(", re.MULTILINE
+)
 _DEFINES = re.compile(r"^(?:async )?(?:def|class|function) ", re.MULTILINE)
 _CHECK = re.compile(
     _DEFINES.pattern + r"((?i:test|check)\w*+|\w++(?=\([\w.]*TestCase\)))", re.MULTILINE
 )
-_INERT = (
+_DECLARATIONS = (
     r"[\s#@)\]}]|//",
     r"(?:async|def|class|function|import|from) [^;\n]*$",
     r"(?:const |let |var )?\w++ *+= *+(?:require\([^;)\n]*+\)|[^;(\n]*+);?\r?$",
 )
-_ACTS = re.compile(f"^(?!{'|'.join(_INERT)}).", re.MULTILINE)
+_EXECUTES = re.compile(f"^(?!{'|'.join(_DECLARATIONS)}).", re.MULTILINE)
 _STATEMENT = re.compile(r"^(?=[^\s#)\]}])", re.MULTILINE)
 _DECORATES = re.compile(r"@\w++(?!\.)")  # which may be the test's own way to collect checks
 _MAY_FAIL = re.compile(r"assert|raise|throw|exit")
@@ -32,7 +34,7 @@ _COLLECTS = re.compile(
 
 def refuse_if_vacuous(test: str) -> None:
     test = _LONG_STRING.sub(" ", test)
-    if runner := _UNHEEDED.search(test):
+    if runner := _IGNORED_RUNNER.search(test):
         raise PolicyError(
             f"{runner[1]}() returns its failures rather than raising them, so any solution "
             "would pass; assert on what it returns"
@@ -46,7 +48,7 @@ def refuse_if_vacuous(test: str) -> None:
 
 def _may_run_a_check(test: str) -> bool:
     """Not if it does nothing but define, or else only sets up, as with `random.seed(0)`."""
-    if not _ACTS.search(test):
+    if not _EXECUTES.search(test):
         return False
     checks = {check[1] for check in _CHECK.finditer(test)}
     if not checks or _COLLECTS.search(test):  # then there is no telling what its calls reach

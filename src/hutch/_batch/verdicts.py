@@ -1,4 +1,4 @@
-"""What a judge finds."""
+"""The judge's results: verdicts for each case and for the whole solution."""
 
 from dataclasses import dataclass
 from enum import StrEnum

@@ -1,4 +1,4 @@
-"""How far a batch reads ahead of its caller, and the order in which outcomes leave."""
+"""How far a batch reads ahead of its caller, and the order in which outcomes are yielded."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -10,25 +10,25 @@ from hutch._batch.jobs import Outcome, results_of
 from hutch._batch.verdicts import Judgement
 from hutch._sandbox.options import Content
 
-# Behind one slow job the rest go on, until their outcomes take up this much.
-_MOST_HELD = 128 * 2**20
-_LEAST_WEIGHT = 2**13
+# Jobs after a slow one keep running until their buffered outcomes take this much memory.
+_MAX_BUFFERED_BYTES = 128 * 2**20
+_MIN_OUTCOME_BYTES = 2**13
 
 
 class Window:
     def __init__(self, concurrency: int, *, ordered: bool) -> None:
         self.ready: deque[Outcome] = deque()
         self.unfinished = 0
-        self._most_unfinished = 2 * concurrency  # so that a slot never waits for the caller
+        self._max_unfinished = 2 * concurrency  # so that a slot never waits for the caller
         self._ordered = ordered
         self._opened = 0
         self._released = 0
-        self._held: dict[int, tuple[Outcome, int]] = {}
-        self._weight = 0
+        self._buffered: dict[int, tuple[Outcome, int]] = {}
+        self._buffered_bytes = 0
 
     @property
     def has_room(self) -> bool:
-        return self.unfinished < self._most_unfinished and self._weight < _MOST_HELD
+        return self.unfinished < self._max_unfinished and self._buffered_bytes < _MAX_BUFFERED_BYTES
 
     def open(self) -> int:
         """Returns the next job's index."""
@@ -41,20 +41,20 @@ class Window:
             raise outcome.error.original
         self.unfinished -= 1
         if self._ordered and outcome.index != self._released:
-            self._held[outcome.index] = outcome, (weight := _weigh(outcome))
-            self._weight += weight
+            self._buffered[outcome.index] = outcome, (size := _estimate_size(outcome))
+            self._buffered_bytes += size
             return
         self.ready.append(outcome)
         self._released += 1
-        while self._released in self._held:
-            following, weight = self._held.pop(self._released)
-            self._weight -= weight
+        while self._released in self._buffered:
+            following, size = self._buffered.pop(self._released)
+            self._buffered_bytes -= size
             self.ready.append(following)
             self._released += 1
 
 
-def _weigh(outcome: Outcome) -> int:
-    """It keeps its job alive too, whose cases may be much larger than its output."""
+def _estimate_size(outcome: Outcome) -> int:
+    """An outcome also references its job, whose cases may be much larger than its output."""
     job = outcome.job
     results = [] if outcome._answer is None else results_of(outcome._answer)
     cases = job.cases if isinstance(job.cases, list | tuple) else ()
@@ -67,4 +67,4 @@ def _weigh(outcome: Outcome) -> int:
     size = sum(len(piece) for piece in pieces if isinstance(piece, Content))
     if isinstance(outcome._answer, Judgement):
         size += sum(values.weigh(case.value) for case in outcome._answer.cases)
-    return size + _LEAST_WEIGHT * max(1, len(results))
+    return size + _MIN_OUTCOME_BYTES * max(1, len(results))

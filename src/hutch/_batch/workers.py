@@ -27,7 +27,7 @@ from hutch._model.languages import languages, register_language
 from hutch._sandbox.errands import wait_for
 
 _BOOT = "import sys; sys.path[:] = sys.argv[1:]; from hutch._batch.workers import main; main()"
-_HEADER = struct.Struct("!QQ")  # the order's number, and the size of what follows
+_HEADER = struct.Struct("!QQ")  # the request's number, and the size of what follows
 _SHARED_PACKAGES = ("hutch", "builtins", "pathlib")
 
 
@@ -39,13 +39,13 @@ class _PlainPickler(pickle.Pickler):
         return NotImplemented
 
 
-def pack(order: Order) -> bytes | None:
+def pack(request: Order) -> bytes | None:
     """None if it holds a function or an object of the caller's, which must stay in its process."""
-    if order.options.keys() & {"on_stdout", "on_stderr", "functions"}:
+    if request.options.keys() & {"on_stdout", "on_stderr", "functions"}:
         return None
     packed = io.BytesIO()
     try:
-        _PlainPickler(packed).dump(order)
+        _PlainPickler(packed).dump(request)
     except (pickle.PicklingError, TypeError, AttributeError, RecursionError):
         return None
     return packed.getvalue()
@@ -60,7 +60,7 @@ class Worker:
         self._numbers = itertools.count(1)
         self._waiting: dict[int, asyncio.Future[bytes]] = {}
         self._writer: asyncio.Future[asyncio.StreamWriter] = reactor.loop().create_future()
-        self._life = reactor.background(self._live())
+        self._task = reactor.background(self._run_process())
 
     async def run(self, packed: bytes) -> Answer:
         number = next(self._numbers)
@@ -79,16 +79,16 @@ class Worker:
         return answer
 
     async def close(self) -> None:
-        await self._started_or(self._life)
+        await self._started_or(self._task)
         if self._writer.done():
             self._writer.result().transport.abort()
-        await reactor.within(None, self._life)
+        await reactor.within(None, self._task)
 
     async def _started_or(self, other: asyncio.Future[Any]) -> None:
         if not self._writer.done():
             await asyncio.wait([self._writer, other], return_when=asyncio.FIRST_COMPLETED)
 
-    async def _live(self) -> None:
+    async def _run_process(self) -> None:
         process, why = None, "it died"
         try:
             ours, theirs = map(closed_on_fork, socket.socketpair())
@@ -121,7 +121,7 @@ def _spawn(channel: socket.socket) -> "subprocess.Popen[bytes]":
 
 
 def _send(writer: asyncio.StreamWriter, number: int, payload: bytes) -> None:
-    """Without waiting for room: each slot has one frame under way at most."""
+    """No drain is needed: each slot has at most one frame in flight."""
     writer.write(_HEADER.pack(number, len(payload)) + payload)
 
 
@@ -145,7 +145,7 @@ async def _serve(channel: socket.socket) -> None:
 
     async def answer(number: int, payload: bytes) -> None:
         try:
-            found = await pickle.loads(payload).carry_out()
+            found = await pickle.loads(payload).execute()
         except Exception as error:
             found = error
         _send(writer, number, pack_answer(found))

@@ -16,14 +16,14 @@ from hutch._model.hosts import as_address
 _PEM = serialization.Encoding.PEM
 _CLOCK_SKEW = timedelta(days=1)
 _LIFETIME = timedelta(days=365)
-_HOSTS_REMEMBERED = 32
+_CONTEXT_CACHE_SIZE = 32
 
 
 class Authority:
     def __init__(self) -> None:
         self._key = ec.generate_private_key(ec.SECP256R1())
         self._name = _name(f"hutch sandbox {os.urandom(6).hex()}")
-        self.context_for = lru_cache(_HOSTS_REMEMBERED)(self._context_for)
+        self.context_for = lru_cache(_CONTEXT_CACHE_SIZE)(self._context_for)
         signs_certificates = x509.KeyUsage(
             digital_signature=False,
             content_commitment=False,
@@ -36,35 +36,35 @@ class Authority:
             decipher_only=False,
         )
         self.certificate = self._sign(
-            self._draft(self._name, self._key)
+            self._builder(self._name, self._key)
             .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
             .add_extension(signs_certificates, critical=True)
         )
 
     def _context_for(self, host: str) -> ssl.SSLContext:
-        """For a server that passes for `host` in this sandbox."""
+        """A server context that impersonates `host` to this sandbox."""
         key = ec.generate_private_key(ec.SECP256R1())
         address = as_address(host)
         names = [x509.IPAddress(address) if address else x509.DNSName(host)]
         certificate = self._sign(
-            self._draft(_name("hutch proxy"), key)
+            self._builder(_name("hutch proxy"), key)
             .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
             .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
             .add_extension(x509.SubjectAlternativeName(names), critical=False)
         )
-        # `ssl` loads keys only from files, and a sandbox may be shown the folder that this is in.
+        # `ssl` loads keys only from files, and the temp folder may be mounted in a sandbox.
         password = os.urandom(32).hex().encode()
-        locked = serialization.BestAvailableEncryption(password)
+        encryption = serialization.BestAvailableEncryption(password)
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         with tempfile.TemporaryDirectory(prefix="hutch-tls-") as folder:
             with open(path := os.path.join(folder, "server.pem"), "wb") as file:
                 file.write(certificate)
-                file.write(key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, locked))
+                file.write(key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, encryption))
             context.load_cert_chain(path, password=password)
         context.set_alpn_protocols(["http/1.1"])
         return context
 
-    def _draft(self, name: x509.Name, key: ec.EllipticCurvePrivateKey) -> x509.CertificateBuilder:
+    def _builder(self, name: x509.Name, key: ec.EllipticCurvePrivateKey) -> x509.CertificateBuilder:
         now, public = datetime.now(UTC), key.public_key()
         issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
         return (
@@ -79,8 +79,8 @@ class Authority:
             .add_extension(issuer, critical=False)
         )
 
-    def _sign(self, draft: x509.CertificateBuilder) -> bytes:
-        return draft.sign(self._key, hashes.SHA256()).public_bytes(_PEM)
+    def _sign(self, builder: x509.CertificateBuilder) -> bytes:
+        return builder.sign(self._key, hashes.SHA256()).public_bytes(_PEM)
 
 
 def _name(text: str) -> x509.Name:

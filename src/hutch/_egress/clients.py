@@ -1,4 +1,4 @@
-"""The variables and files by which programs inside find the proxy, and trust what they should."""
+"""The variables and files that point programs in the sandbox at the proxy and the CA bundle."""
 
 from importlib import resources
 
@@ -6,7 +6,7 @@ FOLDER = ".hutch-network"
 
 _NODE_PRELOAD = "node_proxy.cjs"
 _BUNDLE = "authorities.pem"
-_READ_THE_BUNDLE = (
+_CA_BUNDLE_VARIABLES = (
     *("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT"),
     *("NODE_EXTRA_CA_CERTS", "DENO_CERT", "AWS_CA_BUNDLE", "CARGO_HTTP_CAINFO"),
 )
@@ -26,6 +26,6 @@ def variables(port: int, folder: str, *, has_bundle: bool, proxy_loopback: bool)
     env |= {name.upper(): value for name, value in env.items()}
     env |= {"HUTCH_SOCKS_PROXY": f"socks5h://127.0.0.1:{port}", "NODE_USE_ENV_PROXY": "1"}
     if has_bundle:
-        env |= dict.fromkeys(_READ_THE_BUNDLE, f"{folder}/{_BUNDLE}")
+        env |= dict.fromkeys(_CA_BUNDLE_VARIABLES, f"{folder}/{_BUNDLE}")
     env["NODE_OPTIONS"] = f'--require "{folder}/{_NODE_PRELOAD}"'
     return env

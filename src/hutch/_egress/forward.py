@@ -1,4 +1,4 @@
-"""Carrying one client's HTTP requests to their servers, and the replies back."""
+"""Forwarding one client's HTTP requests to their servers, and the replies back."""
 
 import asyncio
 import zlib
@@ -27,52 +27,52 @@ class _Server(Peer):
 
 
 class Forwarder:
-    """Keeps at most one connection to a server, which lasts no longer than `held`."""
+    """Keeps at most one connection to a server, which lasts no longer than `stack`."""
 
-    def __init__(self, client: Peer, gate: Gate, vault: Vault, held: AsyncExitStack) -> None:
+    def __init__(self, client: Peer, connector: Gate, vault: Vault, stack: AsyncExitStack) -> None:
         self._client = client
-        self._gate = gate
+        self._connector = connector
         self._vault = vault
-        self._held = held
+        self._stack = stack
         self._server: _Server | None = None
         self._tunnel: Origin | None = None
         self._unused: Link | None = None
 
-    def confine(self, origin: Origin, link: Link) -> None:
+    def bind_to_tunnel(self, origin: Origin, link: Link) -> None:
         """The client is in a tunnel, and `link` was opened for that."""
         self._tunnel, self._unused = origin, link
 
-    async def carry(self, request: h11.Request) -> None:
+    async def forward(self, request: h11.Request) -> None:
         origin, path = messages.locate(request, self._tunnel)
         server = await self._server_for(origin)
-        via, is_outside = server.forwarder, self._gate.rules.allows(origin.target)
-        echoes = self._vault.echoes_from(origin.target) if is_outside else {}
-        echoes = echoes | via.echoes if via else echoes
-        headers = messages.onward_headers(request, origin, scrubbed=bool(echoes))
+        via, is_outside = server.forwarder, self._connector.rules.allows(origin.target)
+        redactions = self._vault.echoes_from(origin.target) if is_outside else {}
+        redactions = redactions | via.redactions if via else redactions
+        headers = messages.onward_headers(request, origin, scrubbed=bool(redactions))
         if via:
             path, headers = b"http://" + origin.authority + path, headers + via.headers
-        elif echoes and origin.tls:
+        elif redactions and origin.tls:
             headers, names, originals = self._vault.fill(request.method, headers, origin.target)
-            echoes = echoes | originals
+            redactions = redactions | originals
             if names:
-                await self._gate.report_allowed(origin.target, names)
+                await self._connector.report_allowed(origin.target, names)
         onward = h11.Request(method=request.method, target=path, headers=headers)
-        scrubber = Scrubber(echoes) if echoes else None
-        await race(self._send(onward, server), self._answer(request, server, scrubber))
+        scrubber = Scrubber(redactions) if redactions else None
+        await race(self._send(onward, server), self._relay_reply(request, server, scrubber))
         if self._client.http.our_state is h11.SWITCHED_PROTOCOL:
             await splice(self._client.detach(), server.detach())
 
     async def _server_for(self, origin: Origin) -> _Server:
         server = self._server
-        if server and server.origin == origin and server.next_cycle() and server.stream.is_quiet():
+        if server and server.origin == origin and server.next_cycle() and server.stream.is_idle():
             server.is_reused = True
             return server
         link, self._unused = self._unused, None
-        if link is None or not link.stream.is_quiet():
-            await self._held.aclose()
-            link = await self._gate.open(origin.target, self._held, http=not origin.tls)
+        if link is None or not link.stream.is_idle():
+            await self._stack.aclose()
+            link = await self._connector.open(origin.target, self._stack, http=not origin.tls)
         if origin.tls:
-            link = Link(await self._gate.secure(link.stream, origin.target))
+            link = Link(await self._connector.secure(link.stream, origin.target))
         self._server = _Server(origin, link)
         return self._server
 
@@ -88,12 +88,12 @@ class Forwarder:
             event = event if isinstance(event, h11.Data) else h11.EndOfMessage()  # no trailers
         if await self._client.stream.peek():
             await asyncio.Event().wait()
-        heard = None
-        while heard != server.events:  # it may only have closed its half, as `nc` does
-            heard = server.events
+        seen = None
+        while seen != server.events:  # it may only have closed its half, as `nc` does
+            seen = server.events
             await asyncio.sleep(SILENCE_AFTER_HANG_UP)
 
-    async def _answer(
+    async def _relay_reply(
         self, request: h11.Request, server: _Server, scrubber: Scrubber | None
     ) -> None:
         while isinstance(reply := await self._reply(server), h11.InformationalResponse):
@@ -122,7 +122,7 @@ class Forwarder:
                 return reply
         except (OSError, h11.RemoteProtocolError):
             pass
-        if server.is_reused:  # it closed as we sent: a client that sees the same tries again
+        if server.is_reused:  # it closed as we sent; abort too, so that the client retries
             raise ConnectionAbortedError
         raise Unreachable(server.origin.target, "it sent no valid HTTP reply")
 
@@ -133,17 +133,17 @@ class Forwarder:
             if not scrubber:
                 await self._client.send(event)
                 continue
-            for piece in inflater.feed(event.data) if inflater else [event.data]:
-                await self._pass_on(scrubber.feed(piece))
+            for chunk in inflater.feed(event.data) if inflater else [event.data]:
+                await self._send_data(scrubber.feed(chunk))
         if inflater:
             inflater.end()
-        await self._pass_on(scrubber.end() if scrubber else b"")
+        await self._send_data(scrubber.end() if scrubber else b"")
         await self._client.send(h11.EndOfMessage())
 
-    async def _pass_on(self, data: bytes) -> None:
+    async def _send_data(self, data: bytes) -> None:
         if data:
             await self._client.send(h11.Data(data=data))
-        await asyncio.sleep(0)  # one read can inflate to hundreds of pieces
+        await asyncio.sleep(0)  # one read can inflate to hundreds of chunks
 
 
 def _head(reply: Reply, scrubber: Scrubber | None, *dropped: bytes) -> Reply:

@@ -1,4 +1,4 @@
-"""A connection for the code: decide, resolve once, report, and connect to what was checked."""
+"""Outbound connections: check the rules, resolve once, report, and connect to what was checked."""
 
 import asyncio
 import errno
@@ -20,8 +20,8 @@ from hutch._egress.trust import Trust
 from hutch._egress.upstream import Upstream
 from hutch._model.hosts import Address, Target, as_address
 
-_TIME_TO_CONNECT = 30
-_TIME_FOR_ONE_OF_SEVERAL = 5
+_CONNECT_TIMEOUT = 30
+_PER_ADDRESS_TIMEOUT = 5
 _LOOPBACK = (ipaddress.ip_address("127.0.0.1"), ipaddress.ip_address("::1"))
 
 
@@ -53,32 +53,32 @@ class Gate:
         self._services = services
         self._reporting = asyncio.Lock()
 
-    async def open(self, target: Target, held: AsyncExitStack, *, http: bool = False) -> Link:
-        """It lasts as long as `held`. With `http`, it is for requests in plain text."""
-        if self.leads_inside(target):
+    async def open(self, target: Target, stack: AsyncExitStack, *, http: bool = False) -> Link:
+        """It lasts as long as `stack`. With `http`, it is for requests in plain text."""
+        if self.is_sandbox_loopback(target):
             with suppress(OSError):
-                inside = await held.enter_async_context(self._services.connect_inside(target.port))
-                return Link(Stream(held.enter_context(inside)))
+                inside = await stack.enter_async_context(self._services.connect_inside(target.port))
+                return Link(Stream(stack.enter_context(inside)))
         self.rules.check(target)
         scheme = "http" if http or target.port == 80 else "https"
         route = await self._services.in_thread(self._route, target, scheme)
         await self.report_allowed(target)
         try:
-            async with asyncio.timeout(_TIME_TO_CONNECT):
-                return await self._follow(route, target, held, http=http)
+            async with asyncio.timeout(_CONNECT_TIMEOUT):
+                return await self._connect_route(route, target, stack, http=http)
         except (OSError, h11.ProtocolError) as error:
             where = "the upstream proxy failed: " if route.via else ""
             raise Unreachable(target, where + _explain(error)) from None
 
     async def secure(self, stream: Stream, target: Target) -> Stream:
         try:
-            async with asyncio.timeout(_TIME_TO_CONNECT):
+            async with asyncio.timeout(_CONNECT_TIMEOUT):
                 return await self._start_tls(stream, target.host)
         except OSError as error:
             raise Unreachable(target, _explain(error)) from None
 
-    def leads_inside(self, target: Target) -> bool:
-        """A list that names the host's loopback brings requests for the sandbox's own here too."""
+    def is_sandbox_loopback(self, target: Target) -> bool:
+        """If the host's loopback is allowed, requests for the sandbox's also reach the proxy."""
         is_local = self.rules.names_loopback and is_loopback(target.host)
         return is_local and not self.rules.allows(target)
 
@@ -97,13 +97,13 @@ class Gate:
         own = list(filter(is_own, found)) if self.rules.allows_any_public else []
         addresses = self.rules.usable(target, found, own)
         via = self._upstreams.get(scheme)
-        # To a proxy on another machine, the loopback is another one than the list means.
+        # A proxy on another machine would connect to its own loopback, not this host's.
         if via and is_loopback(target.host) and not is_loopback(via.at.host):
             via = None
         return _Route(addresses, None if via is None or upstream.is_exempt(target) else via)
 
-    async def _follow(
-        self, route: _Route, target: Target, held: AsyncExitStack, *, http: bool
+    async def _connect_route(
+        self, route: _Route, target: Target, stack: AsyncExitStack, *, http: bool
     ) -> Link:
         addresses, via = route
         # The upstream proxy may resolve a name that the caller listed, but not one of the code's.
@@ -111,9 +111,9 @@ class Gate:
         if not addresses and not by_name:
             raise Unreachable(target, "its name does not resolve")
         if via is None:
-            return Link(await _connect(addresses, target.port, held))
+            return Link(await _connect(addresses, target.port, stack))
         found = await self._services.in_thread(_resolve, via.at.host)
-        stream = await _connect(found, via.at.port, held)
+        stream = await _connect(found, via.at.port, stack)
         if via.scheme == "https":
             stream = await self._start_tls(stream, via.at.host)
         if http and by_name and via.speaks_http:  # many refuse CONNECT to port 80
@@ -147,12 +147,12 @@ def _resolve(host: str) -> list[Address]:
     return list(dict.fromkeys(filter(None, (as_address(str(each[4][0])) for each in answers))))
 
 
-async def _connect(addresses: list[Address], port: int, held: AsyncExitStack) -> Stream:
+async def _connect(addresses: list[Address], port: int, stack: AsyncExitStack) -> Stream:
     failures: list[OSError] = []
     for address in addresses:
-        patience = None if address == addresses[-1] else _TIME_FOR_ONE_OF_SEVERAL
+        timeout = None if address == addresses[-1] else _PER_ADDRESS_TIMEOUT
         try:
-            async with AsyncExitStack() as attempt, asyncio.timeout(patience):
+            async with AsyncExitStack() as attempt, asyncio.timeout(timeout):
                 sock = attempt.enter_context(socket.socket(_family(address)))
                 if is_last_reserve(sock):
                     raise OSError(errno.EMFILE, "out of descriptors")
@@ -160,7 +160,7 @@ async def _connect(addresses: list[Address], port: int, held: AsyncExitStack) ->
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
                 await asyncio.get_running_loop().sock_connect(sock, (str(address), port))
-                held.push_async_exit(attempt.pop_all())
+                stack.push_async_exit(attempt.pop_all())
                 return Stream(sock)
         except OSError as error:
             failures.append(error)

@@ -3,12 +3,12 @@
 from hutch._egress.streams import Stream
 
 ACCESS_DENIED = b"\x15\x03\x03\x00\x02\x02\x31"
-"""A fatal alert, which is all that can be said to a client in the middle of its handshake."""
+"""A fatal alert, which is all that can be sent to a client in the middle of its handshake."""
 
 _HANDSHAKE = 0x16
 _CLIENT_HELLO = 1
-_LARGEST_HELLO = 2**16
-_MOST_RECORDS = 256
+_MAX_HELLO_SIZE = 2**16
+_MAX_RECORDS = 256
 
 
 def looks_like_tls(start: bytes) -> bool:
@@ -19,9 +19,9 @@ def looks_like_tls(start: bytes) -> bool:
 async def peek_server_name(stream: Stream) -> str | None:
     """Raises `ValueError` unless the stream starts with a ClientHello, whole or in fragments."""
     seen, message = b"", b""
-    for _ in range(_MOST_RECORDS):
+    for _ in range(_MAX_RECORDS):
         seen += (first := await stream.read_exactly(1))
-        if first[0] != _HANDSHAKE or len(message) > _LARGEST_HELLO:
+        if first[0] != _HANDSHAKE or len(message) > _MAX_HELLO_SIZE:
             break
         header = await stream.read_exactly(4)
         fragment = await stream.read_exactly(int.from_bytes(header[2:]))
@@ -34,7 +34,7 @@ async def peek_server_name(stream: Stream) -> str | None:
 
 
 def server_name(message: bytes) -> str | None:
-    """Strict, since a server might read a doubtful message in another way."""
+    """Strict, since a server might parse an ambiguous message differently."""
     if message[:1] != bytes([_CLIENT_HELLO]):
         raise ValueError("not a ClientHello")
     rest = _whole(message[1:], 3)[34:]  # after the version and the random bytes

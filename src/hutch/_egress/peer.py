@@ -9,13 +9,13 @@ from hutch._egress.streams import Stream
 
 Headers = list[tuple[bytes, bytes]]
 
-_LARGEST_HEAD = 64 * 2**10
+_MAX_HEAD_SIZE = 64 * 2**10
 
 
 class Peer:
     def __init__(self, stream: Stream, our_role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
         self.stream = stream
-        self.http = h11.Connection(our_role, _LARGEST_HEAD)
+        self.http = h11.Connection(our_role, _MAX_HEAD_SIZE)
         self.events = 0
 
     async def receive(self) -> h11.Event:

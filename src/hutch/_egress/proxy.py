@@ -19,63 +19,66 @@ from hutch._egress.vault import Vault
 from hutch._model.hosts import WEB_PORTS, Target, as_address, normal_host
 
 TIME_TO_ASK = 60
-"""For a request's head or a handshake. Whatever is under way may be silent for any time."""
+"""For a request's head or a handshake. An established connection has no idle timeout."""
 
-_NO_ROOM = b"HTTP/1.1 503 hutch is short of descriptors; raise its `ulimit -n`\r\n\r\n"
+_OUT_OF_FDS_REPLY = b"HTTP/1.1 503 hutch is short of descriptors; raise its `ulimit -n`\r\n\r\n"
 
 
 class Proxy:
-    """`pose_as` gives the TLS settings with which to pass for a host that has a secret."""
+    """`tls_context_for` gives the TLS context for impersonating a host that has a secret."""
 
     def __init__(
-        self, gate: Gate, vault: Vault, pose_as: Callable[[str], Awaitable[ssl.SSLContext]]
+        self,
+        connector: Gate,
+        vault: Vault,
+        tls_context_for: Callable[[str], Awaitable[ssl.SSLContext]],
     ) -> None:
-        self._gate = gate
+        self._connector = connector
         self._vault = vault
-        self._pose_as = pose_as
+        self._tls_context_for = tls_context_for
 
     async def serve(self, sock: socket.socket) -> None:
         client = Stream(sock)
         with sock, suppress(OSError, h11.ProtocolError):
             if is_last_reserve(sock):
-                await client.write(_NO_ROOM)
+                await client.write(_OUT_OF_FDS_REPLY)
                 return
             if sock.family in (socket.AF_INET, socket.AF_INET6):
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            async with AsyncExitStack() as held:
+            async with AsyncExitStack() as stack:
                 async with asyncio.timeout(TIME_TO_ASK):
                     is_socks = (await client.peek()).startswith(socks.VERSION)
-                await (self._serve_socks if is_socks else self._serve_http)(client, held)
+                await (self._serve_socks if is_socks else self._serve_http)(client, stack)
             await client.linger()
 
-    async def _serve_socks(self, client: Stream, held: AsyncExitStack) -> None:
+    async def _serve_socks(self, client: Stream, stack: AsyncExitStack) -> None:
         async with asyncio.timeout(TIME_TO_ASK):
             target = await socks.read_request(client)
         if target is None:
             return
         try:
-            link = await self._gate.open(target, held)
+            link = await self._connector.open(target, stack)
         except Refusal as refusal:
             await self._report(refusal)
-            await socks.answer(client, refusal)
+            await socks.send_reply(client, refusal)
         else:
-            await socks.answer(client, None)
-            await self._tunnel(client, target, link, held)
+            await socks.send_reply(client, None)
+            await self._tunnel(client, target, link, stack)
 
     async def _serve_http(
-        self, stream: Stream, held: AsyncExitStack, tunnel: tuple[Origin, Link] | None = None
+        self, stream: Stream, stack: AsyncExitStack, tunnel: tuple[Origin, Link] | None = None
     ) -> None:
         client = Peer(stream, h11.SERVER)
-        forwarder = Forwarder(client, self._gate, self._vault, held)
+        forwarder = Forwarder(client, self._connector, self._vault, stack)
         if tunnel:
-            forwarder.confine(*tunnel)
+            forwarder.bind_to_tunnel(*tunnel)
         request = None
         try:
             while request := await _next_request(client):
                 if request.method == b"CONNECT" and not tunnel:
-                    await self._connect(client, request, held)
+                    await self._connect(client, request, stack)
                     break
-                await forwarder.carry(request)
+                await forwarder.forward(request)
                 if not client.next_cycle():
                     break
                 request = None
@@ -87,32 +90,32 @@ class Proxy:
                 await client.send(h11.Data(data=body))
         await stream.finish()
 
-    async def _connect(self, client: Peer, request: h11.Request, held: AsyncExitStack) -> None:
+    async def _connect(self, client: Peer, request: h11.Request, stack: AsyncExitStack) -> None:
         target = messages.connect_target(request)
-        link = await self._gate.open(target, held)
+        link = await self._connector.open(target, stack)
         await client.stream.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
-        await self._tunnel(client.detach(), target, link, held)
+        await self._tunnel(client.detach(), target, link, stack)
 
     async def _tunnel(
-        self, client: Stream, target: Target, link: Link, held: AsyncExitStack
+        self, client: Stream, target: Target, link: Link, stack: AsyncExitStack
     ) -> None:
         """Many sites share an address, so the name that the client gives there must match too."""
         server = link.stream
-        if self._gate.leads_inside(target):
+        if self._connector.is_sandbox_loopback(target):
             await splice(client, server)
         elif await race(client.peek(), server.peek()):
-            # The server has spoken first, as in SSH or SMTP, so it is not waiting for TLS.
+            # The server sent data first, as in SSH or SMTP, so it is not waiting for TLS.
             if await server.peek() and target.port not in WEB_PORTS:
                 await splice(client, server)
         elif target.port == 443 or hello.looks_like_tls(await client.peek()):
-            await self._tls_tunnel(client, target, link, held)
+            await self._tls_tunnel(client, target, link, stack)
         elif target.port == 80:
-            await self._serve_http(client, held, (Origin(target, tls=False), link))
+            await self._serve_http(client, stack, (Origin(target, tls=False), link))
         else:
             await splice(client, server)
 
     async def _tls_tunnel(
-        self, client: Stream, target: Target, link: Link, held: AsyncExitStack
+        self, client: Stream, target: Target, link: Link, stack: AsyncExitStack
     ) -> None:
         try:
             await _check_server_name(client, target)
@@ -123,14 +126,14 @@ class Proxy:
         if not self._vault.has_any_for(target):
             await splice(client, link.stream)
             return
-        ours = TlsStream(client, await self._pose_as(target.host), None)
+        ours = TlsStream(client, await self._tls_context_for(target.host), None)
         async with asyncio.timeout(TIME_TO_ASK):
             await ours.handshake()
-        await self._serve_http(ours, held, (Origin(target, tls=True), link))
+        await self._serve_http(ours, stack, (Origin(target, tls=True), link))
 
     async def _report(self, refusal: Refusal) -> None:
         if isinstance(refusal, Denied):
-            await self._gate.report_denied(refusal)
+            await self._connector.report_denied(refusal)
 
 
 async def _next_request(client: Peer) -> h11.Request | None:

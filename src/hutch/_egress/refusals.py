@@ -1,4 +1,4 @@
-"""Why a request goes no further. The code reads these, so none may quote what a server sent."""
+"""The proxy's errors. The code reads these, so none may quote what a server sent."""
 
 from hutch._model.hosts import Target
 

@@ -1,4 +1,4 @@
-"""The decision: may the code connect there, and at which addresses? No I/O happens here."""
+"""The allow-list: which hosts and addresses the code may connect to. No I/O happens here."""
 
 from collections.abc import Collection, Iterable, Sequence
 from typing import Literal
@@ -13,7 +13,7 @@ class Rules:
     def __init__(
         self, network: Literal[True] | Iterable[str], *, private_names: bool = False
     ) -> None:
-        """With `private_names`, the listed names are trusted to lead wherever they do."""
+        """With `private_names`, the listed names may resolve to private addresses."""
         self._private_names = private_names
         self.allows_any_public = network is True
         patterns = [] if network is True else list(map(parse_pattern, network))
@@ -28,7 +28,7 @@ class Rules:
             return is_public(address) if address else host != "localhost"
         labels = host.split(".")
         wildcards = (".".join(["*", *labels[start:]]) for start in range(1, len(labels)))
-        return any((spelling, port) in self._entries for spelling in (host, *wildcards))
+        return any((name, port) in self._entries for name in (host, *wildcards))
 
     def check(self, target: Target) -> None:
         if not self.allows(target):
@@ -40,7 +40,7 @@ class Rules:
     ) -> list[Address]:
         """Those of an allowed target's `addresses` that may be connected to.
 
-        `own` are this machine's. Reached from here, they lie behind whatever firewall guards it.
+        `own` are this machine's. Connecting to them from here would bypass its firewall.
         """
         usable = [address for address in addresses if self._may_use(target, address, own)]
         if addresses and not usable:

@@ -10,12 +10,12 @@ from urllib.parse import quote, quote_plus
 from hutch._egress.streams import PIECE
 
 ENCODINGS: tuple[list[bytes], ...] = ([], [b"gzip"], [b"x-gzip"], [b"deflate"])
-"""The values of Content-Encoding that can be looked into."""
+"""The values of Content-Encoding that can be scrubbed."""
 
-_SHORTEST_ENCODED = 8  # the base64 of less would turn up by chance
+_MIN_BASE64_LENGTH = 8  # the base64 of less would turn up by chance
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
-# Libraries differ in which marks they escape, and those include the + / = of many a token.
+# Libraries differ in which characters they escape, including the + / = of many tokens.
 _IN_JSON = ("", "<>&", "<>&='", "<>&+'`\"")  # most; Go; Gson; .NET
 _NOT_IN_URLS = ("", "/", "!'()*", "!#$&'()*+,/:;=?@")  # Go; Python; JavaScript's two
 _IN_HTML: tuple[dict[str, str], ...] = (
@@ -34,7 +34,7 @@ def spellings(value: str) -> set[bytes]:
     texts = {value, *in_urls, *_in_json(value), *_in_html(value)}
     texts |= {quote(text, "") for text in in_urls}  # a redirect that carries the first URL along
     found = {text.encode() for text in texts}
-    if len(value) >= _SHORTEST_ENCODED:
+    if len(value) >= _MIN_BASE64_LENGTH:
         for encode in (base64.b64encode, base64.urlsafe_b64encode):
             found.add(encode(value.encode()).rstrip(b"="))
             for offset in range(3):  # within a longer text: the digits that are the value's alone
@@ -66,9 +66,9 @@ class Scrubber:
         shortest_first = sorted(replacements, key=len)
         self._replacements = {key.lower(): replacements[key] for key in shortest_first}
         self._longest = len(shortest_first[-1])
-        self._held = b""
+        self._pending = b""
         self._covered = 0
-        """How much of what is held belongs to a key that has been replaced."""
+        """How much of the pending data belongs to a key that has been replaced."""
 
     def whole(self, data: bytes) -> bytes:
         return self._replace(data, len(data), 0)[0]
@@ -79,14 +79,14 @@ class Scrubber:
         It does so whether or not that looks like the start of a key. Otherwise code that can make
         a server repeat its guesses would learn a secret letter by letter, from what comes late.
         """
-        data = self._held + data
+        data = self._pending + data
         settled = max(len(data) - self._longest + 1, data.rfind(b"\n") + 1)
         clean, done = self._replace(data, settled, self._covered)
-        self._held, self._covered = data[settled:], max(done - settled, 0)
+        self._pending, self._covered = data[settled:], max(done - settled, 0)
         return clean
 
     def end(self) -> bytes:
-        return self._replace(self._held, len(self._held), self._covered)[0]
+        return self._replace(self._pending, len(self._pending), self._covered)[0]
 
     def _replace(self, data: bytes, settled: int, done: int) -> tuple[bytes, int]:
         """What stands for `data[done:settled]`, and where its last key ends.
@@ -95,7 +95,7 @@ class Scrubber:
         """
         folded = data.lower()
         keys_at: dict[int, bytes] = {}
-        for key in self._replacements:  # the longest has the last word
+        for key in self._replacements:  # shortest first, so the longest wins
             start = folded.find(key)
             while 0 <= start < settled:
                 keys_at[start] = key

@@ -1,4 +1,4 @@
-"""SOCKS5's CONNECT (RFC 1928): served to the code, and asked of the caller's own proxy."""
+"""SOCKS5's CONNECT (RFC 1928): a server for the code, and a client for the upstream proxy."""
 
 import ipaddress
 
@@ -15,7 +15,7 @@ _SUCCEEDED, _NOT_ALLOWED, _UNREACHABLE, _NO_SUCH_COMMAND = 0, 2, 4, 7
 
 
 async def read_request(client: Stream) -> Target | None:
-    """None if it asks for what is not served. It has then been told so."""
+    """None if the request is unsupported, in which case the error reply has been sent."""
     _, count = await client.read_exactly(2)
     method = _NO_LOGIN if _NO_LOGIN in await client.read_exactly(count) else _NO_METHOD
     await client.write(VERSION + bytes([method]))
@@ -29,24 +29,26 @@ async def read_request(client: Stream) -> Target | None:
     return target
 
 
-async def answer(client: Stream, refusal: Refusal | None) -> None:
+async def send_reply(client: Stream, refusal: Refusal | None) -> None:
     failure = _NOT_ALLOWED if isinstance(refusal, Denied) else _UNREACHABLE
     await client.write(_reply(failure if refusal else _SUCCEEDED))
 
 
-async def ask(proxy: Stream, target: Target, login: tuple[bytes, bytes] | None) -> bool:
-    """Whether `proxy` now leads to `target`."""
-    await proxy.write(VERSION + _counted(bytes([_NO_LOGIN, _PASSWORD] if login else [_NO_LOGIN])))
+async def connect(proxy: Stream, target: Target, login: tuple[bytes, bytes] | None) -> bool:
+    """Send CONNECT to `proxy`, and return whether it connected to `target`."""
+    await proxy.write(
+        VERSION + _length_prefixed(bytes([_NO_LOGIN, _PASSWORD] if login else [_NO_LOGIN]))
+    )
     _, method = await proxy.read_exactly(2)
     if login and method == _PASSWORD:
-        await proxy.write(b"\x01" + b"".join(map(_counted, login)))
+        await proxy.write(b"\x01" + b"".join(map(_length_prefixed, login)))
         _, method = await proxy.read_exactly(2)  # zero, if the password was right
     if method != _NO_LOGIN:
         return False
     if address := as_address(target.host):
         host = bytes([_IPV4 if address.version == 4 else _IPV6]) + address.packed
     else:
-        host = bytes([_NAME]) + _counted(target.host.encode())
+        host = bytes([_NAME]) + _length_prefixed(target.host.encode())
     await proxy.write(VERSION + bytes([_CONNECT, 0]) + host + target.port.to_bytes(2))
     _, status, _ = await proxy.read_exactly(3)
     await _read_target(proxy)
@@ -67,8 +69,8 @@ async def _read_target(stream: Stream) -> Target | None:
 
 
 def _reply(status: int) -> bytes:
-    return VERSION + bytes([status, 0, _IPV4]) + bytes(6)  # the host's address is not the code's
+    return VERSION + bytes([status, 0, _IPV4]) + bytes(6)  # zeros hide the host's address
 
 
-def _counted(data: bytes) -> bytes:
+def _length_prefixed(data: bytes) -> bytes:
     return bytes([len(data)]) + data

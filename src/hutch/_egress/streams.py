@@ -1,4 +1,4 @@
-"""Byte streams with no queue of their own: nothing more is read until the last piece is written."""
+"""Byte streams with no queue of their own: nothing more is read until the last chunk is written."""
 
 import asyncio
 import os
@@ -8,14 +8,14 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
-PIECE = 96 * 2**10  # h11 copies each piece, and from 128 KiB malloc may map new pages for a copy
+PIECE = 96 * 2**10  # h11 copies each chunk, and from 128 KiB malloc may map new pages for a copy
 
 _T = TypeVar("_T")
 _LINGER = 2
 
 
 class Stream:
-    """A non-blocking socket, which its maker closes. A read that is cancelled loses nothing."""
+    """A non-blocking socket, which its creator closes. A read that is cancelled loses nothing."""
 
     def __init__(self, sock: socket.socket) -> None:
         self._socket = sock
@@ -23,7 +23,7 @@ class Stream:
 
     async def read(self) -> bytes:
         """Empty at the end."""
-        await asyncio.sleep(0)  # a fast peer must not keep the loop, and its deadlines, to itself
+        await asyncio.sleep(0)  # a fast peer must not starve the loop and its deadlines
         data, self._unread = self._unread, b""
         return data or await self._receive()
 
@@ -37,9 +37,9 @@ class Stream:
     async def read_exactly(self, size: int) -> bytes:
         data = bytearray()
         while len(data) < size:
-            if not (piece := await self.read()):
+            if not (chunk := await self.read()):
                 raise ConnectionResetError
-            data += piece
+            data += chunk
         self.unread(bytes(data[size:]))
         return bytes(data[:size])
 
@@ -47,19 +47,19 @@ class Stream:
         await asyncio.get_running_loop().sock_sendall(self._socket, data)
 
     async def finish(self) -> None:
-        """Say that nothing more will be written."""
+        """Shut down the write side."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
 
     async def linger(self) -> None:
-        """Closing with input unread resets a connection, and the peer may lose our last words."""
+        """Closing with input unread resets a connection, and the peer may lose the last reply."""
         with suppress(OSError):
             async with asyncio.timeout(_LINGER):
                 await self.finish()
                 while await self.read():
                     pass
 
-    def is_quiet(self) -> bool:
+    def is_idle(self) -> bool:
         """Whether the peer has neither written nor closed."""
         try:
             self._socket.recv(1, socket.MSG_PEEK)
@@ -101,7 +101,7 @@ class TlsStream(Stream):
         await self._flush()
 
     async def finish(self) -> None:
-        with suppress(ssl.SSLError):  # it would wait for the peer's own goodbye
+        with suppress(ssl.SSLError):  # it would wait for the peer's close_notify
             self._tls.unwrap()
         with suppress(OSError):
             await self._flush()
@@ -156,9 +156,11 @@ async def splice(client: Stream, server: Stream) -> None:
     await race(upload(), download(), until=asyncio.FIRST_EXCEPTION)
 
 
-async def race(*works: Coroutine[Any, Any, object], until: str = asyncio.FIRST_COMPLETED) -> int:
+async def race(
+    *coroutines: Coroutine[Any, Any, object], until: str = asyncio.FIRST_COMPLETED
+) -> int:
     """Return the index of the first to end, or raise its error. The rest have stopped by then."""
-    tasks = [asyncio.create_task(work) for work in works]
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
         done, _ = await asyncio.wait(tasks, return_when=until)
     finally:

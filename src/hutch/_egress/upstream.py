@@ -17,7 +17,7 @@ from hutch._model.errors import PolicyError
 from hutch._model.hosts import Target
 
 _PORTS = {"http": 80, "https": 443, "socks5": 1080, "socks5h": 1080}
-_LONGEST_SOCKS_LOGIN = 255
+_MAX_SOCKS_LOGIN_LENGTH = 255
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,8 @@ class Upstream:
         return [(b"Proxy-Authorization", b"Basic " + self._token)] if self._token else []
 
     @cached_property
-    def echoes(self) -> dict[bytes, bytes]:
-        """What to replace in its replies: its error pages, and its answer to TRACE, quote us."""
+    def redactions(self) -> dict[bytes, bytes]:
+        """What to replace in its replies: error pages and TRACE replies can echo our login."""
         return dict.fromkeys(spellings(self._token.decode()), b"hidden") if self._token else {}
 
     @property
@@ -44,9 +44,9 @@ class Upstream:
         return base64.b64encode(b":".join(self.login or ()))
 
     async def tunnel(self, stream: Stream, to: Target, named: Target) -> None:
-        """Make `stream` lead to `to`, which the code knows as `named`."""
+        """Tunnel `stream` to `to`, which the code knows as `named`."""
         if not self.speaks_http:
-            if not await socks.ask(stream, to, self.login):
+            if not await socks.connect(stream, to, self.login):
                 raise Unreachable(named, "the upstream proxy refused")
             return
         proxy = Peer(stream, h11.CLIENT)
@@ -76,7 +76,7 @@ def _parse(url: str, key: str) -> Upstream:
     try:
         parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
         user, password = map(unquote_to_bytes, (parts.username or "", parts.password or ""))
-        fits = parts.scheme.startswith("http") or len(user + password) <= _LONGEST_SOCKS_LOGIN
+        fits = parts.scheme.startswith("http") or len(user + password) <= _MAX_SOCKS_LOGIN_LENGTH
         if parts.scheme in _PORTS and parts.hostname and fits:
             at = Target(parts.hostname, parts.port or _PORTS[parts.scheme])
             return Upstream(parts.scheme, at, (user, password) if user else None)

@@ -12,15 +12,15 @@ from hutch._egress.scrub import spellings
 from hutch._model.hosts import Target
 from hutch._model.secret import Secret
 
-_MOST_USES = 16
+_MAX_USES = 16
 
 
-class Filled(NamedTuple):
+class FilledHeaders(NamedTuple):
     headers: Headers
     names: tuple[str, ...]
     """The secrets that went in."""
     originals: dict[bytes, bytes]
-    """Encoded credentials that were made anew, and the code's own for each."""
+    """Maps each re-encoded Basic credential to the one that the code sent."""
 
 
 class Vault:
@@ -28,10 +28,10 @@ class Vault:
         self._for_index = for_index
         self._secrets = secrets
         self.placeholders = {name: f"hutch-secret-{os.urandom(16).hex()}" for name in secrets}
-        self._echoes = {
-            spelling: self.placeholders[name].encode()
+        self._redactions = {
+            form: self.placeholders[name].encode()
             for name, secret in secrets.items()
-            for spelling in spellings(secret._value)
+            for form in spellings(secret._value)
         }
 
     def has_any_for(self, target: Target) -> bool:
@@ -39,9 +39,9 @@ class Vault:
 
     def echoes_from(self, target: Target) -> dict[bytes, bytes]:
         """What to replace in its replies. That is every secret: one service may have two hosts."""
-        return self._echoes if self.has_any_for(target) else {}
+        return self._redactions if self.has_any_for(target) else {}
 
-    def fill(self, method: bytes, headers: Headers, target: Target) -> Filled:
+    def fill(self, method: bytes, headers: Headers, target: Target) -> FilledHeaders:
         """Put in the secrets that are for `target`. The caller has verified it over TLS."""
         used: list[str] = []
 
@@ -50,8 +50,8 @@ class Vault:
                 if secret._is_for(target):
                     placeholder = self.placeholders[name].encode()
                     used.extend([name] * text.count(placeholder))
-                    if len(used) > _MOST_USES:
-                        raise Denied(target, f"a request may use secrets {_MOST_USES} times")
+                    if len(used) > _MAX_USES:
+                        raise Denied(target, f"a request may use secrets {_MAX_USES} times")
                     text = text.replace(placeholder, secret._value.encode())
             return text
 
@@ -67,7 +67,7 @@ class Vault:
             filled.append((key, swap(value)))
         if used and self._for_index and method not in (b"GET", b"HEAD"):
             raise Denied(target, "the index's credentials are for downloads only")
-        return Filled(filled, tuple(dict.fromkeys(used)), originals)
+        return FilledHeaders(filled, tuple(dict.fromkeys(used)), originals)
 
 
 def _basic_login(value: bytes) -> bytes | None:

@@ -1,4 +1,4 @@
-"""The fields of a policy that let something in: host paths, variables and the network."""
+"""The fields of a policy that grant access: host paths, variables and the network."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -11,7 +11,7 @@ from hutch._model.spelling import quote
 
 Network = bool | Literal["host"] | tuple[str, ...]
 
-_MOST_HOSTS = 10_000
+_MAX_HOSTS = 10_000
 
 
 class Environment(FrozenMap):
@@ -48,22 +48,22 @@ def parse_shown_paths(value: object, field: str, base: str = "") -> FrozenMap:
     else:
         hosts = [host_path(host, field, base) for host in as_list(value, field, "paths")]
         pairs = [(host, host) for host in hosts]
-    shown: dict[str, str] = {}
-    for spelled, host in pairs:
-        inside = _inside_path(spelled, field)
-        if shown.setdefault(inside, host) != host:
+    mounts: dict[str, str] = {}
+    for raw, host in pairs:
+        inside = _inside_path(raw, field)
+        if mounts.setdefault(inside, host) != host:
             raise PolicyError(
-                f"{field} shows both {quote(shown[inside])} and {quote(host)} "
+                f"{field} shows both {quote(mounts[inside])} and {quote(host)} "
                 f"at {quote(inside)}; keep one"
             )
-    return FrozenMap(shown)
+    return FrozenMap(mounts)
 
 
 def parse_hide(value: object) -> tuple[str, ...]:
     patterns = []
     for entry in as_list(value, "hide", "paths"):
         text = _path_text(entry, "hide")
-        if not os.path.isabs(text) and not _leads_below(text):
+        if not os.path.isabs(text) and not _is_subpath(text):
             raise PolicyError(
                 f"hide path {quote(text)} must lie within the shown folders, without '..'; "
                 "or give an absolute host path"
@@ -85,9 +85,9 @@ def parse_network(value: object) -> Network:
         )
     from hutch._model.hosts import parse_pattern
 
-    entries = list(islice(value, _MOST_HOSTS + 1))
-    if len(entries) > _MOST_HOSTS:
-        raise PolicyError(f"network lists over {_MOST_HOSTS} hosts; use wildcards, or True")
+    entries = list(islice(value, _MAX_HOSTS + 1))
+    if len(entries) > _MAX_HOSTS:
+        raise PolicyError(f"network lists over {_MAX_HOSTS} hosts; use wildcards, or True")
     return tuple(dict.fromkeys(str(parse_pattern(entry)) for entry in entries)) or False
 
 
@@ -113,7 +113,7 @@ def _inside_path(value: object, field: str) -> str:
             f"{field} cannot replace the sandbox's '/'; "
             "name the folders that the code needs, or map them as {inside: host}"
         )
-    if not os.path.isabs(path) and not _leads_below(text):
+    if not os.path.isabs(path) and not _is_subpath(text):
         raise PolicyError(
             f"{field} path {quote(text)} must lie below the workspace, without '..'; "
             "or give an absolute path"
@@ -134,7 +134,7 @@ def _normalise(path: str) -> str:
     return normal[1:] if normal.startswith("//") else normal  # normpath keeps two leading slashes
 
 
-def _leads_below(relative: str) -> bool:
+def _is_subpath(relative: str) -> bool:
     return os.pardir not in relative.split("/") and os.path.normpath(relative) != os.curdir
 
 

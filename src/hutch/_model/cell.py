@@ -37,7 +37,7 @@ class CellError:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Cell(Result):
-    """The outcome of one cell. `truncated` also tells of a value or an output that did not fit.
+    """The outcome of one cell. `truncated` also covers a value or an output that did not fit.
 
     Attributes:
         value: The last expression's value as the language would print it, or None.

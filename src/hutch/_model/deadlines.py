@@ -1,4 +1,4 @@
-"""Limits on time that a backend keeps where the code runs, beyond those of a plain command."""
+"""Time limits that a backend enforces where the code runs, beyond those of a plain command."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol, runtime_checkable
@@ -7,7 +7,7 @@ from hutch._model.result import Status
 
 
 class Deadline(NamedTuple):
-    """Limits on time that stand still during a call to the host, or that cover only one cell."""
+    """Time limits that pause during a call to the host, or that cover only one cell."""
 
     timeout: float | None
     cpu_time: float | None
@@ -20,20 +20,20 @@ class Deadline(NamedTuple):
 
 
 class Report(NamedTuple):
-    """How one such command went, by the clock beside it."""
+    """The timing of one such command, as measured where it ran."""
 
     duration: float
     expired: Status | None
-    """If so, it and what it started no longer run. Its process group waits for a SIGCONT."""
+    """If set, it and its children no longer run. Its process group waits for a SIGCONT."""
     also_met: frozenset[Status]
 
 
 @runtime_checkable
 class KeepsDeadlines(Protocol):
-    """A process that heeds `Command.deadline`, and takes a new one for each of its commands."""
+    """A process that enforces `Command.deadline`, and takes a new one for each of its commands."""
 
     def set_deadline(self, deadline: Deadline, on_report: Callable[[Report], object]) -> None:
-        """`read` calls `on_report`, before it returns the words that end the command."""
+        """`read` calls `on_report`, before it returns the command's end marker."""
 
 
 @runtime_checkable
@@ -41,4 +41,4 @@ class Freezes(Protocol):
     """A connection that can stop all of its code when the sandbox expires, until it is closed."""
 
     def freeze_after(self, seconds: float | None) -> None:
-        """Replaces what was asked before, and undoes it if need be."""
+        """Replaces any earlier request, and thaws the code if that one has frozen it."""

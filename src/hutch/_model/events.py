@@ -1,4 +1,4 @@
-"""What a sandbox tells its `on_event` hook, and what `stream` yields."""
+"""The events that a sandbox passes to its `on_event` hook, and what `stream` yields."""
 
 import time
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Hosts and the patterns that allow them, each in its one normal spelling."""
+"""Hosts and the patterns that allow them, each in canonical form."""
 
 import ipaddress
 import re
@@ -12,7 +12,7 @@ Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 WEB_PORTS = (80, 443)
 
-_LONGEST_NAME = 253
+_MAX_NAME_LENGTH = 253
 _LABEL = re.compile(r"[a-z0-9_-]{1,63}")
 _NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
 _AUTHORITY = re.compile(r"(\[[^\]]*\]|[^:]*)(?::([0-9]{1,5}))?")
@@ -25,7 +25,7 @@ class Target(NamedTuple):
     port: int
 
     def __str__(self) -> str:
-        return _spell(self.host, self.port)
+        return _format_authority(self.host, self.port)
 
 
 class Pattern(NamedTuple):
@@ -43,7 +43,7 @@ class Pattern(NamedTuple):
         return host.endswith(self.host[1:]) if self.host.startswith("*.") else host == self.host
 
     def __str__(self) -> str:
-        return _spell(self.host, self.port)
+        return _format_authority(self.host, self.port)
 
 
 class IndexAccess(NamedTuple):
@@ -78,15 +78,15 @@ def split_authority(text: str) -> tuple[str, int | None] | None:
     """The normal host and the port of `host[:port]`, or None if that is not what it is."""
     if not (match := _AUTHORITY.fullmatch(text)):
         return None
-    spelled, port = match[1], int(match[2]) if match[2] else None
-    in_brackets = spelled.startswith("[") and spelled.endswith("]") and ":" in spelled
-    host = normal_host(spelled[1:-1] if in_brackets else spelled)
+    raw, port = match[1], int(match[2]) if match[2] else None
+    in_brackets = raw.startswith("[") and raw.endswith("]") and ":" in raw
+    host = normal_host(raw[1:-1] if in_brackets else raw)
     return (host, port) if host and (port is None or 0 < port < 2**16) else None
 
 
 def normal_host(text: str) -> str | None:
     """Lower case, IDNA, and no trailing dot. None if it is neither a name nor an address."""
-    if len(text) > _LONGEST_NAME + 1:
+    if len(text) > _MAX_NAME_LENGTH + 1:
         return None
     if not text.isascii():
         import idna  # the standard library's codec is IDNA 2003, which turns faß.de into fass.de
@@ -101,7 +101,7 @@ def normal_host(text: str) -> str | None:
     labels = name.split(".")
     # Resolvers read 127.1 and 0x7f000001 as addresses, so those must not pass for names.
     is_name = all(map(_LABEL.fullmatch, labels)) and not _NUMBER.fullmatch(labels[-1])
-    return name if is_name and len(name) <= _LONGEST_NAME else None
+    return name if is_name and len(name) <= _MAX_NAME_LENGTH else None
 
 
 def as_address(host: str) -> Address | None:
@@ -162,5 +162,5 @@ def _is_private(host: str) -> bool:
     return not is_public(address) if address else host == "localhost"
 
 
-def _spell(host: str, port: int | None) -> str:
+def _format_authority(host: str, port: int | None) -> str:
     return (f"[{host}]" if ":" in host else host) + (f":{port}" if port else "")

@@ -5,7 +5,7 @@ import json
 BYTES_PER_VALUE = 64
 """About what a small value takes in memory."""
 
-_PIECE = 2**18
+_CHUNK_SIZE = 2**18
 
 
 def has_more_values(text: bytes, most: int) -> bool:
@@ -21,8 +21,8 @@ def count_values(text: bytes, most: int) -> int:
         text = text.decode(encoding, "replace").encode()  # `json.loads` takes these too
     text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
     count = in_string = 0
-    for start in range(0, len(text), _PIECE):
-        parts = text[start : start + _PIECE].split(b'"')
+    for start in range(0, len(text), _CHUNK_SIZE):
+        parts = text[start : start + _CHUNK_SIZE].split(b'"')
         count += sum(map(b"".join(parts[in_string::2]).count, b"[{,:"))
         in_string = (in_string + len(parts) - 1) % 2
         if count > most:

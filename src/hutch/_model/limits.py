@@ -43,9 +43,9 @@ class Limits(NamedTuple):
         return self.disk is not None and self.disk <= 256 * 2**20
 
 
-_LONGEST_DURATION = 2_000_000  # poll() takes milliseconds as a 32-bit integer
-_FEWEST_CPUS = 0.01  # the scheduler's smallest quota: 1 ms in each 100 ms
-_MOST_CPUS = 8192
+_MAX_DURATION = 2_000_000  # poll() takes milliseconds as a 32-bit integer
+_MIN_CPUS = 0.01  # the scheduler's smallest quota: 1 ms in each 100 ms
+_MAX_CPUS = 8192
 _COUNT_RANGES = {
     "processes": (1, 4_000_000),  # pids.max stops at 2**22, and hutch adds its own
     "open_files": (8, 2**20),  # the kernel's default for fs.nr_open
@@ -95,10 +95,10 @@ def _parse_count(value: object, field: str) -> int:
 
 def _parse_cpus(value: object) -> float:
     cpus = _as_number(value)
-    if cpus is not None and _FEWEST_CPUS <= cpus <= _MOST_CPUS:
+    if cpus is not None and _MIN_CPUS <= cpus <= _MAX_CPUS:
         return cpus
     raise PolicyError(
-        f"cpus={quote(value)} must be a number from {_FEWEST_CPUS} to {_MOST_CPUS:,}; {_TO_REMOVE}"
+        f"cpus={quote(value)} must be a number from {_MIN_CPUS} to {_MAX_CPUS:,}; {_TO_REMOVE}"
     )
 
 
@@ -109,10 +109,10 @@ def parse_duration(value: object, field: str) -> float:
             f"{field}={quote(value)} is not a duration; "
             "durations are seconds, as numbers, such as 5 or 0.5"
         )
-    if 0 < seconds <= _LONGEST_DURATION:  # NaN fails both comparisons
+    if 0 < seconds <= _MAX_DURATION:  # NaN fails both comparisons
         return seconds
     raise PolicyError(
-        f"{field}={quote(value)} must be above 0 and at most {_LONGEST_DURATION:,} seconds; "
+        f"{field}={quote(value)} must be above 0 and at most {_MAX_DURATION:,} seconds; "
         f"{_TO_REMOVE}"
     )
 

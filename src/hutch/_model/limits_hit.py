@@ -1,4 +1,4 @@
-"""Telling a person or a model of the limits in `Result.limits_hit` that its status leaves out."""
+"""Describing the limits in `Result.limits_hit` that the status does not already report."""
 
 from hutch._model.limits import SMALLEST_SIZES
 from hutch._model.policy import Policy

@@ -87,7 +87,7 @@ class Exit(NamedTuple):
     duration: float
     usage: Usage
     evidence: frozenset[Status]
-    """The limits that the kernel or the backend saw the command meet."""
+    """The limits that the kernel or the backend saw the command hit."""
     also_met: frozenset[Status] = frozenset()
     """Limits for `limits_hit` alone, such as one that hit what an earlier command left running."""
 

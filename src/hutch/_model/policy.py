@@ -36,7 +36,7 @@ ISOLATION_RANK: dict[str, int] = {"none": 0, "process": 1, "container": 2, "vm":
 _Path = str | os.PathLike[str]
 _NoLimit = Unlimited | Literal["unlimited"]
 # Mapping is invariant in its key, so no one type admits both dict[str, ...] and dict[Path, ...].
-_ShownPaths = _Path | Iterable[_Path] | Mapping[Any, _Path]
+_MountPaths = _Path | Iterable[_Path] | Mapping[Any, _Path]
 
 
 class PolicyOptions(TypedDict, total=False):
@@ -53,8 +53,8 @@ class PolicyOptions(TypedDict, total=False):
     on_output_limit: Literal["truncate", "kill"] | None
     max_file: int | str | Unlimited | None
     network: bool | Literal["host"] | Iterable[str] | None
-    read: _ShownPaths | None
-    write: _ShownPaths | None
+    read: _MountPaths | None
+    write: _MountPaths | None
     hide: _Path | Iterable[_Path] | None
     env: Mapping[str, str] | None
     isolation: str | None
@@ -179,7 +179,7 @@ class Policy:
     @classmethod
     def _preset(cls, name: str) -> Self:
         values = _PRESETS[name]
-        # A preset's limits may be left out like any default, but its isolation is a demand.
+        # A preset's limits may be left out like any default, but its isolation is required.
         return cls._from_parsed(_DEFAULTS | values, frozenset(values.keys() & {"isolation"}))
 
     @classmethod

@@ -8,14 +8,14 @@ from hutch._model.sizes import format_size
 from hutch._model.spelling import missing_path, quote
 
 FORMAT_VERSION = 1
-_LARGEST_FILE = 2**20
+_MAX_FILE_SIZE = 2**20
 
 
 def read_policy_file(path: str, top_level_keys: Collection[str]) -> dict[str, Any]:
     """Return the file's table, without `version`. Every error names the file."""
     try:
         with open(path, "rb") as file:
-            content = file.read(_LARGEST_FILE + 1)
+            content = file.read(_MAX_FILE_SIZE + 1)
     except (FileNotFoundError, NotADirectoryError, ValueError):
         raise missing_path("policy file", path) from None
     except OSError as error:
@@ -23,7 +23,7 @@ def read_policy_file(path: str, top_level_keys: Collection[str]) -> dict[str, An
     try:
         table = _parse(content)
         _check_version(table.pop("version", FORMAT_VERSION))
-        _refuse_swallowed_keys(table, top_level_keys)
+        _reject_misplaced_keys(table, top_level_keys)
     except PolicyError as error:
         raise in_file(path, str(error)) from None
     return table
@@ -36,8 +36,8 @@ def in_file(path: str, problem: str) -> PolicyError:
 def _parse(content: bytes) -> dict[str, Any]:
     from hutch._model import safe_toml
 
-    if len(content) > _LARGEST_FILE:
-        raise PolicyError(f"larger than {format_size(_LARGEST_FILE)}; is this the right file?")
+    if len(content) > _MAX_FILE_SIZE:
+        raise PolicyError(f"larger than {format_size(_MAX_FILE_SIZE)}; is this the right file?")
     try:
         return safe_toml.loads(content.decode("utf-8-sig"))
     except UnicodeDecodeError:
@@ -58,7 +58,7 @@ def _check_version(version: object) -> None:
         )
 
 
-def _refuse_swallowed_keys(table: dict[str, Any], top_level_keys: Collection[str]) -> None:
+def _reject_misplaced_keys(table: dict[str, Any], top_level_keys: Collection[str]) -> None:
     # In TOML, a `memory = "64m"` added at the end of the file joins the last table. In [env] it
     # would pass for a variable, and the limit would silently stay as it was.
     for heading in ("env", "security"):

@@ -9,8 +9,8 @@ from hutch._model.hosts import Pattern, Target, parse_pattern
 from hutch._model.policy import Policy
 from hutch._model.spelling import quote
 
-_LONGEST_VALUE = 8192
-_MOST_SECRETS = 64
+_MAX_VALUE_LENGTH = 8192
+_MAX_SECRETS = 64
 
 
 class Secret:
@@ -30,10 +30,10 @@ class Secret:
         self._value = value.removeprefix("\ufeff").strip()
         if not self._value:
             raise PolicyError("a secret's value is empty; is the variable that holds it set?")
-        if len(self._value) > _LONGEST_VALUE or not re.fullmatch("[ -~]+", self._value):
+        if len(self._value) > _MAX_VALUE_LENGTH or not re.fullmatch("[ -~]+", self._value):
             raise PolicyError(
                 "a secret's value goes into an HTTP header, so it must be one line of printable "
-                f"ASCII, of at most {_LONGEST_VALUE} characters"
+                f"ASCII, of at most {_MAX_VALUE_LENGTH} characters"
             )
         self._patterns = _parse_hosts(hosts)
         if not self._patterns:
@@ -60,8 +60,8 @@ def parse_secrets(value: object, policy: Policy) -> tuple[Policy, dict[str, Secr
     """Check `secrets=`. A policy that says nothing of the network gets their hosts as its list."""
     if not isinstance(value, Mapping):
         raise PolicyError(f"secrets must map names to hutch.Secret; got {type(value).__name__}")
-    if len(value) > _MOST_SECRETS:
-        raise PolicyError(f"a sandbox takes at most {_MOST_SECRETS} secrets; give fewer")
+    if len(value) > _MAX_SECRETS:
+        raise PolicyError(f"a sandbox takes at most {_MAX_SECRETS} secrets; give fewer")
     for name, secret in value.items():
         if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             raise PolicyError("each key of secrets must be a variable's name, such as 'API_KEY'")

@@ -20,7 +20,7 @@ CAPABILITIES: tuple[str, ...] = (
 )  # fmt: skip
 
 _WELL_KNOWN_IDS = {"root": 0, "nobody": 65534, "nogroup": 65534}
-_LARGEST_ID = 2**31 - 1  # container engines stop here
+_MAX_ID = 2**31 - 1  # container engines stop here
 
 
 @dataclass(frozen=True, init=False)
@@ -104,12 +104,12 @@ def _parse_flag(value: object, field: str) -> bool:
 def _parse_user(value: object) -> int | str | None:
     if value is None:
         return None
-    if isinstance(value, int) and not isinstance(value, bool) and 0 <= value <= _LARGEST_ID:
+    if isinstance(value, int) and not isinstance(value, bool) and 0 <= value <= _MAX_ID:
         return value
     if isinstance(value, str) and value.count(":") < 2 and all(map(_is_account, value.split(":"))):
         return value
     raise PolicyError(
-        f"user={quote(value)} must be an id from 0 to {_LARGEST_ID}, a name, or 'user:group'"
+        f"user={quote(value)} must be an id from 0 to {_MAX_ID}, a name, or 'user:group'"
     )
 
 
@@ -117,7 +117,7 @@ def _is_account(text: str) -> bool:
     if not text.isascii() or not 0 < len(text) <= 32 or text.startswith("-"):
         return False
     if text.isdigit():
-        return int(text) <= _LARGEST_ID
+        return int(text) <= _MAX_ID
     return all(character.isalnum() or character in "._-" for character in text)
 
 

@@ -12,7 +12,7 @@ _UNITS = {"": 1, "b": 1} | {
     for prefix, factor in _PREFIXES.items()
     for ending in ("", "b", "i", "ib")
 }
-_MOST_DIGITS = 40
+_MAX_DIGITS = 40
 
 # Far beyond any machine, yet sums of such sizes still fit the kernel's 64-bit counters.
 LARGEST_SIZE = 2**50
@@ -52,12 +52,12 @@ def _parse_number(value: float, field: str) -> int:
 
 
 def _parse_text(text: str, field: str) -> int:
-    spelled = text.strip().lower()
-    number = spelled.rstrip("abcdefghijklmnopqrstuvwxyz")
-    unit = spelled.removeprefix(number)
+    lowered = text.strip().lower()
+    number = lowered.rstrip("abcdefghijklmnopqrstuvwxyz")
+    unit = lowered.removeprefix(number)
     whole, _, fraction = number.rstrip().partition(".")
     digits = whole + fraction
-    if not (digits.isascii() and digits.isdigit() and len(digits) <= _MOST_DIGITS):
+    if not (digits.isascii() and digits.isdigit() and len(digits) <= _MAX_DIGITS):
         raise _not_a_size(text, field)
     if unit not in _UNITS:
         hint = unknown("unit", unit, ["b", *(f"{prefix}b" for prefix in _PREFIXES)])

@@ -1,4 +1,4 @@
-"""One-line errors that name a mistake and the nearest right spelling."""
+"""Text for one-line errors: quoting values, and "did you mean" suggestions."""
 
 import os
 from collections.abc import Iterable
@@ -6,8 +6,8 @@ from itertools import islice
 
 from hutch._model.errors import PolicyError
 
-_LONGEST_QUOTE = 300
-_MOST_NEIGHBOURS = 5000  # a hint is not worth a long wait in a huge folder
+_MAX_QUOTE_LENGTH = 300
+_MAX_DIR_ENTRIES = 5000  # a hint is not worth a long wait in a huge folder
 
 
 def quote(value: object) -> str:
@@ -16,8 +16,8 @@ def quote(value: object) -> str:
         text = repr(value)
     except ValueError:  # Python refuses to print integers of thousands of digits
         return f"a huge {type(value).__name__}"
-    if len(text) > _LONGEST_QUOTE:
-        text = f"{text[: _LONGEST_QUOTE // 2]}...{text[-_LONGEST_QUOTE // 2 :]}"
+    if len(text) > _MAX_QUOTE_LENGTH:
+        text = f"{text[: _MAX_QUOTE_LENGTH // 2]}...{text[-_MAX_QUOTE_LENGTH // 2 :]}"
     return " ".join(text.splitlines())
 
 
@@ -38,7 +38,7 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> PolicyError:
 
 
 def missing_path(what: str, path: str) -> PolicyError:
-    """Return the error for a host path that could not be found, looking at why."""
+    """Return the error for a host path that could not be found, with the cause."""
     subject = f"{what} {quote(path)}"
     parts = path.split(os.sep)
     for index, part in enumerate(parts):
@@ -72,7 +72,7 @@ def missing_path(what: str, path: str) -> PolicyError:
 def _nearest(name: str, choices: Iterable[str]) -> str | None:
     import difflib
 
-    if len(str(name)) > _LONGEST_QUOTE:  # difflib takes 40 bytes for each character
+    if len(str(name)) > _MAX_QUOTE_LENGTH:  # difflib takes 40 bytes for each character
         return None
     by_folded = {choice.casefold(): choice for choice in choices}
     matches = difflib.get_close_matches(str(name).casefold(), by_folded, n=1)
@@ -82,6 +82,6 @@ def _nearest(name: str, choices: Iterable[str]) -> str | None:
 def _names_in(folder: str) -> list[str]:
     try:
         with os.scandir(folder) as entries:
-            return sorted(entry.name for entry in islice(entries, _MOST_NEIGHBOURS))
+            return sorted(entry.name for entry in islice(entries, _MAX_DIR_ENTRIES))
     except OSError:
         return []

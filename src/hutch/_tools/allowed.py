@@ -15,9 +15,9 @@ from hutch._sandbox import commands
 from hutch._sandbox.core import Core
 from hutch._tools.arguments import RefusedError
 
-_LONGEST_LINE = 2**17
+_MAX_LINE_LENGTH = 2**17
 
-_PIECE = re.compile(
+_TOKEN = re.compile(
     r"""'[^']*+'|\\.|"((?>[^"\\]|\\.)*+)"|([;&|<>()`*\n]|\$[\w({]|(?<!\S)~)""", re.S
 )
 _EXPANSION = re.compile(r"\\.|(`|\$[\w({])", re.S)
@@ -73,15 +73,15 @@ class Allowed:
 
 
 def _split(line: str) -> list[str]:
-    if len(line) > _LONGEST_LINE:
+    if len(line) > _MAX_LINE_LENGTH:
         raise RefusedError("the command is too long; put its data in a file.")
     try:
         words = shlex.split(line.replace("\\\n", ""))
     except ValueError:
         raise RefusedError("the command has an unclosed quote or a stray backslash.") from None
-    for piece in _PIECE.finditer(line.strip()):
-        in_quotes = (each[1] for each in _EXPANSION.finditer(piece[1] or ""))
-        if syntax := piece[2] or next(filter(None, in_quotes), None):
+    for token in _TOKEN.finditer(line.strip()):
+        in_quotes = (each[1] for each in _EXPANSION.finditer(token[1] or ""))
+        if syntax := token[2] or next(filter(None, in_quotes), None):
             raise RefusedError(
                 f"{syntax!r} needs a shell, and there is none. Run one program per call, with no "
                 "pipes, redirection, variables or wildcards; put text that is meant literally in "

@@ -1,4 +1,4 @@
-"""What a tool gives back, and fitting it into the room that a model has."""
+"""A tool's result, and truncating its text to fit `max_text`."""
 
 import re
 from collections.abc import Sequence
@@ -63,7 +63,7 @@ def image_type(data: bytes) -> str | None:
     return next((mime for mime, start in _SIGNATURES.items() if start.match(data)), None)
 
 
-def as_a_terminal_shows(output: str) -> str:
+def strip_terminal_codes(output: str) -> str:
     """Without colours, and with only the last state of each progress bar."""
     lines = _ESCAPES.sub("", output).split("\n")
     shown = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
@@ -75,15 +75,15 @@ def encodable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def cut(text: str, room: int) -> str:
-    """Keeps both ends. Never longer than `room`, the mark included."""
-    if len(text) <= room:
+def cut(text: str, limit: int) -> str:
+    """Keeps both ends. Never longer than `limit`, the marker included."""
+    if len(text) <= limit:
         return text
-    keep = max(0, room - len(_CUT.format(len(text)))) // 2
-    return f"{text[:keep]}{_CUT.format(len(text) - 2 * keep)}{text[len(text) - keep :]}"[:room]
+    keep = max(0, limit - len(_CUT.format(len(text)))) // 2
+    return f"{text[:keep]}{_CUT.format(len(text) - 2 * keep)}{text[len(text) - keep :]}"[:limit]
 
 
-def lay_out(heading: str, sections: Sequence[Section], room: int, advice_if_cut: str) -> str:
+def lay_out(heading: str, sections: Sequence[Section], limit: int, advice_if_cut: str) -> str:
     """Short sections stay whole, so that a flood of output cannot push out the error."""
     shown = [Section(label, encodable(text)) for label, text in sections if text]
 
@@ -92,10 +92,10 @@ def lay_out(heading: str, sections: Sequence[Section], room: int, advice_if_cut:
         return "\n".join([first, *parts])
 
     texts = [section.text for section in shown]
-    if len(whole := join(heading, texts)) <= room:
+    if len(whole := join(heading, texts)) <= limit:
         return whole
     heading = f"{heading}\n{advice_if_cut}"
-    left = max(0, room - len(join(heading, [""] * len(shown))))
+    left = max(0, limit - len(join(heading, [""] * len(shown))))
     for done, index in enumerate(sorted(range(len(texts)), key=lambda i: len(texts[i]))):
         texts[index] = cut(texts[index], left // (len(texts) - done))
         left -= len(texts[index])

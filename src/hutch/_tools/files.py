@@ -15,8 +15,8 @@ from hutch._tools.answer import Image, ToolResult
 from hutch._tools.arguments import Parameter, RefusedError
 from hutch._tools.tool import Definition
 
-_NOTE_ROOM = 150
-_LONGEST_CHARACTER = 4
+_FOOTER_LENGTH = 150
+_MAX_UTF8_BYTES = 4
 
 _PATH = Parameter("path", "string", "The file's path, relative to the workspace.", required=True)
 _READ = (
@@ -41,8 +41,8 @@ class FileTools:
     def __init__(self, core: Core, max_text: int) -> None:
         self._files = FilesCore(core)
         self._max_file = core.policy._limits.max_file
-        self._room = max_text - _NOTE_ROOM
-        self._changing = asyncio.Lock()  # models edit one file with several calls at once
+        self._budget = max_text - _FOOTER_LENGTH
+        self._write_lock = asyncio.Lock()  # models edit one file with several calls at once
 
     def definitions(self) -> dict[str, Definition]:
         read = "Read a text file, or look at an image, in the sandbox's workspace."
@@ -67,7 +67,7 @@ class FileTools:
         if not window:
             raise RefusedError(f"{quote(path)} ends before line {offset}; use a smaller `offset`")
         text = window.decode(errors="replace")
-        lines = re.findall(r".*\n|.+", text[: self._room])[:limit]
+        lines = re.findall(r".*\n|.+", text[: self._budget])[:limit]
         if sum(map(len, lines)) == len(text):
             return ToolResult(text)
         if not lines[-1].endswith("\n") and len(lines) == 1:
@@ -86,7 +86,7 @@ class FileTools:
                 *passed, rest = piece.split(b"\n", min(line - 1, len(piece)))
                 line -= len(passed)
                 window += rest if line == 1 else b""
-                if len(window) > _LONGEST_CHARACTER * (self._room + 1) or b"\0" in start:
+                if len(window) > _MAX_UTF8_BYTES * (self._budget + 1) or b"\0" in start:
                     break
                 skipped += len(piece) if line > 1 else 0
                 check_whole_file(path, skipped, self._max_file)
@@ -103,7 +103,7 @@ class FileTools:
 
     async def _write(self, path: str, content: str) -> ToolResult:
         data = to_bytes(content)
-        async with self._changing:
+        async with self._write_lock:
             await self._files.write(path, data)
         return ToolResult(f"Wrote {len(data)} bytes to {quote(path)}.")
 
@@ -113,7 +113,7 @@ class FileTools:
         if not old_string:
             raise RefusedError("`old_string` is empty; give the text to replace")
         old, new = to_bytes(old_string), to_bytes(new_string)
-        async with self._changing:
+        async with self._write_lock:
             content = await self._files.read_bytes(path)  # so that bytes which are not UTF-8 stay
             if 0 < content.count(b"\n") == content.count(b"\r\n"):
                 old, new = (re.sub(rb"\r?\n", b"\r\n", each) for each in (old, new))
@@ -133,10 +133,10 @@ class FileTools:
 
     async def _list(self, path: str = ".", recursive: bool = False) -> ToolResult:
         entries = await self._files.list(path or ".", recursive=recursive)
-        rows, room = [], self._room
+        rows, budget = [], self._budget
         # The nearest first, so that one deep folder cannot crowd out the others.
         for entry in sorted(entries, key=lambda entry: entry.path.count("/")):
-            if (room := room - len(row := _row(entry)) - 1) < 0:
+            if (budget := budget - len(row := _row(entry)) - 1) < 0:
                 break
             rows.append(row)
         rows.sort()

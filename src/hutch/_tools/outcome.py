@@ -1,4 +1,4 @@
-"""Telling a model how its code ended, and what to do about a limit."""
+"""Describing to a model how its code ended, and what to do about a limit."""
 
 from hutch._model.cell import Cell
 from hutch._model.limits import SMALLEST_SIZES
@@ -10,7 +10,7 @@ from hutch._tools import answer
 from hutch._tools.answer import Image, Section, ToolResult
 from hutch._tools.settings import Settings
 
-_MOST_IMAGES = 8
+_MAX_IMAGES = 8
 _READABLE = ("text/plain", "text/markdown", "application/json")
 _IF_CUT = "The output was cut. Print less, or write it to a file and read a part."
 _STATE_LOST = "The interpreter restarted: earlier variables and imports are gone. Files remain."
@@ -25,7 +25,9 @@ _LIMITS = {
 }
 
 
-def tell(result: Result, timeout: float | None, policy: Policy, settings: Settings) -> ToolResult:
+def to_tool_result(
+    result: Result, timeout: float | None, policy: Policy, settings: Settings
+) -> ToolResult:
     heading = [f"status: {result.status}"]
     sections = [Section("stdout", result.stdout), Section("stderr", result.stderr)]
     images: list[Image] = []
@@ -43,8 +45,8 @@ def tell(result: Result, timeout: float | None, policy: Policy, settings: Settin
     if isinstance(result, Cell):
         images, about_images = _images(result)
         heading += filter(None, [_about_state(result), about_images, _about_left_out(result)])
-        sections += _of_cell(result)
-    plain = [Section(label, answer.as_a_terminal_shows(text)) for label, text in sections]
+        sections += _cell_sections(result)
+    plain = [Section(label, answer.strip_terminal_codes(text)) for label, text in sections]
     if result.ok and len(heading) == 1 and not any(section.text for section in plain):
         heading[0] += " (no output)"
     text = answer.lay_out("\n".join(heading), plain, settings.max_text, _IF_CUT)
@@ -90,17 +92,17 @@ def _images(cell: Cell) -> tuple[list[Image], str]:
         for data in made
         if isinstance(data, bytes) and len(data) <= answer.LARGEST_IMAGE
         if (mime := answer.image_type(data))
-    ][:_MOST_IMAGES]
+    ][:_MAX_IMAGES]
     note = f"Images made: {len(made)}." if made else ""
     if len(images) < len(made):
         note += (
-            f" Only {len(images)} are attached: a call returns up to {_MOST_IMAGES}, "
+            f" Only {len(images)} are attached: a call returns up to {_MAX_IMAGES}, "
             "as PNG or JPEG of under 3.5 MB."
         )
     return images, note
 
 
-def _of_cell(cell: Cell) -> list[Section]:
+def _cell_sections(cell: Cell) -> list[Section]:
     shown = [str(each.data) for each in cell.outputs if each.mime in _READABLE]
     if cell.value in shown:
         shown.remove(cell.value)

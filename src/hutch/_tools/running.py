@@ -20,7 +20,7 @@ from hutch._tools.settings import Settings
 from hutch._tools.tool import Definition
 from hutch._validate.check import can_check, validate
 
-_MOST_ISSUES = 5
+_MAX_ISSUES = 5
 
 _RUN_CODE = (
     "Run code in a sandbox. Python and Node work like a notebook: variables and imports are kept "
@@ -72,7 +72,7 @@ class Running:
         name, seconds = find_language(language or "python").name, self._seconds(timeout)
         if name not in self._languages:
             raise RefusedError(f"{name} is not allowed; use {', '.join(self._languages)}")
-        await self._screen(code, name)
+        await self._validate_code(code, name)
         result: Result
         try:
             if name in KINDS:
@@ -82,21 +82,21 @@ class Running:
                 result = await commands.run(self._core, code, name, timeout=seconds or UNLIMITED)
         except BackendUnavailableError:  # the sandbox has started, so this is about the language
             raise RefusedError(f"{name} is not installed here; use another language") from None
-        return outcome.tell(result, seconds, self._core.policy, self._settings)
+        return outcome.to_tool_result(result, seconds, self._core.policy, self._settings)
 
     async def _exec_command(self, command: str, timeout: float | None = None) -> ToolResult:
         what = await self._allowed.argv(command) if self._allowed else command
-        await self._screen(what if isinstance(what, str) else shlex.join(what), "bash")
+        await self._validate_code(what if isinstance(what, str) else shlex.join(what), "bash")
         seconds = self._seconds(timeout)
         result = await commands.exec(self._core, what, timeout=seconds or UNLIMITED)
-        return outcome.tell(result, seconds, self._core.policy, self._settings)
+        return outcome.to_tool_result(result, seconds, self._core.policy, self._settings)
 
-    async def _screen(self, code: str, language: str) -> None:
+    async def _validate_code(self, code: str, language: str) -> None:
         if (rules := self._settings.rules) is None:
             return
         issues = (await reactor.in_thread(lambda: validate(code, language, rules=rules))).issues
         if issues:
-            found = (f"line {i.line}: {i.message} ({i.rule})" for i in issues[:_MOST_ISSUES])
+            found = (f"line {i.line}: {i.message} ({i.rule})" for i in issues[:_MAX_ISSUES])
             raise RefusedError("\n".join(["nothing was run. Change this and try again:", *found]))
 
     def _seconds(self, asked: float | None) -> float | None:

@@ -14,7 +14,7 @@ from hutch._validate.findings import Rule
 NAMES = ("run_code", "exec_command", "read_file", "write_file", "edit_file", "list_files")
 DEFAULT_MAX_TEXT = 16_000
 
-_LEAST_TEXT = 1000  # room for the status, the advice and a little of each stream
+_MIN_TEXT = 1000  # room for the status, the advice and a little of each stream
 
 
 class Settings(NamedTuple):
@@ -44,8 +44,8 @@ def parse_settings(
         for name in set(names) - set(NAMES):
             raise unknown("tool", name, NAMES)
     max_text = DEFAULT_MAX_TEXT if max_text is None else max_text
-    if not isinstance(max_text, int) or max_text < _LEAST_TEXT:
-        raise PolicyError(f"max_text={quote(max_text)} must be {_LEAST_TEXT} characters or more")
+    if not isinstance(max_text, int) or max_text < _MIN_TEXT:
+        raise PolicyError(f"max_text={quote(max_text)} must be {_MIN_TEXT} characters or more")
     rules = None
     if validate is not None and validate is not False:
         rules = parse_rules(None if validate is True else validate, "validate")
@@ -74,7 +74,7 @@ def _programs(value: object) -> tuple[str, ...]:
 def _timeouts(
     of_policy: float | None, default_timeout: object, max_timeout: object
 ) -> tuple[float | None, float | None]:
-    """Unless `max_timeout` says so, the model can ask for no more than it would get unasked."""
+    """Unless `max_timeout` says so, the model can ask for no more than the defaults."""
     default = of_policy if default_timeout is None else _seconds(default_timeout, "default_timeout")
     if max_timeout is None:
         return default, default and of_policy and max(default, of_policy)

@@ -51,11 +51,11 @@ class Tool:
         Bad arguments and failing code come back as a result with `is_error`. A sandbox that is
         closed, or that cannot start, raises a `HutchError`.
         """
-        return errands.wait_for(self._answer(arguments))
+        return errands.wait_for(self._handle_call(arguments))
 
     async def acall(self, arguments: Mapping[str, Any] | str | None = None) -> ToolResult:
         """`call`, to be awaited. Cancelling the task stops the code."""
-        return await errands.await_for(self._answer(arguments))
+        return await errands.await_for(self._handle_call(arguments))
 
     def to_anthropic(self) -> dict[str, Any]:
         """Return an entry for `tools` in Anthropic's Messages API."""
@@ -75,8 +75,8 @@ class Tool:
     def _described(self, schema_key: str) -> dict[str, Any]:
         return {"name": self.name, "description": self.description, schema_key: self.input_schema}
 
-    async def _answer(self, sent: object) -> ToolResult:
-        # First and apart, so that a fault of the caller's is never blamed on the model.
+    async def _handle_call(self, sent: object) -> ToolResult:
+        # Outside the `try`, so that the caller's error is never reported as the model's.
         await self._box._core.start()
         try:
             answer = await self._attempt(arguments.parse(sent, self._definition.parameters))

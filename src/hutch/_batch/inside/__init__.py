@@ -1,1 +1,1 @@
-"""Source that is sent into a sandbox, to try a solution there."""
+"""The judge's harness: source that is sent into a sandbox to run a solution there."""

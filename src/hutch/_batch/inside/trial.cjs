@@ -1,14 +1,14 @@
-// Load a JavaScript solution, then call it or test it. Only a trial that ends leaves a report.
+// Load a JavaScript solution, then call it or test it. Only a run that finishes leaves a report.
 // This runs on Node and on QuickJS, which has no `vm`.
 
 // JSON.stringify cannot write a BigInt, so each goes through it as a marked string.
 const MARK = `bigint${Math.random().toString(36).slice(2)}:`;
 const MARKED_BIGINT = new RegExp(`"${MARK}(-?\\d+)"`, "g");
 
-function trial([kind, reportPath, source, text, args]) {
+function run_harness([kind, reportPath, source, text, args]) {
   const { writeFileSync } = require("fs"), assert = require("assert");
   const { stringify } = JSON, exit = process.exit.bind(process), evaluate = eval;
-  const report = (word, detail = "") => writeFileSync(reportPath, `${word}\n${detail}`);
+  const report = (status, detail = "") => writeFileSync(reportPath, `${status}\n${detail}`);
 
   writeFileSync(__filename, source); // in this script's place
   try {
@@ -22,14 +22,14 @@ function trial([kind, reportPath, source, text, args]) {
 
   let finished = false, leftEarly = false, caught;
   const leave = (process.exit = (code) => ((leftEarly = true), exit(code)));
-  const blame = (error) => kind === "test" && error?.code === "ERR_ASSERTION" && report("failed");
+  const check = (error) => kind === "test" && error?.code === "ERR_ASSERTION" && report("failed");
   const fail = (error) => {
-    blame(error);
+    check(error);
     console.error(error);
     leave(1);
   };
-  // At exit, so that the test's timers have had their turn.
-  process.on("exit", (code) => (code ? blame(caught) : finished && !leftEarly && report("passed")));
+  // At exit, so that the test's timers have run.
+  process.on("exit", (code) => (code ? check(caught) : finished && !leftEarly && report("passed")));
   // Node's test runner catches what its tests throw, and only sets the exit code.
   if (kind === "test" && /require\(.node:test.\)/.test(text)) {
     require("node:test").afterEach(({ error }) => void (caught ??= error?.cause));

@@ -1,4 +1,4 @@
-"""Load a Python solution, then call it or test it. Only a trial that ends leaves a report.
+"""Load a Python solution, then call it or test it. Only a run that finishes leaves a report.
 
 This runs on whichever Python the sandbox has, and imports nothing that start-up has not.
 """
@@ -16,17 +16,17 @@ if TYPE_CHECKING:
 
 
 def watch_unittest(may_skip: bool) -> "Callable[[], str | None]":
-    """Its runners count failures rather than raise them. The finding is None until one has run."""
+    """Its runners count failures rather than raise them. The status is None until one has run."""
     import unittest
 
     results: list[unittest.TestResult] = []
-    begin = unittest.TestResult.__init__
+    original_init = unittest.TestResult.__init__
 
     def record(result: unittest.TestResult, *args: "Any", **kwargs: "Any") -> None:
-        begin(result, *args, **kwargs)
+        original_init(result, *args, **kwargs)
         results.append(result)
 
-    def finding() -> "str | None":
+    def get_status() -> "str | None":
         if not results:
             return None
         # A solution can raise SkipTest.
@@ -36,19 +36,19 @@ def watch_unittest(may_skip: bool) -> "Callable[[], str | None]":
         return "passed" if all(each.wasSuccessful() for each in results) else "failed"
 
     unittest.TestResult.__init__ = record  # type: ignore[assignment, method-assign]
-    return finding
+    return get_status
 
 
-def watch_threads(test_path: str, lost: "list[BaseException]") -> None:
+def watch_threads(test_path: str, thread_errors: "list[BaseException]") -> None:
     """A thread only prints what it raises. Those that were running the test's code are kept."""
     import threading
 
-    show = threading.excepthook
+    original_hook = threading.excepthook
 
     def record(failure: "Any") -> None:
         if test_path in files_in(failure.exc_traceback):
-            lost.append(failure.exc_value)
-        show(failure)
+            thread_errors.append(failure.exc_value)
+        original_hook(failure)
 
     threading.excepthook = record
 
@@ -62,8 +62,8 @@ def files_in(trace: "TracebackType | None") -> "set[str]":
     return files
 
 
-def trial(order: bytes, encode: "Callable[[object], str]" = str) -> None:
-    kind, report_path, source, text, args, kwargs = marshal.loads(order)
+def run_harness(request: bytes, encode: "Callable[[object], str]" = str) -> None:
+    kind, report_path, source, text, args, kwargs = marshal.loads(request)
     path, test_path = os.path.abspath(__file__), report_path + ".py"
 
     def write(target: str, content: bytes) -> None:
@@ -71,15 +71,15 @@ def trial(order: bytes, encode: "Callable[[object], str]" = str) -> None:
             while content:
                 content = content[file.write(content) :]
 
-    def report(word: str, detail: str = "") -> None:
-        write(report_path, f"{word}\n{detail}".encode("utf-8", "surrogatepass"))
+    def report(status: str, detail: str = "") -> None:
+        write(report_path, f"{status}\n{detail}".encode("utf-8", "surrogatepass"))
 
     write(path, source)  # in this script's place, for tracebacks and `inspect`
     module = sys.modules["main"] = type(sys)("main")
     module.__file__ = path
     names = vars(module)
-    stage, finding = "compile", None
-    lost: list[BaseException] = []
+    stage, get_status = "compile", None
+    thread_errors: list[BaseException] = []
     try:
         solution = compile(source, path, "exec")
         if kind == "compile":
@@ -91,15 +91,15 @@ def trial(order: bytes, encode: "Callable[[object], str]" = str) -> None:
         if kind == "test":
             module.__name__ = "__main__"
             sys.modules["__main__"] = module
-            finding = watch_unittest("skip" in text.lower()) if "unittest" in text else None
+            get_status = watch_unittest("skip" in text.lower()) if "unittest" in text else None
             if "threading" in text:
-                watch_threads(test_path, lost)
+                watch_threads(test_path, thread_errors)
             exec(step, names)
-            if lost:
-                raise lost[0]
-            report((finding and finding()) or "passed")
+            if thread_errors:
+                raise thread_errors[0]
+            report((get_status and get_status()) or "passed")
             return
-        if step.co_names[0] not in names:  # or a built-in of that name would answer for it
+        if step.co_names[0] not in names:  # or a built-in of that name would be called instead
             raise NameError(f"the solution does not define {step.co_names[0]}")
         value = eval(step, names)(*args, **kwargs)
         try:
@@ -107,10 +107,10 @@ def trial(order: bytes, encode: "Callable[[object], str]" = str) -> None:
         except (TypeError, ValueError) as error:
             report("opaque", str(error))
     except SystemExit as error:
-        # `unittest.main()` ends by exiting. That counts unless the solution has a part in it.
+        # `unittest.main()` ends by exiting. That counts unless the solution is in the traceback.
         files = files_in(error.__traceback__ and error.__traceback__.tb_next)
-        if finding and files == {test_path} and (word := finding()):
-            report("failed" if lost else word)
+        if get_status and files == {test_path} and (status := get_status()):
+            report("failed" if thread_errors else status)
         raise
     except Exception as error:
         if stage == "compile":
