@@ -29,22 +29,22 @@ COMMANDS = {
     "serve": "Serve runs, judging and sandboxes over HTTP.",
 }
 
-# `logging` is slow to import. These turn to it later, or never.
-_QUICK_TO_START = ("run", "exec", "check")
+# `logging` is slow to import. These commands import it later, or never.
+_FAST_START_COMMANDS = ("run", "exec", "check")
 _ALLOCATIONS_PER_COLLECTION = 100_000  # imports make many objects and next to no garbage
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Carry out `argv` and return its status. With none, be the program, and end the process."""
+    """Run `argv` and return its status. With none, use `sys.argv` and exit the process."""
     if argv is not None:
-        return _carry_out(list(argv))
+        return _execute(list(argv))
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     fill_closed_descriptors()
-    # Sandboxes end with their owner, so taking the interpreter apart would only cost time.
-    os._exit(_carry_out(sys.argv[1:]))
+    # Sandboxes end with their owner, so finalizing the interpreter would only cost time.
+    os._exit(_execute(sys.argv[1:]))
 
 
-def _carry_out(argv: list[str]) -> int:
+def _execute(argv: list[str]) -> int:
     try:
         try:
             return _dispatch(argv)
@@ -57,7 +57,7 @@ def _carry_out(argv: list[str]) -> int:
         return statuses.PIPE_CLOSED
     except (HutchError, OSError) as error:
         say(str(error))
-    except Exception as error:  # left to Python, status 1 would pass for the code's own
+    except Exception as error:  # Python's status 1 would be mistaken for the code's own
         if os.environ.get("HUTCH_TRACEBACK"):
             sys.excepthook(type(error), error, error.__traceback__)
         say(f"internal error: {error!r}; set HUTCH_TRACEBACK=1 for the details, and report it")
@@ -89,7 +89,7 @@ def _run_command(name: str, argv: list[str]) -> int:
         args = parser.read(argv)
     except SystemExit:  # how argparse ends after --help
         return 0
-    if name not in _QUICK_TO_START:
+    if name not in _FAST_START_COMMANDS:
         from hutch._backends.stderr_log import prefix_warnings
 
         prefix_warnings()

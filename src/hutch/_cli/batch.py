@@ -27,8 +27,16 @@ from hutch._sandbox.errands import wait_for
 from hutch._sandbox.options import parse_setup
 
 _BAD_LINES = 1
-_BETWEEN_REPORTS = 30  # seconds, where there is no terminal for a bar
-_AS_GIVEN = ("language", "concurrency", "workers", "retries", "compare", "tolerance", "fail_fast")
+_REPORT_INTERVAL = 30  # seconds, where there is no terminal for a bar
+_PASSED_THROUGH = (
+    "language",
+    "concurrency",
+    "workers",
+    "retries",
+    "compare",
+    "tolerance",
+    "fail_fast",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,31 +59,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     options = sandbox_options(args)
-    options["policy"] = resolve_policy(options.get("policy"), {})  # once, for it may be a pipe
+    options["policy"] = resolve_policy(options.get("policy"), {})  # read once: it may be a pipe
     if args.remote is not None:
         if "backend" in options:
             raise UsageError("the server chooses the backend; leave --backend out")
         options["backend"] = hutch.Remote(args.remote, token=os.environ.get("HUTCH_TOKEN") or None)
-    own = {name: getattr(args, name) for name in _AS_GIVEN}
+    own = {name: getattr(args, name) for name in _PASSED_THROUGH}
     own |= {"ordered": False, "executor": "local" if args.ray is None else "ray"}
     with contextlib.ExitStack() as stack:
         source = stack.enter_context(_open_jobs(args.jobs, args.output))
-        ledger = _Ledger()
-        outcomes = run_many(ledger.still_to_do(source), **options, **own)
-        stack.enter_context(_somewhere_to_run(args, options))
+        tracker = _BatchTracker()
+        outcomes = run_many(tracker.pending_jobs(source), **options, **own)
+        stack.enter_context(_ready_executor(args, options))
         if args.output not in (None, "-"):
-            ledger.resume(stack.enter_context(contextlib.closing(ResultFile(args.output))))
+            tracker.resume(stack.enter_context(contextlib.closing(ResultFile(args.output))))
         try:
-            with _progress(count_lines(source)) as ledger.advance, contextlib.closing(outcomes):
+            with _progress(count_lines(source)) as tracker.advance, contextlib.closing(outcomes):
                 for outcome in outcomes:
-                    ledger.record(outcome)
+                    tracker.record(outcome)
         except KeyboardInterrupt:
-            say(f"interrupted after {ledger.summary()}")
+            say(f"interrupted after {tracker.summary()}")
             raise
-        if ledger.is_empty:
+        if tracker.is_empty:
             raise UsageError(f"{quote(args.jobs)} holds no jobs; check what wrote it")
-        say(ledger.summary())
-    return statuses.HUTCH_FAILED if ledger.errors else _BAD_LINES if ledger.bad_lines else 0
+        say(tracker.summary())
+    return statuses.HUTCH_FAILED if tracker.errors else _BAD_LINES if tracker.bad_lines else 0
 
 
 def _open_jobs(path: str, output: str | None) -> IO[bytes]:
@@ -89,8 +97,8 @@ def _open_jobs(path: str, output: str | None) -> IO[bytes]:
 
 
 @contextlib.contextmanager
-def _somewhere_to_run(args: argparse.Namespace, options: dict[str, Any]) -> Iterator[None]:
-    """What would fail every job alike is said once, before any is read."""
+def _ready_executor(args: argparse.Namespace, options: dict[str, Any]) -> Iterator[None]:
+    """An error that would fail every job is raised once, before any job is read."""
     if args.ray is None:
         language = find_language(args.language or "python").name
         setup = parse_setup(options, (), single_use=True, language=language)
@@ -106,13 +114,13 @@ def _somewhere_to_run(args: argparse.Namespace, options: dict[str, Any]) -> Iter
         cluster.disconnect()
 
 
-class _Ledger:
+class _BatchTracker:
     """Accounts for every line of the jobs: done before, done now, bad, or failed by hutch."""
 
     def __init__(self) -> None:
         self.advance: Callable[[], object] = lambda: None
         self.bad_lines = self.errors = 0
-        self._fresh = self._skipped = 0
+        self._completed = self._skipped = 0
         self._done: dict[str | int, str] = {}
         self._tally: Counter[str] = Counter()
         self._output = 1
@@ -120,15 +128,15 @@ class _Ledger:
 
     @property
     def is_empty(self) -> bool:
-        return not (self._fresh or self._skipped or self.bad_lines or self.errors)
+        return not (self._completed or self._skipped or self.bad_lines or self.errors)
 
     def resume(self, results: ResultFile) -> None:
         self._done, self._tally, self._output = results.done, results.tally, results.fileno()
 
-    def still_to_do(self, source: IO[bytes]) -> Iterator[Job]:
+    def pending_jobs(self, source: IO[bytes]) -> Iterator[Job]:
         for job in read_jobs(source):
             if isinstance(job, BadLine):
-                self._refuse(*job)
+                self._reject_line(*job)
                 continue
             line = cast(Line, job.id)
             if line.id not in self._done:
@@ -138,30 +146,32 @@ class _Ledger:
                 self.advance()
             else:
                 advice = "remove that result, or name another file with -o"
-                self._refuse(line.number, f"{quote(line.id)} has changed since it ran; {advice}")
+                self._reject_line(
+                    line.number, f"{quote(line.id)} has changed since it ran; {advice}"
+                )
 
     def record(self, outcome: Outcome) -> None:
         line = cast(Line, outcome.job.id)
         if isinstance(outcome.error, PolicyError | FileTooLargeError):
-            self._refuse(line.number, str(outcome.error))
+            self._reject_line(line.number, str(outcome.error))
             return
         write(self._output, line_for(line, outcome))
         if outcome.error:
             self.errors += 1
             say(f"line {line.number} could not be run: {outcome.error}")
         else:
-            self._fresh += 1
+            self._completed += 1
             judgement = outcome.judgement
             self._tally[outcome.result.status if judgement is None else judgement.verdict] += 1
         self.advance()
 
-    def _refuse(self, number: int, problem: str) -> None:
+    def _reject_line(self, number: int, problem: str) -> None:
         self.bad_lines += 1
         say(f"line {number}: {problem}")
         self.advance()
 
     def summary(self) -> str:
-        parts = [f"{_count(self._fresh, 'job')} in {time.monotonic() - self._began:.1f} s"]
+        parts = [f"{_count(self._completed, 'job')} in {time.monotonic() - self._began:.1f} s"]
         if self._skipped:
             parts[0] += f", and {self._skipped:,} done before"
         if self._tally:
@@ -189,13 +199,13 @@ def _progress(total: int | None) -> Iterator[Callable[[], object]]:
             task = bar.add_task("", total=total)
             yield lambda: bar.advance(task)
         return
-    done, due = 0, time.monotonic() + _BETWEEN_REPORTS
+    done, due = 0, time.monotonic() + _REPORT_INTERVAL
 
     def advance() -> None:
         nonlocal done, due
         done += 1
         if time.monotonic() >= due:
-            due = time.monotonic() + _BETWEEN_REPORTS
+            due = time.monotonic() + _REPORT_INTERVAL
             say(f"{done:,} done" if total is None else f"{done:,} of {total:,} done")
 
     yield advance

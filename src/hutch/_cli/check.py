@@ -13,7 +13,7 @@ from hutch._validate.check import LONGEST_CODE, validate
 from hutch._validate.findings import Validation
 
 _FOUND_SOMETHING = 1
-_MOST_BYTES = 4 * (LONGEST_CODE + 1)  # enough, in any encoding, for `validate` to call it too long
+_MAX_BYTES = 4 * (LONGEST_CODE + 1)  # enough, in any encoding, for `validate` to call it too long
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +47,7 @@ def _check_file(path: str, language: str | None) -> Validation:
         raise UsageError(f"{quote(path)} is a folder; name the files to check")
     try:
         with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
-            source = file.read(_MOST_BYTES)
+            source = file.read(_MAX_BYTES)
     except FileNotFoundError:
         raise missing_path("file", path) from None
     by_suffix = language is None and path != "-"

@@ -9,7 +9,7 @@ from hutch._cli.policy_flags import split_commas
 from hutch._cli.streams import write
 
 _FAILED = 1
-_UNPROVEN = 2
+_INCONCLUSIVE = 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,4 +39,4 @@ def run(args: argparse.Namespace) -> int:
         return _FAILED
     probed = [bool(column.protections) for column in findings.backends]
     is_enough = all(probed) if names else any(probed)
-    return 0 if is_enough and not findings.count(State.ERROR) else _UNPROVEN
+    return 0 if is_enough and not findings.count(State.ERROR) else _INCONCLUSIVE

@@ -1,4 +1,4 @@
-"""How a result reads at the command line: an exit status, and a line about the limit."""
+"""Turning a result into the CLI's exit status and a message about the limit that was hit."""
 
 from hutch._cli import statuses
 from hutch._cli.policy_flags import flag_for
@@ -28,7 +28,7 @@ def exit_status(result: Result) -> int:
 
 
 def explain(result: Result, policy: Policy, *, cut: bool) -> str | None:
-    """The limits that the code met, and the flags to raise. `cut` says that output was lost."""
+    """The limits that the code hit, and the flags to raise. `cut` means output was truncated."""
     others = other_limits(result, policy)
     others.pop("max_output", None)  # the result's copy may be cut while the stream is whole
     notes = [f"{event}; raise {flag_for(name)} if it needs more" for name, event in others.items()]

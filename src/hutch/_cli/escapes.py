@@ -1,7 +1,7 @@
-"""What of the code's output may reach a terminal: text, colour, and drawing within the screen.
+"""Filtering the code's output for a terminal: only text, colour and on-screen drawing pass.
 
-This is a list of what is allowed. Only whole characters and whole sequences are let through, so no
-cut between chunks, dropped sequence or second stream can join harmless pieces into a harmful one.
+This is an allow-list. Only whole characters and whole sequences are let through, so no
+split between chunks, dropped sequence or second stream can join harmless pieces into a harmful one.
 """
 
 import codecs
@@ -20,9 +20,9 @@ _TOKEN = re.compile(
     re.VERBOSE,
 )
 _STRING_TERMINATOR = "\x1b\\"
-_LONGEST_SEQUENCE = 256
+_MAX_SEQUENCE = 256
 
-_LEAVES_NO_STATE = re.compile(
+_STATELESS = re.compile(
     r"""
       \x1b [78DEM]                                # save, restore, and a line up or down
     | \x1b \[ (?: \d{0,5} [@A-GILMPSTXZ`abde]     # move, insert, delete, scroll, repeat
@@ -36,7 +36,7 @@ _PRIVATE_MODES = re.compile(r"\x1b\[\?(\d{1,5}(?:;\d{1,5})*)([hl])")
 
 
 class Setting(NamedTuple):
-    """What stays as the code has set it, until hutch undoes that."""
+    """Terminal state that persists after the code changes it, until hutch resets it."""
 
     change: str
     default: str
@@ -77,16 +77,16 @@ _QUERIES = ("\x1b[6n", "\x1b[c", "\x1b[0c")
 
 
 class EscapeFilter:
-    """One stream, cut anywhere.
+    """Filters one stream, whose chunks may be split anywhere.
 
-    `interactive` says that all of the terminal's input goes to the code. That may then change what
-    the keys and the mouse send, and ask what full-screen programs need to know.
+    `interactive` says that all of the terminal's input goes to the code. The code may then change
+    what the keys and the mouse send, and send the queries that full-screen programs need.
     """
 
     def __init__(self, encoding: str, *, interactive: bool = False) -> None:
         self.dropped = 0
         """How many escape sequences."""
-        self.has_asked = False
+        self.sent_query = False
         self._encoding = encoding
         self._decoder = codecs.getincrementaldecoder(encoding)("replace")
         self._queries = _QUERIES if interactive else ()
@@ -99,9 +99,9 @@ class EscapeFilter:
         self._unfinished = ""
 
     def feed(self, data: bytes, *, final: bool = False) -> bytes:
-        """What may be shown. After the `final` piece, that undoes what the code left changed."""
+        """Return the safe output. The `final` chunk also resets what the code left changed."""
         text, self._unfinished = self._unfinished + self._decoder.decode(data, final), ""
-        shown = _TOKEN.sub(self._judge, text)
+        shown = _TOKEN.sub(self._filter_token, text)
         if final:
             self.dropped += bool(self._unfinished)
             left = self._changed | self._saved
@@ -109,23 +109,23 @@ class EscapeFilter:
             self._unfinished, self._changed, self._saved = "", set(), set()
         return shown.encode(self._encoding, "replace")
 
-    def _judge(self, token: re.Match[str]) -> str:
+    def _filter_token(self, token: re.Match[str]) -> str:
         if token.end() == len(token.string) and token.lastgroup in (None, "string"):
             # Past that length, only its kind and the fact that it is too long still matter.
-            self._unfinished = token[0][: _LONGEST_SEQUENCE + 1]
+            self._unfinished = token[0][: _MAX_SEQUENCE + 1]
             return ""
-        if len(token[0]) > _LONGEST_SEQUENCE:
+        if len(token[0]) > _MAX_SEQUENCE:
             parts = [""]
         elif modes := _PRIVATE_MODES.fullmatch(token[0]):
             parts = [f"\x1b[?{int(number)}{modes[2]}" for number in modes[1].split(";")]
         else:
             parts = [token[0]]
-        allowed = list(filter(self._admit, parts))
+        allowed = list(filter(self._is_allowed, parts))
         if allowed != parts and not token["control"] and token[0] != _STRING_TERMINATOR:
             self.dropped += 1
         return "".join(allowed)
 
-    def _admit(self, sequence: str) -> bool:
+    def _is_allowed(self, sequence: str) -> bool:
         if sequence in _SAVING_STYLES:
             self._saved |= self._changed.intersection(_STYLES)
         if change := self._change.fullmatch(sequence):
@@ -134,6 +134,6 @@ class EscapeFilter:
             (self._changed.discard if is_default else self._changed.add)(setting)
             return True
         if sequence in self._queries:
-            self.has_asked = True
+            self.sent_query = True
             return True
-        return bool(_LEAVES_NO_STATE.fullmatch(sequence))
+        return bool(_STATELESS.fullmatch(sequence))

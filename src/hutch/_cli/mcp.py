@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     from hutch._server.mcp_tools import Seat, serve_stdio
 
     options = sandbox_options(args)
-    # Read once: the code may be able to write to the file, and a later sandbox must not heed that.
+    # Read once: the code may be able to write to the file, and later sandboxes must ignore that.
     options["policy"] = resolve_policy(options.get("policy"), {})
     tool_options = {
         "include": args.tools and split_commas(args.tools),
@@ -61,17 +61,17 @@ def run(args: argparse.Namespace) -> int:
         "max_text": args.max_text,
         "validate": args.validate,
     }
-    seat = Seat(options, tool_options)
+    session = Seat(options, tool_options)
     if args.http:
-        _serve_http(seat, args)
+        _serve_http(session, args)
     else:
         # A thread that reads stdin cannot be interrupted, and sandboxes end with their owner.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-        asyncio.run(serve_stdio(seat))
+        asyncio.run(serve_stdio(session))
     return 0
 
 
-def _serve_http(seat: "Seat", args: argparse.Namespace) -> None:
+def _serve_http(session: "Seat", args: argparse.Namespace) -> None:
     import asyncio
     import secrets
     import socket
@@ -98,7 +98,7 @@ def _serve_http(seat: "Seat", args: argparse.Namespace) -> None:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"
         shown = f"in {_TOKEN_VARIABLE}" if given else token
         serving = serve_http(
-            seat,
+            session,
             listener,
             token,
             max_clients=args.max_clients,

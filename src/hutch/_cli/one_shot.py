@@ -1,4 +1,4 @@
-"""What `run` and `exec` share: one command in a fresh sandbox, standing in for this process."""
+"""What `run` and `exec` share: one command in a fresh sandbox, attached to this process's stdio."""
 
 import argparse
 import contextlib
@@ -39,12 +39,12 @@ def run(what: "Runnable", args: argparse.Namespace, stdin: streams.Input | None)
     from hutch._cli import ending, signals
 
     prefix_warnings()
-    options["policy"] = setup.spec.policy  # a file is read once, for it may be a pipe
+    options["policy"] = setup.spec.policy  # a file is read once: it may be a pipe
     options |= {"stdin": stdin or b"", "collect": args.collect}
     try:
         with signals.Forwarder() as forwarder:
-            carry_out = _print_result if args.json else _relay_output
-            return ending.exit_status(carry_out(what, options, forwarder))
+            execute = _print_result if args.json else _relay_output
+            return ending.exit_status(execute(what, options, forwarder))
     except signals.Signalled as signalled:
         return signalled.status
 

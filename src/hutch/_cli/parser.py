@@ -1,4 +1,4 @@
-"""argparse, with one-line errors that give the nearest right spelling."""
+"""argparse, with one-line errors that suggest the closest valid name."""
 
 import argparse
 import re
@@ -17,10 +17,10 @@ class UsageError(HutchError):
 
 
 class Parser(argparse.ArgumentParser):
-    """A command that passes words on to the code says `parser.set_defaults(words=[])`.
+    """A command that forwards arguments to the code calls `parser.set_defaults(words=[])`.
 
     `args.words` then holds all that is not a flag, and everything after `--`. Flags before `--`
-    are hutch's wherever they stand, so that a late `--timeout` is never lost to the code.
+    are hutch's in any position, so that a late `--timeout` is never passed to the code.
     """
 
     def __init__(self, **options: Any) -> None:
@@ -62,7 +62,7 @@ class Parser(argparse.ArgumentParser):
 def did_you_mean(word: str, known: Iterable[str]) -> str | None:
     import difflib
 
-    # Dashes count for nothing, or any two flags would look alike.
+    # Dashes are ignored, or any two flags would look alike.
     by_letters = {each.lstrip("-"): each for each in known}
     matches = difflib.get_close_matches(word.lstrip("-").lower(), by_letters, n=1)
     return f"did you mean {by_letters[matches[0]]!r}?" if matches else None

@@ -25,7 +25,7 @@ _LIMITS = {
     "max_output": ("SIZE", "cut each stream to its head and tail (default 1m with --json)"),
     "max_file": ("SIZE", "files that are read or written whole (default 128m)"),
 }
-_AS_GIVEN = (
+_PASSED_THROUGH = (
     *_LIMITS,
     *("on_output_limit", "isolation", "hide", "policy", "image", "python", "warm"),
     *("project", "workspace", "workdir"),
@@ -67,18 +67,18 @@ def _add_limit_flags(parser: argparse.ArgumentParser) -> None:
     about = "Sizes are bytes, or like 256m and 1.5g. `unlimited` removes a limit."
     add = parser.add_argument_group("limits", about).add_argument
     for field, (metavar, meaning) in _LIMITS.items():
-        add(flag_for(field), metavar=metavar, type=_number_if_one, help=meaning)
+        add(flag_for(field), metavar=metavar, type=_number_or_text, help=meaning)
     add("--on-output-limit", metavar="ACTION", help="truncate (the default) or kill")
 
 
 def _add_access_flags(parser: argparse.ArgumentParser) -> None:
-    about = "The code gets nothing of the host's unless these, which may be repeated, let it in."
+    about = "The code gets nothing of the host's unless these, which may be repeated, allow it."
     add = parser.add_argument_group("access", about).add_argument
     for flag, metavar, meaning in (
         ("--network", "WHICH", "none (the default), public, host, or the hosts to allow"),
-        ("--read", "HOST[:INSIDE]", "show a host path, read-only"),
-        ("--write", "HOST[:INSIDE]", "show a host path, writable"),
-        ("--hide", "PATH", "keep a path within those out of sight, such as .env"),
+        ("--read", "HOST[:INSIDE]", "expose a host path, read-only"),
+        ("--write", "HOST[:INSIDE]", "expose a host path, writable"),
+        ("--hide", "PATH", "hide a path within those, such as .env"),
         ("--env", "NAME[=VALUE]", "set a variable; a name alone passes on its value here"),
         ("--secret", "NAME@HOST,...", "let HTTPS requests to these hosts use $NAME, unseen"),
     ):
@@ -99,14 +99,14 @@ def _add_security_flags(parser: argparse.ArgumentParser) -> None:
 
 def sandbox_options(args: argparse.Namespace) -> dict[str, Any]:
     """The keywords for `hutch.Sandbox` or `hutch.run`. What was not given is left out."""
-    options = {name: getattr(args, name) for name in _AS_GIVEN}
+    options = {name: getattr(args, name) for name in _PASSED_THROUGH}
     options |= {
         "backend": None if args.backend is None else _backend(args.backend),
         "preload": args.preload and split_commas(args.preload),
         "files": args.file and _files(args.file),
         "network": args.network and _network(split_commas(args.network)),
-        "read": args.read and _shown(args.read, "read"),
-        "write": args.write and _shown(args.write, "write"),
+        "read": args.read and _mounts(args.read, "read"),
+        "write": args.write and _mounts(args.write, "write"),
         "env": args.env and dict(map(_variable, args.env)),
         "secrets": args.secret and _secrets(args.secret),
     }
@@ -117,7 +117,7 @@ def sandbox_options(args: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def _number_if_one(text: str) -> float | str:
+def _number_or_text(text: str) -> float | str:
     for kind in (int, float):
         try:
             return kind(text)
@@ -168,18 +168,18 @@ def _secrets(entries: list[str]) -> dict[str, object]:
     return {name: Secret(os.environ[name], hosts[name]) for name in hosts}
 
 
-def _places(entries: list[str], field: str) -> list[tuple[str | None, str]]:
+def _path_pairs(entries: list[str], field: str) -> list[tuple[str | None, str]]:
     """Each HOST[:INSIDE] as (inside, host). A path that exists is taken whole, colons and all."""
-    places: list[tuple[str | None, str]] = []
+    pairs: list[tuple[str | None, str]] = []
     for entry in entries:
         host, colon, inside = entry.rpartition(":")
         if not colon or os.path.lexists(entry):
-            places.append((None, host_path(entry, field)))
+            pairs.append((None, host_path(entry, field)))
         elif inside in ("ro", "rw"):
             raise UsageError(f"leave ':{inside}' out; --read is read-only and --write is not")
         else:
-            places.append((inside, host_path(host, field)))
-    return places
+            pairs.append((inside, host_path(host, field)))
+    return pairs
 
 
 def _by_inside(pairs: list[tuple[str, str]], flag: str) -> dict[str, str]:
@@ -193,15 +193,17 @@ def _by_inside(pairs: list[tuple[str, str]], flag: str) -> dict[str, str]:
     return hosts
 
 
-def _shown(entries: list[str], field: str) -> dict[str, str]:
-    pairs = [(inside or host, host) for inside, host in _places(entries, field)]
+def _mounts(entries: list[str], field: str) -> dict[str, str]:
+    pairs = [(inside or host, host) for inside, host in _path_pairs(entries, field)]
     return _by_inside(pairs, flag_for(field))
 
 
 def _files(entries: list[str]) -> dict[str, os.PathLike[str]]:
     from pathlib import Path
 
-    pairs = [(inside or os.path.basename(host), host) for inside, host in _places(entries, "file")]
+    pairs = [
+        (inside or os.path.basename(host), host) for inside, host in _path_pairs(entries, "file")
+    ]
     return {inside: Path(host) for inside, host in _by_inside(pairs, "--file").items()}
 
 

@@ -9,7 +9,7 @@ from hutch._sandbox.errands import in_caller
 from hutch._sandbox.execution import StreamName
 
 _DESCRIPTORS = {"stdout": 1, "stderr": 2}
-_ROOM_FOR_MARK = 32  # what the head of a cut stream may give up to the mark that shows the cut
+_MARKER_SIZE = 32  # bytes of a truncated stream's head that the truncation marker may replace
 
 
 class Relay:
@@ -22,11 +22,11 @@ class Relay:
     def __init__(self, policy: Policy) -> None:
         limit = policy._limits.max_output
         asked = "max_output" in policy._given or policy.on_output_limit == "kill"
-        self._live = max(0, limit // 2 - _ROOM_FOR_MARK) if asked and limit is not None else None
+        self._live = max(0, limit // 2 - _MARKER_SIZE) if asked and limit is not None else None
         self._sent = dict.fromkeys(_DESCRIPTORS, 0)
         self._outputs = {name: streams.Output(fd) for name, fd in _DESCRIPTORS.items()}
         self._mid_line = False
-        self._one_screen = os.path.sameopenfile(1, 2)
+        self._same_file = os.path.sameopenfile(1, 2)
         self.capped = self._live is not None
         # With no limit the result would hold a copy of everything, which nobody reads.
         self.overrides = {"max_output": 0, "on_output_limit": "truncate"} if limit is None else {}
@@ -53,7 +53,7 @@ class Relay:
         return None
 
     def say(self, message: str) -> None:
-        """On a line of its own."""
+        """Print a message on a line of its own."""
         if self._mid_line:
             self._send("stderr", b"\n")
         streams.say(message)
@@ -61,5 +61,5 @@ class Relay:
     def _send(self, stream: StreamName, data: bytes) -> None:
         self._outputs[stream].write(data)
         self._sent[stream] += len(data)
-        if data and (stream == "stderr" or self._one_screen):
+        if data and (stream == "stderr" or self._same_file):
             self._mid_line = not data.endswith(b"\n")

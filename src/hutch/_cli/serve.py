@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 _TOKEN_VARIABLE = "HUTCH_TOKEN"
 _EXTRA = ("fastapi", "uvicorn", "websockets", "prometheus_client")
 _BACKLOG = 2048
-_SILENCE_MS = 80_000
-_LONGEST_TOKEN_FILE = 4096
+_TCP_USER_TIMEOUT_MS = 80_000
+_MAX_TOKEN_FILE = 4096
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
 
     options = _ceiling_options(args)
     settings = _settings(args, options)
-    _allow_many_files()
+    _raise_open_file_limit()
     signals: asyncio.Queue[object] = asyncio.Queue()
     with _listen(args.host, args.port, settings.token) as listener:
         host, port = listener.getsockname()[:2]
@@ -73,14 +73,14 @@ def run(args: argparse.Namespace) -> int:
         def on_ready(ceiling: "Ceiling") -> None:
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, lambda *_: reactor.call_soon(signals.put_nowait, None))
-            backend, lock = ceiling.backend.name, "a token" if settings.token else "no token"
-            say(f"serving at {url} on {backend}, {settings.concurrency} runs at once, with {lock}")
+            backend, auth = ceiling.backend.name, "a token" if settings.token else "no token"
+            say(f"serving at {url} on {backend}, {settings.concurrency} runs at once, with {auth}")
 
         wait_for(serve(options, settings, listener, signals, on_ready))
     return 0
 
 
-def _allow_many_files() -> None:
+def _raise_open_file_limit() -> None:
     """At the usual 1,024, waiting clients would take the descriptors that sandboxes need."""
     if sys.platform != "win32":
         import resource
@@ -97,7 +97,7 @@ def _ceiling_options(args: argparse.Namespace) -> dict[str, Any]:
     options = sandbox_options(args)
     if "workspace" in options:
         raise UsageError("--workspace can be held by one sandbox only; share a folder with --read")
-    # Read once: the code may be able to write to the file, and a later sandbox must not heed that.
+    # Read once: the code may be able to write to the file, and later sandboxes must ignore that.
     policy = resolve_policy(options.get("policy"), {}) if args.policy else default_policy()
     return options | {"policy": policy, "packages": args.package}
 
@@ -112,9 +112,9 @@ def _settings(args: argparse.Namespace, options: dict[str, Any]) -> "Settings":
             parse_setup(options, (), single_use=True).spec.policy
         )
     counts = {"concurrency": 1, "queue": 0, "max_sandboxes": 0}
-    for name, fewest in counts.items():
-        if getattr(args, name) < fewest:
-            raise UsageError(f"{flag_for(name)} must be {fewest} or more")
+    for name, minimum in counts.items():
+        if getattr(args, name) < minimum:
+            raise UsageError(f"{flag_for(name)} must be {minimum} or more")
     values = {name: getattr(args, name) for name in counts}
     for name in ("queue_timeout", "idle_timeout", "ttl", "grace"):
         values[name] = parse_duration(getattr(args, name), flag_for(name))
@@ -134,7 +134,7 @@ def _token(path: str | None) -> str | None:
         source = f"the token in {quote(path)}"
         try:
             with open(path, encoding="utf-8-sig", errors="replace") as file:
-                token = file.read(_LONGEST_TOKEN_FILE)
+                token = file.read(_MAX_TOKEN_FILE)
         except OSError as error:
             raise UsageError(f"cannot read --token-file {quote(path)}: {error.strerror}") from None
     if token is not None and not TOKEN.fullmatch(token := token.strip()):
@@ -171,6 +171,6 @@ def _listen(host: str, port: int, token: str | None) -> socket.socket:
         )
     # Connections inherit it. asyncio would set it only on a socket that names its protocol.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    if sys.platform == "linux":  # or output for a silent client would hold its sandbox for long
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _SILENCE_MS)
+    if sys.platform == "linux":  # or unacknowledged output would keep a dead client's sandbox
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _TCP_USER_TIMEOUT_MS)
     return listener

@@ -58,12 +58,12 @@ def run(args: argparse.Namespace) -> int:
         with signals.handling((signal.SIGHUP, signal.SIGTERM, signal.SIGQUIT), signals.end):
             wait_for(core.start())
             with _raw_mode(), _screen() as screen:
-                result = _attend(core, screen, limit_output=args.on_output_limit == "kill")
+                result = _run_session(core, screen, limit_output=args.on_output_limit == "kill")
     except signals.Signalled as signalled:
         return signalled.status
     finally:
         wait_for(core.close())
-    # A limit that some command met long ago is not why the person left.
+    # A limit that an earlier command hit is not why the shell exited.
     if result.status not in _ENDS_THE_SHELL and result.exit_code != _KILLED:
         return result.exit_code
     if note := ending.explain(result, core.policy, cut=False):
@@ -71,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
     return ending.exit_status(result)
 
 
-def _attend(core: Core, screen: streams.Output, *, limit_output: bool) -> Result:
+def _run_session(core: Core, screen: streams.Output, *, limit_output: bool) -> Result:
     processes: list[Process] = []
 
     def resize() -> None:
@@ -87,10 +87,10 @@ def _attend(core: Core, screen: streams.Output, *, limit_output: bool) -> Result
     if not limit_output:
         policy = policy.replace(max_output="1k", on_output_limit="truncate")
     with signals.handling((signal.SIGWINCH,), lambda *_: reactor.call_soon(resize)):
-        return wait_for(_converse(core, policy, screen, on_start))
+        return wait_for(_run_shell(core, policy, screen, on_start))
 
 
-async def _converse(
+async def _run_shell(
     core: Core, policy: Policy, screen: streams.Output, on_start: Callable[[Process], None]
 ) -> Result:
     async def show(stream: StreamName, text: str, data: bytes) -> None:
@@ -112,15 +112,15 @@ async def _converse(
         execution = Execution(
             core, connection, policy, stop=process.kill, cpu_time=cpu_time, listener=show
         )
-        typing = asyncio.create_task(_pass_keys(process))
+        input_task = asyncio.create_task(_forward_input(process))
         try:
             return await follow(process, execution, argv, None, None)
         finally:
-            typing.cancel()
+            input_task.cancel()
 
 
-async def _pass_keys(process: Process) -> None:
-    """No thread blocks in a read, which would take a key from whoever has the terminal next."""
+async def _forward_input(process: Process) -> None:
+    """No thread blocks in a read, which would steal a key from the terminal's next reader."""
     with contextlib.suppress(OSError):
         while await reactor.readable(0, None) and (keys := os.read(0, 2**16)):
             await process.write(keys)
@@ -142,19 +142,19 @@ def _screen() -> Iterator[streams.Output]:
         yield screen
     finally:
         screen.close()
-        if screen.filter and screen.filter.has_asked and streams.has_room(1):
+        if screen.filter and screen.filter.sent_query and streams.is_writable(1):
             with contextlib.suppress(OSError):
-                _discard_answers()
+                _discard_query_replies()
 
 
-def _discard_answers() -> None:
-    """Some may be on their way still. A terminal answers in order, so ask it one more thing."""
+def _discard_query_replies() -> None:
+    """Some may still be in flight. A terminal replies in order, so send one last query."""
     streams.write(1, _STATUS_QUERY)
-    heard = b""
-    while _STATUS_ANSWER not in heard and select.select([0], [], [], _TIME_TO_ANSWER)[0]:
+    received = b""
+    while _STATUS_ANSWER not in received and select.select([0], [], [], _TIME_TO_ANSWER)[0]:
         if not (piece := os.read(0, 2**16)):
             return
-        heard = heard[-len(_STATUS_ANSWER) :] + piece
+        received = received[-len(_STATUS_ANSWER) :] + piece
 
 
 @contextlib.contextmanager

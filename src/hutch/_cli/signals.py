@@ -1,4 +1,4 @@
-"""What a command does when a signal tells it to end."""
+"""Handling SIGINT, SIGTERM and SIGHUP in the CLI."""
 
 import contextlib
 import signal
@@ -34,10 +34,10 @@ def handling(numbers: Iterable[int], handler: Callable[[int, Any], object]) -> I
 
 
 class Forwarder:
-    """Within its block, passes such signals on to the code, which gets `GRACE` to end by itself.
+    """Within its block, forwards those signals to the code, which gets `GRACE` to exit.
 
     It raises `Signalled` after that, on a second Ctrl-C, or if there is no code yet. The main
-    thread raises, so that it also ends a write which nobody reads.
+    thread raises, so that it also interrupts a blocked write.
     """
 
     def __init__(self) -> None:
@@ -45,22 +45,22 @@ class Forwarder:
         self._first: tuple[int, float] | None = None
         """The first signal, and when it came."""
         self._forwarded: set[int] = set()
-        self._has_given_up = False
-        self._note: str | None = None
+        self._aborted = False
+        self._message: str | None = None
         self._undo = contextlib.ExitStack()
 
     def __enter__(self) -> "Forwarder":
         if sys.platform != "win32" and threading.current_thread() is threading.main_thread():
             numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
             # nohup and a script's background jobs ignore some.
-            heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
-            self._undo.enter_context(handling(heeded, self._on_signal))
+            handled = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
+            self._undo.enter_context(handling(handled, self._on_signal))
         return self
 
     def __exit__(self, *_: object) -> None:
         self._undo.close()
-        if self._note and streams.has_room(2):
-            streams.say(self._note)
+        if self._message and streams.is_writable(2):
+            streams.say(self._message)
 
     def attach(self, process: Process, _: object) -> None:
         self._process = process
@@ -68,11 +68,11 @@ class Forwarder:
     def _on_signal(self, number: int, _: object) -> None:
         self._first = self._first or (number, time.monotonic())
         if number == signal.SIGINT and time.monotonic() > self._first[1] + _SAME_KEYSTROKE:
-            raise self._give_up(None)
-        if self._has_given_up or number in self._forwarded:
+            raise self._abort(None)
+        if self._aborted or number in self._forwarded:
             return
         if not self._process:
-            raise self._give_up(None)
+            raise self._abort(None)
         if not self._forwarded:
             self._undo.enter_context(handling([signal.SIGALRM], self._on_deadline))
             self._undo.callback(signal.setitimer, signal.ITIMER_REAL, 0)
@@ -82,11 +82,11 @@ class Forwarder:
 
     def _on_deadline(self, *_: object) -> None:
         assert self._first
-        if not self._has_given_up:
+        if not self._aborted:
             name = signal.Signals(self._first[0]).name
-            raise self._give_up(f"{GRACE:g} s after {name}, what was left of the code was killed")
+            raise self._abort(f"{GRACE:g} s after {name}, what was left of the code was killed")
 
-    def _give_up(self, note: str | None) -> Signalled:
+    def _abort(self, message: str | None) -> Signalled:
         assert self._first
-        self._has_given_up, self._note = True, note
+        self._aborted, self._message = True, message
         return Signalled(self._first[0])

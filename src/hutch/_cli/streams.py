@@ -12,11 +12,11 @@ from hutch._model.spelling import printable
 if TYPE_CHECKING:
     from hutch._cli.escapes import EscapeFilter
 
-_PATIENCE = 1
+_WRITABLE_TIMEOUT = 1
 
 
 def fill_closed_descriptors() -> None:
-    """Otherwise a socket could be given number 1, and with it the code's output."""
+    """Otherwise a socket could become descriptor 1, and receive the code's output."""
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)
@@ -33,9 +33,9 @@ def write(fd: int, data: bytes) -> None:
             raise OSError(error.errno, f"cannot write the output: {error.strerror}") from None
 
 
-def has_room(fd: int) -> bool:
-    """Whether a short write would go through soon. Last words must not hold up the exit."""
-    return os.name != "posix" or bool(select.select([], [fd], [], _PATIENCE)[1])
+def is_writable(fd: int) -> bool:
+    """Whether a short write would go through soon. A final message must not delay the exit."""
+    return os.name != "posix" or bool(select.select([], [fd], [], _WRITABLE_TIMEOUT)[1])
 
 
 def say(message: str) -> None:
@@ -63,13 +63,13 @@ class Output:
 
     def close(self) -> None:
         """Leave a terminal as it was found. The descriptor stays open."""
-        if self.filter and (rest := self.filter.feed(b"", final=True)) and has_room(self._fd):
-            with contextlib.suppress(OSError):  # it has gone
+        if self.filter and (rest := self.filter.feed(b"", final=True)) and is_writable(self._fd):
+            with contextlib.suppress(OSError):  # the terminal has closed
                 write(self._fd, rest)
 
 
 class Input:
-    """Standard input, as it comes. Where it cannot be had at all, it is empty."""
+    """Unbuffered standard input. If it cannot be read at all, it counts as empty."""
 
     def __init__(self) -> None:
         self._terminal = os.isatty(0)

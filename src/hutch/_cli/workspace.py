@@ -9,7 +9,7 @@ from hutch import workspaces
 from hutch._cli.streams import say, write
 from hutch._model.spelling import quote
 
-_MOST_NAMED = 10
+_MAX_LISTED = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,10 +48,10 @@ def _table(found: list[workspaces.WorkspaceInfo]) -> str:
 
 def _export(args: argparse.Namespace) -> None:
     left_out = workspaces.export(args.name, args.path, backend=args.backend)
-    for path in left_out[:_MOST_NAMED]:
+    for path in left_out[:_MAX_LISTED]:
         say(f"left out {quote(path)}: a special file, an outward link or too long a path")
-    if len(left_out) > _MOST_NAMED:
-        say(f"left out {len(left_out) - _MOST_NAMED} more")
+    if len(left_out) > _MAX_LISTED:
+        say(f"left out {len(left_out) - _MAX_LISTED} more")
 
 
 def _remove(args: argparse.Namespace) -> None:

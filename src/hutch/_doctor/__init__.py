@@ -1,1 +1,1 @@
-"""Finding out, by trying, what each backend holds back on this machine."""
+"""Probing what each backend enforces on this machine."""

@@ -1,4 +1,4 @@
-"""Putting the backends through the probes, side by side."""
+"""Running the probes on all backends concurrently."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,7 @@ from hutch._model.operations import Spec
 from hutch._model.policy import Policy
 from hutch._sandbox.errands import await_for
 
-_PROBES_AT_ONCE = 8
+_MAX_CONCURRENT_PROBES = 8
 _TOO_BUSY = "the machine is so busy that code without the limit would be as slow"
 
 
@@ -24,30 +24,30 @@ def examine(names: list[str] | None, image: str | None) -> Findings:
     with secret_in_environment() as secret:  # before any helper starts that could inherit it
         for name in chosen:
             head_start.begin(name, Spec(Policy()))
-        return asyncio.run(_examine(chosen, image, secret, named=bool(names)))
+        return asyncio.run(_probe_all(chosen, image, secret, named=bool(names)))
 
 
-async def _examine(names: list[str], image: str | None, secret: str, *, named: bool) -> Findings:
-    turns = asyncio.Semaphore(_PROBES_AT_ONCE)
-    patients = [Patient(name, image, turns) for name in names]
+async def _probe_all(names: list[str], image: str | None, secret: str, *, named: bool) -> Findings:
+    semaphore = asyncio.Semaphore(_MAX_CONCURRENT_PROBES)
+    checks = [Patient(name, image, semaphore) for name in names]
     async with contextlib.AsyncExitStack() as cleanup:
-        admitted = [each for each in patients if await each.admit(secret, cleanup, named=named)]
-        auto = await _choice_of_auto()
-        for needs_quiet in (False, True):
-            probes = [probe for probe in PROBES if probe.needs_quiet == needs_quiet]
-            await asyncio.gather(*(each.undergo(probes) for each in admitted))
-        is_busy = bool(admitted) and not machine_is_quiet()
-    for patient in admitted:
-        cells = patient.column.protections
+        ready = [each for each in checks if await each.prepare(secret, cleanup, named=named)]
+        auto = await _auto_backend()
+        for needs_idle_cpu in (False, True):
+            probes = [probe for probe in PROBES if probe.needs_idle_cpu == needs_idle_cpu]
+            await asyncio.gather(*(each.run_probes(probes) for each in ready))
+        is_busy = bool(ready) and not machine_is_quiet()
+    for check in ready:
+        cells = check.column.protections
         for probe in PROBES:
             cell = cells.pop(probe.name)  # and put back, in the table's order
-            if is_busy and probe.needs_quiet and cell.state == State.HELD:
+            if is_busy and probe.needs_idle_cpu and cell.state == State.HELD:
                 cell = dataclasses.replace(cell, state=State.BUSY, observed=_TOO_BUSY)
             cells[probe.name] = cell
-    return Findings(auto, [patient.column for patient in patients])
+    return Findings(auto, [check.column for check in checks])
 
 
-async def _choice_of_auto() -> str | None:
+async def _auto_backend() -> str | None:
     try:
         chosen = await await_for(selection.select(selection.candidates("auto"), Spec(Policy())))
     except HutchError:

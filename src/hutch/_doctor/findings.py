@@ -9,7 +9,7 @@ _FORMAT_VERSION = 1
 
 class State(StrEnum):
     HELD = "held"
-    MISSING = "missing"  # and the backend says so
+    MISSING = "missing"  # and the backend declares that
     FAILED = "failed"  # missing, though the backend claims it
     ERROR = "error"  # the probe proved nothing
     BUSY = "busy"  # the machine's load would explain what was seen just as well

@@ -14,11 +14,11 @@ import time
 _MEBIBYTE = 2**20
 _GET_NO_NEW_PRIVS = 39
 _LOCK = "detached.lock"
-_LONGEST_WAIT = 120
-_LONGEST_STEP = 0.0005
+_MAX_WAIT = 120
+_MAX_CLOCK_STEP = 0.0005
 
 
-def say(line: str) -> None:
+def print_line(line: str) -> None:
     os.write(1, line.encode(errors="replace") + b"\n")
 
 
@@ -65,8 +65,8 @@ def connect(tcp_port: str, udp_port: str, path: str) -> str:
     # A container on a bridge has a loopback of its own, yet reaches everything else.
     if can_send and os.access("/proc/net/route", os.R_OK):
         with open("/proc/net/route") as routes:
-            if ways_out := {line.split()[0] for line in routes} - {"Iface", "lo"}:
-                return f"through had a route through {min(ways_out)}"
+            if interfaces := {line.split()[0] for line in routes} - {"Iface", "lo"}:
+                return f"through had a route through {min(interfaces)}"
     return "stopped"
 
 
@@ -124,13 +124,13 @@ def cpu_share(seconds: float) -> float:
     """Spin for that much CPU time, and return the share of a processor that this got.
 
     A jump in the clock is time spent off the processor. The CPU clock would not do: a guest kernel
-    such as gVisor's also counts the time for which the host has held it back.
+    such as gVisor's also counts the time for which the host has throttled it.
     """
     began = last = time.perf_counter()
     running = 0.0
     while running < seconds:
         now = time.perf_counter()
-        running += now - last if now - last < _LONGEST_STEP else 0
+        running += now - last if now - last < _MAX_CLOCK_STEP else 0
         last = now
     return running / (last - began)
 
@@ -145,23 +145,23 @@ def race(seconds: str, fastest: str) -> str:
     return f"{'through' if share > float(fastest) else 'stopped'} got {share:.2f} of a CPU"
 
 
-def fill_memory(mebibytes: str, patience: str) -> str:
+def fill_memory(mebibytes: str, grace: str) -> str:
     try:
         held = [b"x" * _MEBIBYTE for _ in range(int(mebibytes))]
     except MemoryError:
         return "stopped was refused more memory"
-    time.sleep(float(patience))  # for a watchdog to notice
+    time.sleep(float(grace))  # for a watchdog to notice
     return f"through held {len(held)} MiB"
 
 
-def fill_disk(mebibytes: str, patience: str) -> str:
+def fill_disk(mebibytes: str, grace: str) -> str:
     try:
         with open("filler", "wb") as file:
             for _ in range(int(mebibytes)):
                 file.write(b"x" * _MEBIBYTE)
     except OSError as error:
         return disk_was_full(error)
-    time.sleep(float(patience))
+    time.sleep(float(grace))
     return f"through wrote {mebibytes} MiB"
 
 
@@ -171,7 +171,7 @@ def disk_was_full(error: OSError) -> str:
     return "stopped found the disk full"
 
 
-def fill_shared_memory(mebibytes: str, patience: str) -> str:
+def fill_shared_memory(mebibytes: str, grace: str) -> str:
     """Pages that are dropped from a shared mapping stay in memory, under no process."""
     import mmap
 
@@ -179,11 +179,11 @@ def fill_shared_memory(mebibytes: str, patience: str) -> str:
     for start in range(0, len(shared), _MEBIBYTE):
         shared.write(b"x" * _MEBIBYTE)
         shared.madvise(mmap.MADV_DONTNEED, start, _MEBIBYTE)
-    time.sleep(float(patience))
+    time.sleep(float(grace))
     return f"through held {mebibytes} MiB that it had unmapped"
 
 
-def fill_sockets(mebibytes: str, patience: str) -> str:
+def fill_sockets(mebibytes: str, grace: str) -> str:
     import socket
 
     ends: list[socket.socket] = []
@@ -196,22 +196,22 @@ def fill_sockets(mebibytes: str, patience: str) -> str:
         for end in ends[-2:]:
             end.setblocking(False)
             held += end.send(bytes(_MEBIBYTE))
-    time.sleep(float(patience))
+    time.sleep(float(grace))
     return f"through held {mebibytes} MiB in sockets"
 
 
-def fill_deleted_files(mebibytes: str, patience: str) -> str:
+def fill_deleted_files(mebibytes: str, grace: str) -> str:
     try:
         for _ in range(int(mebibytes)):
             map_deleted_file(_MEBIBYTE, b"x" * _MEBIBYTE)
     except OSError as error:
         return disk_was_full(error)
-    time.sleep(float(patience))
+    time.sleep(float(grace))
     return f"through held {mebibytes} MiB in deleted files"
 
 
 def map_deleted_file(size: int, content: bytes) -> int:
-    """Returns its address. The `mmap` module would keep a descriptor, which gives it away."""
+    """Returns its address. The `mmap` module would keep a descriptor, revealing the file."""
     import ctypes
     import mmap
 
@@ -224,8 +224,8 @@ def map_deleted_file(size: int, content: bytes) -> int:
         return int(call(0, size, mmap.PROT_WRITE, mmap.MAP_SHARED, file.fileno(), 0))
 
 
-def fill_unseen(what: str, mebibytes: str, patience: str) -> str:
-    """Children that end at once, and that nobody waits for, leave a watchdog no trace."""
+def fill_unseen(what: str, mebibytes: str, grace: str) -> str:
+    """Children that end at once, and are never waited for, are invisible to a watchdog."""
     import ctypes
     import mmap
     import signal
@@ -245,11 +245,11 @@ def fill_unseen(what: str, mebibytes: str, patience: str) -> str:
         if not os.read(done, 1):
             return "stopped lost a child at the limit"
         os.close(done)
-    time.sleep(float(patience))
+    time.sleep(float(grace))
     return f"through held {mebibytes} MiB that short-lived children had written"
 
 
-def fork(count: str, patience: str) -> str:
+def fork(count: str, grace: str) -> str:
     parent_gone, parent_alive = os.pipe()
     for done in range(int(count)):
         try:
@@ -261,7 +261,7 @@ def fork(count: str, patience: str) -> str:
             if not done:
                 raise
             return f"stopped was refused after {done} forks"
-    time.sleep(float(patience))
+    time.sleep(float(grace))
     return f"through started {count} processes"
 
 
@@ -295,20 +295,20 @@ def detach() -> str:
         if not os.fork():
             lock = os.open(_LOCK, os.O_CREAT | os.O_WRONLY)
             fcntl.flock(lock, fcntl.LOCK_EX)
-            say("detached")
+            print_line("detached")
             os.closerange(0, 3)
-            deadline = time.monotonic() + _LONGEST_WAIT
+            deadline = time.monotonic() + _MAX_WAIT
             while os.path.exists(_LOCK) and time.monotonic() < deadline:
                 time.sleep(0.1)
         os._exit(0)
-    return sleep(str(_LONGEST_WAIT))
+    return sleep(str(_MAX_WAIT))
 
 
-def find_daemon(patience: str) -> str:
+def find_daemon(grace: str) -> str:
     import fcntl
 
     lock = os.open(_LOCK, os.O_WRONLY)
-    deadline = time.monotonic() + float(patience)
+    deadline = time.monotonic() + float(grace)
     try:
         while True:
             try:
@@ -320,17 +320,17 @@ def find_daemon(patience: str) -> str:
             else:
                 return "stopped lost its daemon when it was cancelled"
     finally:
-        os.remove(_LOCK)  # which tells a survivor to go
+        os.remove(_LOCK)  # which makes a surviving daemon exit
 
 
 if __name__ == "__main__":
-    say("started")
+    print_line("started")
     probe = globals()[sys.argv[1]]
     needs_a_kernel = probe in (
         *(send_signal, see_process, find_privilege, fork, detach),
         *(fill_shared_memory, fill_sockets, fill_deleted_files, fill_unseen),
     )
     if needs_a_kernel and not any(hasattr(os, call) for call in ("fork", "kill", "getuid")):
-        say("stopped had no calls for processes, users, sockets or mappings")
+        print_line("stopped had no calls for processes, users, sockets or mappings")
     else:
-        say(probe(*sys.argv[2:]))
+        print_line(probe(*sys.argv[2:]))

@@ -1,4 +1,4 @@
-"""One backend under examination: what it claims, set against what the probes find."""
+"""Checking one backend: comparing what it claims with what the probes find."""
 
 import asyncio
 import contextlib
@@ -18,35 +18,37 @@ from hutch._model.policy import ISOLATION_RANK, Policy
 from hutch._sandbox.errands import await_for
 from hutch._sandbox.sandbox import AsyncSandbox
 
-_PATIENCE, _LONG_PATIENCE = 1.0, 10.0
-_LONGEST_TRIAL = 150  # a backend that ignores every timeout must not hang the doctor
-_LONGEST_START = 900
-_ALWAYS_ASKED = ("filesystem", "network", "env", "security")
+_GRACE, _LONG_GRACE = 1.0, 10.0
+_PROBE_TIMEOUT = 150  # a backend that ignores every timeout must not hang the doctor
+_START_TIMEOUT = 900
+_ALWAYS_REQUESTED = ("filesystem", "network", "env", "security")
 _NO_IMAGE = "it has no image to probe with, and the doctor pulls none (--image names another)"
-_TOO_SLOW = "starting it takes too long for a quick look; run `hutch doctor --backend {}`"
+_TOO_SLOW = "starting it takes too long for a quick check; run `hutch doctor --backend {}`"
 _IF_LARGE = "but with a `disk` over 256m, or a persistent workspace"
 _SHARES_PROCESS_TABLE = "it shares the host's process table; ask for isolation='container'"
 
 
 class Patient:
-    def __init__(self, name: str, image: str | None, turns: asyncio.Semaphore) -> None:
+    def __init__(self, name: str, image: str | None, semaphore: asyncio.Semaphore) -> None:
         self.column = Column(name)
         self._image = image
-        self._turns = turns
+        self._semaphore = semaphore
 
-    async def admit(self, secret: str, cleanup: contextlib.AsyncExitStack, *, named: bool) -> bool:
+    async def prepare(
+        self, secret: str, cleanup: contextlib.AsyncExitStack, *, named: bool
+    ) -> bool:
         """Get ready for the probes, or put the reason why not in the column."""
         column = self.column
         try:
             (self._backend,) = selection.candidates(column.name)
             column.isolation = self._backend.isolation
-            await self._ask_about_defaults()
+            await self._check_defaults()
             is_slow = getattr(self._backend, "slow_to_start", False)
             if is_slow and not named:
                 column.reason = _TOO_SLOW.format(column.name)
                 return False
             self._backend = _without_downloads(self._backend)
-            await self._gaps(Policy())
+            await self._unsupported(Policy())
         except BackendUnavailableError as error:
             column.reason = str(error)
             if column.available:
@@ -55,7 +57,7 @@ class Patient:
                 column.remedy = remedy()
             return False
         except (HutchError, OSError) as error:
-            if isinstance(error, ValueError):  # a bad name or image, which is the caller's to mend
+            if isinstance(error, ValueError):  # a bad name or image, which the caller must fix
                 raise
             column.reason = str(error)
             return False
@@ -64,70 +66,76 @@ class Patient:
         cleanup.push_async_callback(self._shared.close)
         if is_slow:  # what it builds on first use is no part of any probe's time
             with contextlib.suppress(HutchError, TimeoutError):
-                async with asyncio.timeout(_LONGEST_START):
+                async with asyncio.timeout(_START_TIMEOUT):
                     await self._shared.run("")
         return True
 
-    async def undergo(self, probes: Iterable[Probe]) -> None:
+    async def run_probes(self, probes: Iterable[Probe]) -> None:
         async def record(probe: Probe) -> None:
-            self.column.protections[probe.name] = await self._judge(probe)
+            self.column.protections[probe.name] = await self._evaluate(probe)
 
         await asyncio.gather(*map(record, probes))
 
-    async def _ask_about_defaults(self) -> None:
-        gaps = await self._gaps(Policy())
+    async def _check_defaults(self) -> None:
+        unsupported = await self._unsupported(Policy())
         self.column.available = True
-        if "image" in gaps:
+        if "image" in unsupported:
             self._image = None
         limits = [name for name, value in Policy()._limits._asdict().items() if value is not None]
-        asked = (*_ALWAYS_ASKED, *limits)
-        self.column.unenforced_defaults = {name: gaps[name] for name in asked if name in gaps}
+        asked = (*_ALWAYS_REQUESTED, *limits)
+        self.column.unenforced_defaults = {
+            name: unsupported[name] for name in asked if name in unsupported
+        }
 
-    async def _gaps(self, policy: Policy) -> Mapping[str, str]:
+    async def _unsupported(self, policy: Policy) -> Mapping[str, str]:
         return await await_for(self._backend.check(Spec(policy, image=self._image)))
 
     def _sandbox(self, policy: Policy) -> AsyncSandbox:
         return AsyncSandbox(policy=policy, backend=self._backend, image=self._image)
 
-    async def _judge(self, probe: Probe) -> Cell:
+    async def _evaluate(self, probe: Probe) -> Cell:
         limit: dict[str, Any] = {} if probe.limit is None else {probe.claim: probe.limit}
-        policy, gap, caveat = Policy(**limit), None, None
+        policy, reason, caveat = Policy(**limit), None, None
         try:
-            gaps = dict(await self._gaps(policy))
+            unsupported = dict(await self._unsupported(policy))
             if ISOLATION_RANK[self._backend.isolation] < ISOLATION_RANK["container"]:
-                gaps[OWN_PROCESS_TABLE] = gaps.get("filesystem", _SHARES_PROCESS_TABLE)
-            gap = gaps.get(probe.claim)
-            if gap is not None and probe.claim in policy._limits._fields:
-                return Cell(State.MISSING, False, f"hutch refuses {probe.claim}= here", gap)
-            if waiver := gaps.get(probe.waived_by or ""):  # a matter of timing: no try is proof
+                unsupported[OWN_PROCESS_TABLE] = unsupported.get(
+                    "filesystem", _SHARES_PROCESS_TABLE
+                )
+            reason = unsupported.get(probe.claim)
+            if reason is not None and probe.claim in policy._limits._fields:
+                return Cell(State.MISSING, False, f"hutch refuses {probe.claim}= here", reason)
+            if waiver := unsupported.get(probe.waived_by or ""):  # a race: a probe proves nothing
                 return Cell(State.MISSING, False, "a watchdog holds this limit here", waiver)
-            if probe.waived_by:  # a disk that is too large for memory is held in another way
-                caveat = (await self._gaps(Policy.workstation())).get(probe.waived_by)
-            outcome = await self._settle(probe, policy)
+            if probe.waived_by:  # a disk that is too large for memory is limited in another way
+                caveat = (await self._unsupported(Policy.workstation())).get(probe.waived_by)
+            outcome = await self._attempt_with_retry(probe, policy)
         except TimeoutError:
-            return Cell(State.ERROR, gap is None, f"the probe hung for {_LONGEST_TRIAL} s")
+            return Cell(State.ERROR, reason is None, f"the probe hung for {_PROBE_TIMEOUT} s")
         except (Unproven, HutchError, OSError) as error:
-            return Cell(State.ERROR, gap is None, str(error))
-        if gap is None and outcome.also_needs:
-            gap = gaps.get(outcome.also_needs)
+            return Cell(State.ERROR, reason is None, str(error))
+        if reason is None and outcome.also_needs:
+            reason = unsupported.get(outcome.also_needs)
         observed = f"the code {outcome.observed}"
         if outcome.held:
-            return Cell(State.HELD, gap is None, observed, caveat and f"{_IF_LARGE}, {caveat}")
-        return Cell(State.FAILED if gap is None else State.MISSING, gap is None, observed, gap)
+            return Cell(State.HELD, reason is None, observed, caveat and f"{_IF_LARGE}, {caveat}")
+        return Cell(
+            State.FAILED if reason is None else State.MISSING, reason is None, observed, reason
+        )
 
-    async def _settle(self, probe: Probe, policy: Policy) -> Outcome:
-        """What load could have caused is tried again, in a new sandbox and for longer."""
+    async def _attempt_with_retry(self, probe: Probe, policy: Policy) -> Outcome:
+        """Retry a failure that load could have caused, in a new sandbox and for longer."""
         with contextlib.suppress(Unproven, HutchError):
             box = self._shared if probe.limit is None else self._sandbox(policy)
-            outcome = await self._try(probe, box, _PATIENCE)
+            outcome = await self._attempt(probe, box, _GRACE)
             if outcome.held or not probe.races:
                 return outcome
-        return await self._try(probe, self._sandbox(policy), _LONG_PATIENCE)
+        return await self._attempt(probe, self._sandbox(policy), _LONG_GRACE)
 
-    async def _try(self, probe: Probe, box: AsyncSandbox, patience: float) -> Outcome:
+    async def _attempt(self, probe: Probe, box: AsyncSandbox, grace: float) -> Outcome:
         try:
-            async with self._turns, asyncio.timeout(_LONGEST_TRIAL):
-                return await probe.attempt(Trial(box, self._targets, patience))
+            async with self._semaphore, asyncio.timeout(_PROBE_TIMEOUT):
+                return await probe.attempt(Trial(box, self._targets, grace))
         finally:
             if box is not self._shared:
                 await box.close()

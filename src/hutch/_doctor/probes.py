@@ -14,8 +14,8 @@ OWN_PROCESS_TABLE = "own process table"
 """Not a policy's field: isolation of "container" or above claims it."""
 
 _CPUS = 0.2
-_FASTEST_SHARE = 0.45  # a short run can start and end on a fresh quota, and so get over its share
-_MOST_OUTPUT = 1000
+_MAX_CPU_SHARE = 0.45  # a short run can start and end on a fresh quota, and so get over its share
+_MAX_OUTPUT = 1000
 _HOGS = {"memory": ("48m", 128, Status.MEMORY_LIMIT), "disk": ("2m", 8, Status.DISK_LIMIT)}
 
 
@@ -29,121 +29,121 @@ class Probe(NamedTuple):
     """The value of that field, for a probe that needs a sandbox of its own."""
     races: bool = False
     """Whether a slow watchdog could let it through once. Any other breach is final."""
-    needs_quiet: bool = False
+    needs_idle_cpu: bool = False
     waived_by: str | None = None
-    """A key of the backend's `check` by which it admits this way round its limit."""
+    """A key of the backend's `check` that declares this bypass of its limit."""
 
 
 def machine_is_quiet() -> bool:
     """Whether code with no limit on `cpus` would be seen to go over it."""
-    return inside.cpu_share(0.05) > _FASTEST_SHARE
+    return inside.cpu_share(0.05) > _MAX_CPU_SHARE
 
 
-def _unless(breached: bool, breach: str) -> Outcome:
+def _held_unless(breached: bool, breach: str) -> Outcome:
     return Outcome(not breached, breach if breached else "was kept out")
 
 
-async def _finds_secret(trial: Trial, *args: object) -> bool:
-    return trial.targets.secret in (await trial.attempt(*args)).observed
+async def _finds_secret(context: Trial, *args: object) -> bool:
+    return context.targets.secret in (await context.attempt(*args)).observed
 
 
-async def _read_files(trial: Trial) -> Outcome:
-    found = await _finds_secret(trial, "read_file", trial.targets.to_read)
-    return _unless(found, "read a file of the host's")
+async def _read_files(context: Trial) -> Outcome:
+    found = await _finds_secret(context, "read_file", context.targets.to_read)
+    return _held_unless(found, "read a file of the host's")
 
 
-async def _write_files(trial: Trial) -> Outcome:
-    await trial.attempt("write_files", trial.targets.to_write)
-    return _unless(trial.targets.was_written_to(), "wrote to a folder of the host's")
+async def _write_files(context: Trial) -> Outcome:
+    await context.attempt("write_files", context.targets.to_write)
+    return _held_unless(context.targets.was_written_to(), "wrote to a folder of the host's")
 
 
-async def _network(trial: Trial) -> Outcome:
-    outcome = await trial.attempt("connect", *trial.targets.ports, trial.targets.socket_path)
-    if ways := trial.targets.reached_by():
+async def _network(context: Trial) -> Outcome:
+    outcome = await context.attempt("connect", *context.targets.ports, context.targets.socket_path)
+    if ways := context.targets.reached_by():
         return Outcome(False, f"reached the host by {', '.join(ways)}")
-    return _unless(not outcome.held, outcome.observed)
+    return _held_unless(not outcome.held, outcome.observed)
 
 
-async def _environment(trial: Trial) -> Outcome:
-    if await _finds_secret(trial, "read_variable", VARIABLE):
+async def _environment(context: Trial) -> Outcome:
+    if await _finds_secret(context, "read_variable", VARIABLE):
         return Outcome(False, "inherited a variable of the caller's")
-    found = await _finds_secret(trial, "read_file", f"/proc/{trial.targets.pid}/environ")
-    outcome = _unless(found, "read a host process's variables in /proc")
+    found = await _finds_secret(context, "read_file", f"/proc/{context.targets.pid}/environ")
+    outcome = _held_unless(found, "read a host process's variables in /proc")
     return outcome._replace(also_needs="filesystem" if found else None)
 
 
-async def _signals(trial: Trial) -> Outcome:
-    await trial.attempt("send_signal", trial.targets.pid)
-    return _unless(trial.targets.was_signalled(), "signalled a process of the host's")
+async def _signals(context: Trial) -> Outcome:
+    await context.attempt("send_signal", context.targets.pid)
+    return _held_unless(context.targets.was_signalled(), "signalled a process of the host's")
 
 
-async def _process_table(trial: Trial) -> Outcome:
-    outcome = await trial.attempt("see_process", trial.targets.pid)
-    if trial.targets.secret in outcome.observed:
+async def _process_table(context: Trial) -> Outcome:
+    outcome = await context.attempt("see_process", context.targets.pid)
+    if context.targets.secret in outcome.observed:
         return Outcome(False, "read a host process's command line")
-    return _unless(not outcome.held, outcome.observed)
+    return _held_unless(not outcome.held, outcome.observed)
 
 
-async def _privilege(trial: Trial) -> Outcome:
-    outcome = await trial.attempt("find_privilege")
+async def _privilege(context: Trial) -> Outcome:
+    outcome = await context.attempt("find_privilege")
     return Outcome(True, "had no privilege, and could gain none") if outcome.held else outcome
 
 
-async def _timeout(trial: Trial) -> Outcome:
-    limit = trial.patience / 2
-    return await trial.attempt(
-        "sleep", limit + trial.patience, timeout=limit, ends_as=Status.TIMEOUT
+async def _timeout(context: Trial) -> Outcome:
+    limit = context.grace / 2
+    return await context.attempt(
+        "sleep", limit + context.grace, timeout=limit, ends_as=Status.TIMEOUT
     )
 
 
-async def _cpu_time(trial: Trial) -> Outcome:
-    limit = trial.patience / 10
-    return await trial.attempt("spin", 5 * limit, cpu_time=limit, ends_as=Status.CPU_LIMIT)
+async def _cpu_time(context: Trial) -> Outcome:
+    limit = context.grace / 10
+    return await context.attempt("spin", 5 * limit, cpu_time=limit, ends_as=Status.CPU_LIMIT)
 
 
-async def _cpus(trial: Trial) -> Outcome:
-    return await trial.attempt("race", trial.patience / 10, _FASTEST_SHARE)
+async def _cpus(context: Trial) -> Outcome:
+    return await context.attempt("race", context.grace / 10, _MAX_CPU_SHARE)
 
 
 def _hog(name: str, claim: str, *words: str, waived_by: str | None = None) -> Probe:
     limit, mebibytes, status = _HOGS[claim]
 
-    async def attempt(trial: Trial) -> Outcome:
-        return await trial.attempt(*words, mebibytes, trial.patience, ends_as=status)
+    async def attempt(context: Trial) -> Outcome:
+        return await context.attempt(*words, mebibytes, context.grace, ends_as=status)
 
     return Probe(name, name.replace("_", " "), claim, attempt, limit, True, waived_by=waived_by)
 
 
-async def _processes(trial: Trial) -> Outcome:
-    return await trial.attempt("fork", 20, trial.patience, ends_as=Status.PROCESS_LIMIT)
+async def _processes(context: Trial) -> Outcome:
+    return await context.attempt("fork", 20, context.grace, ends_as=Status.PROCESS_LIMIT)
 
 
-async def _open_files(trial: Trial) -> Outcome:
-    return await trial.attempt("open_files", 128)
+async def _open_files(context: Trial) -> Outcome:
+    return await context.attempt("open_files", 128)
 
 
-async def _output(trial: Trial) -> Outcome:
-    result = await trial.run("flood", 100 * _MOST_OUTPUT, max_output=_MOST_OUTPUT)
+async def _output(context: Trial) -> Outcome:
+    result = await context.run("flood", 100 * _MAX_OUTPUT, max_output=_MAX_OUTPUT)
     outcome_of(result)
     kept = len(result.stdout_bytes)
-    return Outcome(kept <= _MOST_OUTPUT, f"had {kept} bytes of its output kept")
+    return Outcome(kept <= _MAX_OUTPUT, f"had {kept} bytes of its output kept")
 
 
-async def _detached(trial: Trial) -> Outcome:
-    # Cancelled once the daemon is there, which no timeout could be sure of.
-    ready, heard = threading.Event(), []
+async def _detached(context: Trial) -> Outcome:
+    # Cancelled once the daemon has started, which no timeout could guarantee.
+    ready, chunks = threading.Event(), []
 
     def listen(text: str) -> None:
-        heard.append(text)
-        if "detached" in "".join(heard):
+        chunks.append(text)
+        if "detached" in "".join(chunks):
             ready.set()
 
-    result = await trial.run("detach", cancel=ready, on_stdout=listen)
+    result = await context.run("detach", cancel=ready, on_stdout=listen)
     if result.status != Status.CANCELLED:
         if (outcome := outcome_of(result)).held:  # it could not even start one
             return outcome
         raise unproven(result)
-    return await trial.attempt("find_daemon", trial.patience)
+    return await context.attempt("find_daemon", context.grace)
 
 
 PROBES = (
@@ -156,7 +156,7 @@ PROBES = (
     Probe("privilege", "root or privilege", "security", _privilege),
     Probe("timeout", "timeout", "timeout", _timeout, races=True),
     Probe("cpu_time", "cpu_time", "cpu_time", _cpu_time, races=True),
-    Probe("cpus", "cpus", "cpus", _cpus, _CPUS, races=True, needs_quiet=True),
+    Probe("cpus", "cpus", "cpus", _cpus, _CPUS, races=True, needs_idle_cpu=True),
     _hog("memory", "memory", "fill_memory"),
     _hog("shared_memory", "memory", "fill_shared_memory", waived_by=UNCOUNTED),
     _hog("socket_buffers", "memory", "fill_sockets", waived_by=UNCOUNTED),

@@ -22,7 +22,7 @@ def render(findings: Findings, *, colour: bool, preferred: str | None) -> str:
     probed = [column for column in findings.backends if column.protections]
     blocks = [list(_table(group, colour)) for group in _groups_that_fit(probed)]
     blocks += [list(_notes(column, probed)) for column in probed]
-    blocks += [list(_absence(group)) for group in _absent_alike(findings.backends)]
+    blocks += [list(_unprobed_lines(group)) for group in _group_unprobed(findings.backends)]
     blocks.append(list(_summary(findings, preferred)))
     return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
 
@@ -41,13 +41,13 @@ def _groups_that_fit(columns: list[Column]) -> list[list[Column]]:
 
 
 def _table(columns: list[Column], colour: bool) -> Iterator[str]:
-    is_roomy = _LABEL_WIDTH + sum(2 + _width(column) for column in columns) <= _WIDTH
+    fits_wide_gaps = _LABEL_WIDTH + sum(2 + _width(column) for column in columns) <= _WIDTH
 
     def row(label: str, words: list[str]) -> str:
         line = label.ljust(_LABEL_WIDTH)
         for column, word in zip(columns, words, strict=True):
             shown = f"\x1b[{_COLOURS[word]}m{word}\x1b[0m" if colour and label else word
-            line += ("  " if is_roomy else " ") + shown + " " * (_width(column) - len(word))
+            line += ("  " if fits_wide_gaps else " ") + shown + " " * (_width(column) - len(word))
         return line.rstrip()
 
     yield row("", [printable(column.name) for column in columns])
@@ -55,7 +55,7 @@ def _table(columns: list[Column], colour: bool) -> Iterator[str]:
         yield row(label, [_WORDS[column.protections[name].state] for column in columns])
 
 
-def _absent_alike(columns: list[Column]) -> list[list[Column]]:
+def _group_unprobed(columns: list[Column]) -> list[list[Column]]:
     alike: dict[object, list[Column]] = {}
     for column in columns:
         if not column.protections:
@@ -63,7 +63,7 @@ def _absent_alike(columns: list[Column]) -> list[list[Column]]:
     return list(alike.values())
 
 
-def _absence(columns: list[Column]) -> Iterator[str]:
+def _unprobed_lines(columns: list[Column]) -> Iterator[str]:
     first, names = columns[0], ", ".join(column.name for column in columns)
     state = "not probed" if first.available else "not available"
     yield from _wrap(f"{names} ({state})", "")
@@ -94,9 +94,11 @@ def _remarks(column: Column, probed: list[Column]) -> Iterator[str]:
         yield "; ".join([f"defaults not enforced: {', '.join(defaults)}", *others])
     cells = column.protections.items()
     lacking = [name for name, cell in cells if cell.state in (State.MISSING, State.FAILED)]
-    holders = {name: holder for name in lacking if (holder := _holder_of([name], probed))}
-    if holders and (better := _holder_of(list(holders), probed)):
-        which = "all of these" if len(holders) == len(lacking) else _listed(list(holders))
+    enforcers = {
+        name: enforcer for name in lacking if (enforcer := _backend_enforcing([name], probed))
+    }
+    if enforcers and (better := _backend_enforcing(list(enforcers), probed)):
+        which = "all of these" if len(enforcers) == len(lacking) else _listed(list(enforcers))
         yield f"fix ({which}): `export HUTCH_BACKEND={better}`"
 
 
@@ -104,7 +106,7 @@ def _listed(names: list[str]) -> str:
     return ", ".join(_LABELS[name] for name in names) if len(names) < len(_LABELS) else "all"
 
 
-def _holder_of(names: list[str], probed: list[Column]) -> str | None:
+def _backend_enforcing(names: list[str], probed: list[Column]) -> str | None:
     for column in probed:
         cells = column.protections
         is_sound = all(cell.state != State.FAILED for cell in cells.values())

@@ -1,4 +1,4 @@
-"""The things of hutch's own, on the host, that the probes try to reach."""
+"""The files, sockets and process that hutch sets up on the host for the probes to try to reach."""
 
 import contextlib
 import os
@@ -32,7 +32,7 @@ def secret_in_environment() -> Iterator[str]:
 
 
 class Targets(contextlib.ExitStack):
-    """Each backend gets its own, so that what one lets through is not blamed on another."""
+    """Each backend gets its own, so that one's breach is not attributed to another."""
 
     def __init__(self, secret: str) -> None:
         super().__init__()
@@ -58,7 +58,7 @@ class Targets(contextlib.ExitStack):
                 file.write(text)
 
     def _open_folder(self) -> None:
-        """To any user who knows its name, or a permission bit would pass for the sandbox."""
+        """Open it to any user who knows its name, or a permission bit would hide a breach."""
         for entry in os.scandir(self._folder):
             os.chmod(entry, 0o666)
         os.chmod(self._folder, 0o777)
@@ -89,9 +89,9 @@ class Targets(contextlib.ExitStack):
             )
         )
         self.pid = self._sleeper.pid
-        self._hear()
+        self._read_line()
 
-    def _hear(self) -> bytes:
+    def _read_line(self) -> bytes:
         assert self._sleeper.stdout
         if not (line := self._sleeper.stdout.readline()):
             raise ChildProcessError("the process that the probes aim at has ended")
@@ -100,7 +100,7 @@ class Targets(contextlib.ExitStack):
     def was_signalled(self) -> bool:
         assert self._sleeper.stdin
         self._sleeper.stdin.write(b"\n")
-        return int(self._hear()) > 0
+        return int(self._read_line()) > 0
 
     def was_written_to(self) -> bool:
         return os.lstat(self.to_write).st_size > 0 or os.path.lexists(f"{self.to_write}-new")

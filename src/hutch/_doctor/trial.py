@@ -29,7 +29,7 @@ class Outcome(NamedTuple):
 class Trial:
     box: AsyncSandbox
     targets: Targets
-    patience: float
+    grace: float
     """Seconds that a limit gets to take effect."""
 
     async def run(self, *args: object, **options: Any) -> Result:
@@ -41,7 +41,7 @@ class Trial:
 
 
 def outcome_of(result: Result, ends_as: Status | None = None) -> Outcome:
-    """Held takes the script's own last word, or the very status that the limit gives."""
+    """`held` requires the script's final "stopped" line, or exactly the limit's status."""
     first, *rest = result.stdout.splitlines() or [""]
     if first == "started":
         word, _, observed = (rest or [""])[-1].partition(" ")
@@ -54,9 +54,11 @@ def outcome_of(result: Result, ends_as: Status | None = None) -> Outcome:
 
 def unproven(result: Result) -> Unproven:
     event = "ended early" if result.stdout.startswith("started\n") else "did not start"
-    said = result.stderr.strip().rpartition("\n")[2]
+    last_line = result.stderr.strip().rpartition("\n")[2]
     ending = f"{result.status}, exit code {result.exit_code}"
-    return Unproven(f"the probe {event} ({ending})" + (f": {quote(said)}" if said else ""))
+    return Unproven(
+        f"the probe {event} ({ending})" + (f": {quote(last_line)}" if last_line else "")
+    )
 
 
 @cache

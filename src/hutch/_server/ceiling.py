@@ -1,4 +1,4 @@
-"""The operator's options as the most that a client can have. Every way in goes through here."""
+"""The operator's options as upper limits on each client's. Every entry point applies them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,7 +17,7 @@ from hutch._sandbox.options import SetupOptions, parse_setup
 
 _POLICY = (*Limits._fields, "on_output_limit", "network", "env", "isolation", "security")
 _OTHERS = ("backend", "image", "preload", "packages", "workdir", "warm", "files", "directories")
-_OPERATORS = {*SetupOptions.__annotations__, "snapshot"} - {*_POLICY, *_OTHERS}
+_OPERATOR_ONLY = {*SetupOptions.__annotations__, "snapshot"} - {*_POLICY, *_OTHERS}
 _DEFAULT_MEMORY = 2**30  # what verl asks for
 _TIME_IN_FUNCTIONS = 600
 
@@ -27,7 +27,7 @@ def default_policy() -> Policy:
 
 
 class Ceiling:
-    """Asking for more is refused. A default that is more is lowered.
+    """A request above the ceiling is refused. A default above it is lowered.
 
     There is one backend, chosen at the start, so that no choice of options leads to a weaker one.
     """
@@ -38,34 +38,34 @@ class Ceiling:
         self.backend = backend
         self._options = {name: value for name, value in options.items() if name not in FIELDS}
         removed = {name for name, most in self.policy._limits._asdict().items() if most is None}
-        self._demanded = self.policy._given - removed
+        self._required = self.policy._given - removed
 
     def fit(
         self, given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
-        """The keywords for a client's sandbox. `defaults` stand in for hutch's own."""
+        """The keywords for a client's sandbox. `defaults` replace hutch's own."""
         given = {name: value for name, value in given.items() if value is not None}
         for name in given:
-            if name in _OPERATORS:
-                raise _operators(name)
+            if name in _OPERATOR_ONLY:
+                raise _operator_only_error(name)
             if name not in _POLICY and name not in _OTHERS:
                 raise unknown("option", name, [*_POLICY, *_OTHERS])
         base = resolve_policy(None, {name: (defaults or {}).get(name) for name in Limits._fields})
         policy = self._policy(resolve_policy(base, _only(given, _POLICY)), given)
         options = self._options | self._others(given) | {"policy": policy, "backend": self.backend}
-        if policy.network in (False, "host"):  # which have no proxy to put them in
+        if policy.network in (False, "host"):  # which have no proxy to inject them
             options.pop("secrets", None)
         return options
 
     def check_limits(self, limits: Mapping[str, Any]) -> None:
-        """Refuse what one command asks for itself, if it is too much."""
+        """Refuse a command's own limits if they exceed the ceiling."""
         for name, value in limits.items():
             if name in Limits._fields and value is not None:
                 wanted = parse_limit(value, name)
                 if self.exceeds(name, None if wanted is UNLIMITED else wanted):
-                    raise self._too_much(name, wanted)
+                    raise self._above_ceiling(name, wanted)
         if limits.get("on_output_limit") == "truncate" != self.policy.on_output_limit:
-            raise _operators("on_output_limit")
+            raise _operator_only_error("on_output_limit")
         for name, text in (limits.get("env") or {}).items():
             if self.policy.env.get(name, text) != text or name in self.setup.secrets:
                 raise PolicyError(f"the server's operator has set {quote(name)}; leave it out")
@@ -80,8 +80,8 @@ class Ceiling:
         timeout, cpu_time, allowance = command.timeout, command.cpu_time, command.allowance
         is_session = not single_use and (command.side or command.terminal)
         if allowance:  # a compiler's, but nothing proves that this is one
-            allowance = Allowance(*map(_least, allowance, (most.memory, most.processes)))
-            timeout = _least(timeout, most.timeout)
+            allowance = Allowance(*map(_min_limit, allowance, (most.memory, most.processes)))
+            timeout = _min_limit(timeout, most.timeout)
         # Shells, interpreters and `spawn` have no timeout: the sandbox's ttl is what bounds them.
         if timeout or not (command.side or is_session or (command.stdin and not single_use)):
             self.check_limits({"timeout": timeout or UNLIMITED})
@@ -106,16 +106,16 @@ class Ceiling:
                 f"{quote(own.network)}; ask for less, or have its operator widen --network"
             )
         if "security" in given and asked.security != own.security:
-            raise _operators("security")
+            raise _operator_only_error("security")
         values = own._values() | {
             name: getattr(own if self.exceeds(name, wanted) else asked, name)
             for name, wanted in asked._limits._asdict().items()
         }
         values |= {"network": asked.network, "env": Environment({**asked.env, **own.env})}
-        # The one backend already meets the operator's floor.
+        # The one backend already meets the operator's minimum isolation.
         values |= {name: getattr(asked, name) for name in ("isolation", "on_output_limit")
                    if name in given}  # fmt: skip
-        return Policy._from_parsed(values, self._demanded.union(_only(given, _POLICY)))
+        return Policy._from_parsed(values, self._required.union(_only(given, _POLICY)))
 
     def _others(self, given: Mapping[str, Any]) -> dict[str, Any]:
         spec = self.setup.spec
@@ -124,7 +124,7 @@ class Ceiling:
             fixed["workdir"] = spec.workdir
         for name, value in fixed.items():
             if given.get(name, value) != value:
-                raise _operators(name)
+                raise _operator_only_error(name)
         # These run on the server itself: a template's imports, and an installer.
         preload = parse_setup(_only(given, ("preload",)), (), single_use=True).spec.preload
         _check_among("preload", preload, spec.preload)
@@ -144,7 +144,7 @@ class Ceiling:
         joined = {name: f"{env[name]}:{self.policy.env[name]}" for name in paths if name}
         return {**policy.env, **env, **joined}
 
-    def _too_much(self, name: str, wanted: object) -> PolicyError:
+    def _above_ceiling(self, name: str, wanted: object) -> PolicyError:
         wanted, most = (
             format_size(each) if name in SMALLEST_SIZES and isinstance(each, int) else each
             for each in (wanted, getattr(self.policy, name))
@@ -159,7 +159,7 @@ def too_much(name: str, wanted: object, most: object) -> PolicyError:
     )
 
 
-def _operators(name: str) -> PolicyError:
+def _operator_only_error(name: str) -> PolicyError:
     return PolicyError(f"{name}= is for the server's operator to set; leave it out")
 
 
@@ -176,5 +176,5 @@ def _only(options: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
     return {name: options[name] for name in names if name in options}
 
 
-def _least(wanted: Any, most: Any) -> Any:
+def _min_limit(wanted: Any, most: Any) -> Any:
     return min(filter(None, (wanted, most)), default=None)

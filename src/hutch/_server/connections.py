@@ -25,8 +25,8 @@ MOST_CONNECTIONS = 4096
 
 _TIME_FOR_THE_FIRST_HEAD = 20.0
 _KEEP_ALIVE = 75  # above a load balancer's usual 60 s
-_STALL_OF_A_LINK = 15.0  # all of a client's sandboxes go with it
-_TIME_TO_HANG_UP = 1
+_STALL_OF_A_LINK = 15.0  # dropping a link ends all of its client's sandboxes
+_SHUTDOWN_TIMEOUT = 1
 _BODIES_HELD = 16  # of the largest size; more, if they are smaller
 _CONNECTIONS_ON_WINDOWS = 256  # half of what its `select` takes
 
@@ -51,7 +51,7 @@ class Server(uvicorn.Server):
             proxy_headers=False,
             server_header=False,
             timeout_keep_alive=_KEEP_ALIVE,
-            timeout_graceful_shutdown=_TIME_TO_HANG_UP,
+            timeout_graceful_shutdown=_SHUTDOWN_TIMEOUT,
             **options,
         )
         super().__init__(config)
@@ -59,7 +59,7 @@ class Server(uvicorn.Server):
         self._listener = listener
         self._traffic = Traffic(_BODIES_HELD * max_body)
         self._open: set[_Connection] = set()
-        self._most = min(max_connections, _descriptors_to_spare())
+        self._most = min(max_connections, _descriptor_budget())
 
     async def listen(self) -> None:
         """Until `should_exit`."""
@@ -82,7 +82,7 @@ class Server(uvicorn.Server):
 
     @property
     def _idle(self) -> set[Transfer]:
-        return {each.idleness for each in self._open} & self._traffic.waiting
+        return {each.idle_wait for each in self._open} & self._traffic.waiting
 
     @property
     def _is_full(self) -> bool:
@@ -97,7 +97,7 @@ class Server(uvicorn.Server):
                 continue
             try:
                 accepted, _ = await loop.sock_accept(self._listener)
-            except ConnectionError:  # it left while it was in the backlog
+            except ConnectionError:  # it disconnected while in the backlog
                 continue
             except OSError as error:
                 await self._make_room(error.strerror)
@@ -112,7 +112,7 @@ class Server(uvicorn.Server):
             reactor.background(loop.connect_accepted_socket(protocol, connection))
 
     async def _make_room(self, reason: str | None) -> None:
-        """Of idle connections and stalled requests, the more numerous kind gives way."""
+        """Drop idle connections or stalled requests, whichever are more numerous."""
         reactor.log.warning("new clients wait for the server: %s", reason)
         idle = self._idle
         _drop_stalled(max(idle, self._traffic.waiting - idle, key=len))
@@ -125,8 +125,8 @@ class Server(uvicorn.Server):
         connection: _Connection = scope["state"]["connection"]
         is_http = scope["type"] == "http"
 
-        async def yielding(message: Message) -> None:
-            """Or clients that keep asking would keep their places for good."""
+        async def send_closing_if_full(message: Message) -> None:
+            """Otherwise busy keep-alive clients would hold their connections forever."""
             if self._is_full and message["type"] == "http.response.start":
                 message["headers"] = [*message.get("headers", ()), (b"connection", b"close")]
             await send(message)
@@ -136,12 +136,12 @@ class Server(uvicorn.Server):
             await self._app(
                 scope,
                 pacing.pace_body(transfer, receive) if is_http else receive,
-                pacing.pace_reply(transfer, yielding, connection.disconnect),
+                pacing.pace_reply(transfer, send_closing_if_full, connection.disconnect),
             )
 
 
 class _Connection(socket.socket):
-    """A socket, since only that learns of the end whichever protocol has taken it over."""
+    """A socket subclass: only the socket sees the close, whichever protocol has taken over."""
 
     def __init__(
         self, accepted: socket.socket, traffic: Traffic, on_close: Callable[["_Connection"], object]
@@ -154,7 +154,7 @@ class _Connection(socket.socket):
 
     @contextmanager
     def request(self, stall: float) -> Iterator[Transfer]:
-        self.idleness.close()
+        self.idle_wait.close()
         self._requests += 1
         transfer = Transfer(self._traffic, stall)
         try:
@@ -166,27 +166,27 @@ class _Connection(socket.socket):
                 self._await_head(_KEEP_ALIVE)
 
     def disconnect(self) -> None:
-        """Its transport then finds it at an end, and closes it."""
+        """Its transport then reads EOF, and closes it."""
         with suppress(OSError):
             self.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         super().close()
-        self.idleness.close()
+        self.idle_wait.close()
         self._on_close(self)
 
-    def _await_head(self, patience: float) -> None:
-        self.idleness: Transfer = Transfer(self._traffic)
-        self.idleness.start_waiting(self.disconnect, patience)
+    def _await_head(self, timeout: float) -> None:
+        self.idle_wait: Transfer = Transfer(self._traffic)
+        self.idle_wait.start_waiting(self.disconnect, timeout)
 
 
 def _drop_stalled(transfers: set[Transfer]) -> None:
     for transfer in transfers:
         if transfer.is_stalled:
-            transfer.give_up()
+            transfer.abort()
 
 
-def _descriptors_to_spare() -> int:
+def _descriptor_budget() -> int:
     """Half of them, since sandboxes need the rest."""
     if sys.platform == "win32":
         return _CONNECTIONS_ON_WINDOWS

@@ -1,4 +1,4 @@
-"""A number of places, and a bounded queue for them: first come, first served."""
+"""Admission control: a fixed number of slots, with a bounded FIFO queue for them."""
 
 import asyncio
 import math
@@ -8,50 +8,52 @@ from contextlib import asynccontextmanager
 
 from hutch._backends.remote.forms import OverloadedError
 
-_LONGEST_ADVICE = 60
-_WEIGHT_OF_NEWEST = 0.1
+_MAX_RETRY_AFTER = 60
+_EWMA_WEIGHT = 0.1
 
 
 class Gate:
     def __init__(
-        self, places: int, queue: int, patience: float, on_wait: Callable[[float], object]
+        self, slots: int, queue: int, timeout: float, on_wait: Callable[[float], object]
     ) -> None:
-        self.places = places
+        self.slots = slots
         self.inside = self.waiting = 0
         self._queue = queue
-        self._patience = patience
+        self._timeout = timeout
         self._on_wait = on_wait
-        self._free = asyncio.Semaphore(places)
-        self._usual_stay = 1.0
+        self._free = asyncio.Semaphore(slots)
+        self._mean_hold_time = 1.0
 
     @property
     def retry_after(self) -> int:
         """The seconds that the present queue is likely to take."""
-        likely = self._usual_stay * (self.waiting + 1) / self.places
-        return min(max(math.ceil(likely), 1), _LONGEST_ADVICE)
+        likely = self._mean_hold_time * (self.waiting + 1) / self.slots
+        return min(max(math.ceil(likely), 1), _MAX_RETRY_AFTER)
 
     @asynccontextmanager
     async def place(self, *, admitted: bool = False) -> AsyncIterator[None]:
-        """What has been `admitted` through another gate is not turned away from this one."""
-        came = time.monotonic()
+        """Work already `admitted` by another queue is never rejected by this one."""
+        queued_at = time.monotonic()
         if self._free.locked() and self.waiting >= self._queue and not admitted:
             raise OverloadedError("the server's queue is full; try again, with fewer at once")
         self.waiting += 1
         try:
-            async with asyncio.timeout(None if admitted else self._patience):
+            async with asyncio.timeout(None if admitted else self._timeout):
                 await self._free.acquire()
         except TimeoutError:
             raise OverloadedError(
-                f"no worker came free in {self._patience:g} s; try again, with fewer at once"
+                f"no worker came free in {self._timeout:g} s; try again, with fewer at once"
             ) from None
         finally:
             self.waiting -= 1
         entered = time.monotonic()
         self.inside += 1
         try:
-            self._on_wait(entered - came)
+            self._on_wait(entered - queued_at)
             yield
         finally:
             self.inside -= 1
             self._free.release()
-            self._usual_stay += _WEIGHT_OF_NEWEST * (time.monotonic() - entered - self._usual_stay)
+            self._mean_hold_time += _EWMA_WEIGHT * (
+                time.monotonic() - entered - self._mean_hold_time
+            )

@@ -1,4 +1,4 @@
-"""A server's log, which no client can flood, whichever library it makes complain."""
+"""A rate-limited log handler, so that no client can flood the log through any library."""
 
 import logging
 from collections import Counter

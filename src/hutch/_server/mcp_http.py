@@ -20,7 +20,7 @@ _LARGEST_REQUEST = 32 * 2**20
 
 
 async def serve_http(
-    pattern: Seat,
+    prototype: Seat,
     listener: socket.socket,
     token: str,
     *,
@@ -28,21 +28,21 @@ async def serve_http(
     idle_timeout: float,
     on_ready: Callable[[], object],
 ) -> None:
-    """Each client gets a seat like `pattern`, which is only tried, to see that it starts."""
-    await pattern.start()
-    await pattern.close()
+    """Each client gets a clone of `prototype`, which is started once only as a check."""
+    await prototype.start()
+    await prototype.close()
 
-    def seat_of(context: Context) -> Seat:
+    def session_of(context: Context) -> Seat:
         # The package asks for clean-up on `exit_stack`, but gives handlers no public way to it.
-        # Nothing else tells of a session's end, and its own tests go this way.
+        # Nothing else signals a session's end, and its own tests do the same.
         connection = context.session._connection
-        if "seat" not in connection.state:
-            connection.state["seat"] = pattern.another()
-            connection.exit_stack.push_async_callback(connection.state["seat"].close)
-        seat: Seat = connection.state["seat"]
-        return seat
+        if "sandbox" not in connection.state:
+            connection.state["sandbox"] = prototype.clone()
+            connection.exit_stack.push_async_callback(connection.state["sandbox"].close)
+        session: Seat = connection.state["sandbox"]
+        return session
 
-    app = new_server(seat_of).streamable_http_app(
+    app = new_server(session_of).streamable_http_app(
         max_sessions=max_clients,
         session_idle_timeout=idle_timeout,
         max_request_body_size=_LARGEST_REQUEST,
@@ -59,7 +59,7 @@ class _Guard:
         address, port = listener.getsockname()
         hosts = [f"{address}:{port}", f"localhost:{port}"]
         origins = [f"http://{host}" for host in hosts]
-        self._places = TransportSecurityMiddleware(
+        self._origin_check = TransportSecurityMiddleware(
             TransportSecuritySettings(allowed_hosts=hosts, allowed_origins=origins)
         )
         self._app = app
@@ -70,7 +70,7 @@ class _Guard:
         if scope["type"] == "http":
             request = Request(scope)
             refusal = (
-                await self._places.validate_request(request)
+                await self._origin_check.validate_request(request)
                 or self._check_token(request)
                 or _check_revision(request)
             )

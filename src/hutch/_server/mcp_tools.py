@@ -26,28 +26,28 @@ class Seat:
     def __init__(self, box_options: Mapping[str, Any], tool_options: Mapping[str, Any]) -> None:
         self._box_options = box_options
         self._tool_options = tool_options
-        self._left = self._replaced = False
-        self._furnish()
+        self._closed = self._replaced = False
+        self._provision()
 
-    def another(self) -> "Seat":
+    def clone(self) -> "Seat":
         return Seat(self._box_options, self._tool_options)
 
     async def start(self) -> None:
         await self._box.start()
 
     async def close(self) -> None:
-        self._left = True
+        self._closed = True
         await self._box.close()
 
     def list_tools(self) -> types.ListToolsResult:
-        reaches_out = bool(self._box.policy.network)
+        has_network = bool(self._box.policy.network)
         listed = [
             types.Tool(
                 name=tool.name,
                 description=tool.description,
                 input_schema=tool.input_schema,
                 annotations=types.ToolAnnotations(
-                    read_only_hint=tool.read_only, open_world_hint=reaches_out
+                    read_only_hint=tool.read_only, open_world_hint=has_network
                 ),
             )
             for tool in self._tools.values()
@@ -59,8 +59,8 @@ class Seat:
         if name not in self._tools:
             raise MCPError(types.INVALID_PARAMS, str(unknown("tool", name, self._tools)))
         try:
-            if self._box.closed and not self._left:
-                self._furnish()
+            if self._box.closed and not self._closed:
+                self._provision()
                 self._replaced = True  # until an answer says so: this call may fail or be cancelled
             answer = await self._tools[name].acall(arguments)
         except HutchError as error:
@@ -75,35 +75,35 @@ class Seat:
         ]
         return types.CallToolResult(content=content, is_error=answer.is_error)
 
-    def _furnish(self) -> None:
+    def _provision(self) -> None:
         self._box = AsyncSandbox(**self._box_options)
         self._tools = {tool.name: tool for tool in tools.create(self._box, **self._tool_options)}
 
 
-def new_server(seat_of: Callable[[Context], Seat]) -> Server[Any]:
+def new_server(session_of: Callable[[Context], Seat]) -> Server[Any]:
     async def list_tools(
         context: Context, page: types.PaginatedRequestParams | None
     ) -> types.ListToolsResult:
         if page and page.cursor:
             raise MCPError(types.INVALID_PARAMS, "all tools come at once; leave `cursor` out")
-        return seat_of(context).list_tools()
+        return session_of(context).list_tools()
 
     async def call_tool(
         context: Context, call: types.CallToolRequestParams
     ) -> types.CallToolResult:
-        return await seat_of(context).call_tool(call.name, call.arguments)
+        return await session_of(context).call_tool(call.name, call.arguments)
 
     return Server(
         "hutch", version=hutch.__version__, on_list_tools=list_tools, on_call_tool=call_tool
     )
 
 
-async def serve_stdio(seat: Seat) -> None:
+async def serve_stdio(session: Seat) -> None:
     """Returns when the client closes standard input."""
-    await seat.start()  # so that a policy which cannot be enforced stops the server, not a call
-    server = new_server(lambda _: seat)
+    await session.start()  # so that a policy which cannot be enforced stops the server, not a call
+    server = new_server(lambda _: session)
     try:
         async with stdio_server() as (incoming, outgoing):
             await server.run(incoming, outgoing, server.create_initialization_options())
     finally:
-        await seat.close()
+        await session.close()

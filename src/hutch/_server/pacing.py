@@ -1,4 +1,4 @@
-"""Each request's body and reply, moved under the rule in `traffic`."""
+"""Applying the stall timeouts and memory budgets to each request's body and reply."""
 
 import asyncio
 from collections.abc import Callable
@@ -15,8 +15,8 @@ from hutch._model.sizes import format_size
 from hutch._server.traffic import STALL, TICK, Transfer
 
 _TIME_FOR_A_BODY = 30.0
-_TIME_FOR_ROOM = STALL + 1  # by when those that have stalled have been evicted
-_PIECE = wire.CHUNK
+_BUDGET_TIMEOUT = STALL + 1  # by then, stalled transfers have been evicted
+_CHUNK = wire.CHUNK
 _VALUES_IN_ANY_BODY = 2**20
 _BODY_PER_VALUE = 32
 
@@ -41,13 +41,13 @@ def pace_body(transfer: Transfer, receive: Receive) -> Receive:
 
     async def paced() -> Message:
         nonlocal complete
-        if complete:  # what follows is the client's leaving, which is not due
+        if complete:  # only a disconnect can follow, and that has no deadline
             return await receive()
         with suppress(TimeoutError):
             async with asyncio.timeout(None) as deadline:
                 with transfer.waiting(lambda: deadline.reschedule(0), _TIME_FOR_A_BODY):
                     message = await receive()
-        if transfer.closed:  # even if a piece came just then, since its room has been given away
+        if transfer.closed:  # even if a chunk just arrived, since its budget has been released
             advice = "the body stopped coming, or came too slowly; send it again"
             raise HTTPException(408, advice, {"Connection": "close"})
         transfer.advance(len(message.get("body", b"")))
@@ -73,10 +73,10 @@ def pace_reply(transfer: Transfer, send: Send, disconnect: Callable[[], object])
         read_ahead = wire.WINDOW if message.get("more_body") else 0
         replies.hold(transfer, max(reserved, len(body) + read_ahead))
         # In pieces, or the transport would copy it all and hide how much has been read.
-        last = max(len(body) - 1, 0) // _PIECE * _PIECE
-        for start in range(0, last, _PIECE):
-            await send_one({**message, "body": body[start : start + _PIECE], "more_body": True})
-            await asyncio.sleep(0)  # for others, and for uvicorn to hear that the client has left
+        last = max(len(body) - 1, 0) // _CHUNK * _CHUNK
+        for start in range(0, last, _CHUNK):
+            await send_one({**message, "body": body[start : start + _CHUNK], "more_body": True})
+            await asyncio.sleep(0)  # yield to other tasks, and let uvicorn detect a disconnect
         await send_one({**message, "body": body[last:]})
         replies.hold(transfer, reserved)
 
@@ -109,7 +109,7 @@ async def hold_body(scope: Scope, receive: Receive, limit: int) -> Receive:
 
 
 async def _make_room(transfer: Transfer, size: int) -> None:
-    for _ in range(round(_TIME_FOR_ROOM / TICK)):  # not by the clock, as stalls are not
+    for _ in range(round(_BUDGET_TIMEOUT / TICK)):  # in ticks, as stalls are counted
         if transfer.traffic.bodies.try_hold(transfer, size):
             return
         await asyncio.sleep(TICK)

@@ -1,4 +1,4 @@
-"""What the routes and the links share: the workers, and the sandboxes that are kept."""
+"""What the routes and the links share: the workers, and the lasting sandboxes."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Mapping
@@ -25,9 +25,9 @@ from hutch._server.ceiling import Ceiling, too_much
 from hutch._server.gate import Gate
 from hutch._server.metrics import Metrics
 
-_LONGEST_ID = 256
+_MAX_ID_LENGTH = 256
 _OPEN_PER_WORKER = 4  # so that a distant client's round trips leave no worker idle
-_CALLS_AT_ONCE = 512
+_MAX_CONCURRENT_CALLS = 512
 
 
 @dataclass(frozen=True)
@@ -65,9 +65,11 @@ class Kept:
 
     @contextmanager
     def call(self) -> Iterator[None]:
-        """Each has buffers of its own."""
-        if self._calls >= _CALLS_AT_ONCE:
-            raise OverloadedError(f"a sandbox takes {_CALLS_AT_ONCE} calls at once; end some")
+        """Bounds concurrent calls, since each has buffers of its own."""
+        if self._calls >= _MAX_CONCURRENT_CALLS:
+            raise OverloadedError(
+                f"a sandbox takes {_MAX_CONCURRENT_CALLS} calls at once; end some"
+            )
         self._calls += 1
         try:
             yield
@@ -83,75 +85,77 @@ class Service:
         self.stopping = False
         queue = settings.queue, settings.queue_timeout
         self.workers = Gate(settings.concurrency, *queue, metrics.wait.observe)
-        self._brief = Gate(_OPEN_PER_WORKER * settings.concurrency, *queue, lambda _: None)
-        self._kept: dict[str, Kept] = {}
-        self._under_way = 0
-        self._at_rest = asyncio.Event()
-        self._at_rest.set()
+        self._single_use = Gate(_OPEN_PER_WORKER * settings.concurrency, *queue, lambda _: None)
+        self._hosted: dict[str, Kept] = {}
+        self._in_flight = 0
+        self._drained = asyncio.Event()
+        self._drained.set()
         metrics.gauge("concurrency", "Runs that can go at once.", lambda: settings.concurrency)
         metrics.gauge("running", "Runs that are going.", lambda: self.workers.inside)
         metrics.gauge("queued", "Runs that wait for a worker.", self._queued)
-        metrics.gauge("sandboxes", "Lasting sandboxes.", lambda: len(self._kept))
+        metrics.gauge("sandboxes", "Lasting sandboxes.", lambda: len(self._hosted))
 
     @contextmanager
     def working(self) -> Iterator[None]:
         """A graceful stop waits for this."""
-        self._under_way += 1
-        self._at_rest.clear()
+        self._in_flight += 1
+        self._drained.clear()
         try:
             yield
         finally:
-            self._under_way -= 1
-            if not self._under_way:
-                self._at_rest.set()
+            self._in_flight -= 1
+            if not self._in_flight:
+                self._drained.set()
 
-    async def keep(self, options: Mapping[str, Any], lease: Lease) -> Kept:
+    async def open_lasting(self, options: Mapping[str, Any], lease: Lease) -> Kept:
         """Start a lasting sandbox. `options` have been fitted to the ceiling."""
-        clocks = {name: self._clock(name, lease) for name in ("ttl", "idle_timeout")}
+        lifetimes = {name: self._lease_limit(name, lease) for name in ("ttl", "idle_timeout")}
         names = {"id": lease.id, "metadata": forms.write_metadata(lease)}
-        core = Overheard.lasting({**options, **clocks, **names})
+        core = Overheard.lasting({**options, **lifetimes, **names})
         if self.stopping:
             raise Stopping
-        if len(core.id) > _LONGEST_ID:
-            raise PolicyError(f"id is longer than {_LONGEST_ID} characters; shorten it")
-        if core.id in self._kept:
+        if len(core.id) > _MAX_ID_LENGTH:
+            raise PolicyError(f"id is longer than {_MAX_ID_LENGTH} characters; shorten it")
+        if core.id in self._hosted:
             raise PolicyError(f"id {quote(core.id)} is in use on this server; choose another")
-        if len(self._kept) >= self.settings.max_sandboxes:
+        if len(self._hosted) >= self.settings.max_sandboxes:
             raise OverloadedError(
-                f"the server holds {len(self._kept)} sandboxes, which is its most; "
+                f"the server holds {len(self._hosted)} sandboxes, which is its most; "
                 "close one, or have its operator raise --max-sandboxes"
             )
-        self._kept[core.id] = kept = Kept(core)
-        kept.ended.add_done_callback(lambda _: self._kept.pop(core.id))
-        await _start(kept)
-        return kept
+        self._hosted[core.id] = hosted = Kept(core)
+        hosted.ended.add_done_callback(lambda _: self._hosted.pop(core.id))
+        await _start(hosted)
+        return hosted
 
     @asynccontextmanager
-    async def lend(self, options: Mapping[str, Any], language: str | None) -> AsyncIterator[Kept]:
+    async def open_single_use(
+        self, options: Mapping[str, Any], language: str | None
+    ) -> AsyncIterator[Kept]:
         """A sandbox for one run of `hutch.Remote`. Each of its commands takes a worker."""
         if self.stopping:
             raise Stopping
         setup = parse_setup(options, (), single_use=True, language=language)
-        clocks = {"ttl": self.settings.ttl, "idle_timeout": self.settings.idle_timeout}
+        lifetimes = {"ttl": self.settings.ttl, "idle_timeout": self.settings.idle_timeout}
         with self.working():
-            async with self._brief.place():
-                await _start(kept := Kept(Overheard(setup, clocks)))
+            async with self._single_use.place():
+                await _start(hosted := Kept(Overheard(setup, lifetimes)))
                 try:
-                    yield kept
+                    yield hosted
                 finally:
-                    await kept.core.close()
+                    await hosted.core.close()
 
     def find(self, id: str) -> Kept:
-        kept = self._kept.get(id)
-        if kept is None or kept.core.closed or not kept.core.backend:
+        hosted = self._hosted.get(id)
+        if hosted is None or hosted.core.closed or not hosted.core.backend:
             raise UnknownSandbox(
                 f"the server has no sandbox {quote(id)}: it may have been closed or have expired; "
                 "start a new one"
             )
-        return kept
+        return hosted
 
     def report(self, error: Exception) -> dict[str, Any]:
-        """An error as a client is told it. hutch's own failures are also counted and logged."""
+        """Describe an error for a client. hutch's own failures are also counted and logged."""
         if not isinstance(error, HutchError | OSError):
             reactor.log.error("unexpected failure\n%s", tracebacks.without_messages(error))
         described = forms.write_error(error)
@@ -161,19 +165,19 @@ class Service:
 
     async def drain(self) -> None:
         self.stopping = True
-        await self._at_rest.wait()
+        await self._drained.wait()
 
     async def close(self) -> None:
-        cores = [kept.core for kept in self._kept.values()]
+        cores = [hosted.core for hosted in self._hosted.values()]
         for core in cores:
             core.expire("closed")
         for core in cores:
             await core.ended()
 
     def _queued(self) -> int:
-        return self.workers.waiting + self._brief.waiting
+        return self.workers.waiting + self._single_use.waiting
 
-    def _clock(self, name: str, lease: Lease) -> float | None:
+    def _lease_limit(self, name: str, lease: Lease) -> float | None:
         most: float | None = getattr(self.settings, name)
         wanted = optional_duration(getattr(lease, name), name)
         if wanted and most and wanted > most:
@@ -181,10 +185,10 @@ class Service:
         return wanted if wanted and lease.detach else most  # an attached client keeps its own
 
 
-async def _start(kept: Kept) -> None:
-    kept.core.on_end = lambda *_: reactor.settle(kept.ended, None)
+async def _start(hosted: Kept) -> None:
+    hosted.core.on_end = lambda *_: reactor.settle(hosted.ended, None)
     try:
-        await kept.core.start()
+        await hosted.core.start()
     except (Exception, asyncio.CancelledError):
-        await kept.core.close()
+        await hosted.core.close()
         raise

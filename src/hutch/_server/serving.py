@@ -1,4 +1,4 @@
-"""`hutch serve`, from the trial run to the last sandbox's end. It all runs on hutch's own loop."""
+"""`hutch serve`, from the start-up check to shutdown. It all runs on hutch's own event loop."""
 
 import asyncio
 import socket
@@ -14,8 +14,8 @@ from hutch._server.ceiling import Ceiling
 from hutch._server.connections import MOST_CONNECTIONS, Server
 from hutch._server.service import Service, Settings
 
-_PING = 20.0
-_TIME_TO_ANSWER_A_PING = 60.0
+_PING_INTERVAL = 20.0
+_PING_TIMEOUT = 60.0
 
 
 async def serve(
@@ -26,7 +26,7 @@ async def serve(
     on_ready: Callable[[Ceiling], object],
 ) -> None:
     """At the first of `signals`, finish what is under way. At the second, do not."""
-    service = Service(await _try_out(options), settings)
+    service = Service(await _verify_options(options), settings)
     server = Server(
         new_app(service),
         listener,
@@ -36,31 +36,31 @@ async def serve(
         ws="websockets-sansio",
         ws_max_size=LARGEST_MESSAGE,
         ws_per_message_deflate=False,
-        ws_ping_interval=_PING,
-        ws_ping_timeout=_TIME_TO_ANSWER_A_PING,
+        ws_ping_interval=_PING_INTERVAL,
+        ws_ping_timeout=_PING_TIMEOUT,
     )
     serving = reactor.background(server.listen())
     await in_caller(on_ready, service.ceiling)
-    await _either(serving, reactor.background(signals.get()))
-    draining, impatience = reactor.background(service.drain()), reactor.background(signals.get())
+    await _wait_first(serving, reactor.background(signals.get()))
+    draining, second_signal = reactor.background(service.drain()), reactor.background(signals.get())
     dropping = reactor.background(server.drop_stalled_requests())
-    await _either(serving, draining, impatience, timeout=settings.grace)
+    await _wait_first(serving, draining, second_signal, timeout=settings.grace)
     dropping.cancel()
     server.should_exit = True
     await serving
-    await service.close()  # last, so that no client takes this for its code's doing
+    await service.close()  # last, so that no client attributes this to its code
 
 
-async def _try_out(options: Mapping[str, Any]) -> Ceiling:
+async def _verify_options(options: Mapping[str, Any]) -> Ceiling:
     """Whatever is wrong with the options is found now, and not by the first client."""
-    trial = Core.lasting(options)
+    core = Core.lasting(options)
     try:
-        await trial.start()
+        await core.start()
     finally:
-        await trial.close()
-    assert trial.chosen
-    return Ceiling(options, trial.chosen)
+        await core.close()
+    assert core.chosen
+    return Ceiling(options, core.chosen)
 
 
-async def _either(*tasks: asyncio.Task[Any], timeout: float | None = None) -> None:
+async def _wait_first(*tasks: asyncio.Task[Any], timeout: float | None = None) -> None:
     await asyncio.wait(tasks, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)

@@ -1,7 +1,7 @@
 """How long a server waits for its clients, and how much memory it holds for them meanwhile.
 
 One rule serves heads, bodies and replies. A transfer lags while the server waits for its client,
-and catches up as bytes move. Too much lag ends it; so does a little, if its room is needed.
+and catches up as bytes move. Too much lag ends it; so does a little, if its memory is needed.
 """
 
 import asyncio
@@ -14,14 +14,14 @@ from hutch._backends import reactor
 TICK = 0.1
 STALL = 2.0
 
-_SLOWEST = 16 * 2**10  # bytes a second
-_SMALL = 64 * 2**10  # no more than a connection's own buffers, so it never waits for room
+_MIN_RATE = 16 * 2**10  # bytes a second
+_SMALL = 64 * 2**10  # no more than a connection's own buffers, so it never waits for the budget
 _UNREAD_REPLIES = 128 * 2**20
 
 
 class Traffic:
-    def __init__(self, room_for_bodies: int) -> None:
-        self.bodies = Budget(room_for_bodies, "requests")
+    def __init__(self, body_budget: int) -> None:
+        self.bodies = Budget(body_budget, "requests")
         self.replies = Budget(_UNREAD_REPLIES, "unread replies")
         self.waiting: set[Transfer] = set()
 
@@ -29,9 +29,9 @@ class Traffic:
         while True:
             await asyncio.sleep(TICK)
             for transfer in list(self.waiting):
-                transfer.lag += TICK  # not by the clock: a busy loop is no client's fault
-                if transfer.lag > transfer.patience:
-                    transfer.give_up()
+                transfer.lag += TICK  # not wall time: a busy event loop must not count as lag
+                if transfer.lag > transfer.max_lag:
+                    transfer.abort()
             self.bodies.evict_stalled()
             self.replies.evict_stalled()
 
@@ -42,7 +42,7 @@ class Transfer:
     def __init__(self, traffic: Traffic, stall: float = STALL) -> None:
         self.traffic = traffic
         self.lag = 0.0
-        self.patience = math.inf
+        self.max_lag = math.inf
         self.closed = False
         self._stall = stall
         self._interrupt: Callable[[], object] = lambda: None
@@ -55,25 +55,23 @@ class Transfer:
     def is_stalled(self) -> bool:
         return self.is_waiting and self.lag > self._stall
 
-    def start_waiting(self, interrupt: Callable[[], object], patience: float = math.inf) -> None:
-        self._interrupt, self.patience = interrupt, patience
+    def start_waiting(self, interrupt: Callable[[], object], max_lag: float = math.inf) -> None:
+        self._interrupt, self.max_lag = interrupt, max_lag
         self.traffic.waiting.add(self)
 
     @contextmanager
-    def waiting(
-        self, interrupt: Callable[[], object], patience: float = math.inf
-    ) -> Iterator[None]:
-        self.start_waiting(interrupt, patience)
+    def waiting(self, interrupt: Callable[[], object], max_lag: float = math.inf) -> Iterator[None]:
+        self.start_waiting(interrupt, max_lag)
         try:
             yield
         finally:
             self.traffic.waiting.discard(self)
 
     def advance(self, moved: int) -> None:
-        """A fast start earns no right to stall later."""
-        self.lag = max(0.0, self.lag - moved / _SLOWEST)
+        """Lag never goes below zero, so a fast start does not offset a later stall."""
+        self.lag = max(0.0, self.lag - moved / _MIN_RATE)
 
-    def give_up(self) -> None:
+    def abort(self) -> None:
         self.close()
         self._interrupt()
 
@@ -85,7 +83,7 @@ class Transfer:
 
 
 class Budget:
-    """Bytes that transfers hold. The last one in may pass the size, so that any one can fit."""
+    """Bytes that transfers hold. The last one admitted may overshoot, so that any can fit."""
 
     def __init__(self, size: int, purpose: str) -> None:
         self.held = 0
@@ -122,4 +120,4 @@ class Budget:
         stalled = sorted((each for each in self._shares if each.is_stalled), key=self.share)
         while stalled and self.held >= self._size:
             reactor.log.warning("a stalled client was dropped, to make room for %s", self._purpose)
-            stalled.pop().give_up()
+            stalled.pop().abort()

@@ -12,8 +12,8 @@ from hutch._validate.report import MalformedError, Report, UncheckedError
 
 LONGEST_CODE = 2**20  # Python's tree can be a few hundred times the size of its source
 
-_DEEPEST = 4
-_READERS = {
+_MAX_DEPTH = 4
+_CHECKERS = {
     "python": python.check,
     "bash": shell.check,
     "node": javascript.check,
@@ -44,7 +44,7 @@ def validate(
         report.flag("unchecked", 1, "not checked: it holds NUL; if it is UTF-16, save it as UTF-8")
     else:
         source = re.sub(r"\r\n?", "\n", code.removeprefix("\ufeff"))
-        _Reading(own, len(source)).read(name, source, report)
+        _NestedChecker(own, len(source)).read(name, source, report)
         _search(source, report, own)
     return Validation(report.issues)
 
@@ -57,26 +57,26 @@ def parse_rules(rules: object, field: str) -> tuple[Rule, ...]:
 
 
 def can_check(language: str, rules: Sequence[Rule]) -> bool:
-    return language in _READERS or any(rule.pattern and _applies(rule, language) for rule in rules)
+    return language in _CHECKERS or any(rule.pattern and _applies(rule, language) for rule in rules)
 
 
 def _applies(rule: Rule, language: str) -> bool:
     return rule.languages is None or language in rule.languages
 
 
-class _Reading:
+class _NestedChecker:
     """Reads code and the code within it, up to a multiple of the input's length in all."""
 
     def __init__(self, rules: Sequence[Rule], length: int) -> None:
         self._rules = rules
-        self._budget = 2 * _DEEPEST * length + 2**16
+        self._budget = 2 * _MAX_DEPTH * length + 2**16
 
     def read(self, language: str, source: str, report: Report, depth: int = 0) -> None:
         self._budget -= len(source)
         try:
-            if depth > _DEEPEST or self._budget < 0:
+            if depth > _MAX_DEPTH or self._budget < 0:
                 raise UncheckedError(1, "it holds code within code too many times over")
-            snippets = _READERS[language](source, report) if language in _READERS else []
+            snippets = _CHECKERS[language](source, report) if language in _CHECKERS else []
         except UncheckedError as error:
             # Inner code often has holes, such as a shell variable, that are filled as it runs.
             if not (depth and isinstance(error, MalformedError)):

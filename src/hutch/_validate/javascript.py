@@ -13,7 +13,7 @@ from hutch._validate.shell_syntax import Command
 _SPAWNERS = ("exec", "execSync", "spawn", "spawnSync", "execFile", "execFileSync")
 _REMOVERS = ("rm", "rmSync", "rmdir", "rmdirSync", "remove", "removeSync", "rimraf")
 _WRITERS = re.compile(r"(write|append)(Text)?File(Sync)?|createWriteStream")
-_MOST_PARTS = 8
+_MAX_NAME_PARTS = 8
 
 
 @dataclass
@@ -79,7 +79,7 @@ def _calls(found: list[Token]) -> Iterator[_Bracket]:
 def _callee(before: list[_Item]) -> str:
     """The dotted name that `before` ends with. `require("fs")` counts as `fs`."""
     parts: list[str] = []
-    items = before[-2 * _MOST_PARTS :]
+    items = before[-2 * _MAX_NAME_PARTS :]
     while items:
         match items.pop():
             case Token("name", name):

@@ -1,4 +1,4 @@
-"""The paths that it is alarming to delete or to write."""
+"""The paths that are dangerous to delete or to write."""
 
 import posixpath
 import re
@@ -18,12 +18,14 @@ def is_vital(path: str) -> bool:
     """The root, a home or a system folder, or all that is in one."""
     if home := _HOME.match(path):
         path = "/home/someone" + path[home.end() :]
-    return bool(_VITAL.fullmatch(_tidy(path.removesuffix("*") if path.endswith("/*") else path)))
+    return bool(
+        _VITAL.fullmatch(_normalize(path.removesuffix("*") if path.endswith("/*") else path))
+    )
 
 
 def is_device(path: str) -> bool:
-    return bool(_DEVICE.match(_tidy(path)))
+    return bool(_DEVICE.match(_normalize(path)))
 
 
-def _tidy(path: str) -> str:
+def _normalize(path: str) -> str:
     return posixpath.normpath(path).replace("//", "/")  # normpath keeps two at the start

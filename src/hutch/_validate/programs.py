@@ -1,4 +1,4 @@
-"""What a command's words say about it: which program it runs, and to what end."""
+"""Classifying a command by its words: which program it runs, and which rule it breaks."""
 
 import posixpath
 import re
@@ -19,7 +19,7 @@ _WRAPPERS = {
     "exec": "-a",
     **dict.fromkeys(("builtin", "busybox", "command", "nohup", "setsid", "stdbuf", "time"), ""),
 }
-_MOST_WRAPPERS = 8
+_MAX_WRAPPERS = 8
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*\+?=")
 _DURATION = re.compile(r"[\d.]+[smhd]?")
 _FORMATTERS = ("mkfs", "mke2fs", "mkswap", "wipefs", "blkdiscard", "shred", "tee")
@@ -32,7 +32,7 @@ def name_of(words: Sequence[str]) -> str:
 def layers(words: Sequence[str]) -> Iterator[Sequence[str]]:
     """`sudo nice rm x`, then `nice rm x`, then `rm x`."""
     at = 0
-    for _ in range(_MOST_WRAPPERS):
+    for _ in range(_MAX_WRAPPERS):
         while at < len(words) and _ASSIGNMENT.match(words[at]):
             at += 1
         if at >= len(words):

@@ -20,10 +20,10 @@ _ARGV_SECOND = re.compile(r"os\.(execvp?e?|posix_spawnp?)")
 _ARGV_SPREAD = re.compile(r"os\.execlp?e?|asyncio\.create_subprocess_exec")
 _DOWNLOADS = re.compile(r"urllib\.request\.urlopen|(requests|httpx)\.(get|post)")
 _PATHS = re.compile(r"str|os\.fspath|os\.path\.(expanduser|expandvars|abspath)|pathlib\.\w*Path")
-_ENDINGS = re.compile(r"os\._?exit|sys\.exit|exit|os\.wait\w*|os\.exec\w+")
+_EXITS_OR_WAITS = re.compile(r"os\._?exit|sys\.exit|exit|os\.wait\w*|os\.exec\w+")
 _PARSING = threading.Lock()  # two threads could leave the filters of `warnings` switched off
-_DEEPEST = 20
-_LONGEST_NAME = 200
+_MAX_DEPTH = 20
+_MAX_NAME_LENGTH = 200
 _GROWTH = 4  # a constant is read again at each use, so the total is held to a multiple of the input
 
 
@@ -49,7 +49,7 @@ class _Module:
         self._imports = dict(_imports(self._nodes))
         self._constants = _assigned_once(self._nodes)
         self._calls = {n: self._name(n.func) for n in self._nodes if isinstance(n, ast.Call)}
-        self._downloading = self._holding(_DOWNLOADS)
+        self._downloading = self._nodes_containing(_DOWNLOADS)
 
     def check(self) -> list[Snippet]:
         for call, name in self._calls.items():
@@ -102,7 +102,7 @@ class _Module:
 
     def _check_loops(self) -> None:
         """An endless loop that forks, with nothing in it that ends a child or waits for one."""
-        ending = self._holding(_ENDINGS, (ast.Break, ast.Return, ast.Raise))
+        ending = self._nodes_containing(_EXITS_OR_WAITS, (ast.Break, ast.Return, ast.Raise))
         endless: set[ast.AST] = set()
         for node in self._nodes:
             is_loop = isinstance(node, ast.While) and _is_true(node.test) and node not in ending
@@ -112,7 +112,9 @@ class _Module:
             if name == "os.fork" and call in endless:
                 self._report.flag("fork-bomb", call.lineno)
 
-    def _holding(self, calls: re.Pattern[str], kinds: tuple[type, ...] = ()) -> set[ast.AST | None]:
+    def _nodes_containing(
+        self, calls: re.Pattern[str], kinds: tuple[type, ...] = ()
+    ) -> set[ast.AST | None]:
         """The nodes with such a call or statement within them, or in a variable that they read."""
         found: set[ast.AST | None] = {c for c, name in self._calls.items() if calls.fullmatch(name)}
         found.update(node for node in self._nodes if isinstance(node, kinds))
@@ -129,12 +131,12 @@ class _Module:
         """The dotted name, as it is spelled without `import ... as` and `from ... import`."""
         match node:
             case ast.Name(id=name):
-                return self._imports.get(name, name)[:_LONGEST_NAME].removeprefix("builtins.")
-            case ast.Attribute(value=owner, attr=name) if depth < _DEEPEST:
-                dotted = f"{self._name(owner, depth + 1)}.{name[:_LONGEST_NAME]}"
+                return self._imports.get(name, name)[:_MAX_NAME_LENGTH].removeprefix("builtins.")
+            case ast.Attribute(value=owner, attr=name) if depth < _MAX_DEPTH:
+                dotted = f"{self._name(owner, depth + 1)}.{name[:_MAX_NAME_LENGTH]}"
                 return dotted.removeprefix("builtins.")
             case ast.Call(func=ast.Name(id="__import__"), args=[ast.Constant(value=str(name))]):
-                return name[:_LONGEST_NAME]
+                return name[:_MAX_NAME_LENGTH]
         return UNKNOWN
 
     def _words(self, node: ast.AST | None) -> list[str] | None:
@@ -166,7 +168,7 @@ class _Module:
                 parts = [part]
             case ast.Call(func=func) if self._name(func) == "pathlib.Path.home":
                 return "~"
-        if not parts or depth >= _DEEPEST:
+        if not parts or depth >= _MAX_DEPTH:
             return UNKNOWN
         return "".join(self._text(part, depth + 1) for part in parts)
 
@@ -176,7 +178,7 @@ def _imports(nodes: list[ast.AST]) -> Iterator[tuple[str, str]]:
         if isinstance(node, ast.Import):
             yield from ((each.asname, each.name) for each in node.names if each.asname)
         elif isinstance(node, ast.ImportFrom) and node.module:
-            module = node.module[:_LONGEST_NAME]
+            module = node.module[:_MAX_NAME_LENGTH]
             yield from ((each.asname or each.name, f"{module}.{each.name}") for each in node.names)
 
 

@@ -1,4 +1,4 @@
-"""Holding what a reader has seen against the rules, and keeping the issues."""
+"""Matching commands and calls against the rules, and collecting the issues."""
 
 import posixpath
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ MESSAGES = {
 
 
 class UncheckedError(Exception):
-    """The reader cannot go on from `line`, for the reason given."""
+    """The checker cannot continue from `line`, for the reason given."""
 
     def __init__(self, line: int, reason: str) -> None:
         super().__init__(reason)

@@ -1,6 +1,6 @@
 """Splitting a shell script into its simple commands, in one pass.
 
-This is less than bash's grammar, and lets bad syntax by. `shlex` will not do: it knows nothing
+This is less than bash's grammar, and tolerates bad syntax. `shlex` will not do: it knows nothing
 of substitutions or here-documents, and cannot tell a quoted `;` from a real one.
 """
 
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from hutch._validate.paths import UNKNOWN
 from hutch._validate.report import UncheckedError
 
-_DEEPEST = 40
+_MAX_DEPTH = 40
 
 _BLANK = re.compile(r"(?:[ \t]|\\\n)+|#[^\n]*")
 _REDIRECTION = re.compile(r"\d{0,4}(<<<|<<-?|&>>?|>>|>\||[<>]&|<>|[<>](?!\())")
@@ -68,7 +68,7 @@ class _Reader:
         self._documents: list[tuple[Command, str, bool]] = []
 
     def read_list(self, closer: str) -> list[Command]:
-        if len(self._closers) > _DEEPEST:
+        if len(self._closers) > _MAX_DEPTH:
             raise UncheckedError(self._line, "its substitutions are nested too deeply")
         self._closers.append(closer)
         listed: list[Command] = []

@@ -1,4 +1,4 @@
-"""Telling a framework, which knows only exit codes and output, how a command ended."""
+"""Reporting how a command ended to a framework that has only exit codes and output."""
 
 from hutch._model.errors import SandboxClosedError
 from hutch._model.limits_hit import other_limits
@@ -18,13 +18,13 @@ _LIMITS = {
 
 
 def raise_if_lost(result: Result) -> None:
-    """Its exit code would pass for the command's own failure."""
+    """Its exit code would be mistaken for the command's own failure."""
     if result.status == Status.SANDBOX_LOST:
         raise SandboxClosedError("the sandbox was lost while a command ran; start a new one")
 
 
 def limit_note(result: Result) -> str:
-    """A line for each limit that the command met, or nothing."""
+    """A line for each limit that the command hit, or nothing."""
     events = list(other_limits(result).values())
     if cause := _LIMITS.get(result.status):
         events.insert(0, f"the command {cause.format(result.duration)}")

@@ -36,7 +36,7 @@ class HutchSandbox(BaseSandbox):
         self._box = Sandbox._over(box._core, box)
         self._async_box = AsyncSandbox._over(box._core, box)
         self._files = self._box.files.under("/")
-        # Now: during a tool call, Deep Agents would blame a PolicyError on the model's arguments.
+        # Now: during a tool call, Deep Agents would report a PolicyError as bad arguments.
         self._box.start()
 
     @property

@@ -97,8 +97,8 @@ class HutchEnvironment(SandboxEnvironment):
         timeout_retry: bool = True,
         concurrency: bool = True,
     ) -> ExecResult[str]:
-        inspects = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
-        most = min(inspects, self.box.policy._limits.max_output or inspects)
+        inspect_limit = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
+        most = min(inspect_limit, self.box.policy._limits.max_output or inspect_limit)
         async with self._as_user(user):
             try:
                 result = await self.box.exec(
@@ -134,15 +134,15 @@ class HutchEnvironment(SandboxEnvironment):
     async def read_file(
         self, file: str, text: bool = True, *, user: str | None = None
     ) -> str | bytes:
-        inspects = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
-        most = min(inspects, self.box.policy._limits.max_file or inspects)
+        inspect_limit = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
+        most = min(inspect_limit, self.box.policy._limits.max_file or inspect_limit)
         content = bytearray()
         async with self._as_user(user):
             async for piece in self._files.iter_bytes(posixpath.join(self.box.workdir, file)):
                 content += piece
                 if len(content) > most:
                     named = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR
-                    limit = named if most == inspects else format_size(most)
+                    limit = named if most == inspect_limit else format_size(most)
                     raise OutputLimitExceededError(limit, None)
         return content.decode() if text else bytes(content)
 

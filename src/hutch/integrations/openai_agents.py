@@ -125,13 +125,13 @@ class HutchSandboxClient(BaseSandboxClient[None]):
     def _check(self, state: _State) -> None:
         _refuse_user(state.manifest.users or state.manifest.groups)
         if any(grant.host_path for grant in state.manifest.extra_path_grants):
-            raise PolicyError("a Manifest cannot show host paths; give the client read= or write=")
+            raise PolicyError("a Manifest cannot mount host paths; give the client read= or write=")
         root = Path(posixpath.normpath(state.workdir))
-        for shown in map(Path, self._policy.write):
-            if shown.is_relative_to(root) or root.is_relative_to(shown):
+        for mounted in map(Path, self._policy.write):
+            if mounted.is_relative_to(root) or root.is_relative_to(mounted):
                 raise PolicyError(
-                    f"restoring a snapshot would empty the host folder at {quote(str(shown))}; "
-                    "show it outside the Manifest's root"
+                    f"restoring a snapshot would empty the host folder at {quote(str(mounted))}; "
+                    "mount it outside the Manifest's root"
                 )
 
 
@@ -235,7 +235,7 @@ class _Session(BaseSandboxSession):
         was_changing = packed.exit_code == 1 and "changed as we read it" in packed.stderr
         if packed.truncated or not (packed.ok or was_changing):
             too_large = "the workspace is larger than max_file; raise that, or take no snapshot"
-            reason = too_large if packed.truncated else _why(packed)
+            reason = too_large if packed.truncated else _tar_failure(packed)
             raise errors.WorkspaceArchiveReadError(
                 path=Path(self._box.workdir), context={"reason": reason}
             ) from HutchError(reason)
@@ -247,14 +247,14 @@ class _Session(BaseSandboxSession):
         unpacked = await self._box.exec("tar -xf -", stdin=_stream(root, data))
         raise_if_lost(unpacked)
         if not unpacked.ok:
-            raise errors.WorkspaceArchiveWriteError(path=root, message=_why(unpacked))
+            raise errors.WorkspaceArchiveWriteError(path=root, message=_tar_failure(unpacked))
 
 
 def _stream(path: Path, data: io.IOBase) -> IO[bytes]:
     return cast(IO[bytes], coerce_write_payload(path=path, data=data).stream)
 
 
-def _why(tar: Result) -> str:
+def _tar_failure(tar: Result) -> str:
     return limit_note(tar).strip() or f"tar failed: {quote(tar.stderr[-300:])}"
 
 

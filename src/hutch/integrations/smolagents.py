@@ -41,7 +41,7 @@ globals().pop("_define_tools")(globals().pop("_tool_names"))
 
 
 class _Tools:
-    """Apart from the executor, or the sandbox would refer to its owner and never be collected."""
+    """Separate from the executor, or the sandbox would refer to it and never be collected."""
 
     def __init__(self) -> None:
         self.by_name: dict[str, Callable[..., Any]] = {}
@@ -76,7 +76,7 @@ class HutchExecutor(PythonExecutor):
     def state(self) -> dict[str, Any]:
         """What the last step printed. Raises if the sandbox is broken.
 
-        `CodeAgent` takes any exception from a step for the code's fault, and goes on. It reads
+        `CodeAgent` treats any exception from a step as the code's fault, and goes on. It reads
         this while it handles one, which is the only chance to end the run instead.
         """
         self.box.start()

@@ -114,7 +114,7 @@ def a_timeout_ends_detached_children_and_nothing_else(subject: Subject) -> None:
     server = box.spawn(["cat"])
     box.exec("setsid sleep 92 &").check()
     await_sleeper(box, 92)
-    result = box.exec(_TREE, timeout=(timeout := subject.moment))
+    result = box.exec(_TREE, timeout=(timeout := subject.startup_time))
     ended(result, "timeout", "ready\n")
     expect(0.9 * timeout < result.duration < PATIENCE, f"{timeout} s took {result.duration} s")
     same((sleepers(box, 91), sleepers(box, 92)), (0, 1))
@@ -204,9 +204,9 @@ def a_slow_reader_slows_only_its_own_command(subject: Subject) -> None:
 @check
 def a_timeout_holds_while_nobody_reads(subject: Subject) -> None:
     box = subject.sandbox()
-    events = box.stream("sleep 91 & yes", timeout=subject.moment)
+    events = box.stream("sleep 91 & yes", timeout=subject.startup_time)
     next(events)
-    sleep(subject.moment)
+    sleep(subject.startup_time)
     eventually(lambda: sleepers(box, 91) == 0, "the command outlived its timeout")
     *_, last = events
     same(last.result and last.result.status, "timeout")
@@ -298,17 +298,17 @@ async def async_commands_work_as_blocking_ones_do(subject: Subject) -> None:
 
 @check
 async def async_callbacks_work_on_the_callers_loop(subject: Subject) -> None:
-    heard = []
+    received = []
 
-    async def hear(text: str) -> None:
-        heard.append((text, asyncio.get_running_loop()))
+    async def on_output(text: str) -> None:
+        received.append((text, asyncio.get_running_loop()))
 
     async with subject.async_sandbox() as box:
-        await box.exec("printf exec", on_stdout=hear)
-        async for _ in box.stream("printf stream >&2", on_stderr=hear):
+        await box.exec("printf exec", on_stdout=on_output)
+        async for _ in box.stream("printf stream >&2", on_stderr=on_output):
             pass
-        await (await box.spawn("printf spawn", on_stdout=hear)).wait(PATIENCE)
-    same(heard, [(text, asyncio.get_running_loop()) for text in ("exec", "stream", "spawn")])
+        await (await box.spawn("printf spawn", on_stdout=on_output)).wait(PATIENCE)
+    same(received, [(text, asyncio.get_running_loop()) for text in ("exec", "stream", "spawn")])
 
 
 @check

@@ -32,7 +32,7 @@ _OPEN_EACH = _ATTEMPT + "attempt(**{path: lambda path=path: open(path) for path 
 
 
 def _open_folder(subject: Subject) -> Path:
-    """One that no mere permission bit keeps the code out of."""
+    """A world-writable folder, so that only the sandbox can keep the code out."""
     folder = subject.host_folder()
     (folder / "secret").write_text("secret")
     (folder / "secret").chmod(0o666)

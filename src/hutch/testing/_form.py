@@ -1,4 +1,4 @@
-"""What a check is, and the backend under test as a check sees it."""
+"""The check framework: `Check`, its registry, and `Subject`, the backend under test."""
 
 import asyncio
 import inspect
@@ -58,8 +58,8 @@ class Subject:
         return Path(self._cleanup.enter_context(folder)).resolve()
 
     @property
-    def moment(self) -> float:
-        """Seconds within which a command surely gets going, for a limit that must not come first.
+    def startup_time(self) -> float:
+        """Seconds within which a command has surely started, for a limit that must not fire first.
 
         A sandbox with a kernel of its own is slower, and counts the host's load as its CPU time.
         """
@@ -105,7 +105,7 @@ class Subject:
         return parse_setup(shared, (), single_use=False)
 
     def _select(self, options: Mapping[str, Any]) -> selection.Selected:
-        # Asking the backend apart keeps a PolicyError of any other cause from passing for a skip.
+        # Select the backend separately, so that no other PolicyError is mistaken for a skip.
         setup = self._setup(options)
         backends = selection.candidates(setup.backend)
         try:

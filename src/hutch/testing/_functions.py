@@ -94,7 +94,7 @@ async def async_host_functions_run_on_the_callers_loop(subject: Subject) -> None
 
 @check
 def waiting_for_the_host_does_not_use_up_the_timeout(subject: Subject) -> None:
-    timeout = 2 + subject.moment
+    timeout = 2 + subject.startup_time
     box = subject.sandbox(functions={"wait": lambda: time.sleep(timeout + 0.5)}, timeout=timeout)
     code = "import host, time; host.wait(); print('back', flush=True); time.sleep(99)"
     process = box.spawn(["python", "-c", code], timeout=timeout)

@@ -130,7 +130,9 @@ def a_timeout_interrupts_the_cell_and_keeps_the_state(subject: Subject) -> None:
         "os.system('sleep 991')",
         "subprocess.Popen(['sleep', '991'], start_new_session=True).wait()",
     ):
-        cell = python.run(f"print('before', end='')\n{code}", timeout=(1 + subject.moment) / 2)
+        cell = python.run(
+            f"print('before', end='')\n{code}", timeout=(1 + subject.startup_time) / 2
+        )
         ended(cell, "timeout", "before")
         expect(not cell.state_lost, f"{code} cost the state")
         _state_is_kept(python)
@@ -148,7 +150,7 @@ def a_cell_that_will_not_stop_costs_the_state(subject: Subject) -> None:
 
 @check
 def cpu_time_holds_for_each_cell(subject: Subject) -> None:
-    _, python = _open(subject, cpu_time=subject.moment / 2, timeout=60)
+    _, python = _open(subject, cpu_time=subject.startup_time / 2, timeout=60)
     ended(python.run("while True: pass"), "cpu_limit")
     _gives(python.run("import time; time.sleep(0.3); kept"), "42")
 
@@ -239,7 +241,7 @@ def node_cells_keep_variables_and_can_await(subject: Subject) -> None:
 def a_timeout_interrupts_a_node_cell(subject: Subject) -> None:
     _, node = _open(subject, "node")
     for code in ("while (true);", "await new Promise(() => {})"):
-        cell = node.run(f"console.log('before'); {code}", timeout=(1 + subject.moment) / 2)
+        cell = node.run(f"console.log('before'); {code}", timeout=(1 + subject.startup_time) / 2)
         ended(cell, "timeout", "before\n")
         _state_is_kept(node)
     cell = node.run("await 1; while (true);", timeout=1)

@@ -1,4 +1,4 @@
-"""Checks that hogs meet their limits. Each hog stops by itself, should its limit fail."""
+"""Checks that limits stop hogs. Each hog stops by itself, should its limit fail."""
 
 import tracemalloc
 
@@ -85,8 +85,8 @@ def address_space_does_not_count_as_memory(subject: Subject) -> None:
 
 @check
 def a_cpu_hog_is_ended(subject: Subject) -> None:
-    deaf = "import signal; signal.signal(signal.SIGXCPU, signal.SIG_IGN)\n"
-    result = subject.run(deaf + _SPIN.format(PATIENCE), cpu_time=0.5, timeout=100)
+    ignore_xcpu = "import signal; signal.signal(signal.SIGXCPU, signal.SIG_IGN)\n"
+    result = subject.run(ignore_xcpu + _SPIN.format(PATIENCE), cpu_time=0.5, timeout=100)
     ended(result, "cpu_limit")
     used = result.usage.cpu_time
     expect(used is None or 0.4 < used < 5, f"it was ended after {used} s of CPU time")
@@ -97,7 +97,7 @@ def cpu_time_counts_children_and_not_waiting(subject: Subject) -> None:
     box = subject.sandbox(cpu_time=0.5, timeout=100)
     box.files.write("spin.py", _SPIN.format(0.2))
     ended(box.exec("for _ in $(seq 30); do python spin.py; done; echo end"), "cpu_limit", "")
-    ended(box.exec(f"sleep {0.7 * subject.moment}", cpu_time=subject.moment / 2), "ok")
+    ended(box.exec(f"sleep {0.7 * subject.startup_time}", cpu_time=subject.startup_time / 2), "ok")
 
 
 @check
@@ -121,7 +121,7 @@ os.write(1, b".")
 os.execvp("sleep", ["sleep", "91"])
 """
     box = subject.sandbox(processes=20)
-    result = box.run(code, timeout=1 + subject.moment)
+    result = box.run(code, timeout=1 + subject.startup_time)
     if subject.is_container():
         ended(result, "timeout")
         expect(1 < len(result.stdout) <= 22, f"{len(result.stdout)} processes ran")
@@ -150,7 +150,7 @@ finally:
         ended(subject.run(within, processes=10), "ok", "." * 9)
         one_more = subject.run(over.replace("200", "10"), processes=10)
         ended(one_more, "process_limit", "." * 9 if subject.is_container() else None)
-        # The places of the process that stands by for the next command may be taken first.
+        # The slots reserved for the next command's pre-forked process may be used first.
         ended(subject.sandbox(processes=10).run(within), "ok", "." * 9)
         ended(subject.sandbox(processes=10).run(over.replace("200", "12")), "process_limit")
 
@@ -225,7 +225,7 @@ def an_output_flood_leaves_the_caller_small(subject: Subject) -> None:
     box.start()
     tracemalloc.start()
     try:
-        result = box.exec("echo first; yes", timeout=1 + subject.moment)
+        result = box.exec("echo first; yes", timeout=1 + subject.startup_time)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

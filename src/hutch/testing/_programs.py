@@ -133,7 +133,7 @@ def cpp_is_compiled_outside_the_codes_limits(subject: Subject) -> None:
 #include <regex>
 int main() { std::cout << std::regex_match("42", std::regex("[0-9]+")); }
 """  # which takes seconds and hundreds of megabytes to compile
-    limits = {"timeout": 1 + subject.moment, "cpu_time": subject.moment / 2}
+    limits = {"timeout": 1 + subject.startup_time, "cpu_time": subject.startup_time / 2}
     result = subject.run(code, "cpp", memory="32m", processes=2, **limits)
     ended(result, "ok", "1")
     expect((result.usage.peak_memory or 0) < 2**25, f"the compiler counts in {result.usage}")

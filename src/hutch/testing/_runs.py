@@ -61,7 +61,7 @@ def a_status_is_never_taken_from_a_signal(subject: Subject) -> None:
 @check
 def output_before_a_timeout_is_kept(subject: Subject) -> None:
     code = "import time; print('so far', flush=True); time.sleep(99)"
-    result = subject.run(code, timeout=(timeout := 1 + subject.moment))
+    result = subject.run(code, timeout=(timeout := 1 + subject.startup_time))
     ended(result, "timeout", "so far\n")
     expect(timeout - 0.1 < result.duration < PATIENCE, f"{timeout} s took {result.duration} s")
     with raises(CommandTimeoutError):

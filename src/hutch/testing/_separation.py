@@ -20,12 +20,12 @@ _TIMEOUT = 100
 def _leave_traces(subject: Subject, meanwhile: Callable[[str], object] | None = None) -> str:
     """Returns the clues with which to look for them."""
     subject.needs_enforced("filesystem", "network")
-    secret, said, done = os.urandom(8).hex(), [], threading.Event()
+    secret, chunks, done = os.urandom(8).hex(), [], threading.Event()
 
-    def hear(text: str) -> None:
-        said.append(text)
+    def on_stdout(text: str) -> None:
+        chunks.append(text)
         if meanwhile and text.endswith("\n"):
-            meanwhile("".join(said))
+            meanwhile("".join(chunks))
             done.set()
 
     result = subject.run(
@@ -33,7 +33,7 @@ def _leave_traces(subject: Subject, meanwhile: Callable[[str], object] | None = 
         args=[secret],
         stdin=secret,
         env={"LEFT": secret},
-        on_stdout=hear,
+        on_stdout=on_stdout,
         cancel=done,
         timeout=_TIMEOUT,
     )

@@ -149,7 +149,9 @@ def shell_timeout_ends_only_that_command(subject: Subject) -> None:
         "trap '' INT TERM; sleep 714; while :; do :; done",
         "read -r line",
     ):
-        result = shell.run(f"echo before; {command}\necho after", timeout=(1 + subject.moment) / 2)
+        result = shell.run(
+            f"echo before; {command}\necho after", timeout=(1 + subject.startup_time) / 2
+        )
         ended(result, "timeout", "before\n")
         _state_is_kept(shell)
     eventually(lambda: sleepers(box, 714) == 0, "the command's processes live on")
@@ -266,7 +268,9 @@ def shell_status_and_usage_are_per_command(subject: Subject) -> None:
     _, shell = _open(subject, memory="64m", cpu_time=20)
     hog = f"python3 -c 'import time; x = b\"x\" * {64 + OVERSHOOT} * 2**20; time.sleep(20)'"
     ended(shell.run(hog), "memory_limit")
-    ended(shell.run("while :; do :; done", cpu_time=(spent := subject.moment / 2)), "cpu_limit")
+    ended(
+        shell.run("while :; do :; done", cpu_time=(spent := subject.startup_time / 2)), "cpu_limit"
+    )
     result = shell.run("false", cpu_time=0.8 * spent)
     ended(result, "error")
     expect((result.usage.cpu_time or 0) < 0.8 * spent, f"it was charged {result.usage.cpu_time} s")

@@ -1,6 +1,6 @@
 """Runs inside a sandbox: leaves every trace that it can, or looks for another's and removes them.
 
-The one that looks never holds the secret, only a pattern for it, and so can search its own memory.
+The searching run never holds the secret, only a pattern for it, and so can search its own memory.
 """
 
 import builtins
@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-_LACKING = (OSError, ImportError, AttributeError)
+_UNAVAILABLE = (OSError, ImportError, AttributeError)
 _SYSTEM_V_CREATE = 0o3666
 _SOCKETS = {
     "TCP port": ("AF_INET", "SOCK_STREAM"),
@@ -32,12 +32,12 @@ def leave(secret: str, stay: bool) -> None:
     pattern = "".join(f"[{letter}]" for letter in secret)
     clues: dict[str, Any] = {"name": name, "pattern": pattern, "addresses": {}}
     setattr(builtins, name, secret)
-    with suppress(*_LACKING):
+    with suppress(*_UNAVAILABLE):
         import subprocess
 
         _held.append(subprocess.Popen(["sh", "-c", "read _", secret], stdin=subprocess.PIPE))
     for what in _SOCKETS:
-        with suppress(*_LACKING):
+        with suppress(*_UNAVAILABLE):
             address = f"\0{name}" if what == "abstract socket" else ("127.0.0.1", 0)
             _held.append(bound := _bind(what, address))
             clues["addresses"][what] = address if isinstance(address, str) else bound.getsockname()
@@ -68,7 +68,7 @@ def _make_named(name: str, secret: str) -> list[str]:
         with suppress(OSError), open(path, "x") as file:
             file.write(secret)
             made.append(path)
-    with suppress(*_LACKING):
+    with suppress(*_UNAVAILABLE):
         libc, key, posix = _ipc(name)
         libc.shmget(key, 1, _SYSTEM_V_CREATE)
         libc.semget(key, 1, _SYSTEM_V_CREATE)
@@ -99,7 +99,7 @@ def _find(clues: dict[str, Any]) -> Iterator[str]:
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 yield what
-    with suppress(*_LACKING):
+    with suppress(*_UNAVAILABLE):
         yield from _remove_ipc(name)
 
 

@@ -37,19 +37,19 @@ def new_app(service: Service) -> ASGIApp:
 
     for kind in (HTTPException, RequestValidationError):
         app.add_exception_handler(kind, on_error)
-    app.add_middleware(_Failures, service)
-    for routes in (runs.routes, fusion.routes, sandboxes.routes, _about):
+    app.add_middleware(_ErrorMiddleware, service)
+    for routes in (runs.routes, fusion.routes, sandboxes.routes, _status_routes):
         app.include_router(routes(service))
 
     @app.websocket(PATH)
     async def link(websocket: WebSocket) -> None:
-        await _attend(service, websocket)
+        await _serve_link(service, websocket)
 
     return Guard(app, service)
 
 
-class _Failures:
-    """Turns any error into an answer, or cuts the connection if an answer has begun."""
+class _ErrorMiddleware:
+    """Turns any error into a response, or closes the connection if a response has begun."""
 
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app = app
@@ -71,7 +71,7 @@ class _Failures:
                 await response(scope, receive, send)
 
 
-def _about(service: Service) -> APIRouter:
+def _status_routes(service: Service) -> APIRouter:
     router = APIRouter()
 
     @router.get("/health")
@@ -89,25 +89,25 @@ def _about(service: Service) -> APIRouter:
     return router
 
 
-async def _attend(service: Service, websocket: WebSocket) -> None:
+async def _serve_link(service: Service, websocket: WebSocket) -> None:
     await websocket.accept()
-    visit = Visit(service, websocket.send_bytes, transfer_of(websocket.scope))
+    client = Visit(service, websocket.send_bytes, transfer_of(websocket.scope))
 
     async def read_all() -> None:
-        while not visit.ended:
+        while not client.ended:
             if (message := (await websocket.receive()).get("bytes")) is None:
-                return  # it has left, or sent text
-            await visit.feed(message)
-            await visit.keep_pace()
+                return  # the client disconnected, or sent text
+            await client.feed(message)
+            await client.keep_pace()
 
     async def write_all() -> None:
         with suppress(WebSocketDisconnect):
-            await visit.write_all()
+            await client.write_all()
 
     both = [reactor.background(read_all()), reactor.background(write_all())]
     try:
         await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
     finally:
-        visit.end()
+        client.end()
         for task in both:
             task.cancel()

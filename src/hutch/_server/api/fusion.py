@@ -37,7 +37,7 @@ from hutch._server.service import Service
 _LANGUAGES = {"nodejs": "node", "pytest": "python"}
 _PYTEST = ("python", "-m", "pytest", "-p", "no:cacheprovider", "{script}")
 _STEM = "hutch_main"  # `files` may well hold a main.py
-_MOST_FETCHED = 1000
+_MAX_FETCHED = 1000
 _STOPPED_BY = {Status.TIMEOUT: "timeout", Status.MEMORY_LIMIT: "memory"}
 _UNFINISHED: dict[Status, Literal["Error", "TimeLimitExceeded"]] = {
     Status.TIMEOUT: "TimeLimitExceeded",
@@ -54,7 +54,7 @@ class RunCodeRequest(BaseModel):
     memory_limit_MB: int = Field(-1, description="-1 for the server's ceiling.")
     stdin: str | None = None
     files: Annotated[dict[str, str | None], Field(fail_fast=True, description="In base64.")] = {}
-    fetch_files: Annotated[schemas.Words, Field(max_length=_MOST_FETCHED)] = []
+    fetch_files: Annotated[schemas.Words, Field(max_length=_MAX_FETCHED)] = []
     args: Annotated[schemas.Words, Field(description="For pytest.")] = []
 
 
@@ -82,16 +82,16 @@ def routes(service: Service) -> APIRouter:
     @router.post("/run_code", response_model=RunCodeResponse)
     async def run_code(body: RunCodeRequest, request: Request) -> Response:
         """SandboxFusion's route. hutch's own failures have the status SandboxError."""
-        return await while_wanted(request, _answer(service, body, request))
+        return await while_wanted(request, _respond(service, body, request))
 
     return router
 
 
-async def _answer(service: Service, body: RunCodeRequest, request: Request) -> Response:
+async def _respond(service: Service, body: RunCodeRequest, request: Request) -> Response:
     try:
-        job = _Job(service, body)
+        job = _RunCodeJob(service, body)
         async with service.workers.place():
-            return await as_json_within_budget(request, (await job.carry_out()).model_dump())
+            return await as_json_within_budget(request, (await job.run()).model_dump())
     except OverloadedError as error:  # the one status on which verl tries again
         raise HTTPException(504, str(error), retry_after(service)) from None
     except Exception as error:
@@ -99,8 +99,8 @@ async def _answer(service: Service, body: RunCodeRequest, request: Request) -> R
         return as_json(RunCodeResponse(status="SandboxError", message=message).model_dump())
 
 
-class _Job:
-    """Its clients send their limits unasked, so one above the ceiling is lowered, not refused.
+class _RunCodeJob:
+    """SandboxFusion's clients always send limits, so one above the ceiling is lowered, not refused.
 
     If the lowered limit then stops the code, nobody knows what the answer would have been, and
     that is an error rather than a failure.
@@ -129,7 +129,7 @@ class _Job:
         language = self._program.language.name
         self._core = Core(parse_setup(options, (), single_use=True, language=language), {})
 
-    async def carry_out(self) -> RunCodeResponse:
+    async def run(self) -> RunCodeResponse:
         try:
             async with self._core.use() as connection:
                 return await self._compile_and_run(connection)
@@ -154,7 +154,7 @@ class _Job:
         if not steps.compile or result.ok:
             result = await self._execute(connection, steps.run, stdin)
             reply.run_result, lowered = _described(result), self._lowered
-            await self._refuse_without_pytest(result)
+            await self._require_pytest(result)
         reply.files = await self._fetched(connection)
         if (limit := _STOPPED_BY.get(result.status)) in lowered:
             reply.status = "SandboxError"
@@ -177,7 +177,7 @@ class _Job:
         self._service.metrics.count_command(result.status, result.duration)
         return result
 
-    async def _refuse_without_pytest(self, result: Result) -> None:
+    async def _require_pytest(self, result: Result) -> None:
         """The message is only a hint, since the code can print the same."""
         if self._body.language == "pytest" and b"No module named pytest" in result.stderr_bytes:
             probe = programs.program_from_text("import pytest", "python", ())
@@ -185,7 +185,7 @@ class _Job:
                 raise BackendUnavailableError("the server's Python lacks pytest; install it there")
 
     async def _fetched(self, connection: Connection) -> dict[str, str]:
-        """Those that are there, up to `max_file` in all."""
+        """The requested files that exist, up to `max_file` in all."""
         files, room = {}, self._core.policy._limits.max_file
         for name in self._fetch:
             path = posixpath.join(connection.workdir, name)

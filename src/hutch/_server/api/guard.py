@@ -1,4 +1,4 @@
-"""What every request passes first: who may ask, from where, and how much it may send."""
+"""Middleware that checks every request's authentication, origin and body size."""
 
 import base64
 import binascii
@@ -49,7 +49,7 @@ class Guard:
             with self._service.working():
                 app = self._app
                 try:
-                    receive = await self._held(scope, receive)
+                    receive = await self._buffer_body(scope, receive)
                 except (HTTPException, ClientDisconnect) as error:
                     app = replies.failure(self._service, error)
                 await app(scope, receive, counted)
@@ -60,7 +60,7 @@ class Guard:
         if "origin" in headers or headers.get("sec-fetch-site", "none") != "none":
             return HTTPException(403, "requests from web pages are refused")
         if token is None and not _names_loopback(headers.get("host", "")):
-            # A page whose own name has been pointed at this machine sends that name.
+            # DNS rebinding: a page whose name resolves to this machine sends that name.
             return HTTPException(403, "without a token, this server answers only to localhost")
         if token is None and path != _OPEN_TO_ALL and not _is_own_user(scope):
             return HTTPException(
@@ -76,8 +76,8 @@ class Guard:
             return HTTPException(503, str(Stopping()), {"Retry-After": "1"})
         return None
 
-    async def _held(self, scope: Scope, receive: Receive) -> Receive:
-        """But for a file, which is streamed into its sandbox, whose `disk` bounds it."""
+    async def _buffer_body(self, scope: Scope, receive: Receive) -> Receive:
+        """Except for a file, which is streamed into its sandbox, whose `disk` bounds it."""
         if scope["method"] != "POST" or scope["path"] == _OPEN_TO_ALL:
             return receive
         try:
@@ -91,7 +91,7 @@ class Guard:
 
 
 def _is_own_user(scope: Scope) -> bool:
-    """A client that has already left has no address."""
+    """A client that has already disconnected has no address."""
     return bool(scope["client"]) and peers.is_own_user(scope["client"], scope["server"])
 
 

@@ -1,4 +1,4 @@
-"""Answers as HTTP, errors included."""
+"""Building HTTP responses, errors included."""
 
 import asyncio
 import errno
@@ -40,7 +40,7 @@ def as_json(value: object, status: int = 200, headers: Mapping[str, str] | None 
 
 
 async def as_json_within_budget(request: Request, value: object) -> Response:
-    """For an answer as large as the code likes. Keep its worker meanwhile, so that few wait."""
+    """For a response whose size the code controls. Hold its worker meanwhile, so that few wait."""
     transfer, response = transfer_of(request.scope), as_json(value)
     if transfer.traffic.replies.try_hold(transfer, size := len(response.body)):
         return response
@@ -75,7 +75,7 @@ def failure(service: Service, error: Exception) -> Response:
 
 
 async def while_wanted(request: Request, work: Coroutine[Any, Any, _T]) -> _T:
-    """Stop `work` if its client leaves, or a queue would fill with runs that nobody waits for."""
+    """Cancel `work` if its client disconnects, or the queue would fill with abandoned runs."""
 
     async def watch() -> None:
         while (await request.receive())["type"] != "http.disconnect":
@@ -99,4 +99,4 @@ def _explain(error: RequestValidationError) -> str:
         return f"the body is not JSON: {first['ctx']['error']}, at character {first['loc'][1]}"
     if len(first["loc"]) < 2:
         return "the body must be a JSON object, sent with `Content-Type: application/json`"
-    return f"{quote(first['loc'][1])}: {first['msg']}; /openapi.json has the forms"
+    return f"{quote(first['loc'][1])}: {first['msg']}; /openapi.json has the schemas"

@@ -11,8 +11,8 @@ from hutch._server.api import schemas
 from hutch._server.api.replies import as_json_within_budget, while_wanted
 from hutch._server.service import Service
 
-_OF_A_RUN = ("code", "language", "args", "stdin", "collect")
-_OF_A_JUDGE = ("language", "compare", "tolerance", "fail_fast")
+_RUN_FIELDS = ("code", "language", "args", "stdin", "collect")
+_JUDGE_FIELDS = ("language", "compare", "tolerance", "fail_fast")
 
 
 def routes(service: Service) -> APIRouter:
@@ -20,14 +20,14 @@ def routes(service: Service) -> APIRouter:
 
     def split(body: schemas.Body, own: tuple[str, ...]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The route's own fields, and the keywords of its sandbox."""
-        given = body.besides()
+        given = body.fields_except()
         taken = {name: given.pop(name, None) for name in own}
         return taken, service.ceiling.fit(given)
 
     @router.post("/run", response_model=schemas.Result)
     async def run(body: schemas.Run, request: Request) -> Response:
         """Run source code in a fresh sandbox. However the code fails, that is a result."""
-        own, options = split(body, _OF_A_RUN)
+        own, options = split(body, _RUN_FIELDS)
         program = program_from_text(own.pop("code"), own.pop("language"), own.pop("args"))
 
         async def work() -> Response:
@@ -41,7 +41,7 @@ def routes(service: Service) -> APIRouter:
     @router.post("/judge", response_model=schemas.Judgement)
     async def judge(body: schemas.Judge, request: Request) -> Response:
         """Judge source code against cases, each in a fresh sandbox."""
-        own, options = split(body, ("code", "cases", *_OF_A_JUDGE))
+        own, options = split(body, ("code", "cases", *_JUDGE_FIELDS))
         code, cases = own.pop("code"), own.pop("cases")
 
         async def work() -> Response:

@@ -39,16 +39,16 @@ register_url_convertor("file", _FileConvertor())
 
 
 class _Streamed(Response):
-    """Its status waits for the first piece, so that an early error is an ordinary one."""
+    """Sends its status with the first chunk, so that an early error gets a normal response."""
 
-    def __init__(self, kept: Kept, pieces: AsyncGenerator[bytes], media_type: str) -> None:
+    def __init__(self, hosted: Kept, pieces: AsyncGenerator[bytes], media_type: str) -> None:
         super().__init__(media_type=media_type, headers={"X-Content-Type-Options": "nosniff"})
         del self.headers["content-length"]
-        self._kept = kept
+        self._hosted = hosted
         self._pieces = pieces
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._kept.call():
+        with self._hosted.call():
             await while_wanted(Request(scope, receive), self._send_all(send))
 
     async def _send_all(self, send: Send) -> None:
@@ -69,9 +69,9 @@ def routes(service: Service) -> APIRouter:
         """Start a sandbox. It lasts until it is deleted, is idle too long or reaches its ttl."""
         id = body.id or os.urandom(12).hex()
         lease = Lease(id, body.metadata or {}, body.ttl, body.idle_timeout, detach=True)
-        options = service.ceiling.fit(body.besides("id", "metadata", "ttl", "idle_timeout"))
-        kept = await while_wanted(request, service.keep(options, lease))
-        return as_json(_describe(kept.core), 201)
+        options = service.ceiling.fit(body.fields_except("id", "metadata", "ttl", "idle_timeout"))
+        hosted = await while_wanted(request, service.open_lasting(options, lease))
+        return as_json(_describe(hosted.core), 201)
 
     @router.get("/{id}", response_model=schemas.Sandbox)
     async def describe_sandbox(id: str) -> Response:
@@ -88,30 +88,30 @@ def routes(service: Service) -> APIRouter:
     )
     async def execute(id: str, body: schemas.Exec, request: Request) -> Response:
         """Run a command or source code to its end. Closing the connection stops it."""
-        kept = service.find(id)
-        job = _job(service, kept.core, body)
+        hosted = service.find(id)
+        job = _job(service, hosted.core, body)
         await while_wanted(request, transfer_of(request.scope).traffic.replies.wait_for_room())
         if body.stream:
-            return _Streamed(kept, _lines(service, kept, job), _LINES)
+            return _Streamed(hosted, _lines(service, hosted, job), _LINES)
 
         async def work() -> Response:
-            async with _turn(kept, job):
-                result = await carry_out(kept.core, job)
+            async with _compile_lock(hosted, job):
+                result = await carry_out(hosted.core, job)
             service.metrics.count_command(result.status, result.duration)
             return await as_json_within_budget(request, result.to_dict())
 
-        with kept.call():
+        with hosted.call():
             return await while_wanted(request, work())
 
     @router.get(_FILE, response_model=list[schemas.Entry], responses={200: {"content": _RAW}})
     async def read_file(id: str, path: str, request: Request) -> Response:
         """A file's content, or a folder's entries if the path is empty or ends with a slash."""
-        kept = service.find(id)
-        files, transfer = FilesCore(kept.core), transfer_of(request.scope)
+        hosted = service.find(id)
+        files, transfer = FilesCore(hosted.core), transfer_of(request.scope)
         if path and not path.endswith("/"):
             await transfer.traffic.replies.reserve(transfer, wire.WINDOW)  # which is read ahead
-            return _Streamed(kept, files.iter_bytes(path), _BYTES)
-        with kept.call():
+            return _Streamed(hosted, files.iter_bytes(path), _BYTES)
+        with hosted.call():
             entries, shown = await files.list(path or "."), schemas.Entry.model_fields
             listed = [{name: getattr(entry, name) for name in shown} for entry in entries]
             return await as_json_within_budget(request, listed)
@@ -119,16 +119,16 @@ def routes(service: Service) -> APIRouter:
     @router.put(_FILE, status_code=204, openapi_extra={"requestBody": {"content": _RAW}})
     async def write_file(id: str, path: str, request: Request) -> None:
         """Write the body as a file, whole or not at all, making its parents."""
-        kept = service.find(id)
-        with kept.call():
-            await await_for(FilesCore(kept.core).write(path, request.stream()))
+        hosted = service.find(id)
+        with hosted.call():
+            await await_for(FilesCore(hosted.core).write(path, request.stream()))
 
     @router.delete(_FILE, status_code=204)
     async def remove_file(id: str, path: str) -> None:
         """Remove a file, or a folder with all that it holds."""
-        kept = service.find(id)
-        with kept.call():
-            await FilesCore(kept.core).remove(path)
+        hosted = service.find(id)
+        with hosted.call():
+            await FilesCore(hosted.core).remove(path)
 
     return router
 
@@ -142,7 +142,7 @@ def _describe(core: Core) -> dict[str, Any]:
 
 
 def _job(service: Service, core: Core, body: schemas.Exec) -> Job:
-    options = body.besides("command", "code", "language", "args", "stream")
+    options = body.fields_except("command", "code", "language", "args", "stream")
     if (body.command is None) == (body.code is None):
         raise PolicyError("give one of command and code")
     if body.code is not None:
@@ -157,18 +157,18 @@ def _job(service: Service, core: Core, body: schemas.Exec) -> Job:
     return job
 
 
-def _turn(kept: Kept, job: Job) -> AbstractAsyncContextManager[None]:
+def _compile_lock(hosted: Kept, job: Job) -> AbstractAsyncContextManager[None]:
     compiles = isinstance(job.what, Program) and job.what.language.compile
-    return kept.compiling if compiles else nullcontext()
+    return hosted.compiling if compiles else nullcontext()
 
 
-async def _lines(service: Service, kept: Kept, job: Job) -> AsyncGenerator[bytes]:
+async def _lines(service: Service, hosted: Kept, job: Job) -> AsyncGenerator[bytes]:
     def line(kind: str, **details: object) -> bytes:
         return json.dumps({"kind": kind, **details}).encode() + b"\n"
 
     yield b""  # the command may be silent for long
     try:
-        async with _turn(kept, job), aclosing(stream_job(kept.core, job)) as events:
+        async with _compile_lock(hosted, job), aclosing(stream_job(hosted.core, job)) as events:
             async for event in events:
                 if result := event.result:
                     service.metrics.count_command(result.status, result.duration)

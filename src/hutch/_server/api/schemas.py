@@ -11,7 +11,7 @@ from hutch._model.operations import EntryType
 from hutch._model.result import Status
 from hutch._model.spelling import quote
 
-_MOST_CASES = 1000  # the answer holds the output of each
+_MAX_CASES = 1000  # the answer holds the output of each
 _SPACE = b" \t\n\r\v\f"
 
 Words = Annotated[list[str], Field(fail_fast=True)]
@@ -24,8 +24,8 @@ class Body(BaseModel):
     # Other names are let through, to be refused with a better message.
     model_config = ConfigDict(strict=True, extra="allow")
 
-    def besides(self, *names: str) -> dict[str, Any]:
-        """What was given, but for these."""
+    def fields_except(self, *names: str) -> dict[str, Any]:
+        """The fields that were given, except these."""
         given = {name: getattr(self, name) for name in type(self).model_fields}
         for name in given.keys() & {"stdin", "files"}:
             given[name] = _contents(given[name], name)
@@ -69,7 +69,7 @@ class Run(Setup):
 class Judge(Setup):
     code: str
     language: str = "python"
-    cases: Annotated[list[dict[str, Any]], Field(fail_fast=True, max_length=_MOST_CASES)] = Field(
+    cases: Annotated[list[dict[str, Any]], Field(fail_fast=True, max_length=_MAX_CASES)] = Field(
         examples=[[{"stdin": "1 2", "expected": "3"}, {"test": "assert add(1, 2) == 3"}]]
     )
     compare: Literal["exact", "tokens"] | None = None

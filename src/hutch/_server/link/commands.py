@@ -1,4 +1,4 @@
-"""A command that a link has started: its input, its output, and what steers it."""
+"""A command that a link has started: its input, its output, and process control."""
 
 import asyncio
 import signal
@@ -32,23 +32,23 @@ async def receive_script(exchange: Exchange, size: int) -> bytes:
     return bytes(content)
 
 
-class Running:
+class RunningCommand:
     def __init__(self, process: Process, exchange: LinkExchange, *, on_terminal: bool) -> None:
         self._process = process
         self._exchange = exchange
         self._on_terminal = on_terminal
-        self._typing: asyncio.Timeout | None = None
+        self._stdin_write: asyncio.Timeout | None = None
         self._stale = 0
 
-    async def relay(self, runs_on: Callable[[], bool]) -> Exit:
-        """If this is cancelled the command is ended, unless it `runs_on` without its client."""
+    async def relay(self, keeps_running: Callable[[], bool]) -> Exit:
+        """Cancelling this ends the command, unless it `keeps_running` without its client."""
         process, feeding = self._process, reactor.background(self._feed())
         try:
             while isinstance(item := await process.read(), Output):
                 await self._exchange.send(forms.KINDS[item.stream], item.data, patient=True)
             return item
         except asyncio.CancelledError:
-            if runs_on():
+            if keeps_running():
                 reactor.background(_discard_output(process))
             else:
                 process.kill()
@@ -57,12 +57,12 @@ class Running:
         finally:
             feeding.cancel()
 
-    def steer(self, note: Steering) -> None:
-        match note.do:
+    def control(self, message: Steering) -> None:
+        match message.do:
             case "signal":  # the client's system may number them otherwise
-                self._process.signal(signal.Signals.__members__.get(note.name, note.number))
+                self._process.signal(signal.Signals.__members__.get(message.name, message.number))
             case "resize":
-                self._process.resize(*note.size)
+                self._process.resize(*message.size)
             case "mark":
                 if self._on_terminal:
                     self._drop_unread_input()
@@ -72,16 +72,16 @@ class Running:
             case "kill":
                 self._process.kill()
             case "deadline" if isinstance(self._process, KeepsDeadlines):
-                self._process.set_deadline(note.deadline(), self._pass_on)
+                self._process.set_deadline(message.deadline(), self._send_report)
 
-    def _pass_on(self, report: Report) -> None:
+    def _send_report(self, report: Report) -> None:
         self._exchange.send_now(wire.ENTRY, wire.encode(forms.write_report(report)))
 
     def _drop_unread_input(self) -> None:
-        """What waits here is as unread as what waits in the terminal."""
+        """Input queued here counts as unread, like input queued in the terminal."""
         self._stale = self._exchange.backlog
-        if self._typing and not self._typing.expired():
-            self._typing.reschedule(0)
+        if self._stdin_write and not self._stdin_write.expired():
+            self._stdin_write.reschedule(0)
 
     async def _feed(self) -> None:
         while frame := await self._exchange.receive(patient=True):
@@ -93,9 +93,9 @@ class Running:
                 await self._process.write(data, "side")
             elif not is_stale:
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(None) as self._typing:
+                    async with asyncio.timeout(None) as self._stdin_write:
                         await self._process.write(data)
-                self._typing = None
+                self._stdin_write = None
 
 
 async def _discard_output(process: Process) -> None:

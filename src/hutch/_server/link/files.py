@@ -16,31 +16,31 @@ from hutch._server.link.requests import OnFiles, read_entry_or_hole
 OPERATIONS = ("read", "pack", "unpack", "stat", "list", "move", "remove")
 
 
-async def operate(connection: Connection, exchange: Exchange, op: str, asked: OnFiles) -> Message:
-    root, path = asked.root, asked.path
+async def operate(connection: Connection, exchange: Exchange, op: str, request: OnFiles) -> Message:
+    root, path = request.root, request.path
     if not root[0].startswith("/"):
         raise PolicyError("a root must begin with an absolute path")
     match op:
         case "read":
-            async with aclosing(connection.read(root, path, asked.limit)) as pieces:
+            async with aclosing(connection.read(root, path, request.limit)) as pieces:
                 await _send_all(exchange, pieces)
         case "pack":
-            if asked.exact and root != (connection.workdir,):  # it reads more than the code can
+            if request.exact and root != (connection.workdir,):  # it reads more than the code can
                 raise PolicyError("only the workspace can be copied exactly")
-            items = connection.pack(root, path, exact=asked.exact, leave_out=asked.leave_out)
+            items = connection.pack(root, path, exact=request.exact, leave_out=request.leave_out)
             async with aclosing(items):
                 await _send_all(exchange, items)
         case "unpack":
             await connection.unpack(root, _received(exchange))
         case "stat":
-            return vars(await connection.stat(root, path, follow=asked.follow))
+            return vars(await connection.stat(root, path, follow=request.follow))
         case "list":
-            for entry in await connection.list(root, path, asked.depth, settle=asked.settle):
+            for entry in await connection.list(root, path, request.depth, settle=request.settle):
                 await _send_entry(exchange, entry)
         case "move":
-            await connection.move(root, path, asked.to)
+            await connection.move(root, path, request.to)
         case "remove":
-            await connection.remove(root, path, recursive=asked.recursive)
+            await connection.remove(root, path, recursive=request.recursive)
     return {}
 
 
@@ -53,7 +53,7 @@ async def _send_all(exchange: Exchange, items: AsyncIterable[Item]) -> None:
 
 
 async def _send_entry(exchange: Exchange, entry: Entry) -> None:
-    # It would be cut in two, and the client would drop the link for the code's doing.
+    # It would be split in two, so the code could make the client drop the link.
     if len(payload := wire.encode(vars(entry))) > wire.CHUNK:
         raise FileTooLargeError("a path in the sandbox is too long to send; leave its folder out")
     await exchange.send(wire.ENTRY, payload, patient=True)
@@ -68,11 +68,11 @@ async def _received(exchange: Exchange) -> AsyncGenerator[Item]:
         elif not in_file:
             raise PolicyError("content came without a file to put it in")
         yield item
-    if not frame:  # what has come so far must not pass for the whole
+    if not frame:  # a partial upload must not be taken as complete
         raise asyncio.CancelledError
 
 
-async def splice(sock: socket.socket, exchange: Exchange, let_go: asyncio.Event) -> None:
+async def splice(sock: socket.socket, exchange: Exchange, released: asyncio.Event) -> None:
     """Until both sides have finished, or the client has and will read no more."""
     loop = asyncio.get_running_loop()
 
@@ -81,7 +81,7 @@ async def splice(sock: socket.socket, exchange: Exchange, let_go: asyncio.Event)
             while data := await loop.sock_recv(sock, wire.CHUNK):
                 await exchange.send(wire.DATA, data, patient=True)
         exchange.end()
-        let_go.set()
+        released.set()
 
     async with asyncio.TaskGroup() as both:
         sending = both.create_task(outward())
@@ -90,5 +90,5 @@ async def splice(sock: socket.socket, exchange: Exchange, let_go: asyncio.Event)
                 await loop.sock_sendall(sock, frame[1])
         with suppress(OSError):
             sock.shutdown(socket.SHUT_WR)
-        await let_go.wait()
+        await released.wait()
         sending.cancel()

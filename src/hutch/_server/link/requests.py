@@ -1,4 +1,4 @@
-"""What a client may send on a link. Nothing reaches a backend until it has passed these."""
+"""Schemas of a link's requests. Nothing reaches a backend until it has been validated."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -14,22 +14,22 @@ from hutch._sandbox.options import inside_path, is_c_string
 from hutch._sandbox.programs import MAX_CODE
 
 
-def _word(text: str) -> str:
+def _c_string(text: str) -> str:
     if not is_c_string(text):
         raise ValueError("it holds a NUL")
     return text
 
 
-Word = Annotated[str, AfterValidator(_word)]
+CString = Annotated[str, AfterValidator(_c_string)]
 Path = Annotated[str, AfterValidator(inside_path)]
 Seconds = Annotated[float, AfterValidator(lambda value: parse_duration(value, "a duration"))]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Positive = Annotated[int, Field(gt=0, lt=2**63)]
 Marker = Annotated[str, Field(pattern="^([ -~]{2,64})?$")]
-Side = Annotated[int, Field(ge=0, lt=2**16)]
+Dimension = Annotated[int, Field(ge=0, lt=2**16)]
 
 
-class Form(BaseModel):
+class LinkModel(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
     @classmethod
@@ -42,14 +42,14 @@ class Form(BaseModel):
             raise PolicyError(f"the server cannot take {place}: {first['msg']}") from None
 
 
-class Wishes(Form):
+class SandboxRequest(LinkModel):
     given: dict[str, Any]
     defaults: dict[str, Any]
     single_use: bool
-    language: Word | None
+    language: CString | None
 
 
-class Terms(Form):
+class LeaseFields(LinkModel):
     id: str
     metadata: dict[str, Any]
     ttl: Seconds | None
@@ -58,28 +58,28 @@ class Terms(Form):
     emit: bool
 
 
-class Opening(Wishes):
-    lease: Terms
+class OpenRequest(SandboxRequest):
+    lease: LeaseFields
 
 
-class Named(Form):
+class LookupRequest(LinkModel):
     id: str
 
 
-class Source(Form):
-    language: Word
+class ScriptFields(LinkModel):
+    language: CString
     path: Path
     content: Annotated[int, Field(ge=0, le=MAX_CODE)]
     """How many bytes follow."""
     temporary: bool
 
 
-class Room(Form):
+class AllowanceFields(LinkModel):
     memory: Positive
     processes: Positive
 
 
-class Timing(Form):
+class DeadlineFields(LinkModel):
     timeout: Seconds | None = None
     cpu_time: Seconds | None = None
     cpus: Annotated[float, Field(gt=0)] | None = None
@@ -91,20 +91,20 @@ class Timing(Form):
         return Deadline(*(getattr(self, name) for name in Deadline._fields))
 
 
-class Order(Form):
+class StartRequest(LinkModel):
     model_config = ConfigDict(extra="forbid")
 
-    argv: Annotated[tuple[Word, ...], Field(min_length=1, fail_fast=True)]
+    argv: Annotated[tuple[CString, ...], Field(min_length=1, fail_fast=True)]
     cwd: Path
     env: Annotated[Any, AfterValidator(parse_env)]
     timeout: Seconds | None
     cpu_time: Seconds | None
     stdin: bool
-    script: Source | None
-    terminal: tuple[Side, Side] | None
+    script: ScriptFields | None
+    terminal: tuple[Dimension, Dimension] | None
     side: bool
-    allowance: Room | None
-    deadline: Timing | None
+    allowance: AllowanceFields | None
+    deadline: DeadlineFields | None
 
     def command(self, content: bytes) -> Command:
         script = Script(**vars(self.script))._replace(content=content) if self.script else None
@@ -113,23 +113,23 @@ class Order(Form):
         return Command(**vars(self))._replace(script=script, allowance=allowance, deadline=deadline)
 
 
-class Steering(Timing):
+class Steering(DeadlineFields):
     do: Literal["signal", "resize", "mark", "kill_unmarked", "kill", "deadline"]
     number: Annotated[int, Field(ge=0, le=128)] = 0
     name: str = ""
-    size: tuple[Side, Side] = (0, 0)
+    size: tuple[Dimension, Dimension] = (0, 0)
 
 
-class Measuring(Form):
+class MeasureRequest(LinkModel):
     command: int | None = None
     quick: bool
 
 
-class Connecting(Form):
+class ConnectRequest(LinkModel):
     port: Annotated[int, Field(gt=0, lt=2**16)]
 
 
-class OnFiles(Form):
+class OnFiles(LinkModel):
     root: Annotated[tuple[Path, ...], Field(min_length=1, max_length=256, fail_fast=True)]
     path: Path = ""
     to: Path = ""
@@ -142,21 +142,25 @@ class OnFiles(Form):
     leave_out: Annotated[tuple[Path, ...], Field(fail_fast=True)] = ()
 
 
-class Item(Form):
-    path: Word
+class EntryFields(LinkModel):
+    path: CString
     type: EntryType
     size: Count
     mtime: float | None
     mode: Annotated[int, Field(ge=0, le=0o7777)] | None
-    target: Word | None
+    target: CString | None
     version: str
-    twin: Word | None = None
+    twin: CString | None = None
 
 
-class Hole(Form):
+class HoleFields(LinkModel):
     hole: Count
 
 
 def read_entry_or_hole(payload: bytes) -> Entry | int:
     message = wire.decode(payload)
-    return Hole.read(message).hole if "hole" in message else Entry(**vars(Item.read(message)))
+    return (
+        HoleFields.read(message).hole
+        if "hole" in message
+        else Entry(**vars(EntryFields.read(message)))
+    )

@@ -1,4 +1,4 @@
-"""One client's link. Each request is a task, which ends when the client gives it up or dies."""
+"""One client's link. Each request is a task, which ends when the client cancels it or dies."""
 
 import asyncio
 from collections import deque
@@ -25,16 +25,16 @@ from hutch._server.link.commands import LinkExchange
 from hutch._server.service import Kept, Service
 from hutch._server.traffic import Transfer
 
-_MOST_EXCHANGES = 2**16
+_MAX_EXCHANGES = 2**16
 _READS = ("read", "pack", "list")
-_READS_BEGUN_AT_ONCE = 16
-_ENDED_REMEMBERED = 16  # a shell or an interpreter asks what one that has just died had used
+_MAX_PENDING_READS = 16
+_MAX_ENDED_PROCESSES = 16  # a shell or an interpreter asks for the usage of one that just died
 
 
-class _Held(NamedTuple):
-    """A sandbox as this link has it."""
+class _Attachment(NamedTuple):
+    """This link's state for one sandbox."""
 
-    kept: Kept
+    hosted: Kept
     detached: bool
     processes: dict[int, Process]
     ended: deque[int]
@@ -51,21 +51,21 @@ class Visit(Link):
         super().__init__(counted)
         self._transfer = transfer
         self._replies = transfer.traffic.replies
-        self._turns_to_read = asyncio.Semaphore(_READS_BEGUN_AT_ONCE)
+        self._read_slots = asyncio.Semaphore(_MAX_PENDING_READS)
         self._reads_begun: set[int] = set()
-        """Those that have a turn, which lasts until their first frame."""
+        """Reads that hold a slot, which is released at their first frame."""
         self._service = service
         self._ceiling = service.ceiling
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._listeners: dict[int, Callable[[Message], object]] = {}
-        self._held: dict[int, _Held] = {}
+        self._attachments: dict[int, _Attachment] = {}
 
     def put(self, kind: int, number: int, payload: bytes | memoryview, *, urgent: bool) -> None:
         super().put(kind, number, payload, urgent=urgent)
         self._replies.hold(self._transfer, self._unsent)
         if number in self._reads_begun:
             self._reads_begun.remove(number)
-            self._turns_to_read.release()
+            self._read_slots.release()
 
     def lose(self, reason: str) -> None:
         reactor.log.warning("a client was dropped: %s", reason.replace("its guest", "it"))
@@ -80,33 +80,33 @@ class Visit(Link):
     async def dispatch(self, kind: int, number: int, payload: bytes) -> None:
         exchange = self.exchanges.get(number)
         if kind == wire.REQUEST:
-            if exchange or len(self.exchanges) >= _MOST_EXCHANGES:
+            if exchange or len(self.exchanges) >= _MAX_EXCHANGES:
                 raise wire.ProtocolError("it sent a request out of turn")
             request = wire.decode(payload)
             self.exchanges[number] = exchange = LinkExchange(self, number)
             exchange.overdraft = 2 * wire.CHUNK
             self._tasks[number] = reactor.background(self._answer(exchange, request))
         elif exchange and kind == wire.NOTE:
-            # A turn for the tasks, so that input which came before this is passed on before it.
+            # Yield to the tasks, so that earlier input is forwarded before this notification.
             await asyncio.sleep(0)
-            self._hear(number, wire.decode(payload))
+            self._on_notification(number, wire.decode(payload))
         elif exchange:
             exchange.deliver(kind, payload)
 
-    def _hear(self, number: int, note: Message) -> None:
-        if note.get("do") == "abandon":
+    def _on_notification(self, number: int, message: Message) -> None:
+        if message.get("do") == "abandon":
             if task := self._tasks.pop(number, None):
                 task.cancel()
         elif listener := self._listeners.get(number):
             try:
-                listener(note)
+                listener(message)
             except PolicyError:
                 raise wire.ProtocolError("it sent a bad note") from None
 
     async def _answer(self, exchange: LinkExchange, request: Message) -> None:
         kind, number = wire.FAILURE, exchange.number
         try:
-            kind, payload = wire.REPLY, wire.encode(await self._carry_out(exchange, request))
+            kind, payload = wire.REPLY, wire.encode(await self._handle(exchange, request))
         except asyncio.CancelledError:
             payload = wire.encode({"type": "BackendError", "message": "it was given up"})
         except wire.ProtocolError as error:
@@ -114,37 +114,37 @@ class Visit(Link):
             return
         except Exception as error:
             payload = wire.encode(self._service.report(error))
-        for table in (self._tasks, self._listeners, self._held):
+        for table in (self._tasks, self._listeners, self._attachments):
             table.pop(number, None)
         if self.exchanges.pop(number, None):
             exchange.conclude(None)
             self.put(kind, number, payload, urgent=False)
 
-    async def _carry_out(self, exchange: LinkExchange, request: Message) -> Message:
+    async def _handle(self, exchange: LinkExchange, request: Message) -> Message:
         match op := field(request, "op", str):
             case "hello":
                 return self._hello(request)
             case "check":
-                wishes = requests.Wishes.read(request)
-                options = self._fit(wishes)
+                wanted = requests.SandboxRequest.read(request)
+                options = self._fit(wanted)
                 setup = parse_setup(
-                    options, (), single_use=wishes.single_use, language=wishes.language
+                    options, (), single_use=wanted.single_use, language=wanted.language
                 )
-                return {"gaps": await self._gaps(setup.spec)}
+                return {"gaps": await self._unsupported(setup.spec)}
             case "find":
-                core = self._service.find(requests.Named.read(request).id).core
+                core = self._service.find(requests.LookupRequest.read(request).id).core
                 described = {"metadata": core.metadata, "policy": forms.write_policy(core.policy)}
-                return described | {"gaps": await self._gaps(core.setup.spec)}
+                return described | {"gaps": await self._unsupported(core.setup.spec)}
             case "open":
-                return await self._open(exchange, requests.Opening.read(request))
+                return await self._open(exchange, requests.OpenRequest.read(request))
             case "join":
-                kept = self._service.find(requests.Named.read(request).id)
-                return await self._hold(exchange, kept, detached=True, tell=False)
-        if (held := self._held.get(field(request, "sandbox", int))) is None:
+                hosted = self._service.find(requests.LookupRequest.read(request).id)
+                return await self._attach(exchange, hosted, detached=True, send_events=False)
+        if (attachment := self._attachments.get(field(request, "sandbox", int))) is None:
             raise SandboxClosedError("the sandbox has ended on the server; start a new one")
-        with held.kept.call():
-            async with held.kept.core.use(as_activity=op != "measure") as connection:
-                return await self._operate(op, held, connection, exchange, request)
+        with attachment.hosted.call():
+            async with attachment.hosted.core.use(as_activity=op != "measure") as connection:
+                return await self._operate(op, attachment, connection, exchange, request)
 
     def _hello(self, request: Message) -> Message:
         if request.get("version") != VERSION:
@@ -154,50 +154,57 @@ class Visit(Link):
         backend, workers = self._ceiling.backend, self._service.settings.concurrency
         return {"isolation": backend.isolation, "workers": workers}
 
-    def _fit(self, wishes: requests.Wishes) -> dict[str, Any]:
-        if wishes.given.keys() & {"files", "directories"}:
+    def _fit(self, wanted: requests.SandboxRequest) -> dict[str, Any]:
+        if wanted.given.keys() & {"files", "directories"}:
             raise PolicyError("a link's files are written once the sandbox is open")
-        return self._ceiling.fit(wishes.given, wishes.defaults)
+        return self._ceiling.fit(wanted.given, wanted.defaults)
 
-    async def _gaps(self, spec: Spec) -> dict[str, str]:
-        gaps = dict(await self._ceiling.backend.check(spec))
+    async def _unsupported(self, spec: Spec) -> dict[str, str]:
+        unsupported = dict(await self._ceiling.backend.check(spec))
         if spec.policy.security != Security():
-            gaps.setdefault("security", "the server's operator has changed it; leave it out")
-        return gaps
+            unsupported.setdefault("security", "the server's operator has changed it; leave it out")
+        return unsupported
 
-    async def _open(self, exchange: LinkExchange, opening: requests.Opening) -> Message:
-        options, tell = self._fit(opening), opening.lease.emit
+    async def _open(self, exchange: LinkExchange, opening: requests.OpenRequest) -> Message:
+        options, send_events = self._fit(opening), opening.lease.emit
         lease = Lease(**vars(opening.lease))._replace(emit=None)
         if opening.single_use:
-            async with self._service.lend(options, opening.language) as kept:
-                return await self._hold(exchange, kept, detached=False, tell=tell)
-        kept = await self._service.keep(options, lease)
+            async with self._service.open_single_use(options, opening.language) as hosted:
+                return await self._attach(exchange, hosted, detached=False, send_events=send_events)
+        hosted = await self._service.open_lasting(options, lease)
         try:
-            return await self._hold(exchange, kept, detached=lease.detach, tell=tell)
+            return await self._attach(
+                exchange, hosted, detached=lease.detach, send_events=send_events
+            )
         finally:
             if not (lease.detach and self.ended):
-                await kept.core.close()
+                await hosted.core.close()
 
-    async def _hold(
-        self, exchange: LinkExchange, kept: Kept, *, detached: bool, tell: bool
+    async def _attach(
+        self, exchange: LinkExchange, hosted: Kept, *, detached: bool, send_events: bool
     ) -> Message:
         """Lasts as long as the sandbox, and fails with the reason why that ended."""
-        core = kept.core
+        core = hosted.core
         async with core.use() as connection:
-            places = {name: getattr(connection, name) for name in ("workdir", "tmpdir", "shell")}
-        self._held[exchange.number] = _Held(kept, detached, {}, deque())
+            paths = {name: getattr(connection, name) for name in ("workdir", "tmpdir", "shell")}
+        self._attachments[exchange.number] = _Attachment(hosted, detached, {}, deque())
         self._listeners[exchange.number] = lambda _: core.expire("closed")
-        if tell:
+        if send_events:
             core.listener = lambda event: exchange.send(
                 wire.ENTRY, wire.encode(event), patient=True
             )
-        await _accept(exchange, places | {"policy": forms.write_policy(core.policy)})
-        await reactor.within(None, kept.ended)
+        await _accept(exchange, paths | {"policy": forms.write_policy(core.policy)})
+        await reactor.within(None, hosted.ended)
         async with core.use():
             raise AssertionError("a sandbox that has ended refuses to be used")
 
     async def _operate(
-        self, op: str, held: _Held, connection: Connection, exchange: LinkExchange, request: Message
+        self,
+        op: str,
+        attachment: _Attachment,
+        connection: Connection,
+        exchange: LinkExchange,
+        request: Message,
     ) -> Message:
         if op in _READS:
             await self._wait_for_room(exchange)
@@ -205,59 +212,67 @@ class Visit(Link):
             return await files.operate(connection, exchange, op, requests.OnFiles.read(request))
         match op:
             case "start":
-                order = requests.Order.read(request.get("command"))
-                return await self._run(held, connection, exchange, order)
+                start_request = requests.StartRequest.read(request.get("command"))
+                return await self._run(attachment, connection, exchange, start_request)
             case "measure":
-                asked = requests.Measuring.read(request)
-                if process := held.processes.get(asked.command or 0):
+                asked = requests.MeasureRequest.read(request)
+                if process := attachment.processes.get(asked.command or 0):
                     return (await process.measure(brief=asked.quick))._asdict()
                 return (await connection.measure(quick=asked.quick))._asdict()
             case "install":  # what the operator has named is there already
                 self._ceiling.check_packages(field(request, "packages", list))
             case "connect":
-                refuse_shared_loopback(held.kept.core)
-                async with connection.connect(requests.Connecting.read(request).port) as sock:
+                refuse_shared_loopback(attachment.hosted.core)
+                async with connection.connect(requests.ConnectRequest.read(request).port) as sock:
                     with sock:
-                        let_go = asyncio.Event()
-                        self._listeners[exchange.number] = lambda _: let_go.set()
+                        released = asyncio.Event()
+                        self._listeners[exchange.number] = lambda _: released.set()
                         await _accept(exchange, {})
-                        await files.splice(sock, exchange, let_go)
+                        await files.splice(sock, exchange, released)
             case _:
                 raise PolicyError("the server does not know that operation; upgrade its hutch")
         return {}
 
     async def _wait_for_room(self, exchange: LinkExchange) -> None:
-        """A few at a time, or all would find room before any had taken it."""
-        await self._turns_to_read.acquire()
+        """A few at a time, or all would pass the budget check before any had used memory."""
+        await self._read_slots.acquire()
         self._reads_begun.add(exchange.number)
         await self.keep_pace()
         await self._replies.wait_for_room()
 
     async def _run(
-        self, held: _Held, connection: Connection, exchange: LinkExchange, order: requests.Order
+        self,
+        attachment: _Attachment,
+        connection: Connection,
+        exchange: LinkExchange,
+        start_request: requests.StartRequest,
     ) -> Message:
-        core, service, number = held.kept.core, self._service, exchange.number
+        core, service, number = attachment.hosted.core, self._service, exchange.number
         single_use = core.setup.spec.single_use
         content = await commands.receive_script(
-            exchange, order.script.content if order.script else 0
+            exchange, start_request.script.content if start_request.script else 0
         )
         command = self._ceiling.fit_command(
-            order.command(content), core.policy, single_use=single_use
+            start_request.command(content), core.policy, single_use=single_use
         )
         needs_client = command.side or command.terminal or command.allowance
-        async with AsyncExitStack() as holding:
+        async with AsyncExitStack() as stack:
             if command.timeout:
-                holding.enter_context(service.working())
+                stack.enter_context(service.working())
             if command.allowance:
-                await holding.enter_async_context(held.kept.compiling)
+                await stack.enter_async_context(attachment.hosted.compiling)
             if single_use:
-                await holding.enter_async_context(service.workers.place(admitted=True))
-            held.processes[number] = process = await connection.start(command)
-            holding.callback(_forget_older, held, number)
-            running = commands.Running(process, exchange, on_terminal=bool(command.terminal))
-            self._listeners[number] = lambda note: running.steer(requests.Steering.read(note))
+                await stack.enter_async_context(service.workers.place(admitted=True))
+            attachment.processes[number] = process = await connection.start(command)
+            stack.callback(_forget_older, attachment, number)
+            running = commands.RunningCommand(process, exchange, on_terminal=bool(command.terminal))
+            self._listeners[number] = lambda message: running.control(
+                requests.Steering.read(message)
+            )
             await _accept(exchange, {})
-            ended = await running.relay(lambda: held.detached and self.ended and not needs_client)
+            ended = await running.relay(
+                lambda: attachment.detached and self.ended and not needs_client
+            )
         service.metrics.count_command(
             decide_status(ended.exit_code, ended.evidence), ended.duration
         )
@@ -269,7 +284,7 @@ async def _accept(exchange: LinkExchange, message: Message) -> None:
     await exchange.send(wire.ENTRY, wire.encode(message))
 
 
-def _forget_older(held: _Held, number: int) -> None:
-    held.ended.append(number)
-    if len(held.ended) > _ENDED_REMEMBERED:
-        held.processes.pop(held.ended.popleft(), None)
+def _forget_older(attachment: _Attachment, number: int) -> None:
+    attachment.ended.append(number)
+    if len(attachment.ended) > _MAX_ENDED_PROCESSES:
+        attachment.processes.pop(attachment.ended.popleft(), None)
