@@ -39,18 +39,20 @@ _ACTIVITIES = {
 def paced(backend, runs=50):
     """Each stage ends where a function is entered. Those are wrapped from here."""
     import hutch
-    from hutch._backends.guest.channel import Channel, Exchange
-    from hutch._sandbox import errands, once, programs
+    from hutch._client.channel import Channel, Exchange
+    from hutch._runtime import sync_bridge
+    from hutch._sandbox import run
     from hutch._sandbox.core import Core
+    from hutch._sandbox.exec import programs
 
     stages = {
-        "the caller's thread wakes hutch's": (once, "parse_setup"),
+        "the caller's thread wakes hutch's": (run, "parse_setup"),
         "the options are checked": (Core, "prepare"),
         "a backend is chosen, and a spare taken": (programs, "base_command"),
         "the command is built": (Channel, "flush"),
         "guest and code: up to the script's first line": None,
         "guest and code: from there to the reply": (Exchange, "conclude"),
-        "the cgroup is read, and the result made": (errands._Errand, "_finish"),
+        "the cgroup is read, and the result made": (sync_bridge._BridgedCall, "_finish"),
         "the caller's thread wakes": None,
     }
     entered = {}

@@ -54,7 +54,7 @@ def benchmarks(quick):
 def _require_image():
     peers.require_backend("docker")
     if subprocess.run(["docker", "image", "inspect", _IMAGE], capture_output=True).returncode:
-        raise Missing(f"the engine has no {_IMAGE}; run tests/docker/build-images")
+        raise Missing(f"the engine has no {_IMAGE}; run tests/backends/docker/build-images")
 
 
 def docker_exec():

@@ -12,7 +12,7 @@ from harness import Benchmark, Missing, Target, timed
 
 import hutch
 
-sys.path.append(str(Path(__file__).parent.parent / "tests/packages"))
+sys.path.append(str(Path(__file__).parent.parent / "tests/sandbox/packages"))
 import support_index
 
 _IMAGE = os.environ.get("HUTCH_BENCHMARK_IMAGE", "hutch-test/python")

@@ -6,8 +6,8 @@ import os
 import threading
 from pathlib import Path
 
-from hutch._backends import reactor
-from hutch._sandbox.errands import wait_for
+from hutch._runtime import event_loop
+from hutch._runtime.sync_bridge import wait_for
 
 MIB = 2**20
 _LIFELONG = "Engine._stay_alive"  # which holds the connection to Docker
@@ -20,7 +20,7 @@ def await_teardown():
         return not task.done() and task.get_coro().__qualname__ != _LIFELONG
 
     async def drain():
-        while pending := list(filter(is_passing, reactor._tasks)):
+        while pending := list(filter(is_passing, event_loop._tasks)):
             await asyncio.wait(pending)
 
     wait_for(drain())

@@ -10,7 +10,7 @@ from harness import Benchmark, Target
 # As on stock Ubuntu, so that `auto` must pass over `native` and `bubblewrap`.
 _WITHOUT_USER_NAMESPACES = """\
 import os, sys
-from hutch._linux import namespaces
+from hutch._os import namespaces
 namespaces.enter_user_namespace(0, (1000, 1000))
 namespaces.write_setting("/proc/sys/user/max_user_namespaces", "0")
 os.execv(sys.argv[1], sys.argv[1:])

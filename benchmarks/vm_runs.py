@@ -75,7 +75,7 @@ def bare_kernel():
     stored = image.load()
     program = build.find_busybox(Path.cwd(), print)  # which is `true` when it is called so
     Path("initramfs").write_bytes(cpio.archive({"true": program}))
-    same = machine.Machine.of(Spec(hutch.Policy()), kvm=hutch.MicroVM()._uses_kvm())
+    same = machine.QemuMachine.of(Spec(hutch.Policy()), kvm=hutch.MicroVM()._uses_kvm())
     command = same.command(str(stored.kernel), "initramfs", init="/true")
     # When its first process ends, the kernel says with what, and stops.
     yield lambda: timed(lambda: b"exitcode=0x00000000" in peers.output_of(command), True)

@@ -47,7 +47,7 @@ class Copy:
         self.folder = folder
         folder.chmod(0o755)
         shutil.copytree(CHECKOUT / "src", folder / "src")
-        for package in ("_guest", "_linux"):  # a sandbox cannot write their bytecode
+        for package in ("_guest", "_os", "_wire"):  # a sandbox cannot write their bytecode
             compileall.compile_dir(folder / "src/hutch" / package, quiet=1)
         skipped = shutil.ignore_patterns("__pycache__", "target")
         shutil.copytree(CHECKOUT / "tests", folder / "tests", ignore=skipped)

@@ -3,7 +3,7 @@
     python stress/soak.py native
     python stress/soak.py docker --runs 50 --sandboxes 5 --seed 7
 
-Run it as root. `docker` needs tests/docker/build-images.
+Run it as root. `docker` needs tests/backends/docker/build-images.
 """
 
 import argparse

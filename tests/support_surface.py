@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import hutch
-from hutch._backends import selection
+from hutch._backends import registry
 from hutch._cli import COMMANDS
 from hutch._cli.parser import Parser
 from hutch._cli.policy_flags import add_policy_flags
@@ -265,7 +265,7 @@ def _tool_lines():
 def listing():
     sections = {
         "Python": map(_python_line, names()),
-        "Backends": selection._BUILT_IN,
+        "Backends": registry._BUILT_IN,
         "Command line": _cli_lines(),
         "Environment variables": variables(),
         "HTTP routes and metrics": _http_lines(),

@@ -18,20 +18,20 @@ if TYPE_CHECKING:
         workspaces as workspaces,
     )
     from hutch._backends.docker.backend import Docker as Docker
-    from hutch._backends.interface import Backend as Backend
     from hutch._backends.microvm.backend import MicroVM as MicroVM
+    from hutch._backends.registry import BackendInfo as BackendInfo
     from hutch._backends.remote.backend import Remote as Remote
-    from hutch._backends.selection import BackendInfo as BackendInfo
     from hutch._backends.wasm.backend import Wasm as Wasm
-    from hutch._batch.cases import Case as Case
     from hutch._batch.jobs import Job as Job, Outcome as Outcome
-    from hutch._batch.judge import ajudge as ajudge, judge as judge
     from hutch._batch.many import arun_many as arun_many, run_many as run_many
-    from hutch._batch.verdicts import (
+    from hutch._judge.cases import Case as Case
+    from hutch._judge.judge import ajudge as ajudge, judge as judge
+    from hutch._judge.verdicts import (
         CaseResult as CaseResult,
         Judgement as Judgement,
         Verdict as Verdict,
     )
+    from hutch._model.backend import Backend as Backend
     from hutch._model.cell import Cell as Cell, CellError as CellError, CellOutput as CellOutput
     from hutch._model.errors import (
         BackendError as BackendError,
@@ -72,24 +72,24 @@ if TYPE_CHECKING:
     from hutch._model.result import Result as Result, Status as Status, Usage as Usage
     from hutch._model.secret import Secret as Secret
     from hutch._model.security import Security as Security
-    from hutch._sandbox.files import AsyncFiles as AsyncFiles, Files as Files
+    from hutch._plugin import Plugin as Plugin
+    from hutch._sandbox.exec.background import AsyncProcess as AsyncProcess, Process as Process
+    from hutch._sandbox.files.api import AsyncFiles as AsyncFiles, Files as Files
     from hutch._sandbox.functions import HostFunctions as HostFunctions
-    from hutch._sandbox.interpreter import (
+    from hutch._sandbox.interpreter.session import (
         AsyncInterpreter as AsyncInterpreter,
         Interpreter as Interpreter,
     )
-    from hutch._sandbox.once import (
+    from hutch._sandbox.pool import AsyncPool as AsyncPool, Pool as Pool, PoolStats as PoolStats
+    from hutch._sandbox.run import (
         arun as arun,
         arun_file as arun_file,
         backends as backends,
         run as run,
         run_file as run_file,
     )
-    from hutch._sandbox.plugin import Plugin as Plugin
-    from hutch._sandbox.pool import AsyncPool as AsyncPool, Pool as Pool, PoolStats as PoolStats
     from hutch._sandbox.sandbox import AsyncSandbox as AsyncSandbox, Sandbox as Sandbox
-    from hutch._sandbox.shell import AsyncShell as AsyncShell, Shell as Shell
-    from hutch._sandbox.spawned import AsyncProcess as AsyncProcess, Process as Process
+    from hutch._sandbox.shell.session import AsyncShell as AsyncShell, Shell as Shell
     from hutch._validate.check import validate as validate
     from hutch._validate.findings import Issue as Issue, Rule as Rule, Validation as Validation
 else:
@@ -110,15 +110,15 @@ else:
             "Event SandboxCreated CommandStarted CommandFinished FileWritten LimitWarning "
             "LimitReached SandboxClosed StreamEvent SandboxUsage NetworkAllowed NetworkDenied"
         ),
-        "_backends.interface": "Backend",
-        "_backends.selection": "BackendInfo",
-        "_sandbox.once": "run arun run_file arun_file backends",
+        "_model.backend": "Backend",
+        "_backends.registry": "BackendInfo",
+        "_sandbox.run": "run arun run_file arun_file backends",
         "_sandbox.sandbox": "Sandbox AsyncSandbox",
-        "_sandbox.files": "Files AsyncFiles",
-        "_sandbox.spawned": "Process AsyncProcess",
-        "_sandbox.shell": "Shell AsyncShell",
+        "_sandbox.files.api": "Files AsyncFiles",
+        "_sandbox.exec.background": "Process AsyncProcess",
+        "_sandbox.shell.session": "Shell AsyncShell",
         "_model.cell": "Cell CellOutput CellError",
-        "_sandbox.interpreter": "Interpreter AsyncInterpreter",
+        "_sandbox.interpreter.session": "Interpreter AsyncInterpreter",
         "_sandbox.functions": "HostFunctions",
         "_validate.check": "validate",
         "_validate.findings": "Issue Rule Validation",
@@ -127,13 +127,13 @@ else:
         "_backends.microvm.backend": "MicroVM",
         "_model.secret": "Secret",
         "_backends.remote.backend": "Remote",
-        "_batch.judge": "judge ajudge",
-        "_batch.cases": "Case",
-        "_batch.verdicts": "Judgement CaseResult Verdict",
+        "_judge.judge": "judge ajudge",
+        "_judge.cases": "Case",
+        "_judge.verdicts": "Judgement CaseResult Verdict",
         "_batch.many": "run_many arun_many",
         "_batch.jobs": "Job Outcome",
         "_backends.wasm.backend": "Wasm",
-        "_sandbox.plugin": "Plugin",
+        "_plugin": "Plugin",
     }
     _MODULE_OF = {name: module for module, names in _MODULES.items() for name in names.split()}
     _SUBMODULES = ("protocol", "testing", "tools", "workspaces")

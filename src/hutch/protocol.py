@@ -1,6 +1,6 @@
 """The types that a backend of your own implements and exchanges. See docs/backends.md."""
 
-from hutch._backends.interface import Backend, Connection, Listener, Process, Serve
+from hutch._model.backend import Backend, Connection, Listener, Process, Serve
 from hutch._model.deadlines import Deadline
 from hutch._model.operations import (
     Allowance,

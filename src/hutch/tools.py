@@ -10,11 +10,11 @@ from collections.abc import Iterable
 from hutch._model.errors import PolicyError
 from hutch._model.limits import Unlimited
 from hutch._sandbox.sandbox import AsyncSandbox, Sandbox
-from hutch._tools.answer import Image, ToolResult
+from hutch._tools.exec_tools import ExecTools
 from hutch._tools.files import FileTools
-from hutch._tools.running import Running
 from hutch._tools.settings import parse_settings
 from hutch._tools.tool import Tool
+from hutch._tools.tool_result import Image, ToolResult
 from hutch._validate.findings import Rule
 
 __all__ = ["Image", "Tool", "ToolResult", "create"]
@@ -49,6 +49,6 @@ def create(
     settings = parse_settings(
         box.policy, include, allowed_commands, default_timeout, max_timeout, validate, max_text
     )
-    known = Running(box._core, settings).definitions()
+    known = ExecTools(box._core, settings).definitions()
     known |= FileTools(box._core, settings.max_text).definitions()
     return [Tool(name, known[name], box, settings.max_text) for name in settings.names]

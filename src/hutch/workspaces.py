@@ -8,28 +8,30 @@ import builtins
 import os
 from collections.abc import Sequence
 
-from hutch._backends import reactor, selection, workspace_archive
-from hutch._backends.workspaces import HostKeeper, WorkspaceInfo, WorkspaceKeeper, check_name
+from hutch._backends import registry
 from hutch._model.access import host_path
+from hutch._model.error_text import quote, unknown
 from hutch._model.errors import BackendUnavailableError, PolicyError
-from hutch._model.spelling import quote, unknown
-from hutch._sandbox.errands import wait_for
+from hutch._runtime import event_loop
+from hutch._runtime.sync_bridge import wait_for
+from hutch._storage import workspace_archive
+from hutch._storage.workspaces import HostWorkspaceStore, WorkspaceInfo, WorkspaceStore, check_name
 
 __all__ = ["WorkspaceInfo", "export", "list", "remove"]
 
 _OPTIONAL_TIMEOUT = 1.0  # seconds to wait for a backend that the caller did not name
-_HOST = HostKeeper()
+_HOST = HostWorkspaceStore()
 
-_Found = builtins.list[tuple[WorkspaceKeeper, WorkspaceInfo]]
+_Found = builtins.list[tuple[WorkspaceStore, WorkspaceInfo]]
 
 
-def list(*, backend: selection.Choice = None) -> builtins.list[WorkspaceInfo]:
+def list(*, backend: registry.Choice = None) -> builtins.list[WorkspaceInfo]:
     """Return the workspaces, sorted by name."""
     return sorted((info for _, info in _find_all(backend)), key=lambda info: info.name)
 
 
 def export(
-    name: str, path: str | os.PathLike[str], *, backend: selection.Choice = None
+    name: str, path: str | os.PathLike[str], *, backend: registry.Choice = None
 ) -> builtins.list[str]:
     """Write a workspace's files to a tar, compressed as its suffix says, whole or not at all.
 
@@ -43,12 +45,12 @@ def export(
     return archive.left_out
 
 
-def remove(name: str, *, backend: selection.Choice = None) -> None:
+def remove(name: str, *, backend: registry.Choice = None) -> None:
     """Remove a workspace for good. Raises `WorkspaceBusyError` if a sandbox has it open."""
     wait_for(_store_of(name, backend)._remove_workspace(name))
 
 
-def _store_of(name: str, backend: selection.Choice) -> WorkspaceKeeper:
+def _store_of(name: str, backend: registry.Choice) -> WorkspaceStore:
     check_name(name)
     found = _find_all(backend)
     stores = [store for store, info in found if info.name == name]
@@ -60,49 +62,51 @@ def _store_of(name: str, backend: selection.Choice) -> WorkspaceKeeper:
     return stores[0]
 
 
-def _find_all(backend: selection.Choice) -> _Found:
+def _find_all(backend: registry.Choice) -> _Found:
     if backend is None:
         return wait_for(_list_stores([_HOST], _other_stores()))
-    chosen = selection.candidates(backend)
-    stores = [each if isinstance(each, WorkspaceKeeper) else _HOST for each in chosen]
+    chosen = registry.candidates(backend)
+    stores = [each if isinstance(each, WorkspaceStore) else _HOST for each in chosen]
     return wait_for(_list_stores(stores, []))
 
 
-def _other_stores() -> builtins.list[WorkspaceKeeper]:
+def _other_stores() -> builtins.list[WorkspaceStore]:
     backends = []
-    for name in selection._registered():
+    for name in registry._registered():
         try:
-            backends += selection.candidates(name)
+            backends += registry.candidates(name)
         except BackendUnavailableError:
             continue
-    return [backend for backend in backends if isinstance(backend, WorkspaceKeeper)]
+    return [backend for backend in backends if isinstance(backend, WorkspaceStore)]
 
 
 async def _list_stores(
-    required: Sequence[WorkspaceKeeper], optional: Sequence[WorkspaceKeeper]
+    required: Sequence[WorkspaceStore], optional: Sequence[WorkspaceStore]
 ) -> _Found:
     answers = await asyncio.gather(
         *(store._list_workspaces() for store in required), *map(_list_optional, optional)
     )
     pairs = zip((*required, *optional), answers, strict=True)
-    found: dict[tuple[str, str], tuple[WorkspaceKeeper, WorkspaceInfo]] = {}
+    found: dict[tuple[str, str], tuple[WorkspaceStore, WorkspaceInfo]] = {}
     for store, infos in pairs:
         for info in infos:  # backends may share a store, as those of one engine do
             found.setdefault((info.backend, info.name), (store, info))
     return [*found.values()]
 
 
-async def _list_optional(store: WorkspaceKeeper) -> builtins.list[WorkspaceInfo]:
-    listing = reactor.background(store._list_workspaces())
+async def _list_optional(store: WorkspaceStore) -> builtins.list[WorkspaceInfo]:
+    listing = event_loop.background(store._list_workspaces())
     try:
-        if await reactor.within(_OPTIONAL_TIMEOUT, listing):
+        if await event_loop.within(_OPTIONAL_TIMEOUT, listing):
             return listing.result()
     except BackendUnavailableError:
         return []
     except Exception as error:
-        reactor.log_failure(error, "%s did not list its workspaces: %r", store.name, error)
+        event_loop.log_failure(error, "%s did not list its workspaces: %r", store.name, error)
         return []
     finally:
         listing.cancel()
-    reactor.log.warning("%s did not list its workspaces; name that backend to see why", store.name)
+    event_loop.log.warning(
+        "%s did not list its workspaces; name that backend to see why", store.name
+    )
     return []

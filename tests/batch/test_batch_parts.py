@@ -7,10 +7,11 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 import hutch
-from hutch._batch import capacity, job_file, values, window
-from hutch._batch.compare import exact_difference, token_difference, value_difference
-from hutch._batch.inside.encode import encode
+from hutch._batch import capacity, job_file, read_ahead
 from hutch._batch.jobs import Job, Outcome
+from hutch._judge import values
+from hutch._judge.compare import exact_difference, token_difference, value_difference
+from hutch._judge.inside.encode import encode
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 JSON = st.recursive(
@@ -75,7 +76,7 @@ def test_exactly_means_byte_for_byte(actual, expected):
 @quick
 @given(st.permutations(range(8)))
 def test_outcomes_leave_in_order_however_they_finish(order):
-    ahead = window.Window(4, ordered=True)
+    ahead = read_ahead.ReadAheadWindow(4, ordered=True)
     indexes = [ahead.open() for _ in order]
     assert not ahead.has_room
     for index in order:
@@ -95,7 +96,7 @@ def test_outcomes_leave_in_order_however_they_finish(order):
     ids=["code", "stdin", "files", "mapping", "case"],
 )
 def test_what_waits_behind_a_slow_job_is_bounded(job):
-    ahead = window.Window(4, ordered=True)
+    ahead = read_ahead.ReadAheadWindow(4, ordered=True)
     slow = ahead.open()
     for _ in range(128):
         assert ahead.has_room

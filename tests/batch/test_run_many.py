@@ -17,7 +17,7 @@ from support_batch import BENCHMARKS, Flaky, processes_with, sleeper, until
 import hutch
 from hutch import Case, Job
 from hutch._backends.native.backend import Native
-from hutch._batch import capacity, local
+from hutch._batch import capacity, local_executor
 
 pytestmark = pytest.mark.usefixtures("native")
 
@@ -156,15 +156,15 @@ def test_concurrency_is_a_bound():
 
 
 def test_by_default_jobs_take_turns_when_memory_is_short(monkeypatch):
-    monkeypatch.setattr(local, "this_machine", lambda: capacity.Machine(4, 2**30))
+    monkeypatch.setattr(local_executor, "this_machine", lambda: capacity.Machine(4, 2**30))
     assert most_at_once([SPAN] * 3, memory="600m") == 1
     assert most_at_once([Job(SPAN, memory="600m")] * 3, memory="64m") == 1
     assert most_at_once([SPAN.replace("0.1", "0.5")] * 4, memory="64m") > 1
 
 
 def test_a_long_batch_on_a_large_machine_is_spread_over_processes(monkeypatch):
-    monkeypatch.setattr(local, "this_machine", lambda: capacity.Machine(8, 2**40))
-    monkeypatch.setattr(local, "_WORTH_SPREADING", 4)
+    monkeypatch.setattr(local_executor, "this_machine", lambda: capacity.Machine(8, 2**40))
+    monkeypatch.setattr(local_executor, "_JOBS_BEFORE_WORKERS", 4)
     assert max(len(own_workers()) for _ in hutch.run_many(["pass"] * 4)) == 0
     assert max(len(own_workers()) for _ in hutch.run_many(["pass"] * 16)) == 2
 

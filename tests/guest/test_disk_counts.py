@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from hutch._guest import watched_disk
-from hutch._guest.loop import Loop
+from hutch._guest.server.limits import watched_disk
+from hutch._guest.server.loop import Loop
 
 LIMIT = 2**20
 FEW_ENTRIES = watched_disk._FEW_ENTRIES

@@ -4,7 +4,7 @@ import itertools
 
 from hypothesis import given, strategies as st
 
-from hutch._guest.deadline import Marker
+from hutch._wire.markers import Marker
 
 WORD = "idle 7 "
 PARTS = st.sampled_from([b"idle 7 ", b"idle 7", b"idle 77 ", b"idle", b" 7 ", b"\n", b"\xff"])

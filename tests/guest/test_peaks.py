@@ -8,8 +8,9 @@ import sys
 
 import pytest
 
-from hutch._guest import memory, processes, socket_buffers
-from hutch._guest.child import ending
+from hutch._guest.server.child import exit_report
+from hutch._guest.server.limits import memory, socket_buffers
+from hutch._os import processes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 
@@ -25,8 +26,10 @@ input("?")
 
 @pytest.fixture
 def peaks(monkeypatch):
-    monkeypatch.setattr(memory.Peaks, "_uncounted", lambda _: 0)  # this process is no template
-    return memory.Peaks()
+    monkeypatch.setattr(
+        memory.PeakDetector, "_uncounted", lambda _: 0
+    )  # this process is no template
+    return memory.PeakDetector()
 
 
 @pytest.fixture
@@ -51,7 +54,7 @@ def test_the_peak_of_a_process_that_exits_during_a_poll_is_found_at_its_end(peak
     halfway.stdin.write(b"\n\n")
     processes.await_end(halfway.pid)
     assert peaks.find_over(LIMIT, [seen], seen.memory(), halfway.pid) == []
-    ended = ending(*os.wait4(halfway.pid, 0)[1:])
+    ended = exit_report(*os.wait4(halfway.pid, 0)[1:])
     assert peaks.ended_over(LIMIT, ended["peak_memory"], ended["faults"])
 
 
@@ -67,11 +70,11 @@ def test_sockets_that_are_replaced_during_a_poll_are_not_taken_for_full():
     with contextlib.ExitStack() as stack:
         ends = [stack.enter_context(end) for _ in range(50) for end in socket.socketpair()]
         seen = processes.find(os.getpid())
-        [before] = memory.Holdings().measure([seen], [seen], 0)
+        [before] = memory.NonResidentMemory().measure([seen], [seen], 0)
         with socket.socket(socket.AF_UNIX) as other:
             for end in ends:
                 os.dup2(other.fileno(), end.fileno())
-        [after] = memory.Holdings().measure([seen], [seen], 0)
+        [after] = memory.NonResidentMemory().measure([seen], [seen], 0)
     assert before - after > 99 * socket_buffers.DEFAULT_SIZE
 
 

@@ -2,17 +2,17 @@
 
 from types import SimpleNamespace
 
-from hutch._guest import watchdog
-from hutch._guest.loop import Loop
+from hutch._guest.server.limits import watchdog
+from hutch._guest.server.loop import Loop
 
 
 def test_tasks_are_counted_between_slow_polls_of_memory(monkeypatch):
     loop, calls, clock = Loop(), [], iter(range(0, 100, 3))
     monkeypatch.setattr(watchdog, "process_time", lambda: next(clock))
     dog = watchdog.Watchdog(SimpleNamespace(loop=loop))
-    dog._tallies.append(watchdog.Tally(None, {"memory": 2**28, "processes": 10}, 1))
+    dog._tallies.append(watchdog.UsageTally(None, {"memory": 2**28, "processes": 10}, 1))
     dog.enforce = lambda: calls.append("memory")
-    dog.look = lambda: calls.append("tasks")
-    dog._patrol()
+    dog.poll = lambda: calls.append("tasks")
+    dog._periodic_poll()
     loop.turn()
     assert calls == ["memory", "tasks"]

@@ -1,14 +1,10 @@
 """What the tests of the frameworks share."""
 
 import os
-import sys
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 from support_needs import unavailable
-
-sys.path.append(str(Path(__file__).parents[1] / "docker"))  # for support_docker
 
 # Before any framework is imported: nothing may leave the machine.
 os.environ.update(

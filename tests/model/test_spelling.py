@@ -1,6 +1,6 @@
 import pytest
 
-from hutch._model.spelling import missing_path, unknown
+from hutch._model.error_text import missing_path, unknown
 
 
 @pytest.mark.parametrize("typed", ["pyhton", "PYTHON", "Python3"])

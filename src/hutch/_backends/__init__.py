@@ -1,1 +1,1 @@
-"""What a backend is, how one is chosen, and those that come with hutch."""
+"""The registry, and one package for each backend. Backends never import one another."""

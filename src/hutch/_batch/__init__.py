@@ -1,1 +1,1 @@
-"""Many runs at once, and judging code against cases."""
+"""Many runs at once: scheduling, job and result files, and Ray."""

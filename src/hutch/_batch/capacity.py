@@ -18,11 +18,11 @@ class Machine(NamedTuple):
     """Available bytes."""
 
     def holds(self, policy: Policy) -> int:
-        cpus, memory = needs(policy)
+        cpus, memory = resources_per_job(policy)
         return max(1, int(min(self.cpus / cpus, self.memory / memory)))
 
 
-def needs(policy: Policy) -> tuple[float, int]:
+def resources_per_job(policy: Policy) -> tuple[float, int]:
     """Never less than one CPU, as a backend may be unable to hold a job to less."""
     limits = policy._limits
     return max(limits.cpus or 1, 1), (limits.memory or 0) + _OVERHEAD

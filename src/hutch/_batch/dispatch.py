@@ -5,10 +5,10 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, Protocol
 
-from hutch._backends import reactor
-from hutch._batch.jobs import Answer, Job, Order, Outcome, results_of
+from hutch._batch.jobs import Job, JobRequest, JobResult, Outcome, results_of
 from hutch._model.errors import BackendError, BackendUnavailableError, SandboxClosedError
 from hutch._model.result import Status
+from hutch._runtime import event_loop
 from hutch._sandbox.options import Content
 
 _RETRYABLE = (BackendError, BackendUnavailableError, SandboxClosedError, OSError)
@@ -22,10 +22,10 @@ class Executor(Protocol):
     async def start(self) -> int:
         """Returns the number of slots."""
 
-    def slots_for(self, job: Job, request: Order) -> int:
+    def slots_for(self, job: Job, request: JobRequest) -> int:
         """How many a job takes up. One that asks for more than the others may take several."""
 
-    async def run(self, request: Order) -> Answer: ...
+    async def run(self, request: JobRequest) -> JobResult: ...
 
     async def close(self) -> None: ...
 
@@ -53,7 +53,7 @@ class Dispatcher:
         return slots
 
     def submit(self, index: int, job: Job) -> None:
-        task = reactor.background(self._run_job(index, job))
+        task = event_loop.background(self._run_job(index, job))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
@@ -67,7 +67,7 @@ class Dispatcher:
     async def _run_job(self, index: int, job: Job) -> None:
         attempts = 0
         try:
-            request = Order.of(job, self._shared)
+            request = JobRequest.of(job, self._shared)
             # A stream that has been partly read would give another attempt the wrong input.
             retries = self._retries * isinstance(request.options.get("stdin"), Content | None)
             async with self._acquire_slots(self._executor.slots_for(job, request)):
@@ -80,7 +80,9 @@ class Dispatcher:
                     except _RETRYABLE as error:
                         if attempts > retries:
                             raise
-                        reactor.log.info("job %d is tried again: %s", index, type(error).__name__)
+                        event_loop.log.info(
+                            "job %d is tried again: %s", index, type(error).__name__
+                        )
                     await asyncio.sleep(min(_INITIAL_BACKOFF * 4 ** (attempts - 1), _MAX_BACKOFF))
         except Exception as error:
             self._deliver(Outcome(job, index, error, attempts))
@@ -100,6 +102,6 @@ class Dispatcher:
                 self._slots.release()
 
 
-def _lost_a_sandbox(answer: Answer) -> bool:
+def _lost_a_sandbox(answer: JobResult) -> bool:
     """Either the host or the code may have caused it. Only a retry can tell which."""
     return any(result.status == Status.SANDBOX_LOST for result in results_of(answer))

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
 from hutch._batch.jobs import Job
-from hutch._batch.values import check_literal
+from hutch._judge.values import check_literal
+from hutch._model.error_text import quote, unknown
 from hutch._model.errors import PolicyError
 from hutch._model.json_size import has_more_values
 from hutch._model.limits import Limits
-from hutch._model.spelling import quote, unknown
 
 LONGEST_LINE = 64 * 2**20
 
@@ -27,7 +27,7 @@ _FIELDS = (
 _FLAGS_ONLY = ("network", "read", "write", "backend", "image", "policy", "project", "workspace")
 
 
-class Line(NamedTuple):
+class JobLine(NamedTuple):
     """What `hutch batch` keeps as a job's `id`."""
 
     number: int
@@ -147,7 +147,7 @@ def _parse_job(number: int, fields: dict[str, Any]) -> Job:
     except ValueError:
         raise PolicyError('"metadata" has NaN or infinity, which JSON lacks; use null') from None
     digest = hashlib.sha256(json.dumps(options, sort_keys=True).encode()).hexdigest()[:16]
-    return Job(**options, id=Line(number, id, digest, metadata))
+    return Job(**options, id=JobLine(number, id, digest, metadata))
 
 
 def _parse_limits(limits: object, beside: dict[str, Any]) -> dict[str, Any]:

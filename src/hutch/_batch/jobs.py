@@ -4,17 +4,17 @@ from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Unpack
 
-from hutch._batch.compare import Compare
-from hutch._batch.judge import JUDGE_OPTIONS, Cases, judge_once
-from hutch._batch.verdicts import Judgement
+from hutch._judge.compare import Compare
+from hutch._judge.judge import JUDGE_OPTIONS, Cases, judge_once
+from hutch._judge.verdicts import Judgement
+from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
 from hutch._model.result import Result
-from hutch._model.spelling import quote
-from hutch._sandbox.once import RunOptions, run_once
+from hutch._sandbox.exec.programs import program_from_text
 from hutch._sandbox.options import Content
-from hutch._sandbox.programs import program_from_text
+from hutch._sandbox.run import RunOptions, run_once
 
-Answer = Result | Judgement
+JobResult = Result | Judgement
 
 RUN_OPTIONS = ("stdin", "collect", "on_stdout", "on_stderr")
 
@@ -22,7 +22,7 @@ _COMPARISON = ("compare", "tolerance")
 _MERGED = ("env", "files")
 
 
-def results_of(answer: Answer) -> list[Result]:
+def results_of(answer: JobResult) -> list[Result]:
     return [answer] if isinstance(answer, Result) else [case.result for case in answer.cases]
 
 
@@ -68,7 +68,7 @@ def _repeatable(name: str, value: Any) -> Any:
     return list(value) if isinstance(value, Iterator) and name != "stdin" else value
 
 
-class Order(NamedTuple):
+class JobRequest(NamedTuple):
     """A job with the batch's options filled in: all that a worker needs."""
 
     code: Content
@@ -76,7 +76,7 @@ class Order(NamedTuple):
     options: dict[str, Any]
 
     @classmethod
-    def of(cls, job: Job, shared: Mapping[str, Any]) -> "Order":
+    def of(cls, job: Job, shared: Mapping[str, Any]) -> "JobRequest":
         own = job.options
         inapplicable = JUDGE_OPTIONS if job.cases is None else RUN_OPTIONS
         for name in own.keys() & inapplicable:
@@ -89,7 +89,7 @@ class Order(NamedTuple):
                 options[name] = {**shared[name], **own[name]}
         return cls(job.code, job.cases, options)
 
-    async def execute(self) -> Answer:
+    async def execute(self) -> JobResult:
         if self.cases is not None:
             return await judge_once(self.code, self.cases, self.options)
         options = dict(self.options)
@@ -112,7 +112,7 @@ class Outcome:
     index: int
     error: Exception | None
     attempts: int
-    _answer: Answer | None = None
+    _answer: JobResult | None = None
 
     @property
     def result(self) -> Result:
@@ -135,7 +135,7 @@ class Outcome:
         error = {"type": type(self.error).__name__, "message": str(self.error)}
         return {"id": self.job.id, "error": error}
 
-    def _checked(self) -> Answer:
+    def _checked(self) -> JobResult:
         if self._answer is None:
             assert self.error
             raise self.error

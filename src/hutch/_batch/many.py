@@ -19,17 +19,18 @@ from collections.abc import (
 from queue import SimpleQueue
 from typing import Any, Literal, Unpack
 
-from hutch._backends import reactor, selection
-from hutch._batch.compare import check_comparison
+from hutch._backends import registry
 from hutch._batch.dispatch import Dispatcher, Executor
 from hutch._batch.jobs import RUN_OPTIONS, Job, JobOptions, Outcome, given
-from hutch._batch.judge import JUDGE_OPTIONS
-from hutch._batch.local import Local
-from hutch._batch.window import Window
+from hutch._batch.local_executor import LocalExecutor
+from hutch._batch.read_ahead import ReadAheadWindow
+from hutch._judge.compare import check_comparison
+from hutch._judge.judge import JUDGE_OPTIONS
+from hutch._model.error_text import quote, unknown
 from hutch._model.errors import PolicyError
 from hutch._model.languages import find_language
-from hutch._model.spelling import quote, unknown
-from hutch._sandbox.errands import await_for, clean_up, next_from, wait_for
+from hutch._runtime import event_loop
+from hutch._runtime.sync_bridge import await_for, clean_up, next_from, wait_for
 from hutch._sandbox.options import Content, parse_setup
 
 _EXECUTORS = ("local", "ray")
@@ -108,7 +109,7 @@ class _Batch:
         check_comparison(shared.get("compare"), shared.get("tolerance"))
         language = find_language(shared.get("language", "python")).name
         shared.setdefault("backend", os.environ.get("HUTCH_BACKEND") or "auto")  # not a node's
-        selection.candidates(shared["backend"])
+        registry.candidates(shared["backend"])
         sandbox = {name: value for name, value in shared.items() if name not in _PER_JOB}
         self._setup = parse_setup(sandbox, (*_OWN, *_PER_JOB), single_use=True, language=language)
         if "policy" in shared:  # a file is read once
@@ -119,17 +120,19 @@ class _Batch:
         own = self._own
         executor: Executor
         if own["executor"] == "ray":
-            from hutch._batch.cluster import Cluster
+            from hutch._batch.ray_executor import RayExecutor
 
-            executor = Cluster(self._setup, own["concurrency"])
+            executor = RayExecutor(self._setup, own["concurrency"])
         else:
-            executor = Local(self._setup, own["concurrency"], own["workers"])
+            executor = LocalExecutor(self._setup, own["concurrency"], own["workers"])
         retries = _RETRIES if own["retries"] is None else own["retries"]
         return Dispatcher(executor, self._shared, retries, deliver)
 
 
-def _submit(dispatcher: Dispatcher, window: Window, job: Any) -> None:
-    reactor.call_soon(dispatcher.submit, window.open(), job if isinstance(job, Job) else Job(job))
+def _submit(dispatcher: Dispatcher, window: ReadAheadWindow, job: Any) -> None:
+    event_loop.call_soon(
+        dispatcher.submit, window.open(), job if isinstance(job, Job) else Job(job)
+    )
 
 
 def _outcomes(batch: _Batch, jobs: Iterator[Any]) -> Generator[Outcome, None, None]:
@@ -137,7 +140,7 @@ def _outcomes(batch: _Batch, jobs: Iterator[Any]) -> Generator[Outcome, None, No
     dispatcher = batch.dispatcher(finished.put)
     more, failure, pid, reader = True, None, os.getpid(), threading.current_thread()
     try:
-        window = Window(wait_for(dispatcher.start()), ordered=batch.ordered)
+        window = ReadAheadWindow(wait_for(dispatcher.start()), ordered=batch.ordered)
         while more or window.unfinished or window.ready:
             if window.ready:
                 yield window.ready.popleft()
@@ -175,7 +178,7 @@ async def _async_outcomes(batch: _Batch, jobs: Any) -> AsyncGenerator[Outcome, N
     dispatcher = batch.dispatcher(deliver)
     more, fetching, last_fetched = True, None, None
     try:
-        window = Window(await await_for(dispatcher.start()), ordered=batch.ordered)
+        window = ReadAheadWindow(await await_for(dispatcher.start()), ordered=batch.ordered)
         while more or window.unfinished or window.ready:
             if window.ready:
                 yield window.ready.popleft()

@@ -13,11 +13,11 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import IO, Any
 
-from hutch._backends.drafts import whole_or_not_at_all
-from hutch._batch.job_file import LONGEST_LINE, Line
+from hutch._batch.job_file import LONGEST_LINE, JobLine
 from hutch._batch.jobs import Outcome
+from hutch._model.error_text import quote
 from hutch._model.errors import HutchError
-from hutch._model.spelling import quote
+from hutch._storage.atomic_file import atomic_write
 
 VERSION = 1
 
@@ -30,7 +30,7 @@ class ResultFileError(HutchError):
     """The file cannot be added to, and has not been touched."""
 
 
-def line_for(line: Line, outcome: Outcome) -> bytes:
+def line_for(line: JobLine, outcome: Outcome) -> bytes:
     record = {"version": VERSION, **outcome.to_dict(), "id": line.id, "digest": line.digest}
     if line.metadata is not None:
         record["metadata"] = line.metadata
@@ -91,7 +91,7 @@ class ResultFile:
     def _rewrite(self) -> None:
         """Write a temp file and rename it over the old one, so that a kill loses nothing."""
         real = os.path.realpath(self._path)
-        with self._file, whole_or_not_at_all(real) as draft:
+        with self._file, atomic_write(real) as draft:
             shutil.copymode(real, draft.name)
             for text, record in self._records():
                 if record is not None and "error" not in record:

@@ -18,13 +18,13 @@ from collections.abc import AsyncIterator
 from types import FunctionType
 from typing import Any
 
-from hutch._backends import reactor
-from hutch._backends.forks import closed_on_fork
-from hutch._backends.stderr_log import prefix_warnings
-from hutch._batch.jobs import Answer, Order
+from hutch._batch.jobs import JobRequest, JobResult
 from hutch._model.errors import BackendError
 from hutch._model.languages import languages, register_language
-from hutch._sandbox.errands import wait_for
+from hutch._runtime import event_loop
+from hutch._runtime.forks import closed_on_fork
+from hutch._runtime.stderr_log import prefix_warnings
+from hutch._runtime.sync_bridge import wait_for
 
 _BOOT = "import sys; sys.path[:] = sys.argv[1:]; from hutch._batch.workers import main; main()"
 _HEADER = struct.Struct("!QQ")  # the request's number, and the size of what follows
@@ -39,7 +39,7 @@ class _PlainPickler(pickle.Pickler):
         return NotImplemented
 
 
-def pack(request: Order) -> bytes | None:
+def pack(request: JobRequest) -> bytes | None:
     """None if it holds a function or an object of the caller's, which must stay in its process."""
     if request.options.keys() & {"on_stdout", "on_stderr", "functions"}:
         return None
@@ -59,18 +59,18 @@ class Worker:
         self.load = 0
         self._numbers = itertools.count(1)
         self._waiting: dict[int, asyncio.Future[bytes]] = {}
-        self._writer: asyncio.Future[asyncio.StreamWriter] = reactor.loop().create_future()
-        self._task = reactor.background(self._run_process())
+        self._writer: asyncio.Future[asyncio.StreamWriter] = event_loop.loop().create_future()
+        self._task = event_loop.background(self._run_process())
 
-    async def run(self, packed: bytes) -> Answer:
+    async def run(self, packed: bytes) -> JobResult:
         number = next(self._numbers)
-        reply = self._waiting[number] = reactor.loop().create_future()
+        reply = self._waiting[number] = event_loop.loop().create_future()
         self.load += 1
         try:
             await self._started_or(reply)
             if not reply.done():
                 _send(self._writer.result(), number, packed)
-            answer: Answer | Exception = pickle.loads(await reply)
+            answer: JobResult | Exception = pickle.loads(await reply)
         finally:
             self.load -= 1
             del self._waiting[number]
@@ -82,7 +82,7 @@ class Worker:
         await self._started_or(self._task)
         if self._writer.done():
             self._writer.result().transport.abort()
-        await reactor.within(None, self._task)
+        await event_loop.within(None, self._task)
 
     async def _started_or(self, other: asyncio.Future[Any]) -> None:
         if not self._writer.done():
@@ -93,23 +93,23 @@ class Worker:
         try:
             ours, theirs = map(closed_on_fork, socket.socketpair())
             with theirs:
-                process = await reactor.in_thread(_spawn, theirs)
+                process = await event_loop.in_thread(_spawn, theirs)
             reader, writer = await asyncio.open_connection(sock=ours)
             with contextlib.closing(writer):
                 _send(writer, 0, pickle.dumps(languages()))
                 self._writer.set_result(writer)
                 async for number, payload in _frames(reader):
                     if reply := self._waiting.get(number):
-                        reactor.settle(reply, payload)
+                        event_loop.settle(reply, payload)
         except OSError as error:
             why = str(error)
         finally:
             self.alive = False
             for reply in self._waiting.values():
                 problem = f"a worker process failed ({why}); the host may be short of memory"
-                reactor.settle(reply, None, BackendError(problem))
+                event_loop.settle(reply, None, BackendError(problem))
             if process:
-                await reactor.in_thread(process.wait)
+                await event_loop.in_thread(process.wait)
 
 
 def _spawn(channel: socket.socket) -> "subprocess.Popen[bytes]":
@@ -148,17 +148,17 @@ async def _serve(channel: socket.socket) -> None:
             found = await pickle.loads(payload).execute()
         except Exception as error:
             found = error
-        _send(writer, number, pack_answer(found))
+        _send(writer, number, pack_result(found))
 
     async for number, payload in _frames(reader):
         if number:
-            reactor.background(answer(number, payload))
+            event_loop.background(answer(number, payload))
         else:
             for language in pickle.loads(payload):
                 register_language(language)
 
 
-def pack_answer(found: Answer | Exception) -> bytes:
+def pack_result(found: JobResult | Exception) -> bytes:
     """Not every library's exception survives pickling."""
     if isinstance(found, Exception):
         try:

@@ -90,7 +90,7 @@ def _run_command(name: str, argv: list[str]) -> int:
     except SystemExit:  # how argparse ends after --help
         return 0
     if name not in _FAST_START_COMMANDS:
-        from hutch._backends.stderr_log import prefix_warnings
+        from hutch._runtime.stderr_log import prefix_warnings
 
         prefix_warnings()
     status: int = command.run(args)

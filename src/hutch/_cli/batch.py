@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any, cast
 
 import hutch
-from hutch._backends import selection
-from hutch._batch.job_file import BadLine, Line, count_lines, read_jobs
+from hutch._backends import registry
+from hutch._batch.job_file import BadLine, JobLine, count_lines, read_jobs
 from hutch._batch.jobs import Job, Outcome
 from hutch._batch.many import run_many
 from hutch._batch.result_file import ResultFile, line_for
@@ -19,11 +19,11 @@ from hutch._cli import statuses
 from hutch._cli.parser import UsageError
 from hutch._cli.policy_flags import add_policy_flags, sandbox_options
 from hutch._cli.streams import say, write
+from hutch._model.error_text import missing_path, quote
 from hutch._model.errors import FileTooLargeError, PolicyError
 from hutch._model.languages import find_language
 from hutch._model.policy import resolve_policy
-from hutch._model.spelling import missing_path, quote
-from hutch._sandbox.errands import wait_for
+from hutch._runtime.sync_bridge import wait_for
 from hutch._sandbox.options import parse_setup
 
 _BAD_LINES = 1
@@ -102,16 +102,16 @@ def _ready_executor(args: argparse.Namespace, options: dict[str, Any]) -> Iterat
     if args.ray is None:
         language = find_language(args.language or "python").name
         setup = parse_setup(options, (), single_use=True, language=language)
-        wait_for(selection.select(selection.candidates(setup.backend), setup.spec))
+        wait_for(registry.select(registry.candidates(setup.backend), setup.spec))
         yield
         return
-    from hutch._batch import cluster
+    from hutch._batch import ray_executor
 
-    cluster.connect(args.ray or None)
+    ray_executor.connect(args.ray or None)
     try:
         yield
     finally:
-        cluster.disconnect()
+        ray_executor.disconnect()
 
 
 class _BatchTracker:
@@ -138,7 +138,7 @@ class _BatchTracker:
             if isinstance(job, BadLine):
                 self._reject_line(*job)
                 continue
-            line = cast(Line, job.id)
+            line = cast(JobLine, job.id)
             if line.id not in self._done:
                 yield job
             elif self._done.pop(line.id) == line.digest:
@@ -151,7 +151,7 @@ class _BatchTracker:
                 )
 
     def record(self, outcome: Outcome) -> None:
-        line = cast(Line, outcome.job.id)
+        line = cast(JobLine, outcome.job.id)
         if isinstance(outcome.error, PolicyError | FileTooLargeError):
             self._reject_line(line.number, str(outcome.error))
             return

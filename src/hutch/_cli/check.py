@@ -7,13 +7,15 @@ from importlib.util import decode_source
 
 from hutch._cli.parser import UsageError
 from hutch._cli.streams import write
+from hutch._model.error_text import missing_path, printable, quote
 from hutch._model.languages import find_language, language_of
-from hutch._model.spelling import missing_path, printable, quote
-from hutch._validate.check import LONGEST_CODE, validate
+from hutch._validate.check import MAX_CODE_LENGTH, validate
 from hutch._validate.findings import Validation
 
 _FOUND_SOMETHING = 1
-_MAX_BYTES = 4 * (LONGEST_CODE + 1)  # enough, in any encoding, for `validate` to call it too long
+_MAX_BYTES = 4 * (
+    MAX_CODE_LENGTH + 1
+)  # enough, in any encoding, for `validate` to call it too long
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

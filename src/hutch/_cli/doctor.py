@@ -21,14 +21,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from hutch._doctor.examination import examine
     from hutch._doctor.findings import State
     from hutch._doctor.report import render
+    from hutch._doctor.runner import probe_backends
 
     names = split_commas(args.backend or [])
     if "auto" in names:
         raise UsageError("name a backend, or leave --backend out to see which one auto picks")
-    findings = examine(list(dict.fromkeys(names)), args.image)
+    findings = probe_backends(list(dict.fromkeys(names)), args.image)
     if args.json:
         text = json.dumps(findings.to_dict()) + "\n"
     else:

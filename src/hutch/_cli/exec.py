@@ -5,7 +5,7 @@ import argparse
 from hutch._cli import one_shot
 from hutch._cli.parser import UsageError
 from hutch._cli.streams import Input
-from hutch._sandbox.programs import parse_command_line
+from hutch._sandbox.exec.programs import parse_command_line
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

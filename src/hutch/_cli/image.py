@@ -7,7 +7,7 @@ from hutch._backends.docker.build import KINDS, build
 from hutch._backends.microvm.backend import require_platform
 from hutch._cli.parser import UsageError
 from hutch._cli.streams import Output, say
-from hutch._sandbox.errands import wait_for
+from hutch._runtime.sync_bridge import wait_for
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

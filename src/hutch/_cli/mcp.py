@@ -14,7 +14,7 @@ from hutch._model.limits import parse_duration
 from hutch._model.policy import resolve_policy
 
 if TYPE_CHECKING:
-    from hutch._server.mcp_tools import Seat
+    from hutch._server.mcp_tools import McpSession
 
 _TOKEN_VARIABLE = "HUTCH_MCP_TOKEN"
 _HTTP_DEFAULTS = {"port": 8765, "max_clients": 16, "idle_timeout": 1800}
@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("the mcp extra is missing; run `pip install 'mcp>=2.4,<2.5'`")
     import asyncio
 
-    from hutch._server.mcp_tools import Seat, serve_stdio
+    from hutch._server.mcp_tools import McpSession, serve_stdio
 
     options = sandbox_options(args)
     # Read once: the code may be able to write to the file, and later sandboxes must ignore that.
@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
         "max_text": args.max_text,
         "validate": args.validate,
     }
-    session = Seat(options, tool_options)
+    session = McpSession(options, tool_options)
     if args.http:
         _serve_http(session, args)
     else:
@@ -71,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _serve_http(session: "Seat", args: argparse.Namespace) -> None:
+def _serve_http(session: "McpSession", args: argparse.Namespace) -> None:
     import asyncio
     import secrets
     import socket

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 from typing import TYPE_CHECKING, Any
 
-from hutch._backends import head_start
+from hutch._backends import prestart
 from hutch._cli import streams
 from hutch._cli.parser import UsageError
 from hutch._cli.policy_flags import add_policy_flags, sandbox_options
@@ -13,7 +13,7 @@ from hutch._sandbox.options import parse_setup
 if TYPE_CHECKING:
     from hutch._cli.signals import Forwarder
     from hutch._model.result import Result
-    from hutch._sandbox.programs import Program
+    from hutch._sandbox.exec.programs import Program
 
     Runnable = Program | str | tuple[str, ...]
 
@@ -32,11 +32,11 @@ def run(what: "Runnable", args: argparse.Namespace, stdin: streams.Input | None)
         raise UsageError("--collect needs --json; to keep files on the host, use --write")
     options = sandbox_options(args) | {"packages": args.packages}
     setup = parse_setup(options, (), single_use=True)
-    head_start.begin(setup.backend, setup.spec)
+    prestart.begin(setup.backend, setup.spec)
 
     # Only now: asyncio is slow to import, and the backend gets ready in the meantime.
-    from hutch._backends.stderr_log import prefix_warnings
-    from hutch._cli import ending, signals
+    from hutch._cli import result_status, signals
+    from hutch._runtime.stderr_log import prefix_warnings
 
     prefix_warnings()
     options["policy"] = setup.spec.policy  # a file is read once: it may be a pipe
@@ -44,7 +44,7 @@ def run(what: "Runnable", args: argparse.Namespace, stdin: streams.Input | None)
     try:
         with signals.Forwarder() as forwarder:
             execute = _print_result if args.json else _relay_output
-            return ending.exit_status(execute(what, options, forwarder))
+            return result_status.exit_status(execute(what, options, forwarder))
     except signals.Signalled as signalled:
         return signalled.status
 
@@ -52,8 +52,8 @@ def run(what: "Runnable", args: argparse.Namespace, stdin: streams.Input | None)
 def _print_result(what: "Runnable", options: dict[str, Any], forwarder: "Forwarder") -> "Result":
     import json
 
-    from hutch._sandbox.errands import wait_for
-    from hutch._sandbox.once import run_once
+    from hutch._runtime.sync_bridge import wait_for
+    from hutch._sandbox.run import run_once
 
     result = wait_for(run_once(what, options, on_start=forwarder.attach))
     streams.write(1, json.dumps(result.to_dict()).encode() + b"\n")
@@ -61,11 +61,11 @@ def _print_result(what: "Runnable", options: dict[str, Any], forwarder: "Forward
 
 
 def _relay_output(what: "Runnable", options: dict[str, Any], forwarder: "Forwarder") -> "Result":
-    from hutch._backends.stderr_log import prefix_warnings
-    from hutch._cli import ending
+    from hutch._cli import result_status
     from hutch._cli.relay import Relay
-    from hutch._sandbox.errands import wait_for
-    from hutch._sandbox.once import run_once
+    from hutch._runtime.stderr_log import prefix_warnings
+    from hutch._runtime.sync_bridge import wait_for
+    from hutch._sandbox.run import run_once
 
     with contextlib.closing(Relay(policy := options["policy"])) as relay:
         prefix_warnings(relay.say)
@@ -73,6 +73,6 @@ def _relay_output(what: "Runnable", options: dict[str, Any], forwarder: "Forward
         relay.finish(result)
     if note := relay.explain_filtering():
         relay.say(note)
-    if note := ending.explain(result, policy, cut=relay.capped and result.truncated):
+    if note := result_status.explain(result, policy, cut=relay.capped and result.truncated):
         relay.say(note)
     return result

@@ -10,9 +10,9 @@ from typing import Any
 
 from hutch._cli.parser import UsageError
 from hutch._model.access import host_path
+from hutch._model.error_text import quote
 from hutch._model.policy import ISOLATION_RANK, resolve_policy
 from hutch._model.security import Security
-from hutch._model.spelling import quote
 
 _LIMITS = {
     "timeout": ("SECONDS", "wall-clock time for each command (default 30)"),

@@ -5,8 +5,8 @@ import os
 from hutch._cli import streams
 from hutch._model.policy import Policy
 from hutch._model.result import Result
-from hutch._sandbox.errands import in_caller
-from hutch._sandbox.execution import StreamName
+from hutch._runtime.sync_bridge import in_caller
+from hutch._sandbox.exec.execution import StreamName
 
 _DESCRIPTORS = {"stdout": 1, "stderr": 2}
 _MARKER_SIZE = 32  # bytes of a truncated stream's head that the truncation marker may replace

@@ -7,7 +7,7 @@ from hutch._cli import one_shot
 from hutch._cli.parser import UsageError
 from hutch._cli.streams import Input
 from hutch._model.languages import languages
-from hutch._sandbox.programs import MAX_CODE, Program, program_from_file, program_from_text
+from hutch._sandbox.exec.programs import MAX_CODE, Program, program_from_file, program_from_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 from hutch._cli.parser import UsageError
 from hutch._cli.policy_flags import add_policy_flags, flag_for, sandbox_options
 from hutch._cli.streams import say
+from hutch._model.error_text import quote
 from hutch._model.limits import parse_duration
 from hutch._model.sizes import parse_size
-from hutch._model.spelling import quote
 
 if TYPE_CHECKING:
     from hutch._server.ceiling import Ceiling
@@ -58,8 +58,8 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(f"the server extra is missing; run `pip install {' '.join(_EXTRA)}`")
     import asyncio
 
-    from hutch._backends import reactor
-    from hutch._sandbox.errands import wait_for
+    from hutch._runtime import event_loop
+    from hutch._runtime.sync_bridge import wait_for
     from hutch._server.serving import serve
 
     options = _ceiling_options(args)
@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
 
         def on_ready(ceiling: "Ceiling") -> None:
             for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, lambda *_: reactor.call_soon(signals.put_nowait, None))
+                signal.signal(number, lambda *_: event_loop.call_soon(signals.put_nowait, None))
             backend, auth = ceiling.backend.name, "a token" if settings.token else "no token"
             say(f"serving at {url} on {backend}, {settings.concurrency} runs at once, with {auth}")
 
@@ -143,7 +143,7 @@ def _token(path: str | None) -> str | None:
 
 
 def _listen(host: str, port: int, token: str | None) -> socket.socket:
-    from hutch._backends import peers
+    from hutch._os import socket_owner
     from hutch._server.api.guard import is_loopback
 
     if not 0 <= port < 2**16:
@@ -163,7 +163,7 @@ def _listen(host: str, port: int, token: str | None) -> socket.socket:
         raise UsageError(
             f"cannot listen on {quote(host)}, port {port}: {reason}; try another --host or --port"
         ) from None
-    if token is None and not peers.can_tell_users_apart(address):
+    if token is None and not socket_owner.can_tell_users_apart(address):
         listener.close()
         raise UsageError(
             "this system does not say which user a connection comes from, so others could run "

@@ -9,18 +9,18 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 
-from hutch._backends import reactor
-from hutch._backends.interface import Process
-from hutch._cli import ending, one_shot, signals, streams
+from hutch._cli import one_shot, result_status, signals, streams
 from hutch._cli.policy_flags import add_policy_flags, sandbox_options
+from hutch._model.backend import Process
 from hutch._model.errors import PolicyError
 from hutch._model.limits import UNLIMITED
 from hutch._model.policy import Policy, resolve_policy
 from hutch._model.result import Result, Status
-from hutch._sandbox import programs
+from hutch._runtime import event_loop
+from hutch._runtime.sync_bridge import in_caller, wait_for
 from hutch._sandbox.core import Core
-from hutch._sandbox.errands import in_caller, wait_for
-from hutch._sandbox.execution import Execution, StreamName, follow
+from hutch._sandbox.exec import programs
+from hutch._sandbox.exec.execution import Execution, StreamName, follow
 
 if sys.platform != "win32":
     import termios
@@ -66,9 +66,9 @@ def run(args: argparse.Namespace) -> int:
     # A limit that an earlier command hit is not why the shell exited.
     if result.status not in _ENDS_THE_SHELL and result.exit_code != _KILLED:
         return result.exit_code
-    if note := ending.explain(result, core.policy, cut=False):
+    if note := result_status.explain(result, core.policy, cut=False):
         streams.say(note)
-    return ending.exit_status(result)
+    return result_status.exit_status(result)
 
 
 def _run_session(core: Core, screen: streams.Output, *, limit_output: bool) -> Result:
@@ -86,7 +86,7 @@ def _run_session(core: Core, screen: streams.Output, *, limit_output: bool) -> R
     policy = core.policy
     if not limit_output:
         policy = policy.replace(max_output="1k", on_output_limit="truncate")
-    with signals.handling((signal.SIGWINCH,), lambda *_: reactor.call_soon(resize)):
+    with signals.handling((signal.SIGWINCH,), lambda *_: event_loop.call_soon(resize)):
         return wait_for(_run_shell(core, policy, screen, on_start))
 
 
@@ -122,7 +122,7 @@ async def _run_shell(
 async def _forward_input(process: Process) -> None:
     """No thread blocks in a read, which would steal a key from the terminal's next reader."""
     with contextlib.suppress(OSError):
-        while await reactor.readable(0, None) and (keys := os.read(0, 2**16)):
+        while await event_loop.readable(0, None) and (keys := os.read(0, 2**16)):
             await process.write(keys)
     process.kill()  # the terminal has gone
 

@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from hutch._backends import reactor
-from hutch._backends.interface import Process
 from hutch._cli import streams
+from hutch._model.backend import Process
+from hutch._runtime import event_loop
 
 GRACE = 10  # seconds, as `docker stop` gives
 _SAME_KEYSTROKE = 0.1  # `timeout` and other parents signal both their child and its group
@@ -78,7 +78,7 @@ class Forwarder:
             self._undo.callback(signal.setitimer, signal.ITIMER_REAL, 0)
             signal.setitimer(signal.ITIMER_REAL, GRACE)
         self._forwarded.add(number)
-        reactor.call_soon(self._process.signal, number)
+        event_loop.call_soon(self._process.signal, number)
 
     def _on_deadline(self, *_: object) -> None:
         assert self._first

@@ -7,7 +7,7 @@ import select
 import sys
 from typing import TYPE_CHECKING
 
-from hutch._model.spelling import printable
+from hutch._model.error_text import printable
 
 if TYPE_CHECKING:
     from hutch._cli.escapes import EscapeFilter

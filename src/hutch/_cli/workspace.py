@@ -7,7 +7,7 @@ import time
 
 from hutch import workspaces
 from hutch._cli.streams import say, write
-from hutch._model.spelling import quote
+from hutch._model.error_text import quote
 
 _MAX_LISTED = 10
 

@@ -16,7 +16,7 @@ class State(StrEnum):
 
 
 @dataclass(frozen=True)
-class Cell:
+class ProbeResult:
     state: State
     claimed: bool
     observed: str
@@ -24,7 +24,7 @@ class Cell:
 
 
 @dataclass
-class Column:
+class BackendFindings:
     """One backend. If it has no cells, `reason` says why."""
 
     name: str
@@ -34,13 +34,13 @@ class Column:
     remedy: str | None = None
     """Lines to paste into a shell, where the fix is too long for `reason`."""
     unenforced_defaults: dict[str, str] = field(default_factory=dict)
-    protections: dict[str, Cell] = field(default_factory=dict)
+    protections: dict[str, ProbeResult] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Findings:
     auto: str | None
-    backends: list[Column]
+    backends: list[BackendFindings]
 
     def count(self, state: State) -> int:
         cells = (cell for column in self.backends for cell in column.protections.values())

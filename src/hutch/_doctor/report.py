@@ -4,9 +4,9 @@ import re
 import textwrap
 from collections.abc import Iterator
 
-from hutch._doctor.findings import Column, Findings, State
+from hutch._doctor.findings import BackendFindings, Findings, State
 from hutch._doctor.probes import PROBES
-from hutch._model.spelling import printable
+from hutch._model.error_text import printable
 
 _WIDTH = 79
 _LABELS = {probe.name: probe.label for probe in PROBES}
@@ -27,12 +27,12 @@ def render(findings: Findings, *, colour: bool, preferred: str | None) -> str:
     return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
 
 
-def _width(column: Column) -> int:
+def _width(column: BackendFindings) -> int:
     return max(len(printable(column.name)), _CELL_WIDTH)
 
 
-def _groups_that_fit(columns: list[Column]) -> list[list[Column]]:
-    groups: list[list[Column]] = []
+def _groups_that_fit(columns: list[BackendFindings]) -> list[list[BackendFindings]]:
+    groups: list[list[BackendFindings]] = []
     for column in columns:
         if not groups or _LABEL_WIDTH + sum(1 + _width(c) for c in (*groups[-1], column)) > _WIDTH:
             groups.append([])
@@ -40,7 +40,7 @@ def _groups_that_fit(columns: list[Column]) -> list[list[Column]]:
     return groups
 
 
-def _table(columns: list[Column], colour: bool) -> Iterator[str]:
+def _table(columns: list[BackendFindings], colour: bool) -> Iterator[str]:
     fits_wide_gaps = _LABEL_WIDTH + sum(2 + _width(column) for column in columns) <= _WIDTH
 
     def row(label: str, words: list[str]) -> str:
@@ -55,15 +55,15 @@ def _table(columns: list[Column], colour: bool) -> Iterator[str]:
         yield row(label, [_WORDS[column.protections[name].state] for column in columns])
 
 
-def _group_unprobed(columns: list[Column]) -> list[list[Column]]:
-    alike: dict[object, list[Column]] = {}
+def _group_unprobed(columns: list[BackendFindings]) -> list[list[BackendFindings]]:
+    alike: dict[object, list[BackendFindings]] = {}
     for column in columns:
         if not column.protections:
             alike.setdefault((column.available, column.reason, column.remedy), []).append(column)
     return list(alike.values())
 
 
-def _unprobed_lines(columns: list[Column]) -> Iterator[str]:
+def _unprobed_lines(columns: list[BackendFindings]) -> Iterator[str]:
     first, names = columns[0], ", ".join(column.name for column in columns)
     state = "not probed" if first.available else "not available"
     yield from _wrap(f"{names} ({state})", "")
@@ -73,14 +73,14 @@ def _unprobed_lines(columns: list[Column]) -> Iterator[str]:
         yield from (f"  {printable(line)}".rstrip() for line in first.remedy.splitlines())
 
 
-def _notes(column: Column, probed: list[Column]) -> Iterator[str]:
+def _notes(column: BackendFindings, probed: list[BackendFindings]) -> Iterator[str]:
     if remarks := list(_remarks(column, probed)):
         yield from _wrap(f"{column.name} (isolation: {column.isolation})", "")
     for remark in remarks:
         yield from _wrap(remark, "  ")
 
 
-def _remarks(column: Column, probed: list[Column]) -> Iterator[str]:
+def _remarks(column: BackendFindings, probed: list[BackendFindings]) -> Iterator[str]:
     """Cells with the same explanation share one."""
     alike: dict[tuple[State, str], list[str]] = {}
     for name, cell in column.protections.items():
@@ -106,7 +106,7 @@ def _listed(names: list[str]) -> str:
     return ", ".join(_LABELS[name] for name in names) if len(names) < len(_LABELS) else "all"
 
 
-def _backend_enforcing(names: list[str], probed: list[Column]) -> str | None:
+def _backend_enforcing(names: list[str], probed: list[BackendFindings]) -> str | None:
     for column in probed:
         cells = column.protections
         is_sound = all(cell.state != State.FAILED for cell in cells.values())

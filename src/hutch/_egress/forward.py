@@ -7,19 +7,19 @@ from contextlib import AsyncExitStack, suppress
 import h11
 
 from hutch._egress import messages
-from hutch._egress.gate import Gate, Link
+from hutch._egress.connector import Connector, ServerConnection
+from hutch._egress.http_peer import Peer, values, without
 from hutch._egress.messages import Origin, Reply
-from hutch._egress.peer import Peer, values, without
 from hutch._egress.refusals import Refusal, Unreachable
 from hutch._egress.scrub import ENCODINGS, Inflater, Scrubber
 from hutch._egress.streams import race, splice
 from hutch._egress.vault import Vault
 
-SILENCE_AFTER_HANG_UP = 10
+HALF_CLOSE_IDLE_TIMEOUT = 10
 
 
 class _Server(Peer):
-    def __init__(self, origin: Origin, link: Link) -> None:
+    def __init__(self, origin: Origin, link: ServerConnection) -> None:
         super().__init__(link.stream, h11.CLIENT)
         self.origin = origin
         self.forwarder = link.forwarder
@@ -29,16 +29,18 @@ class _Server(Peer):
 class Forwarder:
     """Keeps at most one connection to a server, which lasts no longer than `stack`."""
 
-    def __init__(self, client: Peer, connector: Gate, vault: Vault, stack: AsyncExitStack) -> None:
+    def __init__(
+        self, client: Peer, connector: Connector, vault: Vault, stack: AsyncExitStack
+    ) -> None:
         self._client = client
         self._connector = connector
         self._vault = vault
         self._stack = stack
         self._server: _Server | None = None
         self._tunnel: Origin | None = None
-        self._unused: Link | None = None
+        self._unused: ServerConnection | None = None
 
-    def bind_to_tunnel(self, origin: Origin, link: Link) -> None:
+    def bind_to_tunnel(self, origin: Origin, link: ServerConnection) -> None:
         """The client is in a tunnel, and `link` was opened for that."""
         self._tunnel, self._unused = origin, link
 
@@ -46,7 +48,7 @@ class Forwarder:
         origin, path = messages.locate(request, self._tunnel)
         server = await self._server_for(origin)
         via, is_outside = server.forwarder, self._connector.rules.allows(origin.target)
-        redactions = self._vault.echoes_from(origin.target) if is_outside else {}
+        redactions = self._vault.redactions_for(origin.target) if is_outside else {}
         redactions = redactions | via.redactions if via else redactions
         headers = messages.onward_headers(request, origin, scrubbed=bool(redactions))
         if via:
@@ -72,7 +74,7 @@ class Forwarder:
             await self._stack.aclose()
             link = await self._connector.open(origin.target, self._stack, http=not origin.tls)
         if origin.tls:
-            link = Link(await self._connector.secure(link.stream, origin.target))
+            link = ServerConnection(await self._connector.secure(link.stream, origin.target))
         self._server = _Server(origin, link)
         return self._server
 
@@ -91,7 +93,7 @@ class Forwarder:
         seen = None
         while seen != server.events:  # it may only have closed its half, as `nc` does
             seen = server.events
-            await asyncio.sleep(SILENCE_AFTER_HANG_UP)
+            await asyncio.sleep(HALF_CLOSE_IDLE_TIMEOUT)
 
     async def _relay_reply(
         self, request: h11.Request, server: _Server, scrubber: Scrubber | None

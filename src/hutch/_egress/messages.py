@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import h11
 
-from hutch._egress.peer import Headers, values, without
+from hutch._egress.http_peer import Headers, values, without
 from hutch._egress.refusals import Denied, Refusal
 from hutch._model.hosts import Target, split_authority
 

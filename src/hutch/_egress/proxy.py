@@ -8,17 +8,17 @@ from contextlib import AsyncExitStack, suppress
 
 import h11
 
-from hutch._egress import hello, messages, socks
+from hutch._egress import messages, socks, tls_hello
+from hutch._egress.connector import Connector, ServerConnection
 from hutch._egress.forward import Forwarder
-from hutch._egress.gate import Gate, Link
+from hutch._egress.http_peer import Peer
 from hutch._egress.messages import Origin
-from hutch._egress.peer import Peer
 from hutch._egress.refusals import Denied, Refusal
-from hutch._egress.streams import Stream, TlsStream, is_last_reserve, race, splice
+from hutch._egress.streams import Stream, TlsStream, is_reserved_fd, race, splice
 from hutch._egress.vault import Vault
 from hutch._model.hosts import WEB_PORTS, Target, as_address, normal_host
 
-TIME_TO_ASK = 60
+REQUEST_HEAD_TIMEOUT = 60
 """For a request's head or a handshake. An established connection has no idle timeout."""
 
 _OUT_OF_FDS_REPLY = b"HTTP/1.1 503 hutch is short of descriptors; raise its `ulimit -n`\r\n\r\n"
@@ -29,7 +29,7 @@ class Proxy:
 
     def __init__(
         self,
-        connector: Gate,
+        connector: Connector,
         vault: Vault,
         tls_context_for: Callable[[str], Awaitable[ssl.SSLContext]],
     ) -> None:
@@ -40,19 +40,19 @@ class Proxy:
     async def serve(self, sock: socket.socket) -> None:
         client = Stream(sock)
         with sock, suppress(OSError, h11.ProtocolError):
-            if is_last_reserve(sock):
+            if is_reserved_fd(sock):
                 await client.write(_OUT_OF_FDS_REPLY)
                 return
             if sock.family in (socket.AF_INET, socket.AF_INET6):
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             async with AsyncExitStack() as stack:
-                async with asyncio.timeout(TIME_TO_ASK):
+                async with asyncio.timeout(REQUEST_HEAD_TIMEOUT):
                     is_socks = (await client.peek()).startswith(socks.VERSION)
                 await (self._serve_socks if is_socks else self._serve_http)(client, stack)
             await client.linger()
 
     async def _serve_socks(self, client: Stream, stack: AsyncExitStack) -> None:
-        async with asyncio.timeout(TIME_TO_ASK):
+        async with asyncio.timeout(REQUEST_HEAD_TIMEOUT):
             target = await socks.read_request(client)
         if target is None:
             return
@@ -66,7 +66,10 @@ class Proxy:
             await self._tunnel(client, target, link, stack)
 
     async def _serve_http(
-        self, stream: Stream, stack: AsyncExitStack, tunnel: tuple[Origin, Link] | None = None
+        self,
+        stream: Stream,
+        stack: AsyncExitStack,
+        tunnel: tuple[Origin, ServerConnection] | None = None,
     ) -> None:
         client = Peer(stream, h11.SERVER)
         forwarder = Forwarder(client, self._connector, self._vault, stack)
@@ -97,7 +100,7 @@ class Proxy:
         await self._tunnel(client.detach(), target, link, stack)
 
     async def _tunnel(
-        self, client: Stream, target: Target, link: Link, stack: AsyncExitStack
+        self, client: Stream, target: Target, link: ServerConnection, stack: AsyncExitStack
     ) -> None:
         """Many sites share an address, so the name that the client gives there must match too."""
         server = link.stream
@@ -107,7 +110,7 @@ class Proxy:
             # The server sent data first, as in SSH or SMTP, so it is not waiting for TLS.
             if await server.peek() and target.port not in WEB_PORTS:
                 await splice(client, server)
-        elif target.port == 443 or hello.looks_like_tls(await client.peek()):
+        elif target.port == 443 or tls_hello.looks_like_tls(await client.peek()):
             await self._tls_tunnel(client, target, link, stack)
         elif target.port == 80:
             await self._serve_http(client, stack, (Origin(target, tls=False), link))
@@ -115,19 +118,19 @@ class Proxy:
             await splice(client, server)
 
     async def _tls_tunnel(
-        self, client: Stream, target: Target, link: Link, stack: AsyncExitStack
+        self, client: Stream, target: Target, link: ServerConnection, stack: AsyncExitStack
     ) -> None:
         try:
             await _check_server_name(client, target)
         except Denied as denied:
             await self._report(denied)
-            await client.write(hello.ACCESS_DENIED)
+            await client.write(tls_hello.ACCESS_DENIED)
             return
         if not self._vault.has_any_for(target):
             await splice(client, link.stream)
             return
         ours = TlsStream(client, await self._tls_context_for(target.host), None)
-        async with asyncio.timeout(TIME_TO_ASK):
+        async with asyncio.timeout(REQUEST_HEAD_TIMEOUT):
             await ours.handshake()
         await self._serve_http(ours, stack, (Origin(target, tls=True), link))
 
@@ -138,7 +141,7 @@ class Proxy:
 
 async def _next_request(client: Peer) -> h11.Request | None:
     try:
-        async with asyncio.timeout(TIME_TO_ASK):
+        async with asyncio.timeout(REQUEST_HEAD_TIMEOUT):
             event = await client.receive()
     except h11.RemoteProtocolError as error:
         raise Refusal(error.error_status_hint, "hutch's proxy cannot read this request") from None
@@ -147,8 +150,8 @@ async def _next_request(client: Peer) -> h11.Request | None:
 
 async def _check_server_name(client: Stream, target: Target) -> None:
     try:
-        async with asyncio.timeout(TIME_TO_ASK):
-            name = await hello.peek_server_name(client)
+        async with asyncio.timeout(REQUEST_HEAD_TIMEOUT):
+            name = await tls_hello.peek_server_name(client)
     except ValueError:
         raise Denied(target, "what was sent is not the start of a TLS handshake") from None
     if name is None and not as_address(target.host):

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from urllib.parse import quote, quote_plus
 
-from hutch._egress.streams import PIECE
+from hutch._egress.streams import CHUNK_SIZE
 
 ENCODINGS: tuple[list[bytes], ...] = ([], [b"gzip"], [b"x-gzip"], [b"deflate"])
 """The values of Content-Encoding that can be scrubbed."""
@@ -28,7 +28,7 @@ _IN_HTML: tuple[dict[str, str], ...] = (
 )
 
 
-def spellings(value: str) -> set[bytes]:
+def encoded_forms(value: str) -> set[bytes]:
     """The forms in which servers commonly repeat a header."""
     in_urls = {quote_plus(value), *(quote(value, safe) for safe in _NOT_IN_URLS)}
     texts = {value, *in_urls, *_in_json(value), *_in_html(value)}
@@ -117,7 +117,7 @@ class Inflater:
 
     def feed(self, data: bytes) -> Iterator[bytes]:
         while data or self._unfinished:
-            piece = self._member.decompress(data, PIECE)
+            piece = self._member.decompress(data, CHUNK_SIZE)
             self._unfinished = not self._member.eof
             if self._member.eof:  # another may follow
                 data, self._member = self._member.unused_data, zlib.decompressobj(_GZIP_OR_ZLIB)

@@ -8,7 +8,9 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
-PIECE = 96 * 2**10  # h11 copies each chunk, and from 128 KiB malloc may map new pages for a copy
+CHUNK_SIZE = (
+    96 * 2**10
+)  # h11 copies each chunk, and from 128 KiB malloc may map new pages for a copy
 
 _T = TypeVar("_T")
 _LINGER = 2
@@ -71,7 +73,7 @@ class Stream:
         loop = asyncio.get_running_loop()
         while True:
             with suppress(BlockingIOError):
-                return self._socket.recv(PIECE)
+                return self._socket.recv(CHUNK_SIZE)
             ready = asyncio.Event()
             loop.add_reader(self._socket.fileno(), ready.set)
             try:
@@ -109,7 +111,7 @@ class TlsStream(Stream):
 
     async def _receive(self) -> bytes:
         try:
-            return await self._drive(lambda: self._tls.read(PIECE))
+            return await self._drive(lambda: self._tls.read(CHUNK_SIZE))
         except (ssl.SSLZeroReturnError, ssl.SSLEOFError):  # HTTP's framing tells a cut from an end
             return b""
 
@@ -129,7 +131,7 @@ class TlsStream(Stream):
             await self._inner.write(self._outgoing.read())
 
 
-def is_last_reserve(sock: socket.socket) -> bool:
+def is_reserved_fd(sock: socket.socket) -> bool:
     """Whether it took one of the last quarter of this process's descriptors, given lowest first.
 
     Those are for the caller, whose own work must not fail because the code opens connections.

@@ -9,7 +9,7 @@ from pathlib import Path
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
 
 
-class Trust:
+class TrustStore:
     """`more` is PEM to add to them. Both methods read files."""
 
     def __init__(self, more: bytes = b"") -> None:

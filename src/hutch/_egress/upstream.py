@@ -9,9 +9,9 @@ from urllib.parse import unquote_to_bytes, urlsplit
 import h11
 
 from hutch._egress import socks
-from hutch._egress.peer import Headers, Peer
+from hutch._egress.http_peer import Headers, Peer
 from hutch._egress.refusals import Unreachable
-from hutch._egress.scrub import spellings
+from hutch._egress.scrub import encoded_forms
 from hutch._egress.streams import Stream
 from hutch._model.errors import PolicyError
 from hutch._model.hosts import Target
@@ -37,7 +37,7 @@ class Upstream:
     @cached_property
     def redactions(self) -> dict[bytes, bytes]:
         """What to replace in its replies: error pages and TRACE replies can echo our login."""
-        return dict.fromkeys(spellings(self._token.decode()), b"hidden") if self._token else {}
+        return dict.fromkeys(encoded_forms(self._token.decode()), b"hidden") if self._token else {}
 
     @property
     def _token(self) -> bytes:

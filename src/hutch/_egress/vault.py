@@ -6,9 +6,9 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from hutch._egress.peer import Headers
+from hutch._egress.http_peer import Headers
 from hutch._egress.refusals import Denied
-from hutch._egress.scrub import spellings
+from hutch._egress.scrub import encoded_forms
 from hutch._model.hosts import Target
 from hutch._model.secret import Secret
 
@@ -31,13 +31,13 @@ class Vault:
         self._redactions = {
             form: self.placeholders[name].encode()
             for name, secret in secrets.items()
-            for form in spellings(secret._value)
+            for form in encoded_forms(secret._value)
         }
 
     def has_any_for(self, target: Target) -> bool:
         return any(secret._is_for(target) for secret in self._secrets.values())
 
-    def echoes_from(self, target: Target) -> dict[bytes, bytes]:
+    def redactions_for(self, target: Target) -> dict[bytes, bytes]:
         """What to replace in its replies. That is every secret: one service may have two hosts."""
         return self._redactions if self.has_any_for(target) else {}
 

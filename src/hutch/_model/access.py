@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import Literal
 
+from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
 from hutch._model.frozen_map import FrozenMap
-from hutch._model.spelling import quote
 
 Network = bool | Literal["host"] | tuple[str, ...]
 
@@ -41,7 +41,7 @@ def parse_env(value: object) -> Environment:
     return Environment(value)
 
 
-def parse_shown_paths(value: object, field: str, base: str = "") -> FrozenMap:
+def parse_mount_paths(value: object, field: str, base: str = "") -> FrozenMap:
     """Return `read` or `write` as {inside: host}. Relative host paths start at `base`."""
     if isinstance(value, Mapping):
         pairs = [(inside, host_path(host, field, base)) for inside, host in value.items()]

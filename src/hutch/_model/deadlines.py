@@ -19,7 +19,7 @@ class Deadline(NamedTuple):
     """What a shell or an interpreter writes to its side channel before and after one command."""
 
 
-class Report(NamedTuple):
+class DeadlineReport(NamedTuple):
     """The timing of one such command, as measured where it ran."""
 
     duration: float
@@ -29,15 +29,17 @@ class Report(NamedTuple):
 
 
 @runtime_checkable
-class KeepsDeadlines(Protocol):
+class EnforcesDeadlines(Protocol):
     """A process that enforces `Command.deadline`, and takes a new one for each of its commands."""
 
-    def set_deadline(self, deadline: Deadline, on_report: Callable[[Report], object]) -> None:
+    def set_deadline(
+        self, deadline: Deadline, on_report: Callable[[DeadlineReport], object]
+    ) -> None:
         """`read` calls `on_report`, before it returns the command's end marker."""
 
 
 @runtime_checkable
-class Freezes(Protocol):
+class Freezable(Protocol):
     """A connection that can stop all of its code when the sandbox expires, until it is closed."""
 
     def freeze_after(self, seconds: float | None) -> None:

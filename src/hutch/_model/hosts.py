@@ -5,8 +5,8 @@ import re
 from typing import NamedTuple
 
 from hutch._model.access import Network
+from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
-from hutch._model.spelling import quote
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 

@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
+from hutch._model.error_text import quote, unknown
 from hutch._model.errors import PolicyError
-from hutch._model.spelling import quote, unknown
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from enum import Enum
 from numbers import Integral, Real
 from typing import Final, NamedTuple
 
+from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
 from hutch._model.sizes import format_size, parse_size
-from hutch._model.spelling import quote
 
 
 class Unlimited(Enum):

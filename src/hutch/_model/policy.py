@@ -10,15 +10,15 @@ from hutch._model.access import (
     Network,
     parse_env,
     parse_hide,
+    parse_mount_paths,
     parse_network,
-    parse_shown_paths,
 )
+from hutch._model.error_text import quote, unknown
 from hutch._model.errors import PolicyError
 from hutch._model.frozen_map import FrozenMap
 from hutch._model.limits import SMALLEST_SIZES, UNLIMITED, Limits, Unlimited, parse_limit
 from hutch._model.security import Security, parse_security
 from hutch._model.sizes import format_size, parse_size
-from hutch._model.spelling import quote, unknown
 
 __all__ = [
     "FIELDS",
@@ -286,7 +286,7 @@ def _parse_field(value: object, name: str, base: str) -> object:
         case "network":
             return parse_network(value)
         case "read" | "write":
-            return parse_shown_paths(value, name, base)
+            return parse_mount_paths(value, name, base)
         case "hide":
             return parse_hide(value)
         case "env":

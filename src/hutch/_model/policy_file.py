@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from typing import Any
 
+from hutch._model.error_text import missing_path, quote
 from hutch._model.errors import PolicyError
 from hutch._model.sizes import format_size
-from hutch._model.spelling import missing_path, quote
 
 FORMAT_VERSION = 1
 _MAX_FILE_SIZE = 2**20

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Self
 
+from hutch._model.error_text import printable
 from hutch._model.errors import CommandError, CommandTimeoutError
-from hutch._model.spelling import printable
 
 
 class Status(StrEnum):

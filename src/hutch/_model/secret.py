@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable, Mapping
 
 from hutch._model.access import as_list
+from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
 from hutch._model.hosts import Pattern, Target, parse_pattern
 from hutch._model.policy import Policy
-from hutch._model.spelling import quote
 
 _MAX_VALUE_LENGTH = 8192
 _MAX_SECRETS = 64

@@ -6,8 +6,8 @@ from dataclasses import dataclass, fields
 from typing import Any, Never
 
 from hutch._model.access import as_list, host_path
+from hutch._model.error_text import quote, unknown
 from hutch._model.errors import PolicyError
-from hutch._model.spelling import quote, unknown
 
 # A name's index is its number in linux/capability.h.
 CAPABILITIES: tuple[str, ...] = (

@@ -3,8 +3,8 @@
 from numbers import Real
 from typing import cast
 
+from hutch._model.error_text import quote, unknown
 from hutch._model.errors import PolicyError
-from hutch._model.spelling import quote, unknown
 
 _PREFIXES = {"k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40, "p": 2**50}
 _UNITS = {"": 1, "b": 1} | {

@@ -10,24 +10,26 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
-from hutch._backends import leases, reactor, selection, shortages
-from hutch._backends.interface import Backend, Connection
-from hutch._backends.reactor import log
-from hutch._model.deadlines import Freezes
+from hutch._backends import registry
+from hutch._model import leases
+from hutch._model.backend import Backend, Connection
+from hutch._model.deadlines import Freezable
+from hutch._model.error_text import quote
 from hutch._model.errors import HutchError, PolicyError, SandboxClosedError
 from hutch._model.limits import UNLIMITED, Unlimited, parse_duration
 from hutch._model.operations import Root
-from hutch._model.spelling import quote
-from hutch._sandbox.furnishing import furnish
-from hutch._sandbox.git_guard import guard_git, may_concern_git, note_places
-from hutch._sandbox.hook import Hook
+from hutch._runtime import event_loop, resource_errors
+from hutch._runtime.event_loop import log
+from hutch._sandbox.event_hook import Hook
+from hutch._sandbox.git_guard import guard_git, may_concern_git, record_mount_inodes
 from hutch._sandbox.options import Setup, SetupOptions, StrPath, parse_setup
+from hutch._sandbox.provision import provision
 
 if TYPE_CHECKING:  # their classes are slow to make, and most runs have no hook
-    from hutch._backends.git.guard import GitGuard
-    from hutch._backends.layers import Layers
+    from hutch._host_folders.git_guard.guard import GitGuard
     from hutch._model.events import Event, Reason, SandboxUsage
-    from hutch._sandbox.ports import Door
+    from hutch._model.layers import Layers
+    from hutch._sandbox.ports import PortForwarder
 
 FUNCTIONS_AT_ONCE = 16
 
@@ -66,7 +68,7 @@ class Core:
 
     def __init__(self, setup: Setup, options: Mapping[str, Any]) -> None:
         if setup.spec.workspace is not None:
-            from hutch._backends.workspaces import check_name
+            from hutch._storage.workspaces import check_name
 
             check_name(setup.spec.workspace)
         self.setup = setup
@@ -84,7 +86,7 @@ class Core:
         self.may_have_more_packages = False
         self.attached = AsyncExitStack()
         """What the host runs for it, such as a proxy or an exposed port. That ends first."""
-        self.exposed: dict[tuple[int, bool], Door] = {}
+        self.exposed: dict[tuple[int, bool], PortForwarder] = {}
         self.command_ids = itertools.count(1)
         self.function_slots = asyncio.Semaphore(FUNCTIONS_AT_ONCE)
         self.interpreters: dict[tuple[str, str], Any] = {}
@@ -93,8 +95,8 @@ class Core:
         self._options = {**options, "metadata": dict(self.metadata)}
         self._ttl = optional_duration(options.get("ttl"), "ttl")
         self._idle_timeout = optional_duration(options.get("idle_timeout"), "idle_timeout")
-        with shortages.needing_descriptors("load a backend"):
-            self._candidates = selection.candidates(setup.backend)
+        with resource_errors.reporting_fd_exhaustion("load a backend"):
+            self._candidates = registry.candidates(setup.backend)
         self._pid = os.getpid()
         self._connection: Connection | None = None
         self._git_guard: GitGuard | None = None
@@ -118,7 +120,7 @@ class Core:
         shared = {name: value for name, value in options.items() if name not in _OWN}
         setup = parse_setup(shared, (*_OWN, *also_known), single_use=False)
         if options.get("snapshot") is not None:
-            from hutch._sandbox.snapshots import with_snapshot
+            from hutch._sandbox.files.snapshots import with_snapshot
 
             setup = with_snapshot(setup, options["snapshot"])
         return cls(setup, options)
@@ -160,7 +162,7 @@ class Core:
         if as_activity:
             self.mark_busy()
         try:
-            with shortages.needing_descriptors("use a sandbox"):
+            with resource_errors.reporting_fd_exhaustion("use a sandbox"):
                 self._uses += self._begun  # or else `_begin` counts it
                 yield (self._begun and self._connection) or await self._begin()
         except SandboxClosedError:
@@ -206,7 +208,7 @@ class Core:
         """Cancel the block when the sandbox ends, if what it waits for is outside."""
         self._raise_if_closed()
         work = asyncio.timeout(None)
-        self._external_waits[work] = reactor.loop().create_future()
+        self._external_waits[work] = event_loop.loop().create_future()
         try:
             async with work:
                 yield
@@ -220,7 +222,7 @@ class Core:
         """Returns what was set aside. A single run does this at its close, which comes at once."""
         if not self._git_guard or self.setup.spec.single_use:
             return []
-        return await reactor.in_thread(self._git_guard.disarm)
+        return await event_loop.in_thread(self._git_guard.disarm)
 
     def mark_busy(self) -> None:
         """It is not idle until `unmark_busy`."""
@@ -232,7 +234,7 @@ class Core:
         if self._begun and not self._busy:
             self._set_timer("idle_timeout", self._idle_timeout)
         if self._became_idle and not self._busy:
-            reactor.settle(self._became_idle, None)
+            event_loop.settle(self._became_idle, None)
 
     async def prepare(self) -> Connection:
         """Open and seed it. Its timers and its events begin only with its first use."""
@@ -240,7 +242,7 @@ class Core:
             self._raise_if_closed()
             if self._connection:
                 return self._connection
-            backend, self.enforced = await selection.select(self._candidates, self.setup.spec)
+            backend, self.enforced = await registry.select(self._candidates, self.setup.spec)
             clocks, emit = (self._ttl, self._idle_timeout), self.emit if self.hook else None
             lease = leases.Lease(self.id, self.metadata, *clocks, self.detached, emit)
             async with AsyncExitStack() as undo:
@@ -251,8 +253,8 @@ class Core:
                 undo.push_async_callback(self._end_attached)
                 self.chosen, self.workdir = backend, connection.workdir
                 if self._git_guard and not self.setup.spec.single_use:
-                    await note_places(self._git_guard, connection)
-                await furnish(self, connection)
+                    await record_mount_inodes(self._git_guard, connection)
+                await provision(self, connection)
                 self._raise_if_closed()
                 undo.pop_all()
             self._connection, self.backend = connection, backend.name
@@ -302,12 +304,12 @@ class Core:
         is_first = self._teardown is None
         teardown = self._teardown or self._end("closed")
         try:
-            await reactor.within(None, teardown)
+            await event_loop.within(None, teardown)
         except asyncio.CancelledError:
             if is_first:
-                self._finisher = reactor.background(self._finish_in_background())
+                self._finisher = event_loop.background(self._finish_in_background())
             if self.shares_files:
-                await reactor.within(None, teardown)
+                await event_loop.within(None, teardown)
             raise
         if is_first:
             await self._emit_closed()
@@ -317,7 +319,7 @@ class Core:
         """Close it in the background."""
         if self._teardown is None:
             self._end(reason, successor)
-            self._finisher = reactor.background(self._finish_in_background())
+            self._finisher = event_loop.background(self._finish_in_background())
 
     def reset(self) -> None:
         """Close it to its user, and give `on_end` the same sandbox as it was at the start.
@@ -330,7 +332,7 @@ class Core:
     async def ended(self) -> None:
         """Wait for what `expire` or `reset` began."""
         if ending := self._finisher or self._teardown:
-            await reactor.within(None, ending)
+            await event_loop.within(None, ending)
 
     async def emit(self, kind: str, **details: Any) -> None:
         """`kind` names a class of `_model.events`."""
@@ -356,7 +358,7 @@ class Core:
 
     def _set_timer(self, reason: Reason, seconds: float | None) -> None:
         if seconds is not None and self._reason is None and not self.detached:  # see Lease
-            self._timers[reason] = reactor.loop().call_later(seconds, self.expire, reason)
+            self._timers[reason] = event_loop.loop().call_later(seconds, self.expire, reason)
             self._share_expiry()
 
     def _cancel_timer(self, reason: Reason) -> None:
@@ -366,9 +368,9 @@ class Core:
 
     def _share_expiry(self) -> None:
         """So that the code stops on time even if this process is stalled."""
-        if self._reason is None and isinstance(self._connection, Freezes):
+        if self._reason is None and isinstance(self._connection, Freezable):
             soonest = min((timer.when() for timer in self._timers.values()), default=None)
-            self._connection.freeze_after(soonest and soonest - reactor.loop().time())
+            self._connection.freeze_after(soonest and soonest - event_loop.loop().time())
 
     def _cancel_timers(self) -> None:
         for reason in list(self._timers):
@@ -380,7 +382,7 @@ class Core:
         self._cancel_timers()
         for work in self._external_waits:
             work.reschedule(0)
-        self._teardown = reactor.background(self._tear_down(successor))
+        self._teardown = event_loop.background(self._tear_down(successor))
         return self._teardown
 
     async def _tear_down(self, successor: Core | None) -> None:
@@ -391,7 +393,7 @@ class Core:
             await self._end_attached()
             if connection and successor and await self._transfer_to(connection, successor):
                 if self._git_guard:
-                    await reactor.in_thread(self._git_guard.disarm)
+                    await event_loop.in_thread(self._git_guard.disarm)
                 successor._connection, self._connection = connection, None
                 successor._git_guard, self._git_guard = self._git_guard, None
             elif connection:
@@ -409,13 +411,13 @@ class Core:
     async def _close_git_guard(self) -> None:
         guard, self._git_guard = self._git_guard, None
         if guard:
-            await reactor.uninterrupted(reactor.in_thread(guard.close))
+            await event_loop.uninterrupted(event_loop.in_thread(guard.close))
 
     async def _end_attached(self) -> None:
         try:
             await self.attached.aclose()
         except Exception as error:  # which must not keep the sandbox itself from ending
-            reactor.log_failure(error, "sandbox %r did not end cleanly", self.id)
+            event_loop.log_failure(error, "sandbox %r did not end cleanly", self.id)
 
     async def _transfer_to(self, connection: Connection, successor: Core) -> bool:
         if self.may_have_more_packages:  # the next user must not see them
@@ -431,21 +433,21 @@ class Core:
                 # A call that is under way holds the connection, and could reach the next user.
                 self._became_idle = asyncio.get_running_loop().create_future()
                 await connection.reset()
-                if not await reactor.within(_LAST_USER_TIMEOUT, self._became_idle):
+                if not await event_loop.within(_LAST_USER_TIMEOUT, self._became_idle):
                     return False
             await connection.reset()
-            await furnish(successor, connection, reused=True)
+            await provision(successor, connection, reused=True)
         except Exception as error:
             await successor._end_attached()
-            reactor.log_failure(error, "sandbox %r could not be reset, and is replaced", self.id)
+            event_loop.log_failure(error, "sandbox %r could not be reset, and is replaced", self.id)
             return False
         return True
 
     async def _finish_in_background(self) -> None:
         assert self._teardown
-        await reactor.within(None, self._teardown)
+        await event_loop.within(None, self._teardown)
         if error := self._teardown.exception():
-            reactor.log_failure(error, "sandbox %r did not end cleanly", self.id)
+            event_loop.log_failure(error, "sandbox %r did not end cleanly", self.id)
         await self._emit_closed()
 
     async def _emit_closed(self) -> None:

@@ -5,7 +5,7 @@ import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
-from hutch._sandbox.errands import Undo, await_for, clean_up, wait_for
+from hutch._runtime.sync_bridge import Undo, await_for, clean_up, wait_for
 
 _Core = TypeVar("_Core")
 _P = ParamSpec("_P")

@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
 from hutch._model.limits import parse_duration
 from hutch._model.sizes import parse_size
-from hutch._model.spelling import quote
 
 
 class HostFunctions(Mapping[str, Callable[..., Any]]):

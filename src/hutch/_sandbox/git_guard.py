@@ -7,13 +7,13 @@ import posixpath
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from hutch._backends import reactor
-from hutch._backends.interface import Backend, Connection
+from hutch._model.backend import Backend, Connection
 from hutch._model.errors import HutchError, PolicyError
 from hutch._model.operations import Entry, Spec
+from hutch._runtime import event_loop
 
 if TYPE_CHECKING:
-    from hutch._backends.git.guard import GitGuard
+    from hutch._host_folders.git_guard.guard import GitGuard
 
 _MAX_LOOKUPS = 100  # each is a round trip to the sandbox
 
@@ -28,13 +28,13 @@ async def guard_git(backend: Backend, spec: Spec) -> GitGuard | None:
             "on Windows, hutch cannot keep the code from planting git hooks in a writable folder; "
             "run hutch in WSL, or use read= and collect="
         )
-    from hutch._backends.git.guard import GitGuard
+    from hutch._host_folders.git_guard.guard import GitGuard
 
-    making = reactor.in_thread(GitGuard, spec)
-    return await reactor.uninterrupted(making, lambda guard: reactor.in_thread(guard.close))
+    making = event_loop.in_thread(GitGuard, spec)
+    return await event_loop.uninterrupted(making, lambda guard: event_loop.in_thread(guard.close))
 
 
-async def note_places(guard: GitGuard, connection: Connection) -> None:
+async def record_mount_inodes(guard: GitGuard, connection: Connection) -> None:
     """Call this before any code runs, since it can move the folders above a mount."""
     for place in guard.places:
         with suppress(OSError):
@@ -53,12 +53,12 @@ async def may_concern_git(
             return True
     except (HutchError, OSError):
         return True
-    return await reactor.in_thread(lambda: guard.is_affected(paths, moved=moved))
+    return await event_loop.in_thread(lambda: guard.is_affected(paths, moved=moved))
 
 
 async def _may_lead_elsewhere(guard: GitGuard, connection: Connection, paths: list[str]) -> bool:
     """Asks about the part of each path that the host cannot see: up to a writable folder."""
-    from hutch._backends.git.changes import steps_to
+    from hutch._host_folders.git_guard.changes import steps_to
 
     places, inodes = guard.places, guard.inodes_inside
     unseen: set[str] = set()

@@ -7,19 +7,19 @@ import ssl
 from collections.abc import AsyncIterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from hutch._backends import reactor, shortages
-from hutch._backends.interface import Connection, Listener
-from hutch._egress import clients
-from hutch._egress.gate import Gate, Services
+from hutch._egress import client_config
+from hutch._egress.connector import Connector, SandboxServices
 from hutch._egress.proxy import Proxy
 from hutch._egress.rules import Rules
-from hutch._egress.trust import Trust
+from hutch._egress.trust import TrustStore
 from hutch._egress.vault import Vault
+from hutch._model.backend import Connection, Listener
 from hutch._model.errors import BackendError, PolicyError
 from hutch._model.operations import Entry
+from hutch._runtime import event_loop, resource_errors
 
 if TYPE_CHECKING:
-    from hutch._egress.authority import Authority
+    from hutch._egress.cert_authority import CertificateAuthority
     from hutch._sandbox.core import Core
 
 
@@ -41,48 +41,50 @@ async def attach(core: Core, connection: Connection) -> Egress:
     )
     assert network is True or isinstance(network, tuple)
     rules = Rules(network, private_names=index is not None)
-    trust = Trust(index.authorities if index else b"")
-    gate = Gate(rules, trust, Services(core.emit, reactor.in_thread, connection.connect))
+    trust = TrustStore(index.authorities if index else b"")
+    gate = Connector(
+        rules, trust, SandboxServices(core.emit, event_loop.in_thread, connection.connect)
+    )
     vault = Vault(secrets, for_index=index is not None)
-    authority = await reactor.in_thread(_make_authority) if secrets else None
+    authority = await event_loop.in_thread(_make_authority) if secrets else None
     bundle = b""
     if authority or trust.is_customised:  # otherwise the sandbox's own authorities will do
-        bundle = await reactor.in_thread(trust.bundle)
+        bundle = await event_loop.in_thread(trust.bundle)
         bundle += authority.certificate if authority else b""
-    await _write(connection, clients.files(bundle))
+    await _write(connection, client_config.files(bundle))
 
     async def tls_context_for(host: str) -> ssl.SSLContext:
         assert authority
-        return await reactor.in_thread(authority.context_for, host)
+        return await event_loop.in_thread(authority.context_for, host)
 
     listener = await connection.listen(Proxy(gate, vault, tls_context_for).serve)
-    env = clients.variables(
+    env = client_config.variables(
         listener.port,
-        f"{connection.tmpdir}/{clients.FOLDER}",
+        f"{connection.tmpdir}/{client_config.FOLDER}",
         has_bundle=bool(bundle),
         proxy_loopback=rules.names_loopback,
     )
     return Egress(env | vault.placeholders, listener)
 
 
-def _make_authority() -> Authority:
+def _make_authority() -> CertificateAuthority:
     try:
-        from hutch._egress.authority import Authority
+        from hutch._egress.cert_authority import CertificateAuthority
     except ImportError as error:
         raise PolicyError(
             f"secrets= needs the secrets extra; run `pip install cryptography` ({error})"
         ) from None
-    return Authority()
+    return CertificateAuthority()
 
 
 async def _write(connection: Connection, files: Mapping[str, bytes]) -> None:
     async def items() -> AsyncIterator[Entry | bytes]:
         for name, content in files.items():
-            yield Entry(f"{clients.FOLDER}/{name}", "file")
+            yield Entry(f"{client_config.FOLDER}/{name}", "file")
             yield content
 
     try:
-        with shortages.needing_room("write the proxy's settings"):
+        with resource_errors.reporting_full_host("write the proxy's settings"):
             await connection.unpack((connection.tmpdir,), items())
     except OSError as error:
         problem = f"cannot write the proxy's settings in {connection.tmpdir}: {error.strerror}"

@@ -8,13 +8,13 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hutch._model.access import as_list, host_path
+from hutch._model.error_text import missing_path, quote
 from hutch._model.errors import PathError, PolicyError
 from hutch._model.operations import DEFAULT_WORKDIR, Spec
 from hutch._model.policy import FIELDS, Policy, PolicyOptions, resolve_policy
-from hutch._model.spelling import missing_path, quote
 
 if TYPE_CHECKING:
-    from hutch._backends.selection import Choice
+    from hutch._backends.registry import Choice
     from hutch._model.hosts import IndexAccess
     from hutch._model.secret import Secret
     from hutch._sandbox.functions import HostFunctions

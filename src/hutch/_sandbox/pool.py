@@ -6,13 +6,13 @@ import weakref
 from collections.abc import AsyncIterator, Hashable, Iterator
 from typing import Any, Generic, Self, TypeVar, Unpack
 
-from hutch._backends import reactor
+from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
 from hutch._model.limits import Unlimited
-from hutch._model.spelling import quote
+from hutch._runtime import event_loop
+from hutch._runtime.sync_bridge import await_for, clean_up, wait_for
 from hutch._sandbox.core import Core, SandboxOptions, optional_duration
-from hutch._sandbox.errands import await_for, clean_up, wait_for
-from hutch._sandbox.pool_core import Loan, PoolCore, PoolStats as PoolStats
+from hutch._sandbox.pool_core import Acquisition, PoolCore, PoolStats as PoolStats
 from hutch._sandbox.sandbox import AsyncSandbox, Sandbox
 
 _Box = TypeVar("_Box", Sandbox, AsyncSandbox)
@@ -40,7 +40,7 @@ class _Pool(Generic[_Box]):
         idle_timeout = optional_duration(options["idle_timeout"], "idle_timeout")
         # The cores refer to neither this nor a handle, so that either can be garbage collected.
         self._cores = {os.getpid(): PoolCore(model, size, idle_timeout, bool(reuse))}
-        self._acquisitions: weakref.WeakKeyDictionary[_Box, list[Loan]] = (
+        self._acquisitions: weakref.WeakKeyDictionary[_Box, list[Acquisition]] = (
             weakref.WeakKeyDictionary()
         )
         weakref.finalize(self, _close_on_gc, self._cores).atexit = False
@@ -63,16 +63,16 @@ class _Pool(Generic[_Box]):
             self._cores.setdefault(pid, list(self._cores.values())[-1].sibling())
         return self._cores[pid]
 
-    def _new_acquisition(self, key: Hashable) -> Loan:
+    def _new_acquisition(self, key: Hashable) -> Acquisition:
         try:
             hash(key)
         except TypeError:
             raise PolicyError(
                 f"key must be hashable, like text or a number; got {type(key).__name__}"
             ) from None
-        return Loan(self._core, key)
+        return Acquisition(self._core, key)
 
-    def _handle(self, acquisition: Loan) -> _Box:
+    def _handle(self, acquisition: Acquisition) -> _Box:
         assert acquisition.checkout
         box = self._box._over(acquisition.checkout.core, self)
         weakref.finalize(box, _release_soon, acquisition, False).atexit = False
@@ -80,7 +80,7 @@ class _Pool(Generic[_Box]):
         acquisition.checkout.handed_out = True
         return box
 
-    def _take_acquisition(self, box: _Box, corrupted: object = False) -> Loan:
+    def _take_acquisition(self, box: _Box, corrupted: object = False) -> Acquisition:
         if not isinstance(corrupted, bool):
             raise PolicyError(f"corrupted={quote(corrupted)} must be True or False")
         if not isinstance(box, self._box) or box not in self._acquisitions:
@@ -220,7 +220,7 @@ def _parse_timeout(timeout: Any) -> float | None:
 
 
 @contextlib.contextmanager
-def _released_on_failure(acquisition: Loan, corrupted: bool = False) -> Iterator[None]:
+def _released_on_failure(acquisition: Acquisition, corrupted: bool = False) -> Iterator[None]:
     """An interruption can come just before the pool's work, or just after it."""
     try:
         yield
@@ -229,9 +229,9 @@ def _released_on_failure(acquisition: Loan, corrupted: bool = False) -> Iterator
         raise
 
 
-def _release_soon(acquisition: Loan, corrupted: bool) -> None:
+def _release_soon(acquisition: Acquisition, corrupted: bool) -> None:
     if not acquisition.over and not acquisition.pool.belongs_to_parent:
-        reactor.call_soon(acquisition.pool.cancel_or_release, acquisition, corrupted)
+        event_loop.call_soon(acquisition.pool.cancel_or_release, acquisition, corrupted)
 
 
 def _close_on_gc(cores: dict[int, PoolCore]) -> None:

@@ -10,11 +10,11 @@ from collections import Counter, deque
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from hutch._backends import reactor
-from hutch._backends.interface import Connection
+from hutch._model.backend import Connection
 from hutch._model.errors import BackendError, PoolTimeoutError, SandboxClosedError
-from hutch._sandbox import programs
+from hutch._runtime import event_loop
 from hutch._sandbox.core import Core
+from hutch._sandbox.exec import programs
 
 _STARTS_AHEAD = 2  # at a time, so that filling a large pool does not slow those in use
 _FIRST_BACKOFF = 0.1
@@ -64,7 +64,7 @@ class Checkout:
 
 
 @dataclass(eq=False)
-class Loan:
+class Acquisition:
     """One call of `acquire`, until its `release`."""
 
     pool: "PoolCore"
@@ -88,7 +88,7 @@ class PoolCore:
         self._ready: deque[Core] = deque()
         self._in_use: dict[Core, Checkout] = {}
         self._keyed: dict[Hashable, Checkout] = {}
-        self._queue: deque[Loan] = deque()
+        self._queue: deque[Acquisition] = deque()
         self._totals: Counter[str] = Counter()
         self._in_demand = False
         self._idle_timer: asyncio.TimerHandle | None = None
@@ -124,7 +124,7 @@ class PoolCore:
             **{name: self._totals[name] for name in totals},
         )
 
-    async def acquire(self, acquisition: Loan, timeout: float | None) -> None:
+    async def acquire(self, acquisition: Acquisition, timeout: float | None) -> None:
         """Assign a live sandbox. If this raises, the caller must call `cancel_or_release`."""
         clock = asyncio.get_running_loop().time
         deadline = None if timeout is None else clock() + timeout
@@ -138,7 +138,7 @@ class PoolCore:
             else:
                 join_queue(acquisition)
                 self._advance()
-            if not await reactor.within(deadline and deadline - clock(), acquisition.answer):
+            if not await event_loop.within(deadline and deadline - clock(), acquisition.answer):
                 raise self._time_out(acquisition, timeout)
             acquisition.answer.result()
             if (checkout := acquisition.checkout) and await checkout.core.is_responsive():
@@ -148,13 +148,13 @@ class PoolCore:
             self._check_in(acquisition, corrupted=True)
             join_queue = self._queue.appendleft  # it has queued once already
 
-    async def release(self, acquisition: Loan, corrupted: bool) -> None:
+    async def release(self, acquisition: Acquisition, corrupted: bool) -> None:
         checkout = acquisition.checkout
         self.cancel_or_release(acquisition, corrupted)
         if checkout:
             await checkout.core.ended()
 
-    def cancel_or_release(self, acquisition: Loan, corrupted: bool) -> None:
+    def cancel_or_release(self, acquisition: Acquisition, corrupted: bool) -> None:
         """End an acquisition, however far it got. May be called again."""
         acquisition.over = True
         if acquisition.answer and not acquisition.answer.done():
@@ -196,9 +196,9 @@ class PoolCore:
             core = self._model.sibling()
             self._track(core)
             self._starting.add(core)
-            reactor.background(self._prepare(core))
+            event_loop.background(self._prepare(core))
 
-    def _serve(self, acquisition: Loan, core: Core) -> None:
+    def _serve(self, acquisition: Acquisition, core: Core) -> None:
         checkout = self._in_use[core] = Checkout(core, acquisition.key)
         self._grant(acquisition, checkout)
         if acquisition.key is not None:
@@ -207,18 +207,18 @@ class PoolCore:
                 self._queue.remove(other)
                 self._grant(other, checkout)
 
-    def _grant(self, acquisition: Loan, checkout: Checkout) -> None:
+    def _grant(self, acquisition: Acquisition, checkout: Checkout) -> None:
         assert acquisition.answer
         checkout.holders += 1
         checkout.core.mark_busy()
         acquisition.checkout = checkout
         acquisition.answer.set_result(None)
 
-    def _refuse(self, acquisition: Loan, error: Exception) -> None:
+    def _refuse(self, acquisition: Acquisition, error: Exception) -> None:
         assert acquisition.answer
         acquisition.answer.set_exception(error)
 
-    def _check_in(self, acquisition: Loan, corrupted: bool) -> None:
+    def _check_in(self, acquisition: Acquisition, corrupted: bool) -> None:
         checkout, acquisition.checkout = acquisition.checkout, None
         if checkout is None:
             return
@@ -232,7 +232,7 @@ class PoolCore:
         elif checkout.key is None or not (checkout.holders or checkout.handed_out):
             checkout.core.expire("released")
 
-    def _time_out(self, acquisition: Loan, timeout: float | None) -> Exception:
+    def _time_out(self, acquisition: Acquisition, timeout: float | None) -> Exception:
         self.cancel_or_release(acquisition, corrupted=False)
         if self._failure and len(self._in_use) < self.size:
             return copy.copy(self._failure)
@@ -289,12 +289,12 @@ class PoolCore:
         if self._queue:
             self._refuse(self._queue.popleft(), error)
         else:
-            reactor.log_failure(error, "a pool could not start a sandbox")
+            event_loop.log_failure(error, "a pool could not start a sandbox")
 
     def _back_off(self) -> None:
         if self._retry_timer is None:
             self._backoff = min(max(2 * self._backoff, _FIRST_BACKOFF), _MAX_BACKOFF)
-            self._retry_timer = reactor.loop().call_later(self._backoff, self._resume)
+            self._retry_timer = event_loop.loop().call_later(self._backoff, self._resume)
 
     def _resume(self) -> None:
         self._retry_timer = None
@@ -305,7 +305,7 @@ class PoolCore:
         if self._idle_timer:
             self._idle_timer.cancel()
         if self._idle_timeout is not None and not self.closed:
-            self._idle_timer = reactor.loop().call_later(self._idle_timeout, self._on_idle)
+            self._idle_timer = event_loop.loop().call_later(self._idle_timeout, self._on_idle)
 
     def _on_idle(self) -> None:
         self._in_demand = False

@@ -4,13 +4,14 @@ import asyncio
 import socket
 from contextlib import suppress
 
-from hutch._backends import peers, reactor
-from hutch._backends.forks import closed_on_fork
-from hutch._backends.interface import Connection
 from hutch._egress.streams import Stream, splice
+from hutch._model.backend import Connection
+from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
 from hutch._model.limits import Unlimited
-from hutch._model.spelling import quote
+from hutch._os import socket_owner
+from hutch._runtime import event_loop
+from hutch._runtime.forks import closed_on_fork
 from hutch._sandbox.core import Core, optional_duration
 
 _LOOPBACK = "127.0.0.1"
@@ -40,7 +41,7 @@ async def expose(
         await _wait_for_server(connection, port, max_wait)
         await core.start()  # which raises if it has closed meanwhile, or the port would leak
         if (forwarder := core.exposed.get((port, private))) is None:
-            forwarder = core.exposed[port, private] = Door(core, port, private=private)
+            forwarder = core.exposed[port, private] = PortForwarder(core, port, private=private)
             core.attached.push_async_callback(forwarder.close)
         forwarder.users += 1
     return forwarder.url
@@ -86,13 +87,13 @@ async def _is_listening(connection: Connection, port: int) -> bool:
     return True
 
 
-class Door:
+class PortForwarder:
     def __init__(self, core: Core, port: int, *, private: bool) -> None:
         self.users = 0
         self._core = core
         self._port = port
         self._private = private
-        if private and not peers.can_tell_users_apart(_LOOPBACK):
+        if private and not socket_owner.can_tell_users_apart(_LOOPBACK):
             raise PolicyError(
                 "this system does not say which user a connection comes from, so others could "
                 "reach the port; pass private=False to accept that"
@@ -101,7 +102,7 @@ class Door:
         self._listener.setblocking(False)
         self.url = f"http://{_LOOPBACK}:{self._listener.getsockname()[1]}"
         self._slots = asyncio.Semaphore(_MAX_CONNECTIONS)
-        self._tasks = {reactor.background(self._accept_loop())}
+        self._tasks = {event_loop.background(self._accept_loop())}
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -111,7 +112,7 @@ class Door:
 
     async def _accept_loop(self) -> None:
         while await self._slots.acquire():
-            await reactor.readable(self._listener.fileno(), None)
+            await event_loop.readable(self._listener.fileno(), None)
             try:
                 client = self._accept()
             except OSError:  # out of descriptors, most likely
@@ -125,7 +126,7 @@ class Door:
     def _accept(self) -> socket.socket | None:
         client, peer = self._listener.accept()
         with suppress(OSError):
-            if not self._private or peers.is_own_user(peer, client.getsockname()):
+            if not self._private or socket_owner.is_own_user(peer, client.getsockname()):
                 client.setblocking(False)
                 client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 return closed_on_fork(client)
@@ -138,7 +139,7 @@ class Door:
             self._tasks.discard(task)
             self._slots.release()
 
-        self._tasks.add(task := reactor.background(self._forward(client)))
+        self._tasks.add(task := event_loop.background(self._forward(client)))
         task.add_done_callback(finish)
 
     async def _forward(self, client: socket.socket) -> None:

@@ -3,17 +3,20 @@
 import weakref
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
-from hutch._backends import leases
+from hutch._model import leases
 from hutch._model.policy import Policy
-from hutch._sandbox import commands, errands, facade, snapshots
+from hutch._runtime import sync_bridge
+from hutch._sandbox import facade
 from hutch._sandbox.core import Core, SandboxOptions
-from hutch._sandbox.files import AsyncFiles, Files, FilesCore
+from hutch._sandbox.exec import commands
+from hutch._sandbox.exec.background import AsyncProcess, Process, ProcessCore, spawn
+from hutch._sandbox.files import snapshots
+from hutch._sandbox.files.api import AsyncFiles, Files, FilesCore
 from hutch._sandbox.functions import HostFunctions
-from hutch._sandbox.install import install
-from hutch._sandbox.interpreter import AsyncInterpreter, Interpreter, interpreter
+from hutch._sandbox.interpreter.session import AsyncInterpreter, Interpreter, interpreter
+from hutch._sandbox.packages.install import install
 from hutch._sandbox.ports import expose, undo_expose
-from hutch._sandbox.shell import AsyncShell, Shell, ShellCore, shell
-from hutch._sandbox.spawned import AsyncProcess, Process, ProcessCore, spawn
+from hutch._sandbox.shell.session import AsyncShell, Shell, ShellCore, shell
 
 if TYPE_CHECKING:
     from hutch._backends.remote.backend import Remote
@@ -71,7 +74,7 @@ class _Sandbox(facade.Facade[Core]):
 
 def _close_on_gc(core: Core) -> None:
     if core.backend and not core.closed and not core.detached:
-        errands.clean_up(core.close())
+        sync_bridge.clean_up(core.close())
 
 
 class Sandbox(_Sandbox):
@@ -117,14 +120,14 @@ class Sandbox(_Sandbox):
             id: The new sandbox's.
             disk: Its disk, if that is to differ. The copy of a `project` has to fit.
         """
-        copy = errands.wait_for(snapshots.fork(self._core, id, disk), undo=Core.close)
+        copy = sync_bridge.wait_for(snapshots.fork(self._core, id, disk), undo=Core.close)
         return self._over(copy)._own(copy)
 
     @classmethod
     def connect(cls, id: str, *, backend: "Remote") -> Self:
         """Find a sandbox of `hutch serve` again, from any process. `close()` ends it for all."""
-        box = cls(**errands.wait_for(leases.find_sandbox(id, backend)))
-        errands.wait_for(box._core.start())  # with no undo, which would end it for all
+        box = cls(**sync_bridge.wait_for(leases.find_sandbox(id, backend)))
+        sync_bridge.wait_for(box._core.start())  # with no undo, which would end it for all
         return box
 
     @property
@@ -157,14 +160,14 @@ class AsyncSandbox(_Sandbox):
 
     async def fork(self, *, id: str | None = None, disk: snapshots.Size = None) -> Self:
         """As `Sandbox.fork`."""
-        copy = await errands.await_for(snapshots.fork(self._core, id, disk), undo=Core.close)
+        copy = await sync_bridge.await_for(snapshots.fork(self._core, id, disk), undo=Core.close)
         return self._over(copy)._own(copy)
 
     @classmethod
     async def connect(cls, id: str, *, backend: "Remote") -> Self:
         """As `Sandbox.connect`."""
-        box = cls(**await errands.await_for(leases.find_sandbox(id, backend)))
-        await errands.await_for(box._core.start())
+        box = cls(**await sync_bridge.await_for(leases.find_sandbox(id, backend)))
+        await sync_bridge.await_for(box._core.start())
         return box
 
     @property

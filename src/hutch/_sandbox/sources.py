@@ -4,10 +4,10 @@ from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, M
 from functools import partial
 from typing import IO, Any
 
-from hutch._backends import reactor
-from hutch._backends.interface import Process
+from hutch._model.backend import Process
 from hutch._model.errors import PolicyError
-from hutch._sandbox.errands import in_caller
+from hutch._runtime import event_loop
+from hutch._runtime.sync_bridge import in_caller
 from hutch._sandbox.options import Content, to_bytes
 
 Source = Content | IO[Any] | Iterable[Content] | AsyncIterable[Content]
@@ -35,7 +35,7 @@ async def chunks(source: Source) -> AsyncGenerator[bytes]:
         while (piece := await in_caller(anext, pieces, _END)) is not _END:
             yield _checked(piece)
     elif read := getattr(source, "read1", None) or getattr(source, "read", None):
-        while piece := await reactor.in_thread(read, _READ):
+        while piece := await event_loop.in_thread(read, _READ):
             yield _checked(piece)
     else:
         advance = partial(next, iter(source), _END)

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from hutch._backends.interface import Backend
 from hutch._model.access import Environment
+from hutch._model.backend import Backend
+from hutch._model.error_text import quote, unknown
 from hutch._model.errors import PolicyError
 from hutch._model.hosts import network_within
 from hutch._model.languages import languages
@@ -12,7 +13,6 @@ from hutch._model.limits import SMALLEST_SIZES, UNLIMITED, Limits, parse_limit
 from hutch._model.operations import Allowance, Command
 from hutch._model.policy import FIELDS, Policy, resolve_policy
 from hutch._model.sizes import format_size
-from hutch._model.spelling import quote, unknown
 from hutch._sandbox.options import SetupOptions, parse_setup
 
 _POLICY = (*Limits._fields, "on_output_limit", "network", "env", "isolation", "security")
@@ -149,10 +149,10 @@ class Ceiling:
             format_size(each) if name in SMALLEST_SIZES and isinstance(each, int) else each
             for each in (wanted, getattr(self.policy, name))
         )
-        return too_much(name, wanted, most)
+        return above_ceiling_error(name, wanted, most)
 
 
-def too_much(name: str, wanted: object, most: object) -> PolicyError:
+def above_ceiling_error(name: str, wanted: object, most: object) -> PolicyError:
     return PolicyError(
         f"{name}={wanted} is above this server's ceiling, {most}; "
         f"ask for less, or have its operator raise --{name.replace('_', '-')}"

@@ -16,16 +16,16 @@ import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from hutch._backends import reactor
+from hutch._runtime import event_loop
 from hutch._server import pacing
 from hutch._server.log import bounded_log
 from hutch._server.traffic import STALL, TICK, Traffic, Transfer
 
-MOST_CONNECTIONS = 4096
+MAX_CONNECTIONS = 4096
 
-_TIME_FOR_THE_FIRST_HEAD = 20.0
+_FIRST_HEADERS_TIMEOUT = 20.0
 _KEEP_ALIVE = 75  # above a load balancer's usual 60 s
-_STALL_OF_A_LINK = 15.0  # dropping a link ends all of its client's sandboxes
+_LINK_STALL = 15.0  # dropping a link ends all of its client's sandboxes
 _SHUTDOWN_TIMEOUT = 1
 _BODIES_HELD = 16  # of the largest size; more, if they are smaller
 _CONNECTIONS_ON_WINDOWS = 256  # half of what its `select` takes
@@ -38,7 +38,7 @@ class Server(uvicorn.Server):
         listener: socket.socket,
         *,
         max_body: int,
-        max_connections: int = MOST_CONNECTIONS,
+        max_connections: int = MAX_CONNECTIONS,
         **options: Any,
     ) -> None:
         config = uvicorn.Config(
@@ -109,11 +109,11 @@ class Server(uvicorn.Server):
                 server_state=self.server_state,
                 app_state={**self.lifespan.state, "connection": connection},
             )
-            reactor.background(loop.connect_accepted_socket(protocol, connection))
+            event_loop.background(loop.connect_accepted_socket(protocol, connection))
 
     async def _make_room(self, reason: str | None) -> None:
         """Drop idle connections or stalled requests, whichever are more numerous."""
-        reactor.log.warning("new clients wait for the server: %s", reason)
+        event_loop.log.warning("new clients wait for the server: %s", reason)
         idle = self._idle
         _drop_stalled(max(idle, self._traffic.waiting - idle, key=len))
         await asyncio.sleep(TICK)
@@ -131,7 +131,7 @@ class Server(uvicorn.Server):
                 message["headers"] = [*message.get("headers", ()), (b"connection", b"close")]
             await send(message)
 
-        with connection.request(STALL if is_http else _STALL_OF_A_LINK) as transfer:
+        with connection.request(STALL if is_http else _LINK_STALL) as transfer:
             scope["state"]["transfer"] = transfer
             await self._app(
                 scope,
@@ -150,7 +150,7 @@ class _Connection(socket.socket):
         self._traffic = traffic
         self._on_close = on_close
         self._requests = 0  # a pipelined one can begin before the last has returned
-        self._await_head(_TIME_FOR_THE_FIRST_HEAD)
+        self._await_head(_FIRST_HEADERS_TIMEOUT)
 
     @contextmanager
     def request(self, stall: float) -> Iterator[Transfer]:

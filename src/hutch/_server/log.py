@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hutch._model.spelling import printable
+from hutch._model.error_text import printable
 
 _PERIOD = 60
 _REPEATS = 5

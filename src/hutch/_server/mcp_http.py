@@ -13,14 +13,14 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hutch._server.connections import Server
-from hutch._server.mcp_tools import Context, Seat, new_server
+from hutch._server.mcp_tools import Context, McpSession, new_server
 from hutch._server.pacing import hold_body
 
 _LARGEST_REQUEST = 32 * 2**20
 
 
 async def serve_http(
-    prototype: Seat,
+    prototype: McpSession,
     listener: socket.socket,
     token: str,
     *,
@@ -32,14 +32,14 @@ async def serve_http(
     await prototype.start()
     await prototype.close()
 
-    def session_of(context: Context) -> Seat:
+    def session_of(context: Context) -> McpSession:
         # The package asks for clean-up on `exit_stack`, but gives handlers no public way to it.
         # Nothing else signals a session's end, and its own tests do the same.
         connection = context.session._connection
         if "sandbox" not in connection.state:
             connection.state["sandbox"] = prototype.clone()
             connection.exit_stack.push_async_callback(connection.state["sandbox"].close)
-        session: Seat = connection.state["sandbox"]
+        session: McpSession = connection.state["sandbox"]
         return session
 
     app = new_server(session_of).streamable_http_app(

@@ -9,8 +9,8 @@ from mcp.server.stdio import stdio_server
 
 import hutch
 from hutch import tools
+from hutch._model.error_text import unknown
 from hutch._model.errors import HutchError
-from hutch._model.spelling import unknown
 from hutch._sandbox.sandbox import AsyncSandbox
 
 Context = ServerRequestContext[Any, Any]
@@ -20,7 +20,7 @@ _REPLACED = (
 )
 
 
-class Seat:
+class McpSession:
     """One client's sandbox and tools. A sandbox that has ended is replaced at the next call."""
 
     def __init__(self, box_options: Mapping[str, Any], tool_options: Mapping[str, Any]) -> None:
@@ -29,8 +29,8 @@ class Seat:
         self._closed = self._replaced = False
         self._provision()
 
-    def clone(self) -> "Seat":
-        return Seat(self._box_options, self._tool_options)
+    def clone(self) -> "McpSession":
+        return McpSession(self._box_options, self._tool_options)
 
     async def start(self) -> None:
         await self._box.start()
@@ -80,7 +80,7 @@ class Seat:
         self._tools = {tool.name: tool for tool in tools.create(self._box, **self._tool_options)}
 
 
-def new_server(session_of: Callable[[Context], Seat]) -> Server[Any]:
+def new_server(session_of: Callable[[Context], McpSession]) -> Server[Any]:
     async def list_tools(
         context: Context, page: types.PaginatedRequestParams | None
     ) -> types.ListToolsResult:
@@ -98,7 +98,7 @@ def new_server(session_of: Callable[[Context], Seat]) -> Server[Any]:
     )
 
 
-async def serve_stdio(session: Seat) -> None:
+async def serve_stdio(session: McpSession) -> None:
     """Returns when the client closes standard input."""
     await session.start()  # so that a policy which cannot be enforced stops the server, not a call
     server = new_server(lambda _: session)

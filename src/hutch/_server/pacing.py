@@ -9,14 +9,14 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
-from hutch._guest import wire
 from hutch._model.json_size import BYTES_PER_VALUE, count_values
 from hutch._model.sizes import format_size
 from hutch._server.traffic import STALL, TICK, Transfer
+from hutch._wire import framing
 
-_TIME_FOR_A_BODY = 30.0
+_BODY_TIMEOUT = 30.0
 _BUDGET_TIMEOUT = STALL + 1  # by then, stalled transfers have been evicted
-_CHUNK = wire.CHUNK
+_CHUNK = framing.CHUNK
 _VALUES_IN_ANY_BODY = 2**20
 _BODY_PER_VALUE = 32
 
@@ -45,7 +45,7 @@ def pace_body(transfer: Transfer, receive: Receive) -> Receive:
             return await receive()
         with suppress(TimeoutError):
             async with asyncio.timeout(None) as deadline:
-                with transfer.waiting(lambda: deadline.reschedule(0), _TIME_FOR_A_BODY):
+                with transfer.waiting(lambda: deadline.reschedule(0), _BODY_TIMEOUT):
                     message = await receive()
         if transfer.closed:  # even if a chunk just arrived, since its budget has been released
             advice = "the body stopped coming, or came too slowly; send it again"
@@ -70,7 +70,7 @@ def pace_reply(transfer: Transfer, send: Send, disconnect: Callable[[], object])
             await send_one(message)
             return
         body, reserved = message.get("body", b""), replies.share(transfer)
-        read_ahead = wire.WINDOW if message.get("more_body") else 0
+        read_ahead = framing.WINDOW if message.get("more_body") else 0
         replies.hold(transfer, max(reserved, len(body) + read_ahead))
         # In pieces, or the transport would copy it all and hide how much has been read.
         last = max(len(body) - 1, 0) // _CHUNK * _CHUNK

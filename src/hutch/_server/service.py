@@ -6,10 +6,9 @@ from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from hutch._backends import reactor, tracebacks
-from hutch._backends.leases import Lease
-from hutch._backends.remote import forms
-from hutch._backends.remote.forms import OverloadedError
+from hutch._backends.remote import serialization
+from hutch._backends.remote.serialization import OverloadedError
+from hutch._model.error_text import quote
 from hutch._model.errors import (
     BackendError,
     BackendUnavailableError,
@@ -17,12 +16,13 @@ from hutch._model.errors import (
     PolicyError,
     SandboxClosedError,
 )
-from hutch._model.spelling import quote
+from hutch._model.leases import Lease
+from hutch._runtime import event_loop, tracebacks
 from hutch._sandbox.core import Core, optional_duration
+from hutch._sandbox.network_observer import NetworkObservedCore
 from hutch._sandbox.options import parse_setup
-from hutch._sandbox.overheard import Overheard
-from hutch._server.ceiling import Ceiling, too_much
-from hutch._server.gate import Gate
+from hutch._server.admission import AdmissionQueue
+from hutch._server.ceiling import Ceiling, above_ceiling_error
 from hutch._server.metrics import Metrics
 
 _MAX_ID_LENGTH = 256
@@ -52,11 +52,11 @@ class Stopping(BackendUnavailableError):
         super().__init__("the server is stopping; try again once it is back")
 
 
-class Kept:
+class HostedSandbox:
     """A sandbox that lasts from one request to the next."""
 
     def __init__(self, core: Core) -> None:
-        assert isinstance(core, Overheard)
+        assert isinstance(core, NetworkObservedCore)
         self.core = core
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.compiling = asyncio.Lock()
@@ -84,9 +84,11 @@ class Service:
         self.metrics = metrics = Metrics()
         self.stopping = False
         queue = settings.queue, settings.queue_timeout
-        self.workers = Gate(settings.concurrency, *queue, metrics.wait.observe)
-        self._single_use = Gate(_OPEN_PER_WORKER * settings.concurrency, *queue, lambda _: None)
-        self._hosted: dict[str, Kept] = {}
+        self.workers = AdmissionQueue(settings.concurrency, *queue, metrics.wait.observe)
+        self._single_use = AdmissionQueue(
+            _OPEN_PER_WORKER * settings.concurrency, *queue, lambda _: None
+        )
+        self._hosted: dict[str, HostedSandbox] = {}
         self._in_flight = 0
         self._drained = asyncio.Event()
         self._drained.set()
@@ -107,11 +109,11 @@ class Service:
             if not self._in_flight:
                 self._drained.set()
 
-    async def open_lasting(self, options: Mapping[str, Any], lease: Lease) -> Kept:
+    async def open_lasting(self, options: Mapping[str, Any], lease: Lease) -> HostedSandbox:
         """Start a lasting sandbox. `options` have been fitted to the ceiling."""
         lifetimes = {name: self._lease_limit(name, lease) for name in ("ttl", "idle_timeout")}
-        names = {"id": lease.id, "metadata": forms.write_metadata(lease)}
-        core = Overheard.lasting({**options, **lifetimes, **names})
+        names = {"id": lease.id, "metadata": serialization.write_metadata(lease)}
+        core = NetworkObservedCore.lasting({**options, **lifetimes, **names})
         if self.stopping:
             raise Stopping
         if len(core.id) > _MAX_ID_LENGTH:
@@ -123,7 +125,7 @@ class Service:
                 f"the server holds {len(self._hosted)} sandboxes, which is its most; "
                 "close one, or have its operator raise --max-sandboxes"
             )
-        self._hosted[core.id] = hosted = Kept(core)
+        self._hosted[core.id] = hosted = HostedSandbox(core)
         hosted.ended.add_done_callback(lambda _: self._hosted.pop(core.id))
         await _start(hosted)
         return hosted
@@ -131,7 +133,7 @@ class Service:
     @asynccontextmanager
     async def open_single_use(
         self, options: Mapping[str, Any], language: str | None
-    ) -> AsyncIterator[Kept]:
+    ) -> AsyncIterator[HostedSandbox]:
         """A sandbox for one run of `hutch.Remote`. Each of its commands takes a worker."""
         if self.stopping:
             raise Stopping
@@ -139,13 +141,13 @@ class Service:
         lifetimes = {"ttl": self.settings.ttl, "idle_timeout": self.settings.idle_timeout}
         with self.working():
             async with self._single_use.place():
-                await _start(hosted := Kept(Overheard(setup, lifetimes)))
+                await _start(hosted := HostedSandbox(NetworkObservedCore(setup, lifetimes)))
                 try:
                     yield hosted
                 finally:
                     await hosted.core.close()
 
-    def find(self, id: str) -> Kept:
+    def find(self, id: str) -> HostedSandbox:
         hosted = self._hosted.get(id)
         if hosted is None or hosted.core.closed or not hosted.core.backend:
             raise UnknownSandbox(
@@ -157,8 +159,8 @@ class Service:
     def report(self, error: Exception) -> dict[str, Any]:
         """Describe an error for a client. hutch's own failures are also counted and logged."""
         if not isinstance(error, HutchError | OSError):
-            reactor.log.error("unexpected failure\n%s", tracebacks.without_messages(error))
-        described = forms.write_error(error)
+            event_loop.log.error("unexpected failure\n%s", tracebacks.without_messages(error))
+        described = serialization.write_error(error)
         if described["type"] == BackendError.__name__:
             self.metrics.failures.inc()
         return described
@@ -181,12 +183,12 @@ class Service:
         most: float | None = getattr(self.settings, name)
         wanted = optional_duration(getattr(lease, name), name)
         if wanted and most and wanted > most:
-            raise too_much(name, wanted, most)
+            raise above_ceiling_error(name, wanted, most)
         return wanted if wanted and lease.detach else most  # an attached client keeps its own
 
 
-async def _start(hosted: Kept) -> None:
-    hosted.core.on_end = lambda *_: reactor.settle(hosted.ended, None)
+async def _start(hosted: HostedSandbox) -> None:
+    hosted.core.on_end = lambda *_: event_loop.settle(hosted.ended, None)
     try:
         await hosted.core.start()
     except (Exception, asyncio.CancelledError):

@@ -5,13 +5,13 @@ import socket
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from hutch._backends import reactor
 from hutch._backends.remote.link import LARGEST_MESSAGE
+from hutch._runtime import event_loop
+from hutch._runtime.sync_bridge import in_caller
 from hutch._sandbox.core import Core
-from hutch._sandbox.errands import in_caller
 from hutch._server.api.app import new_app
 from hutch._server.ceiling import Ceiling
-from hutch._server.connections import MOST_CONNECTIONS, Server
+from hutch._server.connections import MAX_CONNECTIONS, Server
 from hutch._server.service import Service, Settings
 
 _PING_INTERVAL = 20.0
@@ -31,7 +31,7 @@ async def serve(
         new_app(service),
         listener,
         max_body=settings.max_body,
-        max_connections=max(MOST_CONNECTIONS, 2 * (settings.concurrency + settings.queue)),
+        max_connections=max(MAX_CONNECTIONS, 2 * (settings.concurrency + settings.queue)),
         lifespan="off",
         ws="websockets-sansio",
         ws_max_size=LARGEST_MESSAGE,
@@ -39,11 +39,14 @@ async def serve(
         ws_ping_interval=_PING_INTERVAL,
         ws_ping_timeout=_PING_TIMEOUT,
     )
-    serving = reactor.background(server.listen())
+    serving = event_loop.background(server.listen())
     await in_caller(on_ready, service.ceiling)
-    await _wait_first(serving, reactor.background(signals.get()))
-    draining, second_signal = reactor.background(service.drain()), reactor.background(signals.get())
-    dropping = reactor.background(server.drop_stalled_requests())
+    await _wait_first(serving, event_loop.background(signals.get()))
+    draining, second_signal = (
+        event_loop.background(service.drain()),
+        event_loop.background(signals.get()),
+    )
+    dropping = event_loop.background(server.drop_stalled_requests())
     await _wait_first(serving, draining, second_signal, timeout=settings.grace)
     dropping.cancel()
     server.should_exit = True

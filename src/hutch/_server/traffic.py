@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from hutch._backends import reactor
+from hutch._runtime import event_loop
 
 TICK = 0.1
 STALL = 2.0
@@ -119,5 +119,7 @@ class Budget:
             return
         stalled = sorted((each for each in self._shares if each.is_stalled), key=self.share)
         while stalled and self.held >= self._size:
-            reactor.log.warning("a stalled client was dropped, to make room for %s", self._purpose)
+            event_loop.log.warning(
+                "a stalled client was dropped, to make room for %s", self._purpose
+            )
             stalled.pop().abort()

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from hutch._model.spelling import quote, unknown
+from hutch._model.error_text import quote, unknown
 
 _EXPECTED = {
     "string": "a string",

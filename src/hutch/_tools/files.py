@@ -4,16 +4,16 @@ import asyncio
 import re
 from contextlib import aclosing
 
+from hutch._model.error_text import quote
 from hutch._model.operations import Entry
-from hutch._model.spelling import quote
 from hutch._sandbox.core import Core
-from hutch._sandbox.files import FilesCore
+from hutch._sandbox.files.api import FilesCore
+from hutch._sandbox.files.upload import check_whole_file
 from hutch._sandbox.options import to_bytes
-from hutch._sandbox.upload import check_whole_file
-from hutch._tools import answer
-from hutch._tools.answer import Image, ToolResult
+from hutch._tools import tool_result
 from hutch._tools.arguments import Parameter, RefusedError
-from hutch._tools.tool import Definition
+from hutch._tools.tool import ToolDefinition
+from hutch._tools.tool_result import Image, ToolResult
 
 _FOOTER_LENGTH = 150
 _MAX_UTF8_BYTES = 4
@@ -44,21 +44,21 @@ class FileTools:
         self._budget = max_text - _FOOTER_LENGTH
         self._write_lock = asyncio.Lock()  # models edit one file with several calls at once
 
-    def definitions(self) -> dict[str, Definition]:
+    def definitions(self) -> dict[str, ToolDefinition]:
         read = "Read a text file, or look at an image, in the sandbox's workspace."
         write = "Create or replace a text file in the sandbox's workspace, making its folders."
         edit = "Replace text in a file in the sandbox's workspace. The text must occur just once."
         listing = "List a folder in the sandbox's workspace, with each file's size in bytes."
         return {
-            "read_file": Definition(read, _READ, self._read, read_only=True),
-            "write_file": Definition(write, _WRITE, self._write),
-            "edit_file": Definition(edit, _EDIT, self._edit),
-            "list_files": Definition(listing, _LIST, self._list, read_only=True),
+            "read_file": ToolDefinition(read, _READ, self._read, read_only=True),
+            "write_file": ToolDefinition(write, _WRITE, self._write),
+            "edit_file": ToolDefinition(edit, _EDIT, self._edit),
+            "list_files": ToolDefinition(listing, _LIST, self._list, read_only=True),
         }
 
     async def _read(self, path: str, offset: int = 1, limit: int | None = None) -> ToolResult:
         start, window = await self._from_line(path, offset)
-        if mime := answer.image_type(start):
+        if mime := tool_result.image_type(start):
             return await self._read_image(path, mime)
         if b"\0" in start:
             raise RefusedError(f"{quote(path)} is not UTF-8 text; use code to read it")
@@ -97,7 +97,7 @@ class FileTools:
         async with aclosing(self._files.iter_bytes(path)) as pieces:
             async for piece in pieces:
                 data += piece
-                if len(data) > answer.LARGEST_IMAGE:
+                if len(data) > tool_result.LARGEST_IMAGE:
                     raise RefusedError(f"{quote(path)} is too large to show; make a smaller copy")
         return ToolResult(f"{quote(path)} is an image ({mime}).", [Image(mime, bytes(data))])
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from hutch._model.error_text import quote, unknown
 from hutch._model.errors import PolicyError
 from hutch._model.limits import UNLIMITED, parse_duration
 from hutch._model.policy import Policy
-from hutch._model.spelling import quote, unknown
 from hutch._sandbox.options import is_c_string
 from hutch._validate.check import parse_rules
 from hutch._validate.findings import Rule
@@ -17,7 +17,7 @@ DEFAULT_MAX_TEXT = 16_000
 _MIN_TEXT = 1000  # room for the status, the advice and a little of each stream
 
 
-class Settings(NamedTuple):
+class ToolSettings(NamedTuple):
     """None stands for no restriction."""
 
     names: tuple[str, ...]
@@ -36,7 +36,7 @@ def parse_settings(
     max_timeout: object,
     validate: object,
     max_text: object,
-) -> Settings:
+) -> ToolSettings:
     allowed = None if allowed_commands is None else _programs(allowed_commands)
     names = NAMES if allowed is None else tuple(name for name in NAMES if name != "run_code")
     if include is not None:
@@ -50,7 +50,7 @@ def parse_settings(
     if validate is not None and validate is not False:
         rules = parse_rules(None if validate is True else validate, "validate")
     default, most = _timeouts(policy._limits.timeout, default_timeout, max_timeout)
-    return Settings(names, allowed, default, most, rules, max_text)
+    return ToolSettings(names, allowed, default, most, rules, max_text)
 
 
 def _names(value: object, field: str) -> tuple[str, ...]:

@@ -5,14 +5,14 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
+from hutch._model.error_text import quote, unknown
 from hutch._model.errors import FileTooLargeError, PathError, PolicyError
-from hutch._model.spelling import quote, unknown
-from hutch._sandbox import errands
+from hutch._runtime import sync_bridge
 from hutch._sandbox.core import Core
 from hutch._sandbox.facade import Facade
 from hutch._tools import arguments
-from hutch._tools.answer import ToolResult, cut, encodable
 from hutch._tools.arguments import Parameter, RefusedError
+from hutch._tools.tool_result import ToolResult, cut, encodable
 
 _ADVICE = {
     errno.ENOENT: "; list_files shows what there is",
@@ -21,7 +21,7 @@ _ADVICE = {
 }
 
 
-class Definition(NamedTuple):
+class ToolDefinition(NamedTuple):
     description: str
     parameters: Sequence[Parameter]
     work: Callable[..., Awaitable[ToolResult]]
@@ -36,7 +36,9 @@ class Tool:
         read_only: Whether it leaves the sandbox as it is.
     """
 
-    def __init__(self, name: str, definition: Definition, box: Facade[Core], max_text: int) -> None:
+    def __init__(
+        self, name: str, definition: ToolDefinition, box: Facade[Core], max_text: int
+    ) -> None:
         self.name = name
         self.description = definition.description
         self.input_schema = arguments.schema(definition.parameters)
@@ -51,11 +53,11 @@ class Tool:
         Bad arguments and failing code come back as a result with `is_error`. A sandbox that is
         closed, or that cannot start, raises a `HutchError`.
         """
-        return errands.wait_for(self._handle_call(arguments))
+        return sync_bridge.wait_for(self._handle_call(arguments))
 
     async def acall(self, arguments: Mapping[str, Any] | str | None = None) -> ToolResult:
         """`call`, to be awaited. Cancelling the task stops the code."""
-        return await errands.await_for(self._handle_call(arguments))
+        return await sync_bridge.await_for(self._handle_call(arguments))
 
     def to_anthropic(self) -> dict[str, Any]:
         """Return an entry for `tools` in Anthropic's Messages API."""

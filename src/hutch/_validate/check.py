@@ -3,14 +3,14 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
 from hutch._model.languages import find_language
-from hutch._model.spelling import quote
 from hutch._validate import javascript, python, shell
+from hutch._validate.collector import IssueCollector, MalformedError, UncheckedError
 from hutch._validate.findings import Rule, Validation
-from hutch._validate.report import MalformedError, Report, UncheckedError
 
-LONGEST_CODE = 2**20  # Python's tree can be a few hundred times the size of its source
+MAX_CODE_LENGTH = 2**20  # Python's tree can be a few hundred times the size of its source
 
 _MAX_DEPTH = 4
 _CHECKERS = {
@@ -37,9 +37,11 @@ def validate(
             f"there are no rules for {name}; only python, bash, node and deno have any"
         )
     own = [rule for rule in added if _applies(rule, name)]
-    report = Report(own)
-    if len(code) > LONGEST_CODE:
-        report.flag("unchecked", 1, f"not checked: it is longer than {LONGEST_CODE:,} characters")
+    report = IssueCollector(own)
+    if len(code) > MAX_CODE_LENGTH:
+        report.flag(
+            "unchecked", 1, f"not checked: it is longer than {MAX_CODE_LENGTH:,} characters"
+        )
     elif "\0" in code:
         report.flag("unchecked", 1, "not checked: it holds NUL; if it is UTF-16, save it as UTF-8")
     else:
@@ -71,7 +73,7 @@ class _NestedChecker:
         self._rules = rules
         self._budget = 2 * _MAX_DEPTH * length + 2**16
 
-    def read(self, language: str, source: str, report: Report, depth: int = 0) -> None:
+    def read(self, language: str, source: str, report: IssueCollector, depth: int = 0) -> None:
         self._budget -= len(source)
         try:
             if depth > _MAX_DEPTH or self._budget < 0:
@@ -83,14 +85,14 @@ class _NestedChecker:
                 report.flag("unchecked", error.line, f"not checked: {error}")
             return
         for snippet in snippets:
-            inner = Report(self._rules)
+            inner = IssueCollector(self._rules)
             self.read(snippet.language, snippet.code, inner, depth + 1)
             for issue in inner.issues:
                 line = snippet.line + (issue.line - 1 if snippet.in_place else 0)
                 report.flag(issue.rule, line, issue.message)
 
 
-def _search(source: str, report: Report, rules: Sequence[Rule]) -> None:
+def _search(source: str, report: IssueCollector, rules: Sequence[Rule]) -> None:
     for rule in rules:
         line, counted = 1, 0
         for match in re.finditer(rule.pattern, source) if rule.pattern else ():

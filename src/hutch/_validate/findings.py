@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass
 from typing import Any
 
+from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
 from hutch._model.languages import find_language
-from hutch._model.spelling import quote
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from hutch._validate.collector import IssueCollector
 from hutch._validate.javascript_syntax import Token, tokens
-from hutch._validate.paths import UNKNOWN, is_device, is_vital
-from hutch._validate.report import Report
+from hutch._validate.paths import UNKNOWN, is_critical, is_device
 from hutch._validate.shell import Snippet, check_commands
 from hutch._validate.shell_syntax import Command
 
@@ -31,7 +31,7 @@ class _Bracket:
 _Item = Token | _Bracket
 
 
-def check(source: str, report: Report) -> list[Snippet]:
+def check(source: str, report: IssueCollector) -> list[Snippet]:
     snippets: list[Snippet] = []
     for call in _calls(tokens(source)):
         line, method = call.opener.line, call.callee.rpartition(".")[2]
@@ -46,7 +46,7 @@ def check(source: str, report: Report) -> list[Snippet]:
             snippets += [each._replace(in_place=False) for each in inner]
         elif method in _SPAWNERS and not call.callee.startswith(UNKNOWN):  # as /a/.exec(b) does
             snippets.append(Snippet("bash", text, line))
-        elif method in _REMOVERS and is_vital(text):
+        elif method in _REMOVERS and is_critical(text):
             report.flag("delete-root", line)
         elif is_device(text) and _writes(method, _text(second)):
             report.flag("device-write", line)

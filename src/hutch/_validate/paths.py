@@ -14,7 +14,7 @@ _DEVICE = re.compile(
 )
 
 
-def is_vital(path: str) -> bool:
+def is_critical(path: str) -> bool:
     """The root, a home or a system folder, or all that is in one."""
     if home := _HOME.match(path):
         path = "/home/someone" + path[home.end() :]

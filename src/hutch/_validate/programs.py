@@ -4,7 +4,7 @@ import posixpath
 import re
 from collections.abc import Iterator, Sequence
 
-from hutch._validate.paths import is_device, is_vital
+from hutch._validate.paths import is_critical, is_device
 
 # Programs that run the rest of their words, each with its flags that take a value.
 _WRAPPERS = {
@@ -52,13 +52,13 @@ def broken_rule(words: Sequence[str]) -> str | None:
     match name_of(words).partition(".")[0]:
         case "sudo" | "doas" | "su" | "pkexec":
             return "privilege"
-        case "rm" if _has_flag(arguments, "rR", "--recursive") and any(map(is_vital, operands)):
+        case "rm" if _has_flag(arguments, "rR", "--recursive") and any(map(is_critical, operands)):
             return "delete-root"
         case "find" if _finds_all_and_deletes(arguments):
             return "delete-root"
         case "chmod" | "chown" | "chgrp" if _has_flag(arguments, "R", "--recursive"):
             system = (path for path in operands if path.startswith("/"))
-            return "system-permissions" if any(map(is_vital, system)) else None
+            return "system-permissions" if any(map(is_critical, system)) else None
         case "dd" if any(word.startswith("of=") and is_device(word[3:]) for word in operands):
             return "device-write"
         case "cp" if operands and is_device(operands[-1]):
@@ -84,4 +84,4 @@ def _has_flag(arguments: Sequence[str], letters: str, long: str) -> bool:
 def _finds_all_and_deletes(arguments: Sequence[str]) -> bool:
     narrowed = {"-name", "-iname", "-path", "-regex", "-mtime", "-empty"} & set(arguments)
     deletes = "-delete" in arguments or ("-exec" in arguments and "rm" in arguments)
-    return deletes and not narrowed and is_vital(arguments[0])
+    return deletes and not narrowed and is_critical(arguments[0])

@@ -7,8 +7,8 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 
-from hutch._validate.paths import UNKNOWN, is_device, is_vital
-from hutch._validate.report import MalformedError, Report, UncheckedError
+from hutch._validate.collector import IssueCollector, MalformedError, UncheckedError
+from hutch._validate.paths import UNKNOWN, is_critical, is_device
 from hutch._validate.shell import Snippet, check_commands
 from hutch._validate.shell_syntax import Command
 
@@ -27,7 +27,7 @@ _MAX_NAME_LENGTH = 200
 _GROWTH = 4  # a constant is read again at each use, so the total is held to a multiple of the input
 
 
-def check(source: str, report: Report) -> list[Snippet]:
+def check(source: str, report: IssueCollector) -> list[Snippet]:
     try:
         with _PARSING, warnings.catch_warnings(action="ignore"):  # such as for "\d" in a string
             tree = ast.parse(source)
@@ -41,7 +41,7 @@ def check(source: str, report: Report) -> list[Snippet]:
 
 
 class _Module:
-    def __init__(self, tree: ast.Module, report: Report, budget: int) -> None:
+    def __init__(self, tree: ast.Module, report: IssueCollector, budget: int) -> None:
         self._nodes = list(ast.walk(tree))  # each before its children
         self._report = report
         self._budget = budget
@@ -79,7 +79,7 @@ class _Module:
         first = _argument(call, 0, "path", "file")
         rule = None
         match name:
-            case "shutil.rmtree" if is_vital(self._text(first)):
+            case "shutil.rmtree" if is_critical(self._text(first)):
                 rule = "delete-root"
             case "open" | "io.open" if is_device(self._text(first)):
                 mode = self._text(_argument(call, 1, "mode"))

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hutch._validate import programs
+from hutch._validate.collector import IssueCollector
 from hutch._validate.paths import UNKNOWN, is_device
-from hutch._validate.report import Report
 from hutch._validate.shell_syntax import Command, commands
 
 _DOWNLOADERS = ("curl", "wget")
@@ -35,11 +35,11 @@ class _Interpreter(NamedTuple):
     """With neither code nor a script, it runs its standard input."""
 
 
-def check(script: str, report: Report) -> list[Snippet]:
+def check(script: str, report: IssueCollector) -> list[Snippet]:
     return check_commands(commands(script), report)
 
 
-def check_commands(found: Sequence[Command], report: Report) -> list[Snippet]:
+def check_commands(found: Sequence[Command], report: IssueCollector) -> list[Snippet]:
     snippets: list[Snippet] = []
     downloads: set[Command | None] = set()  # those whose output may hold one
     for command in found:
@@ -67,7 +67,7 @@ def check_commands(found: Sequence[Command], report: Report) -> list[Snippet]:
     return snippets
 
 
-def _check_words(command: Command, report: Report) -> Sequence[str]:
+def _check_words(command: Command, report: IssueCollector) -> Sequence[str]:
     """Returns the words of the program that runs in the end."""
     if any(map(is_device, command.writes)):
         report.flag("device-write", command.line)

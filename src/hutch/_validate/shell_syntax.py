@@ -7,8 +7,8 @@ of substitutions or here-documents, and cannot tell a quoted `;` from a real one
 import re
 from dataclasses import dataclass, field
 
+from hutch._validate.collector import UncheckedError
 from hutch._validate.paths import UNKNOWN
-from hutch._validate.report import UncheckedError
 
 _MAX_DEPTH = 40
 

@@ -3,7 +3,7 @@
 from hutch._model.errors import FileTooLargeError, PathError, PolicyError
 from hutch._model.result import Result
 from hutch._sandbox.sandbox import AsyncSandbox, Sandbox
-from hutch.integrations._endings import allowed_timeout, limit_note, on_own_lines, raise_if_lost
+from hutch.integrations._exit_notes import allowed_timeout, limit_note, on_own_lines, raise_if_lost
 from hutch.integrations._extras import needs
 
 with needs("deepagents", "deepagents>=0.7.32"):

@@ -7,12 +7,12 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any, Literal, overload
 
+from hutch._model.error_text import quote
 from hutch._model.errors import BackendError, PolicyError, SandboxClosedError
 from hutch._model.result import Result
 from hutch._model.sizes import format_size
-from hutch._model.spelling import quote
 from hutch._sandbox.sandbox import AsyncSandbox
-from hutch.integrations._endings import CANNOT_RUN, limit_note, on_own_lines, raise_if_lost
+from hutch.integrations._exit_notes import CANNOT_RUN, limit_note, on_own_lines, raise_if_lost
 from hutch.integrations._extras import needs
 
 with needs("inspect", "inspect-ai>=0.3.298"):

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import IO, Literal, Unpack, cast
 
+from hutch._model.error_text import quote
 from hutch._model.errors import (
     BackendError,
     FileTooLargeError,
@@ -16,10 +17,9 @@ from hutch._model.errors import (
 )
 from hutch._model.limits import UNLIMITED
 from hutch._model.result import Result
-from hutch._model.spelling import quote
 from hutch._sandbox.core import SandboxOptions
 from hutch._sandbox.sandbox import AsyncSandbox
-from hutch.integrations._endings import (
+from hutch.integrations._exit_notes import (
     CANNOT_RUN,
     allowed_timeout,
     limit_note,

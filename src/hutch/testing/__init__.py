@@ -9,7 +9,7 @@
 
 from importlib import import_module
 
-from hutch.testing._form import REGISTERED, Check, Skipped
+from hutch.testing._framework import REGISTERED, Check, Skipped
 
 __all__ = ["Check", "Skipped", "checks"]
 

@@ -5,11 +5,11 @@ import sys
 import time
 import traceback
 
-from hutch._backends import selection
+from hutch._backends import registry
 from hutch._model.errors import HutchError
 from hutch._model.operations import Spec
 from hutch._model.policy import Policy
-from hutch._sandbox.errands import wait_for
+from hutch._runtime.sync_bridge import wait_for
 from hutch.testing import Check, Skipped, checks
 
 
@@ -53,7 +53,7 @@ def main() -> int:
         parser.exit(2, f"no check has {' or '.join(map(repr, parts))} in its name\n")
     try:
         spec = Spec(Policy(), image=given.image)
-        wait_for(selection.select(selection.candidates(given.backend), spec))
+        wait_for(registry.select(registry.candidates(given.backend), spec))
     except HutchError as error:
         parser.exit(2, f"{error}\n")
     outcomes = [_run(check, given.backend, given.image) for check in chosen]

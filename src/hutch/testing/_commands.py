@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from time import sleep
 
 from hutch._model.errors import PolicyError, SandboxClosedError
-from hutch._sandbox.spawned import Process
+from hutch._sandbox.exec.background import Process
 from hutch.testing._expect import (
-    PATIENCE,
+    WAIT_TIMEOUT,
     await_sleeper,
     contains,
     ended,
@@ -19,7 +19,7 @@ from hutch.testing._expect import (
     same,
     sleepers,
 )
-from hutch.testing._form import Subject, check
+from hutch.testing._framework import Subject, check
 
 _TREE = "setsid sleep 91 & (env -i setsid sleep 91 &); trap '' TERM; echo ready; sleep 91"
 
@@ -27,7 +27,7 @@ _TREE = "setsid sleep 91 & (env -i setsid sleep 91 &); trap '' TERM; echo ready;
 def _await_output(process: Process, text: str) -> None:
     seen = ""
     while text not in seen:
-        expect(more := process.read(timeout=PATIENCE), f"{text!r} never came, only {seen!r}")
+        expect(more := process.read(timeout=WAIT_TIMEOUT), f"{text!r} never came, only {seen!r}")
         seen += more
 
 
@@ -116,7 +116,7 @@ def a_timeout_ends_detached_children_and_nothing_else(subject: Subject) -> None:
     await_sleeper(box, 92)
     result = box.exec(_TREE, timeout=(timeout := subject.startup_time))
     ended(result, "timeout", "ready\n")
-    expect(0.9 * timeout < result.duration < PATIENCE, f"{timeout} s took {result.duration} s")
+    expect(0.9 * timeout < result.duration < WAIT_TIMEOUT, f"{timeout} s took {result.duration} s")
     same((sleepers(box, 91), sleepers(box, 92)), (0, 1))
     server.write("alive")
     _await_output(server, "alive")
@@ -223,7 +223,7 @@ def a_spawned_process_takes_input_and_has_no_default_timeout(subject: Subject) -
     with raises(PolicyError):
         process.wait(timeout=float("nan"))
     process.close_stdin()
-    result = process.wait(PATIENCE)
+    result = process.wait(WAIT_TIMEOUT)
     same((result.exit_code, result.stdout, process.poll()), (3, "é\n", result))
     process.write("dropped")
     process.kill()
@@ -237,10 +237,10 @@ def a_spawned_process_can_be_signalled_or_killed(subject: Subject) -> None:
     process = box.spawn("trap 'exit 7' INT; echo ready; while :; do :; done")
     _await_output(process, "ready")
     process.signal(signal.SIGINT)
-    same(process.wait(PATIENCE).exit_code, 7)
+    same(process.wait(WAIT_TIMEOUT).exit_code, 7)
     process = box.spawn(["sleep", "91"])
     process.signal(signal.SIGTERM)
-    same(process.wait(PATIENCE).exit_code, 128 + signal.SIGTERM)
+    same(process.wait(WAIT_TIMEOUT).exit_code, 128 + signal.SIGTERM)
     process = box.spawn(_TREE)
     _await_output(process, "ready")
     process.kill()
@@ -251,7 +251,7 @@ def a_spawned_process_can_be_signalled_or_killed(subject: Subject) -> None:
 @check
 def a_spawned_process_keeps_its_latest_output(subject: Subject) -> None:
     process = subject.sandbox(max_output=1000).spawn("seq 200000")
-    ended(process.wait(PATIENCE), "ok")
+    ended(process.wait(WAIT_TIMEOUT), "ok")
     same(process.read(), "".join(f"{n}\n" for n in range(199_000, 200_001))[-1000:])
 
 
@@ -265,7 +265,7 @@ server = socket.create_server(("127.0.0.1", 0))
 print(server.getsockname()[1], flush=True)
 server.accept()[0].send(b"hi")
 """
-    port = int(box.spawn(["python", "-c", serve]).read(timeout=PATIENCE))
+    port = int(box.spawn(["python", "-c", serve]).read(timeout=WAIT_TIMEOUT))
     ask = f"import socket; print(socket.create_connection(('127.0.0.1', {port})).recv(2))"
     ended(box.run(ask), "ok", "b'hi'\n")
 
@@ -289,9 +289,9 @@ async def async_commands_work_as_blocking_ones_do(subject: Subject) -> None:
         same([event.kind async for event in box.stream("echo hi")], ["stdout", "exit"])
         process = await box.spawn(["cat"])
         await process.write("hi")
-        same((await process.read(PATIENCE), await process.poll()), ("hi", None))
+        same((await process.read(WAIT_TIMEOUT), await process.poll()), ("hi", None))
         await process.close_stdin()
-        ended(await process.wait(PATIENCE), "ok", "hi")
+        ended(await process.wait(WAIT_TIMEOUT), "ok", "hi")
     with raises(SandboxClosedError):
         await box.exec("true")
 
@@ -307,7 +307,7 @@ async def async_callbacks_work_on_the_callers_loop(subject: Subject) -> None:
         await box.exec("printf exec", on_stdout=on_output)
         async for _ in box.stream("printf stream >&2", on_stderr=on_output):
             pass
-        await (await box.spawn("printf spawn", on_stdout=on_output)).wait(PATIENCE)
+        await (await box.spawn("printf spawn", on_stdout=on_output)).wait(WAIT_TIMEOUT)
     same(received, [(text, asyncio.get_running_loop()) for text in ("exec", "stream", "spawn")])
 
 
@@ -317,7 +317,7 @@ async def cancelling_the_task_ends_the_command_and_not_the_sandbox(subject: Subj
     async with subject.async_sandbox() as box:
         ready = asyncio.Event()
         task = asyncio.create_task(box.exec(_TREE, on_stdout=lambda _: ready.set()))
-        await asyncio.wait_for(ready.wait(), PATIENCE)
+        await asyncio.wait_for(ready.wait(), WAIT_TIMEOUT)
         task.cancel()
         with raises(asyncio.CancelledError):
             await task

@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 from hutch._sandbox.sandbox import Sandbox
 from hutch.testing._expect import ended, eventually, expect, same
-from hutch.testing._form import Subject, check
+from hutch.testing._framework import Subject, check
 
 _TIME_TO_START = 300  # a backend may have an emulated machine to boot
 

@@ -11,7 +11,7 @@ from hutch._sandbox.sandbox import Sandbox
 OVERSHOOT = 48
 """MiB past its limit, for a hog whose sandbox must survive it. Under gVisor, code that goes much
 further can outrun the watchdog, and takes the sandbox along."""
-PATIENCE = 20
+WAIT_TIMEOUT = 20
 """Seconds allowed for what should happen at once, even on a loaded machine."""
 
 _brief = reprlib.Repr()
@@ -51,7 +51,7 @@ def raises(*kinds: type[BaseException]) -> Iterator[None]:
 
 
 def eventually(condition: Callable[[], object], failure: str) -> None:
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + WAIT_TIMEOUT
     while not condition():
         expect(time.monotonic() < deadline, failure)
         time.sleep(0.02)

@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from hutch._model.errors import FileTooLargeError, PolicyError
-from hutch._sandbox.files import Files
-from hutch.testing._expect import PATIENCE, ended, eventually, expect, raises, same
-from hutch.testing._form import Subject, check
+from hutch._sandbox.files.api import Files
+from hutch.testing._expect import WAIT_TIMEOUT, ended, eventually, expect, raises, same
+from hutch.testing._framework import Subject, check
 
 _SCRIPT = "#!/bin/sh\necho ran"
 
@@ -217,7 +217,7 @@ def a_file_goes_up_and_down_by_name_or_into_a_folder(subject: Subject) -> None:
 def a_download_passes_over_files_that_vanish(subject: Subject) -> None:
     box = subject.sandbox(files={"kept": "text"})
     churn = box.spawn("echo; while :; do touch $(seq 100); rm $(seq 100); done")
-    churn.read(PATIENCE)
+    churn.read(WAIT_TIMEOUT)
     target = subject.host_folder()
     for _ in range(50):
         box.files.download(".", target)

@@ -5,8 +5,8 @@ import threading
 import time
 
 from hutch._sandbox.functions import HostFunctions
-from hutch.testing._expect import PATIENCE, contains, ended, expect, same
-from hutch.testing._form import Subject, check
+from hutch.testing._expect import WAIT_TIMEOUT, contains, ended, expect, same
+from hutch.testing._framework import Subject, check
 
 
 def _add(a: int, b: int = 0) -> int:
@@ -61,7 +61,7 @@ host.fail()
 @check
 def host_functions_run_concurrently(subject: Subject) -> None:
     subject.needs_processes()
-    barrier = threading.Barrier(4, timeout=PATIENCE)
+    barrier = threading.Barrier(4, timeout=WAIT_TIMEOUT)
     code = """
 import concurrent.futures, host
 print(sorted(concurrent.futures.ThreadPoolExecutor(4).map(lambda _: host.meet(), range(4))))
@@ -99,7 +99,7 @@ def waiting_for_the_host_does_not_use_up_the_timeout(subject: Subject) -> None:
     code = "import host, time; host.wait(); print('back', flush=True); time.sleep(99)"
     process = box.spawn(["python", "-c", code], timeout=timeout)
     ended(box.interpreter().run(code), "timeout", "back\n")
-    ended(process.wait(PATIENCE), "timeout", "back\n")
+    ended(process.wait(WAIT_TIMEOUT), "timeout", "back\n")
 
 
 @check
@@ -107,7 +107,7 @@ def a_pending_call_does_not_let_code_run_without_bound(subject: Subject) -> None
     subject.needs_processes()
     release = threading.Event()
     pending = "import host, threading, time; threading.Thread(target=host.wait).start()\n"
-    functions = {"wait": lambda: release.wait(10 * PATIENCE)}
+    functions = {"wait": lambda: release.wait(10 * WAIT_TIMEOUT)}
     try:
         spinning = subject.run(pending + "while True: pass", functions=functions, timeout=1)
         bounded = HostFunctions(functions, max_wait=1)
@@ -116,7 +116,7 @@ def a_pending_call_does_not_let_code_run_without_bound(subject: Subject) -> None
         release.set()
     for result in (spinning, sleeping):
         ended(result, "timeout")
-        expect(result.duration < 5 * PATIENCE, f"it ran for {result.duration:.0f} s")
+        expect(result.duration < 5 * WAIT_TIMEOUT, f"it ran for {result.duration:.0f} s")
 
 
 @check

@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from hutch._model.errors import FileTooLargeError, PathError
-from hutch._sandbox.files import Files
-from hutch.testing._expect import PATIENCE, ended, expect, raises, same
-from hutch.testing._form import Subject, check
+from hutch._sandbox.files.api import Files
+from hutch.testing._expect import WAIT_TIMEOUT, ended, expect, raises, same
+from hutch.testing._framework import Subject, check
 
 _MAKE_OUTSIDE = "cd $(mktemp -d) && printf secret > secret && printf %s $PWD"
 
@@ -80,7 +80,7 @@ while True:
             os.rename("swapped", os.urandom(8).hex())
 """
     swapper = box.spawn(["python", "-c", swap, outside], timeout=100)
-    expect(swapper.read(PATIENCE), "the swapping did not start")
+    expect(swapper.read(WAIT_TIMEOUT), "the swapping did not start")
     for _ in range(300):
         with suppress(PathError, OSError):
             expect(box.files.read_text("swapped/secret") != "secret", "a read left the workspace")

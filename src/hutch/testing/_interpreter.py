@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from hutch._model.cell import Cell
-from hutch._sandbox.interpreter import Interpreter
+from hutch._sandbox.interpreter.session import Interpreter
 from hutch._sandbox.sandbox import Sandbox
 from hutch.testing._expect import (
     OVERSHOOT,
-    PATIENCE,
+    WAIT_TIMEOUT,
     contains,
     ended,
     eventually,
@@ -18,7 +18,7 @@ from hutch.testing._expect import (
     same,
     sleepers,
 )
-from hutch.testing._form import Subject, check
+from hutch.testing._framework import Subject, check
 
 _RICH = """
 class Rich:
@@ -194,7 +194,7 @@ async def cancelling_a_task_interrupts_its_cell(subject: Subject) -> None:
         python, running = await box.interpreter(), asyncio.Event()
         code = "kept = 42\nprint('go')\nwhile True: pass"
         task = asyncio.create_task(python.run(code, on_stdout=lambda _: running.set()))
-        await asyncio.wait_for(running.wait(), PATIENCE)
+        await asyncio.wait_for(running.wait(), WAIT_TIMEOUT)
         task.cancel()
         await asyncio.wait([task])
         expect(task.cancelled(), "the task was not cancelled")

@@ -5,7 +5,7 @@ import tracemalloc
 from hutch._model.result import Result
 from hutch.testing._expect import (
     OVERSHOOT,
-    PATIENCE,
+    WAIT_TIMEOUT,
     contains,
     ended,
     eventually,
@@ -13,12 +13,12 @@ from hutch.testing._expect import (
     same,
     sleepers,
 )
-from hutch.testing._form import Subject, check
+from hutch.testing._framework import Subject, check
 
 _MEBIBYTE = 2**20
 
 # A hog that gets to its end has the limit's status too, so only its output tells if it was stopped.
-_LINGER = f"import time; time.sleep({PATIENCE}); print('nothing stopped it')"
+_LINGER = f"import time; time.sleep({WAIT_TIMEOUT}); print('nothing stopped it')"
 _HOLD = """
 print("so far", flush=True)
 held = []
@@ -57,7 +57,7 @@ import os, time
 for _ in range(6):
     if not os.fork():
         held = b"x" * 30 * 2**20
-        time.sleep({PATIENCE})
+        time.sleep({WAIT_TIMEOUT})
         os._exit(0)
 raise SystemExit(os.wait()[1] != 0)
 """
@@ -86,7 +86,7 @@ def address_space_does_not_count_as_memory(subject: Subject) -> None:
 @check
 def a_cpu_hog_is_ended(subject: Subject) -> None:
     ignore_xcpu = "import signal; signal.signal(signal.SIGXCPU, signal.SIG_IGN)\n"
-    result = subject.run(ignore_xcpu + _SPIN.format(PATIENCE), cpu_time=0.5, timeout=100)
+    result = subject.run(ignore_xcpu + _SPIN.format(WAIT_TIMEOUT), cpu_time=0.5, timeout=100)
     ended(result, "cpu_limit")
     used = result.usage.cpu_time
     expect(used is None or 0.4 < used < 5, f"it was ended after {used} s of CPU time")
@@ -306,4 +306,4 @@ def a_limit_is_blamed_only_on_the_command_that_met_it(subject: Subject) -> None:
     forking = box.run(f"import atexit, os; atexit.register(os.wait)\n{forks}", timeout=1)
     expect(forking.status in ("timeout", "process_limit"), f"it ended as {forking.status}")
     bystander.close_stdin()
-    ended(bystander.wait(PATIENCE), "error")
+    ended(bystander.wait(WAIT_TIMEOUT), "error")

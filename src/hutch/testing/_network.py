@@ -10,7 +10,7 @@ from multiprocessing.connection import wait as readable
 from hutch._model.events import Event, NetworkAllowed, NetworkDenied
 from hutch._sandbox.pool import Pool
 from hutch.testing._expect import contains, ended, eventually, expect, same
-from hutch.testing._form import Subject, check
+from hutch.testing._framework import Subject, check
 
 _BODY = bytes(range(256)) * 2**14
 _FETCH = """

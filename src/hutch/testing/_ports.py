@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 from hutch._model.errors import PolicyError
+from hutch._runtime.sync_bridge import wait_for
 from hutch._sandbox.core import Core
-from hutch._sandbox.errands import wait_for
-from hutch.testing._expect import PATIENCE, expect, raises, same
-from hutch.testing._form import Skipped, Subject, check
+from hutch.testing._expect import WAIT_TIMEOUT, expect, raises, same
+from hutch.testing._framework import Skipped, Subject, check
 
 _PORT = 8000
 # It answers only once its client has finished, so a half-close has to get through.
@@ -34,7 +34,7 @@ async def _needs_ports(core: Core) -> None:
 
 
 def _ask(url: str, question: bytes) -> bytes:
-    with socket.create_connection(("127.0.0.1", urlsplit(url).port), PATIENCE) as sock:
+    with socket.create_connection(("127.0.0.1", urlsplit(url).port), WAIT_TIMEOUT) as sock:
         sock.sendall(question)
         sock.shutdown(socket.SHUT_WR)
         with sock.makefile("rb") as answer:

@@ -1,7 +1,7 @@
 """Checks that ordinary programs and the other languages work."""
 
 from hutch.testing._expect import contains, ended, expect, same
-from hutch.testing._form import Subject, check
+from hutch.testing._framework import Subject, check
 
 
 @check

@@ -8,9 +8,9 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 from hutch._model.errors import CommandError, CommandTimeoutError, HutchError
-from hutch._sandbox import once
-from hutch.testing._expect import PATIENCE, contains, ended, expect, raises, same
-from hutch.testing._form import Subject, check, slow_check
+from hutch._sandbox.run import arun, arun_file, run, run_file
+from hutch.testing._expect import WAIT_TIMEOUT, contains, ended, expect, raises, same
+from hutch.testing._framework import Subject, check, slow_check
 
 _ECHO = "import shutil, sys; shutil.copyfileobj(sys.stdin.buffer, sys.stdout.buffer)"
 
@@ -63,7 +63,7 @@ def output_before_a_timeout_is_kept(subject: Subject) -> None:
     code = "import time; print('so far', flush=True); time.sleep(99)"
     result = subject.run(code, timeout=(timeout := 1 + subject.startup_time))
     ended(result, "timeout", "so far\n")
-    expect(timeout - 0.1 < result.duration < PATIENCE, f"{timeout} s took {result.duration} s")
+    expect(timeout - 0.1 < result.duration < WAIT_TIMEOUT, f"{timeout} s took {result.duration} s")
     with raises(CommandTimeoutError):
         result.check()
 
@@ -152,7 +152,7 @@ def a_script_runs_as_its_interpreter_would_read_it(subject: Subject) -> None:
         "# coding: latin-1\nprint('é')".encode("latin-1"),
     ):
         script.write_bytes(source)
-        ended(once.run_file(script, **subject.options()), "ok", "é\n")
+        ended(run_file(script, **subject.options()), "ok", "é\n")
 
 
 @check
@@ -166,18 +166,18 @@ def one_bad_start_among_twenty_spoils_no_other(subject: Subject) -> None:
     # A name that no registry could hold, so that none is asked for it.
     bad = {**good, "image": "Not An Image"}
     with ThreadPoolExecutor(20) as threads:
-        runs = [threads.submit(once.run, f"print({n})", **(good if n else bad)) for n in range(20)]
+        runs = [threads.submit(run, f"print({n})", **(good if n else bad)) for n in range(20)]
     with raises(HutchError):
         runs[0].result()
-    same([run.result().stdout for run in runs[1:]], [f"{n}\n" for n in range(1, 20)])
+    same([each.result().stdout for each in runs[1:]], [f"{n}\n" for n in range(1, 20)])
 
 
 @check
 async def runs_can_be_awaited_or_block_inside_a_loop(subject: Subject) -> None:
     options = subject.options()
-    results = await asyncio.gather(*(once.arun(f"print({n})", **options) for n in range(3)))
+    results = await asyncio.gather(*(arun(f"print({n})", **options) for n in range(3)))
     same([result.stdout for result in results], ["0\n", "1\n", "2\n"])
-    ended(await once.arun_file("a.py", content="print(3)", **options), "ok", "3\n")
+    ended(await arun_file("a.py", content="print(3)", **options), "ok", "3\n")
     ended(subject.run("print(4)"), "ok", "4\n")
 
 

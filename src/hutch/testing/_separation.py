@@ -10,7 +10,7 @@ from importlib.resources import files
 from typing import Any
 
 from hutch.testing._expect import ended, eventually, expect, same
-from hutch.testing._form import Subject, check
+from hutch.testing._framework import Subject, check
 
 _PROGRAM = files(__package__).joinpath("_traces.py").read_text()
 _EVERYWHERE = {"files", "environment", "interpreter"}

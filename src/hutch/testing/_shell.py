@@ -8,10 +8,10 @@ from typing import Any
 from hutch._model.errors import SandboxClosedError
 from hutch._model.events import Event
 from hutch._sandbox.sandbox import Sandbox
-from hutch._sandbox.shell import Shell
+from hutch._sandbox.shell.session import Shell
 from hutch.testing._expect import (
     OVERSHOOT,
-    PATIENCE,
+    WAIT_TIMEOUT,
     await_sleeper,
     contains,
     ended,
@@ -21,7 +21,7 @@ from hutch.testing._expect import (
     same,
     sleepers,
 )
-from hutch.testing._form import Subject, check
+from hutch.testing._framework import Subject, check
 
 _SET_STATE = "mkdir -p sub; cd sub; X=1; declare -A M=([k]=v); f() { echo f; }; alias a='echo a'"
 
@@ -42,7 +42,7 @@ def _state_is_kept(shell: Shell) -> None:
 def _read_until(shell: Shell, part: str) -> None:
     seen = ""
     while part not in seen:
-        piece = shell.read(PATIENCE)
+        piece = shell.read(WAIT_TIMEOUT)
         expect(piece, f"{part!r} never came; got {seen!r}")
         seen += piece
 
@@ -134,7 +134,7 @@ def shell_survives_what_the_code_redefines(subject: Subject) -> None:
         "eval() { :; }; printf() { :; }; set() { :; }; unset() { :; }; builtin() { :; }",
         "alias builtin=false command=false",
     ):
-        shell.run(change, timeout=PATIENCE)
+        shell.run(change, timeout=WAIT_TIMEOUT)
         _state_is_kept(shell)
 
 
@@ -176,7 +176,7 @@ async def cancelling_the_task_stops_the_shell_command(subject: Subject) -> None:
         task = asyncio.create_task(
             shell.run("X=1; echo $X; sleep 99; X=2", on_stdout=lambda _: running.set())
         )
-        await asyncio.wait_for(running.wait(), PATIENCE)
+        await asyncio.wait_for(running.wait(), WAIT_TIMEOUT)
         task.cancel()
         with raises(asyncio.CancelledError):
             await task
@@ -191,7 +191,7 @@ def shell_answers_a_prompt(subject: Subject) -> None:
     _read_until(shell, "name? ")
     same(shell.poll(), None)
     shell.write("Ada\n")
-    ended(shell.wait(PATIENCE), "ok", "name? hello Ada\n")
+    ended(shell.wait(WAIT_TIMEOUT), "ok", "name? hello Ada\n")
     ended(shell.run(ask, on_stdout=lambda _: shell.write("Bo\n")), "ok", "name? hello Bo\n")
 
 
@@ -200,12 +200,12 @@ def unread_input_does_not_reach_the_next_command(subject: Subject) -> None:
     _, shell = _open(subject)
     shell.start("read -r line; sleep 0.2")
     shell.write("echo leaked\n" * 200_000 + "partial")
-    ended(shell.wait(PATIENCE), "ok", "")
+    ended(shell.wait(WAIT_TIMEOUT), "ok", "")
     shell.write("idle\n")
     ended(shell.run("true", stdin="unread\n"), "ok", "")
     shell.start("head -n 1")
     shell.write("fresh\n")
-    ended(shell.wait(PATIENCE), "ok", "fresh\n")
+    ended(shell.wait(WAIT_TIMEOUT), "ok", "fresh\n")
 
 
 @check
@@ -225,7 +225,7 @@ def shell_interrupt_reaches_only_the_running_program(subject: Subject) -> None:
     shell.start("sleep 716; X=2")
     eventually(lambda: sleepers(box, 716), "the command did not start")
     shell.interrupt()
-    same(shell.wait(PATIENCE).exit_code, 130)
+    same(shell.wait(WAIT_TIMEOUT).exit_code, 130)
     shell.interrupt()
     _state_is_kept(shell)
     same(sleepers(box, 715), 1)
@@ -258,7 +258,7 @@ def shell_output_is_bounded(subject: Subject) -> None:
     shell.run("{ until [ -e go ]; do sleep 0.05; done; seq 100000; touch done; } &")
     box.files.write("sub/go", "")
     eventually(lambda: box.files.exists("sub/done"), "the background job was held up")
-    expect(0 < len(shell.read(PATIENCE)) <= 1000, "a background job's output is not bounded")
+    expect(0 < len(shell.read(WAIT_TIMEOUT)) <= 1000, "a background job's output is not bounded")
     _state_is_kept(shell)
 
 
@@ -298,7 +298,7 @@ def closing_the_shell_ends_its_jobs_and_nothing_else(subject: Subject) -> None:
         shell.run("setsid sleep 718 & sleep 718 &")
         shell.start("sleep 718")
         eventually(lambda: sleepers(box, 718) == 3, "the jobs did not start")
-    ended(shell.wait(PATIENCE), "cancelled")
+    ended(shell.wait(WAIT_TIMEOUT), "cancelled")
     same((sleepers(box, 718), sleepers(box, 717)), (0, 1))
     with raises(SandboxClosedError):
         shell.run("true")

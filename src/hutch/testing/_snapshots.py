@@ -3,7 +3,7 @@
 from hutch._model.errors import PolicyError
 from hutch._sandbox.sandbox import Sandbox
 from hutch.testing._expect import ended, expect, raises, same
-from hutch.testing._form import Subject, check
+from hutch.testing._framework import Subject, check
 
 _WORK = """
 import os

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from functools import cache
 from typing import TYPE_CHECKING
 
-from hutch._backends.native import diagnosis
+from hutch._launch.namespaces import diagnosis
 from hutch._model.errors import BackendUnavailableError
 from hutch._model.operations import Spec
 from hutch._model.security import Security
 
 if TYPE_CHECKING:
-    from hutch._backends.interface import Connection
+    from hutch._model.backend import Connection
 
 
 class Bubblewrap:
@@ -32,28 +32,30 @@ class Bubblewrap:
     async def check(self, spec: Spec) -> Mapping[str, str]:
         if reason := _quick_check():
             raise BackendUnavailableError(reason)
-        from hutch._backends import reactor
         from hutch._backends.bubblewrap.command import probe
+        from hutch._runtime import event_loop
 
-        if not self._works and (failure := await reactor.in_thread(probe)):
+        if not self._works and (failure := await event_loop.in_thread(probe)):
             raise BackendUnavailableError(failure)
         self._works = True
-        from hutch._backends.bubblewrap.layout import link_gaps
-        from hutch._backends.host_folders import find_host_folders, needs_host_folders
-        from hutch._backends.spawned.opening import common_gaps
-        from hutch._backends.spawned.wrapper import FIXED_SECURITY
+        from hutch._backends.bubblewrap.layout import unsupported_links
+        from hutch._host_folders.resolve import find_host_folders, needs_host_folders
+        from hutch._launch.spawned.startup import unsupported_features
+        from hutch._launch.spawned.wrapper import FIXED_SECURITY
 
-        unsupported = common_gaps(spec, can_mount=True)
+        unsupported = unsupported_features(spec, can_mount=True)
         del unsupported["packages"]
         if needs_host_folders(spec):
-            unsupported |= link_gaps(spec, await reactor.in_thread(find_host_folders, spec))
+            unsupported |= unsupported_links(
+                spec, await event_loop.in_thread(find_host_folders, spec)
+            )
         if spec.policy.security != Security():
             unsupported["security"] = FIXED_SECURITY
         return unsupported
 
     async def open(self, spec: Spec) -> "Connection":
-        from hutch._backends.bubblewrap.launch import BubblewrapLaunch
-        from hutch._backends.spawned.opening import open_sandbox
+        from hutch._backends.bubblewrap.bwrap_process import BubblewrapLaunch
+        from hutch._launch.spawned.startup import open_sandbox
 
         return await open_sandbox(BubblewrapLaunch(spec))
 
@@ -61,6 +63,6 @@ class Bubblewrap:
 @cache
 def _quick_check() -> str | None:
     """Why it is unavailable, as far as is known without starting a process."""
-    if reason := diagnosis.unsupported():
+    if reason := diagnosis.why_unsupported():
         return reason
     return diagnosis.explain("bwrap needs them") if diagnosis.is_blocked() else None

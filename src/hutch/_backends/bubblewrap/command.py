@@ -3,18 +3,19 @@
 import sys
 from functools import cache
 
-from hutch._backends.native import diagnosis
-from hutch._backends.native.recipe import DEFAULT_USER
-from hutch._backends.spawned import wrapper
-from hutch._backends.spawned.launch import PACKAGE
-from hutch._backends.view import HOSTNAME
-from hutch._backends.warm.helpers import PACKAGE_PARENT, is_host_root
-from hutch._linux import seccomp
+from hutch._launch.forked.helpers import is_host_root
+from hutch._launch.namespaces import diagnosis
+from hutch._launch.namespaces.namespaced_template import DEFAULT_USER
+from hutch._launch.programs.view import HOSTNAME
+from hutch._launch.seccomp import filters
+from hutch._launch.spawned import wrapper
+from hutch._launch.spawned.spawned_guest import PACKAGE
+from hutch._runtime.package_files import PACKAGE_PARENT
 
 _STAGE = "/dev/shm"
 _LEAVE_ROOT = (
     "import sys; sys.path.append(sys.argv[1]); "
-    "from hutch._linux.bubblewrap.leave_root import main; main()"
+    "from hutch._guest.broker.drop_root import main; main()"
 )
 # No --die-with-parent: it fires when the starting thread ends. The guest watches its channel.
 # No --new-session: bwrap itself is started in one.
@@ -25,7 +26,7 @@ _ALWAYS = (
 )
 
 
-class Sources:
+class BindSources:
     """The host's paths that one run of `bwrap` is to mount."""
 
     def __init__(self) -> None:
@@ -50,11 +51,11 @@ class Sources:
 @cache
 def probe() -> str | None:
     """Why it cannot work here, and the fix."""
-    sources = Sources()
+    sources = BindSources()
     options = ["--unshare-net", "--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev"]
     options += ["--size", "4096", "--tmpfs", "/dev/shm", "--seccomp", "0"]
     options += ["--ro-bind", sources.add(PACKAGE), "/dev/shm/shown"]
-    program = seccomp.default_filter(host_writable=False, watched_disk=False)
+    program = filters.default_filter(host_writable=False, watched_disk=False)
     failure = wrapper.failure_of([*sources.command(), *options, "true"], program)
     if failure and "Unknown option" in failure:
         return f"needs bubblewrap 0.8 or later ({failure}); upgrade it"

@@ -3,14 +3,18 @@
 import subprocess
 import sys
 
-from hutch._backends import library_path
-from hutch._backends.layers import Layer
-from hutch._backends.view import LAYERS
-from hutch._backends.warm.helpers import PACKAGE_PARENT, is_host_root
-from hutch._guest import processes
+from hutch._launch.forked.helpers import is_host_root
+from hutch._launch.programs import library_path
+from hutch._launch.programs.view import LAYERS
 from hutch._model.errors import BackendError
+from hutch._model.layers import Layer
+from hutch._os import processes
+from hutch._runtime.package_files import PACKAGE_PARENT
 
-_BOOT = "import sys; sys.path.append(sys.argv[1]); from hutch._linux.layers import main; main()"
+_BOOT = (
+    "import sys; sys.path.append(sys.argv[1]); "
+    "from hutch._guest.broker.mount_layer import main; main()"
+)
 
 
 def mount(bwrap: int, layer: Layer) -> str:

@@ -4,20 +4,19 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from hutch._backends.bubblewrap.command import Sources
-from hutch._backends.host_folders import HostFolders, Shown, below
-from hutch._backends.view import LAYERS, within
-from hutch._linux.native.confine import HIDDEN_IN_PROC
-from hutch._linux.native.root import read_copies
+from hutch._backends.bubblewrap.command import BindSources
+from hutch._host_folders.resolve import HostFolders, HostMount, below
+from hutch._launch.programs.view import LAYERS, within
+from hutch._model.error_text import quote
 from hutch._model.operations import Spec
-from hutch._model.spelling import quote
+from hutch._wire.sandbox_layout import HIDDEN_IN_PROC, read_copies
 
 Places = dict[str, list[str]]
 """For each path inside, the options that put something there."""
 
 
 def view_places(
-    view: dict[str, Any], host: HostFolders, sources: Sources, as_file: Callable[[bytes], int]
+    view: dict[str, Any], host: HostFolders, sources: BindSources, as_file: Callable[[bytes], int]
 ) -> Places:
     """`as_file` gives a descriptor from which `bwrap` can read that content."""
     places = {path: ["--symlink", to, path] for path, to in view["links"].items()}
@@ -46,7 +45,9 @@ def kernel_places() -> Places:
     return {"/proc": proc, "/dev": ["--dev", "/dev"], **empty}
 
 
-def host_places(host: HostFolders, sources: Sources, blank_file: str) -> tuple[Places, list[str]]:
+def host_places(
+    host: HostFolders, sources: BindSources, blank_file: str
+) -> tuple[Places, list[str]]:
     """The host's folders, and the options that guard paths in them once all else is in place."""
     found = {each: sources.add(each.host, writable=each.writable) for each in host.shown}
     places: Places = {}
@@ -69,7 +70,7 @@ def host_places(host: HostFolders, sources: Sources, blank_file: str) -> tuple[P
     return places, guards
 
 
-def link_gaps(spec: Spec, host: HostFolders) -> dict[str, str]:
+def unsupported_links(spec: Spec, host: HostFolders) -> dict[str, str]:
     """`bwrap` follows a link that it is told to mount on, so the code could replace the link."""
     for path, folder, rest in _located(host.pinned, host):
         if os.path.islink(folder.host + rest):
@@ -80,7 +81,7 @@ def link_gaps(spec: Spec, host: HostFolders) -> dict[str, str]:
 
 def _located(
     paths: list[str] | tuple[str, ...], host: HostFolders
-) -> Iterator[tuple[str, Shown, str]]:
+) -> Iterator[tuple[str, HostMount, str]]:
     """Each path inside, with the innermost folder that it lies in and the relative path."""
     for path in paths:
         folder = max(each for each in host.shown if below(path, each.inside) is not None)

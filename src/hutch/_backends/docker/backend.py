@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+from hutch._model.error_text import quote, unknown
 from hutch._model.errors import PolicyError
 from hutch._model.frozen_map import FrozenMap
 from hutch._model.operations import Spec
-from hutch._model.spelling import quote, unknown
 
 if TYPE_CHECKING:
-    from hutch._backends.interface import Connection
-    from hutch._backends.workspaces import Archive, WorkspaceInfo
+    from hutch._model.backend import Connection
+    from hutch._storage.workspaces import Archive, WorkspaceInfo
 
 Pull = Literal["missing", "always", "never"]
 
@@ -100,20 +100,20 @@ class Docker:
         return self.pull
 
     async def check(self, spec: Spec) -> Mapping[str, str]:
-        from hutch._backends.docker import gaps
+        from hutch._backends.docker import unsupported
 
-        return await gaps.find(self, spec)
+        return await unsupported.find(self, spec)
 
     async def _slow_check(self, spec: Spec) -> None:
         if self.runtime:
-            from hutch._backends.docker import trial
+            from hutch._backends.docker import runtime_probe
 
-            await trial.try_runtime(self, spec)
+            await runtime_probe.try_runtime(self, spec)
 
     async def open(self, spec: Spec) -> "Connection":
-        from hutch._backends.docker import opening
+        from hutch._backends.docker import startup
 
-        return await opening.open_sandbox(self, spec)
+        return await startup.open_sandbox(self, spec)
 
     async def _list_workspaces(self) -> "list[WorkspaceInfo]":
         from hutch._backends.docker import volumes
@@ -135,15 +135,15 @@ def gvisor() -> Docker:
     return Docker(runtime="runsc")
 
 
-class Unasked(Docker):
+class AutoDocker(Docker):
     """What `auto` tries. It pulls no image that the caller did not name."""
 
     def _pull_for(self, spec: Spec) -> Pull:
         return "never" if spec.image is None else self.pull
 
 
-def unasked_gvisor() -> Docker:
-    return Unasked(runtime="runsc")
+def auto_gvisor() -> Docker:
+    return AutoDocker(runtime="runsc")
 
 
 def image_for(backend: Docker, spec: Spec) -> str:

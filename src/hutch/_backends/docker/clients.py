@@ -6,9 +6,9 @@ from collections.abc import Callable, Coroutine, Hashable
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from hutch._backends import reactor
 from hutch._backends.docker.endpoint import Endpoint
-from hutch._backends.docker.gaps import require_extra
+from hutch._backends.docker.unsupported import require_extra
+from hutch._runtime import event_loop
 
 if TYPE_CHECKING:
     from hutch._backends.docker.engine import Engine
@@ -27,7 +27,7 @@ async def shared(key: Hashable, work: Callable[[], Coroutine[Any, Any, _T]], *, 
             del _tasks[key]
 
     if key not in _tasks:
-        _tasks[key] = reactor.background(work())
+        _tasks[key] = event_loop.background(work())
         _tasks[key].add_done_callback(forget)
     result: _T = await asyncio.shield(_tasks[key])
     return result
@@ -36,7 +36,7 @@ async def shared(key: Hashable, work: Callable[[], Coroutine[Any, Any, _T]], *, 
 async def engine_at(endpoint: Endpoint) -> "Engine":
     async def connect() -> "Engine":
         require_extra()
-        module = await reactor.in_thread(import_module, "hutch._backends.docker.engine")
+        module = await event_loop.in_thread(import_module, "hutch._backends.docker.engine")
         engine: Engine = module.Engine(endpoint)
         return engine
 

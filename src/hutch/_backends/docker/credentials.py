@@ -5,10 +5,10 @@ import json
 import os
 import subprocess
 
-from hutch._backends import runtimes
 from hutch._backends.docker.endpoint import client_config
+from hutch._launch.programs import runtimes
+from hutch._model.error_text import quote
 from hutch._model.errors import BackendError
-from hutch._model.spelling import quote
 
 _HUB = "docker.io"
 _HUB_KEY = "https://index.docker.io/v1/"

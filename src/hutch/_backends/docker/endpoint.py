@@ -13,10 +13,10 @@ import ssl
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from hutch._backends import reactor, shortages
-from hutch._backends.docker.refusals import NOT_FOUND, one_line
+from hutch._backends.docker.api_errors import NOT_FOUND, one_line
+from hutch._model.error_text import quote
 from hutch._model.errors import BackendUnavailableError, HutchError
-from hutch._model.spelling import quote
+from hutch._runtime import event_loop, resource_errors
 
 _USUAL_SOCKET = "/var/run/docker.sock"
 _OTHER_SOCKETS = (
@@ -134,7 +134,7 @@ def _read_json(path: str) -> dict[str, Any] | None:
 
 async def ask(endpoint: Endpoint, path: str) -> Any:
     """The engine's JSON response to a GET, or None on a 404."""
-    return await reactor.in_thread(_ask, endpoint, path)
+    return await event_loop.in_thread(_ask, endpoint, path)
 
 
 def _ask(endpoint: Endpoint, path: str) -> Any:
@@ -177,8 +177,8 @@ def _connect(endpoint: Endpoint) -> socket.socket:
 
 
 def unreachable(endpoint: Endpoint, cause: BaseException | None) -> HutchError:
-    if isinstance(cause, OSError) and cause.errno in shortages.OUT_OF_DESCRIPTORS:
-        return shortages.cannot("reach the engine", cause)
+    if isinstance(cause, OSError) and cause.errno in resource_errors.OUT_OF_DESCRIPTORS:
+        return resource_errors.cannot("reach the engine", cause)
     where = endpoint.shown
     # Podman's `docker` package links the usual socket to its own.
     if endpoint.path and os.path.basename(os.path.realpath(endpoint.path)) == "podman.sock":

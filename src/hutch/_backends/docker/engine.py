@@ -13,11 +13,17 @@ from aiodocker.containers import DockerContainer as Container
 from aiodocker.stream import Stream
 from aiodocker.volumes import DockerVolume
 
-from hutch._backends import reactor
 from hutch._backends.docker import labels
+from hutch._backends.docker.api_errors import (
+    CONFLICT,
+    NOT_FOUND,
+    ConflictError,
+    EngineApiError,
+    one_line,
+)
 from hutch._backends.docker.endpoint import Endpoint, unreachable
-from hutch._backends.docker.refusals import CONFLICT, NOT_FOUND, Conflict, Refused, one_line
 from hutch._model.errors import BackendError, HutchError
+from hutch._runtime import event_loop
 
 __all__ = ["Container", "Engine", "Stream"]
 
@@ -45,7 +51,7 @@ class Engine:
         self.api = aiodocker.Docker(url, connector=connector, timeout=timeout)
         self.pending_removal: dict[str, Container] = {}
         """Containers whose removal did not reach the engine, by id. The next sweep retries."""
-        reactor.background(self._keep_referenced())
+        event_loop.background(self._keep_referenced())
 
     async def _keep_referenced(self) -> None:
         """A timer ties this to the loop, which is never freed, neither at exit nor after a fork.
@@ -64,7 +70,7 @@ class Engine:
                 cause = getattr(error.__context__, "os_error", None)
                 raise unreachable(self.endpoint, cause) from None
             if error.status not in ignoring:
-                kind = Conflict if error.status == CONFLICT else Refused
+                kind = ConflictError if error.status == CONFLICT else EngineApiError
                 raise kind(f"the engine cannot {action}: {one_line(error.message)}") from None
         except (aiohttp.ClientError, TimeoutError, ConnectionError) as error:
             raise BackendError(f"the engine failed to {action}: {error!r}; see its log") from None
@@ -82,7 +88,7 @@ class Engine:
         with self.translate_errors("create a container"):
             # If cancelled, the engine would still create it, and its name is a lock.
             creating = self.api.containers.create(config, name=name)
-            return await reactor.uninterrupted(creating, undo=self.remove)
+            return await event_loop.uninterrupted(creating, undo=self.remove)
 
     async def remove(self, container: Container) -> None:
         """Returns once it has gone, with its anonymous volumes."""
@@ -90,7 +96,7 @@ class Engine:
         try:
             await self._remove(container)
         except (HutchError, asyncio.CancelledError) as error:
-            if not isinstance(error, Refused):
+            if not isinstance(error, EngineApiError):
                 self.pending_removal[container.id] = container
             raise
 
@@ -122,7 +128,7 @@ class Engine:
         try:
             yield container
         finally:
-            await reactor.uninterrupted(self.remove(container))
+            await event_loop.uninterrupted(self.remove(container))
 
     async def upload(self, container: Container, folder: str, archive: IO[bytes]) -> None:
         with self.translate_errors(f"write to {folder}"):

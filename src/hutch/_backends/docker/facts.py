@@ -10,7 +10,7 @@ from hutch._model.errors import BackendUnavailableError
 _CACHE_TTL = 60.0
 
 
-class Facts(NamedTuple):
+class EngineFacts(NamedTuple):
     machine: str
     cores: int
     runtimes: dict[str, list[str]]
@@ -28,10 +28,10 @@ class Facts(NamedTuple):
     """It runs from a snap, under that snap's AppArmor profile."""
 
 
-_cache: dict[Endpoint, tuple[float, Facts]] = {}
+_cache: dict[Endpoint, tuple[float, EngineFacts]] = {}
 
 
-async def facts_of(endpoint: Endpoint) -> Facts:
+async def facts_of(endpoint: Endpoint) -> EngineFacts:
     if endpoint not in _cache or time.monotonic() > _cache[endpoint][0]:
         info = await ask(endpoint, "/info")
         if not isinstance(info, dict) or "OSType" not in info:
@@ -48,14 +48,14 @@ def forget(endpoint: Endpoint) -> None:
     _cache.pop(endpoint, None)
 
 
-def _read(endpoint: Endpoint, info: dict[str, Any]) -> Facts:
+def _read(endpoint: Endpoint, info: dict[str, Any]) -> EngineFacts:
     options = " ".join(info.get("SecurityOptions") or ())
     rootless = "name=rootless" in options
     here = platform.uname()
     is_here = (info.get("Name"), info.get("KernelVersion")) == (here.node, here.release)
     is_local = endpoint.path is not None and (is_here or "Desktop" in info["OperatingSystem"])
     runtimes = info.get("Runtimes") or {}
-    return Facts(
+    return EngineFacts(
         machine=info["Architecture"],
         cores=info["NCPU"],
         runtimes={name: each.get("runtimeArgs") or [] for name, each in runtimes.items()},

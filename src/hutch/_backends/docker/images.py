@@ -8,13 +8,13 @@ import sys
 import tarfile
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hutch._backends import reactor
 from hutch._backends.docker import credentials, users
+from hutch._backends.docker.api_errors import NOT_FOUND
 from hutch._backends.docker.backend import Pull
 from hutch._backends.docker.clients import shared
-from hutch._backends.docker.gaps import absent
-from hutch._backends.docker.refusals import NOT_FOUND
+from hutch._backends.docker.unsupported import missing_image
 from hutch._model.errors import BackendError
+from hutch._runtime import event_loop
 
 if TYPE_CHECKING:
     from hutch._backends.docker.engine import Engine
@@ -34,7 +34,7 @@ async def obtain(engine: Engine, name: str, pull: Pull) -> Image:
         await shared((engine, "pull", name), lambda: _pull(engine, name), keep=False)
         image = await _inspect(engine, name)
     if image is None:
-        raise absent(name)
+        raise missing_image(name)
     return image
 
 
@@ -51,7 +51,7 @@ async def _inspect(engine: Engine, name: str) -> Image | None:
 
 
 async def _pull(engine: Engine, name: str) -> None:
-    login = await reactor.in_thread(credentials.login_for, name)
+    login = await event_loop.in_thread(credentials.login_for, name)
     progress = _Progress(name)
     try:
         with engine.translate_errors(f"pull {name}"):

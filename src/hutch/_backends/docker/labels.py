@@ -21,7 +21,7 @@ def of_container(name: str) -> dict[str, str]:
     return {MARK: VERSION, _NAME: name, _OWNER: owner}
 
 
-def is_leftover(listed: dict[str, Any]) -> bool:
+def is_orphan(listed: dict[str, Any]) -> bool:
     """For an entry of the engine's list of containers."""
     labels = listed.get("Labels") or {}
     if labels.get(MARK) != VERSION or f"/{labels.get(_NAME)}" not in listed["Names"]:

@@ -10,18 +10,22 @@ import tempfile
 from collections.abc import Callable
 from typing import IO
 
-from hutch._backends import reactor
 from hutch._backends.docker import runtime
 from hutch._backends.docker.engine import Container, Engine
-from hutch._backends.docker.plan import Plan
-from hutch._backends.layers import Layer, Layers
+from hutch._backends.docker.plan import ContainerPlan
+from hutch._model.layers import Layer, Layers
+from hutch._runtime import event_loop
 
 _FOLDER = "packages"
 
 
 class DockerLayers(Layers):
     def __init__(
-        self, engine: Engine, plan: Plan, container: Container, locate: Callable[[str], str]
+        self,
+        engine: Engine,
+        plan: ContainerPlan,
+        container: Container,
+        locate: Callable[[str], str],
     ) -> None:
         super().__init__()
         self._engine = engine
@@ -42,7 +46,7 @@ class DockerLayers(Layers):
         async with runtime.locked_holder(engine, plan.image.id, mount, lock_name) as holder:
             if not await engine.download(holder, f"{path}.complete", io.BytesIO()):
                 with tempfile.TemporaryFile() as file:
-                    await reactor.in_thread(_pack, layer, file)
+                    await event_loop.in_thread(_pack, layer, file)
                     await engine.upload(holder, runtime.PLACE, file)
         return path
 

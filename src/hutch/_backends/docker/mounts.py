@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from hutch._backends.docker import labels, runtime
 from hutch._backends.docker.users import User
-from hutch._backends.host_folders import HostFolders, Shown, below
-from hutch._guest.wire import BLOCK, SHARED_MEMORY
+from hutch._host_folders.resolve import HostFolders, HostMount, below
+from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
 from hutch._model.operations import Spec
-from hutch._model.spelling import quote
+from hutch._wire.sandbox_layout import BLOCK, SHARED_MEMORY
 
 HOME = "/home/sandbox"
 
@@ -104,7 +104,7 @@ def _host_mounts(host: HostFolders) -> list[dict[str, Any]]:
     return [mount for place, mount in mounts.items() if place not in covered]
 
 
-def _source(place: str, shown: list[Shown]) -> str:
+def _source(place: str, shown: list[HostMount]) -> str:
     *_, folder = (each for each in shown if below(place, each.inside) is not None)
     return f"{folder.host}{below(place, folder.inside)}"
 

@@ -11,10 +11,10 @@ import tarfile
 
 from hutch._backends.docker import mounts, runtime
 from hutch._backends.docker.engine import Container, Engine
-from hutch._backends.docker.plan import Plan
+from hutch._backends.docker.plan import ContainerPlan
 
 
-async def chown_volumes(engine: Engine, container: Container, plan: Plan) -> None:
+async def chown_volumes(engine: Engine, container: Container, plan: ContainerPlan) -> None:
     with engine.translate_errors("inspect a container"):
         mounted = (await container.show())["Mounts"]
     names = [each["Name"] for each in mounted if each["Destination"] in plan.mounts.volumes]

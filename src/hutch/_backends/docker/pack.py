@@ -7,7 +7,7 @@ modules and libraries that importing the guest loads. Its argument is the folder
 import sys
 
 # A file, since `-c` makes newer interpreters import modules of their own.
-_GUEST = b"from hutch._guest.stdio import main\nmain()\n"
+_GUEST = b"from hutch._guest.entry.container import main\nmain()\n"
 # An image may have `python3` alone.
 _PYTHON_SHIM = b'#!/bin/sh\nexec python3 "$@"\n'
 
@@ -30,7 +30,7 @@ def loaded_libraries() -> list[str]:
 
 def main(package_parent: str) -> None:
     sys.path.append(package_parent)
-    for name in ("hutch._guest.stdio", "encodings.ascii", "encodings.latin_1"):
+    for name in ("hutch._guest.entry.container", "encodings.ascii", "encodings.latin_1"):
         __import__(name)
     files = {name: getattr(module, "__file__", None) for name, module in sys.modules.items()}
     libraries = loaded_libraries()

@@ -8,20 +8,20 @@ from typing import Any
 
 from hutch._backends.docker import runtime
 from hutch._backends.docker.backend import Docker
-from hutch._backends.docker.facts import Facts
-from hutch._backends.docker.gaps import is_gvisor
+from hutch._backends.docker.facts import EngineFacts
 from hutch._backends.docker.images import Image
 from hutch._backends.docker.mounts import HOME, Mounts
+from hutch._backends.docker.unsupported import is_gvisor
 from hutch._backends.docker.users import User
-from hutch._backends.environment import SYSTEM_PATH, thread_pools
-from hutch._linux import seccomp
-from hutch._linux.bpf import ALLOW, argument, if_any_bit, if_equal, if_null
+from hutch._launch.programs.environment import SYSTEM_PATH, thread_pools
+from hutch._launch.seccomp import filters
+from hutch._launch.seccomp.bpf import ALLOW, argument, if_any_bit, if_equal, if_null
+from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
 from hutch._model.languages import find_language, languages
 from hutch._model.operations import Allowance, Spec
 from hutch._model.policy import Limits
 from hutch._model.security import CAPABILITIES
-from hutch._model.spelling import quote
 
 _LARGEST_PROFILE = 2**20
 _HOSTNAME = "sandbox"
@@ -42,10 +42,10 @@ _FOR_A_COMPILER = Allowance(memory=2**30, processes=64)
 
 
 @dataclass(frozen=True)
-class Plan:
+class ContainerPlan:
     backend: Docker
     spec: Spec
-    facts: Facts
+    facts: EngineFacts
     image: Image
     user: User
     mounts: Mounts
@@ -175,7 +175,7 @@ class Plan:
             return []
         default = security.seccomp_profile is None
         # gVisor implements the system calls itself, so there is no attack surface to reduce.
-        base = seccomp.default_filter if default and not self.gvisor else seccomp.guard_filter
+        base = filters.default_filter if default and not self.gvisor else filters.guard_filter
         host_writable = bool(self.spec.project or self.spec.policy.write)
         watched_disk = bool(self.mounts.volumes and self.limits.disk)
         return [
@@ -187,23 +187,23 @@ class Plan:
 @cache
 def _prlimit_filter(machine: str) -> bytes:
     """Let prlimit set only the caller's limits: any guest thread's id would reach the guest's."""
-    own_only = if_null(2, ALLOW, if_equal(argument(0), 0, ALLOW, seccomp.REFUSE))
-    return seccomp.build(machine, {"prlimit64": own_only})
+    own_only = if_null(2, ALLOW, if_equal(argument(0), 0, ALLOW, filters.REFUSE))
+    return filters.build(machine, {"prlimit64": own_only})
 
 
 @cache
 def _gvisor_filter(machine: str, strict: bool) -> bytes:
     """Unlike Linux, gVisor lets PID 1 be killed from inside, and any user create a device."""
-    protect_guest = if_equal(argument(0), 1, seccomp.PRETEND, ALLOW)
+    protect_guest = if_equal(argument(0), 1, filters.FAKE_SUCCESS, ALLOW)
     signals = {"kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo": protect_guest}
     privileges = {
-        "unshare setns": seccomp.REFUSE,
-        "clone": if_any_bit(argument(0), _CLONE_NEW_NAMESPACES, seccomp.REFUSE, ALLOW),
-        "clone3": seccomp.ABSENT,
-        "mknod": if_any_bit(argument(1), _DEVICE, seccomp.REFUSE, ALLOW),
-        "mknodat": if_any_bit(argument(2), _DEVICE, seccomp.REFUSE, ALLOW),
+        "unshare setns": filters.REFUSE,
+        "clone": if_any_bit(argument(0), _CLONE_NEW_NAMESPACES, filters.REFUSE, ALLOW),
+        "clone3": filters.ABSENT,
+        "mknod": if_any_bit(argument(1), _DEVICE, filters.REFUSE, ALLOW),
+        "mknodat": if_any_bit(argument(2), _DEVICE, filters.REFUSE, ALLOW),
     }
-    return seccomp.build(machine, signals, privileges if strict else {})
+    return filters.build(machine, signals, privileges if strict else {})
 
 
 def read_profile(profile: str | None) -> str | None:

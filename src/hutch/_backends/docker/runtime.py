@@ -16,13 +16,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import hutch
-from hutch._backends import reactor
-from hutch._backends.docker import images, labels, leftovers
+from hutch._backends.docker import images, labels, orphans
+from hutch._backends.docker.api_errors import NOT_FOUND, ConflictError
 from hutch._backends.docker.backend import OFFICIAL_IMAGES, Pull
 from hutch._backends.docker.clients import shared
-from hutch._backends.docker.facts import Facts
-from hutch._backends.docker.refusals import NOT_FOUND, Conflict
+from hutch._backends.docker.facts import EngineFacts
 from hutch._model.errors import BackendError
+from hutch._runtime import event_loop
 
 if TYPE_CHECKING:
     from hutch._backends.docker.engine import Container, Engine
@@ -35,13 +35,14 @@ COMMAND = (
 )
 
 _PACKAGE = Path(hutch.__file__).parent
+_GUEST_PACKAGES = ("_guest", "_os", "_wire")
 _PACKER = "_backends/docker/pack.py"
 _INSTALLATION = "hutch.runtime"
 _LOCK_POLL = 0.1
 
 
-class Runtime:
-    def __init__(self, engine: Engine, facts: Facts, pull: Pull) -> None:
+class RuntimeVolume:
+    def __init__(self, engine: Engine, facts: EngineFacts, pull: Pull) -> None:
         self._engine = engine
         self._pull: Pull = "never" if pull == "never" else "missing"
         self._packs_here = can_pack_here(facts)
@@ -83,7 +84,7 @@ class Runtime:
 
     async def _pack(self) -> bytes:
         if self._packs_here:
-            return await reactor.in_thread(_pack_here)
+            return await event_loop.in_thread(_pack_here)
         image = await images.obtain(self._engine, OFFICIAL_IMAGES["python"], self._pull)
         return await _pack_in(self._engine, image.id)
 
@@ -103,15 +104,15 @@ async def locked_holder(
     """A holder container whose name serves as a cross-process lock."""
     async with AsyncExitStack() as stack:
         while True:
-            with suppress(Conflict):
+            with suppress(ConflictError):
                 holder = await stack.enter_async_context(engine.holder(image, [mount], name))
                 break
-            await leftovers.sweep(engine)
+            await orphans.sweep(engine)
             await asyncio.sleep(_LOCK_POLL)
         yield holder
 
 
-def can_pack_here(facts: Facts) -> bool:
+def can_pack_here(facts: EngineFacts) -> bool:
     is_interpreter = bool(sys.executable) and not getattr(sys, "frozen", False)
     same_platform = sys.platform == "linux" and os.uname().machine == facts.machine
     return is_interpreter and same_platform and sys.implementation.name == "cpython"
@@ -160,8 +161,9 @@ def _cannot_pack(stderr: bytes) -> BackendError:
 
 
 def _sources() -> list[str]:
-    guest = sorted(str(path.relative_to(_PACKAGE)) for path in _PACKAGE.glob("_guest/*.py"))
-    return ["__init__.py", _PACKER, *guest]
+    paths = (path for name in _GUEST_PACKAGES for path in _PACKAGE.glob(f"{name}/**/*.py"))
+    guest = sorted(str(path.relative_to(_PACKAGE)) for path in paths)
+    return ["__init__.py", "_c_modules.py", _PACKER, *guest]
 
 
 @cache

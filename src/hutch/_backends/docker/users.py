@@ -3,10 +3,10 @@
 import os
 import stat
 
-from hutch._backends.docker.facts import Facts
+from hutch._backends.docker.facts import EngineFacts
+from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
 from hutch._model.operations import Spec
-from hutch._model.spelling import quote
 
 User = tuple[int, int]
 
@@ -15,7 +15,7 @@ NOBODY = (65534, 65534)  # nearly every image has an entry for it, which some pr
 _WELL_KNOWN = {"root": 0, "nobody": 65534, "nogroup": 65534}
 
 
-def of_host_folders(spec: Spec, facts: Facts) -> User | None:
+def of_host_folders(spec: Spec, facts: EngineFacts) -> User | None:
     """An engine cannot map ids, so the code must run as a user with access to the folders.
 
     None if any user has access.

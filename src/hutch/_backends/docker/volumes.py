@@ -18,14 +18,14 @@ from datetime import datetime
 from typing import IO, TYPE_CHECKING, Any
 from urllib.parse import urlencode
 
-from hutch._backends import reactor
-from hutch._backends.docker import endpoint, labels, leftovers
+from hutch._backends.docker import endpoint, labels, orphans
+from hutch._backends.docker.api_errors import CONFLICT, NOT_FOUND, ConflictError
 from hutch._backends.docker.clients import engine_at
-from hutch._backends.docker.refusals import CONFLICT, NOT_FOUND, Conflict
 from hutch._backends.docker.users import User
-from hutch._backends.workspaces import Archive, WorkspaceInfo, busy, check_name
+from hutch._model.error_text import quote
 from hutch._model.errors import BackendError
-from hutch._model.spelling import quote
+from hutch._runtime import event_loop
+from hutch._storage.workspaces import Archive, WorkspaceInfo, busy, check_name
 
 if TYPE_CHECKING:
     from hutch._backends.docker.engine import Container, Engine
@@ -65,9 +65,9 @@ async def create_container(
     if workspace is None:
         return await engine.create(config)
     for _ in range(2):
-        with contextlib.suppress(Conflict):
+        with contextlib.suppress(ConflictError):
             return await engine.create(config, _volume_of(workspace))
-        await leftovers.sweep(engine)
+        await orphans.sweep(engine)
     raise busy(workspace)
 
 
@@ -82,7 +82,7 @@ async def list_workspaces(socket: str | None) -> list[WorkspaceInfo]:
     }
     containers = await endpoint.ask(where, "/containers/json?all=1") if own else None
     held = {
-        name for each in containers or () if not labels.is_leftover(each) for name in each["Names"]
+        name for each in containers or () if not labels.is_orphan(each) for name in each["Names"]
     }
     return [
         WorkspaceInfo(name, "docker", _seconds(each.get("CreatedAt")), f"/{each['Name']}" in held)
@@ -99,7 +99,7 @@ def _seconds(moment: str | None) -> float | None:
 
 async def remove_workspace(socket: str | None, name: str) -> None:
     engine = await engine_at(endpoint.find(socket))
-    await leftovers.sweep(engine)
+    await orphans.sweep(engine)
     if not await engine.remove_volume(_volume_of(name)):
         raise busy(name)
 
@@ -120,7 +120,7 @@ async def export_workspace(socket: str | None, name: str, archive: Archive) -> N
         finally:
             with engine.translate_errors("remove an image", ignoring=(NOT_FOUND, CONFLICT)):
                 await engine.api.images.delete(image)
-        await reactor.in_thread(_copy_members, saved, archive)
+        await event_loop.in_thread(_copy_members, saved, archive)
 
 
 class _SparseWriter(io.BufferedWriter):

@@ -5,17 +5,17 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from hutch._backends import reactor, shortages
-from hutch._backends.native.diagnosis import unsupported
+from hutch._launch.namespaces.diagnosis import why_unsupported
+from hutch._model.error_text import quote
 from hutch._model.errors import BackendError, BackendUnavailableError, PolicyError
 from hutch._model.operations import Spec
 from hutch._model.policy import Policy
 from hutch._model.security import Security
-from hutch._model.spelling import quote
+from hutch._runtime import event_loop, resource_errors
 
 if TYPE_CHECKING:
-    from hutch._backends.host_folders import HostFolders
-    from hutch._backends.interface import Connection
+    from hutch._host_folders.resolve import HostFolders
+    from hutch._model.backend import Connection
 
 _RETRIES = 2  # it walks the host's mounts and files, which may change under it; no code has run yet
 
@@ -30,19 +30,19 @@ class Firejail:
     isolation = "process"
 
     def __init__(self) -> None:
-        self._failure = unsupported()
+        self._failure = why_unsupported()
         self._probed = False
 
     async def check(self, spec: Spec) -> Mapping[str, str]:
         await self._probe()
-        from hutch._backends.host_folders import find_host_folders, needs_host_folders
-        from hutch._backends.landlock.gaps import network_gaps
-        from hutch._backends.spawned.opening import common_gaps
-        from hutch._backends.spawned.wrapper import FIXED_SECURITY
+        from hutch._host_folders.resolve import find_host_folders, needs_host_folders
+        from hutch._launch.spawned.startup import unsupported_features
+        from hutch._launch.spawned.wrapper import FIXED_SECURITY
+        from hutch._launch.without_mounts import unsupported_network
 
-        reasons = common_gaps(spec) | network_gaps(spec)
+        reasons = unsupported_features(spec) | unsupported_network(spec)
         if needs_host_folders(spec):
-            reasons |= _unsupported_paths(spec, await reactor.in_thread(find_host_folders, spec))
+            reasons |= _unsupported_paths(spec, await event_loop.in_thread(find_host_folders, spec))
         if spec.policy.security != Security():
             reasons["security"] = FIXED_SECURITY
         elif os.geteuid() == 0:
@@ -50,8 +50,8 @@ class Firejail:
         return reasons
 
     async def open(self, spec: Spec) -> "Connection":
-        from hutch._backends.firejail.launch import FirejailLaunch
-        from hutch._backends.spawned.opening import open_sandbox
+        from hutch._backends.firejail.firejail_process import FirejailLaunch
+        from hutch._launch.spawned.startup import open_sandbox
 
         for _ in range(_RETRIES):
             with contextlib.suppress(BackendError):
@@ -61,13 +61,13 @@ class Firejail:
     async def _probe(self) -> None:
         """Starts a whole sandbox: in a container, firejail runs a command unconfined."""
         if not self._failure and not self._probed:
-            from hutch._backends.spawned import wrapper
+            from hutch._launch.spawned import wrapper
 
             wrapper.find("firejail", "firejail")
             try:
                 await (await self.open(Spec(Policy()))).close()
             except (BackendError, PolicyError) as error:
-                if getattr(error.__cause__, "errno", None) in shortages.PASSING:
+                if getattr(error.__cause__, "errno", None) in resource_errors.TRANSIENT_ERRNOS:
                     raise
                 self._failure = f"it does not work here ({error}); use another backend"
             self._probed = True
@@ -76,16 +76,16 @@ class Firejail:
 
 
 def _unsupported_paths(spec: Spec, host: "HostFolders") -> dict[str, str]:
-    from hutch._backends.firejail.profile import covered_part, is_showable
-    from hutch._backends.landlock.gaps import folder_gaps
+    from hutch._backends.firejail.profile import can_expose, covered_part
+    from hutch._launch.without_mounts import unsupported_folders
 
-    reasons = folder_gaps(spec, host)
+    reasons = unsupported_folders(spec, host)
     named = {"read": spec.policy.read.values(), "write": spec.policy.write.values()}
     for field, paths in (*named.items(), ("project", filter(None, [spec.project]))):
         for path in paths:
-            if not is_showable(path) or os.path.realpath(path) != path:
+            if not can_expose(path) or os.path.realpath(path) != path:
                 reasons[field] = (
-                    f"it cannot be told to show {quote(path)}; give a path with no link or special "
+                    f"it cannot expose {quote(path)}; give a path with no link or special "
                     "character in it, below a top folder other than /usr, /run and /sys"
                 )
             elif part := covered_part(path):

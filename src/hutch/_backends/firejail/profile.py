@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 
-from hutch._backends.view import within
+from hutch._launch.programs.view import within
 
 SETTINGS = ("caps.drop all", "nonewprivs", "nogroups", "ipc-namespace", "private-dev")
 _NO_DEVICES = ("no3d", "nodvd", "noinput", "nosound", "notv", "nou2f", "novideo")
@@ -24,7 +24,7 @@ def is_expressible(path: str) -> bool:
     return bool(_PLAIN.fullmatch(path)) and ".." not in path
 
 
-def is_showable(path: str) -> bool:
+def can_expose(path: str) -> bool:
     return (
         is_expressible(path) and path.count("/") > 1 and not within(path, ["/run", "/sys", "/usr"])
     )

@@ -8,7 +8,7 @@ from hutch._model.errors import BackendUnavailableError
 from hutch._model.operations import Spec
 
 if TYPE_CHECKING:
-    from hutch._backends.interface import Connection
+    from hutch._model.backend import Connection
 
 _NO_ISOLATION = "it isolates nothing, so the code can do whatever the caller can"
 
@@ -25,16 +25,16 @@ class Host:
     async def check(self, spec: Spec) -> Mapping[str, str]:
         if not hasattr(os, "fork"):
             raise BackendUnavailableError("needs fork, which Windows lacks; run hutch in WSL")
-        from hutch._backends.spawned.opening import common_gaps
+        from hutch._launch.spawned.startup import unsupported_features
 
         policy = spec.policy
         missing = ["filesystem", "security"]
         missing += [name for name in ("read", "write", "hide") if getattr(policy, name)]
         missing += [] if policy.network == "host" else ["network"]
-        return common_gaps(spec) | dict.fromkeys(missing, _NO_ISOLATION)
+        return unsupported_features(spec) | dict.fromkeys(missing, _NO_ISOLATION)
 
     async def open(self, spec: Spec) -> "Connection":
-        from hutch._backends.spawned.in_place import InPlaceLaunch
-        from hutch._backends.spawned.opening import open_sandbox
+        from hutch._launch.spawned.in_place import InPlaceLaunch
+        from hutch._launch.spawned.startup import open_sandbox
 
         return await open_sandbox(InPlaceLaunch(spec))

@@ -5,8 +5,8 @@ import os
 import sys
 from functools import cache
 
+from hutch._model.error_text import quote
 from hutch._model.errors import BackendUnavailableError, PolicyError
-from hutch._model.spelling import quote
 
 _MACHINES = ("x86_64", "aarch64")
 
@@ -29,10 +29,10 @@ def usable_abi() -> int:
 def _kernel_abi() -> int:
     if sys.platform != "linux" or os.uname().machine not in _MACHINES:
         raise BackendUnavailableError("needs Linux on x86-64 or arm64")
-    from hutch._linux.landlock import rules
+    from hutch._os import landlock
 
     try:
-        return rules.kernel_abi()
+        return landlock.kernel_abi()
     except OSError as error:
         if error.errno == errno.EOPNOTSUPP:
             reason = "Landlock is switched off; add it to the kernel's `lsm=` boot parameter"

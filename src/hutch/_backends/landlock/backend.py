@@ -8,7 +8,7 @@ from hutch._model.operations import Spec
 from hutch._model.security import Security
 
 if TYPE_CHECKING:
-    from hutch._backends.interface import Connection
+    from hutch._model.backend import Connection
 
 _STAYS_ROOT = (
     "the code would stay root, though with no capability, since another user could not reach "
@@ -27,27 +27,31 @@ class Landlock:
 
     def start_early(self, spec: Spec) -> bool:
         usable_abi()
-        from hutch._backends.landlock.recipe import LandlockRecipe
-        from hutch._backends.warm import helpers
+        from hutch._backends.landlock.landlocked_template import LandlockTemplateKey
+        from hutch._launch.forked import helpers
 
-        helpers.start_early(LandlockRecipe.of(spec))
+        helpers.start_early(LandlockTemplateKey.of(spec))
         return True
 
     async def check(self, spec: Spec) -> Mapping[str, str]:
         usable_abi()
-        from hutch._backends import reactor
-        from hutch._backends.host_folders import find_host_folders, needs_host_folders
-        from hutch._backends.landlock.gaps import folder_gaps, network_gaps, scratch_gaps
-        from hutch._backends.landlock.launch import LandlockLaunch
-        from hutch._backends.landlock.recipe import LandlockRecipe
-        from hutch._backends.warm import helpers, opening
+        from hutch._backends.landlock.landlocked_guest import LandlockLaunch
+        from hutch._backends.landlock.landlocked_template import LandlockTemplateKey
+        from hutch._host_folders.resolve import find_host_folders, needs_host_folders
+        from hutch._launch.forked import helpers, startup
+        from hutch._launch.without_mounts import (
+            unsupported_folders,
+            unsupported_network,
+            unsupported_scratch_access,
+        )
+        from hutch._runtime import event_loop
 
-        template = await opening.template_for(LandlockRecipe, LandlockLaunch, spec)
-        unsupported = opening.common_gaps(template, spec) | network_gaps(spec)
+        template = await startup.template_for(LandlockTemplateKey, LandlockLaunch, spec)
+        unsupported = startup.unsupported_features(template, spec) | unsupported_network(spec)
         if has_host_folders := needs_host_folders(spec):
-            host = await reactor.in_thread(find_host_folders, spec)
-            unsupported |= folder_gaps(spec, host)
-            unsupported |= scratch_gaps(spec, host, await template.scratch_folder())
+            host = await event_loop.in_thread(find_host_folders, spec)
+            unsupported |= unsupported_folders(spec, host)
+            unsupported |= unsupported_scratch_access(spec, host, await template.scratch_folder())
         if spec.policy.security != Security():
             unsupported["security"] = (
                 "its user, capabilities and filter are fixed; leave security= out"
@@ -59,8 +63,8 @@ class Landlock:
         return unsupported
 
     async def open(self, spec: Spec) -> "Connection":
-        from hutch._backends.landlock.launch import LandlockLaunch
-        from hutch._backends.landlock.recipe import LandlockRecipe
-        from hutch._backends.warm import opening
+        from hutch._backends.landlock.landlocked_guest import LandlockLaunch
+        from hutch._backends.landlock.landlocked_template import LandlockTemplateKey
+        from hutch._launch.forked import startup
 
-        return await opening.open_sandbox(LandlockRecipe, LandlockLaunch, spec)
+        return await startup.open_sandbox(LandlockTemplateKey, LandlockLaunch, spec)

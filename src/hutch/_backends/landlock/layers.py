@@ -7,9 +7,9 @@ layers in it have random names.
 import os
 import shutil
 
-from hutch._backends.layers import Layer
-from hutch._linux import claims
 from hutch._model.errors import BackendError
+from hutch._model.layers import Layer
+from hutch._os import locked_dirs
 
 
 def place(layer: Layer, layers_dir: str) -> str:
@@ -22,7 +22,7 @@ def place(layer: Layer, layers_dir: str) -> str:
         shutil.copytree(layer.folder, temp_dir, symlinks=True, copy_function=_link_or_copy)
         os.rename(temp_dir, path)
     except OSError as error:
-        claims.remove_tree(temp_dir)
+        locked_dirs.remove_tree(temp_dir)
         if not os.path.exists(path):  # or else another sandbox was quicker
             raise BackendError(
                 f"cannot copy packages to {layers_dir!r}; make room there, or set TMPDIR"

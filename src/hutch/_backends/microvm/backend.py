@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal
 
+from hutch._model.error_text import unknown
 from hutch._model.errors import BackendUnavailableError
 from hutch._model.operations import Spec
-from hutch._model.spelling import unknown
 
 if TYPE_CHECKING:
-    from hutch._backends.interface import Connection
+    from hutch._model.backend import Connection
 
 KVM_DEVICE = "/dev/kvm"
 
@@ -52,14 +52,14 @@ class MicroVM:
 
     async def check(self, spec: Spec) -> Mapping[str, str]:
         require_platform()
-        from hutch._backends.microvm import opening
+        from hutch._backends.microvm import startup
 
-        return await opening.find_gaps(spec, kvm=self._uses_kvm())
+        return await startup.find_unsupported(spec, kvm=self._uses_kvm())
 
     async def open(self, spec: Spec) -> "Connection":
-        from hutch._backends.microvm import opening
+        from hutch._backends.microvm import startup
 
-        return await opening.open_sandbox(spec, kvm=self._uses_kvm())
+        return await startup.open_sandbox(spec, kvm=self._uses_kvm())
 
 
 def require_platform() -> None:

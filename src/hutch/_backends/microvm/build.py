@@ -8,13 +8,13 @@ import subprocess
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from hutch._backends import runtimes
-from hutch._backends.environment import SYSTEM_PATH
 from hutch._backends.microvm import cpio, image
-from hutch._backends.microvm.kernel import Kernel
-from hutch._linux import claims
+from hutch._backends.microvm.kernel import LinuxKernel
+from hutch._launch.programs import runtimes
+from hutch._launch.programs.environment import SYSTEM_PATH
+from hutch._model.error_text import quote
 from hutch._model.errors import BackendError, BackendUnavailableError, PolicyError
-from hutch._model.spelling import quote
+from hutch._os import locked_dirs
 
 _DRIVERS = ("virtio_mmio", "virtio_console", "9pnet_virtio", "9p")
 _DISK_DRIVERS = ("virtio_blk", "crc32c_generic", "ext4")
@@ -32,7 +32,7 @@ def build(kernel_file: str | None, say: Callable[[str], None]) -> Path:
         place.mkdir(parents=True, exist_ok=True)
         image.read_manifest(place)  # before any work, in case a newer hutch built it
         with _stage(str(place)) as stage:
-            kernel = Kernel(Path(kernel_file) if kernel_file else _fetch_kernel(stage, say))
+            kernel = LinuxKernel(Path(kernel_file) if kernel_file else _fetch_kernel(stage, say))
             say(f"preparing Linux {quote(kernel.release)}")
             archives = _archives(kernel, find_busybox(stage, say))
             image.store(place, stage, kernel.release, kernel.bootable(), *archives)
@@ -45,16 +45,16 @@ def build(kernel_file: str | None, say: Callable[[str], None]) -> Path:
 @contextlib.contextmanager
 def _stage(parent: str) -> Iterator[Path]:
     """A folder to work in. If this build is killed, the next one removes it."""
-    claims.sweep(parent, claims.remove_tree)
-    folder, lock = claims.claim(parent)
+    locked_dirs.sweep(parent, locked_dirs.remove_tree)
+    folder, lock = locked_dirs.create_locked(parent)
     try:
         yield Path(folder)
     finally:
-        claims.remove_tree(folder)
+        locked_dirs.remove_tree(folder)
         os.close(lock)
 
 
-def _archives(kernel: Kernel, busybox: bytes) -> tuple[bytes, bytes]:
+def _archives(kernel: LinuxKernel, busybox: bytes) -> tuple[bytes, bytes]:
     """What every VM needs, and what only one with a drive does."""
     always = kernel.modules(_DRIVERS)
     first: dict[str, bytes | None] = {"busybox": busybox, "modules": None}

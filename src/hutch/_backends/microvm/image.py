@@ -8,9 +8,9 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from hutch._backends import storage
+from hutch._model.error_text import quote
 from hutch._model.errors import BackendUnavailableError
-from hutch._model.spelling import quote
+from hutch._storage import data_dirs
 
 _VERSION = 1
 _MANIFEST = "image.json"
@@ -18,7 +18,7 @@ _PART = re.compile(r"(kernel|initramfs|disk_drivers)-[0-9a-f]{16}")
 _BUILD = "run `hutch image build vm`"
 
 
-class Image(NamedTuple):
+class BootImage(NamedTuple):
     kernel: Path
     initramfs: Path
     """Holds /busybox, and modules in /modules whose names are in the order to load them."""
@@ -27,18 +27,18 @@ class Image(NamedTuple):
 
 
 def folder() -> Path:
-    return Path(os.environ.get("HUTCH_VM_IMAGE") or storage.folder("vm")).expanduser().absolute()
+    return Path(os.environ.get("HUTCH_VM_IMAGE") or data_dirs.folder("vm")).expanduser().absolute()
 
 
-def load() -> Image:
+def load() -> BootImage:
     place = folder()
     manifest = read_manifest(place)
     if manifest is None:
         raise BackendUnavailableError(f"it has no kernel to boot yet; {_BUILD}")
-    names = [str(manifest.get(part)) for part in Image._fields]
+    names = [str(manifest.get(part)) for part in BootImage._fields]
     if not all(_PART.fullmatch(name) and (place / name).is_file() for name in names):
         raise BackendUnavailableError(f"the image in {quote(str(place))} is damaged; {_BUILD}")
-    return Image(*(place / name for name in names))
+    return BootImage(*(place / name for name in names))
 
 
 def read_manifest(place: Path) -> dict[str, object] | None:
@@ -69,7 +69,7 @@ def store(place: Path, stage: Path, release: str, *parts: bytes) -> None:
     earlier = read_manifest(place) or {}
     manifest: dict[str, object] = {"version": _VERSION, "release": release}
     files = {}
-    for part, content in zip(Image._fields, parts, strict=True):
+    for part, content in zip(BootImage._fields, parts, strict=True):
         manifest[part] = name = f"{part}-{hashlib.sha256(content).hexdigest()[:16]}"
         files[name] = content
     files[_MANIFEST] = json.dumps(manifest).encode()
@@ -77,7 +77,7 @@ def store(place: Path, stage: Path, release: str, *parts: bytes) -> None:
         (stage / name).write_bytes(content)
         (stage / name).chmod(0o644)  # QEMU may be another user
         (stage / name).replace(place / name)
-    for name in {str(earlier.get(part)) for part in Image._fields} - files.keys():
+    for name in {str(earlier.get(part)) for part in BootImage._fields} - files.keys():
         if _PART.fullmatch(name):
             with contextlib.suppress(FileNotFoundError):
                 (place / name).unlink()

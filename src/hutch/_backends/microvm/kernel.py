@@ -9,9 +9,9 @@ import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
-from hutch._backends.spawned import wrapper
+from hutch._launch.spawned import wrapper
+from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
-from hutch._model.spelling import quote
 
 _SECTOR = 512
 _LARGEST = 256 * 2**20
@@ -24,7 +24,7 @@ _SIGNED = b"~Module signature appended~\n"
 _SIGNATURE_HEADER = 12  # which ends with the signature's size
 
 
-class Kernel:
+class LinuxKernel:
     def __init__(self, path: Path) -> None:
         self._path = path
         with open(path, "rb") as file:

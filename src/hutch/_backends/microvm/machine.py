@@ -6,8 +6,8 @@ import re
 from functools import cache
 from typing import NamedTuple
 
-from hutch._backends.spawned import wrapper
-from hutch._backends.warm.shape import Shape
+from hutch._launch.sandbox_key import SandboxKey
+from hutch._launch.spawned import wrapper
 from hutch._model.languages import find_language
 from hutch._model.operations import Spec
 
@@ -32,19 +32,21 @@ def find_qemu() -> str:
     return os.path.realpath(wrapper.find("qemu-system-x86_64", "qemu-system-x86"))
 
 
-class Machine(NamedTuple):
+class QemuMachine(NamedTuple):
     kvm: bool
     memory: int
     """Bytes. The host allocates only the pages that have been touched."""
     processors: int
 
     @classmethod
-    def of(cls, spec: Spec, *, kvm: bool) -> "Machine":
+    def of(cls, spec: Spec, *, kvm: bool) -> "QemuMachine":
         """Large enough that the code hits its own limits first."""
         limits = spec.policy._limits
         on_host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         memory = (limits.memory or on_host) + _KERNEL_AND_GUEST
-        if Shape.of(spec).fits_in_memory:  # the guest's writes there are not charged to the code
+        if SandboxKey.of(
+            spec
+        ).fits_in_memory:  # the guest's writes there are not charged to the code
             memory += limits.disk or 0
         if not (spec.single_use and spec.language) or find_language(spec.language).compile:
             memory += _COMPILER_MEMORY
@@ -83,7 +85,7 @@ class Machine(NamedTuple):
 @cache
 def probe(kvm: bool) -> str | None:
     """Why QEMU cannot make such a machine here. It makes one, paused, and quits."""
-    command = Machine(kvm, _KERNEL_AND_GUEST, 1).hardware()
+    command = QemuMachine(kvm, _KERNEL_AND_GUEST, 1).hardware()
     command += ["-device", "virtio-serial-device", *export("view", "/usr", writable=False)]
     return wrapper.failure_of([*command, "-S", "-monitor", "stdio"], b"quit\n")
 

@@ -4,10 +4,10 @@ import os
 import subprocess
 import tempfile
 
-from hutch._backends import storage
-from hutch._backends.spawned import wrapper
+from hutch._launch.spawned import wrapper
+from hutch._model.error_text import quote
 from hutch._model.errors import BackendError
-from hutch._model.spelling import quote
+from hutch._storage import data_dirs
 
 _METADATA_OVERHEAD = 64 * 2**20
 _LARGEST = 2**40
@@ -24,7 +24,7 @@ def find_mkfs() -> str:
 
 def create(limit: int | None) -> int:
     """Its size is a hard cap a little above `limit`, which the watchdog enforces. Blocks."""
-    folder = storage.folder("scratch")
+    folder = data_dirs.folder("scratch")
     host = os.statvfs(folder)
     most = min(host.f_blocks * host.f_frsize, _LARGEST)
     with tempfile.TemporaryFile(dir=folder) as file:

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from hutch._backends.native.diagnosis import explain, is_blocked, remedy, unsupported
+from hutch._launch.namespaces.diagnosis import explain, is_blocked, remedy, why_unsupported
 from hutch._model.errors import BackendUnavailableError
 from hutch._model.operations import Spec
 
 if TYPE_CHECKING:
-    from hutch._backends.interface import Connection
+    from hutch._model.backend import Connection
 
 
 class Native:
@@ -21,7 +21,7 @@ class Native:
     isolation = "container"
 
     def __init__(self) -> None:
-        self._unsupported = unsupported()
+        self._unsupported = why_unsupported()
         if not self._unsupported and is_blocked():  # without starting a helper to see it fail
             self._unsupported = explain("they are switched off or filtered")
 
@@ -33,34 +33,36 @@ class Native:
         """False if this backend is already known to be unavailable."""
         if self._unsupported:
             return False
-        from hutch._backends.native.recipe import NativeRecipe
-        from hutch._backends.warm import helpers
+        from hutch._launch.forked import helpers
+        from hutch._launch.namespaces.namespaced_template import NativeTemplateKey
 
-        helpers.start_early(NativeRecipe.of(spec))
+        helpers.start_early(NativeTemplateKey.of(spec))
         return True
 
     async def check(self, spec: Spec) -> Mapping[str, str]:
         if self._unsupported:
             raise BackendUnavailableError(self._unsupported)
-        from hutch._backends.native.launch import NativeLaunch
-        from hutch._backends.native.recipe import NativeRecipe
-        from hutch._backends.warm import opening
-        from hutch._backends.warm.shape import Shape
+        from hutch._launch.forked import startup
+        from hutch._launch.namespaces.namespaced_guest import NativeLaunch
+        from hutch._launch.namespaces.namespaced_template import NativeTemplateKey
+        from hutch._launch.sandbox_key import SandboxKey
 
-        template = await opening.template_for(NativeRecipe, NativeLaunch, spec)
-        reasons = opening.common_gaps(template, spec, can_mount=True)
+        template = await startup.template_for(NativeTemplateKey, NativeLaunch, spec)
+        reasons = startup.unsupported_features(template, spec, can_mount=True)
         security = spec.policy.security
         if security.seccomp_profile not in (None, "unconfined") and not security.no_new_privileges:
             reasons["security"] = "a seccomp_profile needs no_new_privileges; leave that on"
-        if not security.read_only_root and (spec.workspace or not Shape.of(spec).fits_in_memory):
+        if not security.read_only_root and (
+            spec.workspace or not SandboxKey.of(spec).fits_in_memory
+        ):
             reasons["security"] = (
                 "read_only_root=False needs a disk in memory; keep disk within 256m"
             )
         return reasons
 
     async def open(self, spec: Spec) -> "Connection":
-        from hutch._backends.native.launch import NativeLaunch
-        from hutch._backends.native.recipe import NativeRecipe
-        from hutch._backends.warm import opening
+        from hutch._launch.forked import startup
+        from hutch._launch.namespaces.namespaced_guest import NativeLaunch
+        from hutch._launch.namespaces.namespaced_template import NativeTemplateKey
 
-        return await opening.open_sandbox(NativeRecipe, NativeLaunch, spec)
+        return await startup.open_sandbox(NativeTemplateKey, NativeLaunch, spec)

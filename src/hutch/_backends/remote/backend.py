@@ -12,17 +12,17 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from hutch._backends import reactor
-from hutch._backends.guest.channel import Message
-from hutch._backends.guest.replies import field
-from hutch._backends.interface import Connection
-from hutch._backends.leases import Lease
-from hutch._backends.remote import forms
-from hutch._guest import wire
+from hutch._backends.remote import serialization
+from hutch._client.channel import Message
+from hutch._client.replies import field
+from hutch._model.backend import Connection
+from hutch._model.error_text import quote
 from hutch._model.errors import BackendUnavailableError, PolicyError
+from hutch._model.leases import Lease
 from hutch._model.operations import DEFAULT_WORKDIR, Spec
 from hutch._model.policy import Policy
-from hutch._model.spelling import quote
+from hutch._runtime import event_loop
+from hutch._wire import framing
 
 if TYPE_CHECKING:
     from hutch._backends.remote.client import ClientLink
@@ -78,9 +78,9 @@ class Remote:
 
     async def check(self, spec: Spec) -> Mapping[str, str]:
         link, request = await self._link(), {"op": "check", **_settings_of(spec)}
-        if (key := wire.encode(request)) not in link.gaps:
+        if (key := framing.encode(request)) not in link.gaps:
             with link.exchanging(request) as exchange:
-                gaps = forms.read_gaps(await link.reply(exchange))
+                gaps = serialization.read_unsupported(await link.reply(exchange))
             if len(link.gaps) >= _MAX_CACHED_CHECKS:
                 link.gaps.clear()
             link.gaps[key] = gaps
@@ -91,7 +91,7 @@ class Remote:
 
     async def _open_leased(self, spec: Spec, lease: Lease) -> Connection:
         terms = lease._asdict() | {
-            "metadata": forms.write_metadata(lease),
+            "metadata": serialization.write_metadata(lease),
             "emit": bool(lease.emit),
         }
         request = {"op": "open", "lease": terms, **_settings_of(spec)}
@@ -99,7 +99,7 @@ class Remote:
         while True:
             try:
                 return await self._enter(request, spec.policy, lease)
-            except forms.OverloadedError:
+            except serialization.OverloadedError:
                 # A slot for a long-lived sandbox may not come free for hours.
                 if not spec.single_use or time.monotonic() > deadline:
                     raise
@@ -112,8 +112,8 @@ class Remote:
             return {
                 "id": id,
                 "metadata": field(found, "metadata", dict),
-                "policy": forms.read_policy(found),
-                "backend": _Joining(self, id, forms.read_gaps(found)),
+                "policy": serialization.read_policy(found),
+                "backend": _Joining(self, id, serialization.read_unsupported(found)),
                 "detach": True,  # this process does not own it
             }
 
@@ -133,7 +133,7 @@ class Remote:
             held = unless_open.pop_all()
         open_exchange.outcome.add_done_callback(lambda _: held.close())
         if lease.emit:
-            reactor.background(connection.forward_events(lease.emit))
+            event_loop.background(connection.forward_events(lease.emit))
         return connection
 
     async def _link(self) -> "ClientLink":
@@ -142,7 +142,7 @@ class Remote:
                 "the remote extra is missing; run `pip install 'websockets>=15'`"
             )
         if not hasattr(sys.modules.get(_CLIENT), "link_to"):
-            await reactor.in_thread(import_module, _CLIENT)
+            await event_loop.in_thread(import_module, _CLIENT)
         from hutch._backends.remote.client import link_to
 
         link = await link_to(self.url, self._token)
@@ -187,13 +187,13 @@ def _settings_of(spec: Spec) -> Message:
     """Explicit settings are requirements. The server may lower the defaults."""
     policy = spec.policy
     names = sorted(policy._given.difference(_HOST_PATHS))
-    given = {name: forms.write_field(getattr(policy, name)) for name in names}
+    given = {name: serialization.write_field(getattr(policy, name)) for name in names}
     given["workdir"] = None if spec.workdir in (DEFAULT_WORKDIR, spec.project) else spec.workdir
     given |= {"image": spec.image, "warm": spec.warm}
     given |= {"preload": spec.preload, "packages": spec.packages}
     return {
         "given": given,
-        "defaults": forms.write_policy(policy),
+        "defaults": serialization.write_policy(policy),
         "single_use": spec.single_use,
         "language": spec.language,
     }

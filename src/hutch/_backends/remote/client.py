@@ -10,11 +10,7 @@ from urllib.parse import urlsplit
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import InvalidStatus, WebSocketException
 
-from hutch._backends import reactor
-from hutch._backends.forks import closed_on_fork
-from hutch._backends.guest.channel import Exchange, Message
-from hutch._backends.guest.replies import field
-from hutch._backends.remote import forms
+from hutch._backends.remote import serialization
 from hutch._backends.remote.link import (
     LARGEST_FRAME,
     LARGEST_MESSAGE,
@@ -23,11 +19,15 @@ from hutch._backends.remote.link import (
     Link,
     has_too_many_values,
 )
-from hutch._guest import wire
+from hutch._client.channel import Exchange, Message
+from hutch._client.replies import field
 from hutch._model.errors import BackendError, BackendUnavailableError, PolicyError
 from hutch._model.policy import ISOLATION_RANK
+from hutch._runtime import event_loop
+from hutch._runtime.forks import closed_on_fork
+from hutch._wire import framing
 
-PATIENCE = 300.0  # how long an operation may wait with no frame from the server
+REPLY_TIMEOUT = 300.0  # how long an operation may wait with no frame from the server
 
 _TIME_TO_CONNECT = 20.0
 _CANCEL_TIMEOUT = 10.0
@@ -55,19 +55,19 @@ class ClientLink(Link):
         self._why = ""
         self._last_number = 0
         for work in (self._read_all(), self.write_all()):
-            pumping = reactor.background(self._while_connected(work))
+            pumping = event_loop.background(self._while_connected(work))
             pumping.add_done_callback(lambda _: self._end("closed the connection"))
 
     def open(self, request: Message) -> Exchange:
         if self.ended:
             raise self.error()
-        if len(payload := wire.encode(request)) > LARGEST_FRAME:
+        if len(payload := framing.encode(request)) > LARGEST_FRAME:
             raise PolicyError("the request is larger than 16 MiB; pass its data through files")
         if has_too_many_values(payload):
             raise PolicyError("the request has too many values; pass its data through files")
         self._last_number = self._last_number % 0xFFFFFFFF + 1
         exchange = self.exchanges[self._last_number] = Exchange(self, self._last_number)
-        self.put(wire.REQUEST, exchange.number, payload, urgent=True)
+        self.put(framing.REQUEST, exchange.number, payload, urgent=True)
         return exchange
 
     @contextmanager
@@ -85,16 +85,16 @@ class ClientLink(Link):
         """Close the link if the block raises `ProtocolError`."""
         try:
             yield
-        except wire.ProtocolError as error:
+        except framing.ProtocolError as error:
             self.lose(str(error))
             raise self.error() from None
 
     async def receive(
-        self, exchange: Exchange, timeout: float = PATIENCE
+        self, exchange: Exchange, timeout: float = REPLY_TIMEOUT
     ) -> tuple[int, bytes] | None:
         try:
             async with asyncio.timeout(timeout):
-                return await exchange.receive(patient=True)
+                return await exchange.receive(untimed=True)
         except TimeoutError:
             raise BackendError(
                 f"the server at {self.url} gave no answer in {timeout:g} s; see its log"
@@ -102,36 +102,36 @@ class ClientLink(Link):
 
     async def reply(self, exchange: Exchange) -> Message:
         if await self.receive(exchange):
-            raise wire.ProtocolError("data that was not asked for")
+            raise framing.ProtocolError("data that was not asked for")
         return self.outcome(exchange)
 
-    async def wait_accepted(self, exchange: Exchange, timeout: float = PATIENCE) -> Message:
+    async def wait_accepted(self, exchange: Exchange, timeout: float = REPLY_TIMEOUT) -> Message:
         """Wait for a long-lived exchange's first frame, which confirms that it has started."""
         frame = await self.receive(exchange, timeout)
         if frame is None:
             self.outcome(exchange)  # raises the failure
-        if frame is None or frame[0] != wire.ENTRY:
-            raise wire.ProtocolError("an unexpected frame")
-        return wire.decode(frame[1])
+        if frame is None or frame[0] != framing.ENTRY:
+            raise framing.ProtocolError("an unexpected frame")
+        return framing.decode(frame[1])
 
     async def cancel_and_wait(self, exchange: Exchange) -> None:
         """Cancel an exchange, and wait for the server to stop what it started for it."""
         exchange.abandon()
-        await reactor.within(_CANCEL_TIMEOUT, exchange.outcome)
+        await event_loop.within(_CANCEL_TIMEOUT, exchange.outcome)
 
     def outcome(self, exchange: Exchange) -> Message:
         if (outcome := exchange.outcome.result()) is None:
             raise self.error()
         succeeded, message = outcome
         if not succeeded:
-            raise forms.read_error(message)
+            raise serialization.read_error(message)
         return message
 
     async def hello(self) -> None:
         with self.exchanging({"op": "hello", "version": VERSION}) as exchange:
             hello = await self.reply(exchange)
             if field(hello, "isolation", str) not in ISOLATION_RANK:
-                raise wire.ProtocolError("a bad isolation")
+                raise framing.ProtocolError("a bad isolation")
             self.isolation = hello["isolation"]
             self.workers = min(max(field(hello, "workers", int), 1), _MOST_WORKERS)
 
@@ -143,9 +143,9 @@ class ClientLink(Link):
 
     async def dispatch(self, kind: int, number: int, payload: bytes) -> None:
         if (exchange := self.exchanges.get(number)) is None:
-            raise wire.ProtocolError("a frame for an unknown exchange")
-        if kind in (wire.REPLY, wire.FAILURE):
-            outcome = kind == wire.REPLY, wire.decode(payload)
+            raise framing.ProtocolError("a frame for an unknown exchange")
+        if kind in (framing.REPLY, framing.FAILURE):
+            outcome = kind == framing.REPLY, framing.decode(payload)
             self.exchanges.pop(number).conclude(outcome)
         else:
             exchange.deliver(kind, payload)
@@ -170,8 +170,8 @@ async def link_to(url: str, token: str | None) -> ClientLink:
     key = os.getpid(), url, token
     task = _links.get(key)
     if task is None or (task.done() and (task.exception() or task.result().ended)):
-        task = _links[key] = reactor.background(_dial(url, token))
-    await reactor.within(None, task)
+        task = _links[key] = event_loop.background(_dial(url, token))
+    await event_loop.within(None, task)
     return task.result()
 
 
@@ -188,7 +188,8 @@ async def _dial(url: str, token: str | None) -> ClientLink:
     except TimeoutError:
         why = "it does not answer; check the URL"
     except (OSError, ValueError, WebSocketException) as error:
-        why = f"{forms.printable(str(error))}; check the URL, and that `hutch serve` is running"
+        cause = serialization.printable(str(error))
+        why = f"{cause}; check the URL, and that `hutch serve` is running"
     except BackendError as error:
         why = f"it {link._why}; check the URL" if link and link.ended else str(error)
     if link:
@@ -200,7 +201,7 @@ async def _handshake(url: str, token: str | None) -> ClientConnection:
     parts = urlsplit(url)
     address = parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
     # With a socket of its own, the library follows no redirect and consults no proxy.
-    sock = await reactor.in_thread(socket.create_connection, address, _TIME_TO_CONNECT)
+    sock = await event_loop.in_thread(socket.create_connection, address, _TIME_TO_CONNECT)
     return await connect(
         f"ws{url.removeprefix('http')}{PATH}",
         sock=closed_on_fork(sock),

@@ -14,16 +14,15 @@ from collections.abc import (
 )
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager
 
-from hutch._backends import reactor
-from hutch._backends.guest.channel import Exchange, Message
-from hutch._backends.guest.items import frame_of, item_of
-from hutch._backends.guest.relay import Relay
-from hutch._backends.guest.replies import field
-from hutch._backends.interface import Listener, Serve
-from hutch._backends.remote import forms
-from hutch._backends.remote.client import PATIENCE, ClientLink
+from hutch._backends.remote import serialization
+from hutch._backends.remote.client import REPLY_TIMEOUT, ClientLink
 from hutch._backends.remote.process import RemoteProcess, measure
-from hutch._guest import wire
+from hutch._client.channel import Exchange, Message
+from hutch._client.item_frames import frame_of, item_of
+from hutch._client.relay import Relay
+from hutch._client.replies import field
+from hutch._model.backend import Listener, Serve
+from hutch._model.error_text import quote
 from hutch._model.errors import (
     BackendError,
     FileTooLargeError,
@@ -32,7 +31,8 @@ from hutch._model.errors import (
 )
 from hutch._model.operations import Command, Entry, Item, Reading, Root
 from hutch._model.policy import Policy
-from hutch._model.spelling import quote
+from hutch._runtime import event_loop
+from hutch._wire import framing
 
 TIME_IN_QUEUE = 3600.0
 
@@ -51,7 +51,7 @@ class RemoteConnection:
         self.shell: str = field(opened, "shell", str)
         self._link = link
         self._open_exchange = open_exchange
-        self._asked, self._granted = asked._limits, forms.read_policy(opened)._limits
+        self._asked, self._granted = asked._limits, serialization.read_policy(opened)._limits
         self._variables: Mapping[str, str] = {}
         self._closed = self._lost = False
         self._files = asyncio.Semaphore(_FILES_AT_ONCE)
@@ -79,7 +79,7 @@ class RemoteConnection:
         with ExitStack() as unless_started:
             exchange = unless_started.enter_context(self._exchanging("start", command=request))
             try:
-                await self._send(exchange, wire.DATA, script.content if script else b"")
+                await self._send(exchange, framing.DATA, script.content if script else b"")
                 await self._link.wait_accepted(exchange, TIME_IN_QUEUE)
             except asyncio.CancelledError:
                 await self._link.cancel_and_wait(exchange)  # the command may be running already
@@ -95,8 +95,8 @@ class RemoteConnection:
             size = 0
             while frame := await self._link.receive(exchange):
                 size += len(frame[1])
-                if frame[0] != wire.DATA or not frame[1] or (limit is not None and size > limit):
-                    raise wire.ProtocolError("more than the file")
+                if frame[0] != framing.DATA or not frame[1] or (limit is not None and size > limit):
+                    raise framing.ProtocolError("more than the file")
                 yield frame[1]
             self._link.outcome(exchange)
 
@@ -107,7 +107,7 @@ class RemoteConnection:
         async with self._on_files("pack", root, **details) as exchange:
             item: Item | None = None
             while frame := await self._link.receive(exchange):
-                item = item_of(*frame, item, forms.read_entry)
+                item = item_of(*frame, item, serialization.read_entry)
                 yield item
             self._link.outcome(exchange)
 
@@ -122,7 +122,7 @@ class RemoteConnection:
 
     async def stat(self, root: Root, path: str, *, follow: bool) -> Entry:
         async with self._on_files("stat", root, path=path, follow=follow) as exchange:
-            return forms.read_entry(await self._link.reply(exchange))
+            return serialization.read_entry(await self._link.reply(exchange))
 
     async def list(
         self, root: Root, path: str, depth: int | None, *, settle: bool = False
@@ -132,7 +132,7 @@ class RemoteConnection:
             while frame := await self._link.receive(exchange):
                 if (size := size + len(frame[1])) > _LARGEST_LISTING:
                     raise FileTooLargeError(f"{quote(path)} holds too much to list; list a part")
-                entries.append(forms.read_entry(wire.decode(frame[1])))
+                entries.append(serialization.read_entry(framing.decode(frame[1])))
             self._link.outcome(exchange)
         return entries
 
@@ -178,12 +178,12 @@ class RemoteConnection:
         if not self._closed:
             self._closed = True
             self._open_exchange.note({"do": "close"})
-        await reactor.within(PATIENCE, self._open_exchange.outcome)
+        await event_loop.within(REPLY_TIMEOUT, self._open_exchange.outcome)
 
     async def forward_events(self, emit: Callable[..., Awaitable[None]]) -> None:
-        while frame := await self._open_exchange.receive(patient=True):
+        while frame := await self._open_exchange.receive(untimed=True):
             with self._link.closing_on_protocol_error():
-                kind, details = forms.read_event(wire.decode(frame[1]))
+                kind, details = serialization.read_event(framing.decode(frame[1]))
             await emit(kind, **details)
 
     def _lose(self) -> None:
@@ -195,7 +195,7 @@ class RemoteConnection:
         if self._open_exchange.outcome.done():
             with self._link.closing_on_protocol_error():
                 self._link.outcome(self._open_exchange)
-                raise wire.ProtocolError("a sandbox that ended for no reason")
+                raise framing.ProtocolError("a sandbox that ended for no reason")
 
     def _exchanging(self, op: str, **details: object) -> AbstractContextManager[Exchange]:
         self._refuse_if_ended()
@@ -208,9 +208,9 @@ class RemoteConnection:
                 yield exchange
 
     async def _send(self, exchange: Exchange, kind: int, data: bytes) -> None:
-        for start in range(0, len(data), wire.CHUNK):
+        for start in range(0, len(data), framing.CHUNK):
             try:
-                async with asyncio.timeout(PATIENCE):
-                    await exchange.send(kind, data[start : start + wire.CHUNK], patient=True)
+                async with asyncio.timeout(REPLY_TIMEOUT):
+                    await exchange.send(kind, data[start : start + framing.CHUNK], untimed=True)
             except TimeoutError:
-                raise wire.ProtocolError("it takes no more data") from None
+                raise framing.ProtocolError("it takes no more data") from None

@@ -7,18 +7,18 @@ knows that the client has died when the link closes. Neither end trusts the othe
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from hutch._backends.guest.channel import Exchange
-from hutch._guest import wire
+from hutch._client.channel import Exchange
 from hutch._model.json_size import has_more_values
+from hutch._wire import framing
 
 VERSION = 2
 PATH = "/v1/link"
-LARGEST_MESSAGE = 2 * wire.CHUNK
-LARGEST_FRAME = wire.MAX_REQUEST
+LARGEST_MESSAGE = 2 * framing.CHUNK
+LARGEST_FRAME = framing.MAX_REQUEST
 
 _BACKLOG = 16 * 2**20
 _MOST_VALUES = 2**18  # more than the arguments that a command can have
-_JSON = (wire.REQUEST, wire.REPLY, wire.FAILURE, wire.NOTE, wire.ENTRY)
+_JSON = (framing.REQUEST, framing.REPLY, framing.FAILURE, framing.NOTIFY, framing.ENTRY)
 
 
 def has_too_many_values(payload: bytes) -> bool:
@@ -32,8 +32,8 @@ class Link:
         self.exchanges: dict[int, Exchange] = {}
         self.ended = False
         self._send = send
-        self._decoder = wire.Decoder(LARGEST_FRAME)
-        self._outbox = wire.Outbox()
+        self._decoder = framing.Decoder(LARGEST_FRAME)
+        self._outbox = framing.Outbox()
         self._unsent = 0
         self._has_output = asyncio.Event()
         self._caught_up = asyncio.Event()
@@ -42,7 +42,7 @@ class Link:
         """Frames that are put in one turn of the loop go out in one message."""
         if not self.ended:
             self._outbox.put(kind, number, payload, urgent)
-            self._unsent += wire.cost(payload)
+            self._unsent += framing.cost(payload)
             self._has_output.set()
 
     def lose(self, reason: str) -> None:
@@ -55,13 +55,13 @@ class Link:
         try:
             for kind, number, payload in self._decoder.feed(message):
                 if kind in _JSON and has_too_many_values(payload):
-                    raise wire.ProtocolError("a message has too many values")
+                    raise framing.ProtocolError("a message has too many values")
                 if not self.ended:
                     await self.dispatch(kind, number, payload)
-        except wire.ProtocolError as error:
+        except framing.ProtocolError as error:
             self.lose(str(error))
 
-    async def keep_pace(self) -> None:
+    async def wait_for_drain(self) -> None:
         """Backpressure: wait while too much output is queued for the other end."""
         while self._unsent > _BACKLOG and not self.ended:
             self._caught_up.clear()
@@ -74,7 +74,7 @@ class Link:
             while self._outbox and not self.ended:
                 buffers = self._outbox.peek()
                 batch = b"".join(buffers)
-                self._unsent -= sum(map(wire.cost, buffers[1::2]))
+                self._unsent -= sum(map(framing.cost, buffers[1::2]))
                 self._outbox.advance(len(batch))
                 for start in range(0, len(batch), LARGEST_MESSAGE):
                     await self._send(batch[start : start + LARGEST_MESSAGE])

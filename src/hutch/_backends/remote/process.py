@@ -3,22 +3,22 @@
 import asyncio
 from collections.abc import Callable
 
-from hutch._backends.guest.channel import Exchange, Message
-from hutch._backends.guest.replies import field
-from hutch._backends.guest.steering import Steered
-from hutch._backends.remote import forms
+from hutch._backends.remote import serialization
 from hutch._backends.remote.client import ClientLink
-from hutch._guest import wire
+from hutch._client.channel import Exchange, Message
+from hutch._client.process_control import ProcessControl
+from hutch._client.replies import field
 from hutch._model.operations import Exit, Output, Reading
+from hutch._wire import framing
 
-_STREAMS = {kind: stream for stream, kind in forms.KINDS.items()}
+_STREAMS = {kind: stream for stream, kind in serialization.KINDS.items()}
 _TIME_TO_END = 15.0  # after `timeout` or a kill, for the server to report the exit
 _WAITS_WHEN_OVERDUE = 20
 _OVERDUE_POLL = 1.0
 _OUTPUT_WHEN_OVERDUE = 32 * 2**20  # several times what pipes and windows can hold
 
 
-class RemoteProcess(Steered):
+class RemoteProcess(ProcessControl):
     def __init__(
         self,
         link: ClientLink,
@@ -46,7 +46,7 @@ class RemoteProcess(Steered):
     async def _next(self) -> Output | Exit | None:
         self._reading = True
         try:
-            frame = await self._exchange.receive(patient=True)
+            frame = await self._exchange.receive(untimed=True)
         finally:
             self._reading = False
         with self._link.closing_on_protocol_error():
@@ -54,13 +54,13 @@ class RemoteProcess(Steered):
                 reply = self._link.outcome(self._exchange)
                 if not field(reply, "alive", bool):
                     self._on_loss()
-                return forms.read_exit(reply)
-            self._late_output += wire.cost(frame[1]) * self._overdue
-            if frame[0] == wire.ENTRY and self._on_report:
-                self._pass_on_report(frame[1])
+                return serialization.read_exit(reply)
+            self._late_output += framing.cost(frame[1]) * self._overdue
+            if frame[0] == framing.ENTRY and self._on_report:
+                self._forward_report(frame[1])
                 return None
             if frame[0] not in _STREAMS or self._late_output > _OUTPUT_WHEN_OVERDUE:
-                raise wire.ProtocolError("output that no command can have written")
+                raise framing.ProtocolError("output that no command can have written")
         return Output(_STREAMS[frame[0]], frame[1])
 
     def kill(self) -> None:

@@ -6,13 +6,13 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from hutch._backends import reactor
 from hutch._model.errors import BackendUnavailableError
 from hutch._model.operations import Spec
 from hutch._model.security import Security
+from hutch._runtime import event_loop
 
 if TYPE_CHECKING:
-    from hutch._backends.interface import Connection
+    from hutch._model.backend import Connection
 
 _self_checks: dict[int, asyncio.Task[None]] = {}  # by process: a fork has a loop of its own
 
@@ -28,22 +28,22 @@ class Seatbelt:
 
     async def check(self, spec: Spec) -> Mapping[str, str]:
         await _require_self_check()
-        from hutch._backends.spawned.opening import common_gaps
+        from hutch._launch.spawned.startup import unsupported_features
 
-        return common_gaps(spec) | own_gaps(spec)
+        return unsupported_features(spec) | unsupported_on_macos(spec)
 
     async def open(self, spec: Spec) -> "Connection":
         await _require_self_check()
-        from hutch._backends.seatbelt.launch import SeatbeltLaunch
-        from hutch._backends.spawned.opening import open_sandbox
+        from hutch._backends.seatbelt.sandbox_exec import SeatbeltLaunch
+        from hutch._launch.spawned.startup import open_sandbox
 
         return await open_sandbox(SeatbeltLaunch(spec._replace(warm=False)))
 
 
-def own_gaps(spec: Spec) -> dict[str, str]:
-    from hutch._backends.landlock.gaps import network_gaps, place_gaps
+def unsupported_on_macos(spec: Spec) -> dict[str, str]:
+    from hutch._launch.without_mounts import unsupported_network, unsupported_remapping
 
-    unsupported = network_gaps(spec) | place_gaps(spec)
+    unsupported = unsupported_network(spec) | unsupported_remapping(spec)
     unsupported |= {
         "cpus": "macOS cannot hold processes to a share of the CPU; limit cpu_time",
         "preload": "there is no warm start on macOS; leave preload= out",
@@ -58,11 +58,11 @@ def own_gaps(spec: Spec) -> dict[str, str]:
 async def _require_self_check() -> None:
     if sys.platform != "darwin":
         raise BackendUnavailableError("it needs macOS")
-    from hutch._backends.seatbelt.launch import SeatbeltLaunch
-    from hutch._backends.seatbelt.self_check import prove_containment
+    from hutch._backends.seatbelt.sandbox_exec import SeatbeltLaunch
+    from hutch._backends.seatbelt.self_check import verify_containment
 
     if os.getpid() not in _self_checks:
-        _self_checks[os.getpid()] = reactor.background(prove_containment(SeatbeltLaunch))
+        _self_checks[os.getpid()] = event_loop.background(verify_containment(SeatbeltLaunch))
     try:
         await asyncio.shield(_self_checks[os.getpid()])
     except BackendUnavailableError as error:

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from hutch._backends.footprint import Footprint
-from hutch._backends.host_folders import HostFolders, trace
+from hutch._host_folders.resolve import HostFolders, trace
+from hutch._launch.programs.footprint import Footprint
 
 # Not all of /System, since /System/Volumes/Data is the whole disk. Nor Homebrew's etc/ and var/.
 SYSTEM = (

@@ -7,9 +7,9 @@ import socket
 import tempfile
 from collections.abc import Iterator
 
-from hutch._backends.guest.connection import GuestConnection
-from hutch._backends.seatbelt.launch import SeatbeltLaunch
-from hutch._backends.spawned.opening import open_sandbox
+from hutch._backends.seatbelt.sandbox_exec import SeatbeltLaunch
+from hutch._client.connection import GuestConnection
+from hutch._launch.spawned.startup import open_sandbox
 from hutch._model.errors import BackendUnavailableError, HutchError
 from hutch._model.operations import Command, Output, Spec
 from hutch._model.policy import Policy
@@ -60,7 +60,7 @@ print(json.dumps([
 """
 
 
-async def prove_containment(launcher: type[SeatbeltLaunch]) -> None:
+async def verify_containment(launcher: type[SeatbeltLaunch]) -> None:
     """Raises `BackendUnavailableError` unless every probe was refused."""
     try:
         with _targets() as (top, port):

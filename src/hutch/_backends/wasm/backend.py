@@ -7,14 +7,14 @@ from functools import cache
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, ClassVar
 
-from hutch._backends.wasm.orders import RUNNERS
+from hutch._backends.wasm.worker_protocol import RUNNERS
+from hutch._model.error_text import quote
 from hutch._model.errors import BackendUnavailableError, PolicyError
 from hutch._model.operations import Spec
 from hutch._model.security import Security
-from hutch._model.spelling import quote
 
 if TYPE_CHECKING:
-    from hutch._backends.interface import Connection
+    from hutch._model.backend import Connection
 
 WHAT_RUNS = "it runs only Python, JavaScript and .wasm modules"
 
@@ -84,13 +84,13 @@ class Wasm:
 async def _try_wasmtime() -> None:
     import asyncio
 
-    from hutch._backends import shortages
     from hutch._backends.wasm import workers
+    from hutch._runtime import resource_errors
 
     try:
         template = workers.current_template()
     except OSError as error:
-        raise shortages.cannot("start a WebAssembly guest", error) from error
+        raise resource_errors.cannot("start a WebAssembly guest", error) from error
     if startup_error := await asyncio.shield(template.startup_error):
         raise BackendUnavailableError(f"wasmtime cannot run here: {startup_error}")
 

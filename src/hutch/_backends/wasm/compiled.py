@@ -11,14 +11,14 @@ from typing import Generic, TypeVar
 import wasmtime
 
 from hutch._backends.wasm.engine import engine
-from hutch._backends.wasm.faults import invalid_module
-from hutch._backends.wasm.sources import HEADER, check_header
-from hutch._backends.wasm.store import private_folder, write_whole
+from hutch._wasm_modules.disk_cache import private_folder, write_whole
+from hutch._wasm_modules.module_errors import invalid_module
+from hutch._wasm_modules.sources import HEADER, check_header
 
 _T = TypeVar("_T")
 
 
-class Recent(Generic[_T]):
+class LruCache(Generic[_T]):
     """A least-recently-used cache."""
 
     def __init__(self) -> None:

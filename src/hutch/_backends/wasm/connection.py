@@ -11,17 +11,17 @@ from collections.abc import AsyncGenerator, AsyncIterable, Collection, Mapping
 from functools import lru_cache
 from typing import Any
 
-from hutch._backends import reactor
-from hutch._backends.interface import Listener, Serve
 from hutch._backends.wasm.backend import WHAT_RUNS
 from hutch._backends.wasm.folder import Folder
 from hutch._backends.wasm.layout import HOME, TMPDIR
-from hutch._backends.wasm.orders import KILLED, MODULES, RUNNERS, Order
 from hutch._backends.wasm.process import WasmProcess
-from hutch._guest.wire import BLOCK
+from hutch._backends.wasm.worker_protocol import KILLED, MODULES, RUNNERS, WorkerRequest
+from hutch._model.backend import Listener, Serve
+from hutch._model.error_text import quote
 from hutch._model.errors import FileTooLargeError, PathError, PolicyError, SandboxClosedError
 from hutch._model.operations import Command, Entry, Item, Reading, Root, Script, Spec
-from hutch._model.spelling import quote
+from hutch._runtime import event_loop
+from hutch._wire.sandbox_layout import BLOCK
 
 _MOST_LISTED = 300_000
 _GRACE = 2**20  # for the empty files that failed writes leave
@@ -61,7 +61,7 @@ class WasmConnection:
         digest = await _digest(script.content) if is_module else ""
         used = await self._folder.used()
         own = len(script.content) + 2 * BLOCK if script.temporary and not is_module else 0
-        request = Order(
+        request = WorkerRequest(
             language=script.language,
             argv=argv,
             env=env,
@@ -98,12 +98,12 @@ class WasmConnection:
         self._least_excess = min(self._least_excess or used, used)
         return used > self._least_excess + _GRACE
 
-    def _on_exit(self, process: WasmProcess, request: Order) -> None:
+    def _on_exit(self, process: WasmProcess, request: WorkerRequest) -> None:
         self._running.discard(process)
         self._folder.changed()
         exit_code, _, usage, *_ = process.exit.result()
         if request.script and request.temporary and exit_code == KILLED:  # before its cleanup
-            reactor.background(self._remove_script(request.script))
+            event_loop.background(self._remove_script(request.script))
         self._cpu_time += usage.cpu_time or 0
         self._peak_memory = max(self._peak_memory, usage.peak_memory or 0)
 
@@ -199,7 +199,7 @@ class WasmConnection:
             self._folder.closed = True
             for process in list(self._running):
                 process.abandon(SandboxClosedError("the sandbox was closed; start a new one"))
-            self._ending = reactor.background(self._destroy())
+            self._ending = event_loop.background(self._destroy())
         await asyncio.shield(self._ending)
 
     async def _destroy(self) -> None:
@@ -247,7 +247,7 @@ def _check_text(words: list[str]) -> None:
 async def _digest(module: bytes) -> str:
     if len(module) <= _QUICK_TO_HASH:
         return _sha256(module)
-    return await reactor.in_thread(_sha256, module)
+    return await event_loop.in_thread(_sha256, module)
 
 
 @lru_cache(maxsize=4)

@@ -11,7 +11,7 @@ from wasmtime import component
 
 from hutch._backends.wasm import cpython_build, wasi
 from hutch._backends.wasm.engine import LARGEST_STACK, settings
-from hutch._backends.wasm.job import Job, Outcome, Prepared
+from hutch._backends.wasm.job import Prepared, WasmJob, WasmOutcome
 from hutch._model.errors import BackendError
 
 _PAGE = 2**16
@@ -46,14 +46,14 @@ class _Interpreter:
         raise BackendError("this wasmtime does not say how large CPython is; install wasmtime 51")
 
     @contextmanager
-    def prepare(self, job: Job) -> Iterator[Callable[[], Outcome]]:
+    def prepare(self, job: WasmJob) -> Iterator[Callable[[], WasmOutcome]]:
         self._side, self._calls, self._out_of_memory = job.side, job.calls, False
         request = {"argv": job.argv, "env": job.env, "cwd": job.cwd, "functions": job.functions}
         (store, run), self._spare = self._spare or self._instantiate(), None
         with store:
             store.set_wasi(wasi.configure(job, with_cwd=False))
             store.set_limits(memory_size=-1 if job.memory is None else self._at_start + job.memory)
-            yield lambda: Outcome(
+            yield lambda: WasmOutcome(
                 wasi.exit_code_of(job, lambda: run(store, json.dumps(request))), self._out_of_memory
             )
         self._spare = self._instantiate()
@@ -88,7 +88,7 @@ class _Interpreter:
 _loaded: list[_Interpreter] = []
 
 
-def prepare(job: Job) -> Prepared:
+def prepare(job: WasmJob) -> Prepared:
     if not _loaded:
         _loaded.append(_Interpreter(job.announce))
     return _loaded[0].prepare(job)

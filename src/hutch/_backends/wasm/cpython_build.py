@@ -13,13 +13,13 @@ from pathlib import Path
 import wasmtime
 from wasmtime.component import Component
 
-from hutch import _guest
 from hutch._backends.wasm import inside
-from hutch._backends.wasm.store import private_folder, write_whole
 from hutch._model.errors import BackendError
+from hutch._runtime.package_files import PACKAGE
+from hutch._wasm_modules.disk_cache import private_folder, write_whole
 
 _INSIDE = Path(inside.__path__[0])
-_HOST_MODULE = Path(_guest.__path__[0], "kernels", "python_host.py")
+_HOST_MODULE = Path(PACKAGE, "_guest/kernels/python_host.py")
 _COMPONENTIZE = "import sys, componentize_py; sys.exit(componentize_py.script())"
 
 

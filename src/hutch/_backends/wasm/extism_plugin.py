@@ -15,22 +15,22 @@ import extism
 from extism.extism import CompiledPlugin, CustomLogger
 from extism_sys import ffi, lib
 
-from hutch._backends.wasm.compiled import Recent
-from hutch._backends.wasm.faults import invalid_module
-from hutch._backends.wasm.job import CANNOT_START, Job, Outcome
-from hutch._backends.wasm.store import LARGEST_FOLDER, private_folder, write_whole
-from hutch._model.spelling import quote
+from hutch._backends.wasm.compiled import LruCache
+from hutch._backends.wasm.job import CANNOT_START, WasmJob, WasmOutcome
+from hutch._model.error_text import quote
+from hutch._wasm_modules.disk_cache import LARGEST_FOLDER, private_folder, write_whole
+from hutch._wasm_modules.module_errors import invalid_module
 
 _PAGE = 2**16
 _MOST_PAGES = 2**32 - 1
 _OUT_OF_MEMORY = ("oom", "failed to allocate extism memory")
 _LOG_LINE = re.compile(r'\A\S+ +(\w+) extism::pdk: (.*) plugin="[\w-]+"\n\Z', re.DOTALL)
 
-_compiled: Recent[CompiledPlugin] = Recent()
+_compiled: LruCache[CompiledPlugin] = LruCache()
 
 
 @contextlib.contextmanager
-def prepare(job: Job) -> Iterator[Callable[[], Outcome]]:
+def prepare(job: WasmJob) -> Iterator[Callable[[], WasmOutcome]]:
     """The arguments are the function's name, and the JSON of `wasi` and `config`."""
     _, function, settings = job.argv
     wasi, config = json.loads(settings)
@@ -41,20 +41,20 @@ def prepare(job: Job) -> Iterator[Callable[[], Outcome]]:
     )
     with contextlib.ExitStack() as cleanup:
 
-        def run() -> Outcome:
+        def run() -> WasmOutcome:
             with _prints_to(job.stderr):
                 try:
                     # Not earlier: linking already runs the plugin's start function.
                     plugin = cleanup.enter_context(extism.Plugin(compiled, config=config))
                 except extism.Error as error:
                     job.print_error(f"hutch: the plugin could not start: {error}")
-                    return Outcome(CANNOT_START)
+                    return WasmOutcome(CANNOT_START)
                 return _call(job, plugin, function)
 
         yield run
 
 
-def _compile(job: Job, wasi: bool) -> CompiledPlugin:
+def _compile(job: WasmJob, wasi: bool) -> CompiledPlugin:
     # Always in a manifest of ours: bare bytes could be taken for one, and name files and hosts.
     manifest: dict[str, object] = {"wasm": [{"data": job.source()}], "allowed_hosts": []}
     if job.memory is not None:
@@ -65,17 +65,17 @@ def _compile(job: Job, wasi: bool) -> CompiledPlugin:
         raise invalid_module("the plugin", str(error)) from None
 
 
-def _call(job: Job, plugin: extism.Plugin, function: str) -> Outcome:
+def _call(job: WasmJob, plugin: extism.Plugin, function: str) -> WasmOutcome:
     """Not `plugin.call`, which drops the return code when there is a message."""
     if not plugin.function_exists(function):
         job.print_error(f"hutch: {quote(function)} takes or returns what no Extism function does")
-        return Outcome(CANNOT_START)
+        return WasmOutcome(CANNOT_START)
     data = bytearray()
     while chunk := os.read(job.stdin, 2**18):
         data += chunk
         if job.memory is not None and len(data) > job.memory:
             job.print_error("hutch: the input is larger than memory")
-            return Outcome(CANNOT_START, out_of_memory=True)
+            return WasmOutcome(CANNOT_START, out_of_memory=True)
     pointer = plugin.plugin
     code = lib.extism_plugin_call(pointer, function.encode(), ffi.from_buffer(data), len(data))
     error = lib.extism_plugin_error(pointer)
@@ -84,10 +84,10 @@ def _call(job: Job, plugin: extism.Plugin, function: str) -> Outcome:
         size = lib.extism_plugin_output_length(pointer)
         with open(job.stdout, "wb", closefd=False) as stream:
             stream.write(ffi.buffer(lib.extism_plugin_output_data(pointer), size))
-        return Outcome(code and (code & 0xFF or 1))
+        return WasmOutcome(code and (code & 0xFF or 1))
     refused = message in _OUT_OF_MEMORY and not _wrote_the_error_itself(plugin, function)
     job.print_error("hutch: the plugin ran out of memory" if refused else message)
-    return Outcome((code > 0 and code & 0xFF) or 1, refused)
+    return WasmOutcome((code > 0 and code & 0xFF) or 1, refused)
 
 
 def _wrote_the_error_itself(plugin: extism.Plugin, function: str) -> bool:

@@ -10,16 +10,20 @@ from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, 
 from functools import cache, lru_cache, partial
 from typing import Any, TypeVar
 
-from hutch._backends import reactor, shortages
-from hutch._backends.forks import Descriptor
-from hutch._backends.guest import replies
-from hutch._backends.guest.items import item_of
 from hutch._backends.wasm.layout import Layout
-from hutch._guest import disk, files, unpack, wire
-from hutch._linux import claims
+from hutch._client import replies
+from hutch._client.item_frames import item_of
+from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError, SandboxClosedError
 from hutch._model.operations import Entry, Item, Root
-from hutch._model.spelling import quote
+from hutch._os import locked_dirs
+from hutch._os.disk_space import OverLimit, refused_by_file_system
+from hutch._os.file_operations import OPERATIONS
+from hutch._os.tree_writer import TreeWriter
+from hutch._runtime import event_loop, resource_errors
+from hutch._runtime.forks import Descriptor
+from hutch._wire import framing
+from hutch._wire.sandbox_layout import BLOCK
 
 _T = TypeVar("_T")
 
@@ -34,8 +38,8 @@ _pending_removal: set[str] = set()
 @cache
 def _scratch(pid: int, parent: str) -> str:
     """Holds all of one process's sandboxes. If that is killed, the next one removes it."""
-    claims.sweep(parent, claims.remove_tree)
-    path, lock = claims.claim(os.path.realpath(parent))
+    locked_dirs.sweep(parent, locked_dirs.remove_tree)
+    path, lock = locked_dirs.create_locked(os.path.realpath(parent))
     atexit.register(_remove_at_exit, pid, path, Descriptor(lock))
     return path
 
@@ -44,7 +48,7 @@ def _remove_at_exit(pid: int, path: str, lock: Descriptor) -> None:
     with contextlib.suppress(OSError):  # the next process sweeps it
         while os.getpid() == pid and os.path.exists(path):
             with contextlib.suppress(FileNotFoundError):  # a sandbox is removing its own part
-                claims.remove_tree(path)
+                locked_dirs.remove_tree(path)
     lock.close()
 
 
@@ -70,7 +74,9 @@ class Folder:
                 self.layout = Layout(f"{scratch}/{next(_numbers)}", workdir)
                 self.layout.make()
         except OSError as error:
-            raise shortages.cannot("make a sandbox's folder", error, "check TMPDIR") from error
+            raise resource_errors.cannot(
+                "make a sandbox's folder", error, "check TMPDIR"
+            ) from error
         self.closed = False
         self._modes_intact = True
         """Only guests have modified it, and they cannot chmod."""
@@ -81,13 +87,13 @@ class Folder:
     async def _do(self, work: Callable[..., _T], *args: object) -> _T:
         self.refuse_if_closed()
         self._modes_intact = False
-        task = reactor.background(reactor.in_thread(work, *args))
+        task = event_loop.background(event_loop.in_thread(work, *args))
         self._work.add(task)
         task.add_done_callback(self._work.discard)
         try:
             return await asyncio.shield(task)
         except asyncio.CancelledError:
-            await reactor.within(None, task)
+            await event_loop.within(None, task)
             raise
 
     def refuse_if_closed(self) -> None:
@@ -113,7 +119,7 @@ class Folder:
         if self._limit is not None and used + size > self._limit:
             used = self._count()
             if used + size > self._limit:
-                raise disk.OverLimit
+                raise OverLimit
         self._used = used + size
 
     async def perform(
@@ -137,7 +143,7 @@ class Folder:
         self, op: str, root: Root, request: dict[str, Any]
     ) -> Generator[Item | dict[str, Any]]:
         with self.layout.root(root) as opened:
-            steps = files.OPERATIONS[op](opened, request)
+            steps = OPERATIONS[op](opened, request)
             item: Item | None = None
             try:
                 while True:
@@ -152,7 +158,7 @@ class Folder:
     async def unpack(self, root: Root, items: AsyncIterable[Item]) -> None:
         with _errors_for(root[-1]):
             opened = self.layout.root(root)
-        writer = unpack.Writer(opened, self._reserve)
+        writer = TreeWriter(opened, self._reserve)
         batch: list[Item] = []
         size, path = 0, ""
 
@@ -175,7 +181,7 @@ class Folder:
         try:
             async for item in items:
                 batch.append(item)
-                size += len(item) if isinstance(item, bytes) else wire.BLOCK
+                size += len(item) if isinstance(item, bytes) else BLOCK
                 if size >= _BATCH:
                     await self._do(partial(write, last=False))
                     batch, size = [], 0
@@ -188,7 +194,7 @@ class Folder:
         await self._do(self._recreate)
 
     def _recreate(self) -> None:
-        claims.remove_tree(self.layout.top)
+        locked_dirs.remove_tree(self.layout.top)
         self.layout.make()
         self._used = 0
 
@@ -207,9 +213,9 @@ class Folder:
 async def _remove(top: str) -> bool:
     """False if a transient resource error has deferred the removal."""
     try:
-        await reactor.in_thread(claims.remove_tree, top)
+        await event_loop.in_thread(locked_dirs.remove_tree, top)
     except OSError as error:
-        if error.errno not in shortages.PASSING:
+        if error.errno not in resource_errors.TRANSIENT_ERRNOS:
             raise
         _pending_removal.add(top)
         return False
@@ -220,7 +226,7 @@ def _next_batch(steps: Iterator[_T]) -> tuple[list[_T], bool]:
     batch, size = [], 0
     for item in steps:
         batch.append(item)
-        size += len(item) if isinstance(item, bytes) else wire.BLOCK
+        size += len(item) if isinstance(item, bytes) else BLOCK
         if size >= _BATCH:
             return batch, False
     return batch, True
@@ -240,6 +246,6 @@ def _errors_for(path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        reason = wire.HOST_IS_FULL if disk.refused_by_file_system(error) else error.strerror
+        reason = framing.HOST_IS_FULL if refused_by_file_system(error) else error.strerror
         details = {"errno": error.errno, "message": reason or "", "path": path}
         raise replies.failure(details) from None

@@ -14,8 +14,8 @@ from hutch._backends.wasm import quickjs_build
 from hutch._backends.wasm.compiled import compiled_module
 from hutch._backends.wasm.engine import metered_store
 from hutch._backends.wasm.javascript_files import Files
-from hutch._backends.wasm.job import TRAPPED, Job, Outcome
-from hutch._backends.wasm.quickjs import Broken, Handle, QuickJS
+from hutch._backends.wasm.job import TRAPPED, WasmJob, WasmOutcome
+from hutch._backends.wasm.quickjs import Handle, QuickJS, QuickJSFatalError
 
 _CHUNK = 2**16
 # QuickJS's stack lies at the bottom of its memory, so overrunning that is out of bounds.
@@ -27,24 +27,24 @@ class _Exit(Exception):
 
 
 @contextlib.contextmanager
-def prepare(job: Job) -> Iterator[Callable[[], Outcome]]:
+def prepare(job: WasmJob) -> Iterator[Callable[[], WasmOutcome]]:
     with metered_store(job.memory) as (store, meter):
         js = QuickJS(store, _module())
         js.start(_library()["start"], _services(job, js))
 
-        def run() -> Outcome:
-            return Outcome(_run(job, js), meter.refused, meter.peak)
+        def run() -> WasmOutcome:
+            return WasmOutcome(_run(job, js), meter.refused, meter.peak)
 
         yield run
 
 
-def _run(job: Job, js: QuickJS) -> int:
+def _run(job: WasmJob, js: QuickJS) -> int:
     try:
         while True:
             js.run_once()
     except _Exit as ended:
         return int(ended.args[0]) & 0xFF
-    except Broken:
+    except QuickJSFatalError:
         job.print_error("The JavaScript engine cannot go on; it may be out of memory.")
     except wasmtime.Trap as trap:
         if trap.trap_code in _OVERFLOWS:
@@ -56,7 +56,7 @@ def _run(job: Job, js: QuickJS) -> int:
     return TRAPPED
 
 
-def _services(job: Job, js: QuickJS) -> dict[str, Callable[..., object]]:
+def _services(job: WasmJob, js: QuickJS) -> dict[str, Callable[..., object]]:
     side = {} if job.side is None else {3: job.side}
     readable = {0: job.stdin, **side}
     writable = {1: job.stdout, 2: job.stderr, **side}
@@ -110,7 +110,7 @@ def _services(job: Job, js: QuickJS) -> dict[str, Callable[..., object]]:
     }
 
 
-def _main_file(job: Job) -> str:
+def _main_file(job: WasmJob) -> str:
     """A name in the workspace, so that relative imports work, that shadows no existing file."""
     name = posixpath.basename(job.argv[0])
     with contextlib.suppress(OSError):

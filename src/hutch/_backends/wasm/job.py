@@ -11,25 +11,25 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from hutch._backends.wasm.layout import Layout
-from hutch._guest.deadline import HostCalls
+from hutch._wire.markers import HostCalls
 
 CANNOT_START = 126
 TRAPPED = 134
 """The exit code after a trap: that of `abort`, as in wasmtime's own command."""
 
 
-class Outcome(NamedTuple):
+class WasmOutcome(NamedTuple):
     exit_code: int
     out_of_memory: bool = False
     """It asked for more than `memory`, and was refused."""
     peak_memory: int | None = None
 
 
-Prepared = AbstractContextManager[Callable[[], Outcome]]
+Prepared = AbstractContextManager[Callable[[], WasmOutcome]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class WasmJob:
     """One program. The descriptors block, and the worker closes them.
 
     Attributes:

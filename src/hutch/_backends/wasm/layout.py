@@ -6,8 +6,8 @@ import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hutch._guest.paths import Place, Root, open_file, walk
-from hutch._guest.wire import BLOCK
+from hutch._os.paths import PathAt, Root, open_file, walk
+from hutch._wire.sandbox_layout import BLOCK
 
 FUNCTIONS = "/tmp/hutch-host/settings.json"
 TMPDIR = "/tmp"
@@ -34,7 +34,7 @@ class Layout(NamedTuple):
     def root(self, chain: tuple[str, ...] = ()) -> Root:
         return Root([self.top, *map(self.on_host, chain)])
 
-    def find(self, path: str, *, make_parents: bool = False) -> Place:
+    def find(self, path: str, *, make_parents: bool = False) -> PathAt:
         with self.root() as root:
             return root.find(self.on_host(path), make_parents=make_parents)
 

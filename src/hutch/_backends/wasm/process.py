@@ -9,15 +9,15 @@ import sys
 import time
 from typing import Literal
 
-from hutch._backends import patience, reactor, shortages
-from hutch._backends.forks import Descriptor
-from hutch._backends.guest import replies
 from hutch._backends.wasm import workers
-from hutch._backends.wasm.orders import KILLED, Order
-from hutch._guest.wire import HOST_IS_FULL, ProtocolError
+from hutch._backends.wasm.worker_protocol import KILLED, WorkerRequest
+from hutch._client import replies
 from hutch._model.errors import BackendError, PolicyError
 from hutch._model.operations import Exit, Output, Reading, Stream
 from hutch._model.result import Status, Usage
+from hutch._runtime import event_loop, pause_aware_timer, resource_errors
+from hutch._runtime.forks import Descriptor
+from hutch._wire.framing import HOST_IS_FULL, ProtocolError
 
 _CHUNK = 2**16
 _COMPILE_TIMEOUT = 120
@@ -36,11 +36,11 @@ class WasmProcess:
         self.exit: asyncio.Future[Exit] = self._loop.create_future()
         self._if_killed: Exit | None = None
         self._error: Exception | None = None
-        self._deadline: patience.Timer | None = None
+        self._deadline: pause_aware_timer.Timer | None = None
         self._before: tuple[float, int] | None = None
         self._began = time.monotonic()
 
-    async def start(self, request: Order, source: bytes, timeout: float | None) -> None:
+    async def start(self, request: WorkerRequest, source: bytes, timeout: float | None) -> None:
         """`read` raises if the program can never start. Meanwhile `kill` ends its compiling."""
         self._source, self._timeout = source, timeout
         theirs: list[int] = []
@@ -55,7 +55,7 @@ class WasmProcess:
         except BaseException as error:
             self.abandon(error if isinstance(error, Exception) else BackendError("cancelled"))
             if isinstance(error, OSError):
-                raise shortages.cannot("start a WebAssembly guest", error) from error
+                raise resource_errors.cannot("start a WebAssembly guest", error) from error
             raise
         finally:
             for fd in theirs:
@@ -117,9 +117,9 @@ class WasmProcess:
         ready: asyncio.Future[None] = self._loop.create_future()
         self._waiters.add(ready)
         for end in reading or ():
-            self._loop.add_reader(end.fileno(), reactor.settle, ready, None)
+            self._loop.add_reader(end.fileno(), event_loop.settle, ready, None)
         for end in writing or ():
-            self._loop.add_writer(end.fileno(), reactor.settle, ready, None)
+            self._loop.add_writer(end.fileno(), event_loop.settle, ready, None)
         try:
             await ready
         finally:
@@ -172,7 +172,7 @@ class WasmProcess:
         return Reading(usage.cpu_time or 0, memory * running, memory, running, 0, False, 0, 0)
 
     def _usage(self) -> Usage:
-        from hutch._backends.wasm.gauge import used_since
+        from hutch._backends.wasm.usage_meter import used_since
 
         pid = self._worker.pid if self._worker else None
         return used_since(pid, *self._before) if pid and self._before else Usage()
@@ -181,7 +181,7 @@ class WasmProcess:
         if self._deadline:
             self._deadline.cancel()
         if seconds is not None:
-            self._deadline = patience.Timer(seconds, lambda: self._stop(Status.TIMEOUT))
+            self._deadline = pause_aware_timer.Timer(seconds, lambda: self._stop(Status.TIMEOUT))
 
     def _stop(self, why: Status | None, exit_code: int = KILLED) -> None:
         """Kill the worker: nothing else interrupts a guest that sleeps or blocks."""
@@ -209,13 +209,13 @@ class WasmProcess:
             cpu_time = replies.field(message, "cpu_time", float)
             self._before = cpu_time, replies.field(message, "memory", int)
             self._began = time.monotonic()
-            self._arm(self._timeout and self._timeout + patience.GRACE)
-            reactor.settle(self._started, None)
+            self._arm(self._timeout and self._timeout + pause_aware_timer.GRACE)
+            event_loop.settle(self._started, None)
         elif message_type == "ended":
             ended = replies.exit(message)
             if message.get("host_is_full"):  # which must not be reported as the code's failure
                 full = OSError(errno.ENOSPC, HOST_IS_FULL)
-                self._error = shortages.cannot("finish the run", full)
+                self._error = resource_errors.cannot("finish the run", full)
             if message.get("last"):
                 self._if_killed = ended
                 worker.kill()
@@ -240,7 +240,7 @@ class WasmProcess:
             stderr = worker.template.stderr_tail()
             # Without the exception's message, which may quote the code.
             frames = [line for line in stderr.splitlines() if line.startswith("  File ")]
-            reactor.log.warning("%s", "\n".join(["a WebAssembly worker died", *frames]))
+            event_loop.log.warning("%s", "\n".join(["a WebAssembly worker died", *frames]))
             if worker.pid is None:
                 cause = stderr.rpartition("\n")[2] or "something killed it; try again"
                 self._error = BackendError(f"a WebAssembly worker could not start: {cause}")
@@ -252,9 +252,9 @@ class WasmProcess:
         self._arm(None)
         while self._inputs:
             self._close(self._inputs.popitem()[1])
-        reactor.settle(self.exit, ended)
+        event_loop.settle(self.exit, ended)
         for waiter in (self._started, *self._waiters):
-            reactor.settle(waiter, None)
+            event_loop.settle(waiter, None)
 
 
 def _announce(message: str) -> None:

@@ -30,7 +30,7 @@ class Handle(int):
     """A reference to an object in QuickJS's memory."""
 
 
-class Broken(Exception):
+class QuickJSFatalError(Exception):
     """QuickJS cannot continue: it is out of memory, or the code has corrupted hutch's state."""
 
 
@@ -95,7 +95,7 @@ class QuickJS:
     def bytes_of(self, array: Handle) -> bytes:
         """The contents of a Uint8Array."""
         if self._export("get_typed_array_buffer", array, self._out, self._out + 4, self._out + 8):
-            raise Broken
+            raise QuickJSFatalError
         return self._take_buffer()
 
     def promise_state(self, promise: Handle) -> int:
@@ -126,7 +126,7 @@ class QuickJS:
             handles = struct.unpack(f"<{count}I", self._read(argv, 4 * count))
             answer = service(*map(self._argument, handles))
         except _BAD_CALL_ERRORS as error:
-            raise Broken from error
+            raise QuickJSFatalError from error
         return _signed(answer if isinstance(answer, Handle) else self._new(answer))
 
     def _resolve_import(self, base: int, base_size: int, name: int, size: int, out: int) -> int:
@@ -154,7 +154,7 @@ class QuickJS:
         if tag == _OBJECT:
             return Handle(handle)
         if self._export("get_string", handle):
-            raise Broken
+            raise QuickJSFatalError
         return self._take_buffer().decode(errors="replace")
 
     def _new(self, value: object) -> int:
@@ -171,7 +171,7 @@ class QuickJS:
             handle = self._result("new_from_json", *buffer)
         self._export("qjs_free", *buffer)
         if not handle:
-            raise Broken
+            raise QuickJSFatalError
         return handle
 
     def _text(self, text: str) -> tuple[int, int]:
@@ -181,7 +181,7 @@ class QuickJS:
     def _allocate(self, data: bytes) -> int:
         address = self._export("qjs_alloc", len(data))
         if data and not address:
-            raise Broken
+            raise QuickJSFatalError
         self._write(address, data)
         return address
 
@@ -192,7 +192,7 @@ class QuickJS:
 
     def _result(self, name: str, *args: int) -> int:
         if self._export(name, *args, self._out):
-            raise Broken
+            raise QuickJSFatalError
         return self._word(self._out)
 
     def _word(self, address: int) -> int:
@@ -209,7 +209,7 @@ class QuickJS:
         if address + size > self._size:
             self._size = self._memory.data_len(self._store)
         if not 0 <= size < 2**31 or address + size > self._size:
-            raise Broken
+            raise QuickJSFatalError
         return self._base + address
 
     def _export(self, name: str, *args: int) -> int:

@@ -9,9 +9,9 @@ import importlib.util
 from functools import cache
 from pathlib import Path
 
-from hutch._backends.wasm.outline import EXPORTS, TABLES, encode_number, sections
-from hutch._backends.wasm.sources import HEADER
 from hutch._model.errors import BackendUnavailableError
+from hutch._wasm_modules.module_parser import EXPORTS, TABLES, encode_number, sections
+from hutch._wasm_modules.sources import HEADER
 
 # hutch relies on where this very build keeps a few things in its memory: see quickjs.py.
 _RELEASE = "quickjs-rs==0.2.6"

@@ -7,25 +7,25 @@ from functools import cache
 
 import wasmtime
 
-from hutch._backends.wasm.compiled import Recent, compiled_module
+from hutch._backends.wasm.compiled import LruCache, compiled_module
 from hutch._backends.wasm.engine import engine, metered_store
-from hutch._backends.wasm.faults import missing_export, missing_imports
-from hutch._backends.wasm.job import TRAPPED, Job, Outcome
+from hutch._backends.wasm.job import TRAPPED, WasmJob, WasmOutcome
+from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
-from hutch._model.spelling import quote
+from hutch._wasm_modules.module_errors import missing_export, missing_imports
 
 _NAMESPACES = ("wasi_snapshot_preview1", "wasi_unstable")
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _MAX_TRAP_TEXT = 4000
 
-_linked: Recent[wasmtime.InstancePre] = Recent()
+_linked: LruCache[wasmtime.InstancePre] = LruCache()
 
 
 class Exited(Exception):
     """Unwinds a guest that exits. wasmtime's own way refuses codes from 126 up."""
 
 
-def configure(job: Job, *, with_cwd: bool = True) -> wasmtime.WasiConfig:
+def configure(job: WasmJob, *, with_cwd: bool = True) -> wasmtime.WasiConfig:
     """Its streams, arguments, variables and folders. It is given no sockets.
 
     WASI has no working directory. C libraries look for relative paths in the folder named ".".
@@ -54,7 +54,7 @@ def _path_of(fd: int) -> str:
     return f"/dev/fd/{fd}"
 
 
-def exit_code_of(job: Job, call: Callable[[], int | None]) -> int:
+def exit_code_of(job: WasmJob, call: Callable[[], int | None]) -> int:
     try:
         return (call() or 0) & 0xFF
     except Exited as exited:
@@ -83,7 +83,7 @@ def _linker() -> wasmtime.Linker:
 
 
 @contextmanager
-def prepare(job: Job) -> Iterator[Callable[[], Outcome]]:
+def prepare(job: WasmJob) -> Iterator[Callable[[], WasmOutcome]]:
     linked = _linked.get(job.digest, lambda: _link(job), job.cache_size)
     with metered_store(job.memory) as (store, meter):
         store.set_wasi(configure(job))
@@ -93,10 +93,10 @@ def prepare(job: Job) -> Iterator[Callable[[], Outcome]]:
             assert isinstance(entry, wasmtime.Func)
             entry(store)
 
-        yield lambda: Outcome(exit_code_of(job, start), meter.refused, meter.peak)
+        yield lambda: WasmOutcome(exit_code_of(job, start), meter.refused, meter.peak)
 
 
-def _link(job: Job) -> wasmtime.InstancePre:
+def _link(job: WasmJob) -> wasmtime.InstancePre:
     name = quote(os.path.basename(job.argv[0]))
     module = compiled_module(job.digest, job.source, name)
     functions = {

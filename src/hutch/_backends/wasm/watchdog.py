@@ -13,11 +13,11 @@ from typing import NamedTuple, NoReturn
 
 import psutil
 
-from hutch._backends.wasm.gauge import resident
 from hutch._backends.wasm.layout import Layout, size_on_disk
-from hutch._guest.paths import MAX_DEPTH
-from hutch._guest.watched_disk import MARGIN
+from hutch._backends.wasm.usage_meter import resident
 from hutch._model.result import Status
+from hutch._os.disk_space import MARGIN
+from hutch._os.paths import MAX_DEPTH
 
 MEMORY_SLACK = 16 * 2**20
 """For the guest's stack and tables, and what wasmtime holds on its behalf."""

@@ -24,17 +24,17 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any, NoReturn
 
-from hutch._backends import shortages
-from hutch._backends.wasm import orders
+from hutch._backends.wasm import worker_protocol
 from hutch._backends.wasm.engine import LARGEST_STACK
-from hutch._backends.wasm.job import CANNOT_START, Job, Outcome
+from hutch._backends.wasm.job import CANNOT_START, WasmJob, WasmOutcome
 from hutch._backends.wasm.layout import FUNCTIONS, Layout
 from hutch._backends.wasm.watchdog import Bounds, Watch, Watchdog, end_worker
-from hutch._guest.deadline import HostCalls
-from hutch._guest.disk import has_no_room, refused_by_file_system
-from hutch._guest.files import OPERATIONS
 from hutch._model.errors import HutchError, PolicyError
 from hutch._model.result import Status
+from hutch._os.disk_space import has_no_room, refused_by_file_system
+from hutch._os.file_operations import OPERATIONS
+from hutch._runtime import resource_errors
+from hutch._wire.markers import HostCalls
 
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
 _COMPILER_MEMORY = 2 * 2**30
@@ -53,23 +53,25 @@ class WorkerProcess:
     def serve(self) -> None:
         self._send("hello", pid=os.getpid())
         while True:
-            header, descriptors, *_ = socket.recv_fds(self._host, orders.LENGTH.size, 4)
-            header += self._receive(orders.LENGTH.size - len(header))
-            request = orders.Order(*json.loads(self._receive(*orders.LENGTH.unpack(header))))
+            header, descriptors, *_ = socket.recv_fds(self._host, worker_protocol.LENGTH.size, 4)
+            header += self._receive(worker_protocol.LENGTH.size - len(header))
+            request = worker_protocol.WorkerRequest(
+                *json.loads(self._receive(*worker_protocol.LENGTH.unpack(header)))
+            )
             self._handle(request, dict(zip(request.streams, descriptors, strict=True)))
             for fd in descriptors:
                 os.close(fd)
 
-    def _handle(self, request: orders.Order, streams: dict[str, int]) -> None:
+    def _handle(self, request: worker_protocol.WorkerRequest, streams: dict[str, int]) -> None:
         watch = self.watchdog.watch(Bounds(memory=_COMPILER_MEMORY))
         job = self._job(request, streams)
         with contextlib.ExitStack() as cleanup:
             try:
                 if problem := _write_script(request, job):
                     job.print_error(problem)
-                    self._report(Outcome(CANNOT_START), watch, full=request.grew_over_limit)
+                    self._report(WasmOutcome(CANNOT_START), watch, full=request.grew_over_limit)
                     return
-                runner = importlib.import_module(orders.RUNNERS[request.language])
+                runner = importlib.import_module(worker_protocol.RUNNERS[request.language])
                 run = cleanup.enter_context(runner.prepare(job))
             except (HutchError, ImportError, OSError) as error:
                 self.watchdog.unwatch()
@@ -91,7 +93,7 @@ class WorkerProcess:
                 _remove_folder(job.layout, posixpath.dirname(request.script))
             self._report(outcome, watch)
 
-    def _job(self, request: orders.Order, streams: dict[str, int]) -> Job:
+    def _job(self, request: worker_protocol.WorkerRequest, streams: dict[str, int]) -> WasmJob:
         layout = Layout(request.top, request.workdir)
 
         @cache
@@ -102,7 +104,7 @@ class WorkerProcess:
 
         if not request.digest:
             source()
-        return Job(
+        return WasmJob(
             argv=request.argv,
             env=request.env,
             cwd=request.cwd,
@@ -124,7 +126,7 @@ class WorkerProcess:
         self.watchdog.watch(Bounds())
         self._send("announce", message=message)
 
-    def _report(self, outcome: Outcome, watch: Watch, *, full: bool = False) -> None:
+    def _report(self, outcome: WasmOutcome, watch: Watch, *, full: bool = False) -> None:
         evidence = [Status.MEMORY_LIMIT] if outcome.out_of_memory else []
         usage = self.watchdog.usage(watch)
         last = watch.memory + usage["peak_memory"] > _MAX_REUSE_MEMORY
@@ -142,7 +144,12 @@ class WorkerProcess:
     def _on_breach(self, watch: Watch, why: Status) -> NoReturn:
         usage = self.watchdog.usage(watch)
         self._send(
-            "ended", exit_code=orders.KILLED, evidence=[why], also_met=[], last=True, **usage
+            "ended",
+            exit_code=worker_protocol.KILLED,
+            evidence=[why],
+            also_met=[],
+            last=True,
+            **usage,
         )
         end_worker()
 
@@ -160,7 +167,7 @@ class WorkerProcess:
         return b"".join(pieces)
 
 
-def _write_script(request: orders.Order, job: Job) -> str | None:
+def _write_script(request: worker_protocol.WorkerRequest, job: WasmJob) -> str | None:
     """Write the script. Earlier code may have caused a failure here, so it is a result."""
     if request.grew_over_limit:
         return "hutch: the sandbox is over its disk limit; make room with files.remove()"
@@ -176,7 +183,7 @@ def _write_script(request: orders.Order, job: Job) -> str | None:
                 file.write(job.source())
     except OSError as error:
         if refused_by_file_system(error):
-            raise shortages.cannot("write the code", error) from None
+            raise resource_errors.cannot("write the code", error) from None
         return f"hutch: cannot {doing}: {error.strerror}"
     return None
 

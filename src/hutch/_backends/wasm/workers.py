@@ -13,9 +13,9 @@ from collections.abc import Callable
 from typing import Any
 
 import hutch
-from hutch._backends import reactor
-from hutch._backends.forks import Descriptor, closed_on_fork
-from hutch._backends.wasm import orders
+from hutch._backends.wasm import worker_protocol
+from hutch._runtime import event_loop
+from hutch._runtime.forks import Descriptor, closed_on_fork
 
 Message = dict[str, Any]
 
@@ -28,7 +28,7 @@ _WARM_UP_TIME = 0.004
 _PASSED_ON = ("HOME", "XDG_DATA_HOME", "LD_LIBRARY_PATH")
 _BOOT = (
     "import sys; sys.path += sys.argv[2:]; sys.path.insert(0, sys.argv[1]); import hutch; "
-    "del sys.path[0]; from hutch._backends.wasm.template import main; main()"
+    "del sys.path[0]; from hutch._backends.wasm.worker_template import main; main()"
 )
 
 _numbers = itertools.count()
@@ -58,9 +58,9 @@ class _Template:
             os.close(writable)
         ours.setblocking(False)
         os.set_blocking(readable, False)
-        reactor.loop().add_reader(readable, self.stderr_tail)
-        reactor.loop().add_reader(ours, self._on_readable)
-        self.startup_error: asyncio.Future[str | None] = reactor.loop().create_future()
+        event_loop.loop().add_reader(readable, self.stderr_tail)
+        event_loop.loop().add_reader(ours, self._on_readable)
+        self.startup_error: asyncio.Future[str | None] = event_loop.loop().create_future()
         """Why it failed to start, or None."""
 
     def is_running(self) -> bool:
@@ -68,16 +68,18 @@ class _Template:
 
     def fork(self, number: int, language: str, channel: socket.socket) -> None:
         """`channel` is closed once it is sent, or cannot be."""
-        self._unsent.append((orders.REQUEST.pack(number, language.encode()), channel))
+        self._unsent.append(
+            (worker_protocol.TEMPLATE_REQUEST.pack(number, language.encode()), channel)
+        )
         self._flush()
 
     def end(self, number: int) -> None:
-        self._unsent.append((orders.REQUEST.pack(number, b""), None))
+        self._unsent.append((worker_protocol.TEMPLATE_REQUEST.pack(number, b""), None))
         self._flush()
 
     def kill_unresponsive(self) -> None:
         if self.is_running():
-            reactor.log.warning("hutch's helper process does not answer, and is replaced")
+            event_loop.log.warning("hutch's helper process does not answer, and is replaced")
             self._process.kill()
 
     def _flush(self) -> None:
@@ -89,7 +91,7 @@ class _Template:
                 else:
                     self._socket.send(request)
             except BlockingIOError:
-                reactor.loop().add_writer(self._socket, self._on_writable)
+                event_loop.loop().add_writer(self._socket, self._on_writable)
                 return
             except OSError:
                 pass  # a worker exits by itself once its template has gone
@@ -98,7 +100,7 @@ class _Template:
                 channel.close()
 
     def _on_writable(self) -> None:
-        reactor.loop().remove_writer(self._socket)
+        event_loop.loop().remove_writer(self._socket)
         self._flush()
 
     def stderr_tail(self) -> str:
@@ -107,7 +109,7 @@ class _Template:
             if data := os.read(self._stderr.fileno(), _LONGEST_LINE):
                 self._stderr_tail = (self._stderr_tail + data)[-_LONGEST_LINE:]
             else:
-                reactor.loop().remove_reader(self._stderr.fileno())
+                event_loop.loop().remove_reader(self._stderr.fileno())
                 self._stderr.close()
         return self._stderr_tail.decode(errors="replace").strip()
 
@@ -115,22 +117,22 @@ class _Template:
         """It sends one byte, once it has checked that wasmtime can run."""
         with contextlib.suppress(OSError):
             if self._socket.recv(1):
-                reactor.settle(self.startup_error, None)
+                event_loop.settle(self.startup_error, None)
                 return
         self._retire()
 
     def _retire(self) -> None:
-        reactor.loop().remove_reader(self._socket)
-        reactor.loop().remove_writer(self._socket)
+        event_loop.loop().remove_reader(self._socket)
+        event_loop.loop().remove_writer(self._socket)
         self._socket.close()
         self._flush()
         for worker in [each for each in _idle if each.template is self]:
             worker.kill()
-        reactor.background(self._reap())
+        event_loop.background(self._reap())
 
     async def _reap(self) -> None:
-        failed = await reactor.in_thread(self._process.wait) > 0
-        reactor.settle(
+        failed = await event_loop.in_thread(self._process.wait) > 0
+        event_loop.settle(
             self.startup_error, self.stderr_tail().rpartition("\n")[2] if failed else None
         )
 
@@ -173,9 +175,11 @@ class Worker:
         ours.setblocking(False)
         self._loop.add_reader(ours, self._on_readable)
 
-    def submit(self, request: orders.Order, descriptors: list[int], source: bytes) -> None:
+    def submit(
+        self, request: worker_protocol.WorkerRequest, descriptors: list[int], source: bytes
+    ) -> None:
         text = json.dumps(request).encode()
-        data = orders.LENGTH.pack(len(text)) + text + source
+        data = worker_protocol.LENGTH.pack(len(text)) + text + source
         try:
             sent = socket.send_fds(self._socket, [data], descriptors)  # its buffer is empty
         except OSError:
@@ -185,7 +189,7 @@ class Worker:
 
     def send(self, data: bytes) -> None:
         if data:  # if that fails, the listener is told that the worker died
-            self._sending = reactor.background(self._loop.sock_sendall(self._socket, data))
+            self._sending = event_loop.background(self._loop.sock_sendall(self._socket, data))
 
     def kill(self) -> None:
         if not self._killed:
@@ -277,7 +281,7 @@ def take(language: str) -> Worker:
     """The most recently used idle worker, or a new one. Raises `OSError`."""
     template = current_template()
     idle = [each for each in _idle[::-1] if each.template is template and each.language == language]
-    if language in orders.DOUBLE_BUFFERED and idle and idle[0].is_warming_up():
+    if language in worker_protocol.DOUBLE_BUFFERED and idle and idle[0].is_warming_up():
         del idle[0]
     for worker in idle:
         worker._on_readable()  # it may have died just now

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 from urllib.parse import quote as percent_encode, unquote, urlsplit
 
+from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
-from hutch._model.spelling import quote
 
 _MAX_SETTINGS = 2**20
 
@@ -33,7 +33,7 @@ class Login:
         return [self.key, percent_encode(os.fsencode(self.key), ""), whole]
 
 
-class Source(NamedTuple):
+class IndexSource(NamedTuple):
     role: str
     """The installer's name for it, such as "extra-index-url" or "@acme:registry"."""
     place: str
@@ -51,8 +51,8 @@ class Source(NamedTuple):
         return url.netloc if url.port else f"{url.netloc}:{443 if url.scheme == 'https' else 80}"
 
 
-class Index(NamedTuple):
-    sources: tuple[Source, ...]
+class PackageIndex(NamedTuple):
+    sources: tuple[IndexSource, ...]
     certificate_files: tuple[str, ...] = ()
     """The authorities to trust, as files or folders."""
     certificates: str = ""
@@ -60,7 +60,7 @@ class Index(NamedTuple):
     unverified: tuple[str, ...] = ()
     """The hosts, each perhaps with a port, whose certificates the caller does not want checked."""
 
-    def is_verified(self, source: Source) -> bool:
+    def is_verified(self, source: IndexSource) -> bool:
         url = urlsplit(source.place)
         return url.scheme == "https" and not {url.hostname, source.authority} & {*self.unverified}
 
@@ -80,17 +80,17 @@ class Index(NamedTuple):
         return found
 
 
-def source_of(role: str, text: str) -> Source:
+def source_of(role: str, text: str) -> IndexSource:
     """Take the credentials out of a URL. No error quotes it, since it may hold some."""
     if "://" not in text and not text.startswith("file:"):
-        return Source(role, os.path.abspath(os.path.expanduser(text)))
+        return IndexSource(role, os.path.abspath(os.path.expanduser(text)))
     try:
         url = urlsplit(text)
         is_usable = url.scheme in ("http", "https") and url.hostname and url.port != 0
     except ValueError:
         url, is_usable = urlsplit(""), False
     if url.scheme == "file":
-        return Source(role, unquote(url.path))
+        return IndexSource(role, unquote(url.path))
     if not is_usable:
         raise PolicyError(
             f"the setting {role} is not an http, https or file URL; correct it, and "
@@ -99,7 +99,7 @@ def source_of(role: str, text: str) -> Source:
     credentials, _, authority = url.netloc.rpartition("@")
     user, _, password = map(unquote, credentials.partition(":"))
     login = Login(user, password) if credentials else None
-    return Source(role, url._replace(netloc=authority.lower()).geturl(), login)
+    return IndexSource(role, url._replace(netloc=authority.lower()).geturl(), login)
 
 
 def read_settings(path: str) -> str:

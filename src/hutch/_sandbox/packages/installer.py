@@ -7,22 +7,22 @@ from pathlib import Path
 from typing import Any
 from urllib.request import getproxies_environment
 
-from hutch._backends import reactor
-from hutch._backends.layers import NODE_HOOK, Layer, Layers
+from hutch._model.error_text import quote
 from hutch._model.errors import InstallError
 from hutch._model.hosts import IndexAccess
+from hutch._model.layers import NODE_HOOK, Layer, Layers
 from hutch._model.policy import Policy
 from hutch._model.result import Status
 from hutch._model.secret import Secret
-from hutch._model.spelling import quote
+from hutch._runtime import event_loop
 from hutch._sandbox.core import Core
-from hutch._sandbox.jobs import carry_out, parse_job
+from hutch._sandbox.exec.jobs import execute_job, parse_job
+from hutch._sandbox.network_observer import NetworkObservedCore
 from hutch._sandbox.options import parse_setup
-from hutch._sandbox.overheard import Overheard
 from hutch._sandbox.packages import store
-from hutch._sandbox.packages.index import Login, Source
+from hutch._sandbox.packages.index import IndexSource, Login
+from hutch._sandbox.packages.installer_access import InstallerAccess, installer_spec
 from hutch._sandbox.packages.progress import Progress
-from hutch._sandbox.packages.reach import Reach, installer_spec
 
 _INSIDE = Path(__file__).parent / "inside"
 _COMMANDS = {"python": ("python3", "-I", "run_pip.py"), "node": ("node", "run_npm.cjs")}
@@ -33,21 +33,21 @@ _TIMEOUT = 1800
 _MIN_SECRET_LENGTH = 12
 
 
-async def build(core: Core, layers: Layers, access: Reach, key: store.Wish) -> Layer:
+async def build(core: Core, layers: Layers, access: InstallerAccess, key: store.LayerKey) -> Layer:
     logins = [source.login for source in access.index.sources if source.login]
     hidden = [text for login in logins for text in login.encodings()]
     with Progress(key.packages, hidden) as progress:
-        async with store.turn(key):
-            if layer := await reactor.in_thread(store.find, key):
+        async with store.build_lock(key):
+            if layer := await event_loop.in_thread(store.find, key):
                 return layer
             return await _install(core, layers, access, key, progress)
 
 
 async def _install(
-    core: Core, layers: Layers, access: Reach, key: store.Wish, progress: Progress
+    core: Core, layers: Layers, access: InstallerAccess, key: store.LayerKey, progress: Progress
 ) -> Layer:
-    authorities = await reactor.in_thread(access.index.authorities)
-    options = await reactor.in_thread(_options, access, key, authorities)
+    authorities = await event_loop.in_thread(access.index.authorities)
+    options = await event_loop.in_thread(_options, access, key, authorities)
     command = _COMMANDS[key.language]
     spec = core.setup.spec
     other = layers.other_python() if key.language == "python" else None
@@ -69,7 +69,7 @@ async def _install(
         if event["kind"] == "NetworkDenied" and len(denied) < _MAX_DENIED:
             denied.add(quote(f"{event['host']}:{event['port']}"))
 
-    installer = Overheard(setup, {})
+    installer = NetworkObservedCore(setup, {})
     installer.listener = record_denied
     try:
         async with installer.use() as connection:
@@ -79,8 +79,8 @@ async def _install(
                     f"{key.language} or its image has changed since this sandbox started; "
                     "start a new one"
                 )
-            job = parse_job(command, installer.policy, {})._replace(listener=progress.hear)
-            result = await carry_out(installer, job)
+            job = parse_job(command, installer.policy, {})._replace(listener=progress.receive)
+            result = await execute_job(installer, job)
             if not result.ok:
                 raise _failure(key, access, result.status, denied, progress)
             return await store.keep(key, connection.pack((connection.workdir,), "layer"))
@@ -88,7 +88,7 @@ async def _install(
         await installer.close()
 
 
-def _options(access: Reach, key: store.Wish, authorities: bytes) -> dict[str, Any]:
+def _options(access: InstallerAccess, key: store.LayerKey, authorities: bytes) -> dict[str, Any]:
     """The installer's sandbox. Blocks."""
     index = access.index
     sent = (_COMMANDS[key.language][-1], _ALSO_SENT[key.language])
@@ -132,7 +132,7 @@ def _secrets(variable: str, login: Login, host: str) -> dict[str, Secret]:
     return secrets
 
 
-def _copies(source: Source, place: str) -> dict[str, Path]:
+def _copies(source: IndexSource, place: str) -> dict[str, Path]:
     """Only distributions: the folder may be a project, with more in it than the code may see."""
     top = Path(source.place)
     if top.is_file():
@@ -153,7 +153,11 @@ def _spare_pip() -> dict[str, Path]:
 
 
 def _failure(
-    key: store.Wish, access: Reach, status: Status, denied: set[str], progress: Progress
+    key: store.LayerKey,
+    access: InstallerAccess,
+    status: Status,
+    denied: set[str],
+    progress: Progress,
 ) -> InstallError:
     notes = [] if status is Status.ERROR else [f"The installer ended with {status.value}."]
     if denied:
@@ -165,5 +169,5 @@ def _failure(
         notes.append(f"Only ready-built packages are taken and no script runs, because {reason}.")
     return InstallError(
         " ".join([f"cannot install {', '.join(key.packages):.200}.", *notes, "The installer said:"])
-        + progress.last_words()
+        + progress.output_tail()
     )

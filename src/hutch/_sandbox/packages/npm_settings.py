@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from urllib.parse import urlsplit
 
 from hutch._model.errors import PolicyError
-from hutch._sandbox.packages.index import Index, Login, Source, read_settings, source_of
+from hutch._sandbox.packages.index import IndexSource, Login, PackageIndex, read_settings, source_of
 
 _NPM = "https://registry.npmjs.org/"
 _PREFIX = "npm_config_"
 _VARIABLE = re.compile(r"\$\{([^${}?]+)(\?)?\}")
 
 
-def read() -> Index:
+def read() -> PackageIndex:
     """Not a project's own .npmrc, which sandboxed code could have written. Blocks."""
     variables = {
         _option(name[len(_PREFIX) :]): value
@@ -30,7 +30,7 @@ def read() -> Index:
     files = (settings.get("cafile"), os.environ.get("NODE_EXTRA_CA_CERTS"))
     inline = [value for name, value in (*lines, *variables.items()) if name in ("ca", "ca[]")]
     is_strict = settings.get("strict-ssl", "").lower() != "false"
-    return Index(
+    return PackageIndex(
         sources,
         tuple(os.path.expanduser(path) for path in files if path),
         "\n".join(inline).replace("\\n", "\n"),
@@ -74,7 +74,7 @@ def _expand(text: str) -> str:
     return _VARIABLE.sub(lambda found: os.environ.get(found[1], "" if found[2] else found[0]), text)
 
 
-def _source(role: str, settings: dict[str, str]) -> Source:
+def _source(role: str, settings: dict[str, str]) -> IndexSource:
     source = source_of(role, settings[role])
     if source.is_local:
         raise PolicyError(f"npm's setting {role} must be an http or https URL; correct it")

@@ -8,9 +8,9 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import urlsplit
 
+from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
-from hutch._model.spelling import quote
-from hutch._sandbox.packages.index import Index, Login, Source, read_settings, source_of
+from hutch._sandbox.packages.index import IndexSource, Login, PackageIndex, read_settings, source_of
 
 _PYPI = "https://pypi.org/simple"
 _LISTS = ("index-url", "extra-index-url", "find-links")
@@ -31,7 +31,7 @@ Settings = dict[str, list[str]]
 """Under pip's names. An index of uv's may be written `name=URL`."""
 
 
-def read() -> Index:
+def read() -> PackageIndex:
     """Variables outrank files, and pip's outrank uv's. Blocks."""
     settings: Settings = {}
     for paths, parse in ((_uv_files(), _from_uv_file), (_pip_files(), _from_pip_file)):
@@ -47,7 +47,7 @@ def read() -> Index:
         settings["index-url"] = settings["extra-index-url"] = []
     sources = [_source(role, text) for role in _LISTS for text in settings.get(role, [])]
     bundles = settings.get("cert") or list(filter(None, map(os.environ.get, _BUNDLES)))
-    return Index(
+    return PackageIndex(
         tuple(each for each in sources if not each.is_local or os.path.exists(each.place)),
         tuple(map(os.path.expanduser, bundles[:1])),
         unverified=tuple(
@@ -61,7 +61,7 @@ def _words(name: str, value: str) -> list[str]:
     return [value] if name in ("cert", "index-url") and value else value.split()
 
 
-def _source(role: str, text: str) -> Source:
+def _source(role: str, text: str) -> IndexSource:
     named = _NAMED.fullmatch(text)
     source = source_of(role, named[2] if named else text)
     if source.login or source.is_local:

@@ -27,14 +27,14 @@ class Progress:
     def __exit__(self, *_: object) -> None:
         self._show("")
 
-    async def hear(self, stream: str, text: str, _: bytes) -> None:
+    async def receive(self, stream: str, text: str, _: bytes) -> None:
         *lines, rest = (self._partial.get(stream, "") + text).split("\n")
         self._partial[stream] = rest[: 10 * _MAX_LINE]
         if lines := [self._clean(line) for line in lines[-_LINES_KEPT:] if line.strip()]:
             self._lines.extend(lines)
             self._show(f"{self._title}: {lines[-1].strip()}")
 
-    def last_words(self) -> str:
+    def output_tail(self) -> str:
         unfinished = [self._clean(line) for line in self._partial.values() if line.strip()]
         return "".join(f"\n  {line}" for line in (*self._lines, *unfinished))
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable
 from itertools import islice
 
+from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
 from hutch._model.languages import find_language
-from hutch._model.spelling import quote
 
 _MAX_PACKAGES = 1000
 

@@ -16,15 +16,16 @@ from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple
 
-from hutch._backends import reactor, storage
-from hutch._backends.forks import Descriptor
-from hutch._backends.layers import Layer
-from hutch._linux import claims
+from hutch._model.error_text import quote
 from hutch._model.errors import FileTooLargeError, InstallError, PathError
+from hutch._model.layers import Layer
 from hutch._model.operations import Entry, Item
 from hutch._model.sizes import format_size
-from hutch._model.spelling import quote
-from hutch._sandbox import download
+from hutch._os import locked_dirs
+from hutch._runtime import event_loop
+from hutch._runtime.forks import Descriptor
+from hutch._sandbox.files import download
+from hutch._storage import data_dirs
 
 VERSION = 1
 LARGEST = 8 * 2**30
@@ -35,7 +36,7 @@ _MAX_DEPTH = 100
 _LOCK_POLL = 0.05
 
 
-class Wish(NamedTuple):
+class LayerKey(NamedTuple):
     """All that decides what a layer holds. No credential is part of it."""
 
     language: str
@@ -47,12 +48,12 @@ class Wish(NamedTuple):
     def folder(self) -> str:
         digest = hashlib.sha256(json.dumps(self).encode()).hexdigest()[:32]
         try:
-            return f"{storage.folder('layers')}/{digest}"
+            return f"{data_dirs.folder('layers')}/{digest}"
         except OSError as error:
             raise _cannot_store(error) from error
 
 
-def find(key: Wish) -> Layer | None:
+def find(key: LayerKey) -> Layer | None:
     """Blocks."""
     folder = key.folder()
     if not os.path.lexists(folder):
@@ -72,7 +73,7 @@ def find(key: Wish) -> Layer | None:
 
 
 @asynccontextmanager
-async def turn(key: Wish) -> AsyncIterator[None]:
+async def build_lock(key: LayerKey) -> AsyncIterator[None]:
     """A file lock, so that no other task or process builds the same layer meanwhile."""
     path = f"{key.folder()}.lock"
     try:
@@ -100,32 +101,32 @@ def _try_lock(lock: Descriptor) -> bool:
     return True
 
 
-async def keep(key: Wish, items: AsyncIterable[Item]) -> Layer:
+async def keep(key: LayerKey, items: AsyncIterable[Item]) -> Layer:
     """`items` come from the installer, where the packages' own code may have run."""
     parent = os.path.dirname(key.folder())
     try:
-        await reactor.in_thread(claims.sweep, parent, claims.remove_tree)
-        temp_dir, claim = claims.claim(parent)
+        await event_loop.in_thread(locked_dirs.sweep, parent, locked_dirs.remove_tree)
+        temp_dir, claim = locked_dirs.create_locked(parent)
         lock = Descriptor(claim)
         try:
             await download.save(_validated(items), f"{temp_dir}/files", LARGEST)
-            await reactor.uninterrupted(reactor.in_thread(_publish, temp_dir, key))
+            await event_loop.uninterrupted(event_loop.in_thread(_publish, temp_dir, key))
         finally:
-            await reactor.uninterrupted(_discard(temp_dir, lock))
+            await event_loop.uninterrupted(_discard(temp_dir, lock))
     except FileTooLargeError:
         raise InstallError(f"the packages take over {format_size(LARGEST)}; name fewer") from None
     except PathError as error:
         raise InstallError(f"the installer's files are not safe to keep: {error}") from None
     except OSError as error:
         raise _cannot_store(error) from error
-    layer = await reactor.in_thread(find, key)
+    layer = await event_loop.in_thread(find, key)
     assert layer
     return layer
 
 
 async def _discard(temp_dir: str, lock: Descriptor) -> None:
     try:
-        await reactor.in_thread(claims.remove_tree, temp_dir)
+        await event_loop.in_thread(locked_dirs.remove_tree, temp_dir)
     finally:
         lock.close()
 
@@ -146,7 +147,7 @@ async def _validated(items: AsyncIterable[Item]) -> AsyncIterator[Item]:
         raise PathError("they are not a folder")
 
 
-def _publish(temp_dir: str, key: Wish) -> None:
+def _publish(temp_dir: str, key: LayerKey) -> None:
     files = f"{temp_dir}/files"
     for folder, _, names in os.walk(files):  # the code may be another user, whatever the umask
         os.chmod(folder, 0o755)

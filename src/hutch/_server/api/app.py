@@ -10,11 +10,11 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 import hutch
-from hutch._backends import reactor
 from hutch._backends.remote.link import PATH
+from hutch._runtime import event_loop
 from hutch._server.api import fusion, replies, runs, sandboxes, schemas
-from hutch._server.api.guard import Guard
-from hutch._server.link.visit import Visit
+from hutch._server.api.guard import RequestGuard
+from hutch._server.link.client_connection import ServerLink
 from hutch._server.pacing import transfer_of
 from hutch._server.service import Service
 
@@ -45,7 +45,7 @@ def new_app(service: Service) -> ASGIApp:
     async def link(websocket: WebSocket) -> None:
         await _serve_link(service, websocket)
 
-    return Guard(app, service)
+    return RequestGuard(app, service)
 
 
 class _ErrorMiddleware:
@@ -91,20 +91,20 @@ def _status_routes(service: Service) -> APIRouter:
 
 async def _serve_link(service: Service, websocket: WebSocket) -> None:
     await websocket.accept()
-    client = Visit(service, websocket.send_bytes, transfer_of(websocket.scope))
+    client = ServerLink(service, websocket.send_bytes, transfer_of(websocket.scope))
 
     async def read_all() -> None:
         while not client.ended:
             if (message := (await websocket.receive()).get("bytes")) is None:
                 return  # the client disconnected, or sent text
             await client.feed(message)
-            await client.keep_pace()
+            await client.wait_for_drain()
 
     async def write_all() -> None:
         with suppress(WebSocketDisconnect):
             await client.write_all()
 
-    both = [reactor.background(read_all()), reactor.background(write_all())]
+    both = [event_loop.background(read_all()), event_loop.background(write_all())]
     try:
         await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
     finally:

@@ -10,9 +10,9 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 
-from hutch._backends import reactor
-from hutch._backends.interface import Connection
-from hutch._backends.remote.forms import OverloadedError
+from hutch._backends.remote.serialization import OverloadedError
+from hutch._model.backend import Connection
+from hutch._model.error_text import quote
 from hutch._model.errors import (
     BackendUnavailableError,
     FileTooLargeError,
@@ -24,14 +24,19 @@ from hutch._model.languages import find_language
 from hutch._model.limits import parse_duration
 from hutch._model.operations import Command
 from hutch._model.result import Result, Status
-from hutch._model.spelling import quote
-from hutch._sandbox import programs
+from hutch._runtime import event_loop
 from hutch._sandbox.core import Core
-from hutch._sandbox.jobs import parse_job, run_step, script_goes_in_workspace
-from hutch._sandbox.once import run_once
+from hutch._sandbox.exec import programs
+from hutch._sandbox.exec.jobs import parse_job, run_step, script_goes_in_workspace
 from hutch._sandbox.options import inside_path, parse_setup
+from hutch._sandbox.run import run_once
 from hutch._server.api import schemas
-from hutch._server.api.replies import as_json, as_json_within_budget, retry_after, while_wanted
+from hutch._server.api.replies import (
+    as_json,
+    as_json_within_budget,
+    cancel_on_disconnect,
+    retry_after,
+)
 from hutch._server.service import Service
 
 _LANGUAGES = {"nodejs": "node", "pytest": "python"}
@@ -82,7 +87,7 @@ def routes(service: Service) -> APIRouter:
     @router.post("/run_code", response_model=RunCodeResponse)
     async def run_code(body: RunCodeRequest, request: Request) -> Response:
         """SandboxFusion's route. hutch's own failures have the status SandboxError."""
-        return await while_wanted(request, _respond(service, body, request))
+        return await cancel_on_disconnect(request, _respond(service, body, request))
 
     return router
 
@@ -134,7 +139,7 @@ class _RunCodeJob:
             async with self._core.use() as connection:
                 return await self._compile_and_run(connection)
         finally:
-            reactor.background(self._core.close())
+            event_loop.background(self._core.close())
 
     async def _compile_and_run(self, connection: Connection) -> RunCodeResponse:
         stdin, ceiling = self._body.stdin, self._service.ceiling

@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from hutch._backends import peers
+from hutch._os import socket_owner
 from hutch._server import pacing
 from hutch._server.api import replies
 from hutch._server.service import Service, Stopping
@@ -28,7 +28,7 @@ def is_loopback(host: str) -> bool:
     return host.lower() == "localhost"
 
 
-class Guard:
+class RequestGuard:
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app = app
         self._service = service
@@ -92,7 +92,7 @@ class Guard:
 
 def _is_own_user(scope: Scope) -> bool:
     """A client that has already disconnected has no address."""
-    return bool(scope["client"]) and peers.is_own_user(scope["client"], scope["server"])
+    return bool(scope["client"]) and socket_owner.is_own_user(scope["client"], scope["server"])
 
 
 def _names_loopback(host: str) -> bool:

@@ -12,9 +12,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from hutch._backends.remote.forms import OverloadedError
+from hutch._backends.remote.serialization import OverloadedError
 from hutch._model import errors
-from hutch._model.spelling import quote
+from hutch._model.error_text import quote
 from hutch._server.pacing import transfer_of
 from hutch._server.service import Service, Stopping, UnknownSandbox
 
@@ -74,7 +74,7 @@ def failure(service: Service, error: Exception) -> Response:
     return as_json({"error": service.report(error)}, status, headers)
 
 
-async def while_wanted(request: Request, work: Coroutine[Any, Any, _T]) -> _T:
+async def cancel_on_disconnect(request: Request, work: Coroutine[Any, Any, _T]) -> _T:
     """Cancel `work` if its client disconnects, or the queue would fill with abandoned runs."""
 
     async def watch() -> None:

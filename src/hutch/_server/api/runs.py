@@ -4,11 +4,11 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from hutch._batch.judge import judge_once
-from hutch._sandbox.once import run_once
-from hutch._sandbox.programs import program_from_text
+from hutch._judge.judge import judge_once
+from hutch._sandbox.exec.programs import program_from_text
+from hutch._sandbox.run import run_once
 from hutch._server.api import schemas
-from hutch._server.api.replies import as_json_within_budget, while_wanted
+from hutch._server.api.replies import as_json_within_budget, cancel_on_disconnect
 from hutch._server.service import Service
 
 _RUN_FIELDS = ("code", "language", "args", "stdin", "collect")
@@ -36,7 +36,7 @@ def routes(service: Service) -> APIRouter:
                 service.metrics.count_command(result.status, result.duration)
                 return await as_json_within_budget(request, result.to_dict())
 
-        return await while_wanted(request, work())
+        return await cancel_on_disconnect(request, work())
 
     @router.post("/judge", response_model=schemas.Judgement)
     async def judge(body: schemas.Judge, request: Request) -> Response:
@@ -51,6 +51,6 @@ def routes(service: Service) -> APIRouter:
                     service.metrics.count_command(case.result.status, case.result.duration)
                 return await as_json_within_budget(request, judgement.to_dict())
 
-        return await while_wanted(request, work())
+        return await cancel_on_disconnect(request, work())
 
     return router

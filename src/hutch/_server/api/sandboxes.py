@@ -10,20 +10,20 @@ from fastapi import APIRouter, Request, Response
 from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.types import Receive, Scope, Send
 
-from hutch._backends.leases import Lease
-from hutch._backends.remote import forms
-from hutch._guest import wire
+from hutch._backends.remote import serialization
 from hutch._model.errors import PolicyError
-from hutch._sandbox.commands import stream_job
+from hutch._model.leases import Lease
+from hutch._runtime.sync_bridge import await_for
 from hutch._sandbox.core import Core
-from hutch._sandbox.errands import await_for
-from hutch._sandbox.files import FilesCore
-from hutch._sandbox.jobs import Job, carry_out, parse_job
-from hutch._sandbox.programs import Program, parse_command_line, program_from_text
+from hutch._sandbox.exec.commands import stream_job
+from hutch._sandbox.exec.jobs import CommandJob, execute_job, parse_job
+from hutch._sandbox.exec.programs import Program, parse_command_line, program_from_text
+from hutch._sandbox.files.api import FilesCore
 from hutch._server.api import schemas
-from hutch._server.api.replies import as_json, as_json_within_budget, while_wanted
+from hutch._server.api.replies import as_json, as_json_within_budget, cancel_on_disconnect
 from hutch._server.pacing import transfer_of
-from hutch._server.service import Kept, Service
+from hutch._server.service import HostedSandbox, Service
+from hutch._wire import framing
 
 _LINES = "application/x-ndjson"
 _BYTES = "application/octet-stream"
@@ -41,7 +41,9 @@ register_url_convertor("file", _FileConvertor())
 class _Streamed(Response):
     """Sends its status with the first chunk, so that an early error gets a normal response."""
 
-    def __init__(self, hosted: Kept, pieces: AsyncGenerator[bytes], media_type: str) -> None:
+    def __init__(
+        self, hosted: HostedSandbox, pieces: AsyncGenerator[bytes], media_type: str
+    ) -> None:
         super().__init__(media_type=media_type, headers={"X-Content-Type-Options": "nosniff"})
         del self.headers["content-length"]
         self._hosted = hosted
@@ -49,7 +51,7 @@ class _Streamed(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._hosted.call():
-            await while_wanted(Request(scope, receive), self._send_all(send))
+            await cancel_on_disconnect(Request(scope, receive), self._send_all(send))
 
     async def _send_all(self, send: Send) -> None:
         async with aclosing(self._pieces) as pieces:
@@ -70,7 +72,7 @@ def routes(service: Service) -> APIRouter:
         id = body.id or os.urandom(12).hex()
         lease = Lease(id, body.metadata or {}, body.ttl, body.idle_timeout, detach=True)
         options = service.ceiling.fit(body.fields_except("id", "metadata", "ttl", "idle_timeout"))
-        hosted = await while_wanted(request, service.open_lasting(options, lease))
+        hosted = await cancel_on_disconnect(request, service.open_lasting(options, lease))
         return as_json(_describe(hosted.core), 201)
 
     @router.get("/{id}", response_model=schemas.Sandbox)
@@ -90,18 +92,20 @@ def routes(service: Service) -> APIRouter:
         """Run a command or source code to its end. Closing the connection stops it."""
         hosted = service.find(id)
         job = _job(service, hosted.core, body)
-        await while_wanted(request, transfer_of(request.scope).traffic.replies.wait_for_room())
+        await cancel_on_disconnect(
+            request, transfer_of(request.scope).traffic.replies.wait_for_room()
+        )
         if body.stream:
             return _Streamed(hosted, _lines(service, hosted, job), _LINES)
 
         async def work() -> Response:
             async with _compile_lock(hosted, job):
-                result = await carry_out(hosted.core, job)
+                result = await execute_job(hosted.core, job)
             service.metrics.count_command(result.status, result.duration)
             return await as_json_within_budget(request, result.to_dict())
 
         with hosted.call():
-            return await while_wanted(request, work())
+            return await cancel_on_disconnect(request, work())
 
     @router.get(_FILE, response_model=list[schemas.Entry], responses={200: {"content": _RAW}})
     async def read_file(id: str, path: str, request: Request) -> Response:
@@ -109,7 +113,7 @@ def routes(service: Service) -> APIRouter:
         hosted = service.find(id)
         files, transfer = FilesCore(hosted.core), transfer_of(request.scope)
         if path and not path.endswith("/"):
-            await transfer.traffic.replies.reserve(transfer, wire.WINDOW)  # which is read ahead
+            await transfer.traffic.replies.reserve(transfer, framing.WINDOW)  # which is read ahead
             return _Streamed(hosted, files.iter_bytes(path), _BYTES)
         with hosted.call():
             entries, shown = await files.list(path or "."), schemas.Entry.model_fields
@@ -137,11 +141,11 @@ def _describe(core: Core) -> dict[str, Any]:
     described = {name: getattr(core, name) for name in ("id", "metadata", "workdir", "backend")}
     return described | {
         "enforced": sorted(core.enforced),
-        "policy": forms.write_policy(core.policy),
+        "policy": serialization.write_policy(core.policy),
     }
 
 
-def _job(service: Service, core: Core, body: schemas.Exec) -> Job:
+def _job(service: Service, core: Core, body: schemas.Exec) -> CommandJob:
     options = body.fields_except("command", "code", "language", "args", "stream")
     if (body.command is None) == (body.code is None):
         raise PolicyError("give one of command and code")
@@ -157,12 +161,12 @@ def _job(service: Service, core: Core, body: schemas.Exec) -> Job:
     return job
 
 
-def _compile_lock(hosted: Kept, job: Job) -> AbstractAsyncContextManager[None]:
+def _compile_lock(hosted: HostedSandbox, job: CommandJob) -> AbstractAsyncContextManager[None]:
     compiles = isinstance(job.what, Program) and job.what.language.compile
     return hosted.compiling if compiles else nullcontext()
 
 
-async def _lines(service: Service, hosted: Kept, job: Job) -> AsyncGenerator[bytes]:
+async def _lines(service: Service, hosted: HostedSandbox, job: CommandJob) -> AsyncGenerator[bytes]:
     def line(kind: str, **details: object) -> bytes:
         return json.dumps({"kind": kind, **details}).encode() + b"\n"
 

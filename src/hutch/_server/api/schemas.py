@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
 from hutch._model.operations import EntryType
 from hutch._model.result import Status
-from hutch._model.spelling import quote
 
 _MAX_CASES = 1000  # the answer holds the output of each
 _SPACE = b" \t\n\r\v\f"

@@ -5,15 +5,15 @@ import signal
 from collections.abc import Callable
 from contextlib import suppress
 
-from hutch._backends import reactor
-from hutch._backends.guest.channel import Exchange
-from hutch._backends.interface import Process
-from hutch._backends.remote import forms
-from hutch._guest import wire
-from hutch._model.deadlines import KeepsDeadlines, Report
+from hutch._backends.remote import serialization
+from hutch._client.channel import Exchange
+from hutch._model.backend import Process
+from hutch._model.deadlines import DeadlineReport, EnforcesDeadlines
 from hutch._model.errors import HutchError, PolicyError
 from hutch._model.operations import Exit, Output
-from hutch._server.link.requests import Steering
+from hutch._runtime import event_loop
+from hutch._server.link.requests import ControlMessage
+from hutch._wire import framing
 
 
 class LinkExchange(Exchange):
@@ -42,14 +42,14 @@ class RunningCommand:
 
     async def relay(self, keeps_running: Callable[[], bool]) -> Exit:
         """Cancelling this ends the command, unless it `keeps_running` without its client."""
-        process, feeding = self._process, reactor.background(self._feed())
+        process, feeding = self._process, event_loop.background(self._feed())
         try:
             while isinstance(item := await process.read(), Output):
-                await self._exchange.send(forms.KINDS[item.stream], item.data, patient=True)
+                await self._exchange.send(serialization.KINDS[item.stream], item.data, untimed=True)
             return item
         except asyncio.CancelledError:
             if keeps_running():
-                reactor.background(_discard_output(process))
+                event_loop.background(_discard_output(process))
             else:
                 process.kill()
                 await _discard_output(process)
@@ -57,7 +57,7 @@ class RunningCommand:
         finally:
             feeding.cancel()
 
-    def control(self, message: Steering) -> None:
+    def control(self, message: ControlMessage) -> None:
         match message.do:
             case "signal":  # the client's system may number them otherwise
                 self._process.signal(signal.Signals.__members__.get(message.name, message.number))
@@ -71,11 +71,11 @@ class RunningCommand:
                 self._process.kill_unmarked()
             case "kill":
                 self._process.kill()
-            case "deadline" if isinstance(self._process, KeepsDeadlines):
+            case "deadline" if isinstance(self._process, EnforcesDeadlines):
                 self._process.set_deadline(message.deadline(), self._send_report)
 
-    def _send_report(self, report: Report) -> None:
-        self._exchange.send_now(wire.ENTRY, wire.encode(forms.write_report(report)))
+    def _send_report(self, report: DeadlineReport) -> None:
+        self._exchange.send_now(framing.ENTRY, framing.encode(serialization.write_report(report)))
 
     def _drop_unread_input(self) -> None:
         """Input queued here counts as unread, like input queued in the terminal."""
@@ -84,12 +84,12 @@ class RunningCommand:
             self._stdin_write.reschedule(0)
 
     async def _feed(self) -> None:
-        while frame := await self._exchange.receive(patient=True):
+        while frame := await self._exchange.receive(untimed=True):
             kind, data = frame
             is_stale, self._stale = self._stale > 0, max(self._stale - 1, 0)
-            if kind == wire.END:
+            if kind == framing.END:
                 self._process.close_stdin()
-            elif kind == wire.SIDE:
+            elif kind == framing.SIDE:
                 await self._process.write(data, "side")
             elif not is_stale:
                 with suppress(TimeoutError):

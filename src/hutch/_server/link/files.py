@@ -5,18 +5,20 @@ import socket
 from collections.abc import AsyncGenerator, AsyncIterable
 from contextlib import aclosing, suppress
 
-from hutch._backends.guest.channel import Exchange, Message
-from hutch._backends.guest.items import frame_of
-from hutch._backends.interface import Connection
-from hutch._guest import wire
+from hutch._client.channel import Exchange, Message
+from hutch._client.item_frames import frame_of
+from hutch._model.backend import Connection
 from hutch._model.errors import FileTooLargeError, PolicyError
 from hutch._model.operations import Entry, Item
-from hutch._server.link.requests import OnFiles, read_entry_or_hole
+from hutch._server.link.requests import FileRequest, read_entry_or_hole
+from hutch._wire import framing
 
 OPERATIONS = ("read", "pack", "unpack", "stat", "list", "move", "remove")
 
 
-async def operate(connection: Connection, exchange: Exchange, op: str, request: OnFiles) -> Message:
+async def operate(
+    connection: Connection, exchange: Exchange, op: str, request: FileRequest
+) -> Message:
     root, path = request.root, request.path
     if not root[0].startswith("/"):
         raise PolicyError("a root must begin with an absolute path")
@@ -49,20 +51,20 @@ async def _send_all(exchange: Exchange, items: AsyncIterable[Item]) -> None:
         if isinstance(item, Entry):
             await _send_entry(exchange, item)
         else:
-            await exchange.send(*frame_of(item), patient=True)
+            await exchange.send(*frame_of(item), untimed=True)
 
 
 async def _send_entry(exchange: Exchange, entry: Entry) -> None:
     # It would be split in two, so the code could make the client drop the link.
-    if len(payload := wire.encode(vars(entry))) > wire.CHUNK:
+    if len(payload := framing.encode(vars(entry))) > framing.CHUNK:
         raise FileTooLargeError("a path in the sandbox is too long to send; leave its folder out")
-    await exchange.send(wire.ENTRY, payload, patient=True)
+    await exchange.send(framing.ENTRY, payload, untimed=True)
 
 
 async def _received(exchange: Exchange) -> AsyncGenerator[Item]:
     in_file = False
-    while (frame := await exchange.receive(patient=True)) and frame[0] != wire.END:
-        item = read_entry_or_hole(frame[1]) if frame[0] == wire.ENTRY else frame[1]
+    while (frame := await exchange.receive(untimed=True)) and frame[0] != framing.END:
+        item = read_entry_or_hole(frame[1]) if frame[0] == framing.ENTRY else frame[1]
         if isinstance(item, Entry):
             in_file = item.type == "file" and item.twin is None
         elif not in_file:
@@ -78,14 +80,14 @@ async def splice(sock: socket.socket, exchange: Exchange, released: asyncio.Even
 
     async def outward() -> None:
         with suppress(OSError):
-            while data := await loop.sock_recv(sock, wire.CHUNK):
-                await exchange.send(wire.DATA, data, patient=True)
+            while data := await loop.sock_recv(sock, framing.CHUNK):
+                await exchange.send(framing.DATA, data, untimed=True)
         exchange.end()
         released.set()
 
     async with asyncio.TaskGroup() as both:
         sending = both.create_task(outward())
-        while (frame := await exchange.receive(patient=True)) and frame[0] != wire.END:
+        while (frame := await exchange.receive(untimed=True)) and frame[0] != framing.END:
             with suppress(OSError):
                 await loop.sock_sendall(sock, frame[1])
         with suppress(OSError):

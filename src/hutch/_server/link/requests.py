@@ -4,14 +4,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
-from hutch._guest import wire
 from hutch._model.access import parse_env
 from hutch._model.deadlines import Deadline
 from hutch._model.errors import PolicyError
 from hutch._model.limits import parse_duration
 from hutch._model.operations import Allowance, Command, Entry, EntryType, Script
+from hutch._sandbox.exec.programs import MAX_CODE
 from hutch._sandbox.options import inside_path, is_c_string
-from hutch._sandbox.programs import MAX_CODE
+from hutch._wire import framing
 
 
 def _c_string(text: str) -> str:
@@ -113,7 +113,7 @@ class StartRequest(LinkModel):
         return Command(**vars(self))._replace(script=script, allowance=allowance, deadline=deadline)
 
 
-class Steering(DeadlineFields):
+class ControlMessage(DeadlineFields):
     do: Literal["signal", "resize", "mark", "kill_unmarked", "kill", "deadline"]
     number: Annotated[int, Field(ge=0, le=128)] = 0
     name: str = ""
@@ -129,7 +129,7 @@ class ConnectRequest(LinkModel):
     port: Annotated[int, Field(gt=0, lt=2**16)]
 
 
-class OnFiles(LinkModel):
+class FileRequest(LinkModel):
     root: Annotated[tuple[Path, ...], Field(min_length=1, max_length=256, fail_fast=True)]
     path: Path = ""
     to: Path = ""
@@ -158,7 +158,7 @@ class HoleFields(LinkModel):
 
 
 def read_entry_or_hole(payload: bytes) -> Entry | int:
-    message = wire.decode(payload)
+    message = framing.decode(payload)
     return (
         HoleFields.read(message).hole
         if "hole" in message

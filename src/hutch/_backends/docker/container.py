@@ -1,0 +1,149 @@
+"""One container, from its creation to its removal."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from hutch._backends.docker import ownership, runtime, volumes
+from hutch._backends.docker.api_errors import one_line
+from hutch._backends.docker.attach_bridge import AttachBridge
+from hutch._backends.docker.engine import Container, Engine
+from hutch._backends.docker.plan import ContainerPlan
+from hutch._client.channel import GuestLost, GuestOutOfMemory
+from hutch._client.launcher import GuestLaunch
+from hutch._model.error_text import quote
+from hutch._model.errors import BackendError, BackendUnavailableError, HutchError
+from hutch._model.operations import Allowance
+from hutch._runtime import event_loop
+
+if TYPE_CHECKING:
+    from hutch._model.layers import Layers
+
+_START_TIMEOUT = 120
+_EVENTS_TIMEOUT = 8.0
+_OOM_TO_DEATH = 3 * 10**9  # nanoseconds; an earlier OOM kill hit one of the code's processes
+_KILLED = "137"
+_FALLBACK_PROGRAMS = {"python": "python3", "bash": "sh"}
+
+
+class DockerLaunch(GuestLaunch):
+    meter = None
+
+    def __init__(self, engine: Engine, plan: ContainerPlan) -> None:
+        self.workdir = plan.spec.workdir
+        self.limits = plan.limits
+        self.single_use = plan.spec.single_use
+        self.has_cgroup_mount = not plan.gvisor
+        self._engine = engine
+        self._plan = plan
+        self._container: Container | None = None
+        self._bridge: AttachBridge | None = None
+        self._programs: dict[str, str | None] = {}
+        self._container_limits = plan.container_limits()
+        self._update_lock = asyncio.Lock()
+        self._exit_reason: HutchError | None = None
+
+    async def start(self) -> None:
+        """Raises `NoHandshakeError` if the guest did not start. Must not be cancelled."""
+        try:
+            self._container = await volumes.create_container(
+                self._engine, self._plan.container(), self._plan.spec.workspace
+            )
+            await self._start(self._container)
+        except BaseException:
+            await self.destroy()
+            raise
+
+    async def _start(self, container: Container) -> None:
+        engine, plan = self._engine, self._plan
+        if plan.mounts.volumes:
+            await ownership.chown_volumes(engine, container, plan)
+        with engine.translate_errors("start a container"):
+            stream = container.attach(stdin=True, stdout=True, stderr=True)
+            self._bridge = AttachBridge(await stream.__aenter__())
+            await container.start()
+            answer = await asyncio.wait_for(self._bridge.handshake(plan.guest()), _START_TIMEOUT)
+        if "error" in answer:
+            raise BackendError(f"cannot confine a sandbox: {one_line(answer['error'])}")
+        self._programs = answer["programs"]
+        self.socket = self._bridge.socket
+        self.shell = self._programs["bash"] or self._programs["sh"] or "/bin/sh"
+        self.env = self._environment()
+        self._bridge.run(lambda: self._record_exit_reason(container))
+
+    def _environment(self) -> dict[str, str]:
+        env = self._plan.env()
+        if self._programs["python3"] and not self._programs.get("python"):
+            env["PATH"] += f":{runtime.SHIMS}"
+        return env
+
+    def new_meter(self, allowance: Allowance | None) -> None:
+        return None
+
+    def release(self, meter: object) -> None:
+        pass
+
+    def starts_warm(self, env: Mapping[str, str]) -> bool:
+        return False  # the guest's interpreter is not the image's
+
+    def locate(self, program: str) -> str:
+        if program not in self._programs:  # its language was registered after the start
+            return program
+        if path := self._programs[program] or self._programs.get(
+            _FALLBACK_PROGRAMS.get(program, "")
+        ):
+            return path
+        raise BackendUnavailableError(
+            f"the image {quote(self._plan.image.name)} has no {quote(program)}; "
+            "name one that has with image="
+        )
+
+    def open_layers(self) -> "Layers":
+        from hutch._backends.docker.layers import DockerLayers
+
+        assert self._container
+        return DockerLayers(self._engine, self._plan, self._container, self.locate)
+
+    async def make_room(self, allowances: Sequence[Allowance]) -> None:
+        if not allowances and self._container_limits == self._plan.container_limits():
+            return
+        async with self._update_lock:
+            if (
+                self._container
+                and (container_limits := self._plan.container_limits(allowances))
+                != self._container_limits
+            ):
+                try:
+                    await self._engine.update(self._container, container_limits)
+                    self._container_limits = container_limits
+                except BackendError as error:
+                    # Not every runtime can. The watchdog still enforces each command's limits.
+                    event_loop.log.debug("a container's limits stay as they are: %s", error)
+
+    def why_ended(self) -> HutchError | None:
+        return self._exit_reason
+
+    async def _record_exit_reason(self, container: Container) -> None:
+        self._exit_reason = exit_reason(await self._engine.last_events(container, _EVENTS_TIMEOUT))
+
+    async def destroy(self) -> None:
+        if self._bridge:
+            await self._bridge.stop()
+        if self._container:
+            try:
+                await self._engine.remove(self._container)
+            except HutchError as error:  # with its stream closed, it ends and removes itself
+                event_loop.log_failure(error, "a container could not be removed: %s", error)
+
+
+def exit_reason(events: list[dict[str, Any]]) -> HutchError | None:
+    """Why a container ended, from the engine's events. None if it was ended from outside."""
+    last = {event["Action"]: event for event in events}
+    if "kill" in last or "die" not in last:
+        return None
+    if "oom" in last and last["die"]["timeNano"] - last["oom"]["timeNano"] < _OOM_TO_DEATH:
+        return GuestOutOfMemory("the sandbox ran out of memory; start a new one with more")
+    exit_code = last["die"]["Actor"]["Attributes"].get("exitCode")
+    if exit_code in (_KILLED, "0"):  # 0: the guest's stdin was closed
+        return None
+    return GuestLost(f"the sandbox was lost: it ended with code {exit_code}; start a new one")

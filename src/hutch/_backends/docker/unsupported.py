@@ -1,0 +1,122 @@
+"""Whether an engine can run a sandbox, and which of its settings are unsupported."""
+
+from importlib.util import find_spec
+
+from hutch._backends.docker import endpoint, users
+from hutch._backends.docker.backend import Docker, image_for
+from hutch._backends.docker.facts import EngineFacts, facts_of, forget
+from hutch._host_folders.resolve import needs_host_folders
+from hutch._launch.seccomp import filters
+from hutch._launch.watchdog_bypasses import UNCOUNTED, known_bypasses
+from hutch._model.error_text import quote
+from hutch._model.errors import BackendUnavailableError
+from hutch._model.operations import Spec
+
+_NO_CONTROLLER = "the engine has no {} controller; a rootless one needs it delegated on cgroup v2"
+
+
+async def find(backend: Docker, spec: Spec) -> dict[str, str]:
+    where = endpoint.find(backend.socket)
+    facts = await facts_of(where)
+    require_extra()
+    if not _has_runtime(backend, facts):
+        forget(where)  # the caller may register it, and try again
+        raise _missing_runtime(backend, facts)
+    if facts.machine not in filters.MACHINES:
+        raise BackendUnavailableError(f"the engine runs on {facts.machine}; use x86-64 or arm64")
+    gvisor = is_gvisor(backend, facts)
+    # Under gVisor, gVisor's kernel enforces no_new_privileges, and AppArmor never sees it.
+    if facts.confined_snap and spec.policy.security.no_new_privileges and not gvisor:
+        raise BackendUnavailableError(
+            "Docker is installed as a snap, whose AppArmor profile lets no container start under "
+            "no-new-privileges; replace it with Docker's own packages or your distribution's"
+        )
+    image = image_for(backend, spec)
+    if backend._pull_for(spec) == "never" and not await endpoint.ask(
+        where, f"/images/{image}/json"
+    ):
+        raise missing_image(image)
+    found = {
+        "python": "the image has its own interpreter; leave python= out",
+        "preload": "each run starts the image's interpreter anew; leave preload= out",
+    }
+    found |= known_bypasses(spec, has_cgroup=True, can_mount=True)
+    found.pop(UNCOUNTED, None)  # its guest runs on Linux, wherever the caller does
+    if not facts.limits_cpu:
+        found["cpus"] = _NO_CONTROLLER.format("cpu")
+    if not facts.limits_tasks and not gvisor:
+        found["processes"] = _NO_CONTROLLER.format("pids")
+    if not spec.policy.security.read_only_root:
+        found["disk"] = "what is written to the root is not counted; keep read_only_root on"
+    if not facts.shares_files:
+        elsewhere = "the engine does not share this host's files; copy them in with files="
+        asked = [name for name in ("read", "write", "hide") if getattr(spec.policy, name)]
+        found |= dict.fromkeys([*asked, "project"], elsewhere)
+    if reason := _network_unsupported(backend, spec, facts):
+        found["network"] = reason
+    if reason := _security_unsupported(backend, spec, facts):
+        found["security"] = reason
+    return found
+
+
+def require_extra() -> None:
+    if find_spec("aiodocker") is None:
+        raise BackendUnavailableError(
+            "the docker extra is missing; run `pip install 'aiodocker>=0.27,<0.28'`"
+        )
+
+
+def missing_image(image: str) -> BackendUnavailableError:
+    return BackendUnavailableError(
+        f"the engine does not have the image {quote(image)}; run `docker pull {image}`, "
+        "or let hutch do so with backend=hutch.Docker(pull='missing')"
+    )
+
+
+def is_gvisor(backend: Docker, facts: EngineFacts) -> bool:
+    return "runsc" in (backend.runtime or facts.default_runtime)
+
+
+def _has_runtime(backend: Docker, facts: EngineFacts) -> bool:
+    # The engine does not list the containerd shims that it can use, such as io.containerd.kata.v2.
+    return backend.runtime in (None, *facts.runtimes) or ".containerd." in str(backend.runtime)
+
+
+def _missing_runtime(backend: Docker, facts: EngineFacts) -> BackendUnavailableError:
+    if backend.runtime == "runsc":
+        return BackendUnavailableError(
+            "runsc is not registered with the engine; install gVisor, "
+            "then run `sudo runsc install && sudo systemctl reload docker`"
+        )
+    return BackendUnavailableError(
+        f"the engine has no runtime {quote(backend.runtime)}, only {', '.join(facts.runtimes)}; "
+        "add it to `runtimes` in daemon.json and reload the engine"
+    )
+
+
+def _network_unsupported(backend: Docker, spec: Spec, facts: EngineFacts) -> str | None:
+    wanted = spec.policy.network
+    if is_gvisor(backend, facts):
+        arguments = "=".join(facts.runtimes.get(backend.runtime or facts.default_runtime, []))
+        if backend.network and "-network=none" in arguments:
+            raise BackendUnavailableError(
+                "runsc is registered with --network=none; remove that, or leave network= out"
+            )
+        if wanted == "host" and "-network=host" not in arguments:
+            return "gVisor has a network stack of its own; register runsc with --network=host"
+    if backend.network:
+        return f"the container joins the network {quote(backend.network)}; give one of the two"
+    return None
+
+
+def _security_unsupported(backend: Docker, spec: Spec, facts: EngineFacts) -> str | None:
+    security = spec.policy.security
+    if is_gvisor(backend, facts) and security.seccomp_profile not in (None, "unconfined"):
+        return "gVisor ignores an engine's seccomp profile; leave seccomp_profile out"
+    if not security.no_new_privileges and (spec.policy.write or spec.project):
+        return "only no_new_privileges keeps set-uid files out of a host folder; leave that on"
+    if security.user is None and needs_host_folders(spec):
+        owner = users.of_host_folders(spec, facts)
+        if owner and owner[0] == 0:
+            return "only root can use these host folders; say so with Security(user='root')"
+    return None

@@ -1,0 +1,72 @@
+"""Launching a `landlock` sandbox: its private folders, and what it may read and write."""
+
+import contextlib
+import os
+from typing import TYPE_CHECKING, Any
+
+from hutch._launch.forked.forked_guest import ForkedLaunch, chown_tree
+from hutch._launch.forked.helpers import is_host_root
+from hutch._model.errors import HutchError
+from hutch._runtime import event_loop
+
+if TYPE_CHECKING:
+    from hutch._model.layers import Layer
+
+
+class LandlockLaunch(ForkedLaunch):
+    _ended_from_outside = False
+
+    async def _make_plan(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        spec, host, lease = self._request
+        template = self._template
+        user = None if host.shown or lease else template.settings["other_user"]
+        scratch = self._make_scratch(await template.scratch_folder())
+        own = {name: f"{scratch}/{name}" for name in ("tmp", "home", "shm")}
+        if spec and spec.project:
+            self.workdir = spec.project
+        elif lease:
+            self.workdir = lease.files
+            if is_host_root():
+                await event_loop.uninterrupted(event_loop.in_thread(chown_tree, lease.files, 0, 0))
+        else:
+            self.workdir = own["workspace"] = f"{scratch}/workspace"
+        os.chmod(scratch, 0o711)
+        for folder in own.values():
+            os.mkdir(folder, 0o700)
+            if user:
+                os.chown(folder, *user)
+        self._surroundings.env.update(HOME=own["home"], TMPDIR=own["tmp"])
+        counted = [*own.values(), *([lease.files] if lease else [])]
+        plan = {
+            "user": user,
+            "readable": [folder.host for folder in host.shown if not folder.writable],
+            "writable": counted + [folder.host for folder in host.shown if folder.writable],
+            "shared_memory": own["shm"],
+            "guest": {
+                "alone": self.single_use,
+                "cgroups": template.cgroups is not None,
+                "profile": "",
+                "disk": {
+                    "in_memory": False,
+                    "limit": self.limits.disk,
+                    "folders": counted,
+                    "foreign": [],
+                    "shared_memory": None,
+                },
+            },
+        }
+        return plan, []
+
+    async def _show_layer(self, layer: "Layer") -> str:
+        from hutch._backends.landlock.layers import place
+
+        return await event_loop.in_thread(place, layer, self._template.settings["shelf"])
+
+    def why_ended(self) -> HutchError | None:
+        self._ended_from_outside = True
+        return None
+
+    async def _after_exit(self, *, forced: bool) -> None:
+        if forced or self._ended_from_outside:
+            with contextlib.suppress(EOFError):  # a broker kills them all before it exits
+                await self._template.ask_broker({"sweep": True})

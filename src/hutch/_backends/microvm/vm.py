@@ -1,0 +1,228 @@
+"""One VM: a `native` sandbox that holds QEMU, and the guest that boots within that."""
+
+import asyncio
+import contextlib
+import os
+import shlex
+import signal
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from hutch._backends.microvm import cpio, image, machine, scratch_disk
+from hutch._backends.microvm.backend import KVM_DEVICE
+from hutch._client.channel import GuestLost, GuestOutOfMemory
+from hutch._launch.forked.forked_guest import LaunchRequest
+from hutch._launch.forked.template_client import Template
+from hutch._launch.namespaces.mount_plan import tmpfs_options
+from hutch._launch.namespaces.namespaced_guest import NativeLaunch
+from hutch._launch.namespaces.namespaced_template import NativeTemplateKey
+from hutch._launch.programs import view
+from hutch._launch.sandbox_key import SandboxKey
+from hutch._launch.template_key import TemplateKey, TemplateStartup
+from hutch._model.error_text import quote
+from hutch._model.errors import BackendError, HutchError, PolicyError
+from hutch._os import libc
+from hutch._runtime import event_loop
+from hutch._runtime.forks import Descriptor
+from hutch._wire import control, framing, vm_layout
+
+if TYPE_CHECKING:
+    from hutch._launch.cgroups.cgroup_tree import CgroupTree
+    from hutch._os.cgroup import Cgroup
+
+_BOOT_TIMEOUT = 300  # emulated, on a busy host, with a large preload
+_MAX_READ = 65536
+_QEMU_THREADS = 128  # besides one for each processor
+_JAIL_DISK = 2**20
+
+_INIT = """\
+#!/busybox sh
+set -e
+for module in /modules/*; do [ ! -e "$module" ] || /busybox insmod "$module"; done
+/busybox mount -t 9p -o ro,nosuid,nodev,noxattr,trans=virtio,msize=512000,cache=loose view /view
+exec /busybox env -i {command} </plan
+"""
+_BOOT = (
+    f"import sys; started_with = set(sys.modules); sys.path[0] = {view.PACKAGE_PARENT!a}; "
+    "from hutch._guest.entry.microvm import main; main(started_with)"
+)
+
+
+class EmulatingJail(NativeTemplateKey):
+    backend = "microvm"
+
+
+class KvmJail(EmulatingJail):
+    def start(self) -> TemplateStartup:
+        start = super().start()
+        source = {"path": KVM_DEVICE, "writable": True, "as_owner": False}
+        start.broker["view"]["trees"].append({"target": KVM_DEVICE, "source": source})
+        return start
+
+
+class MicroVMLaunch(NativeLaunch):
+    """It has no meter. The guest keeps cgroups in its own kernel, and the host one for QEMU."""
+
+    passes_descriptors = False
+    _code_root = vm_layout.EXPORT
+
+    def __init__(self, template: Template, shape: SandboxKey, order: LaunchRequest) -> None:
+        super().__init__(template, shape, order)
+        assert order.spec
+        self._spec = order.spec
+        self._template_key = TemplateKey.of(self._spec)
+        self.named_python = self._template_key.named_python
+        self.env = self._surroundings.env
+        self._surroundings.env.update(self._template_key.startup_env)
+        self.limits = self._spec.policy._limits
+        if (self.limits.open_files or 0) > vm_layout.MAX_OPEN_FILES:
+            self.limits = self.limits._replace(open_files=None)
+        self._has_disk = not shape.fits_in_memory or order.lease is not None
+        self._sandbox_key = shape._replace(limits=shape.limits._replace(disk=_JAIL_DISK))
+        self._machine = machine.QemuMachine.of(self._spec, kvm=isinstance(template.key, KvmJail))
+        self._qemu_cgroup: Cgroup | None = None
+        self._console: Descriptor | None = None
+
+    async def _make_plan(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        self._jail, sources = await super()._make_plan()
+        return self._jail, sources
+
+    def _start_metering(self, tree: "CgroupTree") -> None:
+        processors = self._machine.processors
+        self._qemu_cgroup = tree.create(
+            memory=self._machine.memory_on_host,
+            cpus=processors + 1,  # one more for device emulation
+            processes=processors + _QEMU_THREADS,
+            nested=False,
+        )
+
+    async def _start(self) -> None:
+        await super()._start()
+        await event_loop.uninterrupted(event_loop.in_thread(self._boot))
+        try:
+            async with asyncio.timeout(_BOOT_TIMEOUT):
+                greeting = await self._greeting()
+        except TimeoutError:
+            raise BackendError(
+                f"a VM did not boot in {_BOOT_TIMEOUT} s; {self._advice()}"
+            ) from None
+        if "preload" in greeting:
+            raise PolicyError(
+                f"preload failed with {quote(greeting['preload'])}; "
+                "check the name, and install it for "
+                f"{self._template_key.programs.python.executable}"
+            )
+        if "error" in greeting:
+            raise BackendError(f"cannot confine a sandbox: {quote(greeting['error'])}")
+
+    def _boot(self) -> None:
+        """Hand the jailer its command, the console, the files of `FILE_FDS`, and its cgroup."""
+        stored = image.load()
+        with contextlib.ExitStack() as opened:
+
+            def to_pass(fd: int) -> int:
+                opened.callback(os.close, fd)
+                return fd
+
+            console, output = os.pipe()
+            self._console = Descriptor(console)
+            files = [to_pass(output), to_pass(os.open(stored.kernel, os.O_RDONLY))]
+            files.append(to_pass(libc.memfd_create("initramfs")))
+            with open(files[-1], "wb", closefd=False) as initramfs:
+                archives = [stored.initramfs, *[stored.disk_drivers] * self._has_disk]
+                initramfs.writelines([*(each.read_bytes() for each in archives), self._own_files()])
+            if self._has_disk:
+                files.append(to_pass(scratch_disk.create(self.limits.disk)))
+            cgroup_fds = (
+                list(map(to_pass, self._qemu_cgroup.open_join_fds())) if self._qemu_cgroup else []
+            )
+            request = {"argv": self._command(), "files": len(files)}
+            control.send(self.socket, request, files + cgroup_fds)
+
+    def _command(self) -> list[str]:
+        kernel, initramfs, disk = (f"/proc/self/fd/{fd}" for fd in vm_layout.FILE_FDS)
+        command = self._machine.command(kernel, initramfs) + machine.channel(vm_layout.CHANNEL_FD)
+        command += machine.export("view", vm_layout.EXPORT, writable=False)
+        if shared := self._shared():
+            command += machine.export("shared", vm_layout.EXPORT, writable=any(shared.values()))
+        return command + (machine.disk(disk) if self._has_disk else [])
+
+    def _shared(self) -> dict[str, bool]:
+        """The mount points that share live host files, and whether each is writable."""
+        shared = {folder.inside: folder.writable for folder in self._request.host.shown}
+        return shared | ({self.workdir: True} if self._request.lease else {})
+
+    def _own_files(self) -> bytes:
+        python = [*self._template_key.guest_command, "-c", _BOOT]
+        variables = [f"{name}={value}" for name, value in self.env.items()]
+        # With no /proc yet, the loader cannot tell what $ORIGIN stands for.
+        variables.append(f"LD_ORIGIN_PATH={os.path.dirname(os.path.realpath(python[0]))}")
+        init = _INIT.format(
+            command=shlex.join([*variables, "/busybox", "chroot", "/view", *python]),
+        )
+        plan = framing.encode(self._guest_plan())
+        return cpio.archive({"view": None, "init": os.fsencode(init), "plan": plan})
+
+    def _guest_plan(self) -> dict[str, Any]:
+        jail, limits = self._jail, self.limits
+        in_memory = not self._has_disk
+        # An unreachable quota would still charge the code for the host's delays, and stall it.
+        cpus = limits.cpus if (limits.cpus or 0) < self._machine.processors else None
+        disk = jail["guest"]["disk"] | {"in_memory": in_memory, "limit": limits.disk}
+        return jail | {
+            "env": self.env,
+            "preload": self._template_key.preload,
+            "shared": self._shared(),
+            "disk": jail["disk"] | {"tmpfs": tmpfs_options(limits, in_memory=in_memory)},
+            "limits": {"memory": limits.memory, "cpus": cpus, "processes": limits.processes},
+            "guest": jail["guest"] | {"cgroups": True, "disk": disk},
+        }
+
+    async def _greeting(self) -> dict[str, Any]:
+        """The guest's first line. It sends nothing more until it gets a request."""
+        loop, line = asyncio.get_running_loop(), b""
+        with contextlib.suppress(ConnectionError, framing.ProtocolError):
+            while not line.endswith(b"\n") and len(line) < _MAX_READ:
+                if not (more := await loop.sock_recv(self.socket, _MAX_READ)):
+                    break
+                line += more
+            return framing.decode(line[:-1])
+        raise BackendError(f"a VM ended as it booted; {self._advice()}")
+
+    def _advice(self) -> str:
+        lines = self._read_console().partition("Kernel panic")[0].strip().splitlines()
+        emulate = ", or try hutch.MicroVM(accel='tcg')" * self._machine.kvm
+        console = " ".join(lines[-3:])[-500:]
+        return f"its console says {console!r}. Run `hutch image build vm` again{emulate}"
+
+    def _read_console(self) -> str:
+        assert self._console
+        os.set_blocking(self._console.fileno(), False)
+        try:
+            return os.read(self._console.fileno(), _MAX_READ).decode(errors="replace")
+        except BlockingIOError:
+            return ""
+
+    def why_ended(self) -> HutchError | None:
+        with contextlib.suppress(OSError):  # its cgroup goes with the broker
+            if self._qemu_cgroup and self._qemu_cgroup.oom_kills():
+                return GuestOutOfMemory("the VM ran out of memory; start a new one with more")
+        console = self._read_console()
+        code = (
+            console.rpartition(vm_layout.QEMU_EXIT_PREFIX)[2]
+            if vm_layout.QEMU_EXIT_PREFIX in console
+            else None
+        )
+        if code in (None, str(-signal.SIGKILL)) or "terminating on signal" in console:
+            return None
+        return GuestLost("the sandbox was lost: its virtual machine stopped; start a new one")
+
+    def starts_warm(self, env: Mapping[str, str]) -> bool:
+        is_forkable = self._sandbox_key.warm and not self._surroundings.has_own_python
+        return is_forkable and self._template_key.starts_warm(env)
+
+    async def _after_exit(self, *, forced: bool) -> None:
+        if self._qemu_cgroup:
+            self._qemu_cgroup.remove()
+        if self._console:
+            self._console.close()

@@ -1,0 +1,282 @@
+"""A sandbox's operations, carried out by its guest."""
+
+import asyncio
+import builtins
+import math
+import socket
+from collections.abc import AsyncGenerator, AsyncIterable, Collection, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
+from typing import TYPE_CHECKING
+
+from hutch._client import replies, requests, runtime_limits
+from hutch._client.channel import Channel, Exchange, Message
+from hutch._client.item_frames import frame_of, item_of
+from hutch._client.launcher import GuestLaunch
+from hutch._client.orphans import OrphanCgroups
+from hutch._client.passed_files import FdReceiver
+from hutch._client.process import GuestProcess
+from hutch._model.backend import Listener, Serve
+from hutch._model.error_text import quote
+from hutch._model.errors import (
+    BackendError,
+    BackendUnavailableError,
+    FileTooLargeError,
+    SandboxClosedError,
+)
+from hutch._model.operations import Allowance, Command, Entry, Item, Reading, Root, content_length
+from hutch._runtime import event_loop, resource_errors
+from hutch._wire import framing
+
+if TYPE_CHECKING:
+    from hutch._client.named_python import NamedPython
+    from hutch._client.streams import Streams
+    from hutch._model.layers import Layers
+
+_PLAIN = Command((), "")
+_LARGEST_LISTING = 64 * 2**20  # of JSON: some 300,000 entries
+_MAX_SETTLE_DELAY = 0.05
+
+
+def _is_python_script(command: Command) -> bool:
+    script = command.script
+    return bool(command.argv[0] == "python" and script and script.path.endswith(command.argv[1]))
+
+
+class GuestConnection:
+    def __init__(self, launch: GuestLaunch) -> None:
+        self._launch = launch
+        self._destruction: asyncio.Task[None] | None = None
+        self._channel = Channel(launch.socket, self._destroy, launch.why_ended)
+        self._allowances: dict[GuestProcess, Allowance] = {}
+        self._orphans = OrphanCgroups()
+        self._standby: GuestProcess | None = None
+        self._variables: Mapping[str, str] = {}
+        self._streams: Streams | None = None
+        self._layers: Layers | None = None
+        try:
+            self._ensure_standby(rehearse=launch.single_use and launch.starts_warm({}))
+        except BackendError as error:
+            self._channel.end(error)
+            raise
+
+    @property
+    def workdir(self) -> str:
+        return self._launch.workdir
+
+    @property
+    def tmpdir(self) -> str:
+        return self._launch.env.get("TMPDIR", "/tmp")
+
+    @property
+    def shell(self) -> str:
+        return self._launch.shell
+
+    @property
+    def named_python(self) -> "NamedPython | None":
+        return self._launch.named_python
+
+    @property
+    def alive(self) -> bool:
+        return self._channel.error is None
+
+    async def start(self, command: Command) -> GuestProcess:
+        launch, script = self._launch, command.script
+        if not self.alive:
+            raise self._channel.fresh_error()
+        if self._variables:
+            command = command._replace(env=runtime_limits.merge(self._variables, command.env))
+        warm = False
+        if script:
+            warm = _is_python_script(command) and launch.starts_warm(command.env)
+            warm = warm and not (self._layers and self._layers.need_new_interpreter)
+            command = command._replace(argv=self._argv(command))
+        self._allowances = {each: own for each, own in self._allowances.items() if not each.ended}
+        await launch.make_room([*self._allowances.values(), *filter(None, [command.allowance])])
+        if self._standby and not (command.terminal or command.side or command.allowance):
+            process, self._standby = self._standby, None
+        else:
+            if self._standby and self._standby.primed:  # no code may find it waiting
+                self._standby.abandon()
+                self._standby = None
+            process = self._prepare(command, rehearse=False)
+        if command.allowance:
+            self._allowances[process] = command.allowance
+        env = self._environment(command.env, command.allowance)
+        await process.start(command, self._layers.extend(env) if self._layers else env, warm=warm)
+        if not launch.single_use and self.alive:
+            try:
+                self._ensure_standby(rehearse=warm)
+            except BackendError as error:  # the next command will try again, and report it
+                event_loop.log.debug("no process could be prepared: %s", error)
+        return process
+
+    async def expect(self, command: Command) -> None:
+        """The first command is likely to be this one, with another script."""
+        env = runtime_limits.merge(self._variables, command.env)
+        if self._launch.starts_warm(env) or not self._standby or self._layers:
+            return
+        if self.named_python is not None and not self._launch.meter:
+            return  # its start-up is untrusted, and the watchdog begins only with the run
+        if await self.list((self.workdir,), ".", 1):  # start-up would import from there
+            return
+        with suppress(BackendUnavailableError):
+            argv = self._argv(command)
+            self._standby.prime(command._replace(argv=argv), self._environment(env, None))
+
+    def _argv(self, command: Command) -> tuple[str, ...]:
+        """Of a command that runs a script."""
+        program, rest = self._launch.locate(command.argv[0]), command.argv[1:]
+        is_shadowed = self._layers and self._layers.need_new_interpreter  # as a warm start would be
+        if self.named_python is not None and _is_python_script(command) and not is_shadowed:
+            return self.named_python.argv(program, rest)
+        return (program, *rest)
+
+    def layers(self) -> "Layers | None":
+        self._layers = self._layers or self._launch.open_layers()
+        return self._layers
+
+    def _ensure_standby(self, *, rehearse: bool) -> None:
+        self._standby = self._standby or self._prepare(_PLAIN, rehearse=rehearse)
+
+    def _prepare(self, shape: Command, *, rehearse: bool) -> GuestProcess:
+        try:
+            return GuestProcess(
+                self._channel, self._launch, self._orphans, shape, rehearse=rehearse
+            )
+        except OSError as error:
+            raise resource_errors.cannot("prepare a command's cgroup", error) from error
+
+    @contextmanager
+    def _transfer(self, request: Message) -> Iterator[tuple[Exchange, FdReceiver]]:
+        with FdReceiver(possible=self._launch.passes_descriptors) as fd_socket:
+            request["loans"] = len(fd_socket.for_guest)
+            with requests.exchanging(self._channel, request, fd_socket.for_guest) as exchange:
+                yield exchange, fd_socket
+
+    async def read(self, root: Root, path: str, limit: int | None) -> AsyncGenerator[bytes]:
+        with self._transfer({"op": "read", "root": root, "path": path, "limit": limit}) as (
+            exchange,
+            fd_socket,
+        ):
+            size = 0
+            while frame := await exchange.receive():
+                size += len(frame[1])
+                if frame[0] != framing.DATA or not frame[1] or (limit is not None and size > limit):
+                    raise framing.ProtocolError("its guest sent more than the file")
+                yield frame[1]
+            reply = await requests.reply(self._channel, exchange)
+            if passed_size := replies.field(reply, "lent", int, None):
+                if limit is not None and size + passed_size > limit:
+                    raise framing.ProtocolError("its guest passed more than the file")
+                async for piece in fd_socket.read(passed_size, whole=limit is not None):
+                    yield piece
+
+    async def pack(
+        self, root: Root, path: str, *, exact: bool = False, leave_out: Collection[str] = ()
+    ) -> AsyncGenerator[Item]:
+        request: Message = {"op": "pack", "root": root, "path": path}
+        request |= {"exact": exact, "leave_out": [*leave_out]}
+        with requests.exchanging(self._channel, request) as exchange:
+            item: Item | None = None
+            room = 0.0
+            while frame := await exchange.receive():
+                is_first = item is None
+                item = item_of(*frame, item, replies.entry)
+                if isinstance(item, Entry):
+                    if not item.path and not is_first:
+                        raise framing.ProtocolError("its guest sent a file without a name")
+                    room = item.size if item.size or exact else math.inf  # as those in /proc have
+                elif (room := room - content_length(item)) < 0:
+                    raise framing.ProtocolError("its guest sent more than the file")
+                yield item
+            await requests.reply(self._channel, exchange)
+
+    async def unpack(self, root: Root, items: AsyncIterable[Item]) -> None:
+        with self._transfer({"op": "unpack", "root": root}) as (exchange, fd_socket):
+            async for item in items:
+                if exchange.outcome.done():
+                    break
+                if (
+                    isinstance(item, bytes)
+                    and fd_socket.for_guest
+                    and len(item) >= framing.FD_PASSING_THRESHOLD
+                ):
+                    await fd_socket.write(exchange, item)
+                else:
+                    await exchange.send(*frame_of(item))
+            exchange.put(framing.END)
+            await requests.reply(self._channel, exchange)
+
+    async def stat(self, root: Root, path: str, *, follow: bool) -> Entry:
+        request = {"op": "stat", "root": root, "path": path, "follow": follow}
+        with requests.exchanging(self._channel, request) as exchange:
+            return replies.entry(await requests.reply(self._channel, exchange))
+
+    async def list(
+        self, root: Root, path: str, depth: int | None, *, settle: bool = False
+    ) -> builtins.list[Entry]:
+        entries = []
+        request = {"op": "list", "root": root, "path": path, "depth": depth}
+        with requests.exchanging(self._channel, request) as exchange:
+            size = 0
+            while frame := await exchange.receive():
+                size += len(frame[1])
+                if size > _LARGEST_LISTING:
+                    raise FileTooLargeError(f"{quote(path)} holds too much to list; list a part")
+                entries.append(replies.entry(framing.decode(frame[1])))
+            reply = await requests.reply(self._channel, exchange)
+            if settle and (delay := replies.field(reply, "settles_in", float, int)):
+                await asyncio.sleep(min(delay, _MAX_SETTLE_DELAY))
+        return entries
+
+    async def move(self, root: Root, path: str, to: str) -> None:
+        await requests.ask(self._channel, {"op": "move", "root": root, "path": path, "to": to})
+
+    async def remove(self, root: Root, path: str, *, recursive: bool) -> None:
+        request = {"op": "remove", "root": root, "path": path, "recursive": recursive}
+        await requests.ask(self._channel, request)
+
+    async def measure(self, *, quick: bool = False) -> Reading:
+        return await requests.measure(self._channel, self._launch.meter, None, quick=quick)
+
+    def set_variables(self, variables: Mapping[str, str]) -> None:
+        self._variables = variables
+
+    def _environment(self, own: Mapping[str, str], allowance: Allowance | None) -> dict[str, str]:
+        launch = self._launch
+        memory, cpus = (allowance or launch.limits).memory, launch.limits.cpus
+        limits = runtime_limits.variables(memory, cpus, has_cgroup_mount=launch.has_cgroup_mount)
+        return runtime_limits.merge(limits, {**launch.env, **own})
+
+    async def listen(self, serve: Serve) -> Listener:
+        return await self._loopback().listen(serve)
+
+    def connect(self, port: int) -> AbstractAsyncContextManager[socket.socket]:
+        return self._loopback().connect(port)
+
+    def _loopback(self) -> "Streams":
+        from hutch._client.streams import Streams
+
+        local = self._launch.passes_descriptors
+        self._streams = self._streams or Streams(self._channel, local=local)
+        return self._streams
+
+    async def reset(self) -> None:
+        if self._streams:
+            self._streams.close()
+        await requests.ask(self._channel, {"op": "reset"})
+        self._orphans.clear()
+
+    def freeze_after(self, seconds: float | None) -> None:
+        if self.alive:
+            self._channel.open({"op": "freeze", "after": seconds})
+
+    async def close(self) -> None:
+        self._channel.end(SandboxClosedError("the sandbox was closed; start a new one"))
+        assert self._destruction
+        await asyncio.shield(self._destruction)
+
+    def _destroy(self) -> None:
+        if self._streams:
+            self._streams.close()
+        self._destruction = event_loop.background(self._launch.destroy())

@@ -1,0 +1,31 @@
+"""What `pack` and `unpack` carry, as frames. A hole travels as an ENTRY with only its length."""
+
+from collections.abc import Callable
+
+from hutch._client.channel import Message
+from hutch._client.replies import field
+from hutch._model.operations import Entry, Item
+from hutch._wire import framing
+
+
+def frame_of(item: Item) -> tuple[int, bytes]:
+    if isinstance(item, bytes):
+        return framing.DATA, item
+    return framing.ENTRY, framing.encode(vars(item) if isinstance(item, Entry) else {"hole": item})
+
+
+def item_of(
+    kind: int, payload: bytes, previous: Item | None, read_entry: Callable[[Message], Entry]
+) -> Item:
+    if kind == framing.DATA and payload:
+        return payload
+    message = framing.decode(payload)
+    return _read_hole(message, previous) if "hole" in message else read_entry(message)
+
+
+def _read_hole(message: Message, previous: Item | None) -> int:
+    """Only the first hole of a file may be empty, or they could follow one another for ever."""
+    length: int = field(message, "hole", int)
+    if length < (0 if isinstance(previous, Entry) else 1):
+        raise framing.ProtocolError("its guest sent a bad hole")
+    return length

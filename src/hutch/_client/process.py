@@ -1,0 +1,248 @@
+"""A command in a guest, and the deadlines that the host keeps for it."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from posixpath import basename
+
+from hutch._client import replies, requests
+from hutch._client.channel import Channel, GuestLost, Message
+from hutch._client.launcher import GuestLaunch, Meter
+from hutch._client.orphans import OrphanCgroups
+from hutch._client.process_control import ProcessControl
+from hutch._model.deadlines import Deadline
+from hutch._model.operations import Command, Exit, Output, Reading, Script, Stream
+from hutch._model.result import Status, Usage, limits_met
+from hutch._runtime import pause_aware_timer
+from hutch._wire import framing
+
+_STREAMS: dict[int, Stream] = {
+    framing.DATA: "stdout",
+    framing.STDERR: "stderr",
+    framing.SIDE: "side",
+}
+_KILLED = 137
+_TIME_TO_DIE = 10.0
+_SHORTEST_CPU_CHECK = 0.005
+_CORES = os.cpu_count() or 1
+
+
+class GuestProcess(ProcessControl):
+    """Created in advance, when the guest forks its process. `start` then says what to run."""
+
+    def __init__(
+        self,
+        channel: Channel,
+        launch: GuestLaunch,
+        orphans: OrphanCgroups,
+        shape: Command,
+        *,
+        rehearse: bool,
+    ) -> None:
+        self._orphans = orphans
+        self._channel = channel
+        self._launch = launch
+        self._loop = asyncio.get_running_loop()
+        self._meter = launch.new_meter(shape.allowance)
+        descriptors = self._meter.open_for_guest() if self._meter else []
+        request = {
+            "op": "command",
+            "entrances": len(descriptors[:-1]),
+            "cpu_counter": len(descriptors[-1:]),
+            "terminal": shape.terminal,
+            "side": shape.side,
+            "open_files": launch.limits.open_files,
+            "rehearse": rehearse,
+        }
+        self._exchange = channel.open(request, descriptors)
+        self._evidence: set[Status] = set()
+        self._timers: dict[str, asyncio.TimerHandle | pause_aware_timer.Timer] = {}
+        self._exit: asyncio.Future[Exit] = self._loop.create_future()
+        self._killed = False
+        self._cpu_before = self._started_at = 0.0
+        self._primed: Script | None = None
+
+    def prime(self, command: Command, env: Mapping[str, str]) -> None:
+        """Start the interpreter of a temporary script now. It is used if `start` asks the same."""
+        assert command.script and command.script.temporary
+        self._primed = command.script
+        request, watch = _exec_request(command, env), self._limits_to_watch(command)
+        self._exchange.note(
+            {"do": "prime", "order": request, "script": command.script.path, "watch": watch}
+        )
+
+    @property
+    def primed(self) -> bool:
+        return self._primed is not None
+
+    def abandon(self) -> None:
+        self._exchange.abandon()
+        if self._meter:
+            self._launch.release(self._meter)
+
+    async def start(self, command: Command, env: Mapping[str, str], *, warm: bool) -> None:
+        if self._primed:
+            command = _with_script_at(command, self._primed.path)
+        script = command.script
+        try:
+            await self._exchange.send(framing.DATA, script.content if script else b"")
+        except asyncio.CancelledError:
+            self.abandon()
+            raise
+        request = _exec_request(command, env)
+        if warm:
+            import_path = env["PYTHONPATH"].split(":") if env.get("PYTHONPATH") else []
+            _, path, *args = command.argv
+            request["warm"] = {"path": path, "args": args, "import_path": import_path}
+        if self._meter:
+            self._meter.mark()
+            self._cpu_before = self._meter.cpu_time()
+        deadline = Deadline(command.timeout, command.cpu_time)
+        if command.deadline and not command.timeout:
+            deadline = command.deadline._replace(cpu_time=command.cpu_time)
+        self._exchange.note(
+            {
+                "do": "start",
+                "order": request,
+                "script": script and script.path,
+                "temporary": script and script.temporary,
+                "stdin": command.stdin,
+                "deadline": deadline._asdict(),
+                "watch": self._limits_to_watch(command),
+            }
+        )
+        self._channel.flush()
+        self._started_at = time.monotonic()
+        self._exchange.outcome.add_done_callback(self._on_outcome)
+        if command.timeout:
+            stop = partial(self._stop, Status.TIMEOUT)
+            self._timers["timeout"] = pause_aware_timer.Timer(
+                command.timeout + pause_aware_timer.GRACE, stop
+            )
+        if command.cpu_time and self._meter:
+            self._check_cpu(self._meter, command.cpu_time)
+
+    @property
+    def ended(self) -> bool:
+        return self._exchange.outcome.done()
+
+    async def read(self) -> Output | Exit:
+        while frame := await self._exchange.receive(untimed=True):
+            if frame[0] in _STREAMS and frame[1]:
+                return Output(_STREAMS[frame[0]], frame[1])
+            if frame[0] == framing.ENTRY:
+                try:
+                    self._forward_report(frame[1], self._orphans.take_limits_met())
+                except framing.ProtocolError as error:
+                    self._channel.lose(str(error))
+        return self._exit.result() if self._exit.done() else await asyncio.shield(self._exit)
+
+    def kill(self) -> None:
+        if not self._killed and not self._exchange.outcome.done():
+            self._killed = True
+            self._exchange.note({"do": "kill"}, urgent=True)
+            self._expect_end()
+            if self._meter:
+                self._meter.kill()
+
+    async def measure(self, *, brief: bool = False) -> Reading:
+        if brief and (meter := self._meter) and not self.ended:  # without asking the guest
+            used, peak = meter.cpu_time() - self._cpu_before, meter.peak_memory()
+            return Reading(used, 0, peak, 0, 0, False, meter.oom_kills(), meter.refused_forks())
+        reading = await requests.measure(
+            self._channel, self._meter, self._exchange.number, quick=True
+        )
+        return reading._replace(cpu_time=reading.cpu_time - self._cpu_before)
+
+    def _limits_to_watch(self, command: Command) -> Message | None:
+        if self._meter:
+            return None
+        limits = command.allowance or self._launch.limits
+        return {
+            "memory": limits.memory,
+            "processes": limits.processes,
+            "separate": command.allowance is not None,
+        }
+
+    def _arm(self, name: str, delay: float, call: Callable[[], object]) -> None:
+        self._timers[name] = self._loop.call_later(delay, call)
+
+    def _stop(self, why: Status) -> None:
+        if not self._exchange.outcome.done():
+            self._evidence.add(why)
+            self.kill()
+
+    def _check_cpu(self, meter: Meter, limit: float) -> None:
+        if self._exchange.outcome.done():
+            return
+        left = limit - (meter.cpu_time() - self._cpu_before)
+        if left <= 0:
+            self._stop(Status.CPU_LIMIT)
+        else:  # it cannot be used up any sooner than this
+            rest = max(left / _CORES, _SHORTEST_CPU_CHECK)
+            self._arm("cpu", rest, partial(self._check_cpu, meter, limit))
+
+    def _on_outcome(self, _: object) -> None:
+        try:
+            ended = self._reported_exit()
+            meter = self._meter
+            if meter and self._channel.error is None:
+                if self._killed and not meter.kill():
+                    self._wait_until_cgroup_empty()
+                    return
+                ended = self._metered(ended, meter)
+                self._launch.release(meter)
+            self._exit.set_result(ended._replace(evidence=ended.evidence | self._evidence))
+        except Exception as error:
+            self._exit.set_exception(error)
+            self._exit.exception()  # mark it retrieved: there may be no reader
+        for timer in self._timers.values():
+            timer.cancel()
+
+    def _wait_until_cgroup_empty(self) -> None:
+        self._expect_end()
+        self._arm("stragglers", 0.001, partial(self._on_outcome, None))
+
+    def _expect_end(self) -> None:
+        if "death" not in self._timers:
+            lose = partial(self._channel.lose, "a command would not end")
+            self._timers["death"] = pause_aware_timer.Timer(_TIME_TO_DIE, lose)
+
+    def _reported_exit(self) -> Exit:
+        if outcome := self._exchange.outcome.result():
+            succeeded, reply = outcome
+            try:
+                if not succeeded:
+                    raise replies.failure(reply | {"errno": None})
+                self._killed |= replies.field(reply, "killed", bool)
+                return replies.exit(reply)
+            except framing.ProtocolError as error:
+                self._channel.lose(str(error))
+        if not isinstance(self._channel.error, GuestLost):
+            raise self._channel.fresh_error()
+        duration = time.monotonic() - self._started_at
+        return Exit(_KILLED, duration, Usage(), frozenset({self._channel.error.status}))
+
+    def _metered(self, ended: Exit, meter: Meter) -> Exit:
+        usage = Usage(meter.cpu_time() - self._cpu_before, meter.peak_memory())
+        counts = meter.oom_kills(), meter.refused_forks()
+        self._evidence |= limits_met(*counts)
+        also_met = ended.also_met | self._orphans.take_limits_met()
+        if not self._launch.single_use and meter.process_count():
+            self._orphans.add(meter, counts)
+        return ended._replace(usage=usage, also_met=also_met)
+
+
+def _exec_request(command: Command, env: Mapping[str, str]) -> Message:
+    return {"argv": command.argv, "env": env, "cwd": command.cwd, "warm": None}
+
+
+def _with_script_at(command: Command, path: str) -> Command:
+    """With its script at `path`, if the two differ only in a temporary folder's name."""
+    script = command.script
+    if not script or not script.temporary or basename(script.path) != basename(path):
+        return command
+    argv = tuple(path if word == script.path else word for word in command.argv)
+    return command._replace(argv=argv, script=script._replace(path=path))

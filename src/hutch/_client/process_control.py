@@ -1,0 +1,49 @@
+"""Process control for a running command, whether its exchange leads to a guest or a server."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from hutch._client import replies
+from hutch._client.channel import Exchange
+from hutch._model import signals
+from hutch._model.deadlines import Deadline, DeadlineReport
+from hutch._model.result import Status
+from hutch._wire import framing
+
+
+class ProcessControl:
+    _exchange: Exchange
+    _on_report: Callable[[DeadlineReport], object] | None = None
+
+    async def write(self, data: bytes, stream: Literal["stdin", "side"] = "stdin") -> None:
+        await self._exchange.send(
+            framing.SIDE if stream == "side" else framing.DATA, data, untimed=True
+        )
+
+    def close_stdin(self) -> None:
+        self._exchange.end()
+
+    def signal(self, number: int) -> None:
+        self._exchange.note({"do": "signal", "number": number, "name": signals.name_of(number)})
+
+    def resize(self, rows: int, columns: int) -> None:
+        self._exchange.note({"do": "resize", "size": (rows, columns)})
+
+    def mark(self) -> None:
+        self._exchange.note({"do": "mark"})
+
+    def kill_unmarked(self) -> None:
+        self._exchange.note({"do": "kill_unmarked"})
+
+    def set_deadline(
+        self, deadline: Deadline, on_report: Callable[[DeadlineReport], object]
+    ) -> None:
+        self._on_report = on_report
+        self._exchange.note({"do": "deadline", **deadline._asdict()})
+
+    def _forward_report(self, payload: bytes, also_met: frozenset[Status] = frozenset()) -> None:
+        """Raises `ProtocolError`. There is one for each deadline."""
+        report = replies.report(framing.decode(payload))
+        on_report, self._on_report = self._on_report, None
+        if on_report:
+            on_report(report._replace(also_met=report.also_met | also_met))

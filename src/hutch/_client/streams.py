@@ -1,0 +1,178 @@
+"""Connections on a guest's loopback, as host sockets."""
+
+import asyncio
+import os
+import socket
+import stat
+import struct
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, suppress
+from typing import NamedTuple
+
+from hutch._client import replies, requests
+from hutch._client.channel import Channel, Exchange, Message
+from hutch._client.passed_files import FdReceiver
+from hutch._client.relay import Relay
+from hutch._model.backend import Serve
+from hutch._runtime import event_loop
+from hutch._runtime.forks import closed_on_fork
+from hutch._wire import framing
+from hutch._wire.sandbox_layout import NETWORK_NAMESPACE
+
+MOST_AT_ONCE = 256
+
+_OVERDRAFT = 2 * framing.CHUNK  # a stream's last frames may begin just inside the window
+_ACCEPT_RETRY_DELAY = 0.1  # out of descriptors, most likely
+_NO_LINGER = struct.pack("ii", 0, 0)
+
+
+class GuestListener(NamedTuple):
+    port: int
+    task: asyncio.Task[None]
+
+    def close(self) -> None:
+        self.task.cancel()
+
+
+class Streams:
+    """One sandbox's open connections and listeners."""
+
+    def __init__(self, channel: Channel, *, local: bool) -> None:
+        self._channel = channel
+        self._local = local
+        self._outside = _host_netns() if local else None
+        self._inward = asyncio.Semaphore(MOST_AT_ONCE)
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    @asynccontextmanager
+    async def connect(self, port: int) -> AsyncIterator[socket.socket]:
+        await self._inward.acquire()
+        with ExitStack() as unless_open:
+            unless_open.callback(self._inward.release)
+            relay = await self._relay({"op": "connect", "port": port, "outside": self._outside})
+            unless_open.pop_all()
+        relay.task.add_done_callback(lambda _: self._inward.release())
+        try:
+            yield relay.socket
+        finally:
+            relay.let_go()
+
+    async def listen(self, serve: Serve) -> GuestListener:
+        with ExitStack() as held, FdReceiver(possible=self._local) as fd_socket:
+            request = {"op": "listen", "loans": len(fd_socket.for_guest), "outside": self._outside}
+            exchange = held.enter_context(
+                requests.exchanging(self._channel, request, fd_socket.for_guest)
+            )
+            port = await self._ready(exchange, untimed=False)
+            listener = None
+            if self._local:
+                listener = held.enter_context(
+                    _listening_socket(await fd_socket.receive_fd(stat.S_ISSOCK))
+                )
+                held.callback(_stop_listening, listener)
+            release = held.pop_all()
+        task = self._keep(event_loop.background(self._accept_all(exchange, listener, serve)))
+        task.add_done_callback(lambda _: release.close())
+        return GuestListener(port, task)
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    def _keep(self, task: asyncio.Task[None]) -> asyncio.Task[None]:
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        if self._channel.error:  # it ended while this was being opened
+            task.cancel()
+        return task
+
+    async def _ready(self, exchange: Exchange, *, untimed: bool) -> int:
+        frame = await exchange.receive(untimed=untimed)
+        if frame is None:
+            await requests.reply(self._channel, exchange)  # raises the failure
+        if frame is None or frame[0] != framing.ENTRY:
+            raise framing.ProtocolError("its guest did not open the port")
+        if not 0 < (port := int(replies.field(framing.decode(frame[1]), "port", int))) < 2**16:
+            raise framing.ProtocolError("its guest sent a bad port")
+        return port
+
+    async def _relay(self, request: Message) -> Relay:
+        with ExitStack() as held:
+            exchange = held.enter_context(requests.exchanging(self._channel, request))
+            exchange.overdraft = _OVERDRAFT
+            await self._ready(exchange, untimed=True)  # the code decides how long this takes
+            relay = Relay(self._channel, exchange)
+            release = held.pop_all()
+        self._keep(relay.task).add_done_callback(lambda _: release.close())
+        return relay
+
+    async def _accept_all(
+        self, listening: Exchange, listener: socket.socket | None, serve: Serve
+    ) -> None:
+        slots = asyncio.Semaphore(MOST_AT_ONCE)
+        handlers: set[asyncio.Task[object]] = set()
+        try:
+            while await slots.acquire():
+                try:
+                    if listener:
+                        work = serve(await _accept(listener))
+                    else:
+                        relay = await self._relay({"op": "accept", "listener": listening.number})
+                        work = _serve_relayed(serve, relay)
+                except OSError:
+                    slots.release()
+                    await asyncio.sleep(_ACCEPT_RETRY_DELAY)
+                    continue
+                handlers.add(handler := event_loop.background(work))
+                handler.add_done_callback(handlers.discard)
+                handler.add_done_callback(lambda _: slots.release())
+        finally:
+            for handler in handlers:
+                handler.cancel()
+
+
+def _host_netns() -> str:
+    """A local guest must be in another network namespace, or it has the host's loopback."""
+    try:
+        return os.readlink(NETWORK_NAMESPACE)
+    except OSError:
+        raise replies.no_loopback() from None
+
+
+async def _serve_relayed(serve: Serve, relay: Relay) -> object:
+    """It holds its slot among the `MOST_AT_ONCE` until the guest has delivered everything."""
+    serving = event_loop.background(serve(relay.socket))
+    try:
+        await event_loop.within(None, serving)
+        relay.let_go()
+        return await event_loop.within(None, relay.task)
+    finally:
+        serving.cancel()
+        relay.task.cancel()
+
+
+def _listening_socket(fd: int | None) -> socket.socket:
+    if fd is None:
+        raise framing.ProtocolError("its guest did not pass the listening socket")
+    sock = closed_on_fork(socket.socket(fileno=fd))
+    is_tcp = (sock.family, sock.type) == (socket.AF_INET, socket.SOCK_STREAM)
+    if not is_tcp or not sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+        sock.close()
+        raise framing.ProtocolError("its guest passed something other than a listening socket")
+    sock.setblocking(False)
+    return sock
+
+
+async def _accept(listener: socket.socket) -> socket.socket:
+    """The guest shares `listener`, and so can make it block. Accepted sockets are not shared."""
+    await event_loop.readable(listener.fileno(), None)
+    sock = closed_on_fork((await event_loop.in_thread(listener.accept))[0])
+    sock.setblocking(False)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)  # or closing could block
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return sock
+
+
+def _stop_listening(listener: socket.socket) -> None:
+    with suppress(OSError):
+        listener.shutdown(socket.SHUT_RDWR)  # which also wakes a thread that waits on it

@@ -1,0 +1,48 @@
+"""The broker of `microvm`: that of `native`, which can also mount one device."""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from hutch._guest.broker import native, service
+from hutch._guest.confine import mounts
+from hutch._guest.entry import microvm as _guest  # noqa: F401 - the VM cannot write its bytecode
+from hutch._os import namespaces
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
+
+_NOBODY = 65534
+_STAGE = "/dev/shm"
+
+
+def main() -> NoReturn:
+    service.serve(_MicrovmBroker)
+
+
+class _MicrovmBroker(native.NativeBroker):
+    def open_tree(self, path: str, writable: bool, as_owner: bool, is_real: bool = False) -> int:
+        is_in_view = any(tree["target"] == path for tree in self._plan["view"]["trees"])
+        if not is_in_view or not stat.S_ISCHR(os.stat(path).st_mode):
+            return super().open_tree(path, writable, as_owner, is_real)
+        # An ordinary user keeps the groups that give it the device. Root becomes nobody.
+        device = _copy_for_nobody(path) if self._is_root else mounts.clone(path)
+        return mounts.restrict(device, mounts.READ_ONLY)
+
+
+def _copy_for_nobody(device: str) -> int:
+    """A mount of a new node for the same device. No other process ever sees where it is made."""
+    number, node = os.stat(device).st_rdev, f"{_STAGE}/device"
+    original = os.open("/proc/self/ns/mnt", os.O_RDONLY)
+    namespaces.unshare(namespaces.MOUNT)
+    try:
+        mounts.stop_propagation()
+        mounts.attach(mounts.create("tmpfs", mounts.NO_EXEC), _STAGE)
+        os.mknod(node, stat.S_IFCHR | 0o600, number)
+        os.chown(node, _NOBODY, _NOBODY)
+        return mounts.clone(node)
+    finally:
+        namespaces.enter(original, namespaces.MOUNT)
+        os.close(original)

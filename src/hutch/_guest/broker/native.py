@@ -1,0 +1,138 @@
+"""The broker of `native`. It builds the template's root, and opens a policy's host folders.
+
+The template is the first process of a user, mount and PID namespace, and never the host's root.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import select
+
+from hutch._c_modules import _signal
+from hutch._guest.broker import service
+from hutch._guest.confine import capabilities, mounts, rootfs
+from hutch._os import namespaces
+from hutch._wire.sandbox_layout import read_copies
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
+
+    from hutch._wire.framing import Message
+
+NOBODY = (65534, 65534)
+
+
+def main() -> NoReturn:
+    service.serve(NativeBroker)
+
+
+def _return_to(namespace: int) -> None:
+    try:
+        namespaces.enter(namespace, namespaces.MOUNT)
+    except OSError:
+        os._exit(1)  # rather than stay in a sandbox's mount namespace; the next start cleans up
+    os.close(namespace)
+
+
+class NativeBroker:
+    def __init__(self, plan: Message) -> None:
+        self._plan = plan
+        self._is_root: bool = plan["root"]
+        self._template = 0
+        self._id_maps: dict[tuple[int, int], int] = {}
+        if not self._is_root:
+            namespaces.enter_user_namespace(namespaces.MOUNT, plan["user"])
+
+    def handle_request(self, request: Message, opened: list[int]) -> None:
+        for source in request.get("sources", []):
+            opened.append(self.open_tree(**source))
+        if layer := request.get("layer"):
+            from hutch._guest.broker import mount_layer
+
+            own = os.open("/proc/self/ns/mnt", os.O_RDONLY)
+            try:
+                mount_layer.mount_layer(request["descriptors"][0], **layer)
+            finally:
+                _return_to(own)
+
+    def end_all(self) -> None:
+        if self._template:
+            os.kill(self._template, _signal.SIGKILL)
+            os.waitpid(self._template, 0)  # returns once its whole namespace is empty
+
+    def open_tree(self, path: str, writable: bool, as_owner: bool, is_real: bool = False) -> int:
+        """With `as_owner`, the sandbox's user gets the rights of the one who owns `path`."""
+        attributes = mounts.NO_DEVICES | (0 if writable else mounts.READ_ONLY)
+        tree = mounts.restrict((mounts.clone_real if is_real else mounts.clone)(path), attributes)
+        if as_owner and self._is_root:
+            status = os.fstat(tree)
+            try:
+                mounts.restrict(tree, 0, id_map=self._id_map(status.st_uid, status.st_gid))
+            except OSError:
+                # Unmapped, the code has only the "other" permissions, which may allow reads.
+                if writable or not status.st_mode & 0o004:
+                    os.close(tree)
+                    reason = "its file system has no id-mapped mounts, which root needs"
+                    raise OSError(errno.EOPNOTSUPP, reason, path) from None
+        return tree
+
+    def _id_map(self, uid: int, gid: int) -> int:
+        if (uid, gid) not in self._id_maps:
+            pid = namespaces.fork_into(namespaces.USER)
+            if pid == 0:
+                select.select([], [], [], 10)
+                os._exit(0)
+            try:
+                namespaces.map_ids(pid, (uid, gid), NOBODY)
+                self._id_maps[uid, gid] = os.open(f"/proc/{pid}/ns/user", os.O_RDONLY)
+            finally:
+                os.kill(pid, _signal.SIGKILL)
+                os.waitpid(pid, 0)
+        return self._id_maps[uid, gid]
+
+    def start_template(self) -> int:
+        view = self._plan["view"]
+        trees = {tree["target"]: self.open_tree(**tree["source"]) for tree in view["trees"]}
+        for device in rootfs.DEVICES:
+            if os.path.exists(device):
+                trees[device] = mounts.restrict(mounts.clone(device), mounts.READ_ONLY)
+        contents = read_copies(view)
+        if self._is_root:
+            os.setgroups([])
+        mapped, release = os.pipe()
+        user = namespaces.USER if self._is_root else 0
+        pid = namespaces.fork_into(user | namespaces.MOUNT | namespaces.PID)
+        if pid == 0:
+            os.close(release)
+            try:
+                if os.read(mapped, 1):
+                    self._become_template(trees, contents)
+            except OSError as error:
+                service.report_failure(error)
+            os._exit(1)
+        self._template = pid
+        if self._is_root:
+            namespaces.write_setting(f"/proc/{pid}/setgroups", "deny")
+            namespaces.map_ids(pid, self._plan["user"], NOBODY)
+        os.write(release, b"!")
+        for fd in (mapped, release, *trees.values()):
+            os.close(fd)
+        return pid
+
+    def _become_template(self, trees: dict[str, int], contents: dict[str, bytes]) -> NoReturn:
+        plan = self._plan
+        uid, gid = plan["user"]
+        os.setresgid(gid, gid, gid)
+        os.setresuid(uid, uid, uid)
+        mounts.stop_propagation()
+        trees["/proc"] = rootfs.new_proc()
+        new_root = rootfs.new_root()
+        mounts.become_root(new_root)
+        rootfs.populate(plan["view"], trees, contents)
+        rootfs.make_links(plan["view"]["last_links"])
+        rootfs.make_read_only(new_root)
+        capabilities.set_capabilities(namespaces.all_capabilities())
+        # Executing inside the new root also makes /proc/self/exe a read-only file for every fork.
+        os.execve(plan["argv"][0], plan["argv"], plan["env"])

@@ -1,0 +1,1 @@
+"""The confinement sequence, its steps, and the check that they took effect."""

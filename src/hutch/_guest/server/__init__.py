@@ -1,0 +1,1 @@
+"""The sandbox's first process: it serves the host's requests and starts commands."""

@@ -1,0 +1,296 @@
+"""A command's process: forked and confined in advance, then sent what to run.
+
+    guest ── [subreaper ──] child
+
+The subreaper exists only where nothing else can attribute a process to its command. The command's
+orphans are reparented to it.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import resource
+import termios
+
+from hutch._c_modules import _signal, _socket
+from hutch._guest.server.limits import oom_order
+from hutch._guest.warm import warm_start
+from hutch._guest.warm.fast_exit import FastExit
+from hutch._os import libc, orphans
+from hutch._wire import framing
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import NoReturn
+
+    from hutch._wire.framing import Message
+
+SIDE_FD = 3
+CANNOT_RUN = 126
+NOT_FOUND = 127
+
+NO_PROCESS = 2**22  # above any pid that the kernel assigns
+NEVER_STARTED = {"exit_code": CANNOT_RUN, "cpu_time": 0, "peak_memory": 0, "faults": 0}
+_FORK_REFUSED = NEVER_STARTED | {"fork_refused": True}
+
+_ALL_DESCRIPTORS = 2**31 - 1
+
+
+class ChildProcess:
+    """The guest's handle on the process. Each `int` but `pid` is a descriptor of the guest's."""
+
+    def __init__(
+        self,
+        request: Message,
+        cgroup_fds: list[int],
+        confine: Callable[[int], None] | None,
+        *,
+        has_subreaper: bool,
+        alone: bool,
+    ) -> None:
+        self.fast_exit = FastExit() if alone and request["rehearse"] else None
+        self.outputs: dict[int, int] = {}
+        self.terminal = None
+        if request["terminal"]:
+            master, slave = os.openpty()
+            self.terminal = os.dup(slave)  # unread input can be dropped only from this end
+            termios.tcsetwinsize(master, request["terminal"])
+            self.stdin, self.outputs[framing.DATA] = os.dup(master), master
+            streams = [slave, os.dup(slave), os.dup(slave)]
+        else:
+            stdin, self.stdin = os.pipe()
+            self.outputs[framing.DATA], stdout = os.pipe()
+            self.outputs[framing.STDERR], stderr = os.pipe()
+            streams = [stdin, stdout, stderr]
+        self.side = None
+        if request["side"]:
+            ours, theirs = _socket.socketpair()
+            self.side = ours.detach()
+            self.outputs[framing.SIDE] = os.dup(self.side)
+            streams.append(theirs.detach())
+        request_fd, self.request_fd = os.pipe()
+        self.reports, reports = os.pipe()
+        try:
+            self.pid = oom_order.fork()
+        except BlockingIOError:  # the code has reached the process limit, so this is a result
+            self.pid = NO_PROCESS
+            _report(reports, _FORK_REFUSED)
+        if self.pid == 0:
+            _child_main(
+                request,
+                streams,
+                request_fd,
+                reports,
+                cgroup_fds,
+                confine,
+                has_subreaper,
+                alone,
+                self.fast_exit,
+            )
+        for fd in (*streams, request_fd, reports):
+            os.close(fd)
+        for fd in (self.stdin, self.request_fd, self.reports, *self.outputs.values()):
+            os.set_blocking(fd, False)
+
+    def discard(self) -> None:
+        own = (self.stdin, self.side, self.terminal, self.request_fd, self.reports)
+        for fd in (*own, *self.outputs.values()):
+            if fd is not None:
+                os.close(fd)
+
+
+def exit_report(status: int, usage: resource.struct_rusage) -> Message:
+    code = 0 if os.WIFSTOPPED(status) else os.waitstatus_to_exitcode(status)
+    return {
+        "exit_code": code if code >= 0 else 128 - code,
+        "cpu_time": usage.ru_utime + usage.ru_stime,
+        "peak_memory": usage.ru_maxrss * libc.MAXRSS_UNIT,
+        "faults": usage.ru_minflt + usage.ru_majflt,
+    }
+
+
+def describe_error(error: Exception) -> str:
+    places = []
+    entry = error.__traceback__
+    while entry:
+        places.append(f"{entry.tb_frame.f_code.co_name}:{entry.tb_lineno}")
+        entry = entry.tb_next
+    return f"{error!r:.300} in {' > '.join(places[-8:])}"
+
+
+def _child_main(
+    request: Message,
+    streams: list[int],
+    request_fd: int,
+    reports: int,
+    cgroup_fds: list[int],
+    confine: Callable[[int], None] | None,
+    has_subreaper: bool,
+    alone: bool,
+    fast_exit: FastExit | None,
+) -> NoReturn:
+    try:
+        _signal.set_wakeup_fd(-1)
+        _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
+        if has_subreaper:
+            _fork_subreaper(reports)
+        for cgroup_fd in cgroup_fds:
+            os.write(cgroup_fd, b"0")
+        _start_session(streams[0] if request["terminal"] else None)
+        if confine:
+            confine(streams[0])
+        for number, fd in enumerate(streams):
+            os.dup2(fd, number)
+        _close_all_but(len(streams), request_fd, reports)
+        _detach_from_guest(request)
+        if alone:  # nothing else runs, so this need not wait
+            _drop_guest_protections()
+        if request["rehearse"]:
+            warm_start.warm_up()
+        if fast_exit:
+            fast_exit.set_owner()
+        _run(_read_exec_request(request_fd), reports, alone, fast_exit)
+    except (framing.ProtocolError, MemoryError):
+        pass  # the guest has gone, or the code has left no memory
+    except Exception as error:
+        refused = isinstance(error, BlockingIOError)
+        _report(reports, _FORK_REFUSED if refused else {"failure": describe_error(error)})
+    os._exit(CANNOT_RUN)
+
+
+def _report(reports: int, message: Message) -> None:
+    try:
+        os.write(reports, framing.encode(message) + b"\n")
+    except OSError:
+        os._exit(CANNOT_RUN)  # the guest has closed the pipe
+
+
+def _fork_subreaper(reports: int) -> None:
+    """Returns in the child. The parent reaps until it has no descendants left."""
+    truly_adopts = orphans.adopt()
+    main = os.fork()
+    if main == 0:
+        return
+    _close_all_but(0, reports)
+    try:
+        _report(reports, {"pid": main})
+        while True:
+            pid, status, usage = os.wait4(-1, 0)
+            if pid == main and not os.WIFSTOPPED(status):  # a traced child reports its stops too
+                _report(reports, exit_report(status, usage))
+    except OSError:
+        if not truly_adopts:
+            orphans.wait_for_orphans()
+        os._exit(0)
+
+
+def _start_session(terminal: int | None) -> None:
+    if terminal is None:
+        os.setsid()
+    else:
+        os.login_tty(os.dup(terminal))
+        orphans.adopt()  # a shell is the subreaper of its commands' orphans
+
+
+def _close_all_but(first: int, *kept: int) -> None:
+    for fd in sorted(kept):
+        libc.closerange(first, fd)
+        first = fd + 1
+    libc.closerange(first, _ALL_DESCRIPTORS)
+
+
+def _detach_from_guest(request: Message) -> None:
+    _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
+    _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
+    if open_files := request["open_files"]:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, open_files))
+
+
+def _drop_guest_protections() -> None:
+    """Become dumpable, or /proc/self would be inaccessible, and the OOM killer's first victim."""
+    libc.set_dumpable(True)
+    oom_order.make_first_victim()
+
+
+def _read_exec_request(request_fd: int) -> Message:
+    pieces = [os.read(request_fd, 4096)]
+    while pieces[-1] and not pieces[-1].endswith(b"\n"):
+        pieces.append(os.read(request_fd, 65536))
+    os.close(request_fd)
+    return framing.decode(b"".join(pieces)[:-1])
+
+
+def _run(exec_request: Message, reports: int, alone: bool, fast_exit: FastExit | None) -> NoReturn:
+    for name, value in exec_request["rlimits"]:
+        most = min(value, resource.getrlimit(name)[1] % 2**64)  # the caller's own may be lower
+        resource.setrlimit(name, (most, most))
+    try:
+        os.chdir(exec_request["cwd"])
+        if script := exec_request["warm"]:
+            _replace_environment(exec_request["env"])
+            _signal.signal(_signal.SIGINT, _signal.default_int_handler)
+            before_exit = fast_exit.report_and_stop if fast_exit else None
+            warm_start.run_as_main(
+                script["path"], script["args"], script["import_path"], before_exit
+            )
+    except OSError as error:  # the code may have removed or closed the folder
+        _cannot_run(error)
+    except SystemExit:  # which runs the script
+        _finish_setup(exec_request["profile"], reports, alone)
+        raise
+    _signal.signal(_signal.SIGPIPE, _signal.SIG_DFL)
+    _signal.signal(_signal.SIGXFSZ, _signal.SIG_DFL)
+    argv = [os.fsencode(word) for word in exec_request["argv"]]
+    program = _locate(exec_request["argv"][0], exec_request["env"])
+    _finish_setup(exec_request["profile"], reports, alone)
+    _execute(program, argv, exec_request["env"])
+
+
+def _finish_setup(profile: str, reports: int, alone: bool) -> None:
+    """The last setup step. Any later failure counts as the code's."""
+    if not profile:  # first: the code's other processes can ptrace one that is dumpable
+        os.close(reports)
+    if not alone:
+        _drop_guest_protections()
+    if profile:  # which could forbid the step above
+        libc.install_filter(bytes.fromhex(profile))
+        os.close(reports)
+
+
+def _cannot_run(error: OSError) -> NoReturn:
+    name = f"{error.filename}: " if error.filename else ""
+    os.write(2, os.fsencode(f"hutch: {name}{error.strerror}\n"))
+    os._exit(CANNOT_RUN)
+
+
+def _replace_environment(env: dict[str, str]) -> None:
+    for name in _INHERITED.keys() - env.keys():
+        del os.environ[name]
+    for name, value in env.items():
+        if _INHERITED.get(name) != value:
+            os.environ[name] = value
+
+
+_INHERITED = dict(os.environ)  # the template's: mostly what the code gets, so little must change
+
+
+def _locate(program: str, env: dict[str, str]) -> str:
+    """As `os.execvpe` would, which imports a module on the way. Empty if there is none."""
+    if "/" in program:
+        return program
+    candidates = (f"{folder or '.'}/{program}" for folder in env.get("PATH", "").split(":"))
+    runnable = (path for path in candidates if os.access(path, os.X_OK))
+    return next((path for path in runnable if not os.path.isdir(path)), "")
+
+
+def _execute(program: str, argv: list[bytes], env: dict[str, str]) -> NoReturn:
+    try:
+        if program:
+            os.execve(program, argv, env)
+    except OSError as error:
+        if error.errno != errno.ENOENT:
+            _cannot_run(error)
+    os.write(2, b"hutch: %b: command not found\n" % argv[0])
+    os._exit(NOT_FOUND)

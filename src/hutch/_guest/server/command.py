@@ -1,0 +1,398 @@
+"""One command, from the fork of its standby process to its exit.
+
+REQUEST          fork the process
+NOTIFY prime     optional: a prediction of what to run
+DATA…            the script, if there is one
+NOTIFY start     what to run
+DATA… END        standard input          →  DATA, STDERR, SIDE
+NOTIFY deadline  for one cell, say       →  ENTRY, once that has ended or run out of time
+NOTIFY …         signal, kill, resize    →  REPLY, after the last of the output
+"""
+
+from __future__ import annotations
+
+import os
+import resource
+import termios
+from time import monotonic
+
+from hutch._c_modules import _signal
+from hutch._guest.server import terminal
+from hutch._guest.server.channel import Exchange
+from hutch._guest.server.child import NEVER_STARTED, NO_PROCESS, ChildProcess
+from hutch._guest.server.limits.command_limits import KILLED, CommandLimits
+from hutch._guest.server.pipes import PipeWriter, open_readers
+from hutch._guest.server.script_fifo import ScriptFifo
+from hutch._guest.warm import prefault
+from hutch._os import processes
+from hutch._os.disk_space import refused_by_file_system
+from hutch._os.tree_writer import write_all
+from hutch._wire import framing
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from hutch._guest.server.guest import Guest
+    from hutch._guest.server.pipes import PipeReader
+    from hutch._wire.framing import Message
+
+_INTERRUPT_KEY = b"\x03"
+_END_OF_FILE_KEY = b"\x04"
+_RETRY = 0.001
+_DISK_LIMIT_MESSAGE = (
+    b"hutch: the sandbox is far over its disk limit; make room with files.remove()\n"
+)
+
+
+class CommandExchange(Exchange):
+    def __init__(self, guest: Guest, number: int, request: Message) -> None:
+        super().__init__(guest.channel, number)
+        self._guest = guest
+        self._request = request
+        self._cgroup_fds = guest.channel.take_descriptors(request["entrances"])
+        cpu_counter = guest.channel.take_descriptors(request["cpu_counter"])
+        self.limits = CommandLimits(guest, self, cpu_counter)
+        self._script: list[bytes] = []
+        self._writers: dict[int, PipeWriter] = {}
+        self._readers: list[PipeReader] = []
+        self._temporary: str | None = None
+        self._script_fifo: ScriptFifo | None = None
+        self._ending: Message | None = None
+        self._killed = self._frozen = False
+        self._marked: set[int] = set()
+        self._started_at = self._duration = 0.0
+        self.started = False
+        self._fork()
+        if guest.alone:  # it costs memory, which long-lived idle sandboxes cannot spare
+            guest.loop.call_later(prefault.IDLE, prefault.touch_pages)
+
+    def _fork(self) -> None:
+        has_subreaper, alone = self._guest.uses_subreapers, self._guest.alone
+        self._guest.watchdog.before_fork()
+        confine = self._guest.confine_command
+        self._child = ChildProcess(
+            self._request, self._cgroup_fds, confine, has_subreaper=has_subreaper, alone=alone
+        )
+        self.pid = self.main = self._child.pid
+        self._ending = None
+        if self.pid != NO_PROCESS:
+            self._guest.children[self.pid] = self
+            if not has_subreaper:
+                self._guest.parent_death_pipes.attach(self.pid)
+        self._guest.loop.on_readable(self._child.reports, self._read_reports)
+        self._reports_open = True
+
+    @property
+    def on_standby(self) -> bool:
+        return self.open and not self.started
+
+    @property
+    def killed(self) -> bool:
+        return self._killed
+
+    @property
+    def has_ended(self) -> bool:
+        return self._ending is not None
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._ending and self._ending["exit_code"])
+
+    def receive(self, kind: int, payload: bytes) -> None:
+        if not self.started:
+            self._script.append(payload)
+            self.used(payload)
+        elif (kind, payload) == (framing.DATA, _INTERRUPT_KEY) and self._must_send_sigint():
+            processes.send_signal(-self.main, _signal.SIGINT)
+            self.used(payload)
+        elif kind != framing.END:
+            if kind == framing.SIDE:
+                self.limits.host_calls.from_host(payload)
+            self._writers[kind].write(payload)
+        elif self._request["terminal"]:
+            self._writers[framing.DATA].write(_END_OF_FILE_KEY)
+        else:
+            self._writers[framing.DATA].finish()
+
+    def on_notification(self, message: Message) -> None:
+        match message["do"]:
+            case "start":
+                self._start(message)
+            case "prime":
+                self._prime(message)
+            case "deadline" if self.started and self._ending is None:
+                self.limits.set_deadline(message)
+                if not self._guest.disk.admit():
+                    self.limits.mark_exceeded("disk_limit")
+                    self.kill()
+            case "kill":
+                self.kill()
+            case "signal":
+                self._signal(getattr(_signal, message["name"], 0) or message["number"])
+            case "resize" if (master := self._writers[framing.DATA].fd) is not None:
+                termios.tcsetwinsize(master, message["size"])
+            case "mark":
+                self._marked = set(processes.pids())
+                self._reset_terminal()
+            case "kill_unmarked":
+                processes.kill_all(self.unmarked)
+
+    def resume(self) -> None:
+        for reader in self._readers:
+            reader.resume()
+
+    def abandon(self) -> None:
+        if self.started:
+            self.kill()
+        else:
+            self._discard_child()
+            self._close_cgroup_fds()
+            self.limits.close()
+
+    def drain_side(self) -> None:
+        self._readers[-1].drain()
+
+    def unmarked(self) -> list[int]:
+        table = processes.scan()
+        new = {pid for pid, found in table.items() if found.parent == self.main} - self._marked
+        return processes.descendants(table, new)
+
+    def kill(self) -> None:
+        """Kill the command and its descendants. In a cgroup, the host kills any that escape."""
+        if self._killed or self._ending is not None:
+            return
+        self._killed = True
+        if not self.started:
+            self.abandon()
+            self._end(NEVER_STARTED | {"exit_code": KILLED})
+            return
+        self._guest.watchdog.poll()  # the last chance to see what it has used
+        self._read_reports()
+        for target in (-self.main, self.pid):
+            processes.send_signal(target)
+
+    def reaped(self, ending: Message) -> None:
+        """The guest's own child has ended: the command's process, or its subreaper."""
+        self._read_reports()
+        self._ended(ending)
+
+    def stopped(self, ending: Message) -> None:
+        exit_code = self._child.fast_exit.exit_code() if self._child.fast_exit else None
+        if exit_code is not None and not self._killed:
+            processes.signal_all(_signal.SIGSTOP)
+            self._frozen = True
+            self._ended(ending | {"exit_code": exit_code})
+
+    def _start(self, message: Message) -> None:
+        guest = self._guest
+        if not guest.disk.admit():
+            self.limits.met("disk_limit")
+            self._refuse(_DISK_LIMIT_MESSAGE)
+            return
+        guest.loop.cancel(prefault.touch_pages)
+        guest.reap()
+        script_pipe = self._open_primed(message["order"])
+        # Another command may have killed it while it was on standby.
+        if self.open and (self._ending is not None or self._script_fifo):
+            self._discard_child()
+            self._fork()
+        if not self.open:
+            return
+        script = b"".join(self._script)
+        self._script.clear()
+        try:
+            self._write_script(script, message["script"], message["temporary"])
+        except OSError as error:  # the code has filled or closed the folder, so this is a result
+            if script_pipe:
+                script_pipe.close()
+            reason = f"hutch: cannot write the script: {error.strerror}\n".encode()
+            self._refuse(reason, write_refused=refused_by_file_system(error))
+            return
+        self.started = True
+        self._started_at = monotonic()
+        tally = self.limits.tally = message["watch"] and guest.watchdog.watch(
+            self, message["watch"]
+        )
+        self.limits.set_deadline(message["deadline"])
+        exec_request = self._encode(message["order"], tally.task_limit if tally else None)
+        self._connect(exec_request, message["stdin"])
+        if script_pipe:
+            self._writers[framing.ENTRY] = script_pipe
+            script_pipe.write(script)
+            script_pipe.finish()
+
+    def _refuse(self, reason: bytes, *, write_refused: bool = False) -> None:
+        self.send(framing.STDERR, reason)
+        self.abandon()
+        self._end(NEVER_STARTED, write_refused=write_refused)
+
+    def _encode(self, exec_request: Message, task_limit: int | None) -> bytes:
+        rlimits = [(resource.RLIMIT_NPROC, task_limit)] if task_limit else []
+        return (
+            framing.encode(exec_request | {"profile": self._guest.profile, "rlimits": rlimits})
+            + b"\n"
+        )
+
+    def _prime(self, message: Message) -> None:
+        try:
+            self._script_fifo = ScriptFifo(message["script"], message["order"])
+        except OSError:
+            return  # it will start in the usual way
+        task_limit = message["watch"] and self._guest.watchdog.task_limit(self, message["watch"])
+        request_writer = PipeWriter(self._guest.loop, os.dup(self._child.request_fd))
+        request_writer.write(self._encode(message["order"], task_limit))
+        request_writer.finish()
+
+    def _open_primed(self, exec_request: Message) -> PipeWriter | None:
+        """A writer to the prestarted interpreter, if the prediction was right. Removes the FIFO."""
+        if not self._script_fifo or self._ending is not None:
+            return None
+        if (fd := self._script_fifo.open(exec_request, b"".join(self._script))) is None:
+            return None
+        self._script_fifo.remove()
+        self._script_fifo = None
+        return PipeWriter(self._guest.loop, fd)
+
+    def _write_script(self, script: bytes, path: str | None, temporary: bool) -> None:
+        if path is None:
+            return
+        if temporary:
+            os.mkdir(os.path.dirname(path))
+            self._temporary = path
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
+        try:
+            write_all(fd, script)
+        finally:
+            os.close(fd)
+
+    def _connect(self, exec_request: bytes, stdin: bool) -> None:
+        loop, child = self._guest.loop, self._child
+        self._writers = {framing.DATA: PipeWriter(loop, child.stdin, self.used)}
+        if not stdin and not self._request["terminal"]:
+            self._writers[framing.DATA].close()
+        # Another command may have stopped it on standby. With its request, it may stop itself.
+        if not self._guest.alone:
+            for pid in {self.pid, self.main}:
+                processes.send_signal(pid, _signal.SIGCONT)
+        self._writers[framing.NOTIFY] = PipeWriter(loop, child.request_fd)
+        self._writers[framing.NOTIFY].write(exec_request)
+        if child.side is not None:
+            self._writers[framing.SIDE] = PipeWriter(loop, child.side, self.used)
+        self._readers = open_readers(loop, child.outputs, self)
+        if child.side is not None:
+            self._readers[-1].tap = self.limits.on_side_data
+        self._close_cgroup_fds()
+
+    def _signal(self, number: int) -> None:
+        self._read_reports()
+        if self._ending is not None or not self.open:
+            return
+        if processes.group_of(self.main) in (self.main, None):
+            processes.send_signal(-self.main, number)
+        else:  # it has only just been forked, and has no group yet
+            self._guest.loop.call_later(_RETRY, lambda: self._signal(number))
+
+    def _read_reports(self) -> None:
+        while self._reports_open:
+            try:
+                lines = os.read(self._child.reports, 4096)
+            except BlockingIOError:
+                return
+            if not lines:
+                self._stop_reading_reports()
+            for report in map(framing.decode, lines.splitlines()):
+                if "failure" in report:
+                    self.fail(OSError(None, f"a command could not be set up: {report['failure']}"))
+                elif "pid" in report:
+                    self.main = report["pid"]
+                    self._guest.parent_death_pipes.attach(self.main)
+                else:
+                    self._ended(report)
+
+    def _stop_reading_reports(self) -> None:
+        if self._reports_open:
+            self._guest.loop.on_readable(self._child.reports, None)
+            self._reports_open = False
+
+    def _must_send_sigint(self) -> bool:
+        slave = self._child.terminal
+        return slave is not None and self._ending is None and terminal.ignores_interrupt_key(slave)
+
+    def _reset_terminal(self) -> None:
+        if self._child.terminal is not None:
+            self._writers[framing.DATA].discard()
+            terminal.reset_modes(self._child.terminal)
+
+    def _ended(self, ending: Message) -> None:
+        if self._ending is not None:
+            return
+        self._ending = ending
+        if self.started:
+            self._duration = monotonic() - self._started_at
+            self.limits.stop_clock()
+            if self.limits.tally:
+                self._guest.watchdog.poll(just_ended=self)
+            self._finish()
+
+    def _finish(self) -> None:
+        assert self._ending is not None
+        must_be_empty = self._killed or (self._guest.alone and not self._frozen)
+        if must_be_empty and not self._guest.kill_orphans():
+            self._guest.loop.call_later(_RETRY, self._finish)
+            return
+        for reader in self._readers:
+            reader.drain()
+        for writer in self._writers.values():
+            writer.close()
+        self._stop_reading_reports()
+        os.close(self._child.reports)
+        if self._child.terminal is not None:
+            os.close(self._child.terminal)
+        self._end(self._ending)
+        for reader in self._readers:
+            reader.close() if self._request["terminal"] else reader.resume()
+
+    def _end(self, ending: Message, write_refused: bool = False) -> None:
+        if ending.pop("fork_refused", False):  # which was before the kernel's count for it began
+            self.limits.met("process_limit")
+        if self.started:
+            ending = self.limits.settle(ending)
+        self.limits.close()
+        disk = self._guest.disk
+        if failed := ending["exit_code"]:
+            disk.changed()
+            if disk.refuses_writes():
+                self.limits.met("disk_limit")
+        unexplained = failed and not self.limits.evidence and not self._killed
+        is_hosts_fault = unexplained and disk.host_is_full(write_refused)
+        self._remove_script()
+        if is_hosts_fault:  # which must not be reported as the code's failure
+            self.reply({"message": "its host has run out of disk space"}, framing.FAILURE)
+            return
+        limits = {"evidence": [*self.limits.evidence], "also_met": self.limits.take_limits_met()}
+        self.reply(ending | limits | {"duration": self._duration, "killed": self._killed})
+        if not failed and not self._guest.alone:
+            self.channel.flush()  # only later commands depend on the count, and it takes a while
+            disk.changed()
+
+    def _remove_script(self) -> None:
+        if self._temporary:
+            try:
+                os.unlink(self._temporary)
+                os.rmdir(os.path.dirname(self._temporary))
+            except OSError:
+                pass  # the code has put something there
+
+    def _discard_child(self) -> None:
+        if self._script_fifo:
+            self._script_fifo.remove()
+            self._script_fifo = None
+            if self._ending is None:
+                processes.send_signal(self.main)  # it no longer reads the request pipe
+        self._stop_reading_reports()
+        self._child.discard()
+        if self._guest.children.pop(self.pid, None):
+            processes.send_signal(self.pid)
+
+    def _close_cgroup_fds(self) -> None:
+        while self._cgroup_fds:
+            os.close(self._cgroup_fds.pop())

@@ -1,0 +1,1 @@
+"""The limits that the guest enforces: deadlines, the disk, and the watchdog."""

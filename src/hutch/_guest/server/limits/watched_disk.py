@@ -1,0 +1,256 @@
+"""`disk` for folders on the host's disk, whose usage is polled while the code runs."""
+
+from __future__ import annotations
+
+import os
+from time import monotonic, process_time
+
+from hutch._guest.server.limits import unlinked
+from hutch._guest.server.limits.disk import Disk
+from hutch._guest.server.loop import could_fill, poll_interval
+from hutch._os import libc, processes
+from hutch._os.disk_space import MARGIN, OverLimit, bytes_used, has_no_room
+from hutch._os.paths import Root, walk
+from hutch._wire.sandbox_layout import BLOCK
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from hutch._guest.server.limits.disk import Writers
+    from hutch._wire.framing import Message
+
+
+_NO_LIMIT = float("inf")
+_MOST_UNLINKED = 512
+_TURN = 0.005
+_FEW_ENTRIES = 32  # a count of so few is slow only because the guest was kept from running
+_USUAL_INTERVAL = 0.05
+_IDLE_PER_WORK = 4
+_TRIES = 3
+_LARGE_FILES = 1024  # how many, at the most, fit within the limit
+_GRACE = 2**26  # how much the overshoots of later commands may add to the first
+
+
+class WatchedDisk(Disk):
+    def __init__(self, settings: Message, writers: Writers) -> None:
+        super().__init__(settings, writers)
+        self._limit: float = settings["limit"] or _NO_LIMIT
+        self._count: Iterator[int] | None = None
+        self._total = self._entries = 0
+        self._work = self._count_began = 0.0
+        self._again = False
+        self._unseen_since: float | None = None
+        """From when on there may be writes that no count has seen."""
+        self._host_at_count = 0
+        self._unlinked: list[int] = []
+        self._activity = unlinked.FaultsAndWrites()
+        self._estimate = unlinked.UnlinkedEstimate(0)
+        self._used = self.used() if settings["limit"] else 0
+        # A disk that is over the limit may be cleaned up or rewritten, so long as it does not grow.
+        self._tolerated = self._with_margin(self._used)
+        self._least_excess = _NO_LIMIT
+
+    def used(self) -> int:
+        self._used = sum(self._sizes())
+        return self._used
+
+    def last_used(self) -> int:
+        return self._used
+
+    def full(self) -> bool:
+        return self._used > self._limit
+
+    def host_is_full(self, refused: bool) -> bool:
+        no_room = any(refused or has_no_room(folder) for folder in self._folders_on_host())
+        return no_room and self.used() <= self._limit
+
+    def _folders_on_host(self) -> list[str]:
+        return self._folders
+
+    def _room_in_memory(self) -> float:
+        return _NO_LIMIT
+
+    def admit(self) -> bool:
+        if max(self._used, self._tolerated) > self._limit:
+            self._drop_count()  # it began earlier, and is out of date
+            used = self.used()
+            self._least_excess = min(self._least_excess, used) if used > self._limit else _NO_LIMIT
+            if used > self._least_excess + _GRACE:
+                return False
+            self._tolerated = self._with_margin(used)
+        else:
+            self._least_excess = _NO_LIMIT
+        if self._limit != _NO_LIMIT:
+            self._unseen_since = self._unseen_since or monotonic()
+            self._loop.call_later(self._poll_delay(growing=True), self._count_slice)
+        return super().admit()
+
+    def settle(self) -> None:
+        super().settle()
+        if self._may_be_over():
+            self._drop_count()
+            self._begin_count()
+            started = process_time()
+            self._total = self.used()
+            self._work = process_time() - started
+            self._check_total()
+            self._end_count()
+
+    def _may_be_over(self) -> bool:
+        room = max(self._limit, self._tolerated) - self._used
+        if not self._unseen_since or not could_fill(room, monotonic() - self._unseen_since):
+            return False
+        # What others free can hide growth, so statvfs is trusted only to skip a slow count.
+        is_quick = self._entries <= _FEW_ENTRIES or self._work < _TURN
+        return is_quick or self._on_host(with_entries=True) - self._host_at_count > room
+
+    def _on_host(self, *, with_entries: bool = False) -> int:
+        try:
+            systems = {os.stat(each).st_dev: os.statvfs(each) for each in self._folders}.values()
+        except OSError:
+            return 0  # the code has removed one, which the count will find
+        entries = sum(each.f_files - each.f_ffree for each in systems) if with_entries else 0
+        return sum(map(bytes_used, systems)) + entries * BLOCK
+
+    def clear(self) -> None:
+        super().clear()
+        self._drop_count()
+        self._used = self._tolerated = 0
+
+    def track_unlinked(self, fd: int) -> None:
+        if self._limit == _NO_LIMIT or len(self._unlinked) >= _MOST_UNLINKED:
+            os.close(fd)
+        else:
+            self._unlinked.append(fd)
+
+    def reserve(self, size: int) -> None:
+        if self._used + size > self._limit and self.used() + size > self._limit:
+            raise OverLimit
+        self._used += size
+
+    def changed(self) -> None:
+        if self._limit != _NO_LIMIT:
+            self._again = self._count is not None  # a count under way may have passed the change
+            self._count_slice()
+
+    def _count_slice(self) -> None:
+        self._loop.cancel(self._count_slice)
+        if self._count is None:
+            self._begin_count()
+            self._count = self._sizes()
+        started, end_of_slice = process_time(), monotonic() + _TURN
+        finished = True
+        for size in self._count:
+            self._total += size
+            if self._entries > _FEW_ENTRIES and monotonic() > end_of_slice:
+                finished = False
+                break
+        self._work += process_time() - started
+        self._check_total()
+        if finished:
+            self._end_count()
+        else:
+            self._loop.call_later(0, self._count_slice)
+
+    def _begin_count(self) -> None:
+        self._total, self._work, self._count_began = 0, 0.0, monotonic()
+        self._host_at_count = self._on_host(with_entries=True)
+
+    def _drop_count(self) -> None:
+        self._loop.cancel(self._count_slice)
+        self._count, self._again = None, False
+
+    def _check_total(self) -> None:
+        if self._total > max(self._limit, self._tolerated):
+            self._used, self._tolerated = self._total, self._with_margin(self._total)
+            self._writers.on_disk_overflow()
+
+    def _end_count(self) -> None:
+        is_growing = self._total > self._used
+        self._count, self._used = None, self._total
+        # Only downward, or small steps would each get a new margin. And not during a command,
+        # which may have emptied a file in order to write it again.
+        if not self._writers.is_working():
+            self._tolerated = min(self._tolerated, self._with_margin(self._total))
+        goes_on, self._again = self._again or self._writers.is_busy(), False
+        self._unseen_since = self._count_began if goes_on else None
+        if goes_on:
+            delay = max(self._poll_delay(growing=is_growing), _IDLE_PER_WORK * self._work)
+            self._loop.call_later(delay, self._count_slice)
+
+    def _poll_delay(self, *, growing: bool) -> float:
+        room = max(self._limit, self._tolerated) - self._used
+        return poll_interval(room, _USUAL_INTERVAL, growing=growing)
+
+    def _with_margin(self, used: int) -> int:
+        return used + MARGIN if used > self._limit else used
+
+    def _sizes(self) -> Iterator[int]:
+        """Steps that add up to what is used."""
+        for _ in range(_TRIES):
+            counted = self._entries = 0
+            try:
+                for size in self._file_sizes():
+                    counted += size
+                    self._entries += 1
+                    yield size
+                yield self._unlinked_bytes(counted)
+                return
+            except OSError:  # the code closed or moved a folder that the count was in: start over
+                yield -counted
+        # Closed or moved as fast as it was opened: it could hold anything.
+        yield 0 if self._limit == _NO_LIMIT else int(self._limit) + 1
+
+    def _file_sizes(self) -> Iterator[int]:
+        seen: dict[tuple[int, int], int] = {}
+        for status in self._files():
+            identity = (status.st_dev, status.st_ino)
+            size, counted = max(status.st_blocks * 512, BLOCK), seen.get(identity, 0)
+            yield max(size - counted, 0)
+            # Any file is seen twice if it moves meanwhile, but to remember all takes much memory.
+            if status.st_nlink != 1 or size > self._limit / _LARGE_FILES:
+                seen[identity] = max(size, counted)
+
+    def _files(self) -> Iterator[os.stat_result]:
+        devices = set()
+        for folder in self._folders:
+            with Root([]) as root, root.find(folder) as place:
+                devices.add(place.stat().st_dev)
+                visits = walk(
+                    place.folder, place.name, closed="force", skip=self._skip, paths=False
+                )
+                yield from (status for _, _, _, status in visits)
+        self._holders = self._writers.code_processes()
+        for process in self._holders:
+            held = process.open_files().values()
+            yield from (file for file in held if not file.st_nlink and file.st_dev in devices)
+
+    def _unlinked_bytes(self, counted: int) -> int:
+        """Deleted files that are still mapped, or in transit on a socket."""
+        if libc.DARWIN:
+            return 0
+        holders, in_memory = self._holders, unlinked.shared_memory_device()
+        are_open = {file.st_ino for each in holders for file in each.open_files().values()}
+
+        def is_ours(mapping: processes.MappedFile) -> bool:
+            is_file = mapping.device != in_memory and mapping.inode not in are_open
+            return is_file and self.counts(mapping.path)
+
+        self._activity.update(holders)
+        found = unlinked.merged(unlinked.extents(each, is_ours) for each in holders)
+        exact = 0
+        for fd in self._unlinked[:]:
+            status = os.fstat(fd)
+            if found.pop(status.st_ino, None):
+                exact += max(status.st_blocks * 512, BLOCK)
+            elif status.st_ino not in are_open:
+                self._unlinked.remove(fd)
+                os.close(fd)
+        return exact + self._estimate.update(
+            found,
+            measured=counted + exact,
+            on_host=self._on_host(),
+            touched=self._activity.faulted + self._activity.written,
+            filled=self._activity.written,  # not faults, of which every program has many
+        )

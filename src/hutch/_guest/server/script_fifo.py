@@ -1,0 +1,38 @@
+"""Starting `python SCRIPT` before there is a script, for an interpreter that cannot be forked.
+
+The script's path is a FIFO at first, so the interpreter starts up and then waits to open it. The
+text reaches it through the FIFO. By then a real file has the name, for tracebacks to quote.
+"""
+
+from __future__ import annotations
+
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from hutch._wire.framing import Message
+
+
+class ScriptFifo:
+    def __init__(self, path: str, exec_request: Message) -> None:
+        self._path = path
+        self._exec_request = dict(exec_request)
+        os.mkdir(os.path.dirname(path))
+        os.mkfifo(path, 0o600)
+
+    def open(self, exec_request: Message, script: bytes) -> int | None:
+        """Where to write the script, or None if the waiting interpreter cannot run it."""
+        # To honour a coding line, Python reads the file again from the start.
+        if exec_request != self._exec_request or b"coding" in b"".join(script.split(b"\n", 2)[:2]):
+            return None
+        try:
+            return os.open(self._path, os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+        except OSError:  # it has not got that far yet
+            return None
+
+    def remove(self) -> None:
+        try:
+            os.unlink(self._path)
+            os.rmdir(os.path.dirname(self._path))
+        except OSError:
+            pass  # the sandbox has been cleared since

@@ -1,0 +1,1 @@
+"""The seccomp user-notification supervisor of `landlock`."""

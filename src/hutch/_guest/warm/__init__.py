@@ -1,0 +1,1 @@
+"""Warm start: making a fork of a started interpreter behave as `python SCRIPT`."""

@@ -1,0 +1,66 @@
+"""Warm start: a fork of a started interpreter stands in for `python SCRIPT`.
+
+That takes CPython's private names and depends on the order in which it shuts down. All of it is in
+`warm_run` and `warm_exit`. Where this interpreter differs, scripts start cold instead.
+"""
+
+from __future__ import annotations
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+NEWEST_TESTED = (3, 15)
+
+why_cold: str | None = None
+_is_tested = divmod(sys.hexversion >> 16, 256) <= NEWEST_TESTED and "t" not in sys.abiflags
+
+try:
+    from hutch._guest.warm import run_script
+except Exception as error:
+    why_cold = repr(error)
+
+
+def self_test_if_untested(startup_modules: set[str]) -> None:
+    """Run sample scripts in forks. They leave through a SystemExit that no caller may catch."""
+    global why_cold, _is_tested
+    if not _is_tested and not why_cold:
+        from hutch._guest.warm import self_test
+
+        why_cold = self_test.first_difference(startup_modules)
+        _is_tested = True
+
+
+def prepare(startup_modules: set[str], preload: list[str]) -> None:
+    """Call it after hutch's last import. It raises only what a module of `preload` raises."""
+    global why_cold
+    if not _is_tested:
+        why_cold = why_cold or "this Python is newer than hutch knows"
+    _unless_cold(lambda: run_script.hide_hutch(startup_modules))
+    for name in preload:
+        __import__(name)
+    _unless_cold(lambda: run_script.finish_template(preloaded=bool(preload)))
+
+
+def _unless_cold(step: Callable[[], None]) -> None:
+    global why_cold
+    try:
+        if not why_cold:
+            step()
+    except Exception as error:
+        why_cold = repr(error)
+
+
+def warm_up() -> None:
+    if not why_cold:
+        run_script.warm_up()
+
+
+def run_as_main(
+    script: str, args: list[str], import_path: list[str], before_exit: Callable[[int], None] | None
+) -> None:
+    """As in `warm_run`. It returns only if the script must have an interpreter of its own."""
+    if not why_cold:
+        run_script.run_as_main(script, args, import_path, before_exit)

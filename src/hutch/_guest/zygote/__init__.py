@@ -1,0 +1,1 @@
+"""The template: a started interpreter that forks each sandbox's guest."""

@@ -1,0 +1,1 @@
+"""The host's folders in a sandbox: which are mounted, and keeping their repositories safe."""

@@ -1,0 +1,1 @@
+"""Parsers for git's own files. git itself is never run."""

@@ -1,0 +1,1 @@
+"""Disarming the git repositories that sandboxed code leaves in a writable folder."""

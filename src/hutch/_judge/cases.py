@@ -1,0 +1,117 @@
+"""Test cases for the judge, and their validation."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from enum import Enum
+from typing import Any, Literal
+
+from hutch._judge import values
+from hutch._judge.compare import Compare, check_comparison
+from hutch._judge.empty_test_check import reject_empty_test
+from hutch._model.error_text import quote, unknown
+from hutch._model.errors import PolicyError
+
+_NAME = r"(?!\d)[\w$]++(?:\(\))?"
+_CALL = re.compile(rf"{_NAME}(?>\.{_NAME})*+(?<!\))")
+_MAX_CALL_LENGTH = 200
+
+
+class _NotGiven(Enum):
+    """None is a value that a function may be expected to return."""
+
+    NOT_GIVEN = "not given"
+
+
+NOT_GIVEN = _NotGiven.NOT_GIVEN
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Case:
+    """One of three kinds of check on a solution.
+
+        Case(stdin="1 2", expected="3")               run it as a program, and compare its output
+        Case(call="add", args=[1, 2], expected=3)     call a function, and compare its value
+        Case(test="assert add(1, 2) == 3")            run code that sees the solution's names
+
+    `expected` never enters the sandbox. `compare` and `tolerance` are as for `judge`, and take the
+    place of those given there.
+    """
+
+    stdin: str | bytes | None = None
+    call: str | None = None
+    args: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    test: str | None = None
+    expected: Any = NOT_GIVEN
+    compare: Compare | None = None
+    tolerance: float | None = None
+
+    def __post_init__(self) -> None:
+        check_comparison(self.compare, self.tolerance)
+        if not isinstance(self.stdin, str | bytes | None):
+            raise PolicyError(f"stdin={quote(self.stdin)} must be text or bytes")
+        if self.call is None and (self.args or self.kwargs):
+            raise PolicyError("args and kwargs are a function's; name it with call=")
+        if self.test is not None:
+            self._check_test()
+        elif self.call is not None:
+            self._check_call()
+        elif self.expected is None and not callable(self.compare):
+            object.__setattr__(self, "expected", NOT_GIVEN)
+
+    @property
+    def _kind(self) -> Literal["stdin", "call", "test"]:
+        return "test" if self.test is not None else "stdin" if self.call is None else "call"
+
+    def _check_test(self) -> None:
+        if not isinstance(self.test, str) or not self.test.strip():
+            raise PolicyError(f"test={quote(self.test)} must be source code that checks something")
+        if self.call is not None or self.expected not in (NOT_GIVEN, None):
+            raise PolicyError("a test makes its own checks; put call= or expected= in another case")
+        reject_empty_test(self.test)
+
+    def _check_call(self) -> None:
+        call = self.call
+        if not isinstance(call, str) or len(call) > _MAX_CALL_LENGTH or not _CALL.fullmatch(call):
+            raise PolicyError(
+                f"call={quote(call)} must name a function, like 'add' or 'Solution().add'"
+            )
+        if not isinstance(self.args, list | tuple):
+            raise PolicyError(f"args={quote(self.args)} must be a list of the call's arguments")
+        if not isinstance(self.kwargs, dict) or not all(isinstance(k, str) for k in self.kwargs):
+            raise PolicyError(f"kwargs={quote(self.kwargs)} must be a dict of names and values")
+        values.check_literal(self.args, "args")
+        values.check_literal(self.kwargs, "kwargs")
+
+    def __repr__(self) -> str:
+        given = {name: value for name, value in vars(self).items() if value is not NOT_GIVEN}
+        shown = (f"{n}={quote(v)}" for n, v in given.items() if n == "expected" or v)
+        return f"Case({', '.join(shown)})"
+
+
+_FIELDS = tuple(each.name for each in fields(Case))
+
+
+def parse_cases(cases: object) -> tuple[Case, ...]:
+    """Each may also be a mapping of a case's fields, as JSON gives it."""
+    if isinstance(cases, str | bytes | Mapping) or not isinstance(cases, Iterable):
+        raise PolicyError(f"cases must be a list of cases, not {type(cases).__name__}")
+    parsed = []
+    for number, case in enumerate(cases, 1):
+        try:
+            parsed.append(case if isinstance(case, Case) else _from_mapping(case))
+        except PolicyError as error:
+            raise PolicyError(f"case {number}: {error}") from None
+    if not parsed:
+        raise PolicyError("there are no cases, so any code would pass; give at least one")
+    return tuple(parsed)
+
+
+def _from_mapping(case: object) -> Case:
+    if not isinstance(case, Mapping):
+        raise PolicyError(f"{quote(case)} must be a hutch.Case, or a mapping of its fields")
+    for name in case:
+        if name not in _FIELDS:
+            raise unknown("field", name, _FIELDS)
+    return Case(**{n: value for n, value in case.items() if value is not None or n == "expected"})

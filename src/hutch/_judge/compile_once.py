@@ -1,0 +1,68 @@
+"""Compiling a solution in one sandbox, and copying the build output into others."""
+
+import dataclasses
+import posixpath
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import NamedTuple
+
+from hutch._model.backend import Connection
+from hutch._model.operations import Entry, Item
+from hutch._model.result import Result
+from hutch._runtime import resource_errors
+from hutch._sandbox.core import Core
+from hutch._sandbox.exec.execution import Cancel
+from hutch._sandbox.exec.jobs import parse_job, run_step
+from hutch._sandbox.exec.programs import Program, Steps, base_command, steps_for_program
+from hutch._sandbox.files.upload import weigh
+
+
+class Build(NamedTuple):
+    result: Result
+    items: list[Item]
+    """The compiler's folder. It is empty if there is nothing to run."""
+
+
+async def build(core: Core, program: Program, cancel: Cancel | None) -> Build:
+    async with core.use() as connection:
+        steps = _steps(core, connection, program)
+        assert steps.compile and steps.cleanup_dir
+        job = parse_job(program, core.policy, {"cancel": cancel})
+        _, result = await run_step(core, connection, job, steps.compile)
+        if not result.ok:
+            return Build(result, [])
+        items, size, max_file = [], 0, core.policy._limits.max_file
+        folder = posixpath.basename(steps.cleanup_dir)
+        async with aclosing(connection.pack((connection.tmpdir,), folder)) as packed:
+            async for item in packed:
+                items.append(item)
+                if max_file is not None and (size := size + weigh(item)) > max_file:
+                    return Build(result, [])
+        return Build(result, items)
+
+
+async def install(
+    core: Core, connection: Connection, program: Program, built: Build
+) -> tuple[str, ...]:
+    """Returns the command that runs it."""
+    steps = _steps(core, connection, program)
+    assert steps.cleanup_dir
+    folder = posixpath.basename(steps.cleanup_dir)
+
+    async def items() -> AsyncGenerator[Item]:
+        for item in built.items:
+            if isinstance(item, Entry):
+                yield dataclasses.replace(item, path=f"{folder}/{item.path}".rstrip("/"))
+            else:
+                yield item
+
+    try:
+        await connection.unpack((connection.tmpdir,), items())
+    except OSError as error:  # it fitted in the sandbox that built it
+        raise resource_errors.cannot("copy a compiled program", error) from error
+    return steps.run.argv
+
+
+def _steps(core: Core, connection: Connection, program: Program) -> Steps:
+    base = base_command(core.policy, connection.workdir, None)
+    return steps_for_program(base, program, connection.tmpdir, in_workspace=False)

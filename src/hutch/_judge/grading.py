@@ -1,0 +1,115 @@
+"""Grading: turning a run's result into a verdict."""
+
+from typing import Any, NamedTuple
+
+from hutch._judge import values
+from hutch._judge.cases import NOT_GIVEN, Case
+from hutch._judge.compare import Compare, exact_difference, token_difference, value_difference
+from hutch._judge.harness import HarnessReport
+from hutch._judge.verdicts import CaseResult, Verdict
+from hutch._model.error_text import quote
+from hutch._model.errors import PolicyError
+from hutch._model.result import Result, Status
+from hutch._model.sizes import format_size
+from hutch._runtime.sync_bridge import in_caller
+from hutch._sandbox.options import to_bytes
+
+_TOO_LARGE = "its answer is larger than max_output"
+_UNITTEST_ERROR = "one of unittest's tests raised an error or was skipped, or none ran"
+
+
+class Expectation(NamedTuple):
+    """A case, with its right answer in the form in which answers are compared."""
+
+    case: Case
+    expected: Any
+    compare: Compare | None
+    tolerance: float | None
+
+
+def expectation_for(
+    case: Case, compare: Compare | None, tolerance: float | None, limit: int | None
+) -> Expectation:
+    if case.compare is not None or case.tolerance is not None:
+        compare, tolerance = case.compare, case.tolerance
+    expected = case.expected
+    if case._kind == "test" or callable(compare):
+        return Expectation(case, None if expected is NOT_GIVEN else expected, compare, tolerance)
+    if expected is NOT_GIVEN:
+        raise PolicyError("nothing says what is right; give expected=, or a test=")
+    if case._kind == "call":
+        text = values.as_json(expected, "expected")
+        expected, size = values.decode(text), len(text)
+    elif isinstance(expected, str | bytes) or type(expected) in (int, float):
+        expected = to_bytes(expected if isinstance(expected, str | bytes) else str(expected))
+        size = len(expected)
+    else:
+        raise PolicyError(f"expected={quote(expected)} must be the output, as text; or give call=")
+    if limit is not None and size > limit:
+        raise PolicyError(
+            f"expected is larger than max_output ({format_size(limit)}), so no code could pass; "
+            "raise that"
+        )
+    return Expectation(case, expected, compare, tolerance)
+
+
+async def grade(expectation: Expectation, result: Result, report: HarnessReport) -> CaseResult:
+    if result.status not in (Status.OK, Status.ERROR):
+        return CaseResult(Verdict(result.status), result)
+    if report.status == "syntax":
+        return CaseResult(Verdict.COMPILE_ERROR, result)
+    if report.status == "failed":
+        return CaseResult(Verdict.WRONG_ANSWER, result, "an assertion failed")
+    if not result.ok:
+        return CaseResult(Verdict.RUNTIME_ERROR, result)
+    match expectation.case._kind, report.status:
+        case _, "large":
+            return CaseResult(Verdict.OUTPUT_LIMIT, result, _TOO_LARGE)
+        case "stdin", _:
+            return _verdict(await _output_difference(expectation, result), result)
+        case "test", "passed":
+            return _verdict(None, result)
+        case "test", "raised":
+            return CaseResult(Verdict.RUNTIME_ERROR, result, _UNITTEST_ERROR)
+        case "call", "opaque":
+            what = quote(report.detail.decode(errors="replace"))
+            return _verdict(f"it returned {what[1:-1]}", result)
+        case "call", "value":
+            return await _grade_value(expectation, result, report.detail)
+    what = "the call had returned" if expectation.case._kind == "call" else "its tests had finished"
+    return CaseResult(Verdict.RUNTIME_ERROR, result, f"it exited before {what}")
+
+
+def _verdict(difference: str | None, result: Result, value: Any = None) -> CaseResult:
+    verdict = Verdict.ACCEPTED if difference is None else Verdict.WRONG_ANSWER
+    return CaseResult(verdict, result, difference, value)
+
+
+async def _output_difference(expectation: Expectation, result: Result) -> str | None:
+    if callable(expectation.compare):
+        return await _run_custom_compare(expectation, result.stdout)
+    if expectation.compare == "exact":
+        return exact_difference(result.stdout_bytes, expectation.expected)
+    return token_difference(result.stdout_bytes, expectation.expected, expectation.tolerance)
+
+
+async def _grade_value(expectation: Expectation, result: Result, text: bytes) -> CaseResult:
+    try:
+        value = values.decode(text)
+    except ValueError:
+        return _verdict("it returned something that is not plain data", result)
+    if callable(expectation.compare):
+        return _verdict(await _run_custom_compare(expectation, value), result, value)
+    return _verdict(
+        value_difference(value, expectation.expected, expectation.tolerance), result, value
+    )
+
+
+async def _run_custom_compare(expectation: Expectation, actual: Any) -> str | None:
+    """A checker that cannot parse an answer has rejected it. Any other error propagates."""
+    assert callable(expectation.compare)
+    try:
+        accepted = await in_caller(expectation.compare, actual, expectation.expected)
+    except (AssertionError, ValueError) as error:
+        return f"compare raised {quote(error)}"
+    return None if accepted else "compare rejected it"

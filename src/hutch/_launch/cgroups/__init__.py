@@ -1,0 +1,1 @@
+"""Finding a place for hutch's cgroups, and metering sandboxes with them."""

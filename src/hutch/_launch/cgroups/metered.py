@@ -1,0 +1,74 @@
+"""A launcher's cgroups: one for the sandbox, and one for each command."""
+
+from typing import TYPE_CHECKING, cast
+
+from hutch._client.launcher import GuestLaunch, Meter
+from hutch._model.operations import Allowance
+from hutch._runtime import event_loop
+
+if TYPE_CHECKING:
+    from hutch._launch.cgroups.cgroup_tree import CgroupTree
+    from hutch._os.cgroup import Cgroup
+
+_REMOVAL_DELAY = 0.001  # so that the caller has its result first
+
+
+def why_no_cpus(tree: "CgroupTree | None", why_no_tree: str) -> str | None:
+    """Why `cpus` is unsupported, if it is. This is also where `doctor` explains the watchdog."""
+    if tree is None:
+        return (
+            "that takes a cgroup; limit cpu_time instead. A watchdog holds memory and processes "
+            f"here, because {why_no_tree}"
+        )
+    if not tree.limits_cpu:
+        return (
+            "that takes a cgroup with the cpu controller; limit cpu_time instead, name a delegated "
+            "cgroup in HUTCH_CGROUP, or on systemd run `sudo systemctl edit user@.service` and add "
+            "Delegate=yes under [Service]"
+        )
+    return None
+
+
+class MeteredLaunch(GuestLaunch):
+    """Until `_start_metering` is called there is no meter, and the watchdog is used."""
+
+    meter: "Cgroup | None" = None
+
+    def __init__(self) -> None:
+        self._separate: list[Cgroup] = []
+        self._pending_removal: list[Cgroup] = []
+
+    def _start_metering(self, tree: "CgroupTree") -> None:
+        self._tree = tree
+        # The standby process for the next command does not count against the limit.
+        processes = self.limits.processes and self.limits.processes + (not self.single_use)
+        self.meter = self._new_cgroup(self.limits.memory, processes, nested=not self.single_use)
+
+    def _new_cgroup(self, memory: int | None, processes: int | None, *, nested: bool) -> "Cgroup":
+        return self._tree.create(
+            memory=memory, cpus=self.limits.cpus, processes=processes, nested=nested
+        )
+
+    def new_meter(self, allowance: Allowance | None) -> Meter | None:
+        if self.meter is None:
+            return None
+        if allowance:
+            self._separate.append(self._new_cgroup(*allowance, nested=False))
+            return self._separate[-1]
+        return self.meter if self.single_use else self.meter.child()
+
+    def release(self, meter: Meter) -> None:
+        cgroup = cast("Cgroup", meter)
+        if cgroup is not self.meter:
+            if cgroup in self._separate:
+                self._separate.remove(cgroup)
+                cgroup.kill()  # no process may survive outside the sandbox's limits
+            self._pending_removal.append(cgroup)
+            event_loop.loop().call_later(_REMOVAL_DELAY, self._remove_emptied)
+
+    def _remove_emptied(self) -> None:
+        self._pending_removal = [cgroup for cgroup in self._pending_removal if not cgroup.remove()]
+
+    def _remove_cgroups(self) -> None:
+        for cgroup in (*self._pending_removal, *self._separate, *filter(None, [self.meter])):
+            cgroup.remove()

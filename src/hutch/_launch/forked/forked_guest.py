@@ -1,0 +1,202 @@
+"""One forked sandbox, from the fork of its guest to the removal of what it used."""
+
+import asyncio
+import contextlib
+import errno
+import os
+import signal
+import socket
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from hutch._host_folders.resolve import HostFolders
+from hutch._launch.cgroups.metered import MeteredLaunch
+from hutch._launch.forked.template_client import Template
+from hutch._launch.forked.transport import receive, send
+from hutch._launch.programs.environment import ProgramEnvironment, thread_pools
+from hutch._launch.sandbox_key import SandboxKey
+from hutch._model.error_text import quote
+from hutch._model.errors import BackendError
+from hutch._model.operations import Spec
+from hutch._os import locked_dirs
+from hutch._runtime import event_loop, resource_errors
+from hutch._runtime.forks import Descriptor, closed_on_fork
+from hutch._storage import folder_walk
+
+if TYPE_CHECKING:
+    from hutch._model.layers import Layer, Layers
+    from hutch._storage.workspaces import WorkspaceLock
+
+_START_TIMEOUT = 60
+_TIME_TO_EXIT = 1.0
+_SOCKET_BUFFER = 2**20
+
+
+class LaunchRequest(NamedTuple):
+    """What a sandbox needs beyond its key. A spare has none of it."""
+
+    spec: Spec | None = None
+    host: HostFolders = HostFolders([], [], [])
+    lease: "WorkspaceLock | None" = None
+
+
+class ForkedLaunch(MeteredLaunch):
+    """Each backend has a subclass, which makes the plan that its guests confine themselves by."""
+
+    passes_descriptors = True
+    refused_step: str | None = None
+    """The confinement step that the kernel refused, unless for lack of resources or of a file."""
+
+    def __init__(self, template: Template, key: SandboxKey, request: LaunchRequest) -> None:
+        super().__init__()
+        self.workdir = key.workdir
+        self.limits = key.limits
+        self.single_use = key.single_use
+        env = thread_pools(key.limits.cpus) | template.env
+        self._surroundings = ProgramEnvironment(template.key.programs, env)
+        self.env = self._surroundings.env
+        self.shell = self._surroundings.shell
+        self.named_python = template.key.named_python
+        self._template = template
+        self._sandbox_key = key
+        self._request = request
+        self._guest: Descriptor | None = None
+        self._scratch: str | None = None
+
+    async def _make_plan(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        """The plan, and the host folders that the broker is to open for it."""
+        raise NotImplementedError
+
+    def _setup_error(self, reply: dict[str, Any]) -> Exception:
+        where = f" at {quote(reply['path'])}" if reply["path"] else ""
+        is_about_a_file = where and reply["errno"] in (errno.ENOENT, errno.ENOSPC)
+        if reply["errno"] not in resource_errors.TRANSIENT_ERRNOS and not is_about_a_file:
+            self.refused_step = f"{reply['error']}{where}"
+        return BackendError(f"cannot confine a sandbox: {reply['error']}{where}")
+
+    async def _show_layer(self, layer: "Layer") -> str:
+        """Make `layer` visible in the sandbox, and return its path there."""
+        raise NotImplementedError
+
+    async def _after_exit(self, *, forced: bool) -> None:
+        """Called once the guest has exited. If it was killed, its processes may still run."""
+
+    async def start(self) -> None:
+        """Raises `EOFError` if the template has gone. If cancelled, it leaves nothing."""
+        self._template.sandboxes.add(self)
+        try:
+            async with self._template.launching:
+                await self._start()
+        except BaseException as error:
+            await event_loop.uninterrupted(self._roll_back())
+            if isinstance(error, OSError):
+                raise resource_errors.cannot("start a sandbox", error) from error
+            raise
+        if (spec := self._request.spec) and spec.project:
+            self._surroundings.adopt_project(spec, self.workdir)
+
+    async def _roll_back(self) -> None:
+        if hasattr(self, "socket"):
+            with self.socket, contextlib.suppress(OSError):
+                self.socket.shutdown(socket.SHUT_WR)
+                # A guest that is confining itself writes to its folders until it hangs up too.
+                async with asyncio.timeout(_TIME_TO_EXIT):
+                    while not self._guest and await event_loop.loop().sock_recv(self.socket, 4096):
+                        pass
+        await self.destroy()
+
+    async def _start(self) -> None:
+        template = self._template
+        plan, sources = await self._make_plan()
+        self.socket, theirs = map(closed_on_fork, socket.socketpair())
+        self.socket.setblocking(False)
+        with theirs:
+            for end in (self.socket, theirs):
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
+            template.fork(theirs)
+        trees = await template.ask_broker({"sources": sources}) if sources else []
+        try:
+            reply, descriptors = await self._send_plan(plan, trees)
+        except BackendError:
+            template.mark_stalled()
+            raise
+        if "error" in reply:
+            raise self._setup_error(reply)
+        if not descriptors:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        self._guest = Descriptor(descriptors[0])
+
+    async def _send_plan(
+        self, plan: dict[str, Any], trees: list[int]
+    ) -> tuple[dict[str, Any], list[int]]:
+        try:
+            await send(self.socket, plan, trees, _START_TIMEOUT)
+        except ConnectionError:
+            raise EOFError from None
+        finally:
+            for tree in trees:
+                os.close(tree)
+        if self._template.cgroups:
+            self._start_metering(self._template.cgroups)
+        return await receive(self.socket, _START_TIMEOUT)
+
+    def _make_scratch(self, parent: str) -> str:
+        self._scratch = f"{parent}/{os.urandom(4).hex()}"
+        os.mkdir(self._scratch)
+        return self._scratch
+
+    def locate(self, program: str) -> str:
+        return self._surroundings.locate(program)
+
+    def open_layers(self) -> "Layers":
+        from hutch._launch.programs.host_layers import HostLayers
+
+        spec = self._request.spec
+        return HostLayers(self._surroundings, spec.project if spec else None, self._show_layer)
+
+    def starts_warm(self, env: Mapping[str, str]) -> bool:
+        is_forkable = self._sandbox_key.warm and not self._surroundings.has_own_python
+        return is_forkable and self._template.key.starts_warm(env)
+
+    def disconnect(self) -> None:
+        """Both ends see the channel close, so the guest exits and this is destroyed."""
+        if hasattr(self, "socket"):
+            with contextlib.suppress(OSError):
+                self.socket.shutdown(socket.SHUT_RDWR)
+
+    async def destroy(self) -> None:
+        try:
+            if self._guest:
+                await self._await_exit(self._guest)
+            self._remove_cgroups()
+        finally:
+            if self._scratch:
+                removal = event_loop.background(
+                    event_loop.in_thread(locked_dirs.remove_tree, self._scratch)
+                )
+                removal.add_done_callback(lambda _: self._template.forget(self))
+            else:
+                self._template.forget(self)
+            if self._request.lease:
+                self._request.lease.release()
+
+    async def _await_exit(self, guest: Descriptor) -> None:
+        if self.meter and not self.single_use:
+            self.meter.kill()  # also lifts the CPU quota, which would slow their exit
+        in_time = await event_loop.readable(guest.fileno(), _TIME_TO_EXIT)
+        if not in_time:
+            from hutch._os import libc  # ctypes is slow to import, and this is rare
+
+            with contextlib.suppress(ProcessLookupError):
+                libc.pidfd_send_signal(guest.fileno(), signal.SIGKILL)
+            await event_loop.readable(guest.fileno(), _START_TIMEOUT)
+        guest.close()
+        await self._after_exit(forced=not in_time)
+
+
+def chown_tree(folder: str, uid: int, gid: int) -> None:
+    """As root, recursively chown one of hutch's folders to the code's user."""
+    if os.stat(folder).st_uid != uid:
+        for parent, name, _, _ in folder_walk.walk(folder, paths=False):
+            os.chown(name, uid, gid, dir_fd=parent, follow_symlinks=False)
+        os.chown(folder, uid, gid)

@@ -1,0 +1,94 @@
+"""What a forking backend can enforce for a spec, and opening a sandbox for it."""
+
+import asyncio
+
+from hutch._client.connection import GuestConnection
+from hutch._host_folders.resolve import find_host_folders, needs_host_folders
+from hutch._launch.cgroups.metered import why_no_cpus
+from hutch._launch.forked import spare_pool
+from hutch._launch.forked.forked_guest import ForkedLaunch, LaunchRequest
+from hutch._launch.forked.template_client import Template
+from hutch._launch.sandbox_key import SandboxKey, open_files_hard_limit
+from hutch._launch.template_key import TemplateKey
+from hutch._launch.watchdog_bypasses import known_bypasses
+from hutch._model.errors import BackendError
+from hutch._model.operations import DEFAULT_WORKDIR, Spec
+from hutch._model.security import Security
+from hutch._runtime import event_loop
+
+
+async def template_for(
+    kind: type[TemplateKey], launch: type[ForkedLaunch], spec: Spec, *, spare: bool = True
+) -> Template:
+    """With `spare`, the sandbox that tests a new template may then be used for `spec`."""
+    # Another interpreter's files have to be scanned, once.
+    key = await event_loop.in_thread(kind.of, spec) if spec.python else kind.of(spec)
+    return await spare_pool.template_for(key, launch, _probe_key(spec) if spare else None)
+
+
+def _probe_key(spec: Spec) -> SandboxKey | None:
+    """Its sandbox key, if only the machine, and not the spec, could make that fail to start."""
+    key = SandboxKey.of(spec)
+    is_default = key.security == Security() and key.workdir == DEFAULT_WORKDIR
+    return key if is_default and not _cannot_use_spare(spec) else None
+
+
+def _cannot_use_spare(spec: Spec) -> bool:
+    has_profile = spec.policy.security.seccomp_profile not in (None, "unconfined")  # it may change
+    return needs_host_folders(spec) or spec.workspace is not None or has_profile
+
+
+def unsupported_features(
+    template: Template, spec: Spec, *, can_mount: bool = False
+) -> dict[str, str]:
+    unsupported = {"image": "it runs the host's programs, not images"}
+    unsupported |= known_bypasses(
+        spec, has_cgroup=template.cgroups is not None, can_mount=can_mount
+    )
+    if why := why_no_cpus(template.cgroups, template.why_no_cgroups):
+        unsupported["cpus"] = why
+    if (spec.policy._limits.open_files or 0) > (hard_limit := open_files_hard_limit()):
+        unsupported["open_files"] = (
+            f"this process's own hard limit is {hard_limit}; raise `ulimit -Hn`"
+        )
+    return unsupported
+
+
+async def open_sandbox(
+    kind: type[TemplateKey], launch: type[ForkedLaunch], spec: Spec
+) -> GuestConnection:
+    for _ in range(2):  # no code has run yet, so a template that has died can be replaced
+        template = await template_for(kind, launch, spec)
+        try:
+            return await _open(template, launch, spec)
+        except EOFError:
+            await asyncio.sleep(0.01)  # so that the loop notices if the template has died
+    raise BackendError("a sandbox ended as it started; the host may be out of memory or processes")
+
+
+async def _open(template: Template, launch: type[ForkedLaunch], spec: Spec) -> GuestConnection:
+    if _cannot_use_spare(spec):
+        return await launch_on_demand(template, launch, spec)
+    task = spare_pool.take(spare_pool.SpareKey(template, SandboxKey.of(spec), launch))
+    try:
+        return task.result() if task.done() else await asyncio.shield(task)
+    except asyncio.CancelledError:
+        spare_pool.discard(task)
+        raise
+
+
+async def launch_on_demand(
+    template: Template, kind: type[ForkedLaunch], spec: Spec
+) -> GuestConnection:
+    host = await event_loop.in_thread(find_host_folders, spec)
+    lease = None
+    if spec.workspace is not None:
+        from hutch._storage import workspaces
+
+        leasing = event_loop.in_thread(workspaces.lock_workspace, spec.workspace)
+        lease = await event_loop.uninterrupted(
+            leasing, lambda held: event_loop.in_thread(held.release)
+        )
+    launch = kind(template, SandboxKey.of(spec), LaunchRequest(spec, host, lease))
+    await launch.start()
+    return GuestConnection(launch)

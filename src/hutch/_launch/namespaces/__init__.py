@@ -1,0 +1,1 @@
+"""Planning a sandbox in Linux namespaces, for `native`, `bubblewrap` and `microvm`."""

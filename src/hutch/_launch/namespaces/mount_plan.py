@@ -1,0 +1,121 @@
+"""From a spec to the plan by which a guest confines itself."""
+
+from typing import Any
+
+from hutch._client.runtime_limits import cgroup_files
+from hutch._host_folders.resolve import HostFolders
+from hutch._launch.forked.template_client import Template
+from hutch._launch.namespaces.namespaced_template import DEFAULT_USER, SCRATCH
+from hutch._launch.programs import pth_filter
+from hutch._launch.programs.view import HOSTNAME, LAYERS, PACKAGE_PARENT, check_and_pin, within
+from hutch._launch.sandbox_key import SandboxKey
+from hutch._launch.seccomp import filters
+from hutch._model.errors import PolicyError
+from hutch._model.operations import DEFAULT_WORKDIR
+from hutch._model.policy import Limits
+from hutch._model.security import CAPABILITIES, Security
+
+DISK_PLACE = "/dev/shm"  # a tree that is to go here is the folder that holds the sandbox's disk
+
+_BLOCK = 4096
+_SPARE_INODES = 64
+_DEFAULT_SHARED_MEMORY = 2**30
+_TERMINALS = 64  # all sandboxes share the host's pool of ptys
+
+
+def make_plan(
+    template: Template, sandbox_key: SandboxKey, host: HostFolders, trees: list[str]
+) -> dict[str, Any]:
+    """`trees` are the targets of the mounts that come with the plan: the host's and hutch's."""
+    security, view = sandbox_key.security, template.settings["view"]
+    foreign = [folder.inside for folder in host.shown]
+    wanted = [sandbox_key.workdir, *SCRATCH, *([] if security.read_only_root else ["/"])]
+    counted = [folder for folder in dict.fromkeys(wanted) if not within(folder, foreign)]
+    # What the view has in these places, such as a virtual environment in /tmp, is remounted.
+    over = [*(folder for folder in counted if folder != "/"), *foreign]
+    covered = [tree["target"] for tree in view["trees"] if within(tree["target"], over)]
+    covered = [path for path in covered if path not in foreign]
+    if any(within(path, ["/sys"]) for path in foreign):
+        raise PolicyError("nothing can be shown at '/sys'; use {inside: host}")
+    host = check_and_pin(view, host)
+    links = {path: to for path, to in view["links"].items() if within(path, over)}
+    links |= view["last_links"]
+    own_root = (
+        bool(foreign) or sandbox_key.workdir != DEFAULT_WORKDIR or not security.read_only_root
+    )
+    check_workdir(sandbox_key.workdir, view)
+    guest_filter, profile = _filters(
+        security,
+        host_writable=any(each.writable for each in host.shown),
+        watched_disk=DISK_PLACE in trees and bool(sandbox_key.limits.disk),
+        watched_memory=template.cgroups is None,
+    )
+    return {
+        "trees": trees,
+        "covered": covered,
+        "covered_links": {path: to for path, to in links.items() if not within(path, foreign)},
+        "own_root": own_root,
+        "disk": {
+            "folders": [folder for folder in counted if folder not in trees],
+            "tmpfs": tmpfs_options(sandbox_key.limits, in_memory=DISK_PLACE not in trees),
+        },
+        "pinned": _by_outermost_folder(host.pinned, foreign),
+        "protected": host.protected,
+        "hidden": host.hidden,
+        "replaced": pth_filter.replacements(
+            template.key.programs.python, view, host, sandbox_key.workdir
+        ),
+        "sys": cgroup_files(sandbox_key.limits.memory, sandbox_key.limits.cpus),
+        "ptys": _TERMINALS,
+        "hostname": HOSTNAME,
+        "host_network": template.key.host_network,
+        "user": template.key.user or DEFAULT_USER,
+        "capabilities": [CAPABILITIES.index(name) for name in security.capabilities],
+        "no_new_privileges": security.no_new_privileges,
+        "filter": guest_filter.hex(),
+        "guest": {
+            "alone": sandbox_key.single_use,
+            "cgroups": template.cgroups is not None,
+            "profile": profile.hex(),
+            "disk": {
+                "in_memory": DISK_PLACE not in trees,
+                "limit": sandbox_key.limits.disk,
+                "folders": counted,
+                "foreign": [path for path in (*foreign, *covered) if within(path, counted)],
+            },
+        },
+    }
+
+
+def _by_outermost_folder(paths: tuple[str, ...], folders: list[str]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for path in paths:
+        outermost = min(folder for folder in folders if within(path, [folder]))
+        groups.setdefault(outermost, []).append(path)
+    return groups
+
+
+def check_workdir(workdir: str, view: dict[str, Any]) -> None:
+    needed = [*(tree["target"] for tree in view["trees"]), "/proc", "/dev", "/etc", "/sys"]
+    needed += ["/bin", "/sbin", "/lib", "/lib32", "/lib64", PACKAGE_PARENT, LAYERS]
+    if within(workdir, needed) or workdir in ("/usr", "/run"):
+        raise PolicyError(f"workdir={workdir!r} is one of the system's folders; choose another")
+
+
+def tmpfs_options(limits: Limits, *, in_memory: bool) -> dict[str, int]:
+    """The whole disk, or else just /dev/shm."""
+    shared = limits.memory // 2 if limits.memory else _DEFAULT_SHARED_MEMORY
+    size = limits.disk if in_memory and limits.disk else shared
+    return {"size": size, "nr_inodes": size // _BLOCK + _SPARE_INODES}
+
+
+def _filters(security: Security, **guards: bool) -> tuple[bytes, bytes]:
+    """The guest's filter, which all inherit, and the one that only commands get on top."""
+    if security.seccomp_profile is None:
+        return filters.default_filter(**guards), b""
+    guard = filters.guard_filter(**guards)
+    if security.seccomp_profile == "unconfined":
+        return guard, b""
+    from hutch._launch.seccomp.docker_profile import compile_profile
+
+    return guard, compile_profile(security.seccomp_profile, security.capabilities)

@@ -1,0 +1,54 @@
+"""Launching a `native` sandbox: which folders it gets as mounts."""
+
+import errno
+from typing import TYPE_CHECKING, Any
+
+from hutch._launch.forked.forked_guest import ForkedLaunch, chown_tree
+from hutch._launch.forked.helpers import NOBODY, is_host_root
+from hutch._launch.namespaces.mount_plan import DISK_PLACE, make_plan
+from hutch._launch.programs.view import LAYERS, mount_point_error
+from hutch._model.errors import BackendError, PolicyError
+from hutch._runtime import event_loop
+
+if TYPE_CHECKING:
+    from hutch._model.layers import Layer
+
+_MISPLACED = (errno.EROFS, errno.ENOTDIR, errno.EINVAL, errno.EEXIST)
+
+
+class NativeLaunch(ForkedLaunch):
+    _code_root = ""
+    """Where the code's root lies in the sandbox's mount namespace."""
+
+    async def _make_plan(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        _, host, lease = self._request
+        sources = {
+            folder.inside: {"path": folder.host, "writable": folder.writable, "as_owner": True}
+            for folder in host.shown
+        }
+        own = {self.workdir: lease.files} if lease else {}
+        if lease or not self._sandbox_key.fits_in_memory:
+            own[DISK_PLACE] = self._make_scratch(await self._template.scratch_folder())
+        for place, path in own.items():
+            if is_host_root():  # not every file system can map ids, and these folders are ours
+                await event_loop.uninterrupted(event_loop.in_thread(chown_tree, path, *NOBODY))
+            sources[place] = {"path": path, "writable": True, "as_owner": False}
+        return make_plan(self._template, self._sandbox_key, host, list(sources)), [
+            *sources.values()
+        ]
+
+    async def _show_layer(self, layer: "Layer") -> str:
+        place = f"{LAYERS}/{layer.name}"
+        request = {"layer": {"folder": layer.folder, "place": self._code_root + place}}
+        try:
+            await self._template.ask_broker(request, self._guest)
+        except (EOFError, PolicyError) as error:
+            reason = str(error) or "it has ended"
+            raise BackendError(f"cannot add packages to the sandbox: {reason}") from None
+        return place
+
+    def _setup_error(self, reply: dict[str, Any]) -> Exception:
+        shown = [folder.inside for folder in self._request.host.shown]
+        if reply["path"] in shown and reply["errno"] in _MISPLACED:
+            return mount_point_error(reply["path"], reply["error"])
+        return super()._setup_error(reply)

@@ -1,0 +1,1 @@
+"""Which of the host's programs, libraries and variables a sandbox gets."""

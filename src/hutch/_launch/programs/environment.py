@@ -1,0 +1,111 @@
+"""The programs and variables that code starts with, on backends that run the host's programs."""
+
+import math
+import os
+from functools import lru_cache
+from typing import NamedTuple
+
+from hutch._launch.programs import library_path, runtimes
+from hutch._launch.programs.footprint import Footprint
+from hutch._model.error_text import quote
+from hutch._model.errors import BackendUnavailableError
+from hutch._model.languages import Language, languages
+from hutch._model.operations import Spec
+
+SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
+THREAD_POOLS = (
+    *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMEXPR_NUM_THREADS"),
+    *("RAYON_NUM_THREADS", "POLARS_MAX_THREADS", "GOMAXPROCS"),
+)
+
+
+class Programs(NamedTuple):
+    python: runtimes.Python
+    found: tuple[tuple[str, str], ...]
+    """The languages' programs that the caller has, and where."""
+    project_python: Footprint = Footprint()
+    """The base installation of the project's virtual environment."""
+    library_folders: tuple[str, ...] = ()
+    """The caller's LD_LIBRARY_PATH, if a Python that the sandbox runs needs it."""
+
+    def files(self) -> Footprint:
+        """The host files that they need, besides the system's."""
+        files = self.python.files | self.project_python | library_path.files(self.library_folders)
+        for name, path in self.found:
+            if name != "python":
+                files |= runtimes.program_files(path)
+        return files
+
+    def links(self) -> dict[str, str]:
+        """Symlinks for a folder on PATH, so that each name resolves to the right program."""
+        links = {name: path for name, path in self.found if "/" not in name}
+        return links | {"python3": self.python.executable}
+
+    def env(self, links_folder: str, home: str) -> dict[str, str]:
+        folders = [os.path.dirname(path) for _, path in self.found]
+        own = [folder for folder in folders if folder not in SYSTEM_PATH]
+        # A link to a virtual environment's interpreter would not find the environment.
+        folder = os.path.dirname(self.python.executable)
+        first = [folder] if os.path.exists(f"{folder}/../pyvenv.cfg") else []
+        search_path = dict.fromkeys([*first, links_folder, *own, *SYSTEM_PATH])
+        env = {"PATH": ":".join(search_path), "HOME": home, "LANG": "C.UTF-8"}
+        env |= library_path.env(self.library_folders)
+        if self.python.user_base:
+            env["PYTHONUSERBASE"] = self.python.user_base
+        return env
+
+
+def find_programs(spec: Spec) -> Programs:
+    """The first time, this may have to ask a version manager."""
+    programs = _find(spec.python, os.environ.get("PATH", os.defpath), languages())
+    # Not cached: its environment may be rebuilt.
+    if spec.project and (other := runtimes.project_python(spec.project)):
+        return programs._replace(
+            project_python=other.files - programs.python.files,
+            library_folders=programs.library_folders or library_path.needed_by(other),
+        )
+    return programs
+
+
+@lru_cache(maxsize=16)
+def _find(named: str | None, search_path: str, table: tuple[Language, ...]) -> Programs:
+    python = runtimes.named_python(named, search_path) if named else runtimes.own_python()
+    found = {"python": python.executable}
+    for program in {language.program for language in table} - found.keys():
+        if path := runtimes.locate(program, search_path):
+            found[program] = path
+    libraries = library_path.needed_by(python, runtimes.own_python())  # the guest runs on that one
+    return Programs(python, tuple(sorted(found.items())), library_folders=libraries)
+
+
+def thread_pools(cpus: float | None) -> dict[str, str]:
+    """Libraries size their pools by the host's cores, which would use up `processes`."""
+    return dict.fromkeys(THREAD_POOLS, str(math.ceil(cpus))) if cpus else {}
+
+
+class ProgramEnvironment:
+    """One sandbox's programs and variables."""
+
+    def __init__(self, programs: Programs, env: dict[str, str]) -> None:
+        self.env = env
+        self.python = programs.python
+        self.has_own_python = False
+        """Whether scripts run on the project's interpreter, rather than the chosen one."""
+        self._found = dict(programs.found)
+        self.shell = self._found.get("bash", "/bin/sh")
+
+    def adopt_project(self, spec: Spec, workdir: str) -> None:
+        """Put the project's own programs first."""
+        own = [f"{workdir}/{part}" for part in (".venv/bin", "node_modules/.bin")]
+        self.env["PATH"] = ":".join([*own, self.env["PATH"]])
+        is_chosen = spec.python or os.path.dirname(self._found["python"]) == own[0]
+        if not is_chosen and os.path.exists(f"{spec.project}/.venv/bin/python"):
+            self._found["python"] = f"{own[0]}/python"
+            self.has_own_python = True
+
+    def locate(self, program: str) -> str:
+        if program not in self._found:
+            raise BackendUnavailableError(
+                f"{quote(program)} is not on the PATH of the process that calls hutch; install it"
+            )
+        return self._found[program]

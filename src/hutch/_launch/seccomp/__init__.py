@@ -1,0 +1,1 @@
+"""Building the seccomp programs that a guest installs."""

@@ -1,0 +1,229 @@
+"""One sandbox whose guest is a new interpreter, from its start to the removal of what it used."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import hutch
+from hutch._host_folders.resolve import HostFolders, find_host_folders, needs_host_folders
+from hutch._launch.cgroups.metered import MeteredLaunch
+from hutch._launch.programs.environment import ProgramEnvironment, thread_pools
+from hutch._launch.sandbox_key import SandboxKey
+from hutch._launch.spawned import cgroups
+from hutch._launch.template_key import TemplateKey
+from hutch._model.error_text import quote
+from hutch._model.errors import BackendError, PolicyError
+from hutch._model.operations import Spec
+from hutch._os import locked_dirs
+from hutch._runtime import event_loop, resource_errors
+from hutch._runtime.forks import Descriptor, closed_on_fork
+from hutch._wire import framing
+
+if TYPE_CHECKING:
+    from hutch._storage.workspaces import WorkspaceLock
+
+PACKAGE = os.path.dirname(os.path.realpath(hutch.__file__))
+
+_START_TIMEOUT = 300  # a large preload on a cold disk
+_TIME_TO_EXIT = 2
+_KILL_TIMEOUT = 60
+_SOCKET_BUFFER = 2**20
+_MAX_REPLY = 65536
+
+
+class Invocation(NamedTuple):
+    """How one guest is started."""
+
+    argv: list[str]
+    """Ends by running `SpawnedLaunch._guest_argv`, with standard input left as it is."""
+    env: dict[str, str]
+    """The guest's, and what every command's starts from."""
+    disk: dict[str, Any]
+    """The guest's settings for its disk."""
+    plan: Mapping[str, Any] = {}
+    """More for the guest's entry point."""
+    descriptors: tuple[int, ...] = ()
+    """For the program to inherit."""
+
+
+class SpawnedLaunch(MeteredLaunch):
+    """Each backend has a subclass, which says how its guest is started."""
+
+    entry_point: ClassVar[str] = "hutch._guest.entry.spawned"
+    """The module whose `main` the guest runs."""
+    passes_descriptors = True
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        # macOS's own libraries do not survive a fork.
+        self._spec = spec._replace(warm=False) if sys.platform == "darwin" else spec
+        self._sandbox_key = SandboxKey.of(spec)
+        self.workdir = spec.workdir
+        self.limits = self._sandbox_key.limits
+        self.single_use = spec.single_use
+        self._host = HostFolders([], [], [])
+        self._lease: WorkspaceLock | None = None
+        self._process: subprocess.Popen[bytes] | None = None
+        self._held = contextlib.ExitStack()  # until the last process has gone
+        self._until_started = contextlib.ExitStack()
+
+    def _prepare(self) -> Invocation:
+        """Runs in a thread, once `_recipe`, `_host` and `_lease` are set. May change `workdir`."""
+        raise NotImplementedError
+
+    def _force_exit(self, process: subprocess.Popen[bytes]) -> None:
+        """The guest does not exit by itself. Make `process` end the sandbox, and then itself."""
+        process.terminate()
+
+    def _guest_argv(self, package_parent: str = os.path.dirname(PACKAGE)) -> list[str]:
+        boot = (
+            f"import sys; started_with = set(sys.modules); sys.path[0] = {package_parent!a}; "
+            f"from {self.entry_point} import main; main(started_with)"
+        )
+        return [*self._template_key.guest_command, "-c", boot]
+
+    def _make_locked_dir(self, parent: str) -> str:
+        """A folder that is removed with the sandbox, or by the next if the caller is killed."""
+        locked_dirs.sweep(parent, locked_dirs.remove_tree)
+        folder, lock = locked_dirs.create_locked(parent)
+        self._held.callback(Descriptor(lock).close)
+        self._held.callback(locked_dirs.remove_tree, folder)
+        return folder
+
+    async def start(self) -> None:
+        """If it fails or is cancelled, it leaves nothing."""
+        try:
+            plan = await event_loop.uninterrupted(event_loop.in_thread(self._spawn))
+            try:
+                async with asyncio.timeout(_START_TIMEOUT):
+                    reply = await self._handshake(plan)
+            except TimeoutError:
+                raise BackendError(f"a sandbox did not start in {_START_TIMEOUT} s") from None
+            self._check(reply)
+        except BaseException as error:
+            if hasattr(self, "socket"):
+                self.socket.close()
+            await event_loop.uninterrupted(self.destroy())
+            if isinstance(error, OSError):
+                raise resource_errors.cannot("start a sandbox", error) from error
+            raise
+
+    def _spawn(self) -> dict[str, Any]:
+        spec = self._spec
+        self._template_key = TemplateKey.of(spec)
+        self.named_python = self._template_key.named_python
+        if needs_host_folders(spec):
+            self._host = find_host_folders(spec)
+        if spec.workspace is not None:
+            from hutch._storage import workspaces
+
+            self._lease = workspaces.lock_workspace(spec.workspace)
+            self._held.callback(self._lease.release)
+        with self._until_started:
+            invocation = self._prepare()
+            env = (
+                thread_pools(self.limits.cpus)
+                | invocation.env
+                | dict(self._template_key.startup_env)
+            )
+            self._start_process(invocation, env)
+        locked = cgroups.LockedCgroupTree()
+        self._held.callback(locked.release)
+        if locked.tree:
+            self._start_metering(locked.tree)
+        self._surroundings = ProgramEnvironment(self._template_key.programs, dict(env))
+        if spec.project:
+            self._surroundings.adopt_project(spec, self.workdir)
+        self.env, self.shell = self._surroundings.env, self._surroundings.shell
+        guest = {"alone": self.single_use, "cgroups": bool(locked.tree), "profile": ""}
+        guest["disk"] = invocation.disk
+        return {
+            **invocation.plan,
+            "guest": guest,
+            "env": env,
+            "preload": self._template_key.preload,
+        }
+
+    def _start_process(self, invocation: Invocation, env: dict[str, str]) -> None:
+        self.socket, theirs = map(closed_on_fork, socket.socketpair())
+        self._until_started.enter_context(theirs)
+        for end in (self.socket, theirs):
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
+        self._stderr, output = map(Descriptor, os.pipe())
+        self._held.callback(self._stderr.close)
+        self._until_started.callback(output.close)
+        self._process = subprocess.Popen(
+            invocation.argv,
+            stdin=theirs.fileno(),
+            stdout=output.fileno(),
+            stderr=output.fileno(),
+            cwd="/",
+            env=env,
+            pass_fds=invocation.descriptors,
+            start_new_session=True,
+        )
+
+    async def _handshake(self, plan: dict[str, Any]) -> bytes:
+        """The guest's first line, or as much of it as came. It then waits for a request."""
+        loop, reply = asyncio.get_running_loop(), b""
+        self.socket.setblocking(False)
+        with contextlib.suppress(ConnectionError):
+            await loop.sock_sendall(self.socket, framing.encode(plan) + b"\n")
+            while not reply.endswith(b"\n") and len(reply) < _MAX_REPLY:
+                if not (more := await loop.sock_recv(self.socket, _MAX_REPLY)):
+                    break
+                reply += more
+        return reply
+
+    def _check(self, line: bytes) -> None:
+        if not line.endswith(b"\n"):
+            raise self._setup_error(self._stderr_tail())
+        reply = framing.decode(line[:-1])
+        if "preload" in reply:
+            raise PolicyError(
+                f"preload failed with {quote(reply['preload'])}; "
+                "check the name, and install it for "
+                f"{self._template_key.programs.python.executable}"
+            )
+        if "error" in reply:
+            raise BackendError(f"cannot confine a sandbox: {reply['error']}")
+
+    def _setup_error(self, error_text: str) -> Exception:
+        return BackendError(f"a sandbox ended as it started: {error_text!r}")
+
+    def _stderr_tail(self) -> str:
+        os.set_blocking(self._stderr.fileno(), False)
+        try:
+            output = os.read(self._stderr.fileno(), _MAX_REPLY)
+        except BlockingIOError:
+            return ""
+        return " ".join(output.decode(errors="replace").strip().splitlines()[-3:])
+
+    def locate(self, program: str) -> str:
+        return self._surroundings.locate(program)
+
+    def starts_warm(self, env: Mapping[str, str]) -> bool:
+        is_forkable = self._spec.warm and not self._surroundings.has_own_python
+        return is_forkable and self._template_key.starts_warm(env)
+
+    async def destroy(self) -> None:
+        try:
+            if self.meter:
+                self.meter.kill()  # also lifts the CPU quota, which would slow their exit
+            if self._process:
+                await self._await_exit(self._process)
+            self._remove_cgroups()
+        finally:
+            await event_loop.in_thread(self._held.close)
+
+    async def _await_exit(self, process: subprocess.Popen[bytes]) -> None:
+        exited = event_loop.background(event_loop.in_thread(process.wait))
+        if not await event_loop.within(_TIME_TO_EXIT, exited):
+            self._force_exit(process)
+            if not await event_loop.within(_KILL_TIMEOUT, exited):
+                process.kill()

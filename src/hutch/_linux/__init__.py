@@ -1,1 +1,0 @@
-"""Namespaces, mounts, cgroups and seccomp. The import rule of `hutch._guest` holds here too."""

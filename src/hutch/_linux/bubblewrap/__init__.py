@@ -1,1 +1,0 @@
-"""What runs just before `bwrap`, and just after."""

@@ -1,0 +1,67 @@
+"""Creating, entering and setting up namespaces."""
+
+from __future__ import annotations
+
+import os
+from struct import pack
+
+from hutch._c_modules import _signal, _socket
+from hutch._os import libc
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Collection
+
+MOUNT = 0x00020000
+CGROUP = 0x02000000
+UTS = 0x04000000
+IPC = 0x08000000
+USER = 0x10000000
+PID = 0x20000000
+NETWORK = 0x40000000
+
+_CLONE = {"x86_64": 56, "aarch64": 220}
+_SIOCSIFFLAGS = 0x8914
+_LOOPBACK_UP = pack("16sh22x", b"lo", 0x1)
+
+unshare = libc.function("unshare", 1)
+enter = libc.function("setns", 2)
+_clone = libc.function("clone", 6, symbol="syscall")
+_ioctl = libc.function("ioctl", 3)
+
+
+def fork_into(namespaces: int) -> int:
+    """Fork into new namespaces. No fork handler runs, so the caller must have no other thread."""
+    return _clone(_CLONE[os.uname().machine], namespaces | _signal.SIGCHLD, 0, 0, 0, 0)
+
+
+def write_setting(path: str, value: str, folder: int | None = None) -> None:
+    fd = os.open(path, os.O_WRONLY, dir_fd=folder)
+    try:
+        os.write(fd, value.encode())
+    finally:
+        os.close(fd)
+
+
+def map_ids(process: int | str, inside: Collection[int], outside: Collection[int]) -> None:
+    """Give a new user namespace its one user and one group."""
+    for name, own, theirs in zip(("uid_map", "gid_map"), inside, outside, strict=True):
+        write_setting(f"/proc/{process}/{name}", f"{own} {theirs} 1")
+
+
+def enter_user_namespace(others: int, inside: Collection[int]) -> None:
+    outside = os.geteuid(), os.getegid()
+    unshare(USER | others)
+    write_setting("/proc/self/setgroups", "deny")
+    map_ids("self", inside, outside)
+
+
+def bring_up_loopback() -> None:
+    sock = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
+    _ioctl(sock.fileno(), _SIOCSIFFLAGS, _LOOPBACK_UP)
+    sock.close()
+
+
+def all_capabilities() -> range:
+    with open("/proc/sys/kernel/cap_last_cap", "rb") as file:
+        return range(int(file.read()) + 1)

@@ -1,0 +1,1 @@
+"""Running one command: from the caller's arguments to its result."""

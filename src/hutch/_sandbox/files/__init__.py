@@ -1,0 +1,1 @@
+"""`box.files`, snapshots and forks."""

@@ -1,0 +1,128 @@
+"""`box.snapshot`, `Sandbox(snapshot=)` and `box.fork`."""
+
+from collections.abc import AsyncIterable, Callable
+from contextlib import aclosing
+from functools import partial
+from typing import TypeVar
+
+from hutch._model.access import host_path
+from hutch._model.backend import Connection
+from hutch._model.error_text import quote
+from hutch._model.errors import PolicyError
+from hutch._model.limits import UNLIMITED, Unlimited
+from hutch._model.operations import Item, Spec
+from hutch._model.sizes import parse_size
+from hutch._runtime import event_loop
+from hutch._sandbox.core import Core
+from hutch._sandbox.files import workspace_copy
+from hutch._sandbox.files.destinations import shared_folders
+from hutch._sandbox.files.upload import BATCH, read_in_thread, weigh
+from hutch._sandbox.options import Setup, Snapshot, StrPath, host_provides_workspace
+
+_T = TypeVar("_T")
+
+Size = int | str | Unlimited | None
+
+
+async def snapshot(core: Core, path: StrPath, *, max_size: Size = None) -> list[str]:
+    """Save the workspace and the list of packages in a tar file, for `Sandbox(snapshot=path)`.
+
+    The file appears whole or not at all. Returns what was left out: sockets and FIFOs.
+
+    Args:
+        path: A file of the host's. It is compressed if its name ends in .gz or .tgz.
+        max_size: The most content to save, holes aside; by default `disk` or `max_file`,
+            whichever is larger.
+    """
+    from hutch._sandbox.files import snapshot_file
+
+    target, spec = host_path(path, "snapshot"), core.setup.spec
+    snapshot_file.check_target(target)
+    reader = workspace_copy.WorkspaceReader(spec, _size_limit(spec, max_size), "raise max_size=")
+    async with core.use() as connection:
+        writer = snapshot_file.SnapshotWriter(target, core.packages, shared_folders(spec))
+        try:
+            itself = await _in_thread_shielded(
+                partial(workspace_copy.names_within, spec, target, writer.temp_path)
+            )
+            async with aclosing(reader.items(connection, itself)) as items:
+                await _in_batches(items, writer.take)
+            await _in_thread_shielded(writer.commit)
+        except BaseException as error:
+            writer.discard(error)
+            raise
+    return reader.left_out
+
+
+async def fork(core: Core, id: str | None, disk: Size) -> Core:
+    if not isinstance(id, str | None):
+        raise PolicyError(f"id={quote(id)} must be text")
+    spec = workspace_copy.with_own_workspace(core.setup.spec)
+    spec = spec._replace(policy=spec.policy.replace(disk=disk))
+    reader = workspace_copy.WorkspaceReader(
+        core.setup.spec, spec.policy._limits.disk, "give fork a larger disk="
+    )
+    async with core.use() as source:
+        setup = core.setup._replace(
+            spec=spec._replace(packages=core.packages),
+            backend=core.chosen,
+            files={},
+            directories=(),
+            snapshot=None,
+        )
+        copy = core.sibling(setup, id=id, metadata=core.metadata, detach=None)
+        try:
+            async with aclosing(reader.items(source)) as items:
+                await workspace_copy.write(await copy.prepare(), spec, items)
+            await copy.start()
+        except BaseException:
+            await copy.close()
+            raise
+    return copy
+
+
+def with_snapshot(setup: Setup, path: object) -> Setup:
+    """Only the manifest is read here. The rest is checked as it goes into the sandbox."""
+    from hutch._sandbox.files import snapshot_file
+
+    spec, source = setup.spec, host_path(path, "snapshot")
+    if spec.workspace is not None or host_provides_workspace(spec):
+        other = "a host folder" if spec.workspace is None else "workspace="
+        raise PolicyError(f"snapshot= and {other} both claim the workspace; keep one")
+    if stored := snapshot_file.read_packages(source):
+        from hutch._sandbox.packages import requirements
+
+        packages = requirements.merge(requirements.parse(stored, None), spec.packages)
+        spec = spec._replace(packages=packages)
+    return setup._replace(spec=spec, snapshot=Snapshot(source, stored))
+
+
+async def restore(connection: Connection, spec: Spec, source: Snapshot) -> None:
+    from hutch._sandbox.files import snapshot_file
+
+    max_bytes, longest = spec.policy._limits.disk, _size_limit(spec, None)
+    items = snapshot_file.read_items(source.path, source.packages, max_bytes, longest)
+    await workspace_copy.write(connection, spec, read_in_thread(items))
+
+
+def _size_limit(spec: Spec, max_size: Size) -> int | None:
+    if max_size is not None:
+        return None if max_size is UNLIMITED else parse_size(max_size, "max_size")
+    limits = spec.policy._limits
+    return limits.disk and max(limits.disk, limits.max_file or 0)
+
+
+async def _in_batches(items: AsyncIterable[Item], take: Callable[[list[Item]], None]) -> None:
+    batch: list[Item] = []
+    weight = 0
+    async for item in items:
+        batch.append(item)
+        if (weight := weight + weigh(item)) >= BATCH:
+            await _in_thread_shielded(partial(take, batch))
+            batch, weight = [], 0
+    await _in_thread_shielded(partial(take, batch))
+
+
+async def _in_thread_shielded(work: Callable[[], _T]) -> _T:
+    """On a thread. A cancellation waits for it, so that nothing is closed under it."""
+    return await event_loop.uninterrupted(event_loop.in_thread(work))

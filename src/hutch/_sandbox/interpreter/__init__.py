@@ -1,0 +1,1 @@
+"""`box.interpreter`: a kernel that keeps its variables between cells."""

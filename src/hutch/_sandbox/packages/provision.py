@@ -1,0 +1,80 @@
+"""Giving a sandbox the packages that it asks for, from the cache or by way of the installer."""
+
+import asyncio
+import os
+import weakref
+
+from hutch._model.backend import Connection
+from hutch._model.errors import PolicyError, SandboxClosedError
+from hutch._model.layers import Layer, Layers
+from hutch._runtime import event_loop
+from hutch._sandbox.core import Core
+from hutch._sandbox.packages import npm_settings, pip_settings, requirements
+from hutch._sandbox.packages.installer_access import InstallerAccess, find_network
+
+_SETTINGS = {"python": pip_settings.read, "node": npm_settings.read}
+
+_looked_up: set[str] = set()
+_locks: weakref.WeakKeyDictionary[Core, asyncio.Lock] = weakref.WeakKeyDictionary()
+
+
+async def add(core: Core, connection: Connection, more: tuple[str, ...]) -> None:
+    """All of a language's packages are resolved together, so that their versions agree."""
+    async with _locks.setdefault(core, asyncio.Lock()):
+        packages = requirements.merge(core.packages, more)
+        if elsewhere := getattr(connection, "install", None):  # a server, with its own index
+            await elsewhere(more)
+        else:
+            await provision_packages(core, connection, packages, core.packages)
+        core.packages = packages
+
+
+async def provision_packages(
+    core: Core, connection: Connection, packages: tuple[str, ...], present: tuple[str, ...] = ()
+) -> None:
+    """If anything fails to install, the sandbox gets nothing."""
+    layers: Layers | None = connection.layers() if hasattr(connection, "layers") else None
+    if layers is None or os.name != "posix":
+        assert core.chosen
+        raise PolicyError(
+            f"the {core.chosen.name} backend cannot install packages here; use native, bubblewrap, "
+            "landlock, docker, gvisor or microvm, from Linux or macOS"
+        )
+    had = requirements.by_language(present)
+    async with core.while_open():
+        found = [
+            await _obtain(core, layers, language, wanted)
+            for language, wanted in requirements.by_language(packages).items()
+            if wanted != had.get(language)
+        ]
+        if not connection.alive:
+            raise SandboxClosedError("the sandbox ended while its packages were being installed")
+        core.layers = layers
+        if core.setup.spec.preload:  # which would be the caller's version, whatever a layer holds
+            layers.need_new_interpreter |= any(layer.language == "python" for layer in found)
+        await layers.add(*found)
+
+
+async def _obtain(core: Core, layers: Layers, language: str, packages: tuple[str, ...]) -> Layer:
+    from hutch._sandbox.packages import store  # which Windows cannot import
+
+    assert core.chosen
+    network = await find_network(core.chosen, core.setup.spec)
+
+    def look_up() -> tuple[InstallerAccess, store.LayerKey, Layer | None]:
+        access = InstallerAccess(_SETTINGS[language](), network)
+        sources = tuple((each.role, each.place) for each in access.index.sources)
+        runtime = layers.runtime(language)
+        key = store.LayerKey(language, packages, runtime, sources, not access.why_no_scripts())
+        return access, key, store.find(key)
+
+    # After the first time its few files are in memory, and a thread would cost more than they do.
+    access, key, layer = (
+        look_up() if language in _looked_up else await event_loop.in_thread(look_up)
+    )
+    _looked_up.add(language)
+    if layer:
+        return layer
+    from hutch._sandbox.packages import installer
+
+    return await installer.build(core, layers, access, key)

@@ -1,0 +1,1 @@
+"""`box.shell`: a bash that keeps its state between commands."""

@@ -1,0 +1,1 @@
+"""What hutch keeps on the host's disk: workspaces, and files that are written atomically."""

@@ -1,0 +1,1 @@
+"""Loading, parsing and caching WebAssembly modules. Nothing here runs one."""
