@@ -5,16 +5,34 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from hutch._model.errors import PolicyError
-from hutch._model.policy import FIELDS, UNLIMITED, Limits, Policy, PolicyOptions, resolve_policy
+from hutch._model.limits import UNLIMITED, Limits
+from hutch._model.policy import (
+    FIELDS,
+    Policy,
+    PolicyOptions,
+    given_fields,
+    limits_of,
+    resolve_policy,
+)
 from hutch._model.security import Security
 
 K, M, G = 2**10, 2**20, 2**30
 
 
 def test_defaults_and_presets_have_the_documented_limits():
-    assert Policy()._limits == (30, None, 1, 256 * M, 64 * M, 100, 1024, M, 128 * M)
-    assert Policy.strict()._limits == (10, 5, 0.5, 64 * M, 16 * M, 16, 64, 64 * K, 5 * M)
-    assert Policy.workstation()._limits == (600, None, None, 4 * G, 10 * G, 1024, 1024, M, 128 * M)
+    assert limits_of(Policy()) == (30, None, 1, 256 * M, 64 * M, 100, 1024, M, 128 * M)
+    assert limits_of(Policy.strict()) == (10, 5, 0.5, 64 * M, 16 * M, 16, 64, 64 * K, 5 * M)
+    assert limits_of(Policy.workstation()) == (
+        600,
+        None,
+        None,
+        4 * G,
+        10 * G,
+        1024,
+        1024,
+        M,
+        128 * M,
+    )
     assert (Policy().on_output_limit, Policy.strict().on_output_limit) == ("truncate", "kill")
     assert (Policy().isolation, Policy.strict().isolation) == (None, "container")
 
@@ -33,7 +51,7 @@ def test_none_never_removes_a_limit():
 def test_unlimited_removes_a_limit(field, spelling):
     policy = Policy.strict().replace(**{field: spelling})
     assert getattr(policy, field) is UNLIMITED
-    assert getattr(policy._limits, field) is None
+    assert getattr(limits_of(policy), field) is None
 
 
 def test_policy_remembers_what_was_given():
@@ -57,7 +75,7 @@ def test_policy_survives_pickling():
     copy = pickle.loads(pickle.dumps(policy))
     assert {copy} == {policy}
     assert copy.cpus is UNLIMITED
-    assert (copy._given, copy._limits) == (policy._given, policy._limits)
+    assert (given_fields(copy), limits_of(copy)) == (given_fields(policy), limits_of(policy))
 
 
 def test_policy_cannot_be_changed():
@@ -86,7 +104,7 @@ def test_zero_is_refused_and_points_to_unlimited(field):
 
 def test_smallest_limits_are_accepted():
     policy = Policy(cpus=0.01, memory="6m", disk="4k", processes=1, open_files=8, max_output=0)
-    assert policy._limits[2:8] == (0.01, 6 * M, 4 * K, 1, 8, 0)
+    assert limits_of(policy)[2:8] == (0.01, 6 * M, 4 * K, 1, 8, 0)
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from websockets.sync.client import connect
 import hutch
 from hutch._model.leases import Lease
 from hutch._model.operations import Allowance, Command, Output, Spec
+from hutch._model.policy import field_values
 from hutch._runtime.sync_bridge import wait_for
 from hutch._wire import framing
 
@@ -251,7 +252,7 @@ def test_garbled_requests_cost_only_their_client(server, remote):
     command = Command(("true",), "/", {}, 5)._asdict()
     lease = Lease("garbled", {}, None, None, False, emit=False)._asdict()
     wishes = {"defaults": {"timeout": 5}, "single_use": False, "language": None}
-    given = dict.fromkeys([*hutch.Policy()._values(), "preload", "packages", "workdir", "warm"])
+    given = dict.fromkeys([*field_values(hutch.Policy()), "preload", "packages", "workdir", "warm"])
     on_files = {"root": ["/workspace"], "path": "a", "to": "b", "limit": 1, "depth": 1}
     requests = [
         {"op": "check", "given": given, **wishes},

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import hutch
 from hutch._client.connection import GuestConnection
 from hutch._client.launcher import GuestLaunch
+from hutch._model.policy import limits_of
 from hutch._wire import framing
 
 EXIT = {
@@ -58,7 +59,7 @@ class Played(GuestLaunch):
     name = "played"
     isolation = "none"
     workdir, shell, env, meter, single_use = "/workspace", "bash", {}, None, True
-    limits = hutch.Policy()._limits
+    limits = limits_of(hutch.Policy())
 
     def __init__(self):
         self.destroyed = threading.Event()

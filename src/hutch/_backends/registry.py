@@ -11,8 +11,9 @@ from hutch._model.backend import Backend
 from hutch._model.error_text import quote, unknown
 from hutch._model.errors import BackendUnavailableError, PolicyError
 from hutch._model.languages import WASM
+from hutch._model.limits import Limits
 from hutch._model.operations import Spec
-from hutch._model.policy import ISOLATION_RANK, Policy
+from hutch._model.policy import ISOLATION_RANK, Policy, given_fields, limits_of
 
 Choice = str | Backend | Sequence[str | Backend] | None
 
@@ -185,8 +186,8 @@ async def _enforced_by(backend: Backend, spec: Spec) -> frozenset[str]:
     unsupported = await backend.check(spec)
     restrictions = _restrictions(policy)
     for name, reason in unsupported.items():
-        asked = name in policy._given and (
-            name in restrictions or name not in policy._limits._fields
+        asked = name in given_fields(policy) and (
+            name in restrictions or name not in Limits._fields
         )
         if asked or (name in Spec._fields and getattr(spec, name)):
             raise _Refusal(f"cannot provide {name}=: {reason}", name)
@@ -204,7 +205,7 @@ async def _accepts(name: str, spec: Spec) -> bool:
 @lru_cache(maxsize=64)
 def _restrictions(policy: Policy) -> frozenset[str]:
     """The fields that restrict the code. A limit that was removed does not."""
-    limits = {name for name, value in policy._limits._asdict().items() if value is not None}
+    limits = {name for name, value in limits_of(policy)._asdict().items() if value is not None}
     limits |= {name for name in ("read", "write", "hide", "isolation") if getattr(policy, name)}
     limits |= {"on_output_limit"} if "max_output" in limits else set()
     limits |= set() if policy.network == "host" else {"network"}

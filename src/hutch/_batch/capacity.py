@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from hutch._model.policy import Policy
+from hutch._model.policy import Policy, limits_of
 
 _OVERHEAD = 16 * 2**20  # a sandbox's guest, and the host's side of it
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -24,7 +24,7 @@ class Machine(NamedTuple):
 
 def resources_per_job(policy: Policy) -> tuple[float, int]:
     """Never less than one CPU, as a backend may be unable to hold a job to less."""
-    limits = policy._limits
+    limits = limits_of(policy)
     return max(limits.cpus or 1, 1), (limits.memory or 0) + _OVERHEAD
 
 

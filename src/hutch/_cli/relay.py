@@ -3,7 +3,7 @@
 import os
 
 from hutch._cli import streams
-from hutch._model.policy import Policy
+from hutch._model.policy import Policy, given_fields, limits_of
 from hutch._model.result import Result
 from hutch._runtime.sync_bridge import in_caller
 from hutch._sandbox.exec.execution import StreamName
@@ -20,8 +20,8 @@ class Relay:
     """
 
     def __init__(self, policy: Policy) -> None:
-        limit = policy._limits.max_output
-        asked = "max_output" in policy._given or policy.on_output_limit == "kill"
+        limit = limits_of(policy).max_output
+        asked = "max_output" in given_fields(policy) or policy.on_output_limit == "kill"
         self._live = max(0, limit // 2 - _MARKER_SIZE) if asked and limit is not None else None
         self._sent = dict.fromkeys(_DESCRIPTORS, 0)
         self._outputs = {name: streams.Output(fd) for name, fd in _DESCRIPTORS.items()}

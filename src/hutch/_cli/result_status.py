@@ -4,7 +4,7 @@ from hutch._cli import statuses
 from hutch._cli.policy_flags import flag_for
 from hutch._model.limits import SMALLEST_SIZES
 from hutch._model.limits_hit import other_limits
-from hutch._model.policy import Policy
+from hutch._model.policy import Policy, limits_of
 from hutch._model.result import Result, Status
 from hutch._model.sizes import format_size
 
@@ -44,7 +44,7 @@ def _cause(result: Result, policy: Policy, cut: bool) -> str | None:
         field, event = "max_output", "wrote more than {}, so the middle of its output was cut"
     else:
         return None
-    limit = getattr(policy._limits, field)
+    limit = getattr(limits_of(policy), field)
     if limit is None:
         return f"the code ended with {result.status}, at a limit of the host's own"
     shown = format_size(limit) if field in SMALLEST_SIZES else limit

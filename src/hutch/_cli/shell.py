@@ -14,7 +14,7 @@ from hutch._cli.policy_flags import add_policy_flags, sandbox_options
 from hutch._model.backend import Process
 from hutch._model.errors import PolicyError
 from hutch._model.limits import UNLIMITED
-from hutch._model.policy import Policy, resolve_policy
+from hutch._model.policy import Policy, given_fields, resolve_policy
 from hutch._model.result import Result, Status
 from hutch._runtime import event_loop
 from hutch._runtime.sync_bridge import in_caller, wait_for
@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     policy = args.policy = resolve_policy(args.policy, {})  # a file is read once: it may be a pipe
     for field in ("timeout", "cpu_time"):
-        if getattr(args, field) is None and field not in policy._given:
+        if getattr(args, field) is None and field not in given_fields(policy):
             args.policy = args.policy.replace(**{field: UNLIMITED})
     if not os.isatty(0):
         return one_shot.run(_BASH_OR_SH, args, streams.Input())

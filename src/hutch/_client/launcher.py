@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from hutch._model.errors import HutchError
+from hutch._model.limits import Limits
 from hutch._model.operations import Allowance
-from hutch._model.policy import Limits
 
 if TYPE_CHECKING:
     from hutch._client.named_python import NamedPython

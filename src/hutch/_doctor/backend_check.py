@@ -13,8 +13,9 @@ from hutch._doctor.probes import OWN_PROCESS_TABLE, Probe
 from hutch._doctor.targets import Targets
 from hutch._model.backend import Backend
 from hutch._model.errors import BackendUnavailableError, HutchError
+from hutch._model.limits import Limits
 from hutch._model.operations import Spec
-from hutch._model.policy import ISOLATION_RANK, Policy
+from hutch._model.policy import ISOLATION_RANK, Policy, limits_of
 from hutch._runtime.sync_bridge import await_for
 from hutch._sandbox.sandbox import AsyncSandbox
 
@@ -81,7 +82,9 @@ class BackendCheck:
         self.column.available = True
         if "image" in unsupported:
             self._image = None
-        limits = [name for name, value in Policy()._limits._asdict().items() if value is not None]
+        limits = [
+            name for name, value in limits_of(Policy())._asdict().items() if value is not None
+        ]
         asked = (*_ALWAYS_REQUESTED, *limits)
         self.column.unenforced_defaults = {
             name: unsupported[name] for name in asked if name in unsupported
@@ -103,7 +106,7 @@ class BackendCheck:
                     "filesystem", _SHARES_PROCESS_TABLE
                 )
             reason = unsupported.get(probe.claim)
-            if reason is not None and probe.claim in policy._limits._fields:
+            if reason is not None and probe.claim in Limits._fields:
                 return ProbeResult(
                     State.MISSING, False, f"hutch refuses {probe.claim}= here", reason
                 )

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from hutch._model.backend import Connection
 from hutch._model.operations import Entry, Item
+from hutch._model.policy import limits_of
 from hutch._model.result import Result
 from hutch._runtime import resource_errors
 from hutch._sandbox.core import Core
@@ -31,7 +32,7 @@ async def build(core: Core, program: Program, cancel: Cancel | None) -> Build:
         _, result = await run_step(core, connection, job, steps.compile)
         if not result.ok:
             return Build(result, [])
-        items, size, max_file = [], 0, core.policy._limits.max_file
+        items, size, max_file = [], 0, limits_of(core.policy).max_file
         folder = posixpath.basename(steps.cleanup_dir)
         async with aclosing(connection.pack((connection.tmpdir,), folder)) as packed:
             async for item in packed:

@@ -16,6 +16,7 @@ from hutch._judge.retention import Retention
 from hutch._judge.verdicts import CaseResult, Judgement, Verdict
 from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError, SandboxClosedError
+from hutch._model.policy import limits_of
 from hutch._model.result import Result, Status
 from hutch._runtime import event_loop
 from hutch._runtime.sync_bridge import await_for, wait_for
@@ -95,7 +96,7 @@ class JudgeRun:
             raise PolicyError(f"fail_fast={quote(get('fail_fast'))} must be True or False")
         self._fail_fast = get("fail_fast")
         self._cancel = parse_job(self._program, spec.policy, {"cancel": get("cancel")}).cancel
-        self._max_output = spec.policy._limits.max_output
+        self._max_output = limits_of(spec.policy).max_output
         self._expectations = list(self._parse_expectations(cases, get("compare"), get("tolerance")))
         self._built: compile_once.Build | None = None
 

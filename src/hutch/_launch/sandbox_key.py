@@ -3,8 +3,9 @@
 import resource
 from typing import NamedTuple
 
+from hutch._model.limits import Limits
 from hutch._model.operations import Spec
-from hutch._model.policy import Limits
+from hutch._model.policy import limits_of
 from hutch._model.security import Security
 
 
@@ -17,7 +18,7 @@ class SandboxKey(NamedTuple):
 
     @classmethod
     def of(cls, spec: Spec) -> "SandboxKey":
-        limits = spec.policy._limits._replace(
+        limits = limits_of(spec.policy)._replace(
             timeout=None, cpu_time=None, max_output=None, max_file=None
         )
         if limits.open_files and limits.open_files > open_files_hard_limit():

@@ -10,6 +10,7 @@ from hutch._launch.programs import environment, runtimes
 from hutch._launch.programs.environment import Programs
 from hutch._launch.programs.footprint import Footprint
 from hutch._model.operations import Spec
+from hutch._model.policy import limits_of
 from hutch._model.security import numeric_user
 
 # The values of these are part of a template's key. They name no file and hold no secret.
@@ -106,7 +107,7 @@ def _cached_key(kind: type[TemplateKey], spec: Spec, programs: Programs) -> Any:
     preload = spec.preload if spec.warm else ()
     startup_env = {name: value for name, value in policy.env.items() if name in _KEYED}
     if preload:
-        startup_env |= environment.thread_pools(policy._limits.cpus)
+        startup_env |= environment.thread_pools(limits_of(policy).cpus)
         startup_env |= {n: policy.env[n] for n in environment.THREAD_POOLS if n in policy.env}
     user = numeric_user(policy.security)
     host_network = policy.network == "host"

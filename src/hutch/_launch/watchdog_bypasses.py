@@ -3,6 +3,7 @@
 import sys
 
 from hutch._model.operations import Spec
+from hutch._model.policy import limits_of
 
 UNSEEN_MEMORY, UNSEEN_DISK, UNCOUNTED = "unseen_memory", "unseen_disk", "uncounted"
 
@@ -19,7 +20,7 @@ _NO_PROC = "macOS does not show a watchdog the code's sockets, shared memory and
 
 
 def known_bypasses(spec: Spec, *, has_cgroup: bool, can_mount: bool) -> dict[str, str]:
-    is_small = spec.workspace is None and spec.policy._limits.disk_fits_in_memory
+    is_small = spec.workspace is None and limits_of(spec.policy).disk_fits_in_memory
     bypasses = {} if has_cgroup else {UNSEEN_MEMORY: _MEMORY}
     bypasses |= {} if can_mount and is_small else {UNSEEN_DISK: _DISK}
     return bypasses | ({UNCOUNTED: _NO_PROC} if sys.platform == "darwin" else {})

@@ -1,7 +1,7 @@
 """Describing the limits in `Result.limits_hit` that the status does not already report."""
 
 from hutch._model.limits import SMALLEST_SIZES
-from hutch._model.policy import Policy
+from hutch._model.policy import Policy, limits_of
 from hutch._model.result import LIMIT_NAMES, Result
 from hutch._model.sizes import format_size
 
@@ -23,6 +23,6 @@ def other_limits(result: Result, policy: Policy | None = None) -> dict[str, str]
 
 
 def _value(name: str, policy: Policy | None) -> str:
-    if policy is None or (limit := getattr(policy._limits, name)) is None:
+    if policy is None or (limit := getattr(limits_of(policy), name)) is None:
         return ""
     return f" ({format_size(limit) if name in SMALLEST_SIZES else limit})"

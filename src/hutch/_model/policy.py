@@ -20,17 +20,6 @@ from hutch._model.limits import SMALLEST_SIZES, UNLIMITED, Limits, Unlimited, pa
 from hutch._model.security import Security, parse_security
 from hutch._model.sizes import format_size, parse_size
 
-__all__ = [
-    "FIELDS",
-    "ISOLATION_RANK",
-    "UNLIMITED",
-    "Limits",
-    "Policy",
-    "PolicyOptions",
-    "Unlimited",
-    "resolve_policy",
-]
-
 ISOLATION_RANK: dict[str, int] = {"none": 0, "process": 1, "container": 2, "vm": 3, "wasm": 3}
 
 _Path = str | os.PathLike[str]
@@ -229,6 +218,26 @@ class Policy:
 
 
 _DEFAULT_POLICY = Policy._preset("default")
+
+
+# The rest of hutch reads a policy through these four, which keeps them out of its public names.
+def limits_of(policy: Policy) -> Limits:
+    """Its limits as plain numbers, with None for both "not set" and `UNLIMITED`."""
+    return policy._limits
+
+
+def given_fields(policy: Policy) -> frozenset[str]:
+    """The fields that the caller set, which a backend must enforce or refuse."""
+    return policy._given
+
+
+def field_values(policy: Policy) -> dict[str, Any]:
+    return policy._values()
+
+
+def policy_from_values(values: dict[str, Any], given: frozenset[str]) -> Policy:
+    """The inverse of `field_values` and `given_fields`. Nothing is parsed again."""
+    return Policy._from_parsed(values, given)
 
 
 def resolve_policy(

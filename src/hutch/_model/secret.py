@@ -7,7 +7,7 @@ from hutch._model.access import as_list
 from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
 from hutch._model.hosts import Pattern, Target, parse_pattern
-from hutch._model.policy import Policy
+from hutch._model.policy import Policy, given_fields
 
 _MAX_VALUE_LENGTH = 8192
 _MAX_SECRETS = 64
@@ -72,7 +72,7 @@ def parse_secrets(value: object, policy: Policy) -> tuple[Policy, dict[str, Secr
             )
         if name in policy.env:
             raise PolicyError(f"{quote(name)} is in both env and secrets; take it out of env")
-    if value and "network" not in policy._given:
+    if value and "network" not in given_fields(policy):
         policy = policy.replace(network=[host for each in value.values() for host in each.hosts])
     if value and policy.network in (False, "host"):
         raise PolicyError(

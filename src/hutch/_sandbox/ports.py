@@ -9,6 +9,7 @@ from hutch._model.backend import Connection
 from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
 from hutch._model.limits import Unlimited
+from hutch._model.policy import limits_of
 from hutch._os import socket_owner
 from hutch._runtime import event_loop
 from hutch._runtime.forks import closed_on_fork
@@ -34,7 +35,7 @@ async def expose(
         raise PolicyError(f"port {quote(port)} must be a whole number from 1 to 65535")
     if not isinstance(private, bool):
         raise PolicyError(f"private={quote(private)} must be True or False")
-    limit = core.policy._limits.timeout
+    limit = limits_of(core.policy).timeout
     max_wait = limit if timeout is None else optional_duration(timeout, "timeout")
     refuse_shared_loopback(core)
     async with core.use(writes=False) as connection:

@@ -10,6 +10,7 @@ from hutch._backends.registry import BackendInfo
 from hutch._model.backend import Process
 from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
+from hutch._model.policy import limits_of
 from hutch._model.result import Result
 from hutch._runtime import event_loop
 from hutch._runtime.sync_bridge import await_for, wait_for
@@ -127,7 +128,7 @@ async def run_once(
 
 
 def check_room(core: Core, program: Program) -> None:
-    disk = core.policy._limits.disk
+    disk = limits_of(core.policy).disk
     if program.language.binary:  # a module is not written to the disk
         return
     if disk is not None and len(program.source) > disk:

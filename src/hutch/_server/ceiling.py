@@ -11,7 +11,15 @@ from hutch._model.hosts import network_within
 from hutch._model.languages import languages
 from hutch._model.limits import SMALLEST_SIZES, UNLIMITED, Limits, parse_limit
 from hutch._model.operations import Allowance, Command
-from hutch._model.policy import FIELDS, Policy, resolve_policy
+from hutch._model.policy import (
+    FIELDS,
+    Policy,
+    field_values,
+    given_fields,
+    limits_of,
+    policy_from_values,
+    resolve_policy,
+)
 from hutch._model.sizes import format_size
 from hutch._sandbox.options import SetupOptions, parse_setup
 
@@ -23,7 +31,7 @@ _TIME_IN_FUNCTIONS = 600
 
 
 def default_policy() -> Policy:
-    return Policy._from_parsed(Policy()._values() | {"memory": _DEFAULT_MEMORY}, frozenset())
+    return policy_from_values(field_values(Policy()) | {"memory": _DEFAULT_MEMORY}, frozenset())
 
 
 class Ceiling:
@@ -37,8 +45,8 @@ class Ceiling:
         self.policy = self.setup.spec.policy
         self.backend = backend
         self._options = {name: value for name, value in options.items() if name not in FIELDS}
-        removed = {name for name, most in self.policy._limits._asdict().items() if most is None}
-        self._required = self.policy._given - removed
+        removed = {name for name, most in limits_of(self.policy)._asdict().items() if most is None}
+        self._required = given_fields(self.policy) - removed
 
     def fit(
         self, given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
@@ -71,12 +79,12 @@ class Ceiling:
                 raise PolicyError(f"the server's operator has set {quote(name)}; leave it out")
 
     def exceeds(self, name: str, wanted: float | None) -> bool:
-        most = getattr(self.policy._limits, name)
+        most = getattr(limits_of(self.policy), name)
         return most is not None and (wanted is None or wanted > most)
 
     def fit_command(self, command: Command, policy: Policy, *, single_use: bool) -> Command:
         """A command as `hutch.Remote` sends it, in a sandbox that has `policy`."""
-        most = self.policy._limits
+        most = limits_of(self.policy)
         timeout, cpu_time, allowance = command.timeout, command.cpu_time, command.allowance
         is_session = not single_use and (command.side or command.terminal)
         if allowance:  # a compiler's, but nothing proves that this is one
@@ -107,15 +115,15 @@ class Ceiling:
             )
         if "security" in given and asked.security != own.security:
             raise _operator_only_error("security")
-        values = own._values() | {
+        values = field_values(own) | {
             name: getattr(own if self.exceeds(name, wanted) else asked, name)
-            for name, wanted in asked._limits._asdict().items()
+            for name, wanted in limits_of(asked)._asdict().items()
         }
         values |= {"network": asked.network, "env": Environment({**asked.env, **own.env})}
         # The one backend already meets the operator's minimum isolation.
         values |= {name: getattr(asked, name) for name in ("isolation", "on_output_limit")
                    if name in given}  # fmt: skip
-        return Policy._from_parsed(values, self._required.union(_only(given, _POLICY)))
+        return policy_from_values(values, self._required.union(_only(given, _POLICY)))
 
     def _others(self, given: Mapping[str, Any]) -> dict[str, Any]:
         spec = self.setup.spec

@@ -3,7 +3,7 @@
 from hutch._model.cell import Cell
 from hutch._model.limits import SMALLEST_SIZES
 from hutch._model.limits_hit import other_limits
-from hutch._model.policy import Policy
+from hutch._model.policy import Policy, limits_of
 from hutch._model.result import Result, Status
 from hutch._model.sizes import format_size
 from hutch._tools import tool_result
@@ -63,7 +63,7 @@ def _about_timeout(timeout: float | None, most: float | None) -> str:
 
 def _about_limit(status: Status, policy: Policy) -> str:
     field, sentence = _LIMITS[status]
-    if (limit := getattr(policy._limits, field)) is None:
+    if (limit := getattr(limits_of(policy), field)) is None:
         return sentence.format("")
     return sentence.format(f" (limit: {format_size(limit) if field in SMALLEST_SIZES else limit})")
 

@@ -5,6 +5,7 @@ import shlex
 from hutch._model.errors import BackendUnavailableError
 from hutch._model.languages import find_language, languages
 from hutch._model.limits import UNLIMITED
+from hutch._model.policy import limits_of
 from hutch._model.result import Result
 from hutch._model.sizes import format_size
 from hutch._runtime import event_loop
@@ -113,7 +114,7 @@ class ExecTools:
         return text if most is None else f"{text} The most is {most:g}."
 
     def _limits(self) -> str:
-        network, memory = self._core.policy.network, self._core.policy._limits.memory
+        network, memory = self._core.policy.network, limits_of(self._core.policy).memory
         if not network:
             text = "There is no network, so nothing can be downloaded or installed."
         elif isinstance(network, bool | str):

@@ -6,6 +6,7 @@ from contextlib import aclosing
 
 from hutch._model.error_text import quote
 from hutch._model.operations import Entry
+from hutch._model.policy import limits_of
 from hutch._sandbox.core import Core
 from hutch._sandbox.files.api import FilesCore
 from hutch._sandbox.files.upload import check_whole_file
@@ -40,7 +41,7 @@ _LIST = (
 class FileTools:
     def __init__(self, core: Core, max_text: int) -> None:
         self._files = FilesCore(core)
-        self._max_file = core.policy._limits.max_file
+        self._max_file = limits_of(core.policy).max_file
         self._budget = max_text - _FOOTER_LENGTH
         self._write_lock = asyncio.Lock()  # models edit one file with several calls at once
 

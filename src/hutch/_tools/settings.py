@@ -6,7 +6,7 @@ from typing import NamedTuple
 from hutch._model.error_text import quote, unknown
 from hutch._model.errors import PolicyError
 from hutch._model.limits import UNLIMITED, parse_duration
-from hutch._model.policy import Policy
+from hutch._model.policy import Policy, limits_of
 from hutch._sandbox.options import is_c_string
 from hutch._validate.check import parse_rules
 from hutch._validate.findings import Rule
@@ -49,7 +49,7 @@ def parse_settings(
     rules = None
     if validate is not None and validate is not False:
         rules = parse_rules(None if validate is True else validate, "validate")
-    default, most = _timeouts(policy._limits.timeout, default_timeout, max_timeout)
+    default, most = _timeouts(limits_of(policy).timeout, default_timeout, max_timeout)
     return ToolSettings(names, allowed, default, most, rules, max_text)
 
 

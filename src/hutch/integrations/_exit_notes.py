@@ -2,7 +2,7 @@
 
 from hutch._model.errors import SandboxClosedError
 from hutch._model.limits_hit import other_limits
-from hutch._model.policy import Policy
+from hutch._model.policy import Policy, limits_of
 from hutch._model.result import Result, Status
 
 CANNOT_RUN = 126  # as a shell reports it
@@ -39,5 +39,5 @@ def on_own_lines(*parts: str) -> str:
 
 def allowed_timeout(asked: float | None, policy: Policy) -> float | None:
     """A model may shorten the policy's timeout, but not lengthen it."""
-    most = policy._limits.timeout
+    most = limits_of(policy).timeout
     return asked if asked and (most is None or asked < most) else None

@@ -9,6 +9,7 @@ from typing import Any, Literal, overload
 
 from hutch._model.error_text import quote
 from hutch._model.errors import BackendError, PolicyError, SandboxClosedError
+from hutch._model.policy import limits_of
 from hutch._model.result import Result
 from hutch._model.sizes import format_size
 from hutch._sandbox.sandbox import AsyncSandbox
@@ -98,7 +99,7 @@ class HutchEnvironment(SandboxEnvironment):
         concurrency: bool = True,
     ) -> ExecResult[str]:
         inspect_limit = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
-        most = min(inspect_limit, self.box.policy._limits.max_output or inspect_limit)
+        most = min(inspect_limit, limits_of(self.box.policy).max_output or inspect_limit)
         async with self._as_user(user):
             try:
                 result = await self.box.exec(
@@ -135,7 +136,7 @@ class HutchEnvironment(SandboxEnvironment):
         self, file: str, text: bool = True, *, user: str | None = None
     ) -> str | bytes:
         inspect_limit = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
-        most = min(inspect_limit, self.box.policy._limits.max_file or inspect_limit)
+        most = min(inspect_limit, limits_of(self.box.policy).max_file or inspect_limit)
         content = bytearray()
         async with self._as_user(user):
             async for piece in self._files.iter_bytes(posixpath.join(self.box.workdir, file)):

@@ -16,6 +16,7 @@ from hutch._model.errors import (
     SandboxClosedError,
 )
 from hutch._model.limits import UNLIMITED
+from hutch._model.policy import limits_of
 from hutch._model.result import Result
 from hutch._sandbox.core import SandboxOptions
 from hutch._sandbox.sandbox import AsyncSandbox
@@ -194,7 +195,7 @@ class _Session(BaseSandboxSession):
                 command=command, message=str(error), cause=error, retryable=False
             ) from error
         if result.timed_out:
-            limit = seconds or self._box.policy._limits.timeout
+            limit = seconds or limits_of(self._box.policy).timeout
             raise errors.ExecTimeoutError(command=command, timeout_s=limit)
         stderr = result.stderr_bytes
         if note := limit_note(result):
@@ -227,7 +228,7 @@ class _Session(BaseSandboxSession):
 
     async def persist_workspace(self) -> io.IOBase:
         skipped = " ".join(shell_tar_exclude_args(self._persist_workspace_skip_relpaths()))
-        most = self._box.policy._limits.max_file or UNLIMITED
+        most = limits_of(self._box.policy).max_file or UNLIMITED
         packed = await self._box.exec(
             f"tar -cf - {skipped} .", max_output=most, on_output_limit="kill"
         )

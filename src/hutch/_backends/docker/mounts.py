@@ -9,6 +9,7 @@ from hutch._host_folders.resolve import HostFolders, HostMount, below
 from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
 from hutch._model.operations import Spec
+from hutch._model.policy import limits_of
 from hutch._wire.sandbox_layout import BLOCK, SHARED_MEMORY
 
 HOME = "/home/sandbox"
@@ -33,7 +34,7 @@ def lay_out(
     spec: Spec, host: HostFolders, user: User, image_volumes: list[str], workspace: str | None
 ) -> Mounts:
     """`workspace` is the name of a volume. Image volumes are unbounded, so are mounted over."""
-    limits = spec.policy._limits
+    limits = limits_of(spec.policy)
     foreign = [each.inside for each in host.shown]
     for path in (spec.workdir, *foreign):
         if _within(path, _RESERVED) or path == spec.workdir in _SYSTEM:

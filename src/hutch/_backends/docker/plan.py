@@ -19,8 +19,9 @@ from hutch._launch.seccomp.bpf import ALLOW, argument, if_any_bit, if_equal, if_
 from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
 from hutch._model.languages import find_language, languages
+from hutch._model.limits import Limits
 from hutch._model.operations import Allowance, Spec
-from hutch._model.policy import Limits
+from hutch._model.policy import limits_of
 from hutch._model.security import CAPABILITIES
 
 _LARGEST_PROFILE = 2**20
@@ -58,7 +59,7 @@ class ContainerPlan:
 
     @property
     def limits(self) -> Limits:
-        limits = self.spec.policy._limits
+        limits = limits_of(self.spec.policy)
         return limits if self.facts.limits_tasks or self.gvisor else limits._replace(processes=None)
 
     @property

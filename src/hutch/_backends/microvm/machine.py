@@ -10,6 +10,7 @@ from hutch._launch.sandbox_key import SandboxKey
 from hutch._launch.spawned import wrapper
 from hutch._model.languages import find_language
 from hutch._model.operations import Spec
+from hutch._model.policy import limits_of
 
 _MEBIBYTE = 2**20
 _KERNEL_AND_GUEST = 160 * _MEBIBYTE
@@ -41,7 +42,7 @@ class QemuMachine(NamedTuple):
     @classmethod
     def of(cls, spec: Spec, *, kvm: bool) -> "QemuMachine":
         """Large enough that the code hits its own limits first."""
-        limits = spec.policy._limits
+        limits = limits_of(spec.policy)
         on_host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         memory = (limits.memory or on_host) + _KERNEL_AND_GUEST
         if SandboxKey.of(

@@ -11,6 +11,7 @@ from hutch._launch.sandbox_key import SandboxKey
 from hutch._launch.spawned.wrapper import FIXED_SECURITY
 from hutch._model.errors import BackendError, BackendUnavailableError
 from hutch._model.operations import Spec
+from hutch._model.policy import limits_of
 from hutch._model.security import Security
 from hutch._runtime import event_loop
 from hutch._wire.vm_layout import MAX_OPEN_FILES
@@ -34,7 +35,7 @@ async def find_unsupported(spec: Spec, *, kvm: bool) -> dict[str, str]:
         unsupported["network"] = "a VM has no network device; list the hosts to allow"
     if spec.policy.security != Security():
         unsupported["security"] = FIXED_SECURITY
-    if (spec.policy._limits.open_files or 0) > MAX_OPEN_FILES:
+    if (limits_of(spec.policy).open_files or 0) > MAX_OPEN_FILES:
         unsupported["open_files"] = f"its kernel allows at most {MAX_OPEN_FILES}"
     return unsupported
 

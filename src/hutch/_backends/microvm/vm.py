@@ -21,6 +21,7 @@ from hutch._launch.sandbox_key import SandboxKey
 from hutch._launch.template_key import TemplateKey, TemplateStartup
 from hutch._model.error_text import quote
 from hutch._model.errors import BackendError, HutchError, PolicyError
+from hutch._model.policy import limits_of
 from hutch._os import libc
 from hutch._runtime import event_loop
 from hutch._runtime.forks import Descriptor
@@ -74,7 +75,7 @@ class MicroVMLaunch(NativeLaunch):
         self.named_python = self._template_key.named_python
         self.env = self._surroundings.env
         self._surroundings.env.update(self._template_key.startup_env)
-        self.limits = self._spec.policy._limits
+        self.limits = limits_of(self._spec.policy)
         if (self.limits.open_files or 0) > vm_layout.MAX_OPEN_FILES:
             self.limits = self.limits._replace(open_files=None)
         self._has_disk = not shape.fits_in_memory or order.lease is not None

@@ -20,7 +20,7 @@ from hutch._model.error_text import quote
 from hutch._model.errors import BackendUnavailableError, PolicyError
 from hutch._model.leases import Lease
 from hutch._model.operations import DEFAULT_WORKDIR, Spec
-from hutch._model.policy import Policy
+from hutch._model.policy import Policy, given_fields
 from hutch._runtime import event_loop
 from hutch._wire import framing
 
@@ -186,7 +186,7 @@ def _parse_url(url: object) -> str:
 def _settings_of(spec: Spec) -> Message:
     """Explicit settings are requirements. The server may lower the defaults."""
     policy = spec.policy
-    names = sorted(policy._given.difference(_HOST_PATHS))
+    names = sorted(given_fields(policy).difference(_HOST_PATHS))
     given = {name: serialization.write_field(getattr(policy, name)) for name in names}
     given["workdir"] = None if spec.workdir in (DEFAULT_WORKDIR, spec.project) else spec.workdir
     given |= {"image": spec.image, "warm": spec.warm}

@@ -30,7 +30,7 @@ from hutch._model.errors import (
     SandboxClosedError,
 )
 from hutch._model.operations import Command, Entry, Item, Reading, Root
-from hutch._model.policy import Policy
+from hutch._model.policy import Policy, limits_of
 from hutch._runtime import event_loop
 from hutch._wire import framing
 
@@ -51,7 +51,7 @@ class RemoteConnection:
         self.shell: str = field(opened, "shell", str)
         self._link = link
         self._open_exchange = open_exchange
-        self._asked, self._granted = asked._limits, serialization.read_policy(opened)._limits
+        self._asked, self._granted = limits_of(asked), limits_of(serialization.read_policy(opened))
         self._variables: Mapping[str, str] = {}
         self._closed = self._lost = False
         self._files = asyncio.Semaphore(_FILES_AT_ONCE)

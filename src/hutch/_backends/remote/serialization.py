@@ -14,7 +14,7 @@ from hutch._model.deadlines import DeadlineReport
 from hutch._model.leases import Lease
 from hutch._model.limits import UNLIMITED, Limits
 from hutch._model.operations import Entry, EntryType, Exit, Stream
-from hutch._model.policy import Policy
+from hutch._model.policy import Policy, field_values, policy_from_values
 from hutch._model.result import Status, Usage
 from hutch._wire import framing
 
@@ -64,7 +64,7 @@ def read_policy(message: Message) -> Policy:
         policy = Policy(**{name: values.get(name) for name in REPORTED_FIELDS})
     except errors.PolicyError:
         raise framing.ProtocolError("a bad policy") from None
-    return Policy._from_parsed(policy._values(), frozenset())
+    return policy_from_values(field_values(policy), frozenset())
 
 
 def write_metadata(lease: Lease) -> Message:

@@ -11,6 +11,7 @@ from hutch._backends.wasm.worker_protocol import RUNNERS
 from hutch._model.error_text import quote
 from hutch._model.errors import BackendUnavailableError, PolicyError
 from hutch._model.operations import Spec
+from hutch._model.policy import limits_of
 from hutch._model.security import Security
 
 if TYPE_CHECKING:
@@ -69,7 +70,7 @@ class Wasm:
             unsupported["network"] = (
                 "it has no network; offer what the code needs through functions="
             )
-        if (policy._limits.cpus or 1) < 1:
+        if (limits_of(policy).cpus or 1) < 1:
             unsupported["cpus"] = "a guest is one thread, which it cannot slow down; limit cpu_time"
         if policy.security != Security():
             unsupported["security"] = "a guest has no user, root or system calls to set"

@@ -20,6 +20,7 @@ from hutch._model.backend import Listener, Serve
 from hutch._model.error_text import quote
 from hutch._model.errors import FileTooLargeError, PathError, PolicyError, SandboxClosedError
 from hutch._model.operations import Command, Entry, Item, Reading, Root, Script, Spec
+from hutch._model.policy import limits_of
 from hutch._runtime import event_loop
 from hutch._wire.sandbox_layout import BLOCK
 
@@ -35,7 +36,7 @@ class WasmConnection:
 
     def __init__(self, spec: Spec, cache_size: int) -> None:
         self.workdir = posixpath.normpath(f"/{spec.workdir.lstrip('/')}")  # removes any ".."
-        self._limits = spec.policy._limits
+        self._limits = limits_of(spec.policy)
         self._cache_size = cache_size
         self._folder = Folder(self.workdir, self._limits.disk)
         self._variables = {"HOME": HOME, "TMPDIR": TMPDIR, "LANG": "C.UTF-8", "USER": "sandbox"}

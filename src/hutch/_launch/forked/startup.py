@@ -13,6 +13,7 @@ from hutch._launch.template_key import TemplateKey
 from hutch._launch.watchdog_bypasses import known_bypasses
 from hutch._model.errors import BackendError
 from hutch._model.operations import DEFAULT_WORKDIR, Spec
+from hutch._model.policy import limits_of
 from hutch._model.security import Security
 from hutch._runtime import event_loop
 
@@ -47,7 +48,7 @@ def unsupported_features(
     )
     if why := why_no_cpus(template.cgroups, template.why_no_cgroups):
         unsupported["cpus"] = why
-    if (spec.policy._limits.open_files or 0) > (hard_limit := open_files_hard_limit()):
+    if (limits_of(spec.policy).open_files or 0) > (hard_limit := open_files_hard_limit()):
         unsupported["open_files"] = (
             f"this process's own hard limit is {hard_limit}; raise `ulimit -Hn`"
         )

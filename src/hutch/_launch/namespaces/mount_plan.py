@@ -11,8 +11,8 @@ from hutch._launch.programs.view import HOSTNAME, LAYERS, PACKAGE_PARENT, check_
 from hutch._launch.sandbox_key import SandboxKey
 from hutch._launch.seccomp import filters
 from hutch._model.errors import PolicyError
+from hutch._model.limits import Limits
 from hutch._model.operations import DEFAULT_WORKDIR
-from hutch._model.policy import Limits
 from hutch._model.security import CAPABILITIES, Security
 
 DISK_PLACE = "/dev/shm"  # a tree that is to go here is the folder that holds the sandbox's disk

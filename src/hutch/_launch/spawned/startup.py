@@ -6,6 +6,7 @@ from hutch._launch.spawned import cgroups
 from hutch._launch.spawned.spawned_guest import SpawnedLaunch
 from hutch._launch.watchdog_bypasses import known_bypasses
 from hutch._model.operations import Spec
+from hutch._model.policy import limits_of
 
 
 def unsupported_features(spec: Spec, *, can_mount: bool = False) -> dict[str, str]:
@@ -15,7 +16,7 @@ def unsupported_features(spec: Spec, *, can_mount: bool = False) -> dict[str, st
     unsupported |= known_bypasses(spec, has_cgroup=has_cgroup, can_mount=can_mount)
     if why_no_cpus:
         unsupported["cpus"] = why_no_cpus
-    if (spec.policy._limits.open_files or 0) > (hard_limit := open_files_hard_limit()):
+    if (limits_of(spec.policy).open_files or 0) > (hard_limit := open_files_hard_limit()):
         unsupported["open_files"] = (
             f"this process's own hard limit is {hard_limit}; raise `ulimit -Hn`"
         )

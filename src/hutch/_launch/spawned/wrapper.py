@@ -10,6 +10,7 @@ from hutch._launch.programs.environment import SYSTEM_PATH
 from hutch._launch.seccomp import filters
 from hutch._model.errors import BackendUnavailableError
 from hutch._model.operations import Spec
+from hutch._model.policy import limits_of
 from hutch._os import libc
 from hutch._runtime import resource_errors
 
@@ -57,7 +58,7 @@ def confinement_plan(
     program = filters.default_filter(
         watched_memory=True,  # whether it gets a cgroup is known only later
         host_writable=any(folder.writable for folder in host.shown),
-        watched_disk=disk_on_host and bool(spec.policy._limits.disk),
+        watched_disk=disk_on_host and bool(limits_of(spec.policy).disk),
     )
     return {
         "filter": program.hex(),

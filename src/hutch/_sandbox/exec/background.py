@@ -9,6 +9,7 @@ from hutch._model import backend
 from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
 from hutch._model.limits import UNLIMITED
+from hutch._model.policy import limits_of
 from hutch._model.result import Result, Status
 from hutch._runtime import event_loop
 from hutch._sandbox import facade
@@ -44,7 +45,7 @@ class ProcessCore:
     def __init__(self, core: Core, command: CommandLine, options: CommandOptions) -> None:
         job = parse_job(parse_command_line(command), core.policy, options)
         self._callbacks = job.listener
-        self._unread = Unread(job.policy._limits.max_output)
+        self._unread = Unread(limits_of(job.policy).max_output)
         self._changed = asyncio.Event()
         self._writing = asyncio.Lock()
         self._start: asyncio.Future[None] = asyncio.get_running_loop().create_future()

@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 
 from hutch._model.backend import Connection, Process
 from hutch._model.operations import Exit, Output
-from hutch._model.policy import Policy
+from hutch._model.policy import Policy, limits_of
 from hutch._model.result import LIMIT_NAMES, Result, Status, decide_status
 from hutch._runtime import event_loop
 from hutch._sandbox.core import Core
@@ -43,7 +43,9 @@ class Execution:
         self._stop = stop
         self._listener = listener
         self._id = next(core.command_ids)
-        self._kept = {name: HeadAndTail(policy._limits.max_output) for name in ("stdout", "stderr")}
+        self._kept = {
+            name: HeadAndTail(limits_of(policy).max_output) for name in ("stdout", "stderr")
+        }
         self._decoders = {name: new_decoder() for name in self._kept} if listener else {}
         self._alerts = (
             LimitAlerts(core, connection, cpu_time, policy, self._id) if core.hook else None
@@ -113,7 +115,7 @@ class Execution:
     def _enforced(self) -> frozenset[str]:
         if self._policy is self._core.policy:
             return self._core.enforced
-        limits = self._policy._limits
+        limits = limits_of(self._policy)
         own = {name: getattr(limits, name) for name in ("timeout", "cpu_time", "max_output")}
         own["on_output_limit"] = limits.max_output
         return self._core.enforced - own.keys() | {name for name in own if own[name] is not None}

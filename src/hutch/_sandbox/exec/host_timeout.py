@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from hutch._model.backend import Process
 from hutch._model.deadlines import Deadline, EnforcesDeadlines
 from hutch._model.errors import HutchError
-from hutch._model.policy import Policy
+from hutch._model.policy import Policy, limits_of
 from hutch._model.result import Status
 from hutch._runtime import event_loop, pause_aware_timer
 
@@ -19,7 +19,7 @@ _MIN_POLL = 0.02
 
 
 def deadline_of(policy: Policy, max_wait: float, begins: str = "", ends: str = "") -> Deadline:
-    limits = policy._limits
+    limits = limits_of(policy)
     return Deadline(limits.timeout, limits.cpu_time, limits.cpus, max_wait, begins, ends)
 
 
@@ -65,7 +65,7 @@ class HostTimeout:
         self._stop = stop
         self._waited_before = waiting.total() if waiting else 0.0
         self._pending: pause_aware_timer.Timer | asyncio.Task[None] | None = None
-        if timeout := policy._limits.timeout:
+        if timeout := limits_of(policy).timeout:
             self._allowed = timeout + pause_aware_timer.GRACE * isinstance(
                 process, EnforcesDeadlines
             )
@@ -82,7 +82,7 @@ class HostTimeout:
             self._stop(Status.TIMEOUT)
 
     async def _extend_for_waits(self, waiting: WaitTimer) -> None:
-        cpus, elapsed = self._policy._limits.cpus or os.cpu_count() or 1, self._allowed
+        cpus, elapsed = limits_of(self._policy).cpus or os.cpu_count() or 1, self._allowed
         while True:
             try:
                 cpu_used = await self._cpu_time() / cpus

@@ -10,7 +10,7 @@ from hutch._model.backend import Connection, Process
 from hutch._model.error_text import quote
 from hutch._model.errors import HutchError, PolicyError
 from hutch._model.operations import Command
-from hutch._model.policy import Policy
+from hutch._model.policy import Policy, limits_of
 from hutch._model.result import Result
 from hutch._runtime.sync_bridge import caller_loop, in_caller
 from hutch._sandbox.core import Core, check_callback
@@ -105,7 +105,7 @@ async def execute_job(core: Core, job: CommandJob) -> Result:
         if collector:
             script = steps.run.script
             own = [posixpath.relpath(script.path, core.workdir)] if script else []
-            result = await collector.add_files(result, job.policy._limits.max_file, own)
+            result = await collector.add_files(result, limits_of(job.policy).max_file, own)
         await execution.emit_finished(result)
     return result
 

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 
 from hutch._model.backend import Connection
 from hutch._model.errors import HutchError
-from hutch._model.policy import Policy
+from hutch._model.policy import Policy, limits_of
 from hutch._model.result import Result
 from hutch._runtime import event_loop
 from hutch._sandbox.core import Core
@@ -29,7 +29,7 @@ class LimitAlerts:
         self._core = core
         self._connection = connection
         self._cpu_time = cpu_time
-        self._limits = policy._limits
+        self._limits = limits_of(policy)
         self._command_id = command_id
         self._warned: set[str] = set()
         self._polling: asyncio.Task[None] | None = None

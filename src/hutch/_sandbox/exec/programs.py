@@ -12,7 +12,7 @@ from hutch._model.errors import PolicyError
 from hutch._model.languages import WASM, Language, find_language, language_of
 from hutch._model.limits import Unlimited
 from hutch._model.operations import Allowance, Command, Script
-from hutch._model.policy import FIELDS, Policy, resolve_policy
+from hutch._model.policy import FIELDS, Policy, limits_of, resolve_policy
 from hutch._sandbox.options import (
     LONGEST_NAME,
     Content,
@@ -144,7 +144,7 @@ def parse_command_line(command: object) -> str | tuple[str, ...]:
 
 def base_command(policy: Policy, workdir: str, cwd: StrPath | None) -> Command:
     folder = workdir if cwd is None else posixpath.join(workdir, inside_path(cwd, "cwd"))
-    return Command((), folder, policy.env, policy._limits.timeout, policy._limits.cpu_time)
+    return Command((), folder, policy.env, limits_of(policy).timeout, limits_of(policy).cpu_time)
 
 
 def steps_for_command(

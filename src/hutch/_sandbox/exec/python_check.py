@@ -4,6 +4,7 @@ from hutch._model.backend import Connection
 from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
 from hutch._model.operations import Allowance, Output, Spec
+from hutch._model.policy import limits_of
 from hutch._sandbox.exec import programs
 
 _EXPECTED_OUTPUT = b"Python 3"
@@ -20,7 +21,7 @@ async def check_python(backend: str, spec: Spec, connection: Connection) -> None
     key = (backend, spec.python, spec.preload)
     if key in _checked:
         return
-    limits = spec.policy._limits
+    limits = limits_of(spec.policy)
     base = programs.base_command(spec.policy, connection.workdir, None)._replace(
         timeout=min(limits.timeout or _MAX_WAIT, _MAX_WAIT),
         allowance=Allowance(

@@ -13,6 +13,7 @@ from hutch._model import access
 from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
 from hutch._model.operations import Entry, Item, Root, content_length
+from hutch._model.policy import limits_of
 from hutch._runtime.event_loop import log
 from hutch._sandbox import facade
 from hutch._sandbox.core import Core
@@ -50,7 +51,7 @@ class FilesCore:
             raise IsADirectoryError(errno.EISDIR, "A final slash names a folder", name)
         if isinstance(content, Content):
             content = to_bytes(content)
-            check_whole_file(name, len(content), self._core.policy._limits.max_file)
+            check_whole_file(name, len(content), limits_of(self._core.policy).max_file)
 
         async def items() -> AsyncGenerator[Item]:
             yield Entry(name, "file", mode=mode)
@@ -61,7 +62,7 @@ class FilesCore:
 
     async def read_bytes(self, path: StrPath) -> bytes:
         """Return a file's content, which may be up to `max_file`."""
-        limit = self._core.policy._limits.max_file
+        limit = limits_of(self._core.policy).max_file
         async with self._core.use(writes=False) as connection:
             pieces = connection.read(self._root, inside_path(path), limit)
             return b"".join([piece async for piece in pieces])
@@ -144,7 +145,7 @@ class FilesCore:
         into_folder = os.path.isdir(host) or os.fspath(host_path).endswith(os.sep)
         if into_folder and not await self._is_folder(inside):
             host = os.path.join(host, posixpath.basename(inside))
-        limits = self._core.policy._limits
+        limits = limits_of(self._core.policy)
         is_bounded = not host_provides_workspace(self._core.setup.spec)
         room = (
             max(limits.disk, limits.max_file)

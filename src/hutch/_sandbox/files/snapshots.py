@@ -11,6 +11,7 @@ from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
 from hutch._model.limits import UNLIMITED, Unlimited
 from hutch._model.operations import Item, Spec
+from hutch._model.policy import limits_of
 from hutch._model.sizes import parse_size
 from hutch._runtime import event_loop
 from hutch._sandbox.core import Core
@@ -60,7 +61,7 @@ async def fork(core: Core, id: str | None, disk: Size) -> Core:
     spec = workspace_copy.with_own_workspace(core.setup.spec)
     spec = spec._replace(policy=spec.policy.replace(disk=disk))
     reader = workspace_copy.WorkspaceReader(
-        core.setup.spec, spec.policy._limits.disk, "give fork a larger disk="
+        core.setup.spec, limits_of(spec.policy).disk, "give fork a larger disk="
     )
     async with core.use() as source:
         setup = core.setup._replace(
@@ -100,7 +101,7 @@ def with_snapshot(setup: Setup, path: object) -> Setup:
 async def restore(connection: Connection, spec: Spec, source: Snapshot) -> None:
     from hutch._sandbox.files import snapshot_file
 
-    max_bytes, longest = spec.policy._limits.disk, _size_limit(spec, None)
+    max_bytes, longest = limits_of(spec.policy).disk, _size_limit(spec, None)
     items = snapshot_file.read_items(source.path, source.packages, max_bytes, longest)
     await workspace_copy.write(connection, spec, read_in_thread(items))
 
@@ -108,7 +109,7 @@ async def restore(connection: Connection, spec: Spec, source: Snapshot) -> None:
 def _size_limit(spec: Spec, max_size: Size) -> int | None:
     if max_size is not None:
         return None if max_size is UNLIMITED else parse_size(max_size, "max_size")
-    limits = spec.policy._limits
+    limits = limits_of(spec.policy)
     return limits.disk and max(limits.disk, limits.max_file or 0)
 
 

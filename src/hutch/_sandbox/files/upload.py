@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Generator, Iterator
 from hutch._model.error_text import quote
 from hutch._model.errors import FileTooLargeError, PolicyError
 from hutch._model.operations import Entry, Item
+from hutch._model.policy import limits_of
 from hutch._model.sizes import format_size
 from hutch._os import sparse_files
 from hutch._runtime import event_loop
@@ -21,7 +22,7 @@ async def seed_items(setup: Setup) -> AsyncGenerator[Item]:
         yield Entry(path, "directory")
     for path, source in setup.files.items():
         if isinstance(source, bytes):
-            check_whole_file(path, len(source), setup.spec.policy._limits.max_file)
+            check_whole_file(path, len(source), limits_of(setup.spec.policy).max_file)
             yield Entry(path, "file")
             yield source
         else:

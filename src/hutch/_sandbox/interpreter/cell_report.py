@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 
 from hutch._model.cell import BINARY_TYPES, Cell, CellError, CellOutput
-from hutch._model.policy import Policy
+from hutch._model.policy import Policy, limits_of
 from hutch._model.result import Result
 from hutch._sandbox.exec.side_channel import Message
 from hutch._sandbox.interpreter.kernel import MAX_RICH
@@ -18,7 +18,7 @@ _MIME = re.compile(r"[\w.+-]{1,64}/[\w.+-]{1,128}", re.ASCII)
 
 class CellReport:
     def __init__(self, policy: Policy) -> None:
-        limits = policy._limits
+        limits = limits_of(policy)
         self.max_text = min(limits.max_output or _MAX_VALUE, _MAX_VALUE)
         self.max_rich = self._bytes_left = min(limits.max_file or MAX_RICH, MAX_RICH)
         self.exit_code: int | None = None

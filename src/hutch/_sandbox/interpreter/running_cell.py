@@ -7,6 +7,7 @@ from collections.abc import Callable
 from hutch._model import signals
 from hutch._model.backend import Connection
 from hutch._model.operations import Exit
+from hutch._model.policy import limits_of
 from hutch._model.result import Result, Status, Usage
 from hutch._runtime import event_loop, pause_aware_timer
 from hutch._sandbox.core import Core
@@ -56,7 +57,7 @@ class RunningCell:
         assert isinstance(job.what, str)
         try:
             await execution.begin(job.what, job.cancel)
-            is_limited = job.policy._limits.cpu_time or self._kernel.calls
+            is_limited = limits_of(job.policy).cpu_time or self._kernel.calls
             await self._kernel.meter.reset(
                 measure_now=bool(is_limited)
             )  # threads work between cells too
@@ -127,7 +128,7 @@ class RunningCell:
         waiting, stop = calls.waiting if calls else None, self.execution.stop
         self._clock = HostTimeout(self._kernel.process, policy, waiting, meter.cpu_time, stop)
         self._tasks.append(self._clock)
-        if limit := policy._limits.cpu_time:
+        if limit := limits_of(policy).cpu_time:
             self._tasks.append(
                 event_loop.background(meter.enforce_cpu_limit(limit, self.execution))
             )

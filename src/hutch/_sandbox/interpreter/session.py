@@ -11,7 +11,7 @@ from hutch._model.error_text import quote, unknown
 from hutch._model.errors import PolicyError
 from hutch._model.languages import find_language
 from hutch._model.limits import Unlimited
-from hutch._model.policy import FIELDS
+from hutch._model.policy import FIELDS, limits_of
 from hutch._model.result import Status
 from hutch._sandbox import facade
 from hutch._sandbox.core import Core
@@ -88,7 +88,7 @@ class InterpreterCore:
                 await collector.scan_before()
             running, cell = await self._run(connection, job, variables)
             if collector:
-                cell = await collector.add_files(cell, job.policy._limits.max_file)
+                cell = await collector.add_files(cell, limits_of(job.policy).max_file)
             await running.execution.emit_finished(cell)
         return cell
 

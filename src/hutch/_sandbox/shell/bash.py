@@ -13,7 +13,7 @@ from hutch._model.deadlines import Deadline
 from hutch._model.error_text import quote
 from hutch._model.errors import BackendError
 from hutch._model.operations import Command, Exit, Output
-from hutch._model.policy import Policy
+from hutch._model.policy import Policy, limits_of
 from hutch._model.result import Status
 from hutch._runtime import event_loop, pause_aware_timer
 from hutch._sandbox.exec.line_splitter import LineSplitter
@@ -67,7 +67,7 @@ class Bash:
         program = connection.shell
         if posixpath.basename(program) != "bash":
             raise BackendError("shell() needs bash in the sandbox; install it there, or use exec()")
-        script = bash_script.BashScript(policy._limits.open_files)
+        script = bash_script.BashScript(limits_of(policy).open_files)
         argv = (program, "-c", script.launch, "bash")
         env = {**bash_script.ENVIRONMENT, **policy.env}
         command = Command(argv, connection.workdir, env, stdin=True, terminal=size, side=True)

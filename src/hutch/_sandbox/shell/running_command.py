@@ -8,6 +8,7 @@ from typing import Any
 
 from hutch._model.backend import Connection
 from hutch._model.operations import Exit
+from hutch._model.policy import limits_of
 from hutch._model.result import Result, Status, Usage
 from hutch._runtime import event_loop, pause_aware_timer
 from hutch._sandbox.core import Core
@@ -129,7 +130,7 @@ class ShellCommand:
                 return Exit(KILLED, 0.0, Usage(0.0), frozenset())
             policy, stop = self._job.policy, self._execution.stop
             self._clock = HostTimeout(bash.process, policy, None, bash.meter.cpu_time, stop)
-            if limit := policy._limits.cpu_time:
+            if limit := limits_of(policy).cpu_time:
                 self._start_task(bash.meter.enforce_cpu_limit(limit, self._execution))
             running = self._start_task(self._run(command, stdin))
             either: list[asyncio.Future[Any]] = [running, self._stopping]

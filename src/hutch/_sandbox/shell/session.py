@@ -12,6 +12,7 @@ from hutch._model.backend import Connection
 from hutch._model.error_text import quote, unknown
 from hutch._model.errors import PolicyError, SandboxClosedError
 from hutch._model.limits import UNLIMITED, Unlimited
+from hutch._model.policy import limits_of
 from hutch._model.result import Result
 from hutch._runtime import event_loop, sync_bridge
 from hutch._sandbox import facade
@@ -67,7 +68,7 @@ class ShellCore:
         """Clear from a command leaving the queue until `_running` is set or it has failed."""
         self._begun.set()
         self._started: asyncio.Task[Result] | None = None
-        self._unread = Unread(core.policy._limits.max_output or _MAX_UNREAD)
+        self._unread = Unread(limits_of(core.policy).max_output or _MAX_UNREAD)
         self._decoder = new_decoder()
         self._changed = asyncio.Event()
 

@@ -23,6 +23,7 @@ from hutch._model.errors import (
 from hutch._model.languages import find_language
 from hutch._model.limits import parse_duration
 from hutch._model.operations import Command
+from hutch._model.policy import field_values, limits_of
 from hutch._model.result import Result, Status
 from hutch._runtime import event_loop
 from hutch._sandbox.core import Core
@@ -130,7 +131,7 @@ class _RunCodeJob:
         given = {name: wanted[name] for name in wanted.keys() - self._lowered}
         # The request has no way to ask for the rest, so it gets what the operator allows.
         given |= {"files": files, "network": ceiling.policy.network or None}
-        options = ceiling.fit(given, ceiling.policy._values())
+        options = ceiling.fit(given, field_values(ceiling.policy))
         language = self._program.language.name
         self._core = Core(parse_setup(options, (), single_use=True, language=language), {})
 
@@ -152,7 +153,7 @@ class _RunCodeJob:
         )
         reply = RunCodeResponse(status="Failed")
         if steps.compile:
-            most = min(self._compile_timeout, ceiling.policy._limits.timeout or float("inf"))
+            most = min(self._compile_timeout, limits_of(ceiling.policy).timeout or float("inf"))
             result = await self._execute(connection, steps.compile._replace(timeout=most), None)
             reply.compile_result = _described(result)
             lowered = {"timeout"} if most < self._compile_timeout else set()
@@ -191,7 +192,7 @@ class _RunCodeJob:
 
     async def _fetched(self, connection: Connection) -> dict[str, str]:
         """The requested files that exist, up to `max_file` in all."""
-        files, room = {}, self._core.policy._limits.max_file
+        files, room = {}, limits_of(self._core.policy).max_file
         for name in self._fetch:
             path = posixpath.join(connection.workdir, name)
             with suppress(OSError, PathError, FileTooLargeError, SandboxClosedError):
