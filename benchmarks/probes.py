@@ -20,7 +20,7 @@ def await_teardown():
         return not task.done() and task.get_coro().__qualname__ != _LIFELONG
 
     async def drain():
-        while pending := list(filter(is_passing, event_loop._tasks)):
+        while pending := list(filter(is_passing, event_loop._runner.value.tasks)):
             await asyncio.wait(pending)
 
     wait_for(drain())

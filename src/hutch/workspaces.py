@@ -12,10 +12,12 @@ from hutch._backends import registry
 from hutch._model.access import host_path
 from hutch._model.error_text import quote, unknown
 from hutch._model.errors import BackendUnavailableError, PolicyError
+from hutch._model.optional_protocols import WorkspaceStore, optional
+from hutch._model.workspace_info import WorkspaceInfo
 from hutch._runtime import event_loop
 from hutch._runtime.sync_bridge import wait_for
 from hutch._storage import workspace_archive
-from hutch._storage.workspaces import HostWorkspaceStore, WorkspaceInfo, WorkspaceStore, check_name
+from hutch._storage.workspaces import HostWorkspaceStore, check_name
 
 __all__ = ["WorkspaceInfo", "export", "list", "remove"]
 
@@ -41,13 +43,13 @@ def export(
     workspace_archive.check_target(target := host_path(path, "export"))
     store = _store_of(name, backend)
     with workspace_archive.writing(target) as archive:
-        wait_for(store._export_workspace(name, archive))
+        wait_for(store.export_workspace(name, archive))
     return archive.left_out
 
 
 def remove(name: str, *, backend: registry.Choice = None) -> None:
     """Remove a workspace for good. Raises `WorkspaceBusyError` if a sandbox has it open."""
-    wait_for(_store_of(name, backend)._remove_workspace(name))
+    wait_for(_store_of(name, backend).remove_workspace(name))
 
 
 def _store_of(name: str, backend: registry.Choice) -> WorkspaceStore:
@@ -63,30 +65,30 @@ def _store_of(name: str, backend: registry.Choice) -> WorkspaceStore:
 
 
 def _find_all(backend: registry.Choice) -> _Found:
-    if backend is None:
+    if backend in (None, "auto"):
         return wait_for(_list_stores([_HOST], _other_stores()))
     chosen = registry.candidates(backend)
-    stores = [each if isinstance(each, WorkspaceStore) else _HOST for each in chosen]
+    stores = [optional(each, WorkspaceStore) or _HOST for each in chosen]
     return wait_for(_list_stores(stores, []))
 
 
 def _other_stores() -> builtins.list[WorkspaceStore]:
     backends = []
-    for name in registry._registered():
+    for name in registry.registered():
         try:
             backends += registry.candidates(name)
         except BackendUnavailableError:
             continue
-    return [backend for backend in backends if isinstance(backend, WorkspaceStore)]
+    return [store for each in backends if (store := optional(each, WorkspaceStore))]
 
 
 async def _list_stores(
-    required: Sequence[WorkspaceStore], optional: Sequence[WorkspaceStore]
+    required: Sequence[WorkspaceStore], others: Sequence[WorkspaceStore]
 ) -> _Found:
     answers = await asyncio.gather(
-        *(store._list_workspaces() for store in required), *map(_list_optional, optional)
+        *(store.list_workspaces() for store in required), *map(_list_optional, others)
     )
-    pairs = zip((*required, *optional), answers, strict=True)
+    pairs = zip((*required, *others), answers, strict=True)
     found: dict[tuple[str, str], tuple[WorkspaceStore, WorkspaceInfo]] = {}
     for store, infos in pairs:
         for info in infos:  # backends may share a store, as those of one engine do
@@ -95,7 +97,7 @@ async def _list_stores(
 
 
 async def _list_optional(store: WorkspaceStore) -> builtins.list[WorkspaceInfo]:
-    listing = event_loop.background(store._list_workspaces())
+    listing = event_loop.background(store.list_workspaces())
     try:
         if await event_loop.within(_OPTIONAL_TIMEOUT, listing):
             return listing.result()

@@ -109,7 +109,7 @@ def test_without_namespaces_auto_reaches_landlock_and_its_head_start():
         from hutch._launch.forked import helpers
         from hutch._model.operations import Spec
         head_start.begin(None, Spec(hutch.Policy()))
-        print(*(type(recipe).__name__ for recipe in helpers._started_early))
+        print(*(type(recipe).__name__ for recipe in helpers._started_early.value))
         print(hutch.run("").backend)
     """)
     assert seen == ["LandlockRecipe", "landlock"]

@@ -256,7 +256,7 @@ def test_lies_cost_no_more_than_the_sandbox(hasty, caplog, use, data):
     told = data.draw(st.lists(lies(honest_lines(use)), min_size=1, max_size=3))
     caplog.set_level(logging.DEBUG, "hutch")
     caplog.clear()
-    tasks = set(event_loop._tasks)
+    tasks = set(event_loop._runner.value.tasks)
 
     values = attempt(use, guest := Liar(told), 2 * SHORT)
 
@@ -270,7 +270,9 @@ def test_lies_cost_no_more_than_the_sandbox(hasty, caplog, use, data):
         for value in values:
             assert_sound(value)
     assert guest.destroyed.wait(WAIT_TIMEOUT)
-    eventually(lambda: set(event_loop._tasks) <= tasks, "work goes on for a closed sandbox")
+    eventually(
+        lambda: set(event_loop._runner.value.tasks) <= tasks, "work goes on for a closed sandbox"
+    )
     for record in caplog.records:
         assert record.levelno < logging.ERROR, record.getMessage()
         if record.msg.startswith("background work failed") and use in RUNS:

@@ -106,7 +106,9 @@ def test_a_template_that_stays_stopped_is_replaced(box, monkeypatch, tmp_path, c
     with stopped(template):
         shelf = spare_pool.SpareKey(own._template, own._sandbox_key._replace(warm=False), type(own))
         event_loop.call_soon(spare_pool._refill, shelf)  # spares that will wait for it in vain
-        eventually(lambda: len(spare_pool._spares.get(shelf, ())) == 2, "no spares were ordered")
+        eventually(
+            lambda: len(spare_pool._spares.value.get(shelf, ())) == 2, "no spares were ordered"
+        )
         with monkeypatch.context() as hasty, pytest.raises(hutch.BackendError, match="try again"):
             hasty.setattr(forked_guest, "_START_TIMEOUT", 0.2)
             hutch.run("", backend=box.backend, read=[tmp_path])
@@ -115,7 +117,7 @@ def test_a_template_that_stays_stopped_is_replaced(box, monkeypatch, tmp_path, c
         assert box.exec("true").ok
         box.close()
         eventually(lambda: not broker.is_running(), "the stopped template was never ended")
-        assert all(shelf.template.usable for shelf in spare_pool._spares)
+        assert all(shelf.template.usable for shelf in spare_pool._spares.value)
 
 
 def test_a_stopped_guest_holds_up_nothing_else(native):
@@ -135,7 +137,7 @@ def test_a_stopped_guest_holds_up_nothing_else(native):
 @pytest.fixture
 def wasm_template(wasm):
     assert hutch.run("", "node", backend="wasm").ok
-    return workers._idle[-1].template
+    return workers._idle.value[-1].template
 
 
 def test_a_stopped_wasm_template_holds_up_nothing_else(wasm_template):
@@ -149,14 +151,14 @@ def test_a_stopped_wasm_template_holds_up_nothing_else(wasm_template):
             await until(lambda: any(channel for _, channel in wasm_template._unsent.copy()))
         assert {result.stdout for result in await waiting} == {"1\n"}
 
-    idle = len(workers._idle)
+    idle = len(workers._idle.value)
     asyncio.run(main())
 
 
 def test_a_wasm_template_that_stays_stopped_is_replaced(wasm_template, monkeypatch):
-    for worker in list(workers._idle):  # so that it is asked for a new one
+    for worker in list(workers._idle.value):  # so that it is asked for a new one
         event_loop.call_soon(worker.kill)
-    eventually(lambda: not workers._idle, "workers stay idle")
+    eventually(lambda: not workers._idle.value, "workers stay idle")
     monkeypatch.setattr(workers, "_TEMPLATE_TIMEOUT", 1)
     with stopped(psutil.Process(wasm_template._process.pid)):
         with pytest.raises(hutch.BackendError, match="try again"):

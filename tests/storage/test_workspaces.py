@@ -325,16 +325,16 @@ class Engine:
         self.kept = ["notes", "volume"]
         self.trouble = None
 
-    async def _list_workspaces(self):
+    async def list_workspaces(self):
         if self.trouble:
             await self.trouble()
         return [workspaces.WorkspaceInfo(name, self.name, None, False) for name in self.kept]
 
-    async def _export_workspace(self, name, archive):
+    async def export_workspace(self, name, archive):
         for path in ("./a", "../a", "/a", "a/b"):
             archive.add(tarfile.TarInfo(path), io.BytesIO())
 
-    async def _remove_workspace(self, name):
+    async def remove_workspace(self, name):
         self.kept.remove(name)
 
 

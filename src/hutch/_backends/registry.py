@@ -1,5 +1,6 @@
 """Choosing the backend that will hold a sandbox."""
 
+import contextlib
 import importlib
 import os
 from collections.abc import Iterator, Sequence
@@ -9,10 +10,11 @@ from typing import Any, NamedTuple
 
 from hutch._model.backend import Backend
 from hutch._model.error_text import quote, unknown
-from hutch._model.errors import BackendUnavailableError, PolicyError
+from hutch._model.errors import BackendUnavailableError, HutchError, PolicyError
 from hutch._model.languages import WASM
 from hutch._model.limits import Limits
 from hutch._model.operations import Spec
+from hutch._model.optional_protocols import HasSlowCheck, LearnsIsolation, StartsEarly, optional
 from hutch._model.policy import ISOLATION_RANK, Policy, given_fields, limits_of
 
 Choice = str | Backend | Sequence[str | Backend] | None
@@ -87,7 +89,7 @@ def _expand(choice: object) -> Iterator[Backend]:
 
 @cache
 def _named(name: str) -> Backend:
-    known = _BUILT_IN if name in _BUILT_IN else _registered()
+    known = _BUILT_IN if name in _BUILT_IN else registered()
     if name not in known:
         raise unknown("backend", name, ["auto", *known])
     return _load(name, known[name])
@@ -103,11 +105,23 @@ def _load(name: str, factory: str) -> Backend:
     return backend
 
 
-def _registered() -> dict[str, str]:
+def registered() -> dict[str, str]:
     from importlib.metadata import entry_points
 
     plugged = {entry.name: entry.value for entry in entry_points(group="hutch.backends")}
     return _BUILT_IN | {name: plugged[name] for name in sorted(plugged.keys() - _BUILT_IN)}
+
+
+def prestart(choice: Choice, spec: Spec) -> None:
+    """Let a backend start while a short-lived caller is still importing the rest of hutch.
+
+    Only an optimisation: any failure here recurs, and is reported, when the sandbox opens.
+    """
+    with contextlib.suppress(HutchError, OSError):
+        for backend in [] if spec.image else candidates(choice):
+            early = optional(backend, StartsEarly)
+            if early is None or early.start_early(spec):
+                return
 
 
 async def select(backends: list[Backend], spec: Spec) -> Selected:
@@ -147,9 +161,8 @@ async def select(backends: list[Backend], spec: Spec) -> Selected:
 
 
 async def _slow_check(backend: Backend, spec: Spec) -> None:
-    """The part of a backend's check that takes as long as a start does."""
-    if check := getattr(backend, "_slow_check", None):
-        await check(spec)
+    if slow := optional(backend, HasSlowCheck):
+        await slow.slow_check(spec)
 
 
 def _is_module(spec: Spec) -> bool:
@@ -176,8 +189,8 @@ class _Refusal(Exception):
 
 async def _enforced_by(backend: Backend, spec: Spec) -> frozenset[str]:
     policy = spec.policy
-    if learn := getattr(backend, "_learn_isolation", None):  # a remote one has to ask
-        await learn()
+    if remote := optional(backend, LearnsIsolation):
+        await remote.learn_isolation()
     elif _is_module(spec) and backend.isolation != "wasm":
         raise _Refusal("cannot run a WebAssembly module", "language")
     if policy.isolation and ISOLATION_RANK[backend.isolation] < ISOLATION_RANK[policy.isolation]:
@@ -214,7 +227,7 @@ def _restrictions(policy: Policy) -> frozenset[str]:
 
 async def describe_all() -> list[BackendInfo]:
     found = []
-    for name in _registered():
+    for name in registered():
         isolation, reason = "none", None
         try:
             backend = _named(name)

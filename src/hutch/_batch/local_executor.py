@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from hutch._backends import registry
 from hutch._batch.capacity import this_machine
 from hutch._batch.jobs import Job, JobRequest, JobResult
+from hutch._model.optional_protocols import HasCapacity, optional
 from hutch._model.policy import FIELDS, resolve_policy
 from hutch._sandbox.options import Setup
 
@@ -42,8 +43,8 @@ class LocalExecutor:
     async def _remote_slots(self) -> int:
         """The concurrency reported by a backend that runs code on another machine, or 0."""
         first = registry.candidates(self._setup.backend)[0]
-        ask = getattr(type(first), "_concurrency", None)
-        return max(1, await ask(first)) if ask else 0
+        server = optional(first, HasCapacity)
+        return max(1, await server.concurrency()) if server else 0
 
     def slots_for(self, job: Job, request: JobRequest) -> int:
         if not self._fits_machine or _SIZING.isdisjoint(job.options):

@@ -22,7 +22,7 @@ from hutch._batch.jobs import JobRequest, JobResult
 from hutch._model.errors import BackendError
 from hutch._model.languages import languages, register_language
 from hutch._runtime import event_loop
-from hutch._runtime.forks import closed_on_fork
+from hutch._runtime.process_state import closed_on_fork
 from hutch._runtime.stderr_log import prefix_warnings
 from hutch._runtime.sync_bridge import wait_for
 

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 from typing import TYPE_CHECKING, Any
 
-from hutch._backends import prestart
+from hutch._backends import registry
 from hutch._cli import streams
 from hutch._cli.parser import UsageError
 from hutch._cli.policy_flags import add_policy_flags, sandbox_options
@@ -32,7 +32,7 @@ def run(what: "Runnable", args: argparse.Namespace, stdin: streams.Input | None)
         raise UsageError("--collect needs --json; to keep files on the host, use --write")
     options = sandbox_options(args) | {"packages": args.packages}
     setup = parse_setup(options, (), single_use=True)
-    prestart.begin(setup.backend, setup.spec)
+    registry.prestart(setup.backend, setup.spec)
 
     # Only now: asyncio is slow to import, and the backend gets ready in the meantime.
     from hutch._cli import result_status, signals

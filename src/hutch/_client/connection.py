@@ -28,7 +28,6 @@ from hutch._runtime import event_loop, resource_errors
 from hutch._wire import framing
 
 if TYPE_CHECKING:
-    from hutch._client.named_python import NamedPython
     from hutch._client.streams import Streams
     from hutch._model.layers import Layers
 
@@ -72,8 +71,8 @@ class GuestConnection:
         return self._launch.shell
 
     @property
-    def named_python(self) -> "NamedPython | None":
-        return self._launch.named_python
+    def runs_named_python(self) -> bool:
+        return self._launch.named_python is not None
 
     @property
     def alive(self) -> bool:
@@ -115,7 +114,7 @@ class GuestConnection:
         env = runtime_limits.merge(self._variables, command.env)
         if self._launch.starts_warm(env) or not self._standby or self._layers:
             return
-        if self.named_python is not None and not self._launch.meter:
+        if self.runs_named_python and not self._launch.meter:
             return  # its start-up is untrusted, and the watchdog begins only with the run
         if await self.list((self.workdir,), ".", 1):  # start-up would import from there
             return
@@ -127,8 +126,9 @@ class GuestConnection:
         """Of a command that runs a script."""
         program, rest = self._launch.locate(command.argv[0]), command.argv[1:]
         is_shadowed = self._layers and self._layers.need_new_interpreter  # as a warm start would be
-        if self.named_python is not None and _is_python_script(command) and not is_shadowed:
-            return self.named_python.argv(program, rest)
+        named_python = self._launch.named_python
+        if named_python is not None and _is_python_script(command) and not is_shadowed:
+            return named_python.argv(program, rest)
         return (program, *rest)
 
     def layers(self) -> "Layers | None":

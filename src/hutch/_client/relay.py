@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from hutch._client.channel import Exchange, FrameTransport
 from hutch._runtime import event_loop
-from hutch._runtime.forks import closed_on_fork
+from hutch._runtime.process_state import closed_on_fork
 from hutch._wire import framing
 
 

@@ -15,7 +15,7 @@ from hutch._client.passed_files import FdReceiver
 from hutch._client.relay import Relay
 from hutch._model.backend import Serve
 from hutch._runtime import event_loop
-from hutch._runtime.forks import closed_on_fork
+from hutch._runtime.process_state import closed_on_fork
 from hutch._wire import framing
 from hutch._wire.sandbox_layout import NETWORK_NAMESPACE
 

@@ -15,6 +15,7 @@ from hutch._model.backend import Backend
 from hutch._model.errors import BackendUnavailableError, HutchError
 from hutch._model.limits import Limits
 from hutch._model.operations import Spec
+from hutch._model.optional_protocols import HasRemedy, SlowToStart, optional
 from hutch._model.policy import ISOLATION_RANK, Policy, limits_of
 from hutch._runtime.sync_bridge import await_for
 from hutch._sandbox.sandbox import AsyncSandbox
@@ -44,7 +45,7 @@ class BackendCheck:
             (self._backend,) = registry.candidates(column.name)
             column.isolation = self._backend.isolation
             await self._check_defaults()
-            is_slow = getattr(self._backend, "slow_to_start", False)
+            is_slow = (slow := optional(self._backend, SlowToStart)) and slow.slow_to_start
             if is_slow and not named:
                 column.reason = _TOO_SLOW.format(column.name)
                 return False
@@ -54,8 +55,8 @@ class BackendCheck:
             column.reason = str(error)
             if column.available:
                 column.reason = f"{_NO_IMAGE}: {error}"
-            elif column.isolation and (remedy := getattr(self._backend, "remedy", None)):
-                column.remedy = remedy()
+            elif column.isolation and (fixable := optional(self._backend, HasRemedy)):
+                column.remedy = fixable.remedy()
             return False
         except (HutchError, OSError) as error:
             if isinstance(error, ValueError):  # a bad name or image, which the caller must fix

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 
-from hutch._backends import prestart, registry
+from hutch._backends import registry
 from hutch._doctor.backend_check import BackendCheck
 from hutch._doctor.findings import Findings, State
 from hutch._doctor.probes import PROBES, cpu_is_idle
@@ -20,10 +20,10 @@ _TOO_BUSY = "the machine is so busy that code without the limit would be as slow
 
 def probe_backends(names: list[str] | None, image: str | None) -> Findings:
     """Probe the named backends, or all. For a process that ends soon afterwards."""
-    chosen = names or list(registry._registered())
+    chosen = names or list(registry.registered())
     with secret_in_environment() as secret:  # before any helper starts that could inherit it
         for name in chosen:
-            prestart.begin(name, Spec(Policy()))
+            registry.prestart(name, Spec(Policy()))
         return asyncio.run(_probe_all(chosen, image, secret, named=bool(names)))
 
 

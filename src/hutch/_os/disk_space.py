@@ -7,33 +7,6 @@ import os
 
 from hutch._wire.sandbox_layout import BLOCK as BLOCK, SHARED_MEMORY as SHARED_MEMORY
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Protocol
-
-    from hutch._guest.server.loop import Loop
-    from hutch._os.processes import ProcessInfo
-
-    class Writers(Protocol):
-        """What the disk accounting needs to know about the sandbox's code."""
-
-        loop: Loop
-
-        def is_busy(self) -> bool:
-            """Whether it has any process."""
-
-        def is_working(self) -> bool:
-            """Whether the caller is waiting for a command or a cell."""
-
-        def code_processes(self) -> list[ProcessInfo]: ...
-
-        def on_disk_full(self) -> None:
-            """The kernel has begun to refuse writes."""
-
-        def on_disk_overflow(self) -> None:
-            """It has written more than it may, and only a kill can stop it."""
-
-
 _LEAST_ROOM = 2**18  # a file system refuses writes a little before its last block
 
 

@@ -8,13 +8,13 @@ import asyncio
 import contextlib
 import contextvars
 import logging
-import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 from hutch._model.errors import SandboxClosedError
 from hutch._runtime import resource_errors, tracebacks
+from hutch._runtime.process_state import PerProcess
 
 _T = TypeVar("_T")
 
@@ -22,10 +22,18 @@ _DESCRIPTORS_OF_A_LOOP = 3
 
 log = logging.getLogger("hutch")
 
-_lock = threading.Lock()
-_loop: asyncio.AbstractEventLoop | None = None
-_thread: threading.Thread | None = None
-_tasks: set[asyncio.Task[Any]] = set()
+
+class _Runner:
+    """A forked child leaves its parent's untouched: the selector is shared with the parent."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.loop: asyncio.AbstractEventLoop | None = None
+        self.thread: threading.Thread | None = None
+        self.tasks: set[asyncio.Task[Any]] = set()
+
+
+_runner = PerProcess(_Runner)
 
 
 class WrappedExit(Exception):
@@ -44,19 +52,19 @@ def unwrap(error: BaseException) -> BaseException:
 
 
 def loop() -> asyncio.AbstractEventLoop:
-    global _loop, _thread
-    if _loop is not None:  # without the lock, which a finaliser could find its own thread holding
-        return _loop
-    with _lock:
-        if _loop is None:
+    runner = _runner.value
+    if runner.loop:  # without the lock, which a finaliser could find its own thread holding
+        return runner.loop
+    with runner.lock:
+        if runner.loop is None:
             with resource_errors.reporting_fd_exhaustion("start hutch's event loop"):
                 resource_errors.require_descriptors(_DESCRIPTORS_OF_A_LOOP)
             fresh = asyncio.SelectorEventLoop()
             fresh.set_exception_handler(_on_unhandled)
-            _thread = threading.Thread(target=_run, args=[fresh], name="hutch", daemon=True)
-            _thread.start()
-            _loop = fresh
-        return _loop
+            runner.thread = threading.Thread(target=_run, args=[fresh], name="hutch", daemon=True)
+            runner.thread.start()
+            runner.loop = fresh
+        return runner.loop
 
 
 def _run(own: asyncio.AbstractEventLoop) -> None:
@@ -87,7 +95,7 @@ def call_soon(function: Callable[..., object], *args: object) -> None:
 
 
 def is_current() -> bool:
-    return threading.current_thread() is _thread
+    return threading.current_thread() is _runner.value.thread
 
 
 def background(work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
@@ -96,8 +104,9 @@ def background(work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
     An exception that is never retrieved is logged when the task is freed.
     """
     task = asyncio.get_running_loop().create_task(work, context=contextvars.Context())
-    _tasks.add(task)
-    task.add_done_callback(_tasks.discard)
+    tasks = _runner.value.tasks
+    tasks.add(task)
+    task.add_done_callback(tasks.discard)
     return task
 
 
@@ -179,13 +188,3 @@ async def within(seconds: float | None, future: asyncio.Future[Any]) -> bool:
     if not future.done():
         await asyncio.wait([future], timeout=seconds)
     return future.done()
-
-
-def _reset_after_fork() -> None:
-    """The parent's loop is left untouched: its selector is shared with the parent."""
-    global _lock, _loop, _thread
-    _lock, _loop, _thread = threading.Lock(), None, None
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset_after_fork)

@@ -11,15 +11,16 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from hutch._backends import registry
-from hutch._model import leases
 from hutch._model.backend import Backend, Connection
-from hutch._model.deadlines import Freezable
 from hutch._model.error_text import quote
 from hutch._model.errors import HutchError, PolicyError, SandboxClosedError
+from hutch._model.leases import Lease
 from hutch._model.limits import UNLIMITED, Unlimited, parse_duration
 from hutch._model.operations import Root
+from hutch._model.optional_protocols import Freezable, optional
 from hutch._runtime import event_loop, resource_errors
 from hutch._runtime.event_loop import log
+from hutch._sandbox import leases
 from hutch._sandbox.event_hook import Hook
 from hutch._sandbox.git_guard import guard_git, may_concern_git, record_mount_inodes
 from hutch._sandbox.options import Setup, SetupOptions, StrPath, parse_setup
@@ -244,7 +245,7 @@ class Core:
                 return self._connection
             backend, self.enforced = await registry.select(self._candidates, self.setup.spec)
             clocks, emit = (self._ttl, self._idle_timeout), self.emit if self.hook else None
-            lease = leases.Lease(self.id, self.metadata, *clocks, self.detached, emit)
+            lease = Lease(self.id, self.metadata, *clocks, self.detached, emit)
             async with AsyncExitStack() as undo:
                 self._git_guard = await guard_git(backend, self.setup.spec)
                 undo.push_async_callback(self._close_git_guard)
@@ -368,9 +369,9 @@ class Core:
 
     def _share_expiry(self) -> None:
         """So that the code stops on time even if this process is stalled."""
-        if self._reason is None and isinstance(self._connection, Freezable):
+        if self._reason is None and (freezer := optional(self._connection, Freezable)):
             soonest = min((timer.when() for timer in self._timers.values()), default=None)
-            self._connection.freeze_after(soonest and soonest - event_loop.loop().time())
+            freezer.freeze_after(soonest and soonest - event_loop.loop().time())
 
     def _cancel_timers(self) -> None:
         for reason in list(self._timers):

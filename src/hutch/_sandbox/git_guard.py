@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from hutch._model.backend import Backend, Connection
 from hutch._model.errors import HutchError, PolicyError
 from hutch._model.operations import Entry, Spec
+from hutch._model.optional_protocols import Leasing, optional
 from hutch._runtime import event_loop
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ _MAX_LOOKUPS = 100  # each is a round trip to the sandbox
 
 async def guard_git(backend: Backend, spec: Spec) -> GitGuard | None:
     """A server guards its own folders, and code with no isolation needs no git to get out."""
-    is_elsewhere = hasattr(backend, "_open_leased")
+    is_elsewhere = optional(backend, Leasing)
     if not (spec.project or spec.policy.write) or is_elsewhere or backend.isolation == "none":
         return None
     if os.name != "posix":

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from hutch._model.backend import Connection
 from hutch._model.errors import BackendError, PoolTimeoutError, SandboxClosedError
+from hutch._model.optional_protocols import Prestarts, optional
 from hutch._runtime import event_loop
 from hutch._sandbox.core import Core
 from hutch._sandbox.exec import programs
@@ -323,8 +324,8 @@ def _closed() -> SandboxClosedError:
 
 async def _prestart_python(core: Core, connection: Connection) -> None:
     """Let a backend that can start an interpreter ahead of the first `run` do so."""
-    if (expect := getattr(connection, "expect", None)) and not core.setup.functions:
+    if (prestarter := optional(connection, Prestarts)) and not core.setup.functions:
         base = programs.base_command(core.policy, connection.workdir, None)
         program = programs.program_from_text("", "python", None)
         steps = programs.steps_for_program(base, program, connection.tmpdir, in_workspace=False)
-        await expect(steps.run)
+        await prestarter.expect(steps.run)

@@ -12,7 +12,7 @@ from hutch._model.limits import Unlimited
 from hutch._model.policy import limits_of
 from hutch._os import socket_owner
 from hutch._runtime import event_loop
-from hutch._runtime.forks import closed_on_fork
+from hutch._runtime.process_state import closed_on_fork
 from hutch._sandbox.core import Core, optional_duration
 
 _LOOPBACK = "127.0.0.1"

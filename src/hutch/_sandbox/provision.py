@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from hutch._model.backend import Connection
 from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
+from hutch._model.optional_protocols import Leasing, RunsNamedPython, optional
 from hutch._runtime import resource_errors
 from hutch._sandbox.files.upload import seed_items
 
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 async def provision(core: Core, connection: Connection, *, reused: bool = False) -> None:
     """A sandbox that was `reused` has been emptied, but still has its packages."""
-    if getattr(connection, "named_python", None) is not None:
+    if (local := optional(connection, RunsNamedPython)) and local.runs_named_python:
         from hutch._sandbox.exec.python_check import check_python
 
         assert core.chosen
@@ -27,7 +28,7 @@ async def provision(core: Core, connection: Connection, *, reused: bool = False)
 
         await restore(connection, core.setup.spec, core.setup.snapshot)
     await _seed(core, connection)
-    if hasattr(core.chosen, "_open_leased"):  # the server does the rest, under its own rules
+    if optional(core.chosen, Leasing):  # the server does the rest, under its own rules
         if core.setup.secrets:
             raise PolicyError("secrets= cannot be sent to a server; use a backend on this machine")
         return

@@ -3,10 +3,10 @@
 import weakref
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
-from hutch._model import leases
+from hutch._model.backend import Backend
 from hutch._model.policy import Policy
 from hutch._runtime import sync_bridge
-from hutch._sandbox import facade
+from hutch._sandbox import facade, leases
 from hutch._sandbox.core import Core, SandboxOptions
 from hutch._sandbox.exec import commands
 from hutch._sandbox.exec.background import AsyncProcess, Process, ProcessCore, spawn
@@ -19,7 +19,7 @@ from hutch._sandbox.ports import expose, undo_expose
 from hutch._sandbox.shell.session import AsyncShell, Shell, ShellCore, shell
 
 if TYPE_CHECKING:
-    from hutch._backends.remote.backend import Remote
+    pass
 
 
 class _Sandbox(facade.Facade[Core]):
@@ -124,7 +124,7 @@ class Sandbox(_Sandbox):
         return self._over(copy)._own(copy)
 
     @classmethod
-    def connect(cls, id: str, *, backend: "Remote") -> Self:
+    def connect(cls, id: str, *, backend: Backend) -> Self:
         """Find a sandbox of `hutch serve` again, from any process. `close()` ends it for all."""
         box = cls(**sync_bridge.wait_for(leases.find_sandbox(id, backend)))
         sync_bridge.wait_for(box._core.start())  # with no undo, which would end it for all
@@ -164,7 +164,7 @@ class AsyncSandbox(_Sandbox):
         return self._over(copy)._own(copy)
 
     @classmethod
-    async def connect(cls, id: str, *, backend: "Remote") -> Self:
+    async def connect(cls, id: str, *, backend: Backend) -> Self:
         """As `Sandbox.connect`."""
         box = cls(**await sync_bridge.await_for(leases.find_sandbox(id, backend)))
         await sync_bridge.await_for(box._core.start())

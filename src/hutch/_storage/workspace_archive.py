@@ -27,7 +27,7 @@ _TYPES = {
 
 
 class Archive:
-    """Its methods block, so call them on a thread."""
+    """Implements `WorkspaceArchive`."""
 
     def __init__(self, tar: TarFile) -> None:
         self.left_out: list[str] = []
@@ -36,10 +36,6 @@ class Archive:
         self._files: set[str] = set()
 
     def add(self, member: TarInfo, content: IO[bytes] | None = None) -> None:
-        """Add a member unless it is unsafe. Its name is relative, and its folder comes first.
-
-        `content` must be seekable. Its blocks of zeros become holes, as they may have been.
-        """
         if not (safe := self._sanitize(member)):
             return
         if safe.isreg() and content:
@@ -48,7 +44,6 @@ class Archive:
             self._tar.addfile(safe)
 
     def add_folder(self, path: str) -> None:
-        """Add everything below a host folder."""
         first_names: dict[int, str] = {}
         with contextlib.closing(walk(path)) as entries:
             for folder, name, inside, status in entries:

@@ -1,4 +1,4 @@
-"""Persistent workspaces: what a backend that keeps its own provides, and the folders on this host.
+"""Persistent workspaces: the folders on this host, and the rules for a name.
 
 workspaces/NAME/                 locked by its one user
 workspaces/NAME/manifest.json    out of the code's reach
@@ -14,15 +14,13 @@ import re
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
 
 from hutch._model.error_text import quote, unknown
 from hutch._model.errors import BackendError, PolicyError, WorkspaceBusyError
+from hutch._model.workspace_info import WorkspaceArchive, WorkspaceInfo
 from hutch._runtime import event_loop, resource_errors
-from hutch._runtime.forks import Descriptor
+from hutch._runtime.process_state import Descriptor
 from hutch._storage import data_dirs
-from hutch._storage.workspace_archive import Archive as Archive
 
 if sys.platform != "win32":  # there, only Docker stores workspaces
     import fcntl
@@ -33,41 +31,6 @@ if sys.platform != "win32":  # there, only Docker stores workspaces
 
 _VERSION = 1
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
-
-
-@dataclass(frozen=True)
-class WorkspaceInfo:
-    """A persistent workspace.
-
-    Attributes:
-        name: What `workspace=` calls it.
-        backend: Where it is kept.
-        created: Seconds since the epoch, or None if that cannot be read.
-        busy: Whether a sandbox has it open.
-    """
-
-    name: str
-    backend: str
-    created: float | None
-    busy: bool
-
-
-@runtime_checkable
-class WorkspaceStore(Protocol):
-    """What a backend adds if it keeps workspaces itself. Called on hutch's own event loop.
-
-    Each raises `BackendUnavailableError` if it cannot be reached, and does so cheaply: every
-    listing asks. A name is one that it has just listed. One in use raises `busy(name)`.
-    """
-
-    @property
-    def name(self) -> str: ...
-
-    async def _list_workspaces(self) -> list[WorkspaceInfo]: ...
-
-    async def _export_workspace(self, name: str, archive: Archive) -> None: ...
-
-    async def _remove_workspace(self, name: str) -> None: ...
 
 
 def check_name(name: object) -> str:
@@ -116,13 +79,13 @@ class HostWorkspaceStore:
 
     name = "native"
 
-    async def _list_workspaces(self) -> list[WorkspaceInfo]:
+    async def list_workspaces(self) -> list[WorkspaceInfo]:
         return await event_loop.in_thread(_list)
 
-    async def _export_workspace(self, name: str, archive: Archive) -> None:
+    async def export_workspace(self, name: str, archive: WorkspaceArchive) -> None:
         await event_loop.in_thread(_export, name, archive)
 
-    async def _remove_workspace(self, name: str) -> None:
+    async def remove_workspace(self, name: str) -> None:
         await event_loop.in_thread(_remove, name)
 
 
@@ -140,7 +103,7 @@ def _list() -> list[WorkspaceInfo]:
     return found
 
 
-def _export(name: str, archive: Archive) -> None:
+def _export(name: str, archive: WorkspaceArchive) -> None:
     held = lock_workspace(name, create=False)
     try:
         archive.add_folder(held.files)

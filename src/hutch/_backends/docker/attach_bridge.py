@@ -10,7 +10,7 @@ from hutch._backends.docker.api_errors import one_line
 from hutch._backends.docker.engine import Stream, descriptor_of
 from hutch._client.channel import Message
 from hutch._runtime import event_loop
-from hutch._runtime.forks import closed_on_fork
+from hutch._runtime.process_state import closed_on_fork
 from hutch._wire import framing
 
 _STDOUT = 1

@@ -13,7 +13,7 @@ from hutch._model.operations import Spec
 
 if TYPE_CHECKING:
     from hutch._model.backend import Connection
-    from hutch._storage.workspaces import Archive, WorkspaceInfo
+    from hutch._model.workspace_info import WorkspaceArchive, WorkspaceInfo
 
 Pull = Literal["missing", "always", "never"]
 
@@ -99,36 +99,54 @@ class Docker:
     def _pull_for(self, spec: Spec) -> Pull:
         return self.pull
 
+    @property
+    def __wrapped__(self) -> "EngineBackend":
+        return EngineBackend(self)
+
+    async def check(self, spec: Spec) -> Mapping[str, str]:
+        return await self.__wrapped__.check(spec)
+
+    async def open(self, spec: Spec) -> "Connection":
+        return await self.__wrapped__.open(spec)
+
+
+class EngineBackend:
+    """What `Docker` wraps, so that the optional protocols are not among its public names."""
+
+    def __init__(self, options: Docker) -> None:
+        self._options = options
+        self.name, self.isolation = options.name, options.isolation
+
     async def check(self, spec: Spec) -> Mapping[str, str]:
         from hutch._backends.docker import unsupported
 
-        return await unsupported.find(self, spec)
+        return await unsupported.find(self._options, spec)
 
-    async def _slow_check(self, spec: Spec) -> None:
-        if self.runtime:
+    async def slow_check(self, spec: Spec) -> None:
+        if self._options.runtime:
             from hutch._backends.docker import runtime_probe
 
-            await runtime_probe.try_runtime(self, spec)
+            await runtime_probe.try_runtime(self._options, spec)
 
     async def open(self, spec: Spec) -> "Connection":
         from hutch._backends.docker import startup
 
-        return await startup.open_sandbox(self, spec)
+        return await startup.open_sandbox(self._options, spec)
 
-    async def _list_workspaces(self) -> "list[WorkspaceInfo]":
+    async def list_workspaces(self) -> "list[WorkspaceInfo]":
         from hutch._backends.docker import volumes
 
-        return await volumes.list_workspaces(self.socket)
+        return await volumes.list_workspaces(self._options.socket)
 
-    async def _export_workspace(self, name: str, archive: "Archive") -> None:
+    async def export_workspace(self, name: str, archive: "WorkspaceArchive") -> None:
         from hutch._backends.docker import volumes
 
-        await volumes.export_workspace(self.socket, name, archive)
+        await volumes.export_workspace(self._options.socket, name, archive)
 
-    async def _remove_workspace(self, name: str) -> None:
+    async def remove_workspace(self, name: str) -> None:
         from hutch._backends.docker import volumes
 
-        await volumes.remove_workspace(self.socket, name)
+        await volumes.remove_workspace(self._options.socket, name)
 
 
 def gvisor() -> Docker:

@@ -1,7 +1,6 @@
 """This process's engine clients, and tasks that its sandboxes share."""
 
 import asyncio
-import os
 from collections.abc import Callable, Coroutine, Hashable
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -9,27 +8,28 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from hutch._backends.docker.endpoint import Endpoint
 from hutch._backends.docker.unsupported import require_extra
 from hutch._runtime import event_loop
+from hutch._runtime.process_state import PerProcess
 
 if TYPE_CHECKING:
     from hutch._backends.docker.engine import Engine
 
 _T = TypeVar("_T")
 
-_tasks: dict[Hashable, asyncio.Task[Any]] = {}
-_inherited_tasks: list[object] = []
+_tasks = PerProcess(dict[Hashable, asyncio.Task[Any]])
 
 
 async def shared(key: Hashable, work: Callable[[], Coroutine[Any, Any, _T]], *, keep: bool) -> _T:
     """Run `work` once for all concurrent callers. With `keep`, a successful result is cached."""
+    tasks = _tasks.value
 
     def forget(task: asyncio.Task[_T]) -> None:
         if not keep or task.cancelled() or task.exception():
-            del _tasks[key]
+            del tasks[key]
 
-    if key not in _tasks:
-        _tasks[key] = event_loop.background(work())
-        _tasks[key].add_done_callback(forget)
-    result: _T = await asyncio.shield(_tasks[key])
+    if key not in tasks:
+        tasks[key] = event_loop.background(work())
+        tasks[key].add_done_callback(forget)
+    result: _T = await asyncio.shield(tasks[key])
     return result
 
 
@@ -41,12 +41,3 @@ async def engine_at(endpoint: Endpoint) -> "Engine":
         return engine
 
     return await shared(endpoint, connect, keep=True)
-
-
-def _reset_after_fork() -> None:
-    _inherited_tasks.append(_tasks.copy())  # freeing them would run their cleanup
-    _tasks.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset_after_fork)

@@ -15,7 +15,6 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import hutch
 from hutch._backends.docker import images, labels, orphans
 from hutch._backends.docker.api_errors import NOT_FOUND, ConflictError
 from hutch._backends.docker.backend import OFFICIAL_IMAGES, Pull
@@ -23,6 +22,7 @@ from hutch._backends.docker.clients import shared
 from hutch._backends.docker.facts import EngineFacts
 from hutch._model.errors import BackendError
 from hutch._runtime import event_loop
+from hutch._runtime.package_files import PACKAGE
 
 if TYPE_CHECKING:
     from hutch._backends.docker.engine import Container, Engine
@@ -34,7 +34,7 @@ COMMAND = (
     *("-I", "-S", "-B", "-X", "utf8", f"{PLACE}/guest.py"),
 )
 
-_PACKAGE = Path(hutch.__file__).parent
+_PACKAGE = Path(PACKAGE)
 _GUEST_PACKAGES = ("_guest", "_os", "_wire")
 _PACKER = "_backends/docker/pack.py"
 _INSTALLATION = "hutch.runtime"

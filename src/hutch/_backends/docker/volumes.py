@@ -24,8 +24,9 @@ from hutch._backends.docker.clients import engine_at
 from hutch._backends.docker.users import User
 from hutch._model.error_text import quote
 from hutch._model.errors import BackendError
+from hutch._model.workspace_info import WorkspaceArchive, WorkspaceInfo
 from hutch._runtime import event_loop
-from hutch._storage.workspaces import Archive, WorkspaceInfo, busy, check_name
+from hutch._storage.workspaces import busy, check_name
 
 if TYPE_CHECKING:
     from hutch._backends.docker.engine import Container, Engine
@@ -104,7 +105,7 @@ async def remove_workspace(socket: str | None, name: str) -> None:
         raise busy(name)
 
 
-async def export_workspace(socket: str | None, name: str, archive: Archive) -> None:
+async def export_workspace(socket: str | None, name: str, archive: WorkspaceArchive) -> None:
     engine = await engine_at(endpoint.find(socket))
     image = await _empty_image(engine)  # the original image may have been removed
     mount = {"Type": "volume", "Source": _volume_of(name), "Target": f"/{_PLACE}", "ReadOnly": True}
@@ -143,7 +144,7 @@ async def _empty_image(engine: Engine) -> str:
             return str(json.loads((await answer.read()).splitlines()[-1])["status"])
 
 
-def _copy_members(saved: IO[bytes], archive: Archive) -> None:
+def _copy_members(saved: IO[bytes], archive: WorkspaceArchive) -> None:
     with tarfile.open(fileobj=saved) as source:
         for member in source:
             content = source.extractfile(member) if member.isfile() else None

@@ -24,7 +24,7 @@ from hutch._model.errors import BackendError, HutchError, PolicyError
 from hutch._model.policy import limits_of
 from hutch._os import libc
 from hutch._runtime import event_loop
-from hutch._runtime.forks import Descriptor
+from hutch._runtime.process_state import Descriptor
 from hutch._wire import control, framing, vm_layout
 
 if TYPE_CHECKING:

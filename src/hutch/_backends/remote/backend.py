@@ -5,17 +5,18 @@ import os
 import re
 import sys
 import time
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
 from importlib import import_module
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urlsplit
 
 from hutch._backends.remote import serialization
 from hutch._client.channel import Message
 from hutch._client.replies import field
-from hutch._model.backend import Connection
+from hutch._model.backend import Backend, Connection
 from hutch._model.error_text import quote
 from hutch._model.errors import BackendUnavailableError, PolicyError
 from hutch._model.leases import Lease
@@ -45,6 +46,11 @@ _MAX_CACHED_CHECKS = 256
 _OVERLOAD_RETRY_TIME = 300.0
 _LONGEST_PAUSE = 2.0
 
+_T = TypeVar("_T")
+# These reach `open` beside its arguments, so that a backend which wraps this one is not bypassed.
+_lease: ContextVar[Lease | None] = ContextVar("lease", default=None)
+_joining: ContextVar[str | None] = ContextVar("joining", default=None)
+
 
 class Remote:
     """Sandboxes in a `hutch serve`, within the ceiling that its operator has set.
@@ -61,20 +67,40 @@ class Remote:
 
     def __init__(self, url: str, *, token: str | None = None) -> None:
         self.url = _parse_url(url)
-        self.isolation = "none"
-        self._token = token.strip() if isinstance(token, str) else token
         if token is not None and not (isinstance(token, str) and TOKEN.fullmatch(token.strip())):
             raise PolicyError("token must be text: 16 or more ASCII characters, with no spaces")
+        self.__wrapped__ = ServerBackend(self.url, token and token.strip())
 
     def __repr__(self) -> str:
-        return f"Remote({self.url!r}{', token=...' if self._token else ''})"
+        return f"Remote({self.url!r}{', token=...' if self.__wrapped__.token else ''})"
 
-    async def _learn_isolation(self) -> None:
+    @property
+    def isolation(self) -> str:
+        return self.__wrapped__.isolation
+
+    async def check(self, spec: Spec) -> Mapping[str, str]:
+        return await self.__wrapped__.check(spec)
+
+    async def open(self, spec: Spec) -> Connection:
+        return await self.__wrapped__.open(spec)
+
+
+class ServerBackend:
+    """What `Remote` wraps, so that the optional protocols are not among its public names."""
+
+    def __init__(self, url: str, token: str | None) -> None:
+        self.url, self.token = url, token
+        self.isolation = "none"
+
+    async def learn_isolation(self) -> None:
         await self._link()
 
-    async def _concurrency(self) -> int:
+    async def concurrency(self) -> int:
         """Enough runs at once to keep the server's workers busy while others are on their way."""
         return 3 * (await self._link()).workers
+
+    def leasing(self, lease: Lease) -> AbstractContextManager[None]:
+        return _setting(_lease, lease)
 
     async def check(self, spec: Spec) -> Mapping[str, str]:
         link, request = await self._link(), {"op": "check", **_settings_of(spec)}
@@ -87,9 +113,9 @@ class Remote:
         return link.gaps[key] | _local_only(spec)
 
     async def open(self, spec: Spec) -> Connection:
-        return await self._open_leased(spec, Lease(os.urandom(16).hex(), {}, None, None, False))
-
-    async def _open_leased(self, spec: Spec, lease: Lease) -> Connection:
+        lease = _lease.get() or Lease(os.urandom(16).hex(), {}, None, None, False)
+        if lease.id == _joining.get():
+            return await self._enter({"op": "join", "id": lease.id}, spec.policy, lease)
         terms = lease._asdict() | {
             "metadata": serialization.write_metadata(lease),
             "emit": bool(lease.emit),
@@ -105,7 +131,7 @@ class Remote:
                     raise
             await asyncio.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
 
-    async def _find(self, id: str) -> dict[str, Any]:
+    async def find_sandbox(self, id: str, backend: Backend) -> dict[str, Any]:
         link = await self._link()
         with link.exchanging({"op": "find", "id": id}) as exchange:
             found = await link.reply(exchange)
@@ -113,7 +139,7 @@ class Remote:
                 "id": id,
                 "metadata": field(found, "metadata", dict),
                 "policy": serialization.read_policy(found),
-                "backend": _Joining(self, id, serialization.read_unsupported(found)),
+                "backend": _Joining(backend, id, serialization.read_unsupported(found)),
                 "detach": True,  # this process does not own it
             }
 
@@ -145,26 +171,35 @@ class Remote:
             await event_loop.in_thread(import_module, _CLIENT)
         from hutch._backends.remote.client import link_to
 
-        link = await link_to(self.url, self._token)
+        link = await link_to(self.url, self.token)
         self.isolation = link.isolation
         return link
 
 
-class _Joining(Remote):
-    """Opens the sandbox that `_find` found, rather than a new one. A fork of that is a new one."""
+class _Joining:
+    """Opens the sandbox that was found, rather than a new one. A fork of that is a new one."""
 
-    def __init__(self, remote: Remote, id: str, gaps: dict[str, str]) -> None:
-        vars(self).update(vars(remote))
+    def __init__(self, backend: Backend, id: str, unsupported: dict[str, str]) -> None:
+        self.__wrapped__ = backend
+        self.name, self.isolation = backend.name, backend.isolation
         self._id = id
-        self._gaps = gaps
+        self._unsupported = unsupported
 
     async def check(self, spec: Spec) -> Mapping[str, str]:
-        return self._gaps
+        return self._unsupported
 
-    async def _open_leased(self, spec: Spec, lease: Lease) -> Connection:
-        if lease.id != self._id:
-            return await super()._open_leased(spec, lease)
-        return await self._enter({"op": "join", "id": lease.id}, spec.policy, lease)
+    async def open(self, spec: Spec) -> Connection:
+        with _setting(_joining, self._id):
+            return await self.__wrapped__.open(spec)
+
+
+@contextmanager
+def _setting(variable: ContextVar[_T], value: _T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def _parse_url(url: object) -> str:

@@ -1,7 +1,6 @@
 """A client's end of the link: connecting, sending requests, and timeouts."""
 
 import asyncio
-import os
 import socket
 from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager, suppress
@@ -24,7 +23,7 @@ from hutch._client.replies import field
 from hutch._model.errors import BackendError, BackendUnavailableError, PolicyError
 from hutch._model.policy import ISOLATION_RANK
 from hutch._runtime import event_loop
-from hutch._runtime.forks import closed_on_fork
+from hutch._runtime.process_state import PerProcess, closed_on_fork
 from hutch._wire import framing
 
 REPLY_TIMEOUT = 300.0  # how long an operation may wait with no frame from the server
@@ -40,7 +39,7 @@ _STATUS_HINTS = {
     503: "it is stopping; try again once it is back",
 }
 
-_links: dict[tuple[int, str, str | None], asyncio.Task["ClientLink"]] = {}
+_links = PerProcess(dict[tuple[str, str | None], "asyncio.Task[ClientLink]"])
 
 
 class ClientLink(Link):
@@ -167,10 +166,10 @@ class ClientLink(Link):
 
 async def link_to(url: str, token: str | None) -> ClientLink:
     """This process's link to the server, made anew if the last one has ended."""
-    key = os.getpid(), url, token
-    task = _links.get(key)
+    key = url, token
+    task = _links.value.get(key)
     if task is None or (task.done() and (task.exception() or task.result().ended)):
-        task = _links[key] = event_loop.background(_dial(url, token))
+        task = _links.value[key] = event_loop.background(_dial(url, token))
     await event_loop.within(None, task)
     return task.result()
 

@@ -10,11 +10,12 @@ from hutch._model.errors import BackendUnavailableError
 from hutch._model.operations import Spec
 from hutch._model.security import Security
 from hutch._runtime import event_loop
+from hutch._runtime.process_state import PerProcess
 
 if TYPE_CHECKING:
     from hutch._model.backend import Connection
 
-_self_checks: dict[int, asyncio.Task[None]] = {}  # by process: a fork has a loop of its own
+_self_check: PerProcess[asyncio.Task[None] | None] = PerProcess(lambda: None)
 
 
 class Seatbelt:
@@ -61,9 +62,9 @@ async def _require_self_check() -> None:
     from hutch._backends.seatbelt.sandbox_exec import SeatbeltLaunch
     from hutch._backends.seatbelt.self_check import verify_containment
 
-    if os.getpid() not in _self_checks:
-        _self_checks[os.getpid()] = event_loop.background(verify_containment(SeatbeltLaunch))
+    if _self_check.value is None:
+        _self_check.value = event_loop.background(verify_containment(SeatbeltLaunch))
     try:
-        await asyncio.shield(_self_checks[os.getpid()])
+        await asyncio.shield(_self_check.value)
     except BackendUnavailableError as error:
         raise BackendUnavailableError(*error.args) from None

@@ -21,7 +21,7 @@ from hutch._os.disk_space import OverLimit, refused_by_file_system
 from hutch._os.file_operations import OPERATIONS
 from hutch._os.tree_writer import TreeWriter
 from hutch._runtime import event_loop, resource_errors
-from hutch._runtime.forks import Descriptor
+from hutch._runtime.process_state import Descriptor
 from hutch._wire import framing
 from hutch._wire.sandbox_layout import BLOCK
 

@@ -16,7 +16,7 @@ from hutch._model.errors import BackendError, PolicyError
 from hutch._model.operations import Exit, Output, Reading, Stream
 from hutch._model.result import Status, Usage
 from hutch._runtime import event_loop, pause_aware_timer, resource_errors
-from hutch._runtime.forks import Descriptor
+from hutch._runtime.process_state import Descriptor
 from hutch._wire.framing import HOST_IS_FULL, ProtocolError
 
 _CHUNK = 2**16

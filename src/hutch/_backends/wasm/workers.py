@@ -12,10 +12,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-import hutch
 from hutch._backends.wasm import worker_protocol
 from hutch._runtime import event_loop
-from hutch._runtime.forks import Descriptor, closed_on_fork
+from hutch._runtime.package_files import PACKAGE_PARENT
+from hutch._runtime.process_state import Descriptor, PerProcess, closed_on_fork
 
 Message = dict[str, Any]
 
@@ -32,8 +32,8 @@ _BOOT = (
 )
 
 _numbers = itertools.count()
-_idle: list["Worker"] = []
-_templates: dict[str | None, "_Template"] = {}
+_idle = PerProcess(list["Worker"])
+_templates = PerProcess(dict[str | None, "_Template"])
 """By HUTCH_HOME."""
 
 
@@ -126,7 +126,7 @@ class _Template:
         event_loop.loop().remove_writer(self._socket)
         self._socket.close()
         self._flush()
-        for worker in [each for each in _idle if each.template is self]:
+        for worker in [each for each in _idle.value if each.template is self]:
             worker.kill()
         event_loop.background(self._reap())
 
@@ -140,7 +140,7 @@ class _Template:
 def _spawn(channel: socket.socket, stderr: int, home: str | None) -> "subprocess.Popen[bytes]":
     env = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
     env |= {"HUTCH_HOME": home} if home else {}
-    found_in = [os.path.dirname(hutch.__path__[0]), *filter(os.path.isabs, sys.path)]
+    found_in = [PACKAGE_PARENT, *filter(os.path.isabs, sys.path)]
     return subprocess.Popen(
         [sys.executable, "-I", "-X", "utf8", "-c", _BOOT, *found_in],
         stdin=channel.fileno(),
@@ -210,10 +210,10 @@ class Worker:
             self.kill()
             return
         self._idle_since = self._loop.time()
-        _idle.append(self)
+        _idle.value.append(self)
         self._expiry = self._loop.call_later(_IDLE_TIME, self._expire)
-        if len(_idle) > _MOST_IDLE:
-            _idle[0].kill()
+        if len(_idle.value) > _MOST_IDLE:
+            _idle.value[0].kill()
 
     def is_warming_up(self) -> bool:
         """Whether it has only just finished a guest, and may be preparing its next instance."""
@@ -223,10 +223,10 @@ class Worker:
         if self._expiry:
             self._expiry.cancel()
             self._expiry = None
-            _idle.remove(self)
+            _idle.value.remove(self)
 
     def _expire(self) -> None:
-        if self not in _idle[-_ALWAYS_KEPT:]:
+        if self not in _idle.value[-_ALWAYS_KEPT:]:
             self.kill()
 
     def _on_readable(self) -> None:
@@ -271,16 +271,20 @@ def current_template() -> _Template:
     """Raises `OSError`."""
     home = os.environ.get("HUTCH_HOME")
     home = os.path.abspath(os.path.expanduser(home)) if home else None
-    template = _templates.get(home)
+    template = _templates.value.get(home)
     if template is None or not template.is_running():
-        template = _templates[home] = _Template(home)
+        template = _templates.value[home] = _Template(home)
     return template
 
 
 def take(language: str) -> Worker:
     """The most recently used idle worker, or a new one. Raises `OSError`."""
     template = current_template()
-    idle = [each for each in _idle[::-1] if each.template is template and each.language == language]
+    idle = [
+        each
+        for each in _idle.value[::-1]
+        if each.template is template and each.language == language
+    ]
     if language in worker_protocol.DOUBLE_BUFFERED and idle and idle[0].is_warming_up():
         del idle[0]
     for worker in idle:
@@ -289,11 +293,3 @@ def take(language: str) -> Worker:
             worker._leave_idle()
             return worker
     return Worker(template, language)
-
-
-def _reset_after_fork() -> None:
-    _idle.clear()
-    _templates.clear()
-
-
-os.register_at_fork(after_in_child=_reset_after_fork)

@@ -12,6 +12,8 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
+from hutch._runtime.process_state import PerProcess
+
 _LONGEST_PATH = (4096 if sys.platform == "linux" else 1024) - 300  # with room for a name
 _COARSEST_CLOCK_NS = 2 * 10**9
 _CACHE_SIZE = 16
@@ -47,7 +49,7 @@ class _Listing:
 def scan(top: str) -> Scan:
     found, can_cache = Scan([], []), _devices_with_true_ctime()
     settled = time.time_ns() - _COARSEST_CLOCK_NS
-    root, lock = _cached_listing(top)
+    root, lock = _cached_listing.value(top)
     with lock:
         pending = [(*os.path.split(top), root)]
         while pending:
@@ -73,9 +75,12 @@ def scan(top: str) -> Scan:
     return found
 
 
-@lru_cache(maxsize=_CACHE_SIZE)
-def _cached_listing(top: str) -> tuple[_Listing, threading.Lock]:
+def _new_listing(top: str) -> tuple[_Listing, threading.Lock]:
     return _Listing(), threading.Lock()
+
+
+# Not inherited by a fork, since another thread may hold one of the locks.
+_cached_listing = PerProcess(lambda: lru_cache(maxsize=_CACHE_SIZE)(_new_listing))
 
 
 def _devices_with_true_ctime() -> Callable[[int], bool]:
@@ -95,9 +100,3 @@ def _devices_with_true_ctime() -> Callable[[int], bool]:
 
 def _exists(path: str) -> bool:
     return os.access(path, os.F_OK, follow_symlinks=False)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        after_in_child=_cached_listing.cache_clear
-    )  # another thread may hold a lock

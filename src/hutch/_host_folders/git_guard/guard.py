@@ -16,8 +16,8 @@ from hutch._model.errors import BackendError
 from hutch._model.operations import Spec
 from hutch._os import locked_dirs
 from hutch._runtime import event_loop
-from hutch._runtime.forks import Descriptor
 from hutch._runtime.package_files import PACKAGE_PARENT
+from hutch._runtime.process_state import Descriptor, PerProcess
 from hutch._storage import data_dirs
 
 _WATCH = f"import sys; sys.path.append(sys.argv[1]); from {records.__name__} import watch; "
@@ -117,22 +117,14 @@ class _Watcher:
                 raise BackendError("the process that watches writable folders did not start")
 
 
-_watchers: dict[str, _Watcher] = {}
-_starting = threading.Lock()
+_watchers = PerProcess(dict[str, _Watcher])
+_starting = PerProcess(threading.Lock)
 
 
 def _watched_folder(parent: str) -> Descriptor:
-    with _starting:
-        if parent not in _watchers or not os.path.isdir(_watchers[parent].folder):
-            _watchers[parent] = _Watcher(parent)
-        _watchers[parent].keep_running()
-        return _watchers[parent].lock
-
-
-def _reset_after_fork() -> None:
-    global _starting
-    _starting = threading.Lock()
-    _watchers.clear()
-
-
-os.register_at_fork(after_in_child=_reset_after_fork)
+    watchers = _watchers.value
+    with _starting.value:
+        if parent not in watchers or not os.path.isdir(watchers[parent].folder):
+            watchers[parent] = _Watcher(parent)
+        watchers[parent].keep_running()
+        return watchers[parent].lock

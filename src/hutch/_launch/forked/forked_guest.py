@@ -20,7 +20,7 @@ from hutch._model.errors import BackendError
 from hutch._model.operations import Spec
 from hutch._os import locked_dirs
 from hutch._runtime import event_loop, resource_errors
-from hutch._runtime.forks import Descriptor, closed_on_fork
+from hutch._runtime.process_state import Descriptor, closed_on_fork
 from hutch._storage import folder_walk
 
 if TYPE_CHECKING:

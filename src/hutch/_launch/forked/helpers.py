@@ -16,8 +16,8 @@ from hutch._launch.cgroups.membership import NoCgroupError
 from hutch._launch.programs import library_path
 from hutch._launch.template_key import TemplateKey
 from hutch._runtime import resource_errors
-from hutch._runtime.forks import Descriptor, closed_on_fork
 from hutch._runtime.package_files import PACKAGE_PARENT
+from hutch._runtime.process_state import Descriptor, PerProcess, closed_on_fork
 from hutch._wire import control
 
 NOBODY = (65534, 65534)
@@ -155,7 +155,7 @@ def is_host_root() -> bool:
     return os.geteuid() == 0 and not _root_is_mapped_alone()
 
 
-_started_early: dict[TemplateKey, Helpers] = {}
+_started_early = PerProcess(dict[TemplateKey, Helpers])
 caller_is_short_lived = False
 
 
@@ -163,8 +163,8 @@ def start_early(key: TemplateKey) -> None:
     """Let the helpers start while a short-lived caller is still importing the rest of hutch."""
     global caller_is_short_lived
     caller_is_short_lived = True
-    _started_early[key] = Helpers(key)
+    _started_early.value[key] = Helpers(key)
 
 
 def start(key: TemplateKey) -> Helpers:
-    return _started_early.pop(key, None) or Helpers(key)
+    return _started_early.value.pop(key, None) or Helpers(key)

@@ -1,7 +1,6 @@
 """The spare pool: this process's running templates, and their prestarted sandboxes."""
 
 import asyncio
-import os
 from collections import deque
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from hutch._model.errors import BackendError, BackendUnavailableError
 from hutch._model.operations import Spec
 from hutch._model.policy import Policy
 from hutch._runtime import event_loop
+from hutch._runtime.process_state import PerProcess
 
 _MAX_TEMPLATES = 6
 _MAX_SPARE_KEYS = 4
@@ -30,21 +30,20 @@ class SpareKey(NamedTuple):
     launch: type[ForkedLaunch]
 
 
-_templates: dict[TemplateKey, asyncio.Task[Template]] = {}
-_spares: dict[SpareKey, deque[asyncio.Task[GuestConnection]]] = {}
-_inherited: list[object] = []
-_last_taken = 0.0
+_templates = PerProcess(dict[TemplateKey, asyncio.Task[Template]])
+_spares = PerProcess(dict[SpareKey, deque[asyncio.Task[GuestConnection]]])
+_last_taken = PerProcess(float)
 
 
 async def template_for(
     template_key: TemplateKey, launch: type[ForkedLaunch], sandbox_key: SandboxKey | None
 ) -> Template:
     """A template whose forks can confine themselves. `sandbox_key` is for its first spare."""
-    task = _templates.pop(template_key, None)
+    task = _templates.value.pop(template_key, None)
     if task is None or (task.done() and _is_worth_retrying(task)):
         _evict_templates()
         task = event_loop.background(_start_template(template_key, launch, sandbox_key))
-    _templates[template_key] = task  # last is most recently used
+    _templates.value[template_key] = task  # last is most recently used
     if task.done() and isinstance(error := task.exception(), BackendUnavailableError):
         raise BackendUnavailableError(*error.args)
     return task.result() if task.done() else await asyncio.shield(task)
@@ -64,7 +63,7 @@ async def _start_template(
             raise BackendUnavailableError(template_key.explain(first.refused_step)) from None
         return template  # a resource error or a crash, which opening retries or reports
     if sandbox_key:
-        _spares[SpareKey(template, sandbox_key, launch)] = deque(
+        _spares.value[SpareKey(template, sandbox_key, launch)] = deque(
             [event_loop.background(_connect(first))]
         )
     else:
@@ -82,8 +81,7 @@ def _is_worth_retrying(task: asyncio.Task[Template]) -> bool:
 
 def take(spare_key: SpareKey) -> asyncio.Task[GuestConnection]:
     """A spare sandbox if there is one, or else a new one."""
-    global _last_taken
-    ready = _spares.get(spare_key)
+    ready = _spares.value.get(spare_key)
     task = None
     while ready and task is None:
         task = ready.popleft()
@@ -91,22 +89,22 @@ def take(spare_key: SpareKey) -> asyncio.Task[GuestConnection]:
             task = None
     task = task or event_loop.background(_launch(spare_key))
     loop = event_loop.loop()
-    earlier, _last_taken = _last_taken, loop.time()
+    earlier, _last_taken.value = _last_taken.value, loop.time()
     if not helpers.caller_is_short_lived:
         exhausted = ready is not None and not ready and earlier > 0  # ignore the first take
-        in_demand = exhausted or _last_taken - earlier < _REFILL_DELAY
+        in_demand = exhausted or _last_taken.value - earlier < _REFILL_DELAY
         loop.call_later(0 if in_demand else _REFILL_DELAY, _refill, spare_key)
     return task
 
 
 def _refill(spare_key: SpareKey) -> None:
-    ready = _spares[spare_key] = _spares.pop(spare_key, deque())
+    ready = _spares.value[spare_key] = _spares.value.pop(spare_key, deque())
     while spare_key.template.usable and len(ready) < _SPARES:
         ready.append(event_loop.background(_launch(spare_key)))
         # Ignore its failure: the next caller starts another sandbox, and gets that one's error.
         ready[-1].add_done_callback(lambda spare: spare.cancelled() or spare.exception())
-    for key in list(_spares)[:-_MAX_SPARE_KEYS]:
-        for task in _spares.pop(key):
+    for key in list(_spares.value)[:-_MAX_SPARE_KEYS]:
+        for task in _spares.value.pop(key):
             discard(task)
 
 
@@ -134,25 +132,18 @@ async def _connect(started: ForkedLaunch) -> GuestConnection:
 
 def _evict_templates() -> None:
     """Make room by ending the least recently used that hold nothing but spares."""
-    for spare_key in [each for each in _spares if not each.template.usable]:
-        for spare in _spares.pop(spare_key):
+    for spare_key in [each for each in _spares.value if not each.template.usable]:
+        for spare in _spares.value.pop(spare_key):
             discard(spare)
-    for template_key, task in list(_templates.items())[: 1 - _MAX_TEMPLATES]:
+    for template_key, task in list(_templates.value.items())[: 1 - _MAX_TEMPLATES]:
         if not task.done():
             continue
         if not task.exception():
             template = task.result()
-            spares = sum(len(ready) for key, ready in _spares.items() if key.template is template)
+            spares = sum(
+                len(ready) for key, ready in _spares.value.items() if key.template is template
+            )
             if len(template.sandboxes) > spares:
                 continue
             template.close()
-        del _templates[template_key]
-
-
-def _reset_after_fork() -> None:
-    _inherited.append((_templates.copy(), _spares.copy()))  # freeing them would run their cleanup
-    _templates.clear()
-    _spares.clear()
-
-
-os.register_at_fork(after_in_child=_reset_after_fork)
+        del _templates.value[template_key]

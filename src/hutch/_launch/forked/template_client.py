@@ -14,7 +14,7 @@ from hutch._model.error_text import quote
 from hutch._model.errors import BackendError, BackendUnavailableError, PolicyError
 from hutch._os import locked_dirs
 from hutch._runtime import event_loop, resource_errors
-from hutch._runtime.forks import Descriptor
+from hutch._runtime.process_state import Descriptor
 from hutch._wire import control
 
 if TYPE_CHECKING:

@@ -4,11 +4,11 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import hutch
 from hutch._host_folders.resolve import HostFolders, below
 from hutch._launch.programs import footprint
 from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
+from hutch._runtime.package_files import PACKAGE
 
 HOME = "/home/sandbox"
 HOSTNAME = "sandbox"
@@ -68,7 +68,7 @@ def build(
         if not within(path, shown) and (path in system.paths or footprint.is_real(path)):
             shown.append(path)
     trees = [_tree(path, path, as_owner=path not in system.paths) for path in shown]
-    package = os.path.realpath(os.path.dirname(hutch.__file__))
+    package = os.path.realpath(PACKAGE)
     trees.append(_tree(package, f"{PACKAGE_PARENT}/hutch", as_owner=True))
     links = {
         path: to for path, to in sorted(system.links | runtimes.links) if not within(path, shown)

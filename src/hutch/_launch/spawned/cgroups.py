@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from hutch._launch.cgroups.metered import why_no_cpus
 from hutch._os import locked_dirs
-from hutch._runtime.forks import Descriptor
+from hutch._runtime.process_state import Descriptor
 
 if TYPE_CHECKING:
     from hutch._launch.cgroups.cgroup_tree import CgroupTree

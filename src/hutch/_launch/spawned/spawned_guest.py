@@ -9,7 +9,6 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-import hutch
 from hutch._host_folders.resolve import HostFolders, find_host_folders, needs_host_folders
 from hutch._launch.cgroups.metered import MeteredLaunch
 from hutch._launch.programs.environment import ProgramEnvironment, thread_pools
@@ -20,14 +19,14 @@ from hutch._model.error_text import quote
 from hutch._model.errors import BackendError, PolicyError
 from hutch._model.operations import Spec
 from hutch._os import locked_dirs
-from hutch._runtime import event_loop, resource_errors
-from hutch._runtime.forks import Descriptor, closed_on_fork
+from hutch._runtime import event_loop, package_files, resource_errors
+from hutch._runtime.process_state import Descriptor, closed_on_fork
 from hutch._wire import framing
 
 if TYPE_CHECKING:
     from hutch._storage.workspaces import WorkspaceLock
 
-PACKAGE = os.path.dirname(os.path.realpath(hutch.__file__))
+PACKAGE = os.path.realpath(package_files.PACKAGE)
 
 _START_TIMEOUT = 300  # a large preload on a cold disk
 _TIME_TO_EXIT = 2

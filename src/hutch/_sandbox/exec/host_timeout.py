@@ -6,8 +6,9 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 from hutch._model.backend import Process
-from hutch._model.deadlines import Deadline, EnforcesDeadlines
+from hutch._model.deadlines import Deadline
 from hutch._model.errors import HutchError
+from hutch._model.optional_protocols import EnforcesDeadlines, optional
 from hutch._model.policy import Policy, limits_of
 from hutch._model.result import Status
 from hutch._runtime import event_loop, pause_aware_timer
@@ -66,8 +67,8 @@ class HostTimeout:
         self._waited_before = waiting.total() if waiting else 0.0
         self._pending: pause_aware_timer.Timer | asyncio.Task[None] | None = None
         if timeout := limits_of(policy).timeout:
-            self._allowed = timeout + pause_aware_timer.GRACE * isinstance(
-                process, EnforcesDeadlines
+            self._allowed = timeout + pause_aware_timer.GRACE * bool(
+                optional(process, EnforcesDeadlines)
             )
             self._pending = pause_aware_timer.Timer(self._allowed, self._on_deadline)
 

@@ -7,9 +7,10 @@ from collections.abc import Callable
 
 from hutch._model import signals
 from hutch._model.backend import Process
-from hutch._model.deadlines import Deadline, DeadlineReport, EnforcesDeadlines
+from hutch._model.deadlines import Deadline, DeadlineReport
 from hutch._model.errors import HutchError
 from hutch._model.operations import Exit, Reading
+from hutch._model.optional_protocols import EnforcesDeadlines, optional
 from hutch._model.result import Status, Usage, limits_met
 from hutch._sandbox.exec.execution import Execution
 
@@ -52,8 +53,8 @@ class UsageMeter:
             if report.expired:
                 stop(report.expired)
 
-        if isinstance(self._process, EnforcesDeadlines):
-            self._process.set_deadline(deadline, on_report)
+        if enforcer := optional(self._process, EnforcesDeadlines):
+            enforcer.set_deadline(deadline, on_report)
 
     @property
     def expired(self) -> bool:

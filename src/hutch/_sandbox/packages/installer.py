@@ -11,6 +11,7 @@ from hutch._model.error_text import quote
 from hutch._model.errors import InstallError
 from hutch._model.hosts import IndexAccess
 from hutch._model.layers import NODE_HOOK, Layer, Layers
+from hutch._model.optional_protocols import HasLayers, optional
 from hutch._model.policy import Policy
 from hutch._model.result import Status
 from hutch._model.secret import Secret
@@ -73,7 +74,8 @@ async def _install(
     installer.listener = record_denied
     try:
         async with installer.use() as connection:
-            own: Layers = connection.layers()  # type: ignore[attr-defined]
+            own = source.layers() if (source := optional(connection, HasLayers)) else None
+            assert own  # it is on the backend that asked for the layer
             if not other and own.runtime(key.language) != key.runtime:
                 raise InstallError(
                     f"{key.language} or its image has changed since this sandbox started; "

@@ -7,6 +7,7 @@ import weakref
 from hutch._model.backend import Connection
 from hutch._model.errors import PolicyError, SandboxClosedError
 from hutch._model.layers import Layer, Layers
+from hutch._model.optional_protocols import HasLayers, InstallsPackages, optional
 from hutch._runtime import event_loop
 from hutch._sandbox.core import Core
 from hutch._sandbox.packages import npm_settings, pip_settings, requirements
@@ -22,8 +23,8 @@ async def add(core: Core, connection: Connection, more: tuple[str, ...]) -> None
     """All of a language's packages are resolved together, so that their versions agree."""
     async with _locks.setdefault(core, asyncio.Lock()):
         packages = requirements.merge(core.packages, more)
-        if elsewhere := getattr(connection, "install", None):  # a server, with its own index
-            await elsewhere(more)
+        if server := optional(connection, InstallsPackages):
+            await server.install(more)
         else:
             await provision_packages(core, connection, packages, core.packages)
         core.packages = packages
@@ -33,7 +34,7 @@ async def provision_packages(
     core: Core, connection: Connection, packages: tuple[str, ...], present: tuple[str, ...] = ()
 ) -> None:
     """If anything fails to install, the sandbox gets nothing."""
-    layers: Layers | None = connection.layers() if hasattr(connection, "layers") else None
+    layers = source.layers() if (source := optional(connection, HasLayers)) else None
     if layers is None or os.name != "posix":
         assert core.chosen
         raise PolicyError(

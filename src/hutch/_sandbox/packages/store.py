@@ -23,7 +23,7 @@ from hutch._model.operations import Entry, Item
 from hutch._model.sizes import format_size
 from hutch._os import locked_dirs
 from hutch._runtime import event_loop
-from hutch._runtime.forks import Descriptor
+from hutch._runtime.process_state import Descriptor
 from hutch._sandbox.files import download
 from hutch._storage import data_dirs
 

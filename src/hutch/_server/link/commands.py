@@ -8,9 +8,10 @@ from contextlib import suppress
 from hutch._backends.remote import serialization
 from hutch._client.channel import Exchange
 from hutch._model.backend import Process
-from hutch._model.deadlines import DeadlineReport, EnforcesDeadlines
+from hutch._model.deadlines import DeadlineReport
 from hutch._model.errors import HutchError, PolicyError
 from hutch._model.operations import Exit, Output
+from hutch._model.optional_protocols import EnforcesDeadlines, optional
 from hutch._runtime import event_loop
 from hutch._server.link.requests import ControlMessage
 from hutch._wire import framing
@@ -71,8 +72,8 @@ class RunningCommand:
                 self._process.kill_unmarked()
             case "kill":
                 self._process.kill()
-            case "deadline" if isinstance(self._process, EnforcesDeadlines):
-                self._process.set_deadline(message.deadline(), self._send_report)
+            case "deadline" if enforcer := optional(self._process, EnforcesDeadlines):
+                enforcer.set_deadline(message.deadline(), self._send_report)
 
     def _send_report(self, report: DeadlineReport) -> None:
         self._exchange.send_now(framing.ENTRY, framing.encode(serialization.write_report(report)))
