@@ -2,13 +2,13 @@
 
 import ipaddress
 import re
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from hutch._model.access import Network
 from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
+_Network = bool | Literal["host"] | tuple[str, ...]
 
 WEB_PORTS = (80, 443)
 
@@ -114,7 +114,7 @@ def as_address(host: str) -> Address | None:
     return address
 
 
-def network_within(asked: Network, ceiling: Network) -> bool:
+def network_within(asked: _Network, ceiling: _Network) -> bool:
     """Whether `ceiling` allows every connection that `asked` does."""
     if asked is False or ceiling == "host":
         return True

@@ -50,6 +50,9 @@ class Docker:
     labels: Mapping[str, str]
     runtime: str | None
 
+    if TYPE_CHECKING:  # an attribute, but not a field of the dataclass
+        __wrapped__: "EngineBackend"
+
     def __init__(
         self,
         socket: str | os.PathLike[str] | None = None,
@@ -72,6 +75,8 @@ class Docker:
             labels=_parse_labels(labels),
             runtime=_parse_name(runtime, "runtime"),
         )
+        # On the instance: `inspect.signature` would follow a `__wrapped__` of the class.
+        self.__dict__["__wrapped__"] = EngineBackend(self)
 
     @classmethod
     def python(cls, **options: Any) -> Self:
@@ -98,10 +103,6 @@ class Docker:
 
     def _pull_for(self, spec: Spec) -> Pull:
         return self.pull
-
-    @property
-    def __wrapped__(self) -> "EngineBackend":
-        return EngineBackend(self)
 
     async def check(self, spec: Spec) -> Mapping[str, str]:
         return await self.__wrapped__.check(spec)
