@@ -15,6 +15,7 @@ from hutch._c_modules import deque, parse_json, render_json
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Mapping
     from typing import Any
 
     Message = dict[str, Any]
@@ -57,7 +58,7 @@ def cost(payload: bytes | memoryview) -> int:
     return len(payload) + _FRAME_COST
 
 
-def encode(message: Message) -> bytes:
+def encode(message: Mapping[str, object]) -> bytes:
     return render_json(message).encode("ascii")
 
 
@@ -69,6 +70,11 @@ def decode(payload: bytes) -> Message:
     if end != len(payload) or not isinstance(message, dict):
         raise ProtocolError("a message is not one JSON object")
     return message
+
+
+def decode_trusted(payload: bytes) -> Any:
+    """A message from a process that the code cannot control. Annotate it with its type."""
+    return decode(payload)
 
 
 def encode_credit(amount: int) -> bytes:

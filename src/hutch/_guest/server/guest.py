@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
     from hutch._c_modules import _socket
     from hutch._wire.framing import Message
+    from hutch._wire.settings import GuestSettings
 
 # The kernel drops the signals that a namespace's first process has no handler for. Blocking the
 # rest covers the handlers that Python and preloaded modules install.
@@ -40,7 +41,7 @@ class Guest:
     def __init__(
         self,
         sock: _socket.socket | PipePair,
-        settings: Message,
+        settings: GuestSettings | Message,
         watchdog: Callable[[Guest], Watchdog] = Watchdog,
         confine_command: Callable[[int], None] | None = None,
     ) -> None:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from hutch._guest.server.limits.watchdog import UsageTally
     from hutch._os.processes import ProcessInfo
     from hutch._wire.framing import Message
+    from hutch._wire.settings import ContainerLimits
 
     Trees = dict[UsageTally, list[ProcessInfo]]
 
@@ -33,7 +34,7 @@ _STACK = 256 * 1024  # address space; one page of it is ever used
 class ContainerWatchdog(Watchdog):
     """Reads the event counters of the container's cgroup, which it cannot write to."""
 
-    def __init__(self, guest: Guest, settings: Message) -> None:
+    def __init__(self, guest: Guest, settings: ContainerLimits) -> None:
         super().__init__(guest)
         self._headroom: int = settings["spare_tasks"]
         self._reservation = None

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
     from hutch._guest.server.loop import Loop
     from hutch._os.processes import ProcessInfo
-    from hutch._wire.framing import Message
+    from hutch._wire.settings import DiskSettings
 
     class Writers(Protocol):
         """What the disk accounting needs to know about the sandbox's code."""
@@ -44,12 +44,12 @@ _USUAL_INTERVAL = 0.05
 class Disk:
     """A file system in memory, whose size the kernel enforces."""
 
-    def __init__(self, settings: Message, writers: Writers) -> None:
+    def __init__(self, settings: DiskSettings, writers: Writers) -> None:
         self._writers = writers
         self._loop = writers.loop
         self._room = float("inf")
         self._folders: list[str] = settings["folders"]
-        self._shared_memory: str = settings.get("shared_memory", SHARED_MEMORY)
+        self._shared_memory = settings.get("shared_memory", SHARED_MEMORY)
         self._foreign: list[str] = settings["foreign"]  # the host's, mounted within them
         self._skip = {(status.st_dev, status.st_ino) for status in map(os.lstat, self._foreign)}
 
@@ -72,7 +72,7 @@ class Disk:
 
     def _room_in_memory(self) -> float:
         """The bytes that the kernel will still allow."""
-        return room_in(self._shared_memory)
+        return room_in(self._shared_memory) if self._shared_memory else float("inf")
 
     def host_is_full(self, refused: bool) -> bool:
         """Whether there is no room to write, although the sandbox is within its limit.

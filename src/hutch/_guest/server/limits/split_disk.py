@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
 
     from hutch._guest.server.limits.disk import Writers
-    from hutch._wire.framing import Message
+    from hutch._wire.settings import DiskSettings
 
 # Code that fills one folder is to get ENOSPC, not be killed because its script lies in another.
 _SLACK = 256 * 1024
@@ -22,7 +22,7 @@ _SLACK = 256 * 1024
 class SplitDisk(WatchedDisk):
     """The kernel holds each folder that is in memory to the limit, and this watches their sum."""
 
-    def __init__(self, settings: Message, writers: Writers) -> None:
+    def __init__(self, settings: DiskSettings, writers: Writers) -> None:
         self._in_memory: list[str] = settings["mounts_in_memory"]
         folders = settings["folders"]
         self._kernel_counts = all(

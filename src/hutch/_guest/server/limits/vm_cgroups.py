@@ -14,10 +14,13 @@ if TYPE_CHECKING:
     from hutch._guest.server.command import CommandExchange
     from hutch._os.cgroup import Cgroup
     from hutch._wire.framing import Message
+    from hutch._wire.settings import CgroupLimits, GuestSettings
 
 
 class AccountingGuest(Guest):
-    def __init__(self, link: PipePair, settings: Message, cgroups: str, limits: Message) -> None:
+    def __init__(
+        self, link: PipePair, settings: GuestSettings, cgroups: str, limits: CgroupLimits
+    ) -> None:
         super().__init__(link, settings)
         self.watchdog = self._cgroup_watchdog = _CgroupWatchdog(self, cgroups, limits)
 
@@ -74,7 +77,7 @@ class _CommandAccount(UsageTally):
 class _CgroupWatchdog(Watchdog):
     """One cgroup for the sandbox, and one below it for each command."""
 
-    def __init__(self, guest: Guest, cgroups: str, limits: Message) -> None:
+    def __init__(self, guest: Guest, cgroups: str, limits: CgroupLimits) -> None:
         super().__init__(guest)
         self._cgroups = cgroups
         self._cpus: float | None = limits["cpus"]

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
 
     from hutch._guest.server.limits.disk import Writers
-    from hutch._wire.framing import Message
+    from hutch._wire.settings import DiskSettings
 
 
 _NO_LIMIT = float("inf")
@@ -33,7 +33,7 @@ _GRACE = 2**26  # how much the overshoots of later commands may add to the first
 
 
 class WatchedDisk(Disk):
-    def __init__(self, settings: Message, writers: Writers) -> None:
+    def __init__(self, settings: DiskSettings, writers: Writers) -> None:
         super().__init__(settings, writers)
         self._limit: float = settings["limit"] or _NO_LIMIT
         self._count: Iterator[int] | None = None
