@@ -170,7 +170,7 @@ def test_isolation_picks_gvisor(gvisor):
 
 
 def test_auto_pulls_no_image_that_nobody_named(gvisor, monkeypatch):
-    official = "hutch._backends.docker.backend.OFFICIAL_IMAGES"
+    official = "hutch._backends.docker.options.OFFICIAL_IMAGES"
     monkeypatch.setattr(official, {"python": "127.0.0.1:1/absent"})
     with pytest.raises(hutch.BackendUnavailableError, match="gvisor  the engine does not have"):
         hutch.run("print(1)", isolation="vm")

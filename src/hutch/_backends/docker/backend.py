@@ -4,8 +4,9 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Self
 
+from hutch._backends.docker.options import OFFICIAL_IMAGES, Options, Pull, check_image
 from hutch._model.error_text import quote, unknown
 from hutch._model.errors import PolicyError
 from hutch._model.frozen_map import FrozenMap
@@ -15,19 +16,7 @@ if TYPE_CHECKING:
     from hutch._model.backend import Connection
     from hutch._model.workspace_info import WorkspaceArchive, WorkspaceInfo
 
-Pull = Literal["missing", "always", "never"]
-
-OFFICIAL_IMAGES = {
-    "python": "python:3.14-slim",
-    "bash": "python:3.14-slim",
-    "node": "node:lts-slim",
-    "deno": "denoland/deno:debian",
-    "c": "gcc:latest",
-    "cpp": "gcc:latest",
-}
-
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
-_IMAGE = re.compile(r"(?!.*(\.\.|//))[A-Za-z0-9\[][A-Za-z0-9_.:/@\[\]-]{0,511}")
 
 
 @dataclass(frozen=True, init=False)
@@ -53,6 +42,8 @@ class Docker:
     if TYPE_CHECKING:  # an attribute, but not a field of the dataclass
         __wrapped__: "EngineBackend"
 
+    _pulls_default_image = True
+
     def __init__(
         self,
         socket: str | os.PathLike[str] | None = None,
@@ -75,8 +66,9 @@ class Docker:
             labels=_parse_labels(labels),
             runtime=_parse_name(runtime, "runtime"),
         )
+        options = Options(**self.__dict__, pulls_default_image=self._pulls_default_image)
         # On the instance: `inspect.signature` would follow a `__wrapped__` of the class.
-        self.__dict__["__wrapped__"] = EngineBackend(self)
+        self.__dict__["__wrapped__"] = EngineBackend(self.name, self.isolation, options)
 
     @classmethod
     def python(cls, **options: Any) -> Self:
@@ -101,9 +93,6 @@ class Docker:
     def isolation(self) -> str:
         return "vm" if self.name == "gvisor" else "container"
 
-    def _pull_for(self, spec: Spec) -> Pull:
-        return self.pull
-
     async def check(self, spec: Spec) -> Mapping[str, str]:
         return await self.__wrapped__.check(spec)
 
@@ -114,9 +103,10 @@ class Docker:
 class EngineBackend:
     """What `Docker` wraps, so that the optional protocols are not among its public names."""
 
-    def __init__(self, options: Docker) -> None:
+    def __init__(self, name: str, isolation: str, options: Options) -> None:
+        self.name = name
+        self.isolation = isolation
         self._options = options
-        self.name, self.isolation = options.name, options.isolation
 
     async def check(self, spec: Spec) -> Mapping[str, str]:
         from hutch._backends.docker import unsupported
@@ -157,28 +147,11 @@ def gvisor() -> Docker:
 class AutoDocker(Docker):
     """What `auto` tries. It pulls no image that the caller did not name."""
 
-    def _pull_for(self, spec: Spec) -> Pull:
-        return "never" if spec.image is None else self.pull
+    _pulls_default_image = False
 
 
 def auto_gvisor() -> Docker:
     return AutoDocker(runtime="runsc")
-
-
-def image_for(backend: Docker, spec: Spec) -> str:
-    image = spec.image if spec.image is not None else backend.image
-    if image is not None:
-        return check_image(image)
-    language = spec.language or "python"
-    if language not in OFFICIAL_IMAGES:
-        raise PolicyError(f"no image is known for {quote(language)}; name one with image=")
-    return OFFICIAL_IMAGES[language]
-
-
-def check_image(image: object) -> str:
-    if not isinstance(image, str) or not _IMAGE.fullmatch(image):
-        raise PolicyError(f"image={quote(image)} must be an image's name, like 'python:3.14-slim'")
-    return image
 
 
 def _parse_socket(value: object) -> str | None:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from hutch._backends.docker import endpoint, images
-from hutch._backends.docker.backend import check_image
 from hutch._backends.docker.clients import engine_at
 from hutch._backends.docker.facts import facts_of
+from hutch._backends.docker.options import check_image
 
 _FOLDER = Path(__file__).with_name("dockerfiles")
 

@@ -27,6 +27,9 @@ class EngineFacts(NamedTuple):
     confined_snap: bool
     """It runs from a snap, under that snap's AppArmor profile."""
 
+    def is_gvisor(self, runtime: str | None) -> bool:
+        return "runsc" in (runtime or self.default_runtime)
+
 
 _cache: dict[Endpoint, tuple[float, EngineFacts]] = {}
 

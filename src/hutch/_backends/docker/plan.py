@@ -7,11 +7,10 @@ from functools import cache
 from typing import Any
 
 from hutch._backends.docker import runtime
-from hutch._backends.docker.backend import Docker
 from hutch._backends.docker.facts import EngineFacts
 from hutch._backends.docker.images import Image
 from hutch._backends.docker.mounts import HOME, Mounts
-from hutch._backends.docker.unsupported import is_gvisor
+from hutch._backends.docker.options import Options
 from hutch._backends.docker.users import User
 from hutch._launch.programs.environment import SYSTEM_PATH, thread_pools
 from hutch._launch.seccomp import filters
@@ -44,7 +43,7 @@ _FOR_A_COMPILER = Allowance(memory=2**30, processes=64)
 
 @dataclass(frozen=True)
 class ContainerPlan:
-    backend: Docker
+    options: Options
     spec: Spec
     facts: EngineFacts
     image: Image
@@ -55,7 +54,7 @@ class ContainerPlan:
 
     @property
     def gvisor(self) -> bool:
-        return is_gvisor(self.backend, self.facts)
+        return self.facts.is_gvisor(self.options.runtime)
 
     @property
     def limits(self) -> Limits:
@@ -98,12 +97,12 @@ class ContainerPlan:
         """Nothing of the policy's `env` is here: that goes to the guest, with each command."""
         policy, security = self.spec.policy, self.spec.policy.security
         changes_user = bool(security.capabilities) and self.user[0] != 0
-        network = "host" if policy.network == "host" else self.backend.network or "none"
+        network = "host" if policy.network == "host" else self.options.network or "none"
         host = {
             "AutoRemove": True,
             "Init": False,
             "LogConfig": {"Type": "none"},  # or the engine would log the channel to disk
-            "Runtime": self.backend.runtime or "",
+            "Runtime": self.options.runtime or "",
             "NetworkMode": network,
             "ExtraHosts": [f"{_HOSTNAME}:127.0.0.1"] if network in ("none", "host") else [],
             "IpcMode": "private",
@@ -128,7 +127,7 @@ class ContainerPlan:
             "Hostname": _HOSTNAME,
             "Healthcheck": {"Test": ["NONE"]},
             "StopSignal": "SIGKILL",
-            "Labels": dict(self.backend.labels),
+            "Labels": dict(self.options.labels),
             # The guest's input closes with the stream, however this process ends.
             **dict.fromkeys(("OpenStdin", "StdinOnce", "AttachStdin", "AttachStdout"), True),
             "HostConfig": host,

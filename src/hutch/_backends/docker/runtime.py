@@ -17,9 +17,9 @@ from typing import TYPE_CHECKING, Any
 
 from hutch._backends.docker import images, labels, orphans
 from hutch._backends.docker.api_errors import NOT_FOUND, ConflictError
-from hutch._backends.docker.backend import OFFICIAL_IMAGES, Pull
 from hutch._backends.docker.clients import shared
 from hutch._backends.docker.facts import EngineFacts
+from hutch._backends.docker.options import OFFICIAL_IMAGES, Pull
 from hutch._model.errors import BackendError
 from hutch._runtime import event_loop
 from hutch._runtime.package_files import PACKAGE

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from hutch._backends.docker import endpoint, images, mounts, orphans, users, volumes
 from hutch._backends.docker.api_errors import EngineApiError
-from hutch._backends.docker.backend import Docker, image_for
 from hutch._backends.docker.clients import engine_at, shared
 from hutch._backends.docker.facts import EngineFacts, facts_of
+from hutch._backends.docker.options import Options
 from hutch._backends.docker.plan import ContainerPlan, read_profile
 from hutch._backends.docker.runtime import RuntimeVolume
 from hutch._client.connection import GuestConnection
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from hutch._backends.docker.engine import Engine
 
 
-async def open_sandbox(backend: Docker, spec: Spec) -> GuestConnection:
-    where = endpoint.find(backend.socket)
+async def open_sandbox(options: Options, spec: Spec) -> GuestConnection:
+    where = endpoint.find(options.socket)
     engine, facts = await engine_at(where), await facts_of(where)
     sweeping = event_loop.background(
         shared((engine, "sweep"), lambda: orphans.sweep(engine), keep=False)
@@ -33,16 +33,16 @@ async def open_sandbox(backend: Docker, spec: Spec) -> GuestConnection:
         host = await event_loop.in_thread(find_host_folders, spec)
     profile = spec.policy.security.seccomp_profile
     profile = profile and await event_loop.in_thread(read_profile, profile)
-    image = await images.obtain(engine, image_for(backend, spec), backend._pull_for(spec))
+    image = await images.obtain(engine, options.image_for(spec), options.pull_for(spec))
     user = await _user(engine, facts, spec, image)
     volume = None
     if spec.workspace is not None:
         volume, first_user = await volumes.provide(engine, spec.workspace, user)
         if spec.policy.security.user is None and not needs_host_folders(spec):
             user = first_user if first_user[0] else user  # the files' owner, in any image
-    runtime = RuntimeVolume(engine, facts, backend._pull_for(spec))
+    runtime = RuntimeVolume(engine, facts, options.pull_for(spec))
     laid_out = mounts.lay_out(spec, host, user, image.volumes, volume)
-    plan = ContainerPlan(backend, spec, facts, image, user, laid_out, runtime.mount(), profile)
+    plan = ContainerPlan(options, spec, facts, image, user, laid_out, runtime.mount(), profile)
     task = event_loop.background(_launch(engine, plan, runtime))
     try:
         await asyncio.wait([task, sweeping])

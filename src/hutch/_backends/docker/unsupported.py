@@ -3,8 +3,8 @@
 from importlib.util import find_spec
 
 from hutch._backends.docker import endpoint, users
-from hutch._backends.docker.backend import Docker, image_for
 from hutch._backends.docker.facts import EngineFacts, facts_of, forget
+from hutch._backends.docker.options import Options
 from hutch._host_folders.resolve import needs_host_folders
 from hutch._launch.seccomp import filters
 from hutch._launch.watchdog_bypasses import UNCOUNTED, known_bypasses
@@ -15,26 +15,24 @@ from hutch._model.operations import Spec
 _NO_CONTROLLER = "the engine has no {} controller; a rootless one needs it delegated on cgroup v2"
 
 
-async def find(backend: Docker, spec: Spec) -> dict[str, str]:
-    where = endpoint.find(backend.socket)
+async def find(options: Options, spec: Spec) -> dict[str, str]:
+    where = endpoint.find(options.socket)
     facts = await facts_of(where)
     require_extra()
-    if not _has_runtime(backend, facts):
+    if not _has_runtime(options, facts):
         forget(where)  # the caller may register it, and try again
-        raise _missing_runtime(backend, facts)
+        raise _missing_runtime(options, facts)
     if facts.machine not in filters.MACHINES:
         raise BackendUnavailableError(f"the engine runs on {facts.machine}; use x86-64 or arm64")
-    gvisor = is_gvisor(backend, facts)
+    gvisor = facts.is_gvisor(options.runtime)
     # Under gVisor, gVisor's kernel enforces no_new_privileges, and AppArmor never sees it.
     if facts.confined_snap and spec.policy.security.no_new_privileges and not gvisor:
         raise BackendUnavailableError(
             "Docker is installed as a snap, whose AppArmor profile lets no container start under "
             "no-new-privileges; replace it with Docker's own packages or your distribution's"
         )
-    image = image_for(backend, spec)
-    if backend._pull_for(spec) == "never" and not await endpoint.ask(
-        where, f"/images/{image}/json"
-    ):
+    image = options.image_for(spec)
+    if options.pull_for(spec) == "never" and not await endpoint.ask(where, f"/images/{image}/json"):
         raise missing_image(image)
     found = {
         "python": "the image has its own interpreter; leave python= out",
@@ -52,9 +50,9 @@ async def find(backend: Docker, spec: Spec) -> dict[str, str]:
         elsewhere = "the engine does not share this host's files; copy them in with files="
         asked = [name for name in ("read", "write", "hide") if getattr(spec.policy, name)]
         found |= dict.fromkeys([*asked, "project"], elsewhere)
-    if reason := _network_unsupported(backend, spec, facts):
+    if reason := _network_unsupported(options, spec, facts):
         found["network"] = reason
-    if reason := _security_unsupported(backend, spec, facts):
+    if reason := _security_unsupported(options, spec, facts):
         found["security"] = reason
     return found
 
@@ -73,45 +71,41 @@ def missing_image(image: str) -> BackendUnavailableError:
     )
 
 
-def is_gvisor(backend: Docker, facts: EngineFacts) -> bool:
-    return "runsc" in (backend.runtime or facts.default_runtime)
-
-
-def _has_runtime(backend: Docker, facts: EngineFacts) -> bool:
+def _has_runtime(options: Options, facts: EngineFacts) -> bool:
     # The engine does not list the containerd shims that it can use, such as io.containerd.kata.v2.
-    return backend.runtime in (None, *facts.runtimes) or ".containerd." in str(backend.runtime)
+    return options.runtime in (None, *facts.runtimes) or ".containerd." in str(options.runtime)
 
 
-def _missing_runtime(backend: Docker, facts: EngineFacts) -> BackendUnavailableError:
-    if backend.runtime == "runsc":
+def _missing_runtime(options: Options, facts: EngineFacts) -> BackendUnavailableError:
+    if options.runtime == "runsc":
         return BackendUnavailableError(
             "runsc is not registered with the engine; install gVisor, "
             "then run `sudo runsc install && sudo systemctl reload docker`"
         )
     return BackendUnavailableError(
-        f"the engine has no runtime {quote(backend.runtime)}, only {', '.join(facts.runtimes)}; "
+        f"the engine has no runtime {quote(options.runtime)}, only {', '.join(facts.runtimes)}; "
         "add it to `runtimes` in daemon.json and reload the engine"
     )
 
 
-def _network_unsupported(backend: Docker, spec: Spec, facts: EngineFacts) -> str | None:
+def _network_unsupported(options: Options, spec: Spec, facts: EngineFacts) -> str | None:
     wanted = spec.policy.network
-    if is_gvisor(backend, facts):
-        arguments = "=".join(facts.runtimes.get(backend.runtime or facts.default_runtime, []))
-        if backend.network and "-network=none" in arguments:
+    if facts.is_gvisor(options.runtime):
+        arguments = "=".join(facts.runtimes.get(options.runtime or facts.default_runtime, []))
+        if options.network and "-network=none" in arguments:
             raise BackendUnavailableError(
                 "runsc is registered with --network=none; remove that, or leave network= out"
             )
         if wanted == "host" and "-network=host" not in arguments:
             return "gVisor has a network stack of its own; register runsc with --network=host"
-    if backend.network:
-        return f"the container joins the network {quote(backend.network)}; give one of the two"
+    if options.network:
+        return f"the container joins the network {quote(options.network)}; give one of the two"
     return None
 
 
-def _security_unsupported(backend: Docker, spec: Spec, facts: EngineFacts) -> str | None:
+def _security_unsupported(options: Options, spec: Spec, facts: EngineFacts) -> str | None:
     security = spec.policy.security
-    if is_gvisor(backend, facts) and security.seccomp_profile not in (None, "unconfined"):
+    if facts.is_gvisor(options.runtime) and security.seccomp_profile not in (None, "unconfined"):
         return "gVisor ignores an engine's seccomp profile; leave seccomp_profile out"
     if not security.no_new_privileges and (spec.policy.write or spec.project):
         return "only no_new_privileges keeps set-uid files out of a host folder; leave that on"
