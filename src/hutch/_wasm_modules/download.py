@@ -10,7 +10,7 @@ from typing import Any
 
 from hutch._model.error_text import quote
 from hutch._model.errors import BackendError, PolicyError
-from hutch._wasm_modules.sources import too_large
+from hutch._wasm_modules.module_errors import too_large
 
 READ_TIMEOUT = 30.0
 LONGEST_DOWNLOAD = 300.0

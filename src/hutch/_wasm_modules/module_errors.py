@@ -2,6 +2,7 @@
 
 from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
+from hutch._model.sizes import format_size
 
 _MOST_LISTED = 8
 _ADVICE = {
@@ -18,6 +19,13 @@ def invalid_module(name: str, problem: str) -> PolicyError:
     cause = problem.strip().rpartition("\n")[2].strip().lstrip("0123456789: ")
     return PolicyError(
         f"{name} is not a valid WebAssembly module: {quote(cause)}; build or fetch it again"
+    )
+
+
+def too_large(name: str, max_size: int) -> PolicyError:
+    return PolicyError(
+        f"{name} is larger than {format_size(max_size)}; "
+        "use a build without debugging data, or raise a Plugin's max_size="
     )
 
 

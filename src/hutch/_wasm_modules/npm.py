@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from hutch._model.error_text import quote
 from hutch._model.errors import BackendError, PolicyError
 from hutch._wasm_modules import download
-from hutch._wasm_modules.sources import read_file, too_large
+from hutch._wasm_modules.module_errors import too_large
 
 DEFAULT_REGISTRY = "https://registry.npmjs.org"
 
@@ -31,17 +31,14 @@ _MOST_EXPANSION = 8
 _MOST_MEMBERS = 50_000
 
 
-class _Specifier(NamedTuple):
+class Specifier(NamedTuple):
     package: str
     version: str | None
     file: str
 
 
-def read(specifier: str, max_size: int, registry: str | None, *, pinned: bool) -> bytes:
+def fetch(wanted: Specifier, max_size: int, registry: str | None, *, pinned: bool) -> bytes:
     """`pinned` says that the caller will check the file against a digest of its own."""
-    wanted = _parse(specifier)
-    if folder := _installed(wanted):
-        return read_file(str(folder / wanted.file), max_size)
     registry = (
         registry
         or os.environ.get("npm_config_registry")  # noqa: SIM112 (npm reads both)
@@ -54,7 +51,7 @@ def read(specifier: str, max_size: int, registry: str | None, *, pinned: bool) -
     return _extract(tarball, wanted, max_size)
 
 
-def _parse(specifier: str) -> _Specifier:
+def parse(specifier: str) -> Specifier:
     found = _SPECIFIER.fullmatch(specifier)
     if not found or found["file"].startswith("/") or ".." in found["file"].split("/"):
         raise PolicyError(
@@ -62,15 +59,15 @@ def _parse(specifier: str) -> _Specifier:
             "'npm:name/file.wasm' or 'npm:@scope/name@1.2.3/dist/file.wasm'; "
             "a version is exact or a tag, not a range"
         )
-    return _Specifier(found["package"], found["version"], posixpath.normpath(found["file"]))
+    return Specifier(found["package"], found["version"], posixpath.normpath(found["file"]))
 
 
-def _installed(wanted: _Specifier) -> Path | None:
+def installed_path(wanted: Specifier) -> str | None:
     """As Node looks for it: from the working directory upward."""
     for parent in (Path.cwd(), *Path.cwd().parents):
         folder = parent / "node_modules" / wanted.package
         if os.path.isdir(folder) and wanted.version in (None, _version_in(folder)):
-            return folder
+            return str(folder / wanted.file)
     return None
 
 
@@ -81,7 +78,7 @@ def _version_in(folder: Path) -> object:
         return None
 
 
-def _look_up(wanted: _Specifier, registry: str) -> tuple[str, str]:
+def _look_up(wanted: Specifier, registry: str) -> tuple[str, str]:
     """The tarball's address, and its integrity field."""
     url = f"{registry}/{wanted.package.replace('/', '%2f')}"
     body = download.get(url, _LARGEST_LISTING, _SHORT_LISTING)
@@ -126,7 +123,7 @@ def _check_integrity(tarball: bytes, integrity: str, package: str, pinned: bool)
         )
 
 
-def _extract(tarball: bytes, wanted: _Specifier, max_size: int) -> bytes:
+def _extract(tarball: bytes, wanted: Specifier, max_size: int) -> bytes:
     name = f"npm package {wanted.package}"
     others = []
     try:

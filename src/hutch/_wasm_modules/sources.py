@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from hutch._model.error_text import missing_path, quote
 from hutch._model.errors import PolicyError
-from hutch._model.sizes import format_size
+from hutch._wasm_modules.module_errors import too_large
 
 ModuleSource = str | os.PathLike[str] | bytes | bytearray | memoryview
 
@@ -64,7 +64,7 @@ def load_module(
         name, content = _fetch(source, min(pins, default=None), max_size, registry)
     elif isinstance(source, str | os.PathLike):
         path = os.path.expanduser(os.fsdecode(source))
-        name, content = f"module {quote(path)}", read_file(path, max_size)
+        name, content = f"module {quote(path)}", _read_file(path, max_size)
     else:
         raise PolicyError(
             "a module's source must be a path, bytes, a URL or 'npm:name/file.wasm'; "
@@ -95,7 +95,7 @@ def check_header(content: bytes, name: str) -> None:
     raise PolicyError(f"{name} is not a WebAssembly module: {what}")
 
 
-def read_file(path: str, max_size: int) -> bytes:
+def _read_file(path: str, max_size: int) -> bytes:
     name = f"module {quote(path)}"
     try:
         status = os.stat(path)
@@ -115,13 +115,6 @@ def read_file(path: str, max_size: int) -> bytes:
         raise missing_path("module", path) from None
 
 
-def too_large(name: str, max_size: int) -> PolicyError:
-    return PolicyError(
-        f"{name} is larger than {format_size(max_size)}; "
-        "use a build without debugging data, or raise a Plugin's max_size="
-    )
-
-
 def _parse_digest(text: object) -> str:
     if isinstance(text, str) and (
         found := re.fullmatch(r"\s*(?:sha256:)?([0-9a-f]{64})\s*", text.lower())
@@ -137,9 +130,12 @@ def _fetch(source: str, pin: str | None, max_size: int, registry: str | None) ->
     name = f"module {quote(source if is_package else download.without_secrets(source))}"
     if pin and (content := _read_cached(pin, max_size)):
         return name, content
-    if is_package:
-        return name, npm.read(source[4:], max_size, registry, pinned=pin is not None)
-    return name, download.get(source, max_size)
+    if not is_package:
+        return name, download.get(source, max_size)
+    wanted = npm.parse(source[4:])
+    if path := npm.installed_path(wanted):
+        return name, _read_file(path, max_size)
+    return name, npm.fetch(wanted, max_size, registry, pinned=pin is not None)
 
 
 def _cache_path(digest: str) -> str:
@@ -154,7 +150,7 @@ def _read_cached(digest: str, max_size: int) -> bytes | None:
 
     path = _cache_path(digest)
     with contextlib.suppress(PolicyError, OSError):
-        content = read_file(path, max_size)
+        content = _read_file(path, max_size)
         if hashlib.sha256(content).hexdigest() == digest:
             os.utime(path)
             return content
