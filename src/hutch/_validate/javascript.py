@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from hutch._validate.collector import IssueCollector
 from hutch._validate.javascript_syntax import Token, tokens
 from hutch._validate.paths import UNKNOWN, is_critical, is_device
-from hutch._validate.shell import Snippet, check_commands
-from hutch._validate.shell_syntax import Command
+from hutch._validate.shell import Snippet, check_argv
 
 _SPAWNERS = ("exec", "execSync", "spawn", "spawnSync", "execFile", "execFileSync")
 _REMOVERS = ("rm", "rmSync", "rmdir", "rmdirSync", "remove", "removeSync", "rimraf")
@@ -42,8 +41,7 @@ def check(source: str, report: IssueCollector) -> list[Snippet]:
         if call.endless and method in ("fork", "spawn"):
             report.flag("fork-bomb", line)
         if words:
-            inner = check_commands([Command(line, [text, *words])], report)
-            snippets += [each._replace(in_place=False) for each in inner]
+            snippets += check_argv([text, *words], line, report)
         elif method in _SPAWNERS and not call.callee.startswith(UNKNOWN):  # as /a/.exec(b) does
             snippets.append(Snippet("bash", text, line))
         elif method in _REMOVERS and is_critical(text):

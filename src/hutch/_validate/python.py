@@ -9,8 +9,7 @@ from collections.abc import Iterator
 
 from hutch._validate.collector import IssueCollector, MalformedError, UncheckedError
 from hutch._validate.paths import UNKNOWN, is_critical, is_device
-from hutch._validate.shell import Snippet, check_commands
-from hutch._validate.shell_syntax import Command
+from hutch._validate.shell import Snippet, check_argv
 
 _SHELLS = re.compile(
     r"os\.(system|popen)|subprocess\.get(status)?output|asyncio\.create_subprocess_shell"
@@ -72,8 +71,7 @@ class _Module:
         elif _ARGV_SPREAD.fullmatch(name):
             words = [self._text(each) for each in call.args[name.startswith("os.") :]]
         if words:
-            inner = check_commands([Command(call.lineno, words)], self._report)
-            self._snippets += [each._replace(in_place=False) for each in inner]
+            self._snippets += check_argv(words, call.lineno, self._report)
 
     def _check_effect(self, call: ast.Call, name: str) -> None:
         first = _argument(call, 0, "path", "file")

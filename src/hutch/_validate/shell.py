@@ -36,10 +36,16 @@ class _Interpreter(NamedTuple):
 
 
 def check(script: str, report: IssueCollector) -> list[Snippet]:
-    return check_commands(commands(script), report)
+    return _check_commands(commands(script), report)
 
 
-def check_commands(found: Sequence[Command], report: IssueCollector) -> list[Snippet]:
+def check_argv(words: list[str], line: int, report: IssueCollector) -> list[Snippet]:
+    """For a program that another language starts without a shell."""
+    snippets = _check_commands([Command(line, words)], report)
+    return [each._replace(in_place=False) for each in snippets]
+
+
+def _check_commands(found: Sequence[Command], report: IssueCollector) -> list[Snippet]:
     snippets: list[Snippet] = []
     downloads: set[Command | None] = set()  # those whose output may hold one
     for command in found:
