@@ -1,4 +1,7 @@
-"""The user's login for a registry, from where `docker login` keeps it."""
+"""The user's login for a registry, from where `docker login` keeps it.
+
+Not `docker.auth`: it runs a helper with no timeout, even one planted in the current folder.
+"""
 
 import base64
 import json

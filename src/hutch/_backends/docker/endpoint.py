@@ -1,6 +1,7 @@
 """Finding the engine as the `docker` command does, and querying it without aiodocker.
 
-aiodocker takes a third of a second to import, too slow for choosing or listing backends.
+aiodocker takes a third of a second to import, too slow for choosing or listing backends. The
+`docker` SDK's contexts are slow to load too, and skip TLS for one with no client certificate.
 """
 
 import hashlib
