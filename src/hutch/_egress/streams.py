@@ -8,9 +8,8 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
-CHUNK_SIZE = (
-    96 * 2**10
-)  # h11 copies each chunk, and from 128 KiB malloc may map new pages for a copy
+# h11 copies each chunk, and from 128 KiB malloc may map new pages for a copy.
+CHUNK_SIZE = 96 * 2**10
 
 _T = TypeVar("_T")
 _LINGER = 2

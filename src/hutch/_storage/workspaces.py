@@ -171,8 +171,8 @@ def _staging_folder() -> Iterator[str]:
     """A temporary folder that is removed, with its content, even if this process is killed."""
     os.makedirs(transit := f"{_store()}/.transit", 0o700, exist_ok=True)
     locked_dirs.sweep(transit, locked_dirs.remove_tree)
-    staging, claim = locked_dirs.create_locked(transit)
-    with contextlib.closing(Descriptor(claim)):
+    staging, lock = locked_dirs.create_locked(transit)
+    with contextlib.closing(Descriptor(lock)):
         try:
             yield staging
         finally:

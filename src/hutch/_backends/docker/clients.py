@@ -3,10 +3,11 @@
 import asyncio
 from collections.abc import Callable, Coroutine, Hashable
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from hutch._backends.docker.endpoint import Endpoint
-from hutch._backends.docker.unsupported import require_extra
+from hutch._model.errors import BackendUnavailableError
 from hutch._runtime import event_loop
 from hutch._runtime.process_state import PerProcess
 
@@ -31,6 +32,13 @@ async def shared(key: Hashable, work: Callable[[], Coroutine[Any, Any, _T]], *, 
         tasks[key].add_done_callback(forget)
     result: _T = await asyncio.shield(tasks[key])
     return result
+
+
+def require_extra() -> None:
+    if find_spec("aiodocker") is None:
+        raise BackendUnavailableError(
+            "the docker extra is missing; run `pip install 'aiodocker>=0.27,<0.28'`"
+        )
 
 
 async def engine_at(endpoint: Endpoint) -> "Engine":

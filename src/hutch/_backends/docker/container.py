@@ -89,9 +89,8 @@ class DockerLaunch(GuestLaunch):
     def locate(self, program: str) -> str:
         if program not in self._programs:  # its language was registered after the start
             return program
-        if path := self._programs[program] or self._programs.get(
-            _FALLBACK_PROGRAMS.get(program, "")
-        ):
+        fallback = _FALLBACK_PROGRAMS.get(program, "")
+        if path := self._programs[program] or self._programs.get(fallback):
             return path
         raise BackendUnavailableError(
             f"the image {quote(self._plan.image.name)} has no {quote(program)}; "
@@ -108,14 +107,11 @@ class DockerLaunch(GuestLaunch):
         if not allowances and self._container_limits == self._plan.container_limits():
             return
         async with self._update_lock:
-            if (
-                self._container
-                and (container_limits := self._plan.container_limits(allowances))
-                != self._container_limits
-            ):
+            wanted = self._plan.container_limits(allowances)
+            if self._container and wanted != self._container_limits:
                 try:
-                    await self._engine.update(self._container, container_limits)
-                    self._container_limits = container_limits
+                    await self._engine.update(self._container, wanted)
+                    self._container_limits = wanted
                 except BackendError as error:
                     # Not every runtime can. The watchdog still enforces each command's limits.
                     event_loop.log.debug("a container's limits stay as they are: %s", error)

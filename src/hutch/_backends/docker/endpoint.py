@@ -138,6 +138,10 @@ async def ask(endpoint: Endpoint, path: str) -> Any:
     return await event_loop.in_thread(_ask, endpoint, path)
 
 
+async def has_image(endpoint: Endpoint, image: str) -> bool:
+    return bool(await ask(endpoint, f"/images/{image}/json"))
+
+
 def _ask(endpoint: Endpoint, path: str) -> Any:
     connection = http.client.HTTPConnection("docker")
     try:

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from hutch._backends.docker import credentials, users
 from hutch._backends.docker.api_errors import NOT_FOUND
 from hutch._backends.docker.clients import shared
-from hutch._backends.docker.options import Pull
-from hutch._backends.docker.unsupported import missing_image
+from hutch._backends.docker.options import Pull, missing_image
 from hutch._model.errors import BackendError
 from hutch._runtime import event_loop
 

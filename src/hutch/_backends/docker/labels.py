@@ -40,9 +40,8 @@ def is_orphan(listed: dict[str, Any]) -> bool:
 def _machine() -> str:
     """Identifies this boot and PID namespace, within which pids are comparable."""
     try:
-        space = Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink(
-            "/proc/self/ns/pid"
-        )
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+        space = boot + os.readlink("/proc/self/ns/pid")
     except OSError:
         space = socket.gethostname()
     return hashlib.sha256(space.encode()).hexdigest()[:16]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from hutch._backends.docker import labels, runtime
 from hutch._backends.docker.users import User
-from hutch._host_folders.resolve import HostFolders, HostMount, below
+from hutch._host_folders.resolve import HostFolders, below
 from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
 from hutch._model.operations import Spec
@@ -87,27 +87,21 @@ def volume(place: str, name: str | None) -> dict[str, Any]:
 def _host_mounts(host: HostFolders) -> list[dict[str, Any]]:
     mounts = {each.inside: _bind(each.host, each.inside, each.writable) for each in host.shown}
     for place in host.pinned:  # a mount point cannot be renamed
-        if os.path.islink(source := _source(place, host.shown)):
+        if os.path.islink(source := host.source(place)):
             raise PolicyError(
                 f"the link {quote(source)} leads to something guarded, and an engine cannot keep "
                 "the code from changing it; show its folder with read=, or remove the link"
             )
         mounts[place] = _bind(source, place, True)
     for place in host.protected:
-        mounts[place] = _bind(_source(place, host.shown), place, False)
+        mounts[place] = _bind(host.source(place), place, False)
     for place in host.hidden:
         blank_folder = {"Type": "tmpfs", "Target": place, "ReadOnly": True}
-        is_folder = os.path.isdir(_source(place, host.shown))
+        is_folder = os.path.isdir(host.source(place))
         mounts[place] = blank_folder if is_folder else _bind("/dev/null", place, False)
-    covered = [
-        place for place in mounts if any(below(place, hidden) for hidden in host.hidden)
-    ]  # their mount points could not be created
+    # Their mount points could not be created.
+    covered = [place for place in mounts if any(below(place, hidden) for hidden in host.hidden)]
     return [mount for place, mount in mounts.items() if place not in covered]
-
-
-def _source(place: str, shown: list[HostMount]) -> str:
-    *_, folder = (each for each in shown if below(place, each.inside) is not None)
-    return f"{folder.host}{below(place, folder.inside)}"
 
 
 def _bind(source: str, place: str, writable: bool) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from hutch._model.error_text import quote
-from hutch._model.errors import PolicyError
+from hutch._model.errors import BackendUnavailableError, PolicyError
 from hutch._model.operations import Spec
 
 Pull = Literal["missing", "always", "never"]
@@ -42,6 +42,13 @@ class Options(NamedTuple):
 
     def pull_for(self, spec: Spec) -> Pull:
         return self.pull if self.pulls_default_image or spec.image is not None else "never"
+
+
+def missing_image(image: str) -> BackendUnavailableError:
+    return BackendUnavailableError(
+        f"the engine does not have the image {quote(image)}; run `docker pull {image}`, "
+        "or let hutch do so with backend=hutch.Docker(pull='missing')"
+    )
 
 
 def check_image(image: object) -> str:

@@ -14,7 +14,7 @@ async def try_runtime(options: Options, spec: Spec) -> None:
     """Start an empty sandbox, if the engine has the image already."""
     where, image = endpoint.find(options.socket), options.image_for(spec)
     key = where, options.runtime
-    if key in _working or not await endpoint.ask(where, f"/images/{image}/json"):
+    if key in _working or not await endpoint.has_image(where, image):
         return
     try:
         plain = options._replace(pull="never")

@@ -1,10 +1,9 @@
 """Whether an engine can run a sandbox, and which of its settings are unsupported."""
 
-from importlib.util import find_spec
-
 from hutch._backends.docker import endpoint, users
+from hutch._backends.docker.clients import require_extra
 from hutch._backends.docker.facts import EngineFacts, facts_of, forget
-from hutch._backends.docker.options import Options
+from hutch._backends.docker.options import Options, missing_image
 from hutch._host_folders.resolve import needs_host_folders
 from hutch._launch.seccomp import filters
 from hutch._launch.watchdog_bypasses import UNCOUNTED, known_bypasses
@@ -32,7 +31,7 @@ async def find(options: Options, spec: Spec) -> dict[str, str]:
             "no-new-privileges; replace it with Docker's own packages or your distribution's"
         )
     image = options.image_for(spec)
-    if options.pull_for(spec) == "never" and not await endpoint.ask(where, f"/images/{image}/json"):
+    if options.pull_for(spec) == "never" and not await endpoint.has_image(where, image):
         raise missing_image(image)
     found = {
         "python": "the image has its own interpreter; leave python= out",
@@ -55,20 +54,6 @@ async def find(options: Options, spec: Spec) -> dict[str, str]:
     if reason := _security_unsupported(options, spec, facts):
         found["security"] = reason
     return found
-
-
-def require_extra() -> None:
-    if find_spec("aiodocker") is None:
-        raise BackendUnavailableError(
-            "the docker extra is missing; run `pip install 'aiodocker>=0.27,<0.28'`"
-        )
-
-
-def missing_image(image: str) -> BackendUnavailableError:
-    return BackendUnavailableError(
-        f"the engine does not have the image {quote(image)}; run `docker pull {image}`, "
-        "or let hutch do so with backend=hutch.Docker(pull='missing')"
-    )
 
 
 def _has_runtime(options: Options, facts: EngineFacts) -> bool:
