@@ -133,7 +133,7 @@ def test_containers_on_a_named_network_reach_each_other():
 
 FORK = """
 import os, time
-time.sleep(2)  # the places of the next command's processes are free until those are forked
+time.sleep(2)  # the pid slots of the next command's processes are free until those are forked
 count = 0
 try:
     while count < 200:

@@ -54,11 +54,11 @@ def being_read(pid):
             os.close(faults)
 
 
-def keepers_by_process(guest, name):
+def subreapers_by_process(guest, name):
     return {
-        pid: keeper
-        for keeper in processes.children(guest)
-        for pid in processes.children(keeper)
+        pid: subreaper
+        for subreaper in processes.children(guest)
+        for pid in processes.children(subreaper)
         if processes.read(f"/proc/{pid}/comm").startswith(name)
     }
 
@@ -70,17 +70,17 @@ def has_ended(pid):
 @needs_root
 def test_the_guest_outlives_a_kill_that_frees_no_memory_at_first():
     with opened(memory="64m", files={"kept": "text"}) as (box, container):
-        # One keeper alone often finds the few pages that it needs.
+        # One subreaper alone often finds the few pages that it needs.
         commands = [box.spawn(["python3", "-c", HOG_ON_A_SIGNAL]) for _ in range(HOGS)]
         eventually(lambda: box.exec("ls | grep -c ready").stdout == f"{HOGS}\n")
         guest = inspect(container)["State"]["Pid"]
-        keepers = keepers_by_process(guest, b"python")
+        subreapers = subreapers_by_process(guest, b"python")
         with stopped(psutil.Process(guest)), contextlib.ExitStack() as readers:
-            for pid in (*keepers, *keepers.values()):
+            for pid in (*subreapers, *subreapers.values()):
                 readers.enter_context(being_read(pid))
-            for hog in keepers:
+            for hog in subreapers:
                 processes.send_signal(hog, signal.SIGUSR1)
-            eventually(lambda: all(map(has_ended, keepers.values())))
+            eventually(lambda: all(map(has_ended, subreapers.values())))
         assert [command.wait().status for command in commands] == ["memory_limit"] * HOGS
         assert box.exec("cat kept").stdout == "text"
 
@@ -94,7 +94,7 @@ def test_a_whole_container_that_runs_out_of_memory_is_a_memory_limit():
         command = box.spawn(f"{wait}; exec fallocate --length 250M big")
         eventually(lambda: box.files.exists("go"))
         guest = inspect(container)["State"]["Pid"]
-        with stopped(psutil.Process(guest)):  # or it ends the command when its keeper is killed
+        with stopped(psutil.Process(guest)):  # or it ends the command when its subreaper is killed
             Path(f"/proc/{guest}/root/workspace/go").write_text("\n")
             eventually(lambda: has_ended(guest))
         result = command.wait()
@@ -102,12 +102,12 @@ def test_a_whole_container_that_runs_out_of_memory_is_a_memory_limit():
 
 
 @pytest.mark.parametrize("security", [{}, {"capabilities": ["CHOWN"]}], ids=str)
-def test_the_kernel_picks_the_code_then_its_keeper_then_the_guest(security):
+def test_the_kernel_picks_the_code_then_its_subreaper_then_the_guest(security):
     with opened(security=security) as (box, _), box.shell() as shell:
         box.exec("true")
         scores = shell.run("cat /proc/{self,$PPID,1}/oom_score").stdout.split()
-    code, keeper, guest = map(int, scores)
-    assert code > keeper > guest
+    code, subreaper, guest = map(int, scores)
+    assert code > subreaper > guest
 
 
 def test_the_code_can_reach_the_guests_score_by_no_descriptor_or_path():

@@ -32,15 +32,15 @@ def waiting_interpreters(label):
 
 @pytest.fixture
 def ready(engine, request):
-    """Lends a sandbox whose interpreter is waiting."""
+    """Acquires a sandbox whose interpreter is waiting."""
     label = request.node.name
     with hutch.Pool(size=1, backend=backend(labels={"pool": label})) as pool:
 
-        def lend():
+        def acquire():
             eventually(lambda: pool.stats().ready and waiting_interpreters(label))
             return pool.sandbox()
 
-        yield lend
+        yield acquire
 
 
 def seen(result):
@@ -64,10 +64,10 @@ def test_the_waiting_interpreter_runs_the_code_under_its_limits(ready):
 
 
 def test_a_wrong_guess_leaves_nothing_behind(ready):
-    look = "ls -A /tmp; grep -l __main_[_] /proc/[0-9]*/cmdline"
+    list_traces = "ls -A /tmp; grep -l __main_[_] /proc/[0-9]*/cmdline"
     with ready() as box:
         assert box.run("import sys; print(sys.argv[1:])", args=["a"]).stdout == "['a']\n"
     with ready() as box:
-        assert box.exec(look).stdout == ""
+        assert box.exec(list_traces).stdout == ""
     with ready() as box:
-        assert box.shell().run(look).stdout == ""
+        assert box.shell().run(list_traces).stdout == ""
