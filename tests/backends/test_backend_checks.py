@@ -13,18 +13,18 @@ from support_needs import require_backend
 CALLER = """
 import json, os, resource, sys
 import hutch
-from hutch._guest import libc
-from hutch._linux import namespaces, seccomp
+from hutch._os import libc, namespaces
+from hutch._launch.seccomp import filters
 from hutch._launch.seccomp.bpf import ALLOW, KILL_PROCESS, argument, fail, if_any_bit, if_equal
 from hutch._guest.supervisor.seccomp_notify import install_with_listener
 from hutch._launch.seccomp.filters import ABSENT, REFUSE
 INVALID = fail(22)
 
 def filtered(**rules):
-    libc.install_filter(seccomp.build(seccomp.THIS_MACHINE, rules))
+    libc.install_filter(filters.build(filters.THIS_MACHINE, rules))
 
 def listened_to():
-    install_with_listener(seccomp.build(seccomp.THIS_MACHINE))
+    install_with_listener(filters.build(filters.THIS_MACHINE))
 
 def without_network_namespaces():
     namespaces.enter_user_namespace(0, (1000, 1000))
@@ -119,10 +119,10 @@ def test_the_sandbox_that_was_tried_is_the_one_that_runs_the_code(backend):
     require_backend(backend)
     count_starts = """
 import sys, hutch
-from hutch._launch.forked import helpers, template
+from hutch._launch.forked import helpers, template_client
 helpers.caller_is_short_lived = True  # so that no spares are made
-forks, fork = [], template.Template.fork
-template.Template.fork = lambda *arguments: forks.append(fork(*arguments))
+forks, fork = [], template_client.Template.fork
+template_client.Template.fork = lambda *arguments: forks.append(fork(*arguments))
 hutch.run("", backend=sys.argv[1], memory="99m").check()
 print(len(forks))
 """

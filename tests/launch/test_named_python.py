@@ -188,7 +188,7 @@ def test_a_link_in_place_of_a_part_shows_nothing(caller, backend, when):
     put(caller.folder, {"home/key": "secret", "venv/share/a": ""})
     program = f"""
         import shutil
-        from hutch._backends import view
+        from hutch._launch.programs import view
         from hutch._launch.spawned.spawned_guest import SpawnedLaunch
 
         def swap():

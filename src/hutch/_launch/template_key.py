@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from hutch._client.named_python import NamedPython
 from hutch._launch.programs import environment, runtimes
@@ -13,6 +13,8 @@ from hutch._model.operations import Spec
 from hutch._model.policy import limits_of
 from hutch._model.security import numeric_user
 
+if TYPE_CHECKING:
+    from hutch._wire.control_messages import TemplateRoot, TemplateStart
 # The values of these are part of a template's key. They name no file and hold no secret.
 _KEYED = frozenset(
     {"LANG", "LANGUAGE", "LC_ALL", "LC_CTYPE", "TZ", "PYTHONHASHSEED", "PYTHONUNBUFFERED"}
@@ -25,10 +27,11 @@ _READ_AT_START = ("PYTHON", "LD_", "LC_", "MALLOC_", "GLIBC_", "LOCPATH", "TZDIR
 class TemplateStartup(NamedTuple):
     """How one template starts."""
 
-    broker: dict[str, Any]
-    """The broker's plan, with the template's "argv" and "env"."""
-    settings: dict[str, Any]
-    """The settings that are sent to the template."""
+    argv: list[str]
+    env: dict[str, str]
+    message: "TemplateStart"
+    root: "TemplateRoot | None" = None
+    """Given if it runs in namespaces."""
     folder: tuple[str, int] | None = None
     """A locked directory for it, and the descriptor that holds the lock."""
 

@@ -6,7 +6,6 @@ import os
 import stat
 from struct import pack
 
-from hutch._guest.confine import verify
 from hutch._os import real_paths
 from hutch._os.libc import function
 
@@ -61,13 +60,10 @@ def ruleset(abi: int, rules: Iterable[tuple[int, bytes]], *, scoped: bool) -> in
     return fd
 
 
-def enforce(fd: int) -> None:
-    _restrict_self(fd, 0)
-    try:
-        os.close(os.open("/dev", os.O_RDONLY))
-    except PermissionError:
-        return
-    verify.require({"Landlock": False})
+def restrict_self(ruleset: int) -> None:
+    """Closes the descriptor."""
+    _restrict_self(ruleset, 0)
+    os.close(ruleset)
 
 
 def _handled(abi: int) -> int:

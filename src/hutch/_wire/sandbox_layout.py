@@ -4,12 +4,9 @@ from __future__ import annotations
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from hutch._wire.root_plan import View
 
-    Message = dict[str, Any]
-    Frame = tuple[int, int, bytes]
-
-
+NOBODY = (65534, 65534)  # the host's user and group for the code of a caller that is root
 NETWORK_NAMESPACE = "/proc/self/ns/net"
 SHARED_MEMORY = "/dev/shm"  # in memory; with a disk in memory, a part of it
 BLOCK = 4096  # the least that an entry counts for, which bounds the number of inodes
@@ -27,7 +24,7 @@ HIDDEN_IN_PROC = (
 )
 
 
-def read_copies(view: Message) -> dict[str, bytes]:
+def read_copies(view: View) -> dict[str, bytes]:
     """Small files are copied, not mounted: each mount adds to the cost of every sandbox."""
     contents = {path: text.encode() for path, text in view["texts"].items()}
     for path in view["copies"]:

@@ -5,6 +5,8 @@
 Up to the jailer, this is `native`. The constants are what host, jail and guest agree on.
 """
 
+KVM_DEVICE = "/dev/kvm"
+
 CHANNEL_FD = 3
 FILE_FDS = (4, 5, 6)
 """QEMU's descriptors for the kernel, the initramfs and the disk."""

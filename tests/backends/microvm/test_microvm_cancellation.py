@@ -7,15 +7,15 @@ from hutch._backends.microvm.vm import MicroVMLaunch
 
 
 def test_a_workspace_is_free_as_soon_as_a_boot_is_cancelled(vm, monkeypatch):
-    greeting = MicroVMLaunch._greeting
+    await_guest = MicroVMLaunch._await_guest
 
     async def main():
         async def cancel_while_booting(launch):
             loop.call_soon_threadsafe(starting.cancel)
-            return await greeting(launch)
+            return await await_guest(launch)
 
         loop = asyncio.get_running_loop()
-        monkeypatch.setattr(MicroVMLaunch, "_greeting", cancel_while_booting)
+        monkeypatch.setattr(MicroVMLaunch, "_await_guest", cancel_while_booting)
         starting = asyncio.create_task(hutch.AsyncSandbox(backend=vm, workspace="booting").start())
         await asyncio.wait([starting])
         assert starting.cancelled() and not is_busy("booting")

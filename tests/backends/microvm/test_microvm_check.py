@@ -7,10 +7,10 @@ import pytest
 
 CALLER = """
 import sys, hutch
-from hutch._guest import libc
-from hutch._linux import seccomp
+from hutch._os import libc
+from hutch._launch.seccomp import filters
 libc.prctl(libc.PR_SET_NO_NEW_PRIVS, 1)
-libc.install_filter(seccomp.build(seccomp.THIS_MACHINE, {sys.argv[1]: seccomp.REFUSE}))
+libc.install_filter(filters.build(filters.THIS_MACHINE, {sys.argv[1]: filters.REFUSE}))
 (info,) = (each for each in hutch.backends() if each.name == "microvm")
 print(info.reason)
 """

@@ -40,8 +40,8 @@ class Bubblewrap:
         self._works = True
         from hutch._backends.bubblewrap.layout import unsupported_links
         from hutch._host_folders.resolve import find_host_folders, needs_host_folders
+        from hutch._launch.sandbox_key import FIXED_SECURITY
         from hutch._launch.spawned.startup import unsupported_features
-        from hutch._launch.spawned.wrapper import FIXED_SECURITY
 
         unsupported = unsupported_features(spec, can_mount=True)
         del unsupported["packages"]

@@ -3,14 +3,14 @@
 import os
 import subprocess
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from hutch._backends.bubblewrap import layout
 from hutch._backends.bubblewrap.command import BindSources
 from hutch._client.runtime_limits import cgroup_files
 from hutch._host_folders.resolve import HostFolders
 from hutch._launch.forked.forked_guest import chown_tree
-from hutch._launch.forked.helpers import NOBODY, is_host_root
+from hutch._launch.forked.helpers import is_host_root
 from hutch._launch.namespaces.mount_plan import check_workdir, tmpfs_options
 from hutch._launch.namespaces.namespaced_template import DEFAULT_USER, SCRATCH
 from hutch._launch.programs import pth_filter, view
@@ -19,10 +19,12 @@ from hutch._launch.spawned.spawned_guest import Invocation, SpawnedLaunch
 from hutch._os import libc, processes
 from hutch._runtime import event_loop
 from hutch._storage import data_dirs
-from hutch._wire.sandbox_layout import SHARED_MEMORY, folder_mode
+from hutch._wire.sandbox_layout import NOBODY, SHARED_MEMORY, folder_mode
 
 if TYPE_CHECKING:
     from hutch._model.layers import Layer, Layers
+    from hutch._wire.root_plan import View
+    from hutch._wire.settings import DiskSettings
 
 _NAMESPACES = ("user", "mnt", "pid", "ipc", "uts", "cgroup")
 
@@ -51,15 +53,17 @@ class BubblewrapLaunch(SpawnedLaunch):
         plan = wrapper.confinement_plan(
             self._spec, host, _NAMESPACES, disk_on_host=not self._disk_in_memory
         )
+        plan["user"] = DEFAULT_USER
+        plan["read_only_mounts"] = file_identities.of_programs(root_view, host)
         return Invocation(
             [*self._sources.command(), "--args", str(arguments), "--", *guest],
             key.programs.env(view.PROGRAM_LINKS, view.HOME),
             disk,
-            plan | {"identities": file_identities.of_programs(root_view, host)},
+            plan,
             tuple(self._descriptors),
         )
 
-    def _pth_options(self, root_view: dict[str, Any], host: HostFolders) -> list[str]:
+    def _pth_options(self, root_view: "View", host: HostFolders) -> list[str]:
         """`bwrap` follows links, by which a named environment could overmount the guest's files."""
         python = self._template_key.programs.python
         return [
@@ -76,7 +80,7 @@ class BubblewrapLaunch(SpawnedLaunch):
                 return view.mount_point_error(place, error_text)
         return super()._setup_error(error_text)
 
-    def _disk(self, trees: list[str]) -> tuple[layout.Places, dict[str, Any]]:
+    def _disk(self, trees: list[str]) -> tuple[layout.Places, "DiskSettings"]:
         """The code's own folders, and the guest's settings for them."""
         foreign = [folder.inside for folder in self._host.shown]
         wanted = dict.fromkeys([self.workdir, *SCRATCH])

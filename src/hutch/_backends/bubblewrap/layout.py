@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from hutch._backends.bubblewrap.command import BindSources
 from hutch._host_folders.resolve import HostFolders, HostMount, below
@@ -11,12 +11,14 @@ from hutch._model.error_text import quote
 from hutch._model.operations import Spec
 from hutch._wire.sandbox_layout import HIDDEN_IN_PROC, read_copies
 
+if TYPE_CHECKING:
+    from hutch._wire.root_plan import View
 Places = dict[str, list[str]]
 """For each path inside, the options that put something there."""
 
 
 def view_places(
-    view: dict[str, Any], host: HostFolders, sources: BindSources, as_file: Callable[[bytes], int]
+    view: "View", host: HostFolders, sources: BindSources, as_file: Callable[[bytes], int]
 ) -> Places:
     """`as_file` gives a descriptor from which `bwrap` can read that content."""
     places = {path: ["--symlink", to, path] for path, to in view["links"].items()}

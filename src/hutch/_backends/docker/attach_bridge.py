@@ -4,17 +4,22 @@ import asyncio
 import contextlib
 import os
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import TYPE_CHECKING
 
 from hutch._backends.docker.api_errors import one_line
 from hutch._backends.docker.engine import Stream, descriptor_of
-from hutch._client.channel import Message
+from hutch._launch.startup_errors import check_version, protocol_error
 from hutch._runtime import event_loop
 from hutch._runtime.process_state import closed_on_fork
-from hutch._wire import framing
+from hutch._wire import control_frames, framing
 
+if TYPE_CHECKING:
+    from hutch._wire.control_messages import ContainerReady, ContainerStart, ControlMessage, Failure
 _STDOUT = 1
+_HELLO = control_frames.frame(control_frames.HELLO)
 _MAX_HANDSHAKE = 2**20
+_STALE_RUNTIME = "restart this program; if that fails, remove the hutch-runtime-* volumes"
 
 
 class NoHandshakeError(Exception):
@@ -32,17 +37,26 @@ class AttachBridge:
         self._own_end.setblocking(False)
         closed_on_fork(self)
 
-    async def handshake(self, settings: Message) -> Message:
-        line, stderr = b"", b""
+    async def handshake(self, start: "ContainerStart") -> "ContainerReady | Failure":
         with contextlib.suppress(OSError, AssertionError):  # aiodocker's closed-stream errors
-            await self._stream.write_in(framing.encode(settings) + b"\n")
-        while len(line) + len(stderr) < _MAX_HANDSHAKE and (message := await self._read()):
-            if message[0] != _STDOUT:
-                stderr += message[1]
-            elif (line := line + message[1]).endswith(b"\n"):
-                with contextlib.suppress(framing.ProtocolError):
-                    return framing.decode(line[:-1])
-        raise NoHandshakeError(one_line((line + stderr)[-400:].decode(errors="replace")))
+            await self._stream.write_in(_HELLO + control_frames.frame(start))
+        async with contextlib.aclosing(self._control_messages()) as messages:
+            check_version(await anext(messages), _STALE_RUNTIME)
+            reply = await anext(messages)
+        if reply["type"] != "container_ready" and reply["type"] != "failure":
+            raise protocol_error(control_frames.unexpected(reply))
+        return reply
+
+    async def _control_messages(self) -> AsyncGenerator["ControlMessage", None]:
+        """If the guest does not start, either stream may say why, in plain text."""
+        decoder, output = framing.Decoder(_MAX_HANDSHAKE), b""
+        with contextlib.suppress(framing.ProtocolError):
+            while len(output) < _MAX_HANDSHAKE and (piece := await self._read()):
+                output += piece[1]
+                for frame in decoder.feed(piece[1]) if piece[0] == _STDOUT else ():
+                    yield control_frames.parse(*frame)
+        output = output.replace(_HELLO, b"")
+        raise NoHandshakeError(one_line(output[-400:].decode(errors="replace")))
 
     def run(self, on_end: Callable[[], Awaitable[object]]) -> None:
         """If the container ends first, the socket closes only after `on_end` has finished."""

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hutch._backends.docker import runtime
 from hutch._backends.docker.facts import EngineFacts
@@ -22,6 +22,12 @@ from hutch._model.limits import Limits
 from hutch._model.operations import Allowance, Spec
 from hutch._model.policy import limits_of
 from hutch._model.security import CAPABILITIES
+from hutch._wire.plan import BASE_PLAN
+
+if TYPE_CHECKING:
+    from hutch._wire.control_messages import ContainerStart
+    from hutch._wire.settings import DiskSettings
+from typing import cast
 
 _LARGEST_PROFILE = 2**20
 _HOSTNAME = "sandbox"
@@ -65,6 +71,11 @@ class ContainerPlan:
     def _spare_tasks(self) -> int:
         return _TASKS_TO_START if self.spec.single_use else _TASKS_FOR_SUBREAPERS
 
+    @property
+    def _changes_user(self) -> bool:
+        """An engine gives capabilities to root alone, so the guest starts as root to keep any."""
+        return bool(self.spec.policy.security.capabilities) and self.user[0] != 0
+
     def env(self) -> dict[str, str]:
         """What each command's environment starts from."""
         defaults = {"PATH": _DEFAULT_PATH, "LANG": "C.UTF-8", **thread_pools(self.limits.cpus)}
@@ -96,7 +107,6 @@ class ContainerPlan:
     def container(self) -> dict[str, Any]:
         """Nothing of the policy's `env` is here: that goes to the guest, with each command."""
         policy, security = self.spec.policy, self.spec.policy.security
-        changes_user = bool(security.capabilities) and self.user[0] != 0
         network = "host" if policy.network == "host" else self.options.network or "none"
         host = {
             "AutoRemove": True,
@@ -108,7 +118,7 @@ class ContainerPlan:
             "IpcMode": "private",
             "ReadonlyRootfs": security.read_only_root,
             "CapDrop": ["ALL"],
-            "CapAdd": [*security.capabilities, *(_TO_CHANGE_USER if changes_user else ())],
+            "CapAdd": [*security.capabilities, *(_TO_CHANGE_USER if self._changes_user else ())],
             "SecurityOpt": self._security_options(),
             "Tmpfs": self.mounts.tmpfs,
             "Mounts": [self.runtime_mount, *self.mounts.others],
@@ -122,7 +132,7 @@ class ContainerPlan:
             "Entrypoint": runtime.COMMAND,
             "Cmd": [],
             "Env": ["LC_ALL=C", "LD_PRELOAD", "LD_AUDIT"],  # a bare name removes the image's value
-            "User": "0:0" if changes_user else "{}:{}".format(*self.user),
+            "User": "0:0" if self._changes_user else "{}:{}".format(*self.user),
             "WorkingDir": "/",
             "Hostname": _HOSTNAME,
             "Healthcheck": {"Test": ["NONE"]},
@@ -133,23 +143,32 @@ class ContainerPlan:
             "HostConfig": host,
         }
 
-    def guest(self) -> dict[str, Any]:
+    def guest(self) -> "ContainerStart":
         security = self.spec.policy.security
         programs = {"python3", "bash", "sh", *(each.program for each in languages())}
+        disk = cast("DiskSettings", self.mounts.disk)
         return {
-            "user": self.user,
-            "capabilities": [CAPABILITIES.index(name) for name in security.capabilities],
-            "no_new_privileges": security.no_new_privileges,
-            "read_only_root": security.read_only_root,
-            "filters": [each.hex() for each in self._filters()],
-            "gvisor": self.gvisor,
+            "type": "container",
+            "plan": {
+                **BASE_PLAN,
+                "rank_for_oom": not self.gvisor,  # there, the host's kernel sees one process
+                "drop_capabilities": self._changes_user,
+                "switch_user": self.user if self._changes_user else None,
+                "no_new_privileges": security.no_new_privileges,
+                "filters": [each.hex() for each in self._filters()],
+                "user": self.user,
+                "capabilities": [CAPABILITIES.index(name) for name in security.capabilities],
+                "read_only_root": security.read_only_root,
+                "own_folders": disk["folders"],
+                "gvisor": self.gvisor,
+            },
             "programs": sorted(programs),
             "search_path": self.env()["PATH"],
-            "guest": {
+            "settings": {
                 "alone": self.spec.single_use,
                 "cgroups": False,
                 "profile": None,
-                "disk": self.mounts.disk,
+                "disk": disk,
                 "walls": {
                     "tasks": None if self.gvisor else self.container_limits().get("PidsLimit"),
                     "spare_tasks": self._spare_tasks,

@@ -36,8 +36,8 @@ class Firejail:
     async def check(self, spec: Spec) -> Mapping[str, str]:
         await self._probe()
         from hutch._host_folders.resolve import find_host_folders, needs_host_folders
+        from hutch._launch.sandbox_key import FIXED_SECURITY
         from hutch._launch.spawned.startup import unsupported_features
-        from hutch._launch.spawned.wrapper import FIXED_SECURITY
         from hutch._launch.without_mounts import unsupported_network
 
         reasons = unsupported_features(spec) | unsupported_network(spec)

@@ -1,19 +1,21 @@
 """Launching a guest through `firejail`."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING
 
 from hutch._backends.firejail import profile
 from hutch._launch.forked.forked_guest import chown_tree
-from hutch._launch.forked.helpers import NOBODY, is_host_root
+from hutch._launch.forked.helpers import is_host_root
 from hutch._launch.programs import installations, library_path, pth_filter, view
 from hutch._launch.spawned import file_identities, wrapper
 from hutch._launch.spawned.in_place import InPlaceLaunch
 from hutch._launch.spawned.spawned_guest import PACKAGE, Invocation
 from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
-from hutch._wire.sandbox_layout import SHARED_MEMORY
+from hutch._wire.sandbox_layout import NOBODY, SHARED_MEMORY
 
+if TYPE_CHECKING:
+    from hutch._wire.root_plan import View
 # There is no generated /etc here, so programs read the host's own.
 _ETC = ("passwd", "group", "nsswitch.conf", "hosts", "localtime")
 
@@ -31,9 +33,14 @@ class FirejailLaunch(InPlaceLaunch):
         plan = wrapper.confinement_plan(
             self._spec, self._host, ("mnt", "pid", "ipc"), disk_on_host=True
         )
-        plan |= {"canary": path, "callers_shared_memory": os.stat(SHARED_MEMORY).st_dev}
-        plan["identities"] = file_identities.of_programs(root_view, self._host)
-        plan["links"] = root_view["links"]
+        plan |= {
+            "user": (os.getuid(), os.getgid()),
+            "first_process": False,
+            "callers_devices": {SHARED_MEMORY: os.stat(SHARED_MEMORY).st_dev},
+            "read_only_mounts": file_identities.of_programs(root_view, self._host),
+            "links": root_view["links"],  # or else firejail mounted something else
+            "hidden": [path],
+        }
         # The profile's path is safe to pass: its sibling folders were checked for the profile.
         options = ["--quiet", "--deterministic-shutdown", f"--profile={path}", "--"]
         # The loader drops its variables for a set-uid program.
@@ -46,7 +53,7 @@ class FirejailLaunch(InPlaceLaunch):
             plan=plan,
         )
 
-    def _view(self) -> dict[str, Any]:
+    def _view(self) -> "View":
         """The view, without what the host folders expose. Its links map to their real paths."""
         key, folders = self._template_key, [folder.host for folder in self._host.shown]
         root_view = view.build(key.files(), {}, (), NOBODY, key.host_network)
@@ -69,7 +76,7 @@ class FirejailLaunch(InPlaceLaunch):
             },
         }
 
-    def _profile(self, root_view: dict[str, Any]) -> str:
+    def _profile(self, root_view: "View") -> str:
         key, folders = self._template_key, self._host.shown
         trees = [tree["source"]["path"] for tree in root_view["trees"]]
         etc = filter(os.path.exists, (f"/etc/{name}" for name in _ETC))

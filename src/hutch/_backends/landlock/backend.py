@@ -36,9 +36,10 @@ class Landlock:
     async def check(self, spec: Spec) -> Mapping[str, str]:
         usable_abi()
         from hutch._backends.landlock.landlocked_guest import LandlockLaunch
-        from hutch._backends.landlock.landlocked_template import LandlockTemplateKey
+        from hutch._backends.landlock.landlocked_template import LandlockTemplateKey, settings_of
         from hutch._host_folders.resolve import find_host_folders, needs_host_folders
         from hutch._launch.forked import helpers, startup
+        from hutch._launch.sandbox_key import FIXED_SECURITY
         from hutch._launch.without_mounts import (
             unsupported_folders,
             unsupported_network,
@@ -53,11 +54,9 @@ class Landlock:
             unsupported |= unsupported_folders(spec, host)
             unsupported |= unsupported_scratch_access(spec, host, await template.scratch_folder())
         if spec.policy.security != Security():
-            unsupported["security"] = (
-                "its user, capabilities and filter are fixed; leave security= out"
-            )
+            unsupported["security"] = FIXED_SECURITY
         elif helpers.is_host_root() and (
-            has_host_folders or spec.workspace or not template.settings["other_user"]
+            has_host_folders or spec.workspace or not settings_of(template)["other_user"]
         ):
             unsupported["security"] = _STAYS_ROOT
         return unsupported

@@ -2,24 +2,28 @@
 
 import contextlib
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from hutch._backends.landlock.landlocked_template import settings_of
 from hutch._launch.forked.forked_guest import ForkedLaunch, chown_tree
 from hutch._launch.forked.helpers import is_host_root
 from hutch._model.errors import HutchError
 from hutch._runtime import event_loop
+from hutch._wire.plan import BASE_PLAN
 
 if TYPE_CHECKING:
     from hutch._model.layers import Layer
+    from hutch._wire.control_messages import LandlockStart
+    from hutch._wire.root_plan import Source
 
 
 class LandlockLaunch(ForkedLaunch):
     _ended_from_outside = False
 
-    async def _make_plan(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    async def _make_start(self) -> tuple["LandlockStart", list["Source"]]:
         spec, host, lease = self._request
         template = self._template
-        user = None if host.shown or lease else template.settings["other_user"]
+        user = None if host.shown or lease else settings_of(template)["other_user"]
         scratch = self._make_scratch(await template.scratch_folder())
         own = {name: f"{scratch}/{name}" for name in ("tmp", "home", "shm")}
         if spec and spec.project:
@@ -37,12 +41,22 @@ class LandlockLaunch(ForkedLaunch):
                 os.chown(folder, *user)
         self._surroundings.env.update(HOME=own["home"], TMPDIR=own["tmp"])
         counted = [*own.values(), *([lease.files] if lease else [])]
-        plan = {
-            "user": user,
+        start: LandlockStart = {
+            "type": "landlock",
+            "plan": {
+                **BASE_PLAN,
+                "new_session": True,
+                "switch_user": user,
+                "landlock": True,  # the filter is for each command, since the guest answers it
+                "user": user,
+                "may_be_unbounded": True,  # with no_new_privs, nothing can be gained from it
+                "first_process": False,
+                "read_only_root": False,
+            },
             "readable": [folder.host for folder in host.shown if not folder.writable],
             "writable": counted + [folder.host for folder in host.shown if folder.writable],
             "shared_memory": own["shm"],
-            "guest": {
+            "settings": {
                 "alone": self.single_use,
                 "cgroups": template.cgroups is not None,
                 "profile": "",
@@ -55,12 +69,12 @@ class LandlockLaunch(ForkedLaunch):
                 },
             },
         }
-        return plan, []
+        return start, []
 
     async def _show_layer(self, layer: "Layer") -> str:
         from hutch._backends.landlock.layers import place
 
-        return await event_loop.in_thread(place, layer, self._template.settings["shelf"])
+        return await event_loop.in_thread(place, layer, settings_of(self._template)["layers_dir"])
 
     def why_ended(self) -> HutchError | None:
         self._ended_from_outside = True
@@ -69,4 +83,4 @@ class LandlockLaunch(ForkedLaunch):
     async def _after_exit(self, *, forced: bool) -> None:
         if forced or self._ended_from_outside:
             with contextlib.suppress(EOFError):  # a broker kills them all before it exits
-                await self._template.ask_broker({"sweep": True})
+                await self._template.ask_broker({"type": "kill_orphans"})

@@ -3,18 +3,22 @@
 import os
 import stat
 from dataclasses import dataclass, fields
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from hutch._backends.landlock import syscall_rules
 from hutch._backends.landlock.abi import usable_abi
-from hutch._launch.forked.helpers import NOBODY, is_host_root
+from hutch._launch.forked.helpers import is_host_root
 from hutch._launch.programs import view
 from hutch._launch.seccomp.syscall_numbers import numbers
 from hutch._launch.template_key import TemplateKey, TemplateStartup
 from hutch._model.operations import Spec
 from hutch._os import landlock, locked_dirs
 from hutch._runtime.package_files import PACKAGE_PARENT
+from hutch._wire.sandbox_layout import NOBODY
 
+if TYPE_CHECKING:
+    from hutch._launch.forked.template_client import Template
+    from hutch._wire.control_messages import LandlockTemplateStart
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "ptmx")
 # There is no generated /etc here, so programs read the host's own.
 _ALSO_READABLE = (
@@ -70,20 +74,20 @@ class LandlockTemplateKey(TemplateKey):
             map(_is_world_readable, [*trees, os.path.dirname(folder)])
         )
         system_files = map(os.path.realpath, [*root_view["copies"], *_existing(_ALSO_READABLE)])
-        settings = {
+        settings: LandlockTemplateStart = {
+            "type": "landlock_template",
+            "preload": self.preload,
             "abi": self.abi,
             "readable": [*trees, *system_files, links, layers_dir],
-            "shelf": layers_dir,
+            "layers_dir": layers_dir,
             "devices": _existing([f"/dev/{name}" for name in _DEVICES]),
             "terminals": _existing(["/dev/pts"]),
             "filter": program.hex(),
-            "stand_ins": [syscall_rules.GUEST_PID, syscall_rules.GUEST_PROCESS_GROUP],
+            "placeholders": [syscall_rules.GUEST_PID, syscall_rules.GUEST_PROCESS_GROUP],
             "calls": {str(number): name for name, number in numbers(os.uname().machine).items()},
             "other_user": NOBODY if can_drop_root else None,
         }
-        return TemplateStartup(
-            {"argv": self._argv(PACKAGE_PARENT), "env": env}, settings, (folder, lock)
-        )
+        return TemplateStartup(self._argv(PACKAGE_PARENT), env, settings, folder=(folder, lock))
 
     def explain(self, failure: str) -> str:
         return f"cannot be set up here ({failure}); use another backend"
@@ -98,6 +102,11 @@ class LandlockTemplateKey(TemplateKey):
         for name, path in self.programs.links().items():
             os.symlink(path, f"{links}/{name}")
         return links
+
+
+def settings_of(template: "Template") -> "LandlockTemplateStart":
+    assert template.settings["type"] == "landlock_template"
+    return template.settings
 
 
 def _existing(paths: list[str] | tuple[str, ...]) -> list[str]:

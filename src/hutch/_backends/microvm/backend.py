@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 from hutch._model.error_text import unknown
 from hutch._model.errors import BackendUnavailableError
 from hutch._model.operations import Spec
+from hutch._wire.vm_layout import KVM_DEVICE
 
 if TYPE_CHECKING:
     from hutch._model.backend import Connection
-
-KVM_DEVICE = "/dev/kvm"
 
 _ACCELERATORS = ("auto", "kvm", "tcg")
 

@@ -7,8 +7,7 @@ from hutch._launch.forked import startup
 from hutch._launch.forked.template_client import Template
 from hutch._launch.namespaces import diagnosis
 from hutch._launch.namespaces.namespaced_guest import NativeLaunch
-from hutch._launch.sandbox_key import SandboxKey
-from hutch._launch.spawned.wrapper import FIXED_SECURITY
+from hutch._launch.sandbox_key import FIXED_SECURITY, SandboxKey
 from hutch._model.errors import BackendError, BackendUnavailableError
 from hutch._model.operations import Spec
 from hutch._model.policy import limits_of

@@ -6,42 +6,47 @@ import os
 import shlex
 import signal
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from hutch._backends.microvm import cpio, image, machine, scratch_disk
-from hutch._backends.microvm.backend import KVM_DEVICE
 from hutch._client.channel import GuestLost, GuestOutOfMemory
+from hutch._launch import transport
 from hutch._launch.forked.forked_guest import LaunchRequest
 from hutch._launch.forked.template_client import Template
 from hutch._launch.namespaces.mount_plan import tmpfs_options
-from hutch._launch.namespaces.namespaced_guest import NativeLaunch
+from hutch._launch.namespaces.namespaced_guest import NativeLaunch, host_source
 from hutch._launch.namespaces.namespaced_template import NativeTemplateKey
 from hutch._launch.programs import view
 from hutch._launch.sandbox_key import SandboxKey
 from hutch._launch.template_key import TemplateKey, TemplateStartup
 from hutch._model.error_text import quote
-from hutch._model.errors import BackendError, HutchError, PolicyError
+from hutch._model.errors import BackendError, HutchError
 from hutch._model.policy import limits_of
 from hutch._os import libc
 from hutch._runtime import event_loop
 from hutch._runtime.process_state import Descriptor
-from hutch._wire import control, framing, vm_layout
+from hutch._wire import control, vm_layout
+from hutch._wire.plan import BASE_PLAN
+from hutch._wire.vm_layout import KVM_DEVICE
 
 if TYPE_CHECKING:
     from hutch._launch.cgroups.cgroup_tree import CgroupTree
     from hutch._os.cgroup import Cgroup
+    from hutch._wire.control_messages import NativeStart, QemuStart, VmStart
+    from hutch._wire.root_plan import Source
 
 _BOOT_TIMEOUT = 300  # emulated, on a busy host, with a large preload
 _MAX_READ = 65536
 _QEMU_THREADS = 128  # besides one for each processor
 _JAIL_DISK = 2**20
 
+# Warm starts inherit how Python set up its standard input, so that is a file and not the console.
 _INIT = """\
 #!/busybox sh
 set -e
 for module in /modules/*; do [ ! -e "$module" ] || /busybox insmod "$module"; done
 /busybox mount -t 9p -o ro,nosuid,nodev,noxattr,trans=virtio,msize=512000,cache=loose view /view
-exec /busybox env -i {command} </plan
+exec /busybox env -i {command} </init
 """
 _BOOT = (
     f"import sys; started_with = set(sys.modules); sys.path[0] = {view.PACKAGE_PARENT!a}; "
@@ -56,8 +61,9 @@ class EmulatingJail(NativeTemplateKey):
 class KvmJail(EmulatingJail):
     def start(self) -> TemplateStartup:
         start = super().start()
-        source = {"path": KVM_DEVICE, "writable": True, "as_owner": False}
-        start.broker["view"]["trees"].append({"target": KVM_DEVICE, "source": source})
+        assert start.root
+        source = host_source(KVM_DEVICE, True, as_owner=False)
+        start.root["view"]["trees"].append({"target": KVM_DEVICE, "source": source})
         return start
 
 
@@ -67,10 +73,10 @@ class MicroVMLaunch(NativeLaunch):
     passes_descriptors = False
     _code_root = vm_layout.EXPORT
 
-    def __init__(self, template: Template, shape: SandboxKey, order: LaunchRequest) -> None:
-        super().__init__(template, shape, order)
-        assert order.spec
-        self._spec = order.spec
+    def __init__(self, template: Template, key: SandboxKey, request: LaunchRequest) -> None:
+        super().__init__(template, key, request)
+        assert request.spec
+        self._spec = request.spec
         self._template_key = TemplateKey.of(self._spec)
         self.named_python = self._template_key.named_python
         self.env = self._surroundings.env
@@ -78,14 +84,14 @@ class MicroVMLaunch(NativeLaunch):
         self.limits = limits_of(self._spec.policy)
         if (self.limits.open_files or 0) > vm_layout.MAX_OPEN_FILES:
             self.limits = self.limits._replace(open_files=None)
-        self._has_disk = not shape.fits_in_memory or order.lease is not None
-        self._sandbox_key = shape._replace(limits=shape.limits._replace(disk=_JAIL_DISK))
+        self._has_disk = not key.fits_in_memory or request.lease is not None
+        self._sandbox_key = key._replace(limits=key.limits._replace(disk=_JAIL_DISK))
         self._machine = machine.QemuMachine.of(self._spec, kvm=isinstance(template.key, KvmJail))
         self._qemu_cgroup: Cgroup | None = None
         self._console: Descriptor | None = None
 
-    async def _make_plan(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        self._jail, sources = await super()._make_plan()
+    async def _make_start(self) -> tuple["NativeStart", list["Source"]]:
+        self._jail, sources = await super()._make_start()
         return self._jail, sources
 
     def _start_metering(self, tree: "CgroupTree") -> None:
@@ -100,21 +106,21 @@ class MicroVMLaunch(NativeLaunch):
     async def _start(self) -> None:
         await super()._start()
         await event_loop.uninterrupted(event_loop.in_thread(self._boot))
+        await self._await_guest()
+
+    async def _await_guest(self) -> None:
+        python = self._template_key.programs.python.executable
         try:
             async with asyncio.timeout(_BOOT_TIMEOUT):
-                greeting = await self._greeting()
+                failure = await transport.start_guest(self.socket, self._vm_start(), python)
         except TimeoutError:
             raise BackendError(
                 f"a VM did not boot in {_BOOT_TIMEOUT} s; {self._advice()}"
             ) from None
-        if "preload" in greeting:
-            raise PolicyError(
-                f"preload failed with {quote(greeting['preload'])}; "
-                "check the name, and install it for "
-                f"{self._template_key.programs.python.executable}"
-            )
-        if "error" in greeting:
-            raise BackendError(f"cannot confine a sandbox: {quote(greeting['error'])}")
+        except EOFError:
+            raise BackendError(f"a VM ended as it booted; {self._advice()}") from None
+        if failure:
+            raise BackendError(f"cannot confine a sandbox: {quote(failure['error'])}")
 
     def _boot(self) -> None:
         """Hand the jailer its command, the console, the files of `FILE_FDS`, and its cgroup."""
@@ -137,7 +143,7 @@ class MicroVMLaunch(NativeLaunch):
             cgroup_fds = (
                 list(map(to_pass, self._qemu_cgroup.open_join_fds())) if self._qemu_cgroup else []
             )
-            request = {"argv": self._command(), "files": len(files)}
+            request: QemuStart = {"type": "qemu", "argv": self._command(), "files": len(files)}
             control.send(self.socket, request, files + cgroup_fds)
 
     def _command(self) -> list[str]:
@@ -161,34 +167,31 @@ class MicroVMLaunch(NativeLaunch):
         init = _INIT.format(
             command=shlex.join([*variables, "/busybox", "chroot", "/view", *python]),
         )
-        plan = framing.encode(self._guest_plan())
-        return cpio.archive({"view": None, "init": os.fsencode(init), "plan": plan})
+        return cpio.archive({"view": None, "init": os.fsencode(init)})
 
-    def _guest_plan(self) -> dict[str, Any]:
+    def _vm_start(self) -> "VmStart":
         jail, limits = self._jail, self.limits
         in_memory = not self._has_disk
         # An unreachable quota would still charge the code for the host's delays, and stall it.
         cpus = limits.cpus if (limits.cpus or 0) < self._machine.processors else None
-        disk = jail["guest"]["disk"] | {"in_memory": in_memory, "limit": limits.disk}
-        return jail | {
-            "env": self.env,
-            "preload": self._template_key.preload,
+        disk = jail["settings"]["disk"] | {"in_memory": in_memory, "limit": limits.disk}
+        return {
+            "type": "vm",
+            "plan": {
+                **BASE_PLAN,
+                "own_network": True,
+                "hostname": view.HOSTNAME,
+                "switch_user": jail["plan"]["user"],
+                "filters": jail["plan"]["filters"],
+                "user": jail["plan"]["user"],
+            },
+            "root": jail["root"] | {"tmpfs_options": tmpfs_options(limits, in_memory=in_memory)},
             "shared": self._shared(),
-            "disk": jail["disk"] | {"tmpfs": tmpfs_options(limits, in_memory=in_memory)},
+            "settings": jail["settings"] | {"cgroups": True, "disk": disk},
             "limits": {"memory": limits.memory, "cpus": cpus, "processes": limits.processes},
-            "guest": jail["guest"] | {"cgroups": True, "disk": disk},
+            "env": dict(self.env),
+            "preload": self._template_key.preload,
         }
-
-    async def _greeting(self) -> dict[str, Any]:
-        """The guest's first line. It sends nothing more until it gets a request."""
-        loop, line = asyncio.get_running_loop(), b""
-        with contextlib.suppress(ConnectionError, framing.ProtocolError):
-            while not line.endswith(b"\n") and len(line) < _MAX_READ:
-                if not (more := await loop.sock_recv(self.socket, _MAX_READ)):
-                    break
-                line += more
-            return framing.decode(line[:-1])
-        raise BackendError(f"a VM ended as it booted; {self._advice()}")
 
     def _advice(self) -> str:
         lines = self._read_console().partition("Kernel panic")[0].strip().splitlines()

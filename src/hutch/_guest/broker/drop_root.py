@@ -8,9 +8,10 @@ from __future__ import annotations
 import os
 import sys
 
-from hutch._guest.broker.native import NOBODY, NativeBroker
-from hutch._guest.confine import mounts
+from hutch._guest.broker.native import TreeOpener
+from hutch._guest.confine import capabilities, mounts
 from hutch._os import namespaces
+from hutch._wire.sandbox_layout import NOBODY
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,10 +25,10 @@ def main() -> NoReturn:
     """
     stage, *rest = sys.argv[2:]
     end = rest.index("--")
-    broker = NativeBroker({"root": True})
+    opener = TreeOpener(is_root=True)
     try:
         trees = [
-            broker.open_tree(path, "w" in flags, as_owner="o" in flags, is_real="o" in flags)
+            opener.open_tree(path, "w" in flags, as_owner="o" in flags, is_real="o" in flags)
             for flags, path in zip(rest[:end:2], rest[1:end:2], strict=True)
         ]
         namespaces.unshare(namespaces.MOUNT)
@@ -35,10 +36,7 @@ def main() -> NoReturn:
         mounts.attach(mounts.create("tmpfs", mounts.NO_DEVICES, mode="755"), stage)
         for number, tree in enumerate(trees):
             mounts.attach(tree, f"{stage}/{number}")
-        os.setgroups([])
-        uid, gid = NOBODY
-        os.setresgid(gid, gid, gid)
-        os.setresuid(uid, uid, uid)
+        capabilities.switch_user(NOBODY)
         os.execv(rest[end + 1], rest[end + 1 :])
     except OSError as error:
         sys.exit(f"cannot leave the root user: {error}")

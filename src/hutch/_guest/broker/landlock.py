@@ -6,12 +6,13 @@ import os
 
 from hutch._guest.broker import service
 from hutch._os import libc, processes
+from hutch._wire import control
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
 
-    from hutch._wire.framing import Message
+    from hutch._wire.control_messages import BrokerStart, ControlMessage
 
 
 def main() -> NoReturn:
@@ -19,19 +20,22 @@ def main() -> NoReturn:
 
 
 class _Broker:
-    def __init__(self, plan: Message) -> None:
-        self._plan = plan
+    def __init__(self, start: BrokerStart) -> None:
+        self._start = start
         self._template = 0
         libc.prctl(libc.PR_SET_CHILD_SUBREAPER, 1)
 
     def start_template(self) -> int:
-        argv = self._plan["argv"]
-        self._template = os.posix_spawn(argv[0], argv, self._plan["env"])
+        argv = self._start["template_argv"]
+        self._template = os.posix_spawn(argv[0], argv, self._start["template_env"])
         return self._template
 
-    def handle_request(self, request: Message, opened: list[int]) -> None:
-        if request.get("sweep"):
-            self._end_children(but=self._template)
+    def handle_request(
+        self, request: ControlMessage, received: list[int], opened: list[int]
+    ) -> None:
+        if request["type"] != "kill_orphans":
+            raise control.unexpected(request)
+        self._end_children(but=self._template)
 
     def end_all(self) -> None:
         self._end_children(but=None)

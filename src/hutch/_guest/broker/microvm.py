@@ -9,12 +9,12 @@ from hutch._guest.broker import native, service
 from hutch._guest.confine import mounts
 from hutch._guest.entry import microvm as _guest  # noqa: F401 - the VM cannot write its bytecode
 from hutch._os import namespaces
+from hutch._wire.sandbox_layout import NOBODY
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
 
-_NOBODY = 65534
 _STAGE = "/dev/shm"
 
 
@@ -23,8 +23,8 @@ def main() -> NoReturn:
 
 
 class _MicrovmBroker(native.NativeBroker):
-    def open_tree(self, path: str, writable: bool, as_owner: bool, is_real: bool = False) -> int:
-        is_in_view = any(tree["target"] == path for tree in self._plan["view"]["trees"])
+    def open_tree(self, path: str, writable: bool, as_owner: bool, is_real: bool) -> int:
+        is_in_view = any(tree["target"] == path for tree in self._view["trees"])
         if not is_in_view or not stat.S_ISCHR(os.stat(path).st_mode):
             return super().open_tree(path, writable, as_owner, is_real)
         # An ordinary user keeps the groups that give it the device. Root becomes nobody.
@@ -41,7 +41,7 @@ def _copy_for_nobody(device: str) -> int:
         mounts.stop_propagation()
         mounts.attach(mounts.create("tmpfs", mounts.NO_EXEC), _STAGE)
         os.mknod(node, stat.S_IFCHR | 0o600, number)
-        os.chown(node, _NOBODY, _NOBODY)
+        os.chown(node, *NOBODY)
         return mounts.clone(node)
     finally:
         namespaces.enter(original, namespaces.MOUNT)

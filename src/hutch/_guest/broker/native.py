@@ -13,15 +13,14 @@ from hutch._c_modules import _signal
 from hutch._guest.broker import service
 from hutch._guest.confine import capabilities, mounts, rootfs
 from hutch._os import namespaces
-from hutch._wire.sandbox_layout import read_copies
+from hutch._wire import control
+from hutch._wire.sandbox_layout import NOBODY, read_copies
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
 
-    from hutch._wire.framing import Message
-
-NOBODY = (65534, 65534)
+    from hutch._wire.control_messages import BrokerStart, ControlMessage
 
 
 def main() -> NoReturn:
@@ -36,34 +35,15 @@ def _return_to(namespace: int) -> None:
     os.close(namespace)
 
 
-class NativeBroker:
-    def __init__(self, plan: Message) -> None:
-        self._plan = plan
-        self._is_root: bool = plan["root"]
-        self._template = 0
+class TreeOpener:
+    """Opens host paths as mounts that are not attached yet."""
+
+    def __init__(self, is_root: bool) -> None:
+        self._is_root = is_root
         self._id_maps: dict[tuple[int, int], int] = {}
-        if not self._is_root:
-            namespaces.enter_user_namespace(namespaces.MOUNT, plan["user"])
 
-    def handle_request(self, request: Message, opened: list[int]) -> None:
-        for source in request.get("sources", []):
-            opened.append(self.open_tree(**source))
-        if layer := request.get("layer"):
-            from hutch._guest.broker import mount_layer
-
-            own = os.open("/proc/self/ns/mnt", os.O_RDONLY)
-            try:
-                mount_layer.mount_layer(request["descriptors"][0], **layer)
-            finally:
-                _return_to(own)
-
-    def end_all(self) -> None:
-        if self._template:
-            os.kill(self._template, _signal.SIGKILL)
-            os.waitpid(self._template, 0)  # returns once its whole namespace is empty
-
-    def open_tree(self, path: str, writable: bool, as_owner: bool, is_real: bool = False) -> int:
-        """With `as_owner`, the sandbox's user gets the rights of the one who owns `path`."""
+    def open_tree(self, path: str, writable: bool, as_owner: bool, is_real: bool) -> int:
+        """The arguments are those of a `Source`."""
         attributes = mounts.NO_DEVICES | (0 if writable else mounts.READ_ONLY)
         tree = mounts.restrict((mounts.clone_real if is_real else mounts.clone)(path), attributes)
         if as_owner and self._is_root:
@@ -92,8 +72,41 @@ class NativeBroker:
                 os.waitpid(pid, 0)
         return self._id_maps[uid, gid]
 
+
+class NativeBroker(TreeOpener):
+    def __init__(self, start: BrokerStart) -> None:
+        super().__init__(start["is_root"])
+        root = start["template_root"]
+        assert root
+        self._start, self._view, self._user = start, root["view"], root["user"]
+        self._template = 0
+        if not self._is_root:
+            namespaces.enter_user_namespace(namespaces.MOUNT, self._user)
+
+    def handle_request(
+        self, request: ControlMessage, received: list[int], opened: list[int]
+    ) -> None:
+        if request["type"] == "open_trees":
+            for source in request["sources"]:
+                opened.append(self.open_tree(**source))
+        elif request["type"] == "mount_layer":
+            from hutch._guest.broker import mount_layer
+
+            own = os.open("/proc/self/ns/mnt", os.O_RDONLY)
+            try:
+                mount_layer.mount_layer(received[0], request["folder"], request["place"])
+            finally:
+                _return_to(own)
+        else:
+            raise control.unexpected(request)
+
+    def end_all(self) -> None:
+        if self._template:
+            os.kill(self._template, _signal.SIGKILL)
+            os.waitpid(self._template, 0)  # returns once its whole namespace is empty
+
     def start_template(self) -> int:
-        view = self._plan["view"]
+        view = self._view
         trees = {tree["target"]: self.open_tree(**tree["source"]) for tree in view["trees"]}
         for device in rootfs.DEVICES:
             if os.path.exists(device):
@@ -115,24 +128,24 @@ class NativeBroker:
         self._template = pid
         if self._is_root:
             namespaces.write_setting(f"/proc/{pid}/setgroups", "deny")
-            namespaces.map_ids(pid, self._plan["user"], NOBODY)
+            namespaces.map_ids(pid, self._user, NOBODY)
         os.write(release, b"!")
         for fd in (mapped, release, *trees.values()):
             os.close(fd)
         return pid
 
     def _become_template(self, trees: dict[str, int], contents: dict[str, bytes]) -> NoReturn:
-        plan = self._plan
-        uid, gid = plan["user"]
+        uid, gid = self._user
         os.setresgid(gid, gid, gid)
         os.setresuid(uid, uid, uid)
         mounts.stop_propagation()
         trees["/proc"] = rootfs.new_proc()
         new_root = rootfs.new_root()
         mounts.become_root(new_root)
-        rootfs.populate(plan["view"], trees, contents)
-        rootfs.make_links(plan["view"]["last_links"])
+        rootfs.populate(self._view, trees, contents)
+        rootfs.make_links(self._view["last_links"])
         rootfs.make_read_only(new_root)
         capabilities.set_capabilities(namespaces.all_capabilities())
         # Executing inside the new root also makes /proc/self/exe a read-only file for every fork.
-        os.execve(plan["argv"][0], plan["argv"], plan["env"])
+        argv = self._start["template_argv"]
+        os.execve(argv[0], argv, self._start["template_env"])

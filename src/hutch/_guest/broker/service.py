@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import NoReturn, Protocol
 
-    from hutch._wire.framing import Message
+    from hutch._wire.control_messages import BrokerStart, ControlMessage
 
     class BrokerHooks(Protocol):
         """The backend-specific part of a broker."""
@@ -28,7 +28,9 @@ if TYPE_CHECKING:
         def start_template(self) -> int:
             """Returns its process id."""
 
-        def handle_request(self, request: Message, opened: list[int]) -> None:
+        def handle_request(
+            self, request: ControlMessage, received: list[int], opened: list[int]
+        ) -> None:
             """Descriptors that are added to `opened` go to the caller."""
 
         def end_all(self) -> None:
@@ -39,7 +41,7 @@ TEMPLATE_FD = 3
 BROKER_FD = 4
 
 
-def serve(make_hooks: Callable[[Message], BrokerHooks]) -> NoReturn:
+def serve(make_hooks: Callable[[BrokerStart], BrokerHooks]) -> NoReturn:
     _leave_callers_session()
     libc.closerange(BROKER_FD + 1, 2**31 - 1)
     os.set_inheritable(BROKER_FD, False)
@@ -50,11 +52,12 @@ def serve(make_hooks: Callable[[Message], BrokerHooks]) -> NoReturn:
     cgroups: list[str] = []
     folders: list[str] = []
     try:
-        control.send(caller, {})
-        plan, _ = control.receive(caller)  # the descriptors hold the locks on its directories
-        cgroups, folders = plan["cgroups"], plan["folders"]
-        hooks = make_hooks(plan)
-        _serve_requests(caller, hooks, plan["owner"], folders)
+        start, _ = control.handshake(caller, caller)  # its descriptors are locks, and stay open
+        if start["type"] != "broker":
+            raise control.unexpected(start)
+        cgroups, folders = start["cgroups"], start["folders"]
+        hooks = make_hooks(start)
+        _serve_requests(caller, hooks, start["owner"], folders)
     except (EOFError, ConnectionError):
         pass
     except OSError as error:
@@ -81,8 +84,7 @@ def _leave_callers_session() -> None:
 
 
 def report_failure(error: OSError) -> None:
-    report = {"unavailable": str(error), "errno": error.errno}
-    control.send(_socket.socket(fileno=TEMPLATE_FD), report)
+    control.send(_socket.socket(fileno=TEMPLATE_FD), control.failure(error))
 
 
 def _serve_requests(
@@ -95,13 +97,14 @@ def _serve_requests(
     os.close(TEMPLATE_FD)
     while [fd for fd, _ in watched.poll()] == [caller.fileno()]:
         request, received = control.receive(caller)
-        request["descriptors"] = received
-        folders += request.get("folders", [])
         opened: list[int] = []
         try:
-            hooks.handle_request(request, opened)
-            control.send(caller, {}, opened)
+            if request["type"] == "remove_at_exit":
+                folders.append(request["folder"])
+            else:
+                hooks.handle_request(request, received, opened)
+            control.send(caller, {"type": "done"}, opened)
         except OSError as error:
-            control.send(caller, {"error": error.strerror, "path": error.filename})
+            control.send(caller, control.failure(error))
         for fd in (*received, *opened):
             os.close(fd)

@@ -1,8 +1,9 @@
-"""Dropping capabilities."""
+"""Dropping capabilities, and the root user."""
 
 from __future__ import annotations
 
 import errno
+import os
 from struct import pack
 
 from hutch._os import libc
@@ -11,21 +12,36 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Collection
 
+    from hutch._wire.plan import Ids
+
 _CAPABILITY_VERSION = 0x20080522
 _AMBIENT_RAISE = 2
+_PR_SET_KEEPCAPS = 8
 
 _capset = libc.function("capset", 2)
 
 
-def limit_bounding_set(kept: Collection[int]) -> None:
-    for capability in range(64):
-        try:
+def limit_bounding_set(kept: Collection[int]) -> bool:
+    """False if this process may not."""
+    try:
+        for capability in range(64):
             if capability not in kept:
                 libc.prctl(libc.PR_CAPBSET_DROP, capability)
-        except OSError as error:
-            if error.errno == errno.EINVAL:  # past this kernel's last capability
-                return
+    except PermissionError:
+        return False
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # past this kernel's last capability
             raise
+    return True
+
+
+def switch_user(ids: Ids, *, keep_capabilities: bool = False) -> None:
+    uid, gid = ids
+    if keep_capabilities:
+        libc.prctl(_PR_SET_KEEPCAPS, 1)
+    os.setgroups([])
+    os.setresgid(gid, gid, gid)
+    os.setresuid(uid, uid, uid)
 
 
 def set_capabilities(kept: Collection[int]) -> None:

@@ -6,7 +6,7 @@ import os
 import stat
 from struct import pack
 
-from hutch._guest.confine import verify
+from hutch._guest.confine.verify import require
 from hutch._os import real_paths
 from hutch._os.libc import function
 
@@ -80,7 +80,7 @@ def restrict(mount: int, attributes: int, *, id_map: int | None = None, below: b
     change = pack("4Q", attributes, 0, _MS_PRIVATE, id_map or 0)
     _mount_setattr(mount, b"", _AT_EMPTY_PATH | _AT_RECURSIVE * below, change, len(change))
     if attributes & READ_ONLY:
-        verify.require({"a read-only mount": bool(os.fstatvfs(mount).f_flag & os.ST_RDONLY)})
+        require("a read-only mount", bool(os.fstatvfs(mount).f_flag & os.ST_RDONLY))
     return mount
 
 
@@ -128,4 +128,4 @@ def become_root(mount: int) -> None:
     _pivot_root(b".", b".")
     detach(".")
     os.chdir("/")
-    verify.require({"a new root": os.path.samestat(os.stat("/.."), os.fstat(mount))})
+    require("a new root", os.path.samestat(os.stat("/.."), os.fstat(mount)))

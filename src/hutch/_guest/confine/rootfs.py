@@ -10,7 +10,7 @@ from hutch._os import real_paths
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from hutch._wire.framing import Message
+    from hutch._wire.root_plan import View
 
 DEVICES = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"]
 
@@ -35,7 +35,7 @@ def new_root() -> int:
     return mounts.create("tmpfs", mounts.NO_DEVICES, mode="755")
 
 
-def populate(view: Message, trees: dict[str, int], contents: dict[str, bytes]) -> None:
+def populate(view: View, trees: dict[str, int], contents: dict[str, bytes]) -> None:
     """Populate this process's new, empty root."""
     for folder in ("/proc", "/dev/pts", "/dev/shm", "/sys", BLANK_FOLDER, *view["folders"]):
         os.makedirs(folder, exist_ok=True)
@@ -69,7 +69,7 @@ def make_links(links: dict[str, str]) -> None:
             os.symlink(target, path)
 
 
-def overmount_tmpfs(folder: str, view: Message) -> None:
+def overmount_tmpfs(folder: str, view: View) -> None:
     """Mount an empty tmpfs over `folder`, keeping the view's mounts and links within it."""
     targets = [tree["target"] for tree in view["trees"]]
     kept = {path: mounts.clone(path) for path in targets if path.startswith(f"{folder}/")}

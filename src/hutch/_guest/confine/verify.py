@@ -1,6 +1,6 @@
 """Checking that restrictions took effect.
 
-A wrapper, or a filter that hutch itself runs under, can report success and do nothing.
+A wrapper, an engine, or a filter that hutch itself runs under, can report success and do nothing.
 """
 
 from __future__ import annotations
@@ -8,42 +8,106 @@ from __future__ import annotations
 import os
 import resource
 
-from hutch._os import libc, processes
+from hutch._os import libc, processes, real_paths
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Collection
+    from hutch._wire.plan import Ids, Plan
+
+_PR_GET_NO_NEW_PRIVS = 39
+_READ_KERNEL_LOG = 3
 
 
-def require(checks: dict[str, bool]) -> None:
-    """Raises `OSError` for the first check that failed."""
-    for restriction, holds in checks.items():
-        if not holds:
-            raise OSError(None, f"a restriction did not take effect: {restriction}")
+def verify(plan: Plan, is_bounded: bool) -> None:
+    """Raises `OSError` for the first thing that is not as `plan` says."""
+    for kind, callers in plan["callers_namespaces"].items():
+        require(f"a new {kind} namespace", os.readlink(f"/proc/self/ns/{kind}") != callers)
+    if plan["first_process"]:
+        require("the guest as the first process", os.getpid() == 1)
+    if ids := plan["user"]:
+        require("the user and group", _has_ids(ids))
+    if plan["switch_user"]:
+        require("leaving root and its groups", os.geteuid() != 0 and not os.getgroups())
+    must_be_bounded = is_bounded or not plan["may_be_unbounded"]
+    require("dropping capabilities", _has_only(plan["capabilities"], must_be_bounded))
+    if plan["no_new_privileges"]:
+        require("no_new_privs", libc.prctl(_PR_GET_NO_NEW_PRIVS) == 1)
+    require("a guest that is not dumpable", not libc.prctl(libc.PR_GET_DUMPABLE))
+    if plan["landlock"]:
+        require_landlock()
+    if plan["filters"]:
+        require_own_filter()
+    if plan["read_only_root"]:
+        require("a read-only root", _is_read_only("/") or _root_is_mounted_read_only())
+    for path, identity in plan["read_only_mounts"].items():
+        require(f"mounting {path}, and nothing in its place", _is_mounted(path, identity))
+    for path, target in plan["links"].items():
+        require(f"the link {path}", os.path.realpath(path) == target)
+    for path, device in plan["callers_devices"].items():
+        require(f"a {path} of its own", os.stat(path).st_dev != device)
+    for path in plan["hidden"]:
+        require("hiding the host's files", not os.path.exists(path))
+    for folder in plan["own_folders"]:
+        require("the code's folders are its own", os.stat(folder).st_uid == os.geteuid())
+    if plan["gvisor"]:
+        require("the kernel is gVisor's", b"gVisor" in _kernel_log())
 
 
-def privileges(
-    kept: Collection[int] = (), *, bounded: bool = True, no_new: bool = True
-) -> dict[str, bool]:
-    """The checks for every guest. Only a process that had privileges can be `bounded`."""
-    status = processes.read("/proc/self/status")
-    held = sum(1 << capability for capability in kept)
-    sets = (b"Eff", b"Prm", b"Bnd") if bounded else (b"Eff", b"Prm")
-    return {
-        "dropping capabilities": all(b"\nCap%s:\t%016x\n" % (s, held) in status for s in sets),
-        "no_new_privs": not no_new or b"\nNoNewPrivs:\t1\n" in status,
-        "a guest that is not dumpable": not libc.prctl(libc.PR_GET_DUMPABLE),
-    }
+def require(restriction: str, holds: bool) -> None:
+    if not holds:
+        raise OSError(None, f"a restriction did not take effect: {restriction}")
 
 
-def own_filter() -> dict[str, bool]:
+def require_landlock() -> None:
+    try:
+        os.close(os.open("/dev", os.O_RDONLY))
+    except PermissionError:
+        return
+    require("Landlock", False)
+
+
+def require_own_filter() -> None:
     """/proc would not tell hutch's filter from one that was inherited, as in any container."""
     try:
         resource.setrlimit(resource.RLIMIT_CORE, (2, 1))  # invalid, but the filter fakes success
     except ValueError:
-        return {"the seccomp filter": False}
-    return {"the seccomp filter": True}
+        require("the seccomp filter", False)
 
 
-def read_only_root() -> dict[str, bool]:
-    return {"a read-only root": bool(os.statvfs("/").f_flag & os.ST_RDONLY)}
+def _has_ids(ids: Ids) -> bool:
+    uid, gid = ids
+    return os.getresuid() == (uid, uid, uid) and os.getresgid() == (gid, gid, gid)
+
+
+def _has_only(capabilities: list[int], bounded: bool) -> bool:
+    status = processes.read("/proc/self/status")
+    held = sum(1 << capability for capability in capabilities)
+    sets = (b"Eff", b"Prm", b"Bnd") if bounded else (b"Eff", b"Prm")
+    return all(b"\nCap%s:\t%016x\n" % (name, held) in status for name in sets)
+
+
+def _is_read_only(path: str) -> bool:
+    return bool(os.statvfs(path).f_flag & os.ST_RDONLY)
+
+
+def _root_is_mounted_read_only() -> bool:
+    """gVisor's statvfs leaves the flag out."""
+    mounts = map(bytes.split, processes.read("/proc/self/mounts").splitlines())
+    options = [fields[3] for fields in mounts if fields[1] == b"/"]
+    return bool(options) and b"ro" in options[-1].split(b",")
+
+
+def _is_mounted(path: str, identity: list[int]) -> bool:
+    """A wrapper follows symlinks, which another sandbox may have created since planning."""
+    try:
+        return real_paths.identity(path) == identity and _is_read_only(path)
+    except OSError:
+        return False
+
+
+def _kernel_log() -> bytes:
+    buffer = bytes(4096)
+    try:
+        return buffer[: libc.function("klogctl", 3)(_READ_KERNEL_LOG, buffer, len(buffer))]
+    except OSError:
+        return b""

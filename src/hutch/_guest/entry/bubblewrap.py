@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
-
-from hutch._guest.confine import wrapped
+from hutch._guest.confine.sequence import confine
 from hutch._guest.entry import spawned
 from hutch._guest.server.guest import Guest
 from hutch._guest.server.limits.split_disk import SplitDisk
@@ -14,17 +12,17 @@ if TYPE_CHECKING:
     from typing import NoReturn
 
     from hutch._c_modules import _socket
-    from hutch._wire.framing import Message
+    from hutch._wire.control_messages import SpawnedStart
 
 
 def main(startup_modules: set[str]) -> NoReturn:
-    spawned.serve(startup_modules, _Guest)
+    spawned.serve(startup_modules, _make_guest)
 
 
-class _Guest(Guest):
-    def __init__(self, channel: _socket.socket, plan: Message) -> None:
-        checks = {"the guest as the first process": os.getpid() == 1}
-        wrapped.finish_confinement(plan, checks | wrapped.check_mounts(plan))
-        super().__init__(channel, plan["guest"])
-        # bwrap cannot split one file system among several folders.
-        self.disk = SplitDisk(plan["guest"]["disk"], self)
+def _make_guest(channel: _socket.socket, start: SpawnedStart) -> Guest:
+    assert start["plan"]
+    confine(start["plan"])
+    guest = Guest(channel, start["settings"])
+    # bwrap cannot split one file system among several folders.
+    guest.disk = SplitDisk(start["settings"]["disk"], guest)
+    return guest

@@ -6,22 +6,21 @@ import os
 import resource
 import time
 
-from hutch._c_modules import _socket
-from hutch._guest.confine import capabilities, mounts, rootfs, wrapped
-from hutch._guest.confine.sequence import split_disk
+from hutch._guest.confine import mounts, rootfs, sandbox_root
+from hutch._guest.confine.sequence import confine
 from hutch._guest.entry import spawned
 from hutch._guest.server.channel import PipePair
 from hutch._guest.server.limits.vm_cgroups import AccountingGuest
-from hutch._guest.warm import warm_start
-from hutch._os import libc, namespaces
-from hutch._wire import framing
+from hutch._os import namespaces
+from hutch._wire import control
 from hutch._wire.vm_layout import MAX_OPEN_FILES
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
 
-    from hutch._wire.framing import Message
+    from hutch._wire.control_messages import VmStart
+    from hutch._wire.plan import Ids
 
 _STAGE = "/sys"  # empty until the last step
 _SHARED_9P_OPTIONS = {"trans": "virtio", "msize": 512000, "cache": "mmap"}
@@ -29,36 +28,25 @@ _POLL_INTERVAL = 0.005
 
 
 def main(startup_modules: set[str]) -> NoReturn:
-    with open(0, "rb", closefd=False) as stdin:
-        plan = framing.decode(stdin.read())
     _enter_pid_namespace()
     mounts.attach(mounts.create("devtmpfs", 0), _STAGE)
     port = _open_port()
-    try:
-        guest = _confine(port, plan)
-    except OSError as error:
-        _report_and_exit(port, {"error": str(error) if error.errno else error.strerror})
-    try:
-        warm_start.prepare(startup_modules, plan["preload"])
-    except BaseException as error:
-        _report_and_exit(port, {"preload": f"{type(error).__name__}: {error}"[:1000]})
-    os.write(port, b"{}\n")
-    guest.serve()
-
-
-def _confine(port: int, plan: Message) -> AccountingGuest:
-    """The order matters."""
-    _build_files(plan)
-    _socket.sethostname(plan["hostname"])
-    namespaces.bring_up_loopback()
-    cgroups = _open_cgroups(*plan["user"])
-    spawned.reset_inherited_state(plan["env"])
-    spawned.discard_streams()
-    _drop_root(*plan["user"])
-    wrapped.finish_confinement(
-        plan | {"namespaces": {}}, {"a user other than root": 0 not in os.getresuid()}
+    start = spawned.handshake(port)
+    if start["type"] != "vm":
+        raise control.unexpected(start)
+    spawned.start_guest(
+        port, lambda: _make_guest(port, start), start["env"], startup_modules, start["preload"]
     )
-    return AccountingGuest(PipePair(port, port), plan["guest"], cgroups, plan["limits"])
+
+
+def _make_guest(port: int, start: VmStart) -> AccountingGuest:
+    user = start["plan"]["user"]
+    assert user
+    cgroups = _open_cgroups(user)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (MAX_OPEN_FILES, MAX_OPEN_FILES))
+    resource.setrlimit(resource.RLIMIT_NPROC, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
+    confine(start["plan"], lambda: _build_root(start, user))
+    return AccountingGuest(PipePair(port, port), start["settings"], cgroups, start["limits"])
 
 
 def _enter_pid_namespace() -> None:
@@ -76,30 +64,20 @@ def _open_port() -> int:
     return os.open(f"{_STAGE}/{ports[0]}", os.O_RDWR)
 
 
-def _report_and_exit(port: int, why: Message) -> NoReturn:
-    os.write(port, framing.encode(why) + b"\n")
-    time.sleep(60)  # until the host has read that, and ends the machine
-    os._exit(1)
-
-
-def _build_files(plan: Message) -> None:
+def _build_root(start: VmStart, user: Ids) -> None:
     """Every mount point exists in the view: it is the jail's root, made from the same plan."""
     to_mount = {path: mounts.clone(path.replace("/dev", _STAGE)) for path in rootfs.DEVICES}
-    to_mount |= {path: mounts.clone(path) for path in plan["covered"]}
+    to_mount |= sandbox_root.clone_covered(start["root"])
     disk = None
-    if not plan["guest"]["disk"]["in_memory"]:
+    if not start["settings"]["disk"]["in_memory"]:
         disk = mounts.create("ext4", mounts.NO_DEVICES, source=f"{_STAGE}/vda")
     mounts.detach(_STAGE)
-    own = split_disk(plan["disk"], disk)
+    own = sandbox_root.split_disk(start["root"], disk)
     for folder in own.values():
-        os.chown(".", *plan["user"], dir_fd=folder)
-    to_mount |= own | _open_shared(plan["shared"])
+        os.chown(".", *user, dir_fd=folder)
+    to_mount |= own | _open_shared(start["shared"])
     to_mount["/proc"] = rootfs.new_proc()
-    to_mount["/dev/pts"] = mounts.create("devpts", mounts.NO_EXEC, ptmxmode="666", max=plan["ptys"])
-    for target in sorted(to_mount):  # outer ones first
-        mounts.attach(to_mount[target], target)
-    rootfs.make_links(plan["covered_links"])
-    rootfs.fill_sys(plan["sys"])
+    sandbox_root.attach_all(start["root"], to_mount)
 
 
 def _open_shared(places: dict[str, bool]) -> dict[str, int]:
@@ -117,21 +95,11 @@ def _open_shared(places: dict[str, bool]) -> dict[str, int]:
     return to_mount
 
 
-def _open_cgroups(uid: int, gid: int) -> str:
+def _open_cgroups(user: Ids) -> str:
     """They are reachable only through a descriptor of the guest's, which the code lacks."""
-    folder = f"/proc/self/fd/{mounts.create('cgroup2', mounts.NO_DEVICES)}"
-    namespaces.write_setting(f"{folder}/cgroup.subtree_control", "+memory +pids +cpu")
-    os.chmod(folder, 0o700)
-    for path in (folder, f"{folder}/cgroup.procs"):
-        os.chown(path, uid, gid)
-    return folder
-
-
-def _drop_root(uid: int, gid: int) -> None:
-    resource.setrlimit(resource.RLIMIT_NOFILE, (MAX_OPEN_FILES, MAX_OPEN_FILES))
-    resource.setrlimit(resource.RLIMIT_NPROC, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
-    capabilities.limit_bounding_set(())
-    os.setgroups([])
-    os.setresgid(gid, gid, gid)
-    os.setresuid(uid, uid, uid)
-    libc.set_dumpable(False)
+    mount = mounts.create("cgroup2", mounts.NO_DEVICES)
+    namespaces.write_setting("cgroup.subtree_control", "+memory +pids +cpu", mount)
+    os.chmod(".", 0o700, dir_fd=mount)
+    for path in (".", "cgroup.procs"):
+        os.chown(path, *user, dir_fd=mount)
+    return f"/proc/self/fd/{mount}"

@@ -1,7 +1,4 @@
-"""The guest as an interpreter started for one sandbox, with its channel on standard input.
-
-Before any frame, the host sends one line with the plan and the guest answers with one line.
-"""
+"""The guest as an interpreter started for one sandbox, with its channel on standard input."""
 
 from __future__ import annotations
 
@@ -9,23 +6,20 @@ import os
 import time
 
 from hutch._c_modules import _signal, _socket
-from hutch._guest.confine.inherited_state import (
-    discard_streams as discard_streams,
-    forbid_core_dumps,
-)
+from hutch._guest.confine.inherited_state import discard_streams, forbid_core_dumps
 from hutch._guest.server.guest import Guest
 from hutch._guest.server.limits import socket_buffers
 from hutch._guest.server.limits.shared_user import SharedUserWatchdog
 from hutch._guest.warm import warm_start
 from hutch._os import orphans, processes
-from hutch._wire import framing
+from hutch._wire import control
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Sequence
     from typing import NoReturn
 
-    from hutch._wire.framing import Message
+    from hutch._wire.control_messages import ControlMessage, SpawnedStart
 
 _EXIT_POLL_INTERVAL = 0.001
 _END_SIGNALS = {_signal.SIGCHLD, _signal.SIGTERM}
@@ -35,41 +29,65 @@ def main(startup_modules: set[str]) -> NoReturn:
     serve(startup_modules, _shared_user_guest)
 
 
-def _shared_user_guest(channel: _socket.socket, plan: Message) -> Guest:
+def _shared_user_guest(channel: _socket.socket, start: SpawnedStart) -> Guest:
     """A guest that has neither a PID namespace nor a user to itself."""
     _fork_cleanup_parent(channel)
     orphans.adopt()
     socket_buffers.open_interface()
-    return Guest(channel, plan["guest"], SharedUserWatchdog)
+    return Guest(channel, start["settings"], SharedUserWatchdog)
 
 
 def serve(
-    startup_modules: set[str], make_guest: Callable[[_socket.socket, Message], Guest]
+    startup_modules: set[str], make_guest: Callable[[_socket.socket, SpawnedStart], Guest]
 ) -> NoReturn:
-    """`make_guest` finishes the confinement. It raises `OSError` if that did not take effect."""
     channel = _socket.socket(fileno=os.dup(0))
-    with open(0, "rb", closefd=False) as stdin:
-        plan = framing.decode(stdin.readline().rstrip(b"\n"))
+    start = handshake(channel)
+    if start["type"] != "spawned":
+        raise control.unexpected(start)
+    start_guest(
+        channel, lambda: make_guest(channel, start), start["env"], startup_modules, start["preload"]
+    )
+
+
+def handshake(link: control.Link) -> ControlMessage:
     try:
-        reset_inherited_state(plan["env"])
-        guest = make_guest(channel, plan)
+        return control.handshake(link, link)[0]
+    except (EOFError, ConnectionError):
+        os._exit(1)
+
+
+def start_guest(
+    link: control.Link,
+    make_guest: Callable[[], Guest],
+    env: dict[str, str],
+    startup_modules: set[str],
+    preload: Sequence[str],
+) -> NoReturn:
+    """`make_guest` confines this process, or raises `OSError`."""
+    try:
+        _reset_inherited_state(env)
+        guest = make_guest()
         discard_streams()
     except OSError as error:
-        _fail_startup(channel, {"error": str(error) if error.errno else error.strerror})
+        _fail(link, control.failure(error))
     try:
-        warm_start.prepare(startup_modules, plan["preload"])
+        warm_start.prepare(startup_modules, [*preload])
     except BaseException as error:
-        _fail_startup(channel, {"preload": f"{type(error).__name__}: {error}"[:1000]})
-    channel.send(b"{}\n")
+        _fail(link, control.preload_failure(error))
+    control.send(link, {"type": "ready"})
     guest.serve()
 
 
-def _fail_startup(channel: _socket.socket, why: Message) -> NoReturn:
-    channel.send(framing.encode(why) + b"\n")
-    os._exit(1)
+def _fail(link: control.Link, why: ControlMessage) -> NoReturn:
+    try:
+        os.set_blocking(link if isinstance(link, int) else link.fileno(), True)
+        control.send(link, why)
+        control.await_hangup(link)
+    finally:
+        os._exit(1)
 
 
-def reset_inherited_state(env: dict[str, str]) -> None:
+def _reset_inherited_state(env: dict[str, str]) -> None:
     """Undo what a process inherits, and what the program that started this one has added."""
     for name in os.environ.keys() - env.keys():
         os.unsetenv(name)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from hutch._guest.server.guest import Guest
-    from hutch._wire.framing import Message
+    from hutch._wire.control_messages import LandlockTemplateStart
 
     Where = tuple[int, bytes | None, int]  # a folder's descriptor, a path from it, and AT_ flags
 
@@ -39,11 +39,13 @@ _utimensat = libc.function("utimensat", 4)
 
 
 class Supervisor:
-    def __init__(self, settings: Message, writable: list[str], shared_memory: str) -> None:
-        self._names: dict[str, str] = settings["calls"]
+    def __init__(
+        self, settings: LandlockTemplateStart, writable: list[str], shared_memory: str
+    ) -> None:
+        self._names = settings["calls"]
         self._program = bytes.fromhex(settings["filter"])
         for placeholder, own in zip(
-            settings["stand_ins"], (os.getpid(), -os.getpid()), strict=True
+            settings["placeholders"], (os.getpid(), -os.getpid()), strict=True
         ):
             self._program = self._program.replace(pack("I", placeholder), pack("i", own))
         self._writable = tuple(os.fsencode(f"{folder}/") for folder in writable)
@@ -51,7 +53,11 @@ class Supervisor:
         self._inbox, self._outbox = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
 
     def serve_for(self, guest: Guest) -> None:
-        self._loop, self._lifelines, self._disk = guest.loop, guest.parent_death_pipes, guest.disk
+        self._loop, self._parent_death_pipes, self._disk = (
+            guest.loop,
+            guest.parent_death_pipes,
+            guest.disk,
+        )
         self._loop.on_readable(self._inbox.fileno(), self._adopt_listener)
 
     def install_filter(self) -> None:
@@ -117,7 +123,7 @@ class Supervisor:
         if process > 0 and group in (0, process):
             if not _descends_from_guest(process):
                 raise OSError(errno.ESRCH, "")
-            self._lifelines.attach(process)
+            self._parent_death_pipes.attach(process)
         call.proceed()
 
     # Attributes of files

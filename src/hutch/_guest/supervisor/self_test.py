@@ -50,19 +50,19 @@ def _make_paused_call(parent: _socket.socket, program: bytes) -> None:
     try:
         libc.prctl(libc.PR_SET_NO_NEW_PRIVS, 1)
         listener = install_with_listener(program)
-        verify.require(verify.own_filter())
+        verify.require_own_filter()
     except OSError as error:
-        control.send(parent, {"errno": error.errno, "error": error.strerror})
+        control.send(parent, control.failure(error))
         return
-    control.send(parent, {}, [listener])
+    control.send(parent, {"type": "ready"}, [listener])
     os.close(listener)  # so that the call ends if the parent closes its copy
-    os.utime("/hutch-trial")
+    os.utime("/hutch-self-test")
 
 
 def _answer_paused_call(child: _socket.socket) -> None:
-    failure, listeners = control.receive(child)
-    if failure:
-        raise OSError(failure["errno"], failure["error"])
+    reply, listeners = control.receive(child)
+    if reply["type"] == "failure":
+        raise OSError(reply["errno"], reply["strerror"])
     (listener,) = listeners
     try:
         if listener not in select.select([listener, child.fileno()], [], [])[0]:

@@ -5,21 +5,22 @@ from __future__ import annotations
 import os
 import sys
 
-from hutch._guest.confine import capabilities, verify
+from hutch._guest.confine import verify
+from hutch._guest.confine.sequence import confine
 from hutch._guest.server.guest import Guest
-from hutch._guest.server.limits import socket_buffers
 from hutch._guest.server.limits.shared_user import SharedUserWatchdog
 from hutch._guest.supervisor.handlers import Supervisor
 from hutch._guest.supervisor.self_test import probe_notifications
 from hutch._guest.zygote import template
 from hutch._os import landlock, libc
+from hutch._wire import control
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
 
     from hutch._c_modules import _socket
-    from hutch._wire.framing import Message
+    from hutch._wire.control_messages import ControlMessage, TemplateStart
 
 
 def main(startup_modules: set[str]) -> NoReturn:
@@ -27,9 +28,11 @@ def main(startup_modules: set[str]) -> NoReturn:
 
 
 class _LandlockHooks:
-    def __init__(self, settings: Message) -> None:
+    def __init__(self, settings: TemplateStart) -> None:
+        if settings["type"] != "landlock_template":
+            raise control.unexpected(settings)
         self._settings = settings
-        self._abi: int = settings["abi"]
+        self._abi = settings["abi"]
         if not os.path.exists(f"/proc/self/task/{os.getpid()}/children"):
             raise OSError(None, "this kernel was built without CONFIG_PROC_CHILDREN")
         probe_notifications(bytes.fromhex(settings["filter"]))
@@ -44,51 +47,29 @@ class _LandlockHooks:
     def fork(self) -> int:
         return os.fork()
 
-    def confine(self, channel: _socket.socket, plan: Message, trees: list[int]) -> Guest:
-        """The order matters."""
-        os.setsid()
+    def confine(self, channel: _socket.socket, start: ControlMessage, trees: list[int]) -> Guest:
+        if start["type"] != "landlock":
+            raise control.unexpected(start)
         libc.prctl(libc.PR_SET_CHILD_SUBREAPER, 1)
-        granted = self._common + self._rules(plan["readable"], landlock.READ)
-        granted += self._rules(plan["writable"], landlock.WRITE)
-        _drop_privileges(plan["user"])
-        _enforce(self._abi, granted + self._terminals, scoped=True)
-        supervisor = Supervisor(self._settings, plan["writable"], plan["shared_memory"])
+        # These are opened with the caller's rights.
+        granted = self._common + self._rules(start["readable"], landlock.READ)
+        granted += self._rules(start["writable"], landlock.WRITE)
+        ruleset = landlock.ruleset(self._abi, granted + self._terminals, scoped=True)
+        confine(start["plan"], ruleset=ruleset)
+        supervisor = Supervisor(self._settings, start["writable"], start["shared_memory"])
 
         def confine_command(stdin: int) -> None:
             own = self._rules(
                 [f"/proc/self/fd/{stdin}"] if os.isatty(stdin) else [], landlock.DEVICE
             )
-            _enforce(self._abi, granted + own, scoped=False)
+            landlock.restrict_self(landlock.ruleset(self._abi, granted + own, scoped=False))
+            verify.require_landlock()
             supervisor.install_filter()  # last: from here on, calls wait for the guest
-            verify.require(verify.own_filter())
+            verify.require_own_filter()
 
-        socket_buffers.open_interface()
-        guest = Guest(channel, plan["guest"], SharedUserWatchdog, confine_command)
+        guest = Guest(channel, start["settings"], SharedUserWatchdog, confine_command)
         supervisor.serve_for(guest)
         return guest
 
     def _rules(self, paths: list[str], rights: int) -> list[tuple[int, bytes]]:
         return [landlock.rule(path, rights, self._abi) for path in paths]
-
-
-def _enforce(abi: int, granted: list[tuple[int, bytes]], *, scoped: bool) -> None:
-    ruleset = landlock.ruleset(abi, granted, scoped=scoped)
-    landlock.enforce(ruleset)
-    os.close(ruleset)
-
-
-def _drop_privileges(user: list[int] | None) -> None:
-    if os.geteuid() == 0:
-        try:
-            capabilities.limit_bounding_set(())
-        except PermissionError:
-            pass  # with no_new_privs, nothing can be gained from it
-    if user:
-        uid, gid = user
-        os.setgroups([])
-        os.setresgid(gid, gid, gid)
-        os.setresuid(uid, uid, uid)
-    capabilities.set_capabilities(())
-    libc.prctl(libc.PR_SET_NO_NEW_PRIVS, 1)
-    libc.prctl(libc.PR_SET_DUMPABLE, 0)
-    verify.require(verify.privileges(bounded=False))

@@ -9,7 +9,6 @@ import select
 
 from hutch._c_modules import _signal
 from hutch._guest.confine import mounts
-from hutch._guest.confine.sequence import confine
 from hutch._guest.zygote import native, template
 from hutch._os import libc
 from hutch._wire import control
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
     from typing import NoReturn
 
     from hutch._c_modules import _socket
-    from hutch._wire.framing import Message
+    from hutch._wire.settings import GuestSettings
 
 
 def main(startup_modules: set[str]) -> NoReturn:
@@ -28,9 +27,10 @@ def main(startup_modules: set[str]) -> NoReturn:
 
 
 class _MicrovmHooks(native.NativeHooks):
-    def confine(self, channel: _socket.socket, plan: Message, trees: list[int]) -> _Jailer:
-        os.close(self._own_pids)
-        confine(plan, trees, self._view, _make_export)
+    def _finish_root(self) -> None:
+        _make_export()
+
+    def _first_process(self, channel: _socket.socket, settings: GuestSettings) -> _Jailer:
         return _Jailer(channel)
 
 
@@ -56,6 +56,8 @@ class _Jailer:
 
     def _supervise_qemu(self) -> None:
         request, descriptors = control.receive(self._channel)
+        if request["type"] != "qemu":
+            raise control.unexpected(request)
         console, *files = descriptors[: request["files"]]
         for stream in (1, 2):
             os.dup2(console, stream)

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import os
 
-from hutch._guest.confine import mounts, rootfs
+from hutch._guest.confine import mounts, rootfs, sandbox_root
 from hutch._guest.confine.sequence import confine
 from hutch._guest.server.guest import Guest
 from hutch._guest.zygote import template
 from hutch._os import namespaces
+from hutch._wire import control
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
 
     from hutch._c_modules import _socket
-    from hutch._wire.framing import Message
+    from hutch._wire.control_messages import ControlMessage, TemplateStart
+    from hutch._wire.settings import GuestSettings
 
 
 def main(startup_modules: set[str]) -> NoReturn:
@@ -23,12 +25,14 @@ def main(startup_modules: set[str]) -> NoReturn:
 
 
 class NativeHooks:
-    def __init__(self, settings: Message) -> None:
-        self._view = settings["view"]
+    def __init__(self, start: TemplateStart) -> None:
+        if start["type"] != "native_template":
+            raise control.unexpected(start)
+        self._view = start["view"]
         self._own_pids = os.open("/proc/self/ns/pid", os.O_RDONLY)
         namespaces.enter(self._own_pids, namespaces.PID)  # a probe: `fork` cannot report a failure
         # Modules may write caches as they load. Those are gone before the first fork.
-        self._scratch = settings["scratch"] if settings["preload"] else []
+        self._scratch = start["scratch"] if start["preload"] else []
         for folder in self._scratch:
             rootfs.overmount_tmpfs(folder, self._view)
 
@@ -47,8 +51,21 @@ class NativeHooks:
         return pid
 
     def confine(
-        self, channel: _socket.socket, plan: Message, trees: list[int]
+        self, channel: _socket.socket, start: ControlMessage, trees: list[int]
     ) -> template.FirstProcess:
+        if start["type"] != "native":
+            raise control.unexpected(start)
         os.close(self._own_pids)
-        confine(plan, trees, self._view)
-        return Guest(channel, plan["guest"])
+        root = start["root"]
+        confine(
+            start["plan"], lambda: sandbox_root.build(root, trees, self._view, self._finish_root)
+        )
+        return self._first_process(channel, start["settings"])
+
+    def _finish_root(self) -> None:
+        pass
+
+    def _first_process(
+        self, channel: _socket.socket, settings: GuestSettings
+    ) -> template.FirstProcess:
+        return Guest(channel, settings)

@@ -18,52 +18,61 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import NoReturn, Protocol
 
-    from hutch._wire.framing import Message
+    from hutch._wire.control_messages import ControlMessage, TemplateStart
 
     class FirstProcess(Protocol):
         def serve(self) -> NoReturn: ...
 
     class TemplateHooks(Protocol):
-        """The backend-specific part of a template, built from the settings before the preload."""
+        """The backend-specific part of a template. It is made before the preload."""
 
         def after_preload(self) -> None: ...
 
         def fork(self) -> int: ...
 
         def confine(
-            self, channel: _socket.socket, plan: Message, trees: list[int]
+            self, channel: _socket.socket, start: ControlMessage, trees: list[int]
         ) -> FirstProcess: ...
 
 
 _CALLER_FD = 3
 
 
-def serve(startup_modules: set[str], make_hooks: Callable[[Message], TemplateHooks]) -> NoReturn:
+def serve(
+    startup_modules: set[str], make_hooks: Callable[[TemplateStart], TemplateHooks]
+) -> NoReturn:
     discard_streams()  # they were pipes only so that Python would set them up as the code needs
     forbid_core_dumps()
     caller = _socket.socket(fileno=_CALLER_FD)
     os.set_inheritable(_CALLER_FD, False)
-    settings, _ = control.receive(caller)
+    try:
+        start, _ = control.handshake(caller, caller)
+    except (EOFError, ConnectionError):
+        os._exit(1)
+    if start["type"] != "native_template" and start["type"] != "landlock_template":
+        raise control.unexpected(start)
     prefault.record_regions()
     try:
-        hooks = make_hooks(settings)
+        hooks = make_hooks(start)
     except OSError as error:
-        control.send(caller, {"unavailable": str(error), "errno": error.errno})
+        control.send(caller, control.failure(error))
         os._exit(1)
     warm_start.self_test_if_untested(startup_modules)
     try:
-        warm_start.prepare(startup_modules, settings["preload"])
+        warm_start.prepare(startup_modules, [*start["preload"]])
     except BaseException as error:
-        control.send(caller, {"preload": f"{type(error).__name__}: {error}"[:1000]})
+        control.send(caller, control.preload_failure(error))
         os._exit(1)
     hooks.after_preload()
     _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)  # the kernel reaps the guests
-    control.send(caller, {"cold": warm_start.why_cold})
+    control.send(caller, {"type": "template_ready", "why_cold": warm_start.why_cold})
     while True:
         try:
-            _, channels = control.receive(caller)
+            request, channels = control.receive(caller)
         except EOFError:
             os._exit(0)
+        if request["type"] != "fork":
+            raise control.unexpected(request)
         for channel in channels:  # none if this process has run out of descriptors
             try:
                 is_guest = hooks.fork() == 0
@@ -77,15 +86,14 @@ def serve(startup_modules: set[str], make_hooks: Callable[[Message], TemplateHoo
 
 def _become_guest(channel: _socket.socket, hooks: TemplateHooks) -> NoReturn:
     try:
-        plan, trees = control.receive(channel)
+        start, trees = control.receive(channel)
         try:
-            guest = hooks.confine(channel, plan, trees)
+            guest = hooks.confine(channel, start, trees)
         except OSError as error:
-            failure = {"error": error.strerror, "path": error.filename, "errno": error.errno}
-            control.send(channel, failure)
+            control.send(channel, control.failure(error))
             os._exit(1)
         own_pidfd = libc.pidfd_open(os.getpid())
-        control.send(channel, {}, [own_pidfd])
+        control.send(channel, {"type": "ready"}, [own_pidfd])
         os.close(own_pidfd)
     except Exception:
         os._exit(1)

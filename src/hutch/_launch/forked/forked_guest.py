@@ -7,14 +7,15 @@ import os
 import signal
 import socket
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from hutch._host_folders.resolve import HostFolders
 from hutch._launch.cgroups.metered import MeteredLaunch
 from hutch._launch.forked.template_client import Template
-from hutch._launch.forked.transport import receive, send
 from hutch._launch.programs.environment import ProgramEnvironment, thread_pools
 from hutch._launch.sandbox_key import SandboxKey
+from hutch._launch.startup_errors import protocol_error
+from hutch._launch.transport import receive, send
 from hutch._model.error_text import quote
 from hutch._model.errors import BackendError
 from hutch._model.operations import Spec
@@ -22,10 +23,13 @@ from hutch._os import locked_dirs
 from hutch._runtime import event_loop, resource_errors
 from hutch._runtime.process_state import Descriptor, closed_on_fork
 from hutch._storage import folder_walk
+from hutch._wire import control
 
 if TYPE_CHECKING:
     from hutch._model.layers import Layer, Layers
     from hutch._storage.workspaces import WorkspaceLock
+    from hutch._wire.control_messages import ControlMessage, Failure, GuestStart
+    from hutch._wire.root_plan import Source
 
 _START_TIMEOUT = 60
 _TIME_TO_EXIT = 1.0
@@ -63,16 +67,16 @@ class ForkedLaunch(MeteredLaunch):
         self._guest: Descriptor | None = None
         self._scratch: str | None = None
 
-    async def _make_plan(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        """The plan, and the host folders that the broker is to open for it."""
+    async def _make_start(self) -> tuple["GuestStart", list["Source"]]:
+        """The message with the plan, and the host folders that the broker is to open for it."""
         raise NotImplementedError
 
-    def _setup_error(self, reply: dict[str, Any]) -> Exception:
+    def _setup_error(self, reply: "Failure") -> Exception:
         where = f" at {quote(reply['path'])}" if reply["path"] else ""
         is_about_a_file = where and reply["errno"] in (errno.ENOENT, errno.ENOSPC)
         if reply["errno"] not in resource_errors.TRANSIENT_ERRNOS and not is_about_a_file:
-            self.refused_step = f"{reply['error']}{where}"
-        return BackendError(f"cannot confine a sandbox: {reply['error']}{where}")
+            self.refused_step = f"{reply['strerror']}{where}"
+        return BackendError(f"cannot confine a sandbox: {reply['strerror']}{where}")
 
     async def _show_layer(self, layer: "Layer") -> str:
         """Make `layer` visible in the sandbox, and return its path there."""
@@ -107,30 +111,34 @@ class ForkedLaunch(MeteredLaunch):
 
     async def _start(self) -> None:
         template = self._template
-        plan, sources = await self._make_plan()
+        start, sources = await self._make_start()
         self.socket, theirs = map(closed_on_fork, socket.socketpair())
         self.socket.setblocking(False)
         with theirs:
             for end in (self.socket, theirs):
                 end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
             template.fork(theirs)
-        trees = await template.ask_broker({"sources": sources}) if sources else []
+        trees = []
+        if sources:
+            trees = await template.ask_broker({"type": "open_trees", "sources": sources})
         try:
-            reply, descriptors = await self._send_plan(plan, trees)
+            reply, descriptors = await self._send_start(start, trees)
         except BackendError:
             template.mark_stalled()
             raise
-        if "error" in reply:
+        if reply["type"] == "failure":
             raise self._setup_error(reply)
+        if reply["type"] != "ready":
+            raise protocol_error(control.unexpected(reply))
         if not descriptors:
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         self._guest = Descriptor(descriptors[0])
 
-    async def _send_plan(
-        self, plan: dict[str, Any], trees: list[int]
-    ) -> tuple[dict[str, Any], list[int]]:
+    async def _send_start(
+        self, start: "GuestStart", trees: list[int]
+    ) -> tuple["ControlMessage", list[int]]:
         try:
-            await send(self.socket, plan, trees, _START_TIMEOUT)
+            await send(self.socket, start, trees, _START_TIMEOUT)
         except ConnectionError:
             raise EOFError from None
         finally:

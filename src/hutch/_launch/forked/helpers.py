@@ -8,20 +8,22 @@ import fcntl
 import os
 import sys
 from functools import cache
+from typing import TYPE_CHECKING
 
 from hutch._c_modules import _signal as signal, _socket
 from hutch._launch.cgroups import cgroup_tree
 from hutch._launch.cgroups.cgroup_tree import CgroupTree
 from hutch._launch.cgroups.membership import NoCgroupError
 from hutch._launch.programs import library_path
+from hutch._launch.startup_errors import check_version
 from hutch._launch.template_key import TemplateKey
 from hutch._runtime import resource_errors
 from hutch._runtime.package_files import PACKAGE_PARENT
 from hutch._runtime.process_state import Descriptor, PerProcess, closed_on_fork
-from hutch._wire import control
+from hutch._wire import control, control_frames
 
-NOBODY = (65534, 65534)
-
+if TYPE_CHECKING:
+    from hutch._wire.control_messages import BrokerStart
 _BOOT = "import sys; sys.path.append(sys.argv[1]); from hutch._guest.broker.{} import main; main()"
 _LAST_DESCRIPTOR = 4
 # Blocked until the broker has a session of its own, which not every posix_spawn can give it.
@@ -64,19 +66,31 @@ class Helpers:
         if not self.pid:
             self._spawn()
         paths, locks = (self.cgroups.paths, [*self.cgroups.locks]) if self.cgroups else ([], [])
-        own = {"owner": os.getpid(), "root": is_host_root(), "cgroups": paths}
         try:
             self.start = key.start()
             self.folder = self.start.folder and self.start.folder[0]
             locks += [self.start.folder[1]] if self.start.folder else []
-            own["folders"] = [self.folder] if self.folder else []
-            control.send(self.broker, self.start.broker | own, locks)
-            control.send(self.template, self.start.settings | {"preload": key.preload})
+            control.send(self.broker, control_frames.HELLO)
+            control.send(self.broker, self._broker_start(paths), locks)
+            control.send(self.template, control_frames.HELLO)
+            control.send(self.template, self.start.message)
         except ConnectionError:
             pass  # whoever waits for the template will find out why
         finally:
             for lock in locks:
                 os.close(lock)
+
+    def _broker_start(self, cgroups: list[str]) -> "BrokerStart":
+        return {
+            "type": "broker",
+            "owner": os.getpid(),
+            "is_root": is_host_root(),
+            "cgroups": cgroups,
+            "folders": [self.folder] if self.folder else [],
+            "template_argv": self.start.argv,
+            "template_env": self.start.env,
+            "template_root": self.start.root,
+        }
 
     def close(self) -> None:
         """The broker then ends the template and every sandbox of it."""
@@ -129,7 +143,7 @@ class Helpers:
 
     def _await_handshake(self) -> bool:
         try:
-            control.receive(self.broker)
+            check_version(control.receive(self.broker)[0])
         except (EOFError, TimeoutError):
             self._abort()
             return False

@@ -8,12 +8,11 @@ from hutch._launch.cgroups.metered import why_no_cpus
 from hutch._launch.forked import spare_pool
 from hutch._launch.forked.forked_guest import ForkedLaunch, LaunchRequest
 from hutch._launch.forked.template_client import Template
-from hutch._launch.sandbox_key import SandboxKey, open_files_hard_limit
+from hutch._launch.sandbox_key import SandboxKey, unsupported_open_files
 from hutch._launch.template_key import TemplateKey
 from hutch._launch.watchdog_bypasses import known_bypasses
 from hutch._model.errors import BackendError
 from hutch._model.operations import DEFAULT_WORKDIR, Spec
-from hutch._model.policy import limits_of
 from hutch._model.security import Security
 from hutch._runtime import event_loop
 
@@ -48,11 +47,7 @@ def unsupported_features(
     )
     if why := why_no_cpus(template.cgroups, template.why_no_cgroups):
         unsupported["cpus"] = why
-    if (limits_of(spec.policy).open_files or 0) > (hard_limit := open_files_hard_limit()):
-        unsupported["open_files"] = (
-            f"this process's own hard limit is {hard_limit}; raise `ulimit -Hn`"
-        )
-    return unsupported
+    return unsupported | unsupported_open_files(spec)
 
 
 async def open_sandbox(

@@ -5,11 +5,12 @@ import contextlib
 import os
 import signal
 import socket
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Protocol
 
 from hutch._launch.forked import helpers
-from hutch._launch.forked.transport import receive, send
+from hutch._launch.startup_errors import check_version, preload_error, protocol_error
 from hutch._launch.template_key import TemplateKey
+from hutch._launch.transport import receive, send
 from hutch._model.error_text import quote
 from hutch._model.errors import BackendError, BackendUnavailableError, PolicyError
 from hutch._os import locked_dirs
@@ -18,7 +19,7 @@ from hutch._runtime.process_state import Descriptor
 from hutch._wire import control
 
 if TYPE_CHECKING:
-    from hutch._launch.forked.forked_guest import ForkedLaunch
+    from hutch._wire.control_messages import BrokerRequest, ControlMessage
 
 _START_TIMEOUT = 300  # a large preload on a cold disk
 _REPLY_TIMEOUT = 60
@@ -27,15 +28,21 @@ _MAX_STDERR = 65536
 _LAUNCHES_AT_ONCE = 16  # few enough that only a stalled template's socket fills
 
 
+class Fork(Protocol):
+    """A sandbox that was forked from a template."""
+
+    def disconnect(self) -> None: ...
+
+
 class Template:
     def __init__(self, key: TemplateKey, started: helpers.Helpers) -> None:
         self.key = key
-        self.settings = started.start.settings
-        self.env: dict[str, str] = started.start.broker["env"]
+        self.settings = started.start.message
+        self.env = started.start.env
         self.cgroups, self.why_no_cgroups = started.cgroups, started.why_no_cgroups
         self.alive = True
         self._stalled = False
-        self.sandboxes: set[ForkedLaunch] = set()
+        self.sandboxes: set[Fork] = set()
         self.launching = asyncio.Semaphore(_LAUNCHES_AT_ONCE)
         self._helpers = started
         self._startup_stderr = b""
@@ -53,8 +60,6 @@ class Template:
                 raise
         except OSError as error:
             raise resource_errors.cannot("start hutch's helper process", error) from error
-        for sock in (template._helpers.template, template._helpers.broker):
-            sock.setblocking(False)
         loop = asyncio.get_running_loop()
         loop.add_reader(template._helpers.template.fileno(), template.close)
         loop.add_reader(template._helpers.stderr.fileno(), template._on_broker_stderr)
@@ -70,7 +75,7 @@ class Template:
             event_loop.log.warning("hutch's helper process does not answer, and is replaced")
         self._stalled = True
 
-    def forget(self, sandbox: "ForkedLaunch") -> None:
+    def forget(self, sandbox: Fork) -> None:
         self.sandboxes.discard(sandbox)
         if self._stalled and not self.sandboxes:
             self.close()
@@ -91,13 +96,19 @@ class Template:
                 self._startup_stderr = (self._startup_stderr + output)[-_MAX_STDERR:]
             asyncio.get_running_loop().remove_reader(self._helpers.stderr.fileno())
 
-    async def _first_reply(self) -> dict[str, Any]:
+    async def _first_reply(self) -> "ControlMessage":
         started, loop = self._helpers, asyncio.get_running_loop()
+        for sock in (started.template, started.broker):
+            sock.setblocking(False)
         os.set_blocking(started.stderr.fileno(), False)
         loop.add_reader(started.stderr.fileno(), self._drain_startup_stderr)
         try:
             if not started.handshake_done:
-                await receive(started.broker, _REPLY_TIMEOUT)
+                check_version((await receive(started.broker, _REPLY_TIMEOUT))[0])
+            first, _ = await receive(started.template, _START_TIMEOUT)
+            if first["type"] == "failure":  # the broker's, which could not start the template
+                return first
+            check_version(first)
             return (await receive(started.template, _START_TIMEOUT))[0]
         except EOFError:
             if await _exit_signal(started.pid) == signal.SIGSYS:  # as under SystemCallFilter=
@@ -119,16 +130,15 @@ class Template:
             event_loop.log.debug(
                 "Python's start-up output: %r", self._startup_stderr.decode(errors="replace")
             )
-        if "preload" in reply:
-            raise PolicyError(
-                f"preload failed with {quote(reply['preload'])}; "
-                f"check the name, and install it for {self.key.programs.python.executable}"
-            )
-        if (number := reply.get("errno")) in resource_errors.TRANSIENT_ERRNOS:
-            raise OSError(number, os.strerror(number))
-        if "unavailable" in reply:
-            raise BackendUnavailableError(self.key.explain(reply["unavailable"]))
-        if reason := reply["cold"]:
+        if reply["type"] == "preload_failure":
+            raise preload_error(reply, self.key.programs.python.executable)
+        if reply["type"] == "failure":
+            if (number := reply["errno"]) and number in resource_errors.TRANSIENT_ERRNOS:
+                raise OSError(number, os.strerror(number))
+            raise BackendUnavailableError(self.key.explain(reply["error"]))
+        if reply["type"] != "template_ready":
+            raise protocol_error(control.unexpected(reply))
+        if reason := reply["why_cold"]:
             event_loop.log.info("every run starts an interpreter of its own: %s", reason)
 
     def fork(self, channel: socket.socket) -> None:
@@ -136,7 +146,7 @@ class Template:
         if not self.usable:
             raise EOFError
         try:
-            control.send(self._helpers.template, {}, [channel.fileno()])
+            control.send(self._helpers.template, {"type": "fork"}, [channel.fileno()])
         except BlockingIOError:
             self.mark_stalled()
             raise EOFError from None
@@ -145,7 +155,7 @@ class Template:
             raise EOFError from None
 
     async def ask_broker(
-        self, request: dict[str, Any], passed_fd: Descriptor | None = None
+        self, request: "BrokerRequest", passed_fd: Descriptor | None = None
     ) -> list[int]:
         """Returns the descriptors that it opened. Raises `EOFError` if it has gone."""
         # Cancelled halfway, it would leave the broker's reply for the next request.
@@ -157,7 +167,9 @@ class Template:
             raise
         return task.result()
 
-    async def _ask_broker(self, request: dict[str, Any], passed_fd: Descriptor | None) -> list[int]:
+    async def _ask_broker(
+        self, request: "BrokerRequest", passed_fd: Descriptor | None
+    ) -> list[int]:
         async with self._broker_lock:
             if passed_fd and passed_fd.fileno() < 0:  # closed while waiting for the lock
                 raise EOFError
@@ -170,8 +182,12 @@ class Template:
                     self.mark_stalled()
                 self.close()
                 raise EOFError from None
-        if "error" in reply:
-            raise PolicyError(f"cannot show {quote(reply['path'])} in a sandbox: {reply['error']}")
+        if reply["type"] == "failure":
+            raise PolicyError(
+                f"cannot show {quote(reply['path'])} in a sandbox: {reply['strerror']}"
+            )
+        if reply["type"] != "done":
+            raise protocol_error(control.unexpected(reply))
         return trees
 
     async def scratch_folder(self) -> str:
@@ -194,7 +210,7 @@ class Template:
             if fresh or self._scratch is None:
                 self._scratch = await event_loop.in_thread(create)
         if fresh:
-            await self.ask_broker({"folders": [self._scratch[0]]})  # to remove when it ends
+            await self.ask_broker({"type": "remove_at_exit", "folder": self._scratch[0]})
         return self._scratch[0]
 
     def close(self) -> None:

@@ -1,6 +1,6 @@
 """From a spec to the plan by which a guest confines itself."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from hutch._client.runtime_limits import cgroup_files
 from hutch._host_folders.resolve import HostFolders
@@ -14,7 +14,12 @@ from hutch._model.errors import PolicyError
 from hutch._model.limits import Limits
 from hutch._model.operations import DEFAULT_WORKDIR
 from hutch._model.security import CAPABILITIES, Security
+from hutch._wire.plan import BASE_PLAN, Plan
 
+if TYPE_CHECKING:
+    from hutch._wire.control_messages import NativeStart
+    from hutch._wire.root_plan import RootPlan, View
+    from hutch._wire.settings import GuestSettings
 DISK_PLACE = "/dev/shm"  # a tree that is to go here is the folder that holds the sandbox's disk
 
 _BLOCK = 4096
@@ -23,10 +28,11 @@ _DEFAULT_SHARED_MEMORY = 2**30
 _TERMINALS = 64  # all sandboxes share the host's pool of ptys
 
 
-def make_plan(
+def make_start(
     template: Template, sandbox_key: SandboxKey, host: HostFolders, trees: list[str]
-) -> dict[str, Any]:
+) -> "NativeStart":
     """`trees` are the targets of the mounts that come with the plan: the host's and hutch's."""
+    assert template.settings["type"] == "native_template"
     security, view = sandbox_key.security, template.settings["view"]
     foreign = [folder.inside for folder in host.shown]
     wanted = [sandbox_key.workdir, *SCRATCH, *([] if security.read_only_root else ["/"])]
@@ -50,15 +56,13 @@ def make_plan(
         watched_disk=DISK_PLACE in trees and bool(sandbox_key.limits.disk),
         watched_memory=template.cgroups is None,
     )
-    return {
+    root: RootPlan = {
         "trees": trees,
         "covered": covered,
         "covered_links": {path: to for path, to in links.items() if not within(path, foreign)},
         "own_root": own_root,
-        "disk": {
-            "folders": [folder for folder in counted if folder not in trees],
-            "tmpfs": tmpfs_options(sandbox_key.limits, in_memory=DISK_PLACE not in trees),
-        },
+        "disk_folders": [folder for folder in counted if folder not in trees],
+        "tmpfs_options": tmpfs_options(sandbox_key.limits, in_memory=DISK_PLACE not in trees),
         "pinned": _by_outermost_folder(host.pinned, foreign),
         "protected": host.protected,
         "hidden": host.hidden,
@@ -67,24 +71,32 @@ def make_plan(
         ),
         "sys": cgroup_files(sandbox_key.limits.memory, sandbox_key.limits.cpus),
         "ptys": _TERMINALS,
+    }
+    user = template.key.user or DEFAULT_USER
+    plan: Plan = {
+        **BASE_PLAN,
+        "user_namespace": user,
+        "own_network": not template.key.host_network,
         "hostname": HOSTNAME,
-        "host_network": template.key.host_network,
-        "user": template.key.user or DEFAULT_USER,
-        "capabilities": [CAPABILITIES.index(name) for name in security.capabilities],
+        "watch_sockets": template.cgroups is None,
         "no_new_privileges": security.no_new_privileges,
-        "filter": guest_filter.hex(),
-        "guest": {
-            "alone": sandbox_key.single_use,
-            "cgroups": template.cgroups is not None,
-            "profile": profile.hex(),
-            "disk": {
-                "in_memory": DISK_PLACE not in trees,
-                "limit": sandbox_key.limits.disk,
-                "folders": counted,
-                "foreign": [path for path in (*foreign, *covered) if within(path, counted)],
-            },
+        "filters": [guest_filter.hex()],
+        "user": user,
+        "capabilities": [CAPABILITIES.index(name) for name in security.capabilities],
+        "read_only_root": "/" not in root["disk_folders"],
+    }
+    settings: GuestSettings = {
+        "alone": sandbox_key.single_use,
+        "cgroups": template.cgroups is not None,
+        "profile": profile.hex(),
+        "disk": {
+            "in_memory": DISK_PLACE not in trees,
+            "limit": sandbox_key.limits.disk,
+            "folders": counted,
+            "foreign": [path for path in (*foreign, *covered) if within(path, counted)],
         },
     }
+    return {"type": "native", "plan": plan, "root": root, "settings": settings}
 
 
 def _by_outermost_folder(paths: tuple[str, ...], folders: list[str]) -> dict[str, list[str]]:
@@ -95,7 +107,7 @@ def _by_outermost_folder(paths: tuple[str, ...], folders: list[str]) -> dict[str
     return groups
 
 
-def check_workdir(workdir: str, view: dict[str, Any]) -> None:
+def check_workdir(workdir: str, view: "View") -> None:
     needed = [*(tree["target"] for tree in view["trees"]), "/proc", "/dev", "/etc", "/sys"]
     needed += ["/bin", "/sbin", "/lib", "/lib32", "/lib64", PACKAGE_PARENT, LAYERS]
     if within(workdir, needed) or workdir in ("/usr", "/run"):

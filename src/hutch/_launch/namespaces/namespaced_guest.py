@@ -1,17 +1,20 @@
 """Launching a `native` sandbox: which folders it gets as mounts."""
 
 import errno
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from hutch._launch.forked.forked_guest import ForkedLaunch, chown_tree
-from hutch._launch.forked.helpers import NOBODY, is_host_root
-from hutch._launch.namespaces.mount_plan import DISK_PLACE, make_plan
+from hutch._launch.forked.helpers import is_host_root
+from hutch._launch.namespaces.mount_plan import DISK_PLACE, make_start
 from hutch._launch.programs.view import LAYERS, mount_point_error
 from hutch._model.errors import BackendError, PolicyError
 from hutch._runtime import event_loop
+from hutch._wire.sandbox_layout import NOBODY
 
 if TYPE_CHECKING:
     from hutch._model.layers import Layer
+    from hutch._wire.control_messages import Failure, MountLayer, NativeStart
+    from hutch._wire.root_plan import Source
 
 _MISPLACED = (errno.EROFS, errno.ENOTDIR, errno.EINVAL, errno.EEXIST)
 
@@ -20,11 +23,10 @@ class NativeLaunch(ForkedLaunch):
     _code_root = ""
     """Where the code's root lies in the sandbox's mount namespace."""
 
-    async def _make_plan(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    async def _make_start(self) -> tuple["NativeStart", list["Source"]]:
         _, host, lease = self._request
         sources = {
-            folder.inside: {"path": folder.host, "writable": folder.writable, "as_owner": True}
-            for folder in host.shown
+            each.inside: host_source(each.host, each.writable, as_owner=True) for each in host.shown
         }
         own = {self.workdir: lease.files} if lease else {}
         if lease or not self._sandbox_key.fits_in_memory:
@@ -32,14 +34,17 @@ class NativeLaunch(ForkedLaunch):
         for place, path in own.items():
             if is_host_root():  # not every file system can map ids, and these folders are ours
                 await event_loop.uninterrupted(event_loop.in_thread(chown_tree, path, *NOBODY))
-            sources[place] = {"path": path, "writable": True, "as_owner": False}
-        return make_plan(self._template, self._sandbox_key, host, list(sources)), [
-            *sources.values()
-        ]
+            sources[place] = host_source(path, True, as_owner=False)
+        start = make_start(self._template, self._sandbox_key, host, list(sources))
+        return start, [*sources.values()]
 
     async def _show_layer(self, layer: "Layer") -> str:
         place = f"{LAYERS}/{layer.name}"
-        request = {"layer": {"folder": layer.folder, "place": self._code_root + place}}
+        request: MountLayer = {
+            "type": "mount_layer",
+            "folder": layer.folder,
+            "place": self._code_root + place,
+        }
         try:
             await self._template.ask_broker(request, self._guest)
         except (EOFError, PolicyError) as error:
@@ -47,8 +52,12 @@ class NativeLaunch(ForkedLaunch):
             raise BackendError(f"cannot add packages to the sandbox: {reason}") from None
         return place
 
-    def _setup_error(self, reply: dict[str, Any]) -> Exception:
+    def _setup_error(self, reply: "Failure") -> Exception:
         shown = [folder.inside for folder in self._request.host.shown]
-        if reply["path"] in shown and reply["errno"] in _MISPLACED:
-            return mount_point_error(reply["path"], reply["error"])
+        if (path := reply["path"]) and path in shown and reply["errno"] in _MISPLACED:
+            return mount_point_error(path, str(reply["strerror"]))
         return super()._setup_error(reply)
+
+
+def host_source(path: str, writable: bool, *, as_owner: bool) -> "Source":
+    return {"path": path, "writable": writable, "as_owner": as_owner, "is_real": False}

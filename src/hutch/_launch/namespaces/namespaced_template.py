@@ -18,8 +18,15 @@ class NativeTemplateKey(TemplateKey):
         root_view = view.build(self.files(), programs.links(), folders, user, self.host_network)
         env = programs.env(view.PROGRAM_LINKS, view.HOME) | dict(self.startup_env)
         return TemplateStartup(
-            {"view": root_view, "user": user, "argv": self._argv(view.PACKAGE_PARENT), "env": env},
-            {"view": root_view, "scratch": SCRATCH},
+            self._argv(view.PACKAGE_PARENT),
+            env,
+            {
+                "type": "native_template",
+                "preload": self.preload,
+                "view": root_view,
+                "scratch": SCRATCH,
+            },
+            {"view": root_view, "user": user},
         )
 
     def explain(self, failure: str) -> str:

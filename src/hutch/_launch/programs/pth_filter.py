@@ -6,7 +6,7 @@ environment that `python=` names may be hostile, so reading them is bounded.
 
 import os
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING
 
 from hutch._host_folders.resolve import HostFolders
 from hutch._launch.programs import installations
@@ -14,15 +14,15 @@ from hutch._launch.programs.runtimes import Python
 from hutch._launch.programs.view import within
 from hutch._os.real_paths import open_real
 
+if TYPE_CHECKING:
+    from hutch._wire.root_plan import View
 _MAX_FILES = 200  # each is a mount
 _MAX_FILE_SIZE = 2**14
 _MAX_LINES = 100
 _NON_PATH_PREFIXES = ("#", "import ", "import\t")
 
 
-def replacements(
-    python: Python, view: dict[str, Any], host: HostFolders, workdir: str
-) -> dict[str, str]:
+def replacements(python: Python, view: "View", host: HostFolders, workdir: str) -> dict[str, str]:
     """The text to mount over each file that needs filtering. Empty if only comments are left."""
     if not python.strict_sites:
         return {}

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 from hutch._host_folders.resolve import HostFolders, below
 from hutch._launch.programs import footprint
@@ -10,6 +10,8 @@ from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
 from hutch._runtime.package_files import PACKAGE
 
+if TYPE_CHECKING:
+    from hutch._wire.root_plan import Tree, View
 HOME = "/home/sandbox"
 HOSTNAME = "sandbox"
 PACKAGE_PARENT = "/run/hutch"
@@ -56,7 +58,7 @@ def build(
     folders: Iterable[str],
     user: tuple[int, int],
     host_network: bool,
-) -> dict[str, Any]:
+) -> "View":
     """The view, as the description that the sandbox's root file system is built from.
 
     `runtimes` is mounted as well, `programs` get a link on PATH, and `folders` are left empty.
@@ -82,14 +84,14 @@ def build(
     return {
         "trees": trees,
         "links": links,
-        "last_links": {"/var/tmp": "/tmp"},  # made only if nothing is mounted there
+        "last_links": {"/var/tmp": "/tmp"},
         "copies": copies,
         "texts": _generated_etc(*user),
         "folders": [*folders],
     }
 
 
-def check_and_pin(view: dict[str, Any], host: HostFolders) -> HostFolders:
+def check_and_pin(view: "View", host: HostFolders) -> HostFolders:
     """`host`, after checking that no mount of the view would shadow its files with others.
 
     An interpreter's files stay read-only in a writable folder, so their ancestors are pinned too.
@@ -128,7 +130,7 @@ def _holds_any(folder: str, paths: list[str]) -> bool:
     return any(path.startswith(f"{folder}/") for path in paths)
 
 
-def _tree(source: str, target: str, *, as_owner: bool) -> dict[str, Any]:
+def _tree(source: str, target: str, *, as_owner: bool) -> "Tree":
     return {
         "target": target,
         "source": {"path": source, "writable": False, "as_owner": as_owner, "is_real": True},

@@ -1,13 +1,16 @@
 """The device and inode that the guest must find at each path that a wrapper has mounted."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from hutch._host_folders.resolve import HostFolders
 from hutch._launch.programs.view import within
 from hutch._os.real_paths import identity
 
+if TYPE_CHECKING:
+    from hutch._wire.root_plan import View
 
-def of_programs(view: dict[str, Any], host: HostFolders) -> dict[str, Any]:
+
+def of_programs(view: "View", host: HostFolders) -> dict[str, list[int]]:
     """For the guest to verify. System paths are left out: no sandbox can have changed them."""
     replaced = [folder.inside for folder in host.shown]
     trees = [tree for tree in view["trees"] if tree["source"]["as_owner"]]

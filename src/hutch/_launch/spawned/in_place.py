@@ -1,10 +1,13 @@
 """A launcher for backends that cannot mount: the code sees its folders at their real paths."""
 
 import os
+from typing import TYPE_CHECKING
 
 from hutch._client.channel import GuestLost
 from hutch._launch.spawned.spawned_guest import Invocation, SpawnedLaunch
 
+if TYPE_CHECKING:
+    from hutch._wire.settings import DiskSettings
 # macOS sets TMPDIR to a folder below this, whose path takes half of the 104 bytes of a socket's.
 _MACOS_USER_FOLDERS = ("/var/folders/", "/private/var/folders/")
 
@@ -31,7 +34,7 @@ class InPlaceLaunch(SpawnedLaunch):
         programs = self._template_key.programs
         for name, path in programs.links().items():
             os.symlink(path, f"{links}/{name}")
-        disk = {
+        disk: DiskSettings = {
             "in_memory": False,
             "limit": self.limits.disk,
             "folders": self._own_folders,

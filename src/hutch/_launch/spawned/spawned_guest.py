@@ -7,24 +7,26 @@ import socket
 import subprocess
 import sys
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from hutch._host_folders.resolve import HostFolders, find_host_folders, needs_host_folders
+from hutch._launch import transport
 from hutch._launch.cgroups.metered import MeteredLaunch
 from hutch._launch.programs.environment import ProgramEnvironment, thread_pools
 from hutch._launch.sandbox_key import SandboxKey
 from hutch._launch.spawned import cgroups
 from hutch._launch.template_key import TemplateKey
-from hutch._model.error_text import quote
-from hutch._model.errors import BackendError, PolicyError
+from hutch._model.errors import BackendError
 from hutch._model.operations import Spec
 from hutch._os import locked_dirs
 from hutch._runtime import event_loop, package_files, resource_errors
 from hutch._runtime.process_state import Descriptor, closed_on_fork
-from hutch._wire import framing
 
 if TYPE_CHECKING:
     from hutch._storage.workspaces import WorkspaceLock
+    from hutch._wire.control_messages import SpawnedStart
+    from hutch._wire.plan import Plan
+    from hutch._wire.settings import DiskSettings
 
 PACKAGE = os.path.realpath(package_files.PACKAGE)
 
@@ -32,7 +34,7 @@ _START_TIMEOUT = 300  # a large preload on a cold disk
 _TIME_TO_EXIT = 2
 _KILL_TIMEOUT = 60
 _SOCKET_BUFFER = 2**20
-_MAX_REPLY = 65536
+_MAX_STDERR = 65536
 
 
 class Invocation(NamedTuple):
@@ -42,10 +44,8 @@ class Invocation(NamedTuple):
     """Ends by running `SpawnedLaunch._guest_argv`, with standard input left as it is."""
     env: dict[str, str]
     """The guest's, and what every command's starts from."""
-    disk: dict[str, Any]
-    """The guest's settings for its disk."""
-    plan: Mapping[str, Any] = {}
-    """More for the guest's entry point."""
+    disk: "DiskSettings"
+    plan: "Plan | None" = None
     descriptors: tuple[int, ...] = ()
     """For the program to inherit."""
 
@@ -72,7 +72,7 @@ class SpawnedLaunch(MeteredLaunch):
         self._until_started = contextlib.ExitStack()
 
     def _prepare(self) -> Invocation:
-        """Runs in a thread, once `_recipe`, `_host` and `_lease` are set. May change `workdir`."""
+        """Runs in a thread, with `_template_key`, `_host` and `_lease` set. May set `workdir`."""
         raise NotImplementedError
 
     def _force_exit(self, process: subprocess.Popen[bytes]) -> None:
@@ -97,13 +97,8 @@ class SpawnedLaunch(MeteredLaunch):
     async def start(self) -> None:
         """If it fails or is cancelled, it leaves nothing."""
         try:
-            plan = await event_loop.uninterrupted(event_loop.in_thread(self._spawn))
-            try:
-                async with asyncio.timeout(_START_TIMEOUT):
-                    reply = await self._handshake(plan)
-            except TimeoutError:
-                raise BackendError(f"a sandbox did not start in {_START_TIMEOUT} s") from None
-            self._check(reply)
+            start = await event_loop.uninterrupted(event_loop.in_thread(self._spawn))
+            await self._await_guest(start)
         except BaseException as error:
             if hasattr(self, "socket"):
                 self.socket.close()
@@ -112,7 +107,7 @@ class SpawnedLaunch(MeteredLaunch):
                 raise resource_errors.cannot("start a sandbox", error) from error
             raise
 
-    def _spawn(self) -> dict[str, Any]:
+    def _spawn(self) -> "SpawnedStart":
         spec = self._spec
         self._template_key = TemplateKey.of(spec)
         self.named_python = self._template_key.named_python
@@ -139,11 +134,15 @@ class SpawnedLaunch(MeteredLaunch):
         if spec.project:
             self._surroundings.adopt_project(spec, self.workdir)
         self.env, self.shell = self._surroundings.env, self._surroundings.shell
-        guest = {"alone": self.single_use, "cgroups": bool(locked.tree), "profile": ""}
-        guest["disk"] = invocation.disk
         return {
-            **invocation.plan,
-            "guest": guest,
+            "type": "spawned",
+            "plan": invocation.plan,
+            "settings": {
+                "alone": self.single_use,
+                "cgroups": bool(locked.tree),
+                "profile": "",
+                "disk": invocation.disk,
+            },
             "env": env,
             "preload": self._template_key.preload,
         }
@@ -167,30 +166,18 @@ class SpawnedLaunch(MeteredLaunch):
             start_new_session=True,
         )
 
-    async def _handshake(self, plan: dict[str, Any]) -> bytes:
-        """The guest's first line, or as much of it as came. It then waits for a request."""
-        loop, reply = asyncio.get_running_loop(), b""
+    async def _await_guest(self, start: "SpawnedStart") -> None:
         self.socket.setblocking(False)
-        with contextlib.suppress(ConnectionError):
-            await loop.sock_sendall(self.socket, framing.encode(plan) + b"\n")
-            while not reply.endswith(b"\n") and len(reply) < _MAX_REPLY:
-                if not (more := await loop.sock_recv(self.socket, _MAX_REPLY)):
-                    break
-                reply += more
-        return reply
-
-    def _check(self, line: bytes) -> None:
-        if not line.endswith(b"\n"):
-            raise self._setup_error(self._stderr_tail())
-        reply = framing.decode(line[:-1])
-        if "preload" in reply:
-            raise PolicyError(
-                f"preload failed with {quote(reply['preload'])}; "
-                "check the name, and install it for "
-                f"{self._template_key.programs.python.executable}"
-            )
-        if "error" in reply:
-            raise BackendError(f"cannot confine a sandbox: {reply['error']}")
+        python = self._template_key.programs.python.executable
+        try:
+            async with asyncio.timeout(_START_TIMEOUT):
+                failure = await transport.start_guest(self.socket, start, python)
+        except TimeoutError:
+            raise BackendError(f"a sandbox did not start in {_START_TIMEOUT} s") from None
+        except EOFError:
+            raise self._setup_error(self._stderr_tail()) from None
+        if failure:
+            raise BackendError(f"cannot confine a sandbox: {failure['error']}")
 
     def _setup_error(self, error_text: str) -> Exception:
         return BackendError(f"a sandbox ended as it started: {error_text!r}")
@@ -198,7 +185,7 @@ class SpawnedLaunch(MeteredLaunch):
     def _stderr_tail(self) -> str:
         os.set_blocking(self._stderr.fileno(), False)
         try:
-            output = os.read(self._stderr.fileno(), _MAX_REPLY)
+            output = os.read(self._stderr.fileno(), _MAX_STDERR)
         except BlockingIOError:
             return ""
         return " ".join(output.decode(errors="replace").strip().splitlines()[-3:])

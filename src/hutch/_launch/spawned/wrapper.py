@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-from typing import Any
 
 from hutch._host_folders.resolve import HostFolders
 from hutch._launch.programs import library_path, runtimes
@@ -13,8 +12,7 @@ from hutch._model.operations import Spec
 from hutch._model.policy import limits_of
 from hutch._os import libc
 from hutch._runtime import resource_errors
-
-FIXED_SECURITY = "its user, capabilities and filter are fixed; leave security= out"
+from hutch._wire.plan import BASE_PLAN, Plan
 
 # Not the caller's PATH, which may lead into a project that an earlier sandbox could write to.
 _SEARCH_PATH = ":".join([*SYSTEM_PATH, "/run/wrappers/bin", "/run/current-system/sw/bin"])
@@ -52,8 +50,8 @@ def failure_of(argv: list[str], stdin: bytes) -> str | None:
 
 def confinement_plan(
     spec: Spec, host: HostFolders, namespaces: tuple[str, ...], *, disk_on_host: bool
-) -> dict[str, Any]:
-    """The guest's final confinement step. The guest must not be in the caller's `namespaces`."""
+) -> Plan:
+    """Finishes and verifies the wrapper's work. The guest must have left these `namespaces`."""
     namespaces += () if spec.policy.network == "host" else ("net",)
     program = filters.default_filter(
         watched_memory=True,  # whether it gets a cgroup is known only later
@@ -61,6 +59,8 @@ def confinement_plan(
         watched_disk=disk_on_host and bool(limits_of(spec.policy).disk),
     )
     return {
-        "filter": program.hex(),
-        "namespaces": {kind: os.readlink(f"/proc/self/ns/{kind}") for kind in namespaces},
+        **BASE_PLAN,
+        "drop_capabilities": False,
+        "filters": [program.hex()],
+        "callers_namespaces": {kind: os.readlink(f"/proc/self/ns/{kind}") for kind in namespaces},
     }
