@@ -143,7 +143,7 @@ class BubblewrapLaunch(SpawnedLaunch):
             assert self._process
             return await event_loop.in_thread(mount, self._process.pid, layer)
 
-        return HostLayers(self._surroundings, self._spec.project, mount_layer)
+        return HostLayers(self._environment, self._spec.project, mount_layer)
 
     def _force_exit(self, process: subprocess.Popen[bytes]) -> None:
         for guest in processes.children(process.pid):  # bwrap would die and leave it running

@@ -39,7 +39,7 @@ class LandlockLaunch(ForkedLaunch):
             os.mkdir(folder, 0o700)
             if user:
                 os.chown(folder, *user)
-        self._surroundings.env.update(HOME=own["home"], TMPDIR=own["tmp"])
+        self._environment.env.update(HOME=own["home"], TMPDIR=own["tmp"])
         counted = [*own.values(), *([lease.files] if lease else [])]
         start: LandlockStart = {
             "type": "landlock",

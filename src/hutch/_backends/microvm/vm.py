@@ -79,8 +79,8 @@ class MicroVMLaunch(NativeLaunch):
         self._spec = request.spec
         self._template_key = TemplateKey.of(self._spec)
         self.named_python = self._template_key.named_python
-        self.env = self._surroundings.env
-        self._surroundings.env.update(self._template_key.startup_env)
+        self.env = self._environment.env
+        self._environment.env.update(self._template_key.startup_env)
         self.limits = limits_of(self._spec.policy)
         if (self.limits.open_files or 0) > vm_layout.MAX_OPEN_FILES:
             self.limits = self.limits._replace(open_files=None)
@@ -222,7 +222,7 @@ class MicroVMLaunch(NativeLaunch):
         return GuestLost("the sandbox was lost: its virtual machine stopped; start a new one")
 
     def starts_warm(self, env: Mapping[str, str]) -> bool:
-        is_forkable = self._sandbox_key.warm and not self._surroundings.has_own_python
+        is_forkable = self._sandbox_key.warm and not self._environment.has_own_python
         return is_forkable and self._template_key.starts_warm(env)
 
     async def _after_exit(self, *, forced: bool) -> None:

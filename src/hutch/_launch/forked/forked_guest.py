@@ -57,9 +57,9 @@ class ForkedLaunch(MeteredLaunch):
         self.limits = key.limits
         self.single_use = key.single_use
         env = thread_pools(key.limits.cpus) | template.env
-        self._surroundings = ProgramEnvironment(template.key.programs, env)
-        self.env = self._surroundings.env
-        self.shell = self._surroundings.shell
+        self._environment = ProgramEnvironment(template.key.programs, env)
+        self.env = self._environment.env
+        self.shell = self._environment.shell
         self.named_python = template.key.named_python
         self._template = template
         self._sandbox_key = key
@@ -97,7 +97,7 @@ class ForkedLaunch(MeteredLaunch):
                 raise resource_errors.cannot("start a sandbox", error) from error
             raise
         if (spec := self._request.spec) and spec.project:
-            self._surroundings.adopt_project(spec, self.workdir)
+            self._environment.adopt_project(spec, self.workdir)
 
     async def _roll_back(self) -> None:
         if hasattr(self, "socket"):
@@ -154,16 +154,16 @@ class ForkedLaunch(MeteredLaunch):
         return self._scratch
 
     def locate(self, program: str) -> str:
-        return self._surroundings.locate(program)
+        return self._environment.locate(program)
 
     def open_layers(self) -> "Layers":
         from hutch._launch.programs.host_layers import HostLayers
 
         spec = self._request.spec
-        return HostLayers(self._surroundings, spec.project if spec else None, self._show_layer)
+        return HostLayers(self._environment, spec.project if spec else None, self._show_layer)
 
     def starts_warm(self, env: Mapping[str, str]) -> bool:
-        is_forkable = self._sandbox_key.warm and not self._surroundings.has_own_python
+        is_forkable = self._sandbox_key.warm and not self._environment.has_own_python
         return is_forkable and self._template.key.starts_warm(env)
 
     def disconnect(self) -> None:

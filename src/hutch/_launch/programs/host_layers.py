@@ -13,18 +13,18 @@ from hutch._model.layers import Layer, Layers, OtherPython
 class HostLayers(Layers):
     def __init__(
         self,
-        surroundings: ProgramEnvironment,
+        environment: ProgramEnvironment,
         project: str | None,
         show: Callable[[Layer], Awaitable[str]],
     ) -> None:
         super().__init__()
-        self._surroundings = surroundings
+        self._environment = environment
         self._project = project
         self._show = show
 
     def runtime(self, program: str) -> str:
         other = self.other_python() if program == "python" else None
-        path = other.executable if other else self._surroundings.locate(program)
+        path = other.executable if other else self._environment.locate(program)
         status = os.stat(path)
         # The unresolved path too, since each script's shebang holds that.
         return f"{path} {os.path.realpath(path)} {status.st_size} {status.st_mtime_ns}"
@@ -34,7 +34,7 @@ class HostLayers(Layers):
 
     def other_python(self) -> OtherPython | None:
         """Not the project's environment itself: the code can change that, and layers are shared."""
-        if not (self._project and self._surroundings.has_own_python):
+        if not (self._project and self._environment.has_own_python):
             return None
         python = runtimes.project_python(self._project)
         if python is None:
@@ -45,7 +45,7 @@ class HostLayers(Layers):
         return _installer_python(python)
 
     def base_python(self, writable: list[str]) -> OtherPython | None:
-        named = self._surroundings.python
+        named = self._environment.python
         if named.is_own:
             return None
         python = runtimes.base_python(named.executable)

@@ -130,10 +130,10 @@ class SpawnedLaunch(MeteredLaunch):
         self._held.callback(locked.release)
         if locked.tree:
             self._start_metering(locked.tree)
-        self._surroundings = ProgramEnvironment(self._template_key.programs, dict(env))
+        self._environment = ProgramEnvironment(self._template_key.programs, dict(env))
         if spec.project:
-            self._surroundings.adopt_project(spec, self.workdir)
-        self.env, self.shell = self._surroundings.env, self._surroundings.shell
+            self._environment.adopt_project(spec, self.workdir)
+        self.env, self.shell = self._environment.env, self._environment.shell
         return {
             "type": "spawned",
             "plan": invocation.plan,
@@ -191,10 +191,10 @@ class SpawnedLaunch(MeteredLaunch):
         return " ".join(output.decode(errors="replace").strip().splitlines()[-3:])
 
     def locate(self, program: str) -> str:
-        return self._surroundings.locate(program)
+        return self._environment.locate(program)
 
     def starts_warm(self, env: Mapping[str, str]) -> bool:
-        is_forkable = self._spec.warm and not self._surroundings.has_own_python
+        is_forkable = self._spec.warm and not self._environment.has_own_python
         return is_forkable and self._template_key.starts_warm(env)
 
     async def destroy(self) -> None:
