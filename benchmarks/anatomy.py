@@ -42,13 +42,12 @@ def paced(backend, runs=50):
     from hutch._client.channel import Channel, Exchange
     from hutch._runtime import sync_bridge
     from hutch._sandbox import run
-    from hutch._sandbox.core import Core
-    from hutch._sandbox.exec import programs
+    from hutch._sandbox.lifecycle.core import Core
 
     stages = {
-        "the caller's thread wakes hutch's": (run, "parse_setup"),
+        "the caller's thread wakes hutch's": (run, "parse_run"),
         "the options are checked": (Core, "prepare"),
-        "a backend is chosen, and a spare taken": (programs, "base_command"),
+        "a backend is chosen, and a spare taken": (run, "make_plan"),
         "the command is built": (Channel, "flush"),
         "guest and code: up to the script's first line": None,
         "guest and code: from there to the reply": (Exchange, "conclude"),

@@ -73,14 +73,14 @@ if TYPE_CHECKING:
     from hutch._model.secret import Secret as Secret
     from hutch._model.security import Security as Security
     from hutch._plugin import Plugin as Plugin
-    from hutch._sandbox.exec.background import AsyncProcess as AsyncProcess, Process as Process
+    from hutch._sandbox.background import AsyncProcess as AsyncProcess, Process as Process
     from hutch._sandbox.files.api import AsyncFiles as AsyncFiles, Files as Files
     from hutch._sandbox.functions import HostFunctions as HostFunctions
     from hutch._sandbox.interpreter.session import (
         AsyncInterpreter as AsyncInterpreter,
         Interpreter as Interpreter,
     )
-    from hutch._sandbox.pool import AsyncPool as AsyncPool, Pool as Pool, PoolStats as PoolStats
+    from hutch._sandbox.pool.api import AsyncPool as AsyncPool, Pool as Pool, PoolStats as PoolStats
     from hutch._sandbox.run import (
         arun as arun,
         arun_file as arun_file,
@@ -115,14 +115,14 @@ else:
         "_sandbox.run": "run arun run_file arun_file backends",
         "_sandbox.sandbox": "Sandbox AsyncSandbox",
         "_sandbox.files.api": "Files AsyncFiles",
-        "_sandbox.exec.background": "Process AsyncProcess",
+        "_sandbox.background": "Process AsyncProcess",
         "_sandbox.shell.session": "Shell AsyncShell",
         "_model.cell": "Cell CellOutput CellError",
         "_sandbox.interpreter.session": "Interpreter AsyncInterpreter",
         "_sandbox.functions": "HostFunctions",
         "_validate.check": "validate",
         "_validate.findings": "Issue Rule Validation",
-        "_sandbox.pool": "Pool AsyncPool PoolStats",
+        "_sandbox.pool.api": "Pool AsyncPool PoolStats",
         "_backends.docker.backend": "Docker",
         "_backends.microvm.backend": "MicroVM",
         "_model.secret": "Secret",

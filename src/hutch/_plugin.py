@@ -12,7 +12,7 @@ from hutch._model.policy import Policy, PolicyOptions, resolve_policy
 from hutch._model.result import Result
 from hutch._model.sizes import parse_size
 from hutch._runtime.sync_bridge import await_for, wait_for
-from hutch._sandbox.exec.execution import Cancel
+from hutch._sandbox.exec.options import Cancel
 from hutch._sandbox.exec.programs import Program
 from hutch._sandbox.options import StrPath
 from hutch._sandbox.run import run_once

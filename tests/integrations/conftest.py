@@ -89,4 +89,4 @@ def failures_lose_the_sandbox(monkeypatch):
     def decide(exit_code, _):
         return hutch.Status.SANDBOX_LOST if exit_code else hutch.Status.OK
 
-    monkeypatch.setattr("hutch._sandbox.exec.execution.decide_status", decide)
+    monkeypatch.setattr("hutch._sandbox.exec.result.decide_status", decide)

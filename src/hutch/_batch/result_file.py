@@ -91,13 +91,13 @@ class ResultFile:
     def _rewrite(self) -> None:
         """Write a temp file and rename it over the old one, so that a kill loses nothing."""
         real = os.path.realpath(self._path)
-        with self._file, atomic_write(real) as draft:
-            shutil.copymode(real, draft.name)
+        with self._file, atomic_write(real) as replacement:
+            shutil.copymode(real, replacement.name)
             for text, record in self._records():
                 if record is not None and "error" not in record:
-                    draft.file.write(text.rstrip() + b"\n")
+                    replacement.file.write(text.rstrip() + b"\n")
             # The dup shares the temp file's lock, so another batch can never take the file.
-            self._file = open(os.dup(draft.file.fileno()), "ab", buffering=0)  # noqa: SIM115
+            self._file = open(os.dup(replacement.file.fileno()), "ab", buffering=0)  # noqa: SIM115
 
     def _records(self) -> Iterator[tuple[bytes, dict[str, Any] | None]]:
         """The record is None for a last line that was cut short."""

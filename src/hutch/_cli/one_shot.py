@@ -13,9 +13,7 @@ from hutch._sandbox.options import parse_setup
 if TYPE_CHECKING:
     from hutch._cli.signals import Forwarder
     from hutch._model.result import Result
-    from hutch._sandbox.exec.programs import Program
-
-    Runnable = Program | str | tuple[str, ...]
+    from hutch._sandbox.exec.programs import Runnable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

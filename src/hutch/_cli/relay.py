@@ -6,7 +6,7 @@ from hutch._cli import streams
 from hutch._model.policy import Policy, given_fields, limits_of
 from hutch._model.result import Result
 from hutch._runtime.sync_bridge import in_caller
-from hutch._sandbox.exec.execution import StreamName
+from hutch._sandbox.exec.options import StreamName
 
 _DESCRIPTORS = {"stdout": 1, "stderr": 2}
 _MARKER_SIZE = 32  # bytes of a truncated stream's head that the truncation marker may replace

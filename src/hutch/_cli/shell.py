@@ -18,9 +18,11 @@ from hutch._model.policy import Policy, given_fields, resolve_policy
 from hutch._model.result import Result, Status
 from hutch._runtime import event_loop
 from hutch._runtime.sync_bridge import in_caller, wait_for
-from hutch._sandbox.core import Core
-from hutch._sandbox.exec import programs
-from hutch._sandbox.exec.execution import Execution, StreamName, follow
+from hutch._sandbox.exec.options import StreamName, parse_job
+from hutch._sandbox.exec.plan import base_command
+from hutch._sandbox.lifecycle.core import Core
+from hutch._sandbox.provision import lasting_core
+from hutch._sandbox.run import run_command
 
 if sys.platform != "win32":
     import termios
@@ -53,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
         return one_shot.run(_BASH_OR_SH, args, streams.Input())
     if sys.platform == "win32":
         raise PolicyError("an interactive shell needs a Unix terminal; run hutch in WSL")
-    core = Core.lasting(sandbox_options(args))
+    core = lasting_core(sandbox_options(args))
     try:
         with signals.handling((signal.SIGHUP, signal.SIGTERM, signal.SIGQUIT), signals.end):
             wait_for(core.start())
@@ -96,27 +98,20 @@ async def _run_shell(
     async def show(stream: StreamName, text: str, data: bytes) -> None:
         await in_caller(screen.write, data)
 
-    async with core.use() as connection:
+    def attach(process: Process, _: object) -> None:
+        on_start(process)
+        tasks.callback(asyncio.create_task(_forward_input(process)).cancel)
+
+    async with core.use() as connection, contextlib.AsyncExitStack() as tasks:
         bash = connection.shell.endswith("bash")
         argv = (connection.shell, *(["--norc"] if bash else []), "-i")
         env = {"TERM": os.environ.get("TERM", "dumb"), "PS1": _PROMPT if bash else "hutch$ "}
-        command = programs.base_command(policy, connection.workdir, None)._replace(
+        command = base_command(policy, connection.workdir)._replace(
             argv=argv, env={**env, **policy.env}, stdin=True, terminal=_window_size()
         )
-        process = await connection.start(command)
-        on_start(process)
-
-        async def cpu_time() -> float:
-            return (await process.measure()).cpu_time
-
-        execution = Execution(
-            core, connection, policy, stop=process.kill, cpu_time=cpu_time, listener=show
-        )
-        input_task = asyncio.create_task(_forward_input(process))
-        try:
-            return await follow(process, execution, argv, None, None)
-        finally:
-            input_task.cancel()
+        job = parse_job(argv, policy, {})._replace(listener=show, on_start=attach)
+        _, result = await run_command(core, connection, job, command)
+    return result
 
 
 async def _forward_input(process: Process) -> None:

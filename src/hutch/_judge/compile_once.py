@@ -11,11 +11,12 @@ from hutch._model.operations import Entry, Item
 from hutch._model.policy import limits_of
 from hutch._model.result import Result
 from hutch._runtime import resource_errors
-from hutch._sandbox.core import Core
-from hutch._sandbox.exec.execution import Cancel
-from hutch._sandbox.exec.jobs import parse_job, run_step
-from hutch._sandbox.exec.programs import Program, Steps, base_command, steps_for_program
+from hutch._sandbox.exec.options import Cancel, parse_job
+from hutch._sandbox.exec.plan import CommandPlan, base_command, plan_program
+from hutch._sandbox.exec.programs import Program
 from hutch._sandbox.files.upload import weigh
+from hutch._sandbox.lifecycle.core import Core
+from hutch._sandbox.run import run_command
 
 
 class Build(NamedTuple):
@@ -26,14 +27,14 @@ class Build(NamedTuple):
 
 async def build(core: Core, program: Program, cancel: Cancel | None) -> Build:
     async with core.use() as connection:
-        steps = _steps(core, connection, program)
-        assert steps.compile and steps.cleanup_dir
+        plan = _plan(core, connection, program)
+        assert plan.compile and plan.cleanup_dir
         job = parse_job(program, core.policy, {"cancel": cancel})
-        _, result = await run_step(core, connection, job, steps.compile)
+        _, result = await run_command(core, connection, job, plan.compile)
         if not result.ok:
             return Build(result, [])
         items, size, max_file = [], 0, limits_of(core.policy).max_file
-        folder = posixpath.basename(steps.cleanup_dir)
+        folder = posixpath.basename(plan.cleanup_dir)
         async with aclosing(connection.pack((connection.tmpdir,), folder)) as packed:
             async for item in packed:
                 items.append(item)
@@ -46,9 +47,9 @@ async def install(
     core: Core, connection: Connection, program: Program, built: Build
 ) -> tuple[str, ...]:
     """Returns the command that runs it."""
-    steps = _steps(core, connection, program)
-    assert steps.cleanup_dir
-    folder = posixpath.basename(steps.cleanup_dir)
+    plan = _plan(core, connection, program)
+    assert plan.cleanup_dir
+    folder = posixpath.basename(plan.cleanup_dir)
 
     async def items() -> AsyncGenerator[Item]:
         for item in built.items:
@@ -61,9 +62,8 @@ async def install(
         await connection.unpack((connection.tmpdir,), items())
     except OSError as error:  # it fitted in the sandbox that built it
         raise resource_errors.cannot("copy a compiled program", error) from error
-    return steps.run.argv
+    return plan.run.argv
 
 
-def _steps(core: Core, connection: Connection, program: Program) -> Steps:
-    base = base_command(core.policy, connection.workdir, None)
-    return steps_for_program(base, program, connection.tmpdir, in_workspace=False)
+def _plan(core: Core, connection: Connection, program: Program) -> CommandPlan:
+    return plan_program(base_command(core.policy, connection.workdir), program, connection.tmpdir)

@@ -1,4 +1,7 @@
-"""Wrapping a solution in the harness that calls or tests it, and reading the harness's report."""
+"""Wrapping a solution in the harness that calls or tests it, and reading the harness's report.
+
+A language's harness is `inside/LANGUAGE_harness.*`, with a function in `_WRITERS` that calls it.
+"""
 
 import json
 import marshal
@@ -69,8 +72,8 @@ def _python(source: bytes, case: Case | None, report_path: str) -> str:
     kind = case._kind if case else "compile"
     request = marshal.dumps((kind, report_path, source, *step), _MARSHAL_VERSION)  # type: ignore[arg-type]
     if kind == "call":
-        return f"{_loader('encode.py', 'trial.py')}run_harness({request!r}, encode)\n"
-    return f"{_loader('trial.py')}run_harness({request!r})\n"
+        return f"{_loader('encode.py', 'python_harness.py')}run_harness({request!r}, encode)\n"
+    return f"{_loader('python_harness.py')}run_harness({request!r})\n"
 
 
 @cache
@@ -88,7 +91,7 @@ def _node(source: bytes, case: Case | None, report_path: str) -> str:
     step = (case.test or case.call, case.args) if case else ("", ())
     text = source.decode("utf-8-sig", errors="replace")
     request = json.dumps([case._kind if case else "compile", report_path, text, *step])
-    return f"{_source('trial.cjs')}run_harness({request});\n"
+    return f"{_source('node_harness.cjs')}run_harness({request});\n"
 
 
 _WRITERS: dict[str, Callable[[bytes, Case | None, str], str]] = {"python": _python, "node": _node}

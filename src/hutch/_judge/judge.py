@@ -20,12 +20,12 @@ from hutch._model.policy import limits_of
 from hutch._model.result import Result, Status
 from hutch._runtime import event_loop
 from hutch._runtime.sync_bridge import await_for, wait_for
-from hutch._sandbox.core import Core
-from hutch._sandbox.exec.execution import Cancel, StreamName
-from hutch._sandbox.exec.jobs import execute_job, parse_job
+from hutch._sandbox.exec.options import Cancel, StreamName, check_room, parse_job
 from hutch._sandbox.exec.programs import Program, program_from_text
+from hutch._sandbox.lifecycle.core import Core
 from hutch._sandbox.options import Content, SetupOptions, StrPath, parse_setup
-from hutch._sandbox.run import check_room
+from hutch._sandbox.provision import new_core
+from hutch._sandbox.run import execute
 
 Cases = Iterable[Case | Mapping[str, Any]]
 
@@ -87,7 +87,7 @@ class JudgeRun:
         language = self._program.language.name
         self._setup = parse_setup(shared, _OWN, single_use=True, language=language)
         spec = self._setup.spec
-        if spec.workspace or spec.project or spec.policy.write:
+        if self._setup.shares_files:
             raise PolicyError(
                 "with workspace=, project= or write=, one case could affect the next; "
                 "use files= or read="
@@ -126,8 +126,8 @@ class JudgeRun:
 
     @contextmanager
     def _sandbox(self) -> Iterator[Core]:
-        core = Core(self._setup, {})
-        check_room(core, self._program)
+        core = new_core(self._setup)
+        check_room(self._setup, self._program)
         try:
             yield core
         finally:
@@ -175,7 +175,7 @@ class JudgeRun:
                 async with core.use() as connection:
                     what = await compile_once.install(core, connection, self._program, self._built)
             job = parse_job(what, core.policy, {"stdin": case.stdin, "cancel": self._cancel})
-            result = await execute_job(core, job._replace(listener=count))
+            result = await execute(core, job._replace(listener=count))
         return result, HarnessReport(
             "large" if self._max_output is not None and printed > self._max_output else ""
         )
@@ -186,8 +186,8 @@ class JudgeRun:
         with self._sandbox() as core:
             async with core.use() as connection:
                 script = harness.wrap(self._program, case, f"{connection.tmpdir}/{name}")
-                check_room(core, script)  # it holds the arguments or the test too
-                result = await execute_job(core, parse_job(script, core.policy, options))
+                check_room(self._setup, script)  # it holds the arguments or the test too
+                result = await execute(core, parse_job(script, core.policy, options))
                 if result.status not in (Status.OK, Status.ERROR):
                     return result, HarnessReport()
                 try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import ssl
 from collections.abc import AsyncIterator, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from hutch._egress import client_config
 from hutch._egress.connector import Connector, SandboxServices
@@ -13,37 +13,24 @@ from hutch._egress.proxy import Proxy
 from hutch._egress.rules import Rules
 from hutch._egress.trust import TrustStore
 from hutch._egress.vault import Vault
-from hutch._model.backend import Connection, Listener
+from hutch._model.backend import Connection
 from hutch._model.errors import BackendError, PolicyError
 from hutch._model.operations import Entry
 from hutch._runtime import event_loop, resource_errors
+from hutch._sandbox.lifecycle.core import Core
 
 if TYPE_CHECKING:
     from hutch._egress.cert_authority import CertificateAuthority
-    from hutch._sandbox.core import Core
 
 
-class Egress(NamedTuple):
-    env: Mapping[str, str]
-    """For every command."""
-    listener: Listener
-
-    async def close(self) -> None:
-        self.listener.close()
-
-
-async def attach(core: Core, connection: Connection) -> Egress:
+async def attach_proxy(core: Core, connection: Connection) -> None:
     """Each use of a pool's sandbox gets its own, with new placeholders and a new authority."""
-    network, secrets, index = (
-        core.policy.network,
-        core.setup.secrets,
-        core.setup.index_access,
-    )
+    network, secrets, index = core.policy.network, core.setup.secrets, core.setup.index_access
     assert network is True or isinstance(network, tuple)
     rules = Rules(network, private_names=index is not None)
     trust = TrustStore(index.authorities if index else b"")
-    gate = Connector(
-        rules, trust, SandboxServices(core.emit, event_loop.in_thread, connection.connect)
+    connector = Connector(
+        rules, trust, SandboxServices(core.events.emit, event_loop.in_thread, connection.connect)
     )
     vault = Vault(secrets, for_index=index is not None)
     authority = await event_loop.in_thread(_make_authority) if secrets else None
@@ -57,14 +44,15 @@ async def attach(core: Core, connection: Connection) -> Egress:
         assert authority
         return await event_loop.in_thread(authority.context_for, host)
 
-    listener = await connection.listen(Proxy(gate, vault, tls_context_for).serve)
+    listener = await connection.listen(Proxy(connector, vault, tls_context_for).serve)
+    core.attached.callback(listener.close)
     env = client_config.variables(
         listener.port,
         f"{connection.tmpdir}/{client_config.FOLDER}",
         has_bundle=bool(bundle),
         proxy_loopback=rules.names_loopback,
     )
-    return Egress(env | vault.placeholders, listener)
+    connection.set_variables(env | vault.placeholders)
 
 
 def _make_authority() -> CertificateAuthority:

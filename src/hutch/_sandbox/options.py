@@ -1,4 +1,7 @@
-"""Checking what a caller asks of a sandbox, before anything starts. No event loop is needed."""
+"""The options of a sandbox, checked before anything starts. No event loop is needed.
+
+An option is a keyword here and a field of `Setup`. `provision` then acts on it.
+"""
 
 import os
 import posixpath
@@ -10,11 +13,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from hutch._model.access import as_list, host_path
 from hutch._model.error_text import missing_path, quote
 from hutch._model.errors import PathError, PolicyError
+from hutch._model.limits import UNLIMITED, Unlimited, parse_duration
 from hutch._model.operations import DEFAULT_WORKDIR, Spec
 from hutch._model.policy import FIELDS, Policy, PolicyOptions, resolve_policy
 
 if TYPE_CHECKING:
     from hutch._backends.registry import Choice
+    from hutch._model.events import Event
     from hutch._model.hosts import IndexAccess
     from hutch._model.secret import Secret
     from hutch._sandbox.functions import HostFunctions
@@ -45,7 +50,20 @@ class SetupOptions(PolicyOptions, total=False):
     secrets: "Mapping[str, Secret] | None"
 
 
+class SandboxOptions(SetupOptions, total=False):
+    """The keywords of `Sandbox`. None means "not given"."""
+
+    id: str | None
+    metadata: Mapping[str, Any] | None
+    ttl: float | Unlimited | None
+    idle_timeout: float | Unlimited | None
+    on_event: "Callable[[Event], object] | None"
+    detach: bool | None
+    snapshot: StrPath | None
+
+
 _OWN = tuple(SetupOptions.__annotations__.keys() - set(FIELDS))
+_LASTING = tuple(SandboxOptions.__annotations__.keys() - SetupOptions.__annotations__.keys())
 
 
 class _OutsideError(PolicyError, PathError):
@@ -59,6 +77,8 @@ class Snapshot(NamedTuple):
 
 
 class Setup(NamedTuple):
+    """All that was asked for. The backend sees only `spec`."""
+
     spec: Spec
     backend: "Choice"
     files: dict[str, bytes | str]
@@ -68,6 +88,22 @@ class Setup(NamedTuple):
     secrets: "Mapping[str, Secret]" = MappingProxyType({})
     snapshot: Snapshot | None = None
     index_access: "IndexAccess | None" = None
+    id: str | None = None
+    metadata: Mapping[str, Any] = MappingProxyType({})
+    ttl: float | None = None
+    idle_timeout: float | None = None
+    on_event: "Callable[[Event], object] | None" = None
+    detach: bool = False
+
+    @property
+    def shares_files(self) -> bool:
+        """Whether it has files that its caller may use as soon as it is closed."""
+        return bool(self.spec.workspace or self.spec.project or self.spec.policy.write)
+
+    @property
+    def script_goes_in_workspace(self) -> bool:
+        spec = self.spec
+        return spec.single_use and not spec.workspace and not host_provides_workspace(spec)
 
 
 def parse_setup(
@@ -112,6 +148,24 @@ def parse_setup(
     )
 
 
+def parse_lasting_setup(options: Mapping[str, Any], also_known: Iterable[str]) -> Setup:
+    """All the keywords of `Sandbox` but `snapshot`, whose file has to be read."""
+    get = options.get
+    id = _typed(get("id"), str, "id", "text")
+    metadata = _typed(get("metadata"), Mapping, "metadata", "a mapping")
+    detach = _typed(get("detach"), bool, "detach", "True or False")
+    check_callback(get("on_event"), "on_event")
+    shared = {name: value for name, value in options.items() if name not in _LASTING}
+    return parse_setup(shared, (*_LASTING, *also_known), single_use=False)._replace(
+        id=id,
+        metadata=dict(metadata or {}),
+        ttl=optional_duration(get("ttl"), "ttl"),
+        idle_timeout=optional_duration(get("idle_timeout"), "idle_timeout"),
+        on_event=get("on_event"),
+        detach=bool(detach),
+    )
+
+
 def host_provides_workspace(spec: Spec) -> bool:
     shown = (*spec.policy.read, *spec.policy.write)
     return bool(spec.project) or any(f"{spec.workdir}/".startswith(f"{path}/") for path in shown)
@@ -137,6 +191,15 @@ def is_c_string(text: str) -> bool:
 def to_bytes(content: Content) -> bytes:
     # Half a surrogate pair, which a model's JSON can hold, is the code's problem, not an exception.
     return content.encode(errors="surrogatepass") if isinstance(content, str) else bytes(content)
+
+
+def check_callback(value: object, name: str) -> None:
+    if value is not None and not callable(value):
+        raise PolicyError(f"{name}={quote(value)} must be a function")
+
+
+def optional_duration(value: object, name: str) -> float | None:
+    return None if value is None or value is UNLIMITED else parse_duration(value, name)
 
 
 def _typed(value: Any, kind: type, field: str, description: str) -> Any:
@@ -196,7 +259,7 @@ def _functions(value: Any) -> "HostFunctions | None":
 def _packages(value: Any, language: str | None) -> tuple[str, ...]:
     if value is None:
         return ()
-    from hutch._sandbox.packages.requirements import parse
+    from hutch._sandbox.requirements import parse
 
     return parse(value, language)
 

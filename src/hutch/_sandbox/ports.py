@@ -13,7 +13,8 @@ from hutch._model.policy import limits_of
 from hutch._os import socket_owner
 from hutch._runtime import event_loop
 from hutch._runtime.process_state import closed_on_fork
-from hutch._sandbox.core import Core, optional_duration
+from hutch._sandbox.lifecycle.core import Core
+from hutch._sandbox.options import Setup, optional_duration
 
 _LOOPBACK = "127.0.0.1"
 _MAX_CONNECTIONS = 256
@@ -41,8 +42,9 @@ async def expose(
     async with core.use(writes=False) as connection:
         await _wait_for_server(connection, port, max_wait)
         await core.start()  # which raises if it has closed meanwhile, or the port would leak
-        if (forwarder := core.exposed.get((port, private))) is None:
-            forwarder = core.exposed[port, private] = PortForwarder(core, port, private=private)
+        exposed = core.state(_forwarders)
+        if (forwarder := exposed.get((port, private))) is None:
+            forwarder = exposed[port, private] = PortForwarder(core, port, private=private)
             core.attached.push_async_callback(forwarder.close)
         forwarder.users += 1
     return forwarder.url
@@ -50,10 +52,11 @@ async def expose(
 
 async def undo_expose(core: Core, url: str) -> None:
     """The port stays open only if another call has returned the same URL."""
-    key, forwarder = next(each for each in core.exposed.items() if each[1].url == url)
+    exposed = core.state(_forwarders)
+    key, forwarder = next(each for each in exposed.items() if each[1].url == url)
     forwarder.users -= 1
     if not forwarder.users:
-        del core.exposed[key]
+        del exposed[key]
         await forwarder.close()
 
 
@@ -63,6 +66,11 @@ def refuse_shared_loopback(core: Core) -> None:
             "with network='host' the code's ports are the host's own, and open to every user; "
             "connect to 127.0.0.1 directly, or leave network= out"
         )
+
+
+def _forwarders(_: Setup) -> dict[tuple[int, bool], "PortForwarder"]:
+    """By port and `private`."""
+    return {}
 
 
 async def _wait_for_server(connection: Connection, port: int, max_wait: float | None) -> None:

@@ -1,55 +1,68 @@
-"""Provisioning a sandbox, between its opening and its first command."""
+"""Making a sandbox, and acting on its options between its opening and its first command.
 
-from __future__ import annotations
+Each feature is imported only by the sandboxes that ask for it.
+"""
 
 import errno
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import Any
 
 from hutch._model.backend import Connection
 from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
 from hutch._model.optional_protocols import Leasing, RunsNamedPython, optional
 from hutch._runtime import resource_errors
-from hutch._sandbox.files.upload import seed_items
-
-if TYPE_CHECKING:
-    from hutch._sandbox.core import Core
+from hutch._sandbox.lifecycle.core import Core
+from hutch._sandbox.options import Setup, parse_lasting_setup
 
 
-async def provision(core: Core, connection: Connection, *, reused: bool = False) -> None:
-    """A sandbox that was `reused` has been emptied, but still has its packages."""
+def new_core(setup: Setup) -> Core:
+    return Core(setup, _provision)
+
+
+def lasting_core(options: Mapping[str, Any], also_known: tuple[str, ...] = ()) -> Core:
+    """From the keywords of `Sandbox`."""
+    setup = parse_lasting_setup(options, also_known)
+    if options.get("snapshot") is not None:
+        from hutch._sandbox.snapshots.api import with_snapshot
+
+        setup = with_snapshot(setup, options["snapshot"])
+    return new_core(setup)
+
+
+async def _provision(core: Core, connection: Connection, reused: bool) -> None:
+    """A sandbox that is `reused` has been emptied, but still has its packages."""
+    setup, backend = core.setup, core.instance.backend
     if (local := optional(connection, RunsNamedPython)) and local.runs_named_python:
         from hutch._sandbox.exec.python_check import check_python
 
-        assert core.chosen
-        await check_python(core.chosen.name, core.setup.spec, connection)
-    if core.setup.snapshot:
-        from hutch._sandbox.files.snapshots import restore
+        await check_python(backend.name, setup.spec, connection)
+    if setup.snapshot:
+        from hutch._sandbox.snapshots.api import restore
 
-        await restore(connection, core.setup.spec, core.setup.snapshot)
-    await _seed(core, connection)
-    if optional(core.chosen, Leasing):  # the server does the rest, under its own rules
-        if core.setup.secrets:
+        await restore(connection, setup.spec, setup.snapshot)
+    if setup.files or setup.directories:
+        await _seed(setup, connection)
+    if optional(backend, Leasing):  # the server does the rest, under its own rules
+        if setup.secrets:
             raise PolicyError("secrets= cannot be sent to a server; use a backend on this machine")
         return
-    if core.packages and not reused:
+    if setup.spec.packages and not reused:
         from hutch._sandbox.packages.provision import provision_packages
 
-        await provision_packages(core, connection, core.packages)
+        await provision_packages(core, connection, setup.spec.packages)
     if core.policy.network not in (False, "host"):
-        from hutch._sandbox import network
+        from hutch._sandbox.network import attach_proxy
 
-        egress = await network.attach(core, connection)
-        core.attached.push_async_callback(egress.close)
-        connection.set_variables(egress.env)
+        await attach_proxy(core, connection)
 
 
-async def _seed(core: Core, connection: Connection) -> None:
-    if not core.setup.files and not core.setup.directories:
-        return
+async def _seed(setup: Setup, connection: Connection) -> None:
+    from hutch._sandbox.files.upload import seed_items
+
     try:
         with resource_errors.reporting_full_host("seed the workspace"):
-            await connection.unpack((core.workdir,), seed_items(core.setup))
+            await connection.unpack((connection.workdir,), seed_items(setup))
     except OSError as error:
         advice = "raise disk=" if error.errno == errno.ENOSPC else "check files="
         raise PolicyError(

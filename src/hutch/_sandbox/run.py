@@ -1,28 +1,38 @@
-"""`run` and its variants: one program in a sandbox of its own."""
+"""A run, from the caller's arguments to its result: options, plan, launch, collect, result.
+
+`hutch.run` takes all five stages in a sandbox of its own. Whoever has a sandbox already parses its
+own options and calls `execute`, or makes its own plan too and calls `run_command`.
+"""
 
 import asyncio
+import contextlib
+import posixpath
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, Unpack
 
 from hutch._backends import registry
 from hutch._backends.registry import BackendInfo
-from hutch._model.backend import Process
-from hutch._model.error_text import quote
-from hutch._model.errors import PolicyError
+from hutch._model.backend import Connection
+from hutch._model.errors import HutchError
+from hutch._model.operations import Command
 from hutch._model.policy import limits_of
 from hutch._model.result import Result
 from hutch._runtime import event_loop
 from hutch._runtime.sync_bridge import await_for, wait_for
-from hutch._sandbox.core import Core
-from hutch._sandbox.exec.execution import Cancel, Execution, Listener
-from hutch._sandbox.exec.jobs import JOB_OPTIONS, execute_job, parse_job, script_goes_in_workspace
-from hutch._sandbox.exec.programs import Program, is_remote, program_from_file, program_from_text
-from hutch._sandbox.options import Content, SetupOptions, StrPath, parse_setup
+from hutch._sandbox.exec.collect import collect
+from hutch._sandbox.exec.execution import Execution
+from hutch._sandbox.exec.launch import launch
+from hutch._sandbox.exec.options import Cancel, CommandJob, Listener, OnStart, parse_run
+from hutch._sandbox.exec.plan import CommandPlan, make_plan
+from hutch._sandbox.exec.programs import Runnable, is_remote, program_from_file, program_from_text
+from hutch._sandbox.exec.result import make_result
+from hutch._sandbox.lifecycle.core import Core
+from hutch._sandbox.options import Content, SetupOptions, StrPath
+from hutch._sandbox.provision import new_core
 from hutch._sandbox.sources import Source
 
 _TEARDOWN_DELAY = 0.001  # so that the caller has its result before this takes the processor
-_OWN = (*JOB_OPTIONS, "language", "args")
 
 
 class RunOptions(SetupOptions, total=False):
@@ -106,36 +116,63 @@ def backends() -> list[BackendInfo]:
 
 
 async def run_once(
-    what: Program | str | tuple[str, ...],
+    what: Runnable,
     options: Mapping[str, Any],
     listener: Listener | None = None,
-    on_start: Callable[[Process, Execution], None] | None = None,
+    on_start: OnStart | None = None,
 ) -> Result:
-    shared = {name: value for name, value in options.items() if name not in JOB_OPTIONS}
-    language = what.language.name if isinstance(what, Program) else None
-    core = Core(parse_setup(shared, _OWN, single_use=True, language=language), {})
-    job = parse_job(what, core.policy, {name: options.get(name) for name in JOB_OPTIONS})
-    if isinstance(what, Program):
-        check_room(core, what)
+    setup, job = parse_run(what, options)  # 1. options
+    job, core = job._replace(listener=listener or job.listener, on_start=on_start), new_core(setup)
     try:
-        job = job._replace(listener=listener or job.listener, on_start=on_start)
-        return await execute_job(core, job)
+        return await execute(core, job)
     finally:
-        if core.shares_files:
+        if setup.shares_files:
             await core.close()
         else:
             event_loop.loop().call_later(_TEARDOWN_DELAY, core.expire, "closed")
 
 
-def check_room(core: Core, program: Program) -> None:
-    disk = limits_of(core.policy).disk
-    if program.language.binary:  # a module is not written to the disk
-        return
-    if disk is not None and len(program.source) > disk:
-        raise PolicyError("the code itself is larger than disk; raise disk=")
-    taken = {path.split("/")[0] for path in (*core.setup.files, *core.setup.directories)}
-    if program.name in taken and script_goes_in_workspace(core):
-        raise PolicyError(
-            f"files has {quote(program.name)}, which is where the code goes; rename it, "
-            "or name the code with run_file(name, content=code)"
-        )
+async def execute(core: Core, job: CommandJob) -> Result:
+    async with core.use(writes=False) as connection:
+        plan = await make_plan(core, connection, job)  # 2. plan
+        if job.patterns:
+            from hutch._sandbox.exec.artifacts import Artifacts
+
+            artifacts = await Artifacts.watch(connection, job.patterns)
+        try:
+            failure = await _compile(core, connection, job, plan)
+            execution, result = failure or await run_command(core, connection, job, plan.run)
+        finally:
+            if plan.cleanup_dir:
+                with contextlib.suppress(OSError, HutchError):
+                    await connection.remove(("/",), plan.cleanup_dir, recursive=True)
+        if job.patterns:
+            script = plan.run.script
+            own = [posixpath.relpath(script.path, core.workdir)] if script else []
+            result = await artifacts.add_to(result, limits_of(job.policy).max_file, own)
+        await execution.emit_finished(result)
+    return result
+
+
+async def run_command(
+    core: Core, connection: Connection, job: CommandJob, command: Command
+) -> tuple[Execution, Result]:
+    launched = await launch(core, connection, job, command)  # 3. launch
+    ended = await collect(launched)  # 4. collect
+    return launched.execution, make_result(launched.execution, ended)  # 5. result
+
+
+async def _compile(
+    core: Core, connection: Connection, job: CommandJob, plan: CommandPlan
+) -> tuple[Execution, Result] | None:
+    """Returns a failure. Only then is the output relayed: warnings are not the program's output."""
+    if not plan.compile:
+        return None
+    quiet = job._replace(stdin=None, listener=None, on_start=None)
+    execution, result = await run_command(core, connection, quiet, plan.compile)
+    if result.ok:
+        await execution.emit_finished(result)
+        return None
+    if job.listener:
+        await job.listener("stderr", result.stderr, result.stderr_bytes)
+    return execution, result

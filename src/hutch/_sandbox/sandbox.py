@@ -1,30 +1,32 @@
 """`Sandbox` and `AsyncSandbox`."""
 
 import weakref
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import Any, Self, Unpack
 
 from hutch._model.backend import Backend
+from hutch._model.error_text import quote
+from hutch._model.errors import PolicyError
+from hutch._model.optional_protocols import Leasing, optional
 from hutch._model.policy import Policy
 from hutch._runtime import sync_bridge
-from hutch._sandbox import facade, leases
-from hutch._sandbox.core import Core, SandboxOptions
-from hutch._sandbox.exec import commands
-from hutch._sandbox.exec.background import AsyncProcess, Process, ProcessCore, spawn
-from hutch._sandbox.files import snapshots
+from hutch._sandbox import commands, facade
+from hutch._sandbox.background import AsyncProcess, Process, ProcessCore, spawn
 from hutch._sandbox.files.api import AsyncFiles, Files, FilesCore
 from hutch._sandbox.functions import HostFunctions
 from hutch._sandbox.interpreter.session import AsyncInterpreter, Interpreter, interpreter
-from hutch._sandbox.packages.install import install
+from hutch._sandbox.lifecycle.core import Core
+from hutch._sandbox.lifecycle.instance import NEEDS_A_SERVER
+from hutch._sandbox.options import SandboxOptions
+from hutch._sandbox.packages.install import InstalledPackages, install
 from hutch._sandbox.ports import expose, undo_expose
+from hutch._sandbox.provision import lasting_core
 from hutch._sandbox.shell.session import AsyncShell, Shell, ShellCore, shell
-
-if TYPE_CHECKING:
-    pass
+from hutch._sandbox.snapshots.api import Size, fork, snapshot
 
 
 class _Sandbox(facade.Facade[Core]):
     def __init__(self, **options: Unpack[SandboxOptions]) -> None:
-        self._own(Core.lasting(options))
+        self._own(lasting_core(options))
 
     def _own(self, core: Core) -> Self:
         self._core = core
@@ -61,7 +63,7 @@ class _Sandbox(facade.Facade[Core]):
     @property
     def packages(self) -> tuple[str, ...]:
         """What `packages=` and `install` have asked for."""
-        return self._core.packages
+        return self._core.state(InstalledPackages).names
 
     @property
     def closed(self) -> bool:
@@ -73,8 +75,16 @@ class _Sandbox(facade.Facade[Core]):
 
 
 def _close_on_gc(core: Core) -> None:
-    if core.backend and not core.closed and not core.detached:
+    if core.backend and not core.closed and not core.setup.detach:
         sync_bridge.clean_up(core.close())
+
+
+async def _find_sandbox(id: str, backend: Backend) -> dict[str, Any]:
+    if not isinstance(id, str):
+        raise PolicyError(f"id={quote(id)} must be text: the `id` of the sandbox to find")
+    if not (server := optional(backend, Leasing)):
+        raise PolicyError(f"connect {NEEDS_A_SERVER}")
+    return await server.find_sandbox(id, backend)
 
 
 class Sandbox(_Sandbox):
@@ -111,22 +121,22 @@ class Sandbox(_Sandbox):
     interpreter = facade.blocking_handle(interpreter, Interpreter, undo=None)
     install = facade.blocking(install)
     expose = facade.blocking(expose, undo=undo_expose)
-    snapshot = facade.blocking(snapshots.snapshot)
+    snapshot = facade.blocking(snapshot)
 
-    def fork(self, *, id: str | None = None, disk: snapshots.Size = None) -> Self:
+    def fork(self, *, id: str | None = None, disk: Size = None) -> Self:
         """Return a new sandbox with the same options and packages, and a copy of the workspace.
 
         Args:
             id: The new sandbox's.
             disk: Its disk, if that is to differ. The copy of a `project` has to fit.
         """
-        copy = sync_bridge.wait_for(snapshots.fork(self._core, id, disk), undo=Core.close)
+        copy = sync_bridge.wait_for(fork(self._core, id, disk), undo=Core.close)
         return self._over(copy)._own(copy)
 
     @classmethod
     def connect(cls, id: str, *, backend: Backend) -> Self:
         """Find a sandbox of `hutch serve` again, from any process. `close()` ends it for all."""
-        box = cls(**sync_bridge.wait_for(leases.find_sandbox(id, backend)))
+        box = cls(**sync_bridge.wait_for(_find_sandbox(id, backend)))
         sync_bridge.wait_for(box._core.start())  # with no undo, which would end it for all
         return box
 
@@ -156,17 +166,17 @@ class AsyncSandbox(_Sandbox):
     interpreter = facade.awaitable_handle(interpreter, AsyncInterpreter, undo=None)
     install = facade.awaitable(install)
     expose = facade.awaitable(expose, undo=undo_expose)
-    snapshot = facade.awaitable(snapshots.snapshot)
+    snapshot = facade.awaitable(snapshot)
 
-    async def fork(self, *, id: str | None = None, disk: snapshots.Size = None) -> Self:
+    async def fork(self, *, id: str | None = None, disk: Size = None) -> Self:
         """As `Sandbox.fork`."""
-        copy = await sync_bridge.await_for(snapshots.fork(self._core, id, disk), undo=Core.close)
+        copy = await sync_bridge.await_for(fork(self._core, id, disk), undo=Core.close)
         return self._over(copy)._own(copy)
 
     @classmethod
     async def connect(cls, id: str, *, backend: Backend) -> Self:
         """As `Sandbox.connect`."""
-        box = cls(**await sync_bridge.await_for(leases.find_sandbox(id, backend)))
+        box = cls(**await sync_bridge.await_for(_find_sandbox(id, backend)))
         await sync_bridge.await_for(box._core.start())
         return box
 

@@ -18,9 +18,9 @@ from hutch._model.errors import (
 )
 from hutch._model.leases import Lease
 from hutch._runtime import event_loop, tracebacks
-from hutch._sandbox.core import Core, optional_duration
-from hutch._sandbox.network_observer import NetworkObservedCore
-from hutch._sandbox.options import parse_setup
+from hutch._sandbox.lifecycle.core import Core
+from hutch._sandbox.options import optional_duration, parse_setup
+from hutch._sandbox.provision import lasting_core, new_core
 from hutch._server.admission import AdmissionQueue
 from hutch._server.ceiling import Ceiling, above_ceiling_error
 from hutch._server.metrics import Metrics
@@ -56,7 +56,6 @@ class HostedSandbox:
     """A sandbox that lasts from one request to the next."""
 
     def __init__(self, core: Core) -> None:
-        assert isinstance(core, NetworkObservedCore)
         self.core = core
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.compiling = asyncio.Lock()
@@ -113,7 +112,7 @@ class Service:
         """Start a lasting sandbox. `options` have been fitted to the ceiling."""
         lifetimes = {name: self._lease_limit(name, lease) for name in ("ttl", "idle_timeout")}
         names = {"id": lease.id, "metadata": serialization.write_metadata(lease)}
-        core = NetworkObservedCore.lasting({**options, **lifetimes, **names})
+        core = lasting_core({**options, **lifetimes, **names})
         if self.stopping:
             raise Stopping
         if len(core.id) > _MAX_ID_LENGTH:
@@ -138,10 +137,10 @@ class Service:
         if self.stopping:
             raise Stopping
         setup = parse_setup(options, (), single_use=True, language=language)
-        lifetimes = {"ttl": self.settings.ttl, "idle_timeout": self.settings.idle_timeout}
+        setup = setup._replace(ttl=self.settings.ttl, idle_timeout=self.settings.idle_timeout)
         with self.working():
             async with self._single_use.place():
-                await _start(hosted := HostedSandbox(NetworkObservedCore(setup, lifetimes)))
+                await _start(hosted := HostedSandbox(new_core(setup)))
                 try:
                     yield hosted
                 finally:

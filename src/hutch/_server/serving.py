@@ -8,7 +8,7 @@ from typing import Any
 from hutch._backends.remote.link import LARGEST_MESSAGE
 from hutch._runtime import event_loop
 from hutch._runtime.sync_bridge import in_caller
-from hutch._sandbox.core import Core
+from hutch._sandbox.provision import lasting_core
 from hutch._server.api.app import new_app
 from hutch._server.ceiling import Ceiling
 from hutch._server.connections import MAX_CONNECTIONS, Server
@@ -56,13 +56,12 @@ async def serve(
 
 async def _verify_options(options: Mapping[str, Any]) -> Ceiling:
     """Whatever is wrong with the options is found now, and not by the first client."""
-    core = Core.lasting(options)
+    core = lasting_core(options)
     try:
         await core.start()
     finally:
         await core.close()
-    assert core.chosen
-    return Ceiling(options, core.chosen)
+    return Ceiling(options, core.instance.backend)
 
 
 async def _wait_first(*tasks: asyncio.Task[Any], timeout: float | None = None) -> None:

@@ -11,8 +11,8 @@ import shlex
 from collections.abc import Sequence
 
 from hutch._model.error_text import quote
-from hutch._sandbox.core import Core
-from hutch._sandbox.exec import commands
+from hutch._sandbox import commands
+from hutch._sandbox.lifecycle.core import Core
 from hutch._tools.arguments import RefusedError
 
 _MAX_LINE_LENGTH = 2**17

@@ -9,10 +9,10 @@ from hutch._model.policy import limits_of
 from hutch._model.result import Result
 from hutch._model.sizes import format_size
 from hutch._runtime import event_loop
-from hutch._sandbox.core import Core
-from hutch._sandbox.exec import commands
+from hutch._sandbox import commands
 from hutch._sandbox.interpreter.kernel import KINDS
 from hutch._sandbox.interpreter.session import interpreter
+from hutch._sandbox.lifecycle.core import Core
 from hutch._tools import describe_result
 from hutch._tools.allowed_commands import AllowedCommands
 from hutch._tools.arguments import Parameter, RefusedError

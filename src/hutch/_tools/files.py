@@ -7,9 +7,9 @@ from contextlib import aclosing
 from hutch._model.error_text import quote
 from hutch._model.operations import Entry
 from hutch._model.policy import limits_of
-from hutch._sandbox.core import Core
 from hutch._sandbox.files.api import FilesCore
 from hutch._sandbox.files.upload import check_whole_file
+from hutch._sandbox.lifecycle.core import Core
 from hutch._sandbox.options import to_bytes
 from hutch._tools import tool_result
 from hutch._tools.arguments import Parameter, RefusedError

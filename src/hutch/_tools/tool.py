@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple
 from hutch._model.error_text import quote, unknown
 from hutch._model.errors import FileTooLargeError, PathError, PolicyError
 from hutch._runtime import sync_bridge
-from hutch._sandbox.core import Core
 from hutch._sandbox.facade import Facade
+from hutch._sandbox.lifecycle.core import Core
 from hutch._tools import arguments
 from hutch._tools.arguments import Parameter, RefusedError
 from hutch._tools.tool_result import ToolResult, cut, encodable

@@ -18,7 +18,7 @@ from hutch._model.errors import (
 from hutch._model.limits import UNLIMITED
 from hutch._model.policy import limits_of
 from hutch._model.result import Result
-from hutch._sandbox.core import SandboxOptions
+from hutch._sandbox.options import SandboxOptions
 from hutch._sandbox.sandbox import AsyncSandbox
 from hutch.integrations._exit_notes import (
     CANNOT_RUN,

@@ -5,7 +5,7 @@ from typing import Any, Unpack
 
 from hutch._model.cell import Cell
 from hutch._model.errors import CommandError, PolicyError
-from hutch._sandbox.core import SandboxOptions
+from hutch._sandbox.options import SandboxOptions
 from hutch._sandbox.sandbox import Sandbox
 from hutch.integrations._exit_notes import limit_note, on_own_lines, raise_if_lost
 from hutch.integrations._extras import needs

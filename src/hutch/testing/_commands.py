@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from time import sleep
 
 from hutch._model.errors import PolicyError, SandboxClosedError
-from hutch._sandbox.exec.background import Process
+from hutch._sandbox.background import Process
 from hutch.testing._expect import (
     WAIT_TIMEOUT,
     await_sleeper,

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from multiprocessing.connection import wait as readable
 
 from hutch._model.events import Event, NetworkAllowed, NetworkDenied
-from hutch._sandbox.pool import Pool
+from hutch._sandbox.pool.api import Pool
 from hutch.testing._expect import contains, ended, eventually, expect, same
 from hutch.testing._framework import Subject, check
 

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from hutch._model.errors import PolicyError
 from hutch._runtime.sync_bridge import wait_for
-from hutch._sandbox.core import Core
+from hutch._sandbox.lifecycle.core import Core
 from hutch.testing._expect import WAIT_TIMEOUT, expect, raises, same
 from hutch.testing._framework import Skipped, Subject, check
 

@@ -15,7 +15,7 @@ from support_snapshots import archive, member
 
 import hutch
 from hutch._model.operations import Entry, content_length
-from hutch._sandbox.files import snapshot_file
+from hutch._sandbox.snapshots import snapshot_file
 
 ROOM = 2**20
 

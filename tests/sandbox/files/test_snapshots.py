@@ -10,7 +10,7 @@ import pytest
 from support_snapshots import archive, member
 
 import hutch
-from hutch._sandbox.files import snapshot_file
+from hutch._sandbox.snapshots import snapshot_file
 
 pytestmark = pytest.mark.usefixtures("native")
 

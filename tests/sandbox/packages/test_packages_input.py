@@ -9,7 +9,8 @@ import pytest
 import hutch
 from hutch._egress.vault import Vault
 from hutch._model.hosts import Target
-from hutch._sandbox.packages import inline, installer, npm_settings, pip_settings, requirements
+from hutch._sandbox import requirements
+from hutch._sandbox.packages import inline, installer, npm_settings, pip_settings
 from hutch._sandbox.packages.index import IndexSource, Login
 from hutch._sandbox.packages.installer_access import InstallerAccess
 

@@ -1,106 +1,44 @@
-"""Collecting the files that a command made or changed."""
+"""Stage 4: feeding a command its input, and collecting its output until it exits."""
 
-import posixpath
-from collections.abc import Iterable
-from dataclasses import replace
-from fnmatch import fnmatchcase
-from itertools import takewhile
-from typing import TypeVar
+import asyncio
 
-from hutch._model.access import as_list
-from hutch._model.backend import Connection
-from hutch._model.error_text import quote
-from hutch._model.errors import FileTooLargeError, PathError, PolicyError, SandboxClosedError
-from hutch._model.operations import Entry
-from hutch._model.result import Result
-from hutch._sandbox.files.download import is_plain_path
-from hutch._sandbox.options import inside_path
-
-Pattern = tuple[str, ...]
-_R = TypeVar("_R", bound=Result)
-
-_MAX_PATH = 4096
-_MAX_PATTERNS = 1000
-
-# Whatever the code has done to its files, it must not cause an exception.
-_CAUSED_BY_CODE = (OSError, PathError, FileTooLargeError, SandboxClosedError)
+from hutch._model.operations import Exit, Output
+from hutch._runtime import event_loop
+from hutch._sandbox.exec.launch import Launched
+from hutch._sandbox.exec.result import make_result
+from hutch._sandbox.sources import feed
 
 
-def parse_patterns(value: object) -> list[Pattern]:
-    patterns: list[Pattern] = []
-    for entry in as_list(value or (), "collect", "patterns"):
-        if len(patterns) == _MAX_PATTERNS:  # each costs a search of its own
-            raise PolicyError(f"collect takes up to {_MAX_PATTERNS:,} patterns; use * or **")
-        text = posixpath.normpath(inside_path(entry, "collect pattern"))
-        if text.startswith("/") or text.split("/")[0] == "..":
-            raise PolicyError(f"collect pattern {quote(entry)} must be relative to the workspace")
-        patterns.append(tuple(text.split("/")))
-    return patterns
+async def collect(launched: Launched) -> Exit:
+    """On cancellation or failure, the process is ended first."""
+    process, execution, label, calls, clock = launched
+    stdin = execution.job.stdin
+    feeding = None if stdin is None else event_loop.background(feed(process, stdin, process.kill))
+    try:
+        await execution.begin(label)
+        ended = await _drain(launched)
+    except (Exception, asyncio.CancelledError):
+        execution.abandon()
+        ended = await _drain(launched._replace(calls=None))
+        await execution.emit_finished(make_result(execution, ended))
+        raise
+    finally:
+        execution.cancel_tasks()
+        if feeding:
+            feeding.cancel()
+        if clock and calls:
+            clock.cancel()
+            calls.cancel_all()
+    if feeding and feeding.done():
+        feeding.result()  # the caller's own stream may have failed
+    return ended
 
 
-def matches(pattern: Pattern, path: str) -> bool:
-    """As a glob: `*` stays within a name, and `**` stands for any number of them."""
-    names = path.split("/")
-    reached = {0}  # how many of the names the pattern so far can account for
-    for part in pattern:
-        if part == "**" and reached:
-            reached = set(range(min(reached), len(names) + 1))
-        else:
-            reached = {n + 1 for n in reached if n < len(names) and fnmatchcase(names[n], part)}
-    return len(names) in reached
-
-
-class Collector:
-    def __init__(self, connection: Connection, patterns: list[Pattern]) -> None:
-        self._connection = connection
-        self._root = (connection.workdir,)
-        self._patterns = patterns
-        self._before: dict[str, Entry] = {}
-
-    async def scan_before(self) -> None:
-        self._before, _ = await self._matching(settle=True)
-
-    async def add_files(self, result: _R, max_bytes: int | None, ignored: Iterable[str] = ()) -> _R:
-        """The result with the new files, up to `max_bytes` in all, and the names of the rest."""
-        after, skipped = await self._matching(settle=False)
-        limits_hit = result.limits_hit
-        files = {}
-        for path in sorted(after.keys() - set(ignored)):
-            if after[path] == self._before.get(path):
-                continue
-            try:
-                content = [
-                    chunk async for chunk in self._connection.read(self._root, path, max_bytes)
-                ]
-            except _CAUSED_BY_CODE as error:
-                skipped.append(path)
-                limits_hit |= {"max_file"} if isinstance(error, FileTooLargeError) else set()
-                continue
-            files[path] = b"".join(content)
-            max_bytes = None if max_bytes is None else max_bytes - len(files[path])
-        return replace(result, files=files, files_skipped=tuple(skipped), limits_hit=limits_hit)
-
-    async def _matching(self, *, settle: bool) -> tuple[dict[str, Entry], list[str]]:
-        """The matching files, and the patterns whose folders could not be searched."""
-        found, failed = {}, []
-        for pattern in self._patterns:
-            fixed = list(takewhile(lambda part: not set(part) & set("*?["), pattern[:-1]))
-            depth = None if "**" in pattern else len(pattern) - len(fixed)
-            try:
-                entries = await self._connection.list(
-                    self._root, "/".join(fixed), depth, settle=settle
-                )
-            except (FileNotFoundError, NotADirectoryError):
-                continue
-            except _CAUSED_BY_CODE:
-                failed.append("/".join(pattern))
-                continue
-            # Each would cost a slow read, and its name more memory than `max_file` allows for.
-            if any(len(entry.path) > _MAX_PATH for entry in entries):
-                failed.append("/".join(pattern))
-                entries = [entry for entry in entries if len(entry.path) <= _MAX_PATH]
-            for entry in entries:
-                path = "/".join([*fixed, entry.path])
-                if entry.type == "file" and is_plain_path(path) and matches(pattern, path):
-                    found[path] = entry
-        return found, failed
+async def _drain(launched: Launched) -> Exit:
+    while isinstance(item := await launched.process.read(), Output):
+        if item.stream != "side":
+            await launched.execution.add(item.stream, item.data)
+        elif launched.calls:
+            await launched.calls.receive(item.data)
+    await launched.execution.finish()
+    return item

@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 import json
-import os
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from functools import cache, partial
@@ -15,13 +14,16 @@ from hutch._model.errors import PathError
 from hutch._model.operations import Entry
 from hutch._runtime import event_loop, resource_errors, tracebacks
 from hutch._runtime.package_files import guest_source
+from hutch._runtime.process_state import PerProcess
 from hutch._runtime.sync_bridge import on_loop
-from hutch._sandbox.core import FUNCTIONS_AT_ONCE
 from hutch._sandbox.exec.host_timeout import WaitTimer
 from hutch._sandbox.exec.side_channel import Message, MessageReader, encode
 from hutch._sandbox.functions import HostFunctions, describe_function
+from hutch._sandbox.lifecycle.core import Core
+from hutch._sandbox.options import Setup
 
-_MAX_PENDING = 4 * FUNCTIONS_AT_ONCE  # the `host` modules queue their calls, and so never get here
+_AT_ONCE = 16  # in one sandbox
+_MAX_PENDING = 4 * _AT_ONCE  # the `host` modules queue their calls, and so never get here
 _MAX_SIZE_MULTIPLE = 4
 _OVERSIZE = 2**16  # a call up to this far over the limit is still read, to get an error reply
 _MAX_ID = 64
@@ -53,7 +55,7 @@ async def _modules(functions: HostFunctions) -> AsyncIterator[Entry | bytes]:
     settings = {
         "functions": described,
         "max_size": functions.max_size,
-        "at_once": FUNCTIONS_AT_ONCE,
+        "at_once": _AT_ONCE,
     }
     # Node finds a module's names for `import` by reading its text.
     exports = "".join(f"exports.{name} = offer({json.dumps(name)});\n" for name in functions)
@@ -76,14 +78,16 @@ class _Failure(Exception):
         return encode({"call": call, "error": name, "message": message[:_MAX_MESSAGE]})
 
 
+def _call_slots(_: Setup) -> asyncio.Semaphore:
+    return asyncio.Semaphore(_AT_ONCE)
+
+
 class CallDispatcher:
-    def __init__(
-        self, functions: HostFunctions, slots: asyncio.Semaphore, process: Process
-    ) -> None:
+    def __init__(self, core: Core, functions: HostFunctions, process: Process) -> None:
         self.waiting = WaitTimer(functions.max_wait)
         self._functions = functions
         self._process = process
-        self._slots = slots
+        self._slots = core.state(_call_slots)
         self._reader = MessageReader(functions.max_size + _OVERSIZE)
         self._writing = asyncio.Lock()
         self._pending = 0
@@ -184,7 +188,7 @@ class CallDispatcher:
         return await self._await(value) if inspect.isawaitable(value) else value
 
     async def _await(self, work: Awaitable[Any]) -> Any:
-        loop = self._loop if self._loop and self._loop.is_running() else _fallback_loop(os.getpid())
+        loop = self._loop if self._loop and self._loop.is_running() else _fallback_loop.value()
         return await on_loop(loop, _awaited, work)
 
 
@@ -210,9 +214,11 @@ def _failure(error: BaseException) -> _Failure:
         return _Failure(type(error).__name__, "")
 
 
-@cache
-def _fallback_loop(pid: int) -> asyncio.AbstractEventLoop:
+def _start_loop() -> asyncio.AbstractEventLoop:
     """For a caller that has no loop. On hutch's own, a function could delay every deadline."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="hutch-functions", daemon=True).start()
     return loop
+
+
+_fallback_loop = PerProcess(lambda: cache(_start_loop))

@@ -9,7 +9,7 @@ from hutch._model.errors import HutchError
 from hutch._model.policy import Policy, limits_of
 from hutch._model.result import Result
 from hutch._runtime import event_loop
-from hutch._sandbox.core import Core
+from hutch._sandbox.lifecycle.events import Events
 
 _THRESHOLD = 0.8
 _INTERVAL = 0.05
@@ -20,13 +20,13 @@ class LimitAlerts:
 
     def __init__(
         self,
-        core: Core,
+        events: Events,
         connection: Connection,
         cpu_time: Callable[[], Awaitable[float]],
         policy: Policy,
         command_id: int,
     ) -> None:
-        self._core = core
+        self._events = events
         self._connection = connection
         self._cpu_time = cpu_time
         self._limits = limits_of(policy)
@@ -44,7 +44,7 @@ class LimitAlerts:
         maximum = getattr(self._limits, limit)
         if maximum and current and current >= _THRESHOLD * maximum and limit not in self._warned:
             self._warned.add(limit)
-            await self._core.emit(
+            await self._events.emit(
                 "LimitWarning",
                 command_id=self._command_id,
                 limit=limit,
@@ -63,7 +63,7 @@ class LimitAlerts:
         for limit in sorted(result.limits_hit & {"processes", "disk"}):
             await self.check(limit, getattr(self._limits, limit))
         for limit in sorted(result.limits_hit, key=self._limits._fields.index):
-            await self._core.emit(
+            await self._events.emit(
                 "LimitReached", command_id=self._command_id, limit=limit, status=result.status
             )
 

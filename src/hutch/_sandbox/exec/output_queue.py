@@ -3,7 +3,8 @@
 import asyncio
 from collections import deque
 
-from hutch._sandbox.exec.execution import Execution, StreamName
+from hutch._sandbox.exec.execution import Execution
+from hutch._sandbox.exec.options import StreamName
 
 _HIGH_WATER = 2**20  # bytes queued for a slow listener before backpressure starts
 _HARD_LIMIT = 2**22  # a stopping command gets no backpressure: past this, output is lost

@@ -1,18 +1,12 @@
-"""From what a caller wants run to the commands that a backend starts."""
+"""What a caller wants run, checked: source code or a command line. No event loop is needed."""
 
 import os
-import posixpath
-import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypedDict
-from urllib.parse import quote_from_bytes
+from typing import Any, NamedTuple
 
-from hutch._model.error_text import missing_path, quote, unknown
+from hutch._model.error_text import missing_path, quote
 from hutch._model.errors import PolicyError
 from hutch._model.languages import WASM, Language, find_language, language_of
-from hutch._model.limits import Unlimited
-from hutch._model.operations import Allowance, Command, Script
-from hutch._model.policy import FIELDS, Policy, limits_of, resolve_policy
 from hutch._sandbox.options import (
     LONGEST_NAME,
     Content,
@@ -30,22 +24,7 @@ from hutch._wasm_modules.sources import (
 
 MAX_CODE = 16 * 2**20
 
-_COMPILER = Allowance(memory=2**30, processes=32)
-_COMPILE_TIMEOUT = 60
-_MAX_ARGUMENT = 2**17 - 1  # the kernel's limit
-_ALL_ARGUMENTS = 3 * 2**19  # with the environment; the kernel takes 2 MiB
-
 CommandLine = str | Sequence[StrPath]
-
-
-class CommandLimitOptions(TypedDict, total=False):
-    """The policy fields that one command may set for itself."""
-
-    env: Mapping[str, str] | None
-    timeout: float | Unlimited | None
-    cpu_time: float | Unlimited | None
-    max_output: int | str | Unlimited | None
-    on_output_limit: Literal["truncate", "kill"] | None
 
 
 class Program(NamedTuple):
@@ -57,19 +36,8 @@ class Program(NamedTuple):
     args: tuple[str, ...]
 
 
-class Steps(NamedTuple):
-    run: Command
-    compile: Command | None = None
-    cleanup_dir: str | None = None
-    """A folder to remove afterwards."""
-
-
-def command_policy(policy: Policy, limits: Mapping[str, Any], own: Iterable[str]) -> Policy:
-    for name in limits.keys() - CommandLimitOptions.__annotations__.keys():
-        if name in FIELDS:
-            raise PolicyError(f"{name}= holds for the whole sandbox; give it when creating that")
-        raise unknown("option", name, [*CommandLimitOptions.__annotations__, *own])
-    return resolve_policy(policy, limits)
+Runnable = Program | str | tuple[str, ...]
+"""Source code, a string for the shell, or a program and its arguments."""
 
 
 def program_from_text(
@@ -140,75 +108,3 @@ def parse_command_line(command: object) -> str | tuple[str, ...]:
     if not (words := _arguments(command, "command")):
         raise PolicyError("the command is empty; name a program to run")
     return words
-
-
-def base_command(policy: Policy, workdir: str, cwd: StrPath | None) -> Command:
-    folder = workdir if cwd is None else posixpath.join(workdir, inside_path(cwd, "cwd"))
-    return Command((), folder, policy.env, limits_of(policy).timeout, limits_of(policy).cpu_time)
-
-
-def steps_for_command(
-    base: Command, command: str | tuple[str, ...], shell: str, tmpdir: str
-) -> Steps:
-    if not isinstance(command, str):
-        return Steps(_check_arg_size(base._replace(argv=command)))
-    if len(to_bytes(command)) > _MAX_ARGUMENT:
-        return steps_for_program(
-            base, program_from_text(command, "bash", ()), tmpdir, in_workspace=False
-        )
-    return Steps(_check_arg_size(base._replace(argv=(shell, "-c", command))))
-
-
-def steps_for_program(base: Command, program: Program, tmpdir: str, *, in_workspace: bool) -> Steps:
-    """Out of the workspace, the script can neither replace a file there nor be left behind."""
-    language = program.language
-    compiled = bool(language.compile)
-    folder = f"{tmpdir}/hutch-{os.urandom(4).hex()}"
-    env, template = base.env, language.run
-    if in_workspace and not compiled:
-        path = posixpath.join(base.cwd, program.name)
-        shown = f"./{program.name}" if program.name.startswith("-") else program.name
-    else:
-        # Under its usual name it would be imported in place of the workspace's own main.py.
-        path = shown = f"{folder}/{'__main__.py' if program.name == 'main.py' else program.name}"
-        template = language.run_elsewhere or template
-        if variable := language.import_variable:
-            env = {**env, variable: ":".join(filter(None, [base.cwd, env.get(variable)]))}
-    script = Script(language.name, path, program.source, temporary=path.startswith(folder))
-
-    def value_of(placeholder: re.Match[str]) -> str:
-        if placeholder[1] == "import_map":
-            return _import_map(path, base.cwd)
-        return shown if placeholder[1] == "script" else f"{folder}/{program.name}.out"
-
-    def fill(words: Sequence[str]) -> tuple[str, ...]:
-        return tuple(re.sub("{(script|binary|import_map)}", value_of, word) for word in words)
-
-    run = _check_arg_size(base._replace(argv=fill(template) + program.args, env=env))
-    if not compiled:
-        return Steps(run._replace(script=script))
-    argv = fill(language.compile)
-    compile = Command(argv, base.cwd, env, _COMPILE_TIMEOUT, script=script, allowance=_COMPILER)
-    return Steps(run, compile, folder)
-
-
-def _import_map(script: str, cwd: str) -> str:
-    import json  # here, so that `import hutch` does not pay for it
-
-    own, beside, workspace = (
-        f"file://{quote_from_bytes(to_bytes(path))}"
-        for path in (script, f"{posixpath.dirname(script)}/", posixpath.join(cwd, ""))
-    )
-    text = json.dumps({"imports": {own: own, beside: workspace}})
-    return f"data:application/json,{quote_from_bytes(text.encode())}"
-
-
-def _check_arg_size(command: Command) -> Command:
-    words = [*command.argv, *(f"{name}={value}" for name, value in command.env.items())]
-    sizes = [len(word.encode(errors="surrogateescape")) for word in words]
-    if max(sizes) > _MAX_ARGUMENT or sum(sizes) + 9 * len(sizes) > _ALL_ARGUMENTS:
-        raise PolicyError(
-            "the arguments and environment are too long (128 KiB each, 1.5 MiB in all); "
-            "pass the data through stdin= or a file"
-        )
-    return command

@@ -5,7 +5,8 @@ from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
 from hutch._model.operations import Allowance, Output, Spec
 from hutch._model.policy import limits_of
-from hutch._sandbox.exec import programs
+from hutch._sandbox.exec.plan import base_command, plan_program
+from hutch._sandbox.exec.programs import program_from_text
 
 _EXPECTED_OUTPUT = b"Python 3"
 _PROBE_CODE = "import sys; print('Python', sys.version_info[0])"
@@ -22,16 +23,15 @@ async def check_python(backend: str, spec: Spec, connection: Connection) -> None
     if key in _checked:
         return
     limits = limits_of(spec.policy)
-    base = programs.base_command(spec.policy, connection.workdir, None)._replace(
+    base = base_command(spec.policy, connection.workdir)._replace(
         timeout=min(limits.timeout or _MAX_WAIT, _MAX_WAIT),
         allowance=Allowance(
             limits.memory or _DEFAULT_ALLOWANCE.memory,
             limits.processes or _DEFAULT_ALLOWANCE.processes,
         ),
     )
-    program = programs.program_from_text(_PROBE_CODE, "python", None)
-    steps = programs.steps_for_program(base, program, connection.tmpdir, in_workspace=False)
-    process = await connection.start(steps.run)
+    program = program_from_text(_PROBE_CODE, "python", None)
+    process = await connection.start(plan_program(base, program, connection.tmpdir).run)
     output = {"stdout": b"", "stderr": b""}
     while isinstance(item := await process.read(), Output):
         output[item.stream] = (output[item.stream] + item.data)[-_KEPT_OUTPUT:]

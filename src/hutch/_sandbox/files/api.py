@@ -5,21 +5,22 @@ import dataclasses
 import errno
 import os
 import posixpath
-from collections.abc import AsyncGenerator, AsyncIterable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 from typing import Self
 
 from hutch._model import access
+from hutch._model.backend import Connection
 from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
 from hutch._model.operations import Entry, Item, Root, content_length
 from hutch._model.policy import limits_of
 from hutch._runtime.event_loop import log
 from hutch._sandbox import facade
-from hutch._sandbox.core import Core
 from hutch._sandbox.files import download
 from hutch._sandbox.files.destinations import shared_folders
 from hutch._sandbox.files.upload import check_whole_file, host_items
+from hutch._sandbox.lifecycle.core import Core
 from hutch._sandbox.options import Content, StrPath, host_provides_workspace, inside_path, to_bytes
 from hutch._sandbox.sources import Source, check_source, chunks
 
@@ -117,13 +118,13 @@ class FilesCore:
         old, new = inside_path(path), inside_path(to)
         if new.endswith("/"):
             new += posixpath.basename(old.rstrip("/"))
-        async with self._core.change(self._below, [old, new], moved=True) as connection:
+        async with self._change([old, new], moved=True) as connection:
             await connection.move(self._root, old, new)
 
     async def remove(self, path: StrPath, *, recursive: bool = True) -> None:
         """Remove a file, a link, or a folder with all that it holds."""
         name = inside_path(path)
-        async with self._core.change(self._below, [name], moved=True) as connection:
+        async with self._change([name], moved=True) as connection:
             await connection.remove(self._root, name, recursive=recursive)
 
     async def upload(self, host_path: StrPath, path: StrPath = ".") -> None:
@@ -164,6 +165,29 @@ class FilesCore:
     async def _is_folder(self, path: str) -> bool:
         return await self.exists(path) and (await self.stat(path)).type == "directory"
 
+    @asynccontextmanager
+    async def _change(
+        self, paths: builtins.list[str], *, moved: bool = False
+    ) -> AsyncIterator[Connection]:
+        """For a block that changes only `paths`. Unless they are `moved`, it may add some."""
+        instance = self._core.instance
+
+        async def concerns_git() -> bool:
+            whole = (posixpath.join(instance.workdir, *self._below, path) for path in paths)
+            return await instance.concerns_git(connection, whole, moved=moved)
+
+        async with self._core.use(writes=False) as connection:
+            did_before, must_search = moved and await concerns_git(), True
+            try:
+                yield connection
+                must_search = did_before or await concerns_git()
+            except OSError:  # as for a missing file: too common to cost a search
+                must_search = did_before or await concerns_git()
+                raise
+            finally:
+                if must_search:
+                    await instance.disarm_git()
+
     async def _unpack(self, items: AsyncIterable[Item]) -> None:
         sizes: dict[str, int] = {}
         paths: list[str] = []
@@ -179,11 +203,11 @@ class FilesCore:
                         sizes[path := posixpath.normpath(item.path)] = 0
                 yield item
 
-        async with self._core.change(self._below, paths) as connection, self._core.while_open():
-            is_wanted = self._core.hook or self._core.shares_files
+        async with self._change(paths) as connection, self._core.lifetime.while_open():
+            is_wanted = self._core.events.has_hook or self._core.setup.shares_files
             await connection.unpack(self._root, noted() if is_wanted else items)
         for path, size in sizes.items():
-            await self._core.emit("FileWritten", path=path, size=size)
+            await self._core.events.emit("FileWritten", path=path, size=size)
 
 
 class _Files(facade.Facade[FilesCore]):

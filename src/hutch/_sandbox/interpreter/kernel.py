@@ -11,11 +11,11 @@ from hutch._model.backend import Connection, Process
 from hutch._model.operations import Command, Exit, Output, Script
 from hutch._runtime import event_loop
 from hutch._runtime.package_files import guest_source
-from hutch._sandbox.core import Core
-from hutch._sandbox.exec.execution import StreamName
 from hutch._sandbox.exec.function_calls import CallDispatcher, write_host_modules
+from hutch._sandbox.exec.options import StreamName
 from hutch._sandbox.exec.side_channel import Message, MessageReader, encode
 from hutch._sandbox.exec.usage_meter import UsageMeter
+from hutch._sandbox.lifecycle.core import Core
 
 MAX_RICH = 16 * 2**20
 """The most that one cell's outputs hold together."""
@@ -66,7 +66,7 @@ class Kernel:
     def __init__(self, core: Core, process: Process, kind: KernelKind) -> None:
         functions = core.setup.functions
         self.process = process
-        self.calls = CallDispatcher(functions, core.function_slots, process) if functions else None
+        self.calls = CallDispatcher(core, functions, process) if functions else None
         self.consumer: KernelConsumer | None = None
         self.ready = False
         self.cells = 0

@@ -10,14 +10,15 @@ from hutch._model.operations import Exit
 from hutch._model.policy import limits_of
 from hutch._model.result import Result, Status, Usage
 from hutch._runtime import event_loop, pause_aware_timer
-from hutch._sandbox.core import Core
-from hutch._sandbox.exec.execution import Execution, StreamName
+from hutch._sandbox.exec.execution import Execution
 from hutch._sandbox.exec.host_timeout import HostTimeout, deadline_of
-from hutch._sandbox.exec.jobs import CommandJob
+from hutch._sandbox.exec.options import CommandJob, StreamName
 from hutch._sandbox.exec.output_queue import OutputQueue
+from hutch._sandbox.exec.result import make_result
 from hutch._sandbox.exec.side_channel import Message
 from hutch._sandbox.interpreter.cell_report import CellReport
 from hutch._sandbox.interpreter.kernel import Kernel
+from hutch._sandbox.lifecycle.core import Core
 
 _INTERRUPTED = 128 + signals.SIGINT
 _TIME_TO_START = 60.0
@@ -35,12 +36,7 @@ class RunningCell:
         report: CellReport,
     ) -> None:
         self.execution = Execution(
-            core,
-            connection,
-            job.policy,
-            stop=self._stop,
-            cpu_time=kernel.meter.cpu_time,
-            listener=job.listener,
+            core, connection, job, stop=self._stop, cpu_time=kernel.meter.cpu_time
         )
         self._kernel = kernel
         self._job = job
@@ -56,19 +52,17 @@ class RunningCell:
         execution, job = self.execution, self._job
         assert isinstance(job.what, str)
         try:
-            await execution.begin(job.what, job.cancel)
-            is_limited = limits_of(job.policy).cpu_time or self._kernel.calls
-            await self._kernel.meter.reset(
-                measure_now=bool(is_limited)
-            )  # threads work between cells too
+            await execution.begin(job.what)
+            # Threads work between cells too.
+            is_limited = bool(limits_of(job.policy).cpu_time or self._kernel.calls)
+            await self._kernel.meter.reset(measure_now=is_limited)
             if job.cancel is not None and job.cancel.is_set():
                 execution.stop(Status.CANCELLED)
             if not self._over:
                 self._submit(request)
             return await self._follow()
         except (Exception, asyncio.CancelledError):
-            execution.drop_listener()
-            execution.stop(Status.CANCELLED)
+            execution.abandon()
             await execution.emit_finished(await self._follow())
             raise
         finally:
@@ -170,7 +164,9 @@ class RunningCell:
 
     async def _follow(self) -> Result:
         await self._output.relay(self.execution)
-        return await self.execution.finish(await self._exit())
+        ended = await self._exit()
+        await self.execution.finish()
+        return make_result(self.execution, ended)
 
     async def _exit(self) -> Exit:
         """The peak is the kernel's, as a cell's memory includes what earlier ones left."""

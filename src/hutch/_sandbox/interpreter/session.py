@@ -14,16 +14,15 @@ from hutch._model.limits import Unlimited
 from hutch._model.policy import FIELDS, limits_of
 from hutch._model.result import Status
 from hutch._sandbox import facade
-from hutch._sandbox.core import Core
-from hutch._sandbox.exec.collect import Collector
-from hutch._sandbox.exec.execution import Cancel
-from hutch._sandbox.exec.jobs import CommandJob, parse_job
+from hutch._sandbox.exec.artifacts import Artifacts
+from hutch._sandbox.exec.options import Cancel, CommandJob, parse_job
 from hutch._sandbox.exec.programs import MAX_CODE
 from hutch._sandbox.exec.side_channel import encode
 from hutch._sandbox.interpreter.cell_report import CellReport
 from hutch._sandbox.interpreter.kernel import KINDS, Kernel
 from hutch._sandbox.interpreter.running_cell import RunningCell
-from hutch._sandbox.options import StrPath
+from hutch._sandbox.lifecycle.core import Core
+from hutch._sandbox.options import Setup, StrPath
 
 _INSTEAD = {
     "cwd": "change directory in the code",
@@ -56,11 +55,14 @@ async def interpreter(
     if not isinstance(name, str | None):
         raise PolicyError(f"name={quote(name)} must be text")
     await core.start()
-    key = (language, name or "")
-    if key not in core.interpreters:
-        core.interpreters[key] = InterpreterCore(core, language)
-    found: InterpreterCore = core.interpreters[key]
-    return found
+    interpreters, key = core.state(_interpreters), (language, name or "")
+    if key not in interpreters:
+        interpreters[key] = InterpreterCore(core, language)
+    return interpreters[key]
+
+
+def _interpreters(_: Setup) -> dict[tuple[str, str], "InterpreterCore"]:
+    return {}
 
 
 class InterpreterCore:
@@ -83,12 +85,10 @@ class InterpreterCore:
         """
         job, variables = self._parse(code, options)
         async with self._queue, self._core.use(writes=False) as connection:
-            collector = Collector(connection, job.patterns) if job.patterns else None
-            if collector:
-                await collector.scan_before()
+            artifacts = await Artifacts.watch(connection, job.patterns) if job.patterns else None
             running, cell = await self._run(connection, job, variables)
-            if collector:
-                cell = await collector.add_files(cell, limits_of(job.policy).max_file)
+            if artifacts:
+                cell = await artifacts.add_to(cell, limits_of(job.policy).max_file)
             await running.execution.emit_finished(cell)
         return cell
 
@@ -118,7 +118,8 @@ class InterpreterCore:
                 self._kernel.meter.inherit_limit_hits(earlier.meter)
         kernel, report = self._kernel, CellReport(job.policy)
         bounds = {"max_text": report.max_text, "max_rich": report.max_rich}
-        layer_env = {"additions": self._core.layers.additions()} if self._core.layers else {}
+        layers = self._core.instance.layers
+        layer_env = {"additions": layers.additions()} if layers else {}
         request = encode(
             {"cell": kernel.cells + 1, "code": job.what, "variables": variables}
             | bounds

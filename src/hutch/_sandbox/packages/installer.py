@@ -16,9 +16,12 @@ from hutch._model.policy import Policy
 from hutch._model.result import Status
 from hutch._model.secret import Secret
 from hutch._runtime import event_loop
-from hutch._sandbox.core import Core
-from hutch._sandbox.exec.jobs import execute_job, parse_job
-from hutch._sandbox.network_observer import NetworkObservedCore
+from hutch._sandbox.exec.collect import collect
+from hutch._sandbox.exec.launch import launch
+from hutch._sandbox.exec.options import parse_job
+from hutch._sandbox.exec.plan import make_plan
+from hutch._sandbox.exec.result import make_result
+from hutch._sandbox.lifecycle.core import Core
 from hutch._sandbox.options import parse_setup
 from hutch._sandbox.packages import store
 from hutch._sandbox.packages.index import IndexSource, Login
@@ -59,7 +62,7 @@ async def _install(
     if other:
         command = (other.executable, *command[1:], *filter(None, [other.for_scripts]))
         options["read"] = other.folders
-    setup = parse_setup(options | {"backend": core.chosen}, (), single_use=True)
+    setup = parse_setup(options | {"backend": core.instance.backend}, (), single_use=True)
     setup = setup._replace(
         spec=installer_spec(spec, setup.spec.policy),
         index_access=IndexAccess(authorities),
@@ -70,8 +73,8 @@ async def _install(
         if event["kind"] == "NetworkDenied" and len(denied) < _MAX_DENIED:
             denied.add(quote(f"{event['host']}:{event['port']}"))
 
-    installer = NetworkObservedCore(setup, {})
-    installer.listener = record_denied
+    installer = core.sibling(setup)
+    installer.events.on_network = record_denied
     try:
         async with installer.use() as connection:
             own = source.layers() if (source := optional(connection, HasLayers)) else None
@@ -82,7 +85,9 @@ async def _install(
                     "start a new one"
                 )
             job = parse_job(command, installer.policy, {})._replace(listener=progress.receive)
-            result = await execute_job(installer, job)
+            plan = await make_plan(installer, connection, job)
+            launched = await launch(installer, connection, job, plan.run)
+            result = make_result(launched.execution, await collect(launched))
             if not result.ok:
                 raise _failure(key, access, result.status, denied, progress)
             return await store.keep(key, connection.pack((connection.workdir,), "layer"))
@@ -116,7 +121,7 @@ def _options(access: InstallerAccess, key: store.LayerKey, authorities: bytes) -
     if key.language == "python":
         files |= _spare_pip()
     request = {"packages": key.packages, "scripts": key.scripts, "unverified": index.unverified}
-    files["order.json"] = json.dumps(request | {"sources": sources})
+    files["request.json"] = json.dumps(request | {"sources": sources})
     options = {"policy": Policy.workstation(), "timeout": _TIMEOUT, "disk": 3 * store.LARGEST}
     if access.network == "listed":
         options |= {"network": access.hosts() or False, "secrets": secrets or None}

@@ -1,33 +1,20 @@
 """Giving a sandbox the packages that it asks for, from the cache or by way of the installer."""
 
-import asyncio
 import os
-import weakref
 
 from hutch._model.backend import Connection
 from hutch._model.errors import PolicyError, SandboxClosedError
 from hutch._model.layers import Layer, Layers
-from hutch._model.optional_protocols import HasLayers, InstallsPackages, optional
+from hutch._model.optional_protocols import HasLayers, optional
 from hutch._runtime import event_loop
-from hutch._sandbox.core import Core
-from hutch._sandbox.packages import npm_settings, pip_settings, requirements
+from hutch._sandbox import requirements
+from hutch._sandbox.lifecycle.core import Core
+from hutch._sandbox.packages import npm_settings, pip_settings
 from hutch._sandbox.packages.installer_access import InstallerAccess, find_network
 
 _SETTINGS = {"python": pip_settings.read, "node": npm_settings.read}
 
 _looked_up: set[str] = set()
-_locks: weakref.WeakKeyDictionary[Core, asyncio.Lock] = weakref.WeakKeyDictionary()
-
-
-async def add(core: Core, connection: Connection, more: tuple[str, ...]) -> None:
-    """All of a language's packages are resolved together, so that their versions agree."""
-    async with _locks.setdefault(core, asyncio.Lock()):
-        packages = requirements.merge(core.packages, more)
-        if server := optional(connection, InstallsPackages):
-            await server.install(more)
-        else:
-            await provision_packages(core, connection, packages, core.packages)
-        core.packages = packages
 
 
 async def provision_packages(
@@ -36,13 +23,12 @@ async def provision_packages(
     """If anything fails to install, the sandbox gets nothing."""
     layers = source.layers() if (source := optional(connection, HasLayers)) else None
     if layers is None or os.name != "posix":
-        assert core.chosen
         raise PolicyError(
-            f"the {core.chosen.name} backend cannot install packages here; use native, bubblewrap, "
-            "landlock, docker, gvisor or microvm, from Linux or macOS"
+            f"the {core.instance.backend.name} backend cannot install packages here; use native, "
+            "bubblewrap, landlock, docker, gvisor or microvm, from Linux or macOS"
         )
     had = requirements.by_language(present)
-    async with core.while_open():
+    async with core.lifetime.while_open():
         found = [
             await _obtain(core, layers, language, wanted)
             for language, wanted in requirements.by_language(packages).items()
@@ -50,7 +36,7 @@ async def provision_packages(
         ]
         if not connection.alive:
             raise SandboxClosedError("the sandbox ended while its packages were being installed")
-        core.layers = layers
+        core.instance.layers = layers
         if core.setup.spec.preload:  # which would be the caller's version, whatever a layer holds
             layers.need_new_interpreter |= any(layer.language == "python" for layer in found)
         await layers.add(*found)
@@ -59,8 +45,7 @@ async def provision_packages(
 async def _obtain(core: Core, layers: Layers, language: str, packages: tuple[str, ...]) -> Layer:
     from hutch._sandbox.packages import store  # which Windows cannot import
 
-    assert core.chosen
-    network = await find_network(core.chosen, core.setup.spec)
+    network = await find_network(core.instance.backend, core.setup.spec)
 
     def look_up() -> tuple[InstallerAccess, store.LayerKey, Layer | None]:
         access = InstallerAccess(_SETTINGS[language](), network)

@@ -11,12 +11,13 @@ from hutch._model.operations import Exit
 from hutch._model.policy import limits_of
 from hutch._model.result import Result, Status, Usage
 from hutch._runtime import event_loop, pause_aware_timer
-from hutch._sandbox.core import Core
 from hutch._sandbox.exec.execution import Execution
 from hutch._sandbox.exec.host_timeout import HostTimeout, deadline_of
-from hutch._sandbox.exec.jobs import CommandJob
+from hutch._sandbox.exec.options import CommandJob
 from hutch._sandbox.exec.output_queue import OutputQueue
+from hutch._sandbox.exec.result import make_result
 from hutch._sandbox.exec.usage_meter import KILLED
+from hutch._sandbox.lifecycle.core import Core
 from hutch._sandbox.shell.bash import Bash
 from hutch._sandbox.shell.stdin import Pipe, open_pipe
 from hutch._sandbox.sources import feed
@@ -32,12 +33,7 @@ class ShellCommand:
         self._bash = bash
         self._job = job
         self._execution = Execution(
-            core,
-            connection,
-            job.policy,
-            stop=self._stop,
-            cpu_time=bash.meter.cpu_time,
-            listener=job.listener,
+            core, connection, job, stop=self._stop, cpu_time=bash.meter.cpu_time
         )
         self._stopping: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -68,15 +64,14 @@ class ShellCommand:
         await self._bash.meter.reset()
         ending = feeding = None
         try:
-            await execution.begin(command, self._job.cancel)
+            await execution.begin(command)
             ending = event_loop.background(self._run_to_exit(command, pipe.path if pipe else None))
             ending.add_done_callback(lambda _: self._output.close())
             if pipe and self._job.stdin is not None:
                 feeding = event_loop.background(feed(pipe.relay, self._job.stdin, self.cancel))
             result = await self._relay(ending)
         except (Exception, asyncio.CancelledError):
-            execution.drop_listener()
-            execution.stop(Status.CANCELLED)
+            execution.abandon()
             if ending:
                 await execution.emit_finished(await self._relay(ending))
             raise
@@ -119,7 +114,8 @@ class ShellCommand:
         # Only the shell's peak is kept, so a command's is known only when it sets a new one.
         if (ended.usage.peak_memory or 0) <= (self._bash.meter.before.peak_memory or 0):
             ended = ended._replace(usage=Usage(ended.usage.cpu_time))
-        return await self._execution.finish(ended)
+        await self._execution.finish()
+        return make_result(self._execution, ended)
 
     async def _run_to_exit(self, command: str, stdin: str | None) -> Exit:
         bash, cancel, began = self._bash, self._job.cancel, time.monotonic()
@@ -150,7 +146,7 @@ class ShellCommand:
 
     async def _run(self, command: str, stdin: str | None) -> None:
         self._submitted = True
-        layers = self._core.layers
+        layers = self._core.instance.layers
         additions = layers.additions() if layers else []
         deadline = deadline_of(self._job.policy, 0.0)
         await self._bash.submit(command, stdin, additions, deadline, self._execution.stop)

@@ -16,11 +16,10 @@ from hutch._model.policy import limits_of
 from hutch._model.result import Result
 from hutch._runtime import event_loop, sync_bridge
 from hutch._sandbox import facade
-from hutch._sandbox.core import Core
-from hutch._sandbox.exec.execution import Cancel, StreamName
-from hutch._sandbox.exec.jobs import CommandJob, parse_job
+from hutch._sandbox.exec.options import Cancel, CommandJob, StreamName, parse_job
 from hutch._sandbox.exec.output import Unread, new_decoder
 from hutch._sandbox.exec.programs import MAX_CODE, CommandLine, parse_command_line
+from hutch._sandbox.lifecycle.core import Core
 from hutch._sandbox.options import Content, to_bytes
 from hutch._sandbox.shell.bash import Bash
 from hutch._sandbox.shell.running_command import ShellCommand
@@ -180,7 +179,7 @@ class ShellCore:
         """End the shell, its command and its background jobs. Closing it again does nothing."""
         self._closed = True
         self._changed.set()
-        if self._core.belongs_to_parent:
+        if self._core.lifetime.belongs_to_parent:
             return
         if self._running:
             self._running.cancel()

@@ -26,11 +26,12 @@ from hutch._model.operations import Command
 from hutch._model.policy import field_values, limits_of
 from hutch._model.result import Result, Status
 from hutch._runtime import event_loop
-from hutch._sandbox.core import Core
 from hutch._sandbox.exec import programs
-from hutch._sandbox.exec.jobs import parse_job, run_step, script_goes_in_workspace
+from hutch._sandbox.exec.options import CommandJob, parse_job
+from hutch._sandbox.exec.plan import make_plan
 from hutch._sandbox.options import inside_path, parse_setup
-from hutch._sandbox.run import run_once
+from hutch._sandbox.provision import new_core
+from hutch._sandbox.run import run_command, run_once
 from hutch._server.api import schemas
 from hutch._server.api.replies import (
     as_json,
@@ -133,7 +134,7 @@ class _RunCodeJob:
         given |= {"files": files, "network": ceiling.policy.network or None}
         options = ceiling.fit(given, field_values(ceiling.policy))
         language = self._program.language.name
-        self._core = Core(parse_setup(options, (), single_use=True, language=language), {})
+        self._core = new_core(parse_setup(options, (), single_use=True, language=language))
 
     async def run(self) -> RunCodeResponse:
         try:
@@ -143,22 +144,18 @@ class _RunCodeJob:
             event_loop.background(self._core.close())
 
     async def _compile_and_run(self, connection: Connection) -> RunCodeResponse:
-        stdin, ceiling = self._body.stdin, self._service.ceiling
-        base = programs.base_command(self._core.policy, connection.workdir, None)
-        steps = programs.steps_for_program(
-            base._replace(stdin=stdin is not None),
-            self._program,
-            connection.tmpdir,
-            in_workspace=script_goes_in_workspace(self._core),
-        )
+        ceiling = self._service.ceiling
+        job = parse_job(self._program, self._core.policy, {"stdin": self._body.stdin})
+        plan = await make_plan(self._core, connection, job)
         reply = RunCodeResponse(status="Failed")
-        if steps.compile:
+        if plan.compile:
             most = min(self._compile_timeout, limits_of(ceiling.policy).timeout or float("inf"))
-            result = await self._execute(connection, steps.compile._replace(timeout=most), None)
+            command = plan.compile._replace(timeout=most)
+            result = await self._execute(connection, job._replace(stdin=None), command)
             reply.compile_result = _described(result)
             lowered = {"timeout"} if most < self._compile_timeout else set()
-        if not steps.compile or result.ok:
-            result = await self._execute(connection, steps.run, stdin)
+        if not plan.compile or result.ok:
+            result = await self._execute(connection, job, plan.run)
             reply.run_result, lowered = _described(result), self._lowered
             await self._require_pytest(result)
         reply.files = await self._fetched(connection)
@@ -177,9 +174,8 @@ class _RunCodeJob:
             reply.message = str(result.status)
         return reply
 
-    async def _execute(self, connection: Connection, command: Command, stdin: str | None) -> Result:
-        job = parse_job(self._program, self._core.policy, {"stdin": stdin})
-        _, result = await run_step(self._core, connection, job, command)
+    async def _execute(self, connection: Connection, job: CommandJob, command: Command) -> Result:
+        _, result = await run_command(self._core, connection, job, command)
         self._service.metrics.count_command(result.status, result.duration)
         return result
 

@@ -14,11 +14,12 @@ from hutch._backends.remote import serialization
 from hutch._model.errors import PolicyError
 from hutch._model.leases import Lease
 from hutch._runtime.sync_bridge import await_for
-from hutch._sandbox.core import Core
-from hutch._sandbox.exec.commands import stream_job
-from hutch._sandbox.exec.jobs import CommandJob, execute_job, parse_job
+from hutch._sandbox import run
+from hutch._sandbox.commands import stream_job
+from hutch._sandbox.exec.options import CommandJob, parse_job
 from hutch._sandbox.exec.programs import Program, parse_command_line, program_from_text
 from hutch._sandbox.files.api import FilesCore
+from hutch._sandbox.lifecycle.core import Core
 from hutch._server.api import schemas
 from hutch._server.api.replies import as_json, as_json_within_budget, cancel_on_disconnect
 from hutch._server.pacing import transfer_of
@@ -100,7 +101,7 @@ def routes(service: Service) -> APIRouter:
 
         async def work() -> Response:
             async with _compile_lock(hosted, job):
-                result = await execute_job(hosted.core, job)
+                result = await run.execute(hosted.core, job)
             service.metrics.count_command(result.status, result.duration)
             return await as_json_within_budget(request, result.to_dict())
 
@@ -140,7 +141,7 @@ def routes(service: Service) -> APIRouter:
 def _describe(core: Core) -> dict[str, Any]:
     described = {name: getattr(core, name) for name in ("id", "metadata", "workdir", "backend")}
     return described | {
-        "enforced": sorted(core.enforced),
+        "enforced": sorted(core.instance.enforced),
         "policy": serialization.write_policy(core.policy),
     }
 

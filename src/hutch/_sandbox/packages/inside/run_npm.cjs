@@ -1,11 +1,11 @@
-// Runs in the installer's sandbox: installs what order.json lists, with npm.
+// Runs in the installer's sandbox: installs what request.json lists, with npm.
 "use strict";
 
 const { spawnSync } = require("child_process");
 const fs = require("fs");
 const path = require("path");
 
-const request = JSON.parse(fs.readFileSync("order.json", "utf8"));
+const request = JSON.parse(fs.readFileSync("request.json", "utf8"));
 const env = { ...process.env };
 const settings = { audit: false, fund: false, "update-notifier": false, "package-lock": false };
 Object.assign(settings, { loglevel: "http", "fetch-retries": 1, "fetch-retry-mintimeout": 1000 });

@@ -1,4 +1,4 @@
-"""Runs in the installer's sandbox, on Python 3.8 or later: installs order.json with pip."""
+"""Runs in the installer's sandbox, on Python 3.8 or later: installs request.json with pip."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _STARTS_A_PROGRAM = (
 
 
 def main() -> None:
-    request = json.loads(Path("order.json").read_text())
+    request = json.loads(Path("request.json").read_text())
     configure(request)
     # pip lists each one. On landlock, an editable package's folder exists but may not be read.
     sys.path[:] = filter(can_be_searched, sys.path)

@@ -14,11 +14,12 @@ from hutch._model.operations import Item, Spec
 from hutch._model.policy import limits_of
 from hutch._model.sizes import parse_size
 from hutch._runtime import event_loop
-from hutch._sandbox.core import Core
-from hutch._sandbox.files import workspace_copy
 from hutch._sandbox.files.destinations import shared_folders
 from hutch._sandbox.files.upload import BATCH, read_in_thread, weigh
+from hutch._sandbox.lifecycle.core import Core
 from hutch._sandbox.options import Setup, Snapshot, StrPath, host_provides_workspace
+from hutch._sandbox.packages.install import InstalledPackages
+from hutch._sandbox.snapshots import workspace_copy
 
 _T = TypeVar("_T")
 
@@ -35,13 +36,14 @@ async def snapshot(core: Core, path: StrPath, *, max_size: Size = None) -> list[
         max_size: The most content to save, holes aside; by default `disk` or `max_file`,
             whichever is larger.
     """
-    from hutch._sandbox.files import snapshot_file
+    from hutch._sandbox.snapshots import snapshot_file
 
     target, spec = host_path(path, "snapshot"), core.setup.spec
     snapshot_file.check_target(target)
     reader = workspace_copy.WorkspaceReader(spec, _size_limit(spec, max_size), "raise max_size=")
     async with core.use() as connection:
-        writer = snapshot_file.SnapshotWriter(target, core.packages, shared_folders(spec))
+        packages = core.state(InstalledPackages).names
+        writer = snapshot_file.SnapshotWriter(target, packages, shared_folders(spec))
         try:
             itself = await _in_thread_shielded(
                 partial(workspace_copy.names_within, spec, target, writer.temp_path)
@@ -65,13 +67,16 @@ async def fork(core: Core, id: str | None, disk: Size) -> Core:
     )
     async with core.use() as source:
         setup = core.setup._replace(
-            spec=spec._replace(packages=core.packages),
-            backend=core.chosen,
+            spec=spec._replace(packages=core.state(InstalledPackages).names),
+            backend=core.instance.backend,
             files={},
             directories=(),
             snapshot=None,
+            id=id,
+            metadata=dict(core.metadata),
+            detach=False,
         )
-        copy = core.sibling(setup, id=id, metadata=core.metadata, detach=None)
+        copy = core.sibling(setup)
         try:
             async with aclosing(reader.items(source)) as items:
                 await workspace_copy.write(await copy.prepare(), spec, items)
@@ -84,14 +89,14 @@ async def fork(core: Core, id: str | None, disk: Size) -> Core:
 
 def with_snapshot(setup: Setup, path: object) -> Setup:
     """Only the manifest is read here. The rest is checked as it goes into the sandbox."""
-    from hutch._sandbox.files import snapshot_file
+    from hutch._sandbox.snapshots import snapshot_file
 
     spec, source = setup.spec, host_path(path, "snapshot")
     if spec.workspace is not None or host_provides_workspace(spec):
         other = "a host folder" if spec.workspace is None else "workspace="
         raise PolicyError(f"snapshot= and {other} both claim the workspace; keep one")
     if stored := snapshot_file.read_packages(source):
-        from hutch._sandbox.packages import requirements
+        from hutch._sandbox import requirements
 
         packages = requirements.merge(requirements.parse(stored, None), spec.packages)
         spec = spec._replace(packages=packages)
@@ -99,7 +104,7 @@ def with_snapshot(setup: Setup, path: object) -> Setup:
 
 
 async def restore(connection: Connection, spec: Spec, source: Snapshot) -> None:
-    from hutch._sandbox.files import snapshot_file
+    from hutch._sandbox.snapshots import snapshot_file
 
     max_bytes, longest = limits_of(spec.policy).disk, _size_limit(spec, None)
     items = snapshot_file.read_items(source.path, source.packages, max_bytes, longest)

@@ -22,13 +22,13 @@ from hutch._model.errors import PathError, PolicyError
 from hutch._model.operations import Entry, EntryType, Item
 from hutch._os.sparse_files import with_holes
 from hutch._sandbox.files.destinations import open_destination
-from hutch._sandbox.files.entry_validator import (
+from hutch._sandbox.files.upload import BATCH
+from hutch._sandbox.snapshots.entry_validator import (
     CopyTooLarge,
     EntryValidator,
     InvalidCopy,
     content_size,
 )
-from hutch._sandbox.files.upload import BATCH
 from hutch._storage import sparse_tar
 from hutch._storage.atomic_file import atomic_write
 
@@ -246,31 +246,31 @@ class _Reader:
         self._version = version
         return tuple(packages)
 
-    def items(self, inventory: EntryValidator, with_zeros: EntryValidator) -> Generator[Item]:
+    def items(self, validator: EntryValidator, with_zeros: EntryValidator) -> Generator[Item]:
         while (member := self._member()).name != _TRAILER:
             if any(key.startswith(sparse_tar.PREFIX) for key in member.pax_headers):
-                yield from self._sparse_file(member, inventory)
+                yield from self._sparse_file(member, validator)
                 continue
-            inventory.admit(entry := _entry_for(member))
-            (with_zeros if self._version == 1 else inventory).admit_data(member.size)
+            validator.admit(entry := _entry_for(member))
+            (with_zeros if self._version == 1 else validator).admit_data(member.size)
             yield entry
             pieces = self._pieces(member.size)
-            yield from self._restore_holes(pieces, inventory) if self._version == 1 else pieces
+            yield from self._restore_holes(pieces, validator) if self._version == 1 else pieces
             self._read(-member.size % BLOCKSIZE)
-        if not self._trailer_matches(member, len(inventory)):
+        if not self._trailer_matches(member, len(validator)):
             raise InvalidCopy(f"is damaged: it does not hold what its {_TRAILER} says")
         rest = self._read(len(_END)) + self._file.read(_MAX_PADDING)
         if rest.strip(b"\0") or self._file.read(1):
             raise InvalidCopy(f"goes on after its {_TRAILER}")
 
-    def _sparse_file(self, member: TarInfo, inventory: EntryValidator) -> Generator[Item]:
+    def _sparse_file(self, member: TarInfo, validator: EntryValidator) -> Generator[Item]:
         stored = member.size
         member.name, member.size = sparse_tar.name_and_size(dict(member.pax_headers))
-        inventory.admit(entry := _entry_for(member))
+        validator.admit(entry := _entry_for(member))
         if self._version == 1 or member.type != tarfile.REGTYPE:
             raise InvalidCopy(f"has {quote(member.name)}, which cannot be sparse")
-        ranges = sparse_tar.read_map(self._read, stored, entry.size, inventory.admit_ranges)
-        inventory.admit_data(sum(length for _, length in ranges))
+        ranges = sparse_tar.read_map(self._read, stored, entry.size, validator.admit_ranges)
+        validator.admit_data(sum(length for _, length in ranges))
         yield entry
         position = 0
         for offset, length in [*ranges, (entry.size, 0)]:
@@ -283,11 +283,11 @@ class _Reader:
     def _pieces(self, size: int) -> Iterator[bytes]:
         return (self._read(min(BATCH, size - start)) for start in range(0, size, BATCH))
 
-    def _restore_holes(self, pieces: Iterable[bytes], inventory: EntryValidator) -> Generator[Item]:
+    def _restore_holes(self, pieces: Iterable[bytes], validator: EntryValidator) -> Generator[Item]:
         for piece in pieces:
             self._crc = zlib.crc32(piece, self._crc)
             for part in with_holes(piece):
-                inventory.admit_data(len(part) if isinstance(part, bytes) else 0)
+                validator.admit_data(len(part) if isinstance(part, bytes) else 0)
                 yield part
 
     def _trailer_matches(self, member: TarInfo, entries: int) -> bool:

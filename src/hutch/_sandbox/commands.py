@@ -7,16 +7,16 @@ from typing import Unpack
 from hutch._model.events import StreamEvent
 from hutch._model.result import Result
 from hutch._runtime import event_loop
-from hutch._sandbox.core import Core
-from hutch._sandbox.exec.execution import StreamName
-from hutch._sandbox.exec.jobs import CommandJob, CommandOptions, execute_job, parse_job
+from hutch._sandbox.exec.options import CommandJob, CommandOptions, StreamName, parse_job
 from hutch._sandbox.exec.programs import CommandLine, parse_command_line, program_from_text
+from hutch._sandbox.lifecycle.core import Core
 from hutch._sandbox.options import Content, StrPath
+from hutch._sandbox.run import execute
 
 
 async def exec(core: Core, command: CommandLine, **options: Unpack[CommandOptions]) -> Result:
     """Run a command to its end: a program and its arguments, or a string for the shell."""
-    return await execute_job(core, parse_job(parse_command_line(command), core.policy, options))
+    return await execute(core, parse_job(parse_command_line(command), core.policy, options))
 
 
 async def run(
@@ -29,7 +29,7 @@ async def run(
 ) -> Result:
     """Run source code, Python unless `language` says otherwise, in a process of its own."""
     program = program_from_text(code, language or "python", args)
-    return await execute_job(core, parse_job(program, core.policy, options))
+    return await execute(core, parse_job(program, core.policy, options))
 
 
 def stream(
@@ -48,7 +48,7 @@ async def stream_job(core: Core, job: CommandJob) -> AsyncGenerator[StreamEvent]
         events.put_nowait(StreamEvent(stream, text, data))
 
     await core.start()
-    task = event_loop.background(execute_job(core, job._replace(listener=listen)))
+    task = event_loop.background(execute(core, job._replace(listener=listen)))
     task.add_done_callback(lambda _: events.put_nowait(None))
     try:
         while event := await events.get():

@@ -13,13 +13,13 @@ from hutch._model.error_text import quote
 from hutch._model.errors import FileTooLargeError, PathError, PolicyError
 from hutch._model.operations import DEFAULT_WORKDIR, Entry, Item, Spec, content_length
 from hutch._runtime import event_loop, resource_errors
-from hutch._sandbox.files.entry_validator import (
+from hutch._sandbox.options import host_provides_workspace
+from hutch._sandbox.snapshots.entry_validator import (
     CopyTooLarge,
     EntryValidator,
     InvalidCopy,
     content_size,
 )
-from hutch._sandbox.options import host_provides_workspace
 
 
 class WorkspaceReader:
@@ -29,7 +29,7 @@ class WorkspaceReader:
         self.left_out: list[str] = []
         """Sockets, FIFOs and devices."""
         self._spec = spec
-        self._inventory = EntryValidator(max_bytes)
+        self._validator = EntryValidator(max_bytes)
         self._advice = advice
         self._path = ""
         self._missing = 0
@@ -50,10 +50,10 @@ class WorkspaceReader:
                     elif self._missing:
                         break
                     elif item.type == "other":
-                        self._inventory.admit(item)
+                        self._validator.admit(item)
                         self.left_out.append(item.path)
                     elif item.path:
-                        self._inventory.admit(item)
+                        self._validator.admit(item)
                         self._path, self._missing = item.path, content_size(item)
                         self._is_sparse = None
                         yield item
@@ -69,13 +69,13 @@ class WorkspaceReader:
         """A file that grows is taken as it was."""
         if self._is_sparse is None:
             self._is_sparse = isinstance(piece, int)
-            self._inventory.admit_data(0 if self._is_sparse else self._missing)
+            self._validator.admit_data(0 if self._is_sparse else self._missing)
         if isinstance(piece, bytes):
             piece = piece[: self._missing]
-            self._inventory.admit_data(len(piece) if self._is_sparse else 0)
+            self._validator.admit_data(len(piece) if self._is_sparse else 0)
         elif self._is_sparse:
             piece = min(piece, self._missing)
-            self._inventory.admit_ranges(1)
+            self._validator.admit_ranges(1)
         else:
             raise InvalidCopy(f"has {quote(self._path)}, whose holes were not announced")
         self._missing -= content_length(piece)

@@ -11,8 +11,9 @@ from hutch._model.errors import PolicyError
 from hutch._model.limits import Unlimited
 from hutch._runtime import event_loop
 from hutch._runtime.sync_bridge import await_for, clean_up, wait_for
-from hutch._sandbox.core import Core, SandboxOptions, optional_duration
-from hutch._sandbox.pool_core import Acquisition, PoolCore, PoolStats as PoolStats
+from hutch._sandbox.options import SandboxOptions, optional_duration
+from hutch._sandbox.pool.core import Acquisition, PoolCore, PoolStats as PoolStats
+from hutch._sandbox.provision import lasting_core
 from hutch._sandbox.sandbox import AsyncSandbox, Sandbox
 
 _Box = TypeVar("_Box", Sandbox, AsyncSandbox)
@@ -35,11 +36,10 @@ class _Pool(Generic[_Box]):
         size = _DEFAULT_SIZE if size is None else size
         if options.get("idle_timeout") is None:
             options["idle_timeout"] = _DEFAULT_IDLE_TIMEOUT
-        model = Core.lasting(options, also_known=("size", "reuse"))
+        model = lasting_core(options, also_known=("size", "reuse"))
         _check(size, reuse, options)
-        idle_timeout = optional_duration(options["idle_timeout"], "idle_timeout")
         # The cores refer to neither this nor a handle, so that either can be garbage collected.
-        self._cores = {os.getpid(): PoolCore(model, size, idle_timeout, bool(reuse))}
+        self._cores = {os.getpid(): PoolCore(model, size, bool(reuse))}
         self._acquisitions: weakref.WeakKeyDictionary[_Box, list[Acquisition]] = (
             weakref.WeakKeyDictionary()
         )

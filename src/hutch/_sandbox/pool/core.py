@@ -14,8 +14,9 @@ from hutch._model.backend import Connection
 from hutch._model.errors import BackendError, PoolTimeoutError, SandboxClosedError
 from hutch._model.optional_protocols import Prestarts, optional
 from hutch._runtime import event_loop
-from hutch._sandbox.core import Core
-from hutch._sandbox.exec import programs
+from hutch._sandbox.exec.plan import base_command, plan_program
+from hutch._sandbox.exec.programs import program_from_text
+from hutch._sandbox.lifecycle.core import Core
 
 _STARTS_AHEAD = 2  # at a time, so that filling a large pool does not slow those in use
 _FIRST_BACKOFF = 0.1
@@ -76,12 +77,12 @@ class Acquisition:
 
 
 class PoolCore:
-    def __init__(self, model: Core, size: int, idle_timeout: float | None, reuse: bool) -> None:
+    def __init__(self, model: Core, size: int, reuse: bool) -> None:
         self.size = size
         self.closed = False
         self.was_used = False
         self._model = model
-        self._idle_timeout = idle_timeout
+        self._idle_timeout = model.setup.idle_timeout
         self._reuse = reuse
         self._pid = os.getpid()
         self._all: set[Core] = set()
@@ -103,7 +104,7 @@ class PoolCore:
 
     def sibling(self) -> "PoolCore":
         """An empty one with the same options."""
-        other = PoolCore(self._model, self.size, self._idle_timeout, self._reuse)
+        other = PoolCore(self._model, self.size, self._reuse)
         other.closed = self.closed
         return other
 
@@ -211,7 +212,7 @@ class PoolCore:
     def _grant(self, acquisition: Acquisition, checkout: Checkout) -> None:
         assert acquisition.answer
         checkout.holders += 1
-        checkout.core.mark_busy()
+        checkout.core.lifetime.mark_busy()
         acquisition.checkout = checkout
         acquisition.answer.set_result(None)
 
@@ -224,7 +225,7 @@ class PoolCore:
         if checkout is None:
             return
         checkout.holders -= 1
-        checkout.core.unmark_busy()
+        checkout.core.lifetime.unmark_busy()
         self._record_demand()
         if corrupted:
             checkout.core.expire("released")
@@ -325,7 +326,5 @@ def _closed() -> SandboxClosedError:
 async def _prestart_python(core: Core, connection: Connection) -> None:
     """Let a backend that can start an interpreter ahead of the first `run` do so."""
     if (prestarter := optional(connection, Prestarts)) and not core.setup.functions:
-        base = programs.base_command(core.policy, connection.workdir, None)
-        program = programs.program_from_text("", "python", None)
-        steps = programs.steps_for_program(base, program, connection.tmpdir, in_workspace=False)
-        await prestarter.expect(steps.run)
+        base, program = base_command(core.policy, core.workdir), program_from_text("", "python", ())
+        await prestarter.expect(plan_program(base, program, connection.tmpdir).run)

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import signal
+from collections.abc import Callable
 from typing import Any, Unpack
 
 from hutch._model import backend
@@ -13,12 +14,12 @@ from hutch._model.policy import limits_of
 from hutch._model.result import Result, Status
 from hutch._runtime import event_loop
 from hutch._sandbox import facade
-from hutch._sandbox.core import Core
-from hutch._sandbox.exec.execution import Execution, StreamName
-from hutch._sandbox.exec.jobs import CommandOptions, execute_job, parse_job
+from hutch._sandbox.exec.options import CommandOptions, StreamName, parse_job
 from hutch._sandbox.exec.output import Unread
 from hutch._sandbox.exec.programs import CommandLine, parse_command_line
+from hutch._sandbox.lifecycle.core import Core
 from hutch._sandbox.options import Content, to_bytes
+from hutch._sandbox.run import execute
 
 
 async def spawn(
@@ -50,7 +51,7 @@ class ProcessCore:
         self._writing = asyncio.Lock()
         self._start: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         job = job._replace(listener=self._receive, on_start=self._on_start)
-        self._task = event_loop.background(execute_job(core, job))
+        self._task = event_loop.background(execute(core, job))
         self._task.add_done_callback(lambda _: self._changed.set())
 
     async def started(self) -> None:
@@ -68,8 +69,8 @@ class ProcessCore:
         self._task.cancel()
         await event_loop.within(None, self._task)
 
-    def _on_start(self, process: backend.Process, execution: Execution) -> None:
-        self._process, self._execution = process, execution
+    def _on_start(self, process: backend.Process, stop: Callable[[Status], None]) -> None:
+        self._process, self._stop = process, stop
         self._start.set_result(None)
 
     async def _receive(self, stream: StreamName, text: str, data: bytes) -> None:
@@ -117,7 +118,7 @@ class ProcessCore:
 
     async def kill(self) -> None:
         """End it and all that it started, and wait for that. Its status is then `cancelled`."""
-        self._execution.stop(Status.CANCELLED)
+        self._stop(Status.CANCELLED)
         await event_loop.within(None, self._task)
 
     async def wait(self, timeout: float | None = None) -> Result:

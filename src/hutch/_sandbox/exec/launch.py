@@ -1,0 +1,50 @@
+"""Stage 3: starting one command of a plan."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from hutch._model.backend import Connection, Process
+from hutch._model.operations import Command
+from hutch._sandbox.exec.execution import Execution
+from hutch._sandbox.exec.options import CommandJob
+from hutch._sandbox.exec.programs import Program
+from hutch._sandbox.lifecycle.core import Core
+
+if TYPE_CHECKING:
+    from hutch._sandbox.exec.function_calls import CallDispatcher
+    from hutch._sandbox.exec.host_timeout import HostTimeout
+
+
+class Launched(NamedTuple):
+    """Give it to `collect` with no wait in between: only that stops it after a cancellation."""
+
+    process: Process
+    execution: Execution
+    label: str | tuple[str, ...]
+    """The command, as events show it."""
+    calls: "CallDispatcher | None" = None
+    clock: "HostTimeout | None" = None
+
+
+async def launch(core: Core, connection: Connection, job: CommandJob, command: Command) -> Launched:
+    functions = core.setup.functions if command.side else None
+    if functions:  # a plain timeout would not pause during a call
+        from hutch._sandbox.exec.function_calls import CallDispatcher
+        from hutch._sandbox.exec.host_timeout import HostTimeout, deadline_of
+
+        deadline = deadline_of(job.policy, functions.max_wait)
+        command = command._replace(timeout=None, deadline=deadline)
+    process = await connection.start(command)
+
+    async def cpu_time() -> float:
+        return (await process.measure()).cpu_time
+
+    execution = Execution(core, connection, job, stop=process.kill, cpu_time=cpu_time)
+    if job.on_start:
+        job.on_start(process, execution.stop)
+    label = command.argv if isinstance(job.what, Program) else job.what
+    if not functions:
+        return Launched(process, execution, label)
+    calls = CallDispatcher(core, functions, process)
+    calls.allow(job.loop)
+    clock = HostTimeout(process, job.policy, calls.waiting, cpu_time, execution.stop)
+    return Launched(process, execution, label, calls, clock)

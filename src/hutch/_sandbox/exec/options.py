@@ -1,0 +1,147 @@
+"""Stage 1: checking the keywords of a command. The code itself is checked in `programs`."""
+
+import asyncio
+import posixpath
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any, Literal, NamedTuple, Protocol, TypedDict
+
+from hutch._model.access import as_list
+from hutch._model.backend import Process
+from hutch._model.error_text import quote, unknown
+from hutch._model.errors import PolicyError
+from hutch._model.limits import Unlimited
+from hutch._model.policy import FIELDS, Policy, limits_of, resolve_policy
+from hutch._model.result import Status
+from hutch._runtime.sync_bridge import caller_loop, in_caller
+from hutch._sandbox.exec.programs import Program, Runnable
+from hutch._sandbox.options import Setup, StrPath, check_callback, inside_path, parse_setup
+from hutch._sandbox.sources import Source, check_source
+
+Pattern = tuple[str, ...]
+StreamName = Literal["stdout", "stderr"]
+Listener = Callable[[StreamName, str, bytes], Awaitable[object]]
+"""Gets each piece of output as text and exactly. The command waits while it does."""
+OnStart = Callable[[Process, Callable[[Status], None]], None]
+"""Gets the process and a way to stop it. It takes charge of standard input, which stays open."""
+
+_JOB_OPTIONS = ("stdin", "cancel", "collect", "on_stdout", "on_stderr")
+_MAX_PATTERNS = 1000
+
+
+class Cancel(Protocol):
+    def is_set(self) -> bool: ...
+
+
+class CommandLimitOptions(TypedDict, total=False):
+    """The policy fields that one command may set for itself."""
+
+    env: Mapping[str, str] | None
+    timeout: float | Unlimited | None
+    cpu_time: float | Unlimited | None
+    max_output: int | str | Unlimited | None
+    on_output_limit: Literal["truncate", "kill"] | None
+
+
+class CommandOptions(CommandLimitOptions, total=False):
+    """The keywords of one command. None means "not given"."""
+
+    cwd: StrPath | None
+    stdin: Source | None
+    cancel: Cancel | None
+    collect: StrPath | Iterable[StrPath] | None
+    on_stdout: Callable[[str], object] | None
+    on_stderr: Callable[[str], object] | None
+
+
+class CommandJob(NamedTuple):
+    """A command as the caller asked for it."""
+
+    what: Runnable
+    policy: Policy
+    cwd: StrPath | None
+    stdin: Source | None
+    cancel: Cancel | None
+    patterns: list[Pattern]
+    listener: Listener | None
+    loop: asyncio.AbstractEventLoop | None
+    """The caller's own, if it awaits."""
+    on_start: OnStart | None = None
+
+
+def parse_run(what: Runnable, options: Mapping[str, Any]) -> tuple[Setup, CommandJob]:
+    """The keywords of `run` describe both a sandbox and its one command."""
+    shared = {name: value for name, value in options.items() if name not in _JOB_OPTIONS}
+    language = what.language.name if isinstance(what, Program) else None
+    known = (*_JOB_OPTIONS, "language", "args")
+    setup = parse_setup(shared, known, single_use=True, language=language)
+    job = parse_job(what, setup.spec.policy, {name: options.get(name) for name in _JOB_OPTIONS})
+    if isinstance(what, Program):
+        check_room(setup, what)
+    return setup, job
+
+
+def parse_job(what: Runnable, policy: Policy, options: Mapping[str, Any]) -> CommandJob:
+    get = options.get
+    stdin, cancel = get("stdin"), get("cancel")
+    if stdin is not None:
+        check_source(stdin, "stdin", in_background=True)
+    if cancel is not None and not hasattr(cancel, "is_set"):
+        raise PolicyError(f"cancel={quote(cancel)} must be a threading.Event")
+    return CommandJob(
+        what,
+        _command_policy(policy, options),
+        get("cwd"),
+        stdin,
+        cancel,
+        _parse_patterns(get("collect")),
+        _listener({"stdout": get("on_stdout"), "stderr": get("on_stderr")}),
+        caller_loop(),
+    )
+
+
+def check_room(setup: Setup, program: Program) -> None:
+    disk = limits_of(setup.spec.policy).disk
+    if program.language.binary:  # a module is not written to the disk
+        return
+    if disk is not None and len(program.source) > disk:
+        raise PolicyError("the code itself is larger than disk; raise disk=")
+    taken = {path.split("/")[0] for path in (*setup.files, *setup.directories)}
+    if program.name in taken and setup.script_goes_in_workspace:
+        raise PolicyError(
+            f"files has {quote(program.name)}, which is where the code goes; rename it, "
+            "or name the code with run_file(name, content=code)"
+        )
+
+
+def _command_policy(policy: Policy, options: Mapping[str, Any]) -> Policy:
+    own = (*_JOB_OPTIONS, "cwd")
+    limits = {name: value for name, value in options.items() if name not in own}
+    for name in limits.keys() - CommandLimitOptions.__annotations__.keys():
+        if name in FIELDS:
+            raise PolicyError(f"{name}= holds for the whole sandbox; give it when creating that")
+        raise unknown("option", name, [*CommandLimitOptions.__annotations__, *own])
+    return resolve_policy(policy, limits)
+
+
+def _parse_patterns(value: object) -> list[Pattern]:
+    patterns: list[Pattern] = []
+    for entry in as_list(value or (), "collect", "patterns"):
+        if len(patterns) == _MAX_PATTERNS:  # each costs a search of its own
+            raise PolicyError(f"collect takes up to {_MAX_PATTERNS:,} patterns; use * or **")
+        text = posixpath.normpath(inside_path(entry, "collect pattern"))
+        if text.startswith("/") or text.split("/")[0] == "..":
+            raise PolicyError(f"collect pattern {quote(entry)} must be relative to the workspace")
+        patterns.append(tuple(text.split("/")))
+    return patterns
+
+
+def _listener(callbacks: dict[str, Callable[[str], object] | None]) -> Listener | None:
+    for stream, callback in callbacks.items():
+        check_callback(callback, f"on_{stream}")
+    loop = caller_loop()  # a spawned command goes on after its caller has stopped waiting
+
+    async def listen(stream: StreamName, text: str, _: bytes) -> None:
+        if text and (callback := callbacks[stream]):
+            await in_caller(callback, text, loop=loop)
+
+    return listen if any(callbacks.values()) else None

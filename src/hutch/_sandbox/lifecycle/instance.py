@@ -1,0 +1,91 @@
+"""A sandbox as its backend has opened it: the part that a pool passes from user to user."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import AsyncExitStack
+from typing import TYPE_CHECKING
+
+from hutch._backends import registry
+from hutch._model.backend import Backend, Connection
+from hutch._model.errors import PolicyError
+from hutch._model.leases import Lease
+from hutch._model.optional_protocols import Leasing, optional
+from hutch._runtime import event_loop, resource_errors
+from hutch._sandbox.lifecycle.git_guard import guard_git, may_concern_git, record_mount_inodes
+from hutch._sandbox.options import Setup
+
+if TYPE_CHECKING:
+    from hutch._host_folders.git_guard.guard import GitGuard
+    from hutch._model.layers import Layers
+
+NEEDS_A_SERVER = "needs a sandbox that lives in `hutch serve`; give backend=hutch.Remote(url)"
+
+
+class Instance:
+    backend: Backend
+    """From `open` on."""
+
+    def __init__(self, setup: Setup) -> None:
+        with resource_errors.reporting_fd_exhaustion("load a backend"):
+            self.candidates = registry.candidates(setup.backend)
+        self.workdir = setup.spec.workdir
+        self.enforced: frozenset[str] = frozenset()
+        self.connection: Connection | None = None
+        """Only once it is provisioned."""
+        self.layers: Layers | None = None
+        self.reusable = True
+        """False once a user has added something that a reset would leave for the next."""
+        self._spec = setup.spec
+        self._git_guard: GitGuard | None = None
+
+    async def open(self, lease: Lease, undo: AsyncExitStack) -> Connection:
+        backend, self.enforced = await registry.select(self.candidates, self._spec)
+        self._git_guard = await guard_git(backend, self._spec)
+        undo.push_async_callback(self._close_git_guard)
+        if server := optional(backend, Leasing):
+            with server.leasing(lease):
+                connection = await backend.open(self._spec)
+        elif lease.detach:
+            raise PolicyError(f"detach=True {NEEDS_A_SERVER}")
+        else:
+            connection = await backend.open(self._spec)
+        undo.push_async_callback(connection.close)
+        self.backend, self.workdir = backend, connection.workdir
+        if self._git_guard and not self._spec.single_use:
+            await record_mount_inodes(self._git_guard, connection)
+        return connection
+
+    async def close(self, connection: Connection) -> None:
+        try:
+            await connection.close()
+        finally:
+            await self._close_git_guard()
+
+    def describe_to(self, successor: Instance) -> None:
+        """Enough for `successor` to be provisioned, ahead of `hand_over`."""
+        successor.backend, successor.enforced = self.backend, self.enforced
+        successor.workdir, successor.layers = self.workdir, self.layers
+
+    async def hand_over(self, successor: Instance) -> None:
+        await self.disarm_git()
+        successor.connection, self.connection = self.connection, None
+        successor._git_guard, self._git_guard = self._git_guard, None
+
+    async def disarm_git(self) -> list[str]:
+        """Returns what was set aside. A single run does this at its close, which comes at once."""
+        if not self._git_guard or self._spec.single_use:
+            return []
+        return await event_loop.in_thread(self._git_guard.disarm)
+
+    async def concerns_git(
+        self, connection: Connection, paths: Iterable[str], *, moved: bool
+    ) -> bool:
+        """Whether a change at these absolute paths inside calls for `disarm_git`."""
+        guard = self._git_guard
+        return guard is not None and await may_concern_git(guard, connection, [*paths], moved=moved)
+
+    async def _close_git_guard(self) -> None:
+        guard, self._git_guard = self._git_guard, None
+        if guard:
+            await event_loop.uninterrupted(event_loop.in_thread(guard.close))

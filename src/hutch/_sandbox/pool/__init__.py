@@ -1,0 +1,1 @@
+"""Sandboxes kept ready for their users."""

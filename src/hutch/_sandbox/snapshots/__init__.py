@@ -1,0 +1,1 @@
+"""Copies of a whole workspace: in a file, or in another sandbox."""
