@@ -14,7 +14,7 @@ from hutch._model.sizes import parse_size
 from hutch._runtime.sync_bridge import await_for, wait_for
 from hutch._sandbox.exec.options import Cancel
 from hutch._sandbox.exec.programs import Program
-from hutch._sandbox.options import StrPath
+from hutch._sandbox.options import StrPath, check_type
 from hutch._sandbox.run import run_once
 from hutch._sandbox.sources import Source, check_source
 from hutch._wasm_modules.module_errors import missing_export, missing_imports
@@ -66,8 +66,7 @@ class Plugin:
     ) -> None:
         if not isinstance(wasi, bool):
             raise PolicyError(f"wasi={quote(wasi)} must be True or False")
-        if not isinstance(registry, str | None):
-            raise PolicyError(f"registry={quote(registry)} must be a URL, as text")
+        check_type(registry, str, "registry", "a URL, as text")
         require_support()
         self._settings = json.dumps([wasi, _parse_config(config)])
         self._policy = _without_env(resolve_policy(policy, limits, also_known=_OWN))

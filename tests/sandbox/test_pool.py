@@ -221,6 +221,18 @@ def test_a_released_handle_does_not_reach_the_next_user():
             assert box.id != old.id
 
 
+def test_next_user_inherits_no_interpreter():
+    with hutch.Pool(1, reuse=True, backend="native") as pool:
+        with pool.sandbox() as box:
+            (earlier := box.interpreter()).run("secret = 1").check()
+        with pool.sandbox() as box:
+            cell = box.interpreter().run("'secret' in globals()")
+            assert (cell.value, cell.state_lost) == ("False", False)
+            with pytest.raises(hutch.SandboxClosedError, match="released"):
+                earlier.run("1")
+        assert pool.stats().reused >= 1
+
+
 def test_a_sandbox_whose_last_user_is_still_at_it_is_not_reused():
     with hutch.Pool(size=1, reuse=True) as pool:
         with pool.sandbox() as box:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Unpack
 
 from hutch._judge.compare import Compare
-from hutch._judge.judge import JUDGE_OPTIONS, Cases, judge_once
+from hutch._judge.judge import JUDGE_OPTIONS, Cases, JudgeRun
 from hutch._judge.verdicts import Judgement
 from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
@@ -91,7 +91,7 @@ class JobRequest(NamedTuple):
 
     async def execute(self) -> JobResult:
         if self.cases is not None:
-            return await judge_once(self.code, self.cases, self.options)
+            return await JudgeRun(self.code, self.cases, self.options).run()
         options = dict(self.options)
         language, args = options.pop("language", "python"), options.pop("args", None)
         return await run_once(program_from_text(self.code, language, args), options)

@@ -31,7 +31,7 @@ from hutch._model.errors import PolicyError
 from hutch._model.languages import find_language
 from hutch._runtime import event_loop
 from hutch._runtime.sync_bridge import await_for, clean_up, next_from, wait_for
-from hutch._sandbox.options import Content, parse_setup
+from hutch._sandbox.options import Content, check_type, parse_setup
 
 _EXECUTORS = ("local", "ray")
 _COUNTS = {"concurrency": (1, 100_000), "workers": (0, 1024), "retries": (0, 100)}
@@ -95,8 +95,7 @@ class _Batch:
         for name, (least, most) in _COUNTS.items():
             if (n := own[name]) is not None and (type(n) is not int or not least <= n <= most):
                 raise PolicyError(f"{name}={quote(n)} must be a whole number, {least} to {most:,}")
-        if not isinstance(own["ordered"], bool | None):
-            raise PolicyError(f"ordered={quote(own['ordered'])} must be True or False")
+        check_type(own["ordered"], bool, "ordered", "True or False")
         if own["executor"] not in (None, *_EXECUTORS):
             raise unknown("executor", own["executor"], _EXECUTORS)
         if own["executor"] == "ray" and own["workers"] is not None:

@@ -14,7 +14,6 @@ from hutch._judge.grading import Expectation, expectation_for, grade
 from hutch._judge.harness import HarnessReport
 from hutch._judge.retention import Retention
 from hutch._judge.verdicts import CaseResult, Judgement, Verdict
-from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError, SandboxClosedError
 from hutch._model.policy import limits_of
 from hutch._model.result import Result, Status
@@ -23,7 +22,7 @@ from hutch._runtime.sync_bridge import await_for, wait_for
 from hutch._sandbox.exec.options import Cancel, StreamName, check_room, parse_job
 from hutch._sandbox.exec.programs import Program, program_from_text
 from hutch._sandbox.lifecycle.core import Core
-from hutch._sandbox.options import Content, SetupOptions, StrPath, parse_setup
+from hutch._sandbox.options import Content, SetupOptions, StrPath, check_type, parse_setup
 from hutch._sandbox.provision import new_core
 from hutch._sandbox.run import execute
 
@@ -73,10 +72,6 @@ async def ajudge(
     return await await_for(JudgeRun(code, cases, {**options, "language": language}).run())
 
 
-async def judge_once(code: Content, cases: Cases, options: Mapping[str, Any]) -> Judgement:
-    return await JudgeRun(code, cases, options).run()
-
-
 class JudgeRun:
     """One call of `judge`. Checks its arguments on any thread; `run` runs on hutch's loop."""
 
@@ -92,9 +87,7 @@ class JudgeRun:
                 "with workspace=, project= or write=, one case could affect the next; "
                 "use files= or read="
             )
-        if not isinstance(get("fail_fast"), bool | None):
-            raise PolicyError(f"fail_fast={quote(get('fail_fast'))} must be True or False")
-        self._fail_fast = get("fail_fast")
+        self._fail_fast = check_type(get("fail_fast"), bool, "fail_fast", "True or False")
         self._cancel = parse_job(self._program, spec.policy, {"cancel": get("cancel")}).cancel
         self._max_output = limits_of(spec.policy).max_output
         self._expectations = list(self._parse_expectations(cases, get("compare"), get("tolerance")))

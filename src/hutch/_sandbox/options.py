@@ -126,11 +126,11 @@ def parse_setup(
         policy,
         workdir=_workdir(get("workdir")) or project or DEFAULT_WORKDIR,
         project=project,
-        workspace=_typed(get("workspace"), str, "workspace", "a name"),
-        image=_typed(get("image"), str, "image", "an image's name"),
+        workspace=check_type(get("workspace"), str, "workspace", "a name"),
+        image=check_type(get("image"), str, "image", "an image's name"),
         python=_python(get("python")),
         preload=_modules(get("preload")),
-        warm=_typed(get("warm"), bool, "warm", "True or False") is not False,
+        warm=check_type(get("warm"), bool, "warm", "True or False") is not False,
         single_use=single_use,
         language=language,
         packages=_packages(get("packages"), language),
@@ -151,9 +151,9 @@ def parse_setup(
 def parse_lasting_setup(options: Mapping[str, Any], also_known: Iterable[str]) -> Setup:
     """All the keywords of `Sandbox` but `snapshot`, whose file has to be read."""
     get = options.get
-    id = _typed(get("id"), str, "id", "text")
-    metadata = _typed(get("metadata"), Mapping, "metadata", "a mapping")
-    detach = _typed(get("detach"), bool, "detach", "True or False")
+    id = check_type(get("id"), str, "id", "text")
+    metadata = check_type(get("metadata"), Mapping, "metadata", "a mapping")
+    detach = check_type(get("detach"), bool, "detach", "True or False")
     check_callback(get("on_event"), "on_event")
     shared = {name: value for name, value in options.items() if name not in _LASTING}
     return parse_setup(shared, (*_LASTING, *also_known), single_use=False)._replace(
@@ -202,9 +202,9 @@ def optional_duration(value: object, name: str) -> float | None:
     return None if value is None or value is UNLIMITED else parse_duration(value, name)
 
 
-def _typed(value: Any, kind: type, field: str, description: str) -> Any:
+def check_type(value: Any, kind: type, name: str, description: str) -> Any:
     if value is not None and not isinstance(value, kind):
-        raise PolicyError(f"{field}={quote(value)} must be {description}")
+        raise PolicyError(f"{name}={quote(value)} must be {description}")
     return value
 
 

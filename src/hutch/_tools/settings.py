@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 from hutch._model.error_text import quote, unknown
 from hutch._model.errors import PolicyError
-from hutch._model.limits import UNLIMITED, parse_duration
 from hutch._model.policy import Policy, limits_of
-from hutch._sandbox.options import is_c_string
+from hutch._sandbox.options import is_c_string, optional_duration
 from hutch._validate.check import parse_rules
 from hutch._validate.findings import Rule
 
@@ -75,16 +74,14 @@ def _timeouts(
     of_policy: float | None, default_timeout: object, max_timeout: object
 ) -> tuple[float | None, float | None]:
     """Unless `max_timeout` says so, the model can ask for no more than the defaults."""
-    default = of_policy if default_timeout is None else _seconds(default_timeout, "default_timeout")
+    default = of_policy
+    if default_timeout is not None:
+        default = optional_duration(default_timeout, "default_timeout")
     if max_timeout is None:
         return default, default and of_policy and max(default, of_policy)
-    most = _seconds(max_timeout, "max_timeout")
+    most = optional_duration(max_timeout, "max_timeout")
     if most is None or (default is not None and default <= most):
         return default, most
     if default_timeout is not None:
         raise PolicyError(f"default_timeout is above max_timeout={most:g}; lower it, or raise that")
     return most, most
-
-
-def _seconds(value: object, field: str) -> float | None:
-    return None if value is UNLIMITED else parse_duration(value, field)

@@ -151,7 +151,7 @@ def test_folder_that_becomes_a_link_while_a_snapshot_is_saved_is_not_followed(pr
     writer = snapshot_file.SnapshotWriter(str(alias / "saved/state.tar"), (), [str(project)])
     (project / "saved").rename(project / "moved")
     (project / "saved").symlink_to(tmp_path)
-    Path(writer.draft).write_text("planted")
+    Path(writer.temp_path).write_text("planted")
     writer.commit()
     assert names(project / "moved/state.tar") == [] and not (tmp_path / "state.tar").exists()
 

@@ -22,7 +22,7 @@ from hutch._sandbox.interpreter.cell_report import CellReport
 from hutch._sandbox.interpreter.kernel import KINDS, Kernel
 from hutch._sandbox.interpreter.running_cell import RunningCell
 from hutch._sandbox.lifecycle.core import Core
-from hutch._sandbox.options import Setup, StrPath
+from hutch._sandbox.options import Setup, StrPath, check_type
 
 _INSTEAD = {
     "cwd": "change directory in the code",
@@ -52,8 +52,7 @@ async def interpreter(
     language = find_language("python" if language is None else language).name
     if language not in KINDS:
         raise PolicyError(f"only python and node have an interpreter; use run() for {language}")
-    if not isinstance(name, str | None):
-        raise PolicyError(f"name={quote(name)} must be text")
+    check_type(name, str, "name", "text")
     await core.start()
     interpreters, key = core.state(_interpreters), (language, name or "")
     if key not in interpreters:

@@ -11,7 +11,7 @@ from hutch._model.errors import PolicyError
 from hutch._model.limits import Unlimited
 from hutch._runtime import event_loop
 from hutch._runtime.sync_bridge import await_for, clean_up, wait_for
-from hutch._sandbox.options import SandboxOptions, optional_duration
+from hutch._sandbox.options import SandboxOptions, check_type, optional_duration
 from hutch._sandbox.pool.core import Acquisition, PoolCore, PoolStats as PoolStats
 from hutch._sandbox.provision import lasting_core
 from hutch._sandbox.sandbox import AsyncSandbox, Sandbox
@@ -203,8 +203,7 @@ class AsyncPool(_Pool[AsyncSandbox]):
 def _check(size: object, reuse: object, options: SandboxOptions) -> None:
     if not isinstance(size, int) or isinstance(size, bool) or size < 1:
         raise PolicyError(f"size={quote(size)} must be a whole number, 1 or more")
-    if not isinstance(reuse, bool | None):
-        raise PolicyError(f"reuse={quote(reuse)} must be True or False")
+    check_type(reuse, bool, "reuse", "True or False")
     for name in ("workspace", "id"):
         if size > 1 and options.get(name) is not None:
             raise PolicyError(f"{name}= fits one sandbox at a time; leave it out, or set size=1")

@@ -7,7 +7,6 @@ from typing import TypeVar
 
 from hutch._model.access import host_path
 from hutch._model.backend import Connection
-from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
 from hutch._model.limits import UNLIMITED, Unlimited
 from hutch._model.operations import Item, Spec
@@ -17,7 +16,7 @@ from hutch._runtime import event_loop
 from hutch._sandbox.files.destinations import shared_folders
 from hutch._sandbox.files.upload import BATCH, read_in_thread, weigh
 from hutch._sandbox.lifecycle.core import Core
-from hutch._sandbox.options import Setup, Snapshot, StrPath, host_provides_workspace
+from hutch._sandbox.options import Setup, Snapshot, StrPath, check_type, host_provides_workspace
 from hutch._sandbox.packages.install import InstalledPackages
 from hutch._sandbox.snapshots import workspace_copy
 
@@ -58,8 +57,7 @@ async def snapshot(core: Core, path: StrPath, *, max_size: Size = None) -> list[
 
 
 async def fork(core: Core, id: str | None, disk: Size) -> Core:
-    if not isinstance(id, str | None):
-        raise PolicyError(f"id={quote(id)} must be text")
+    check_type(id, str, "id", "text")
     spec = workspace_copy.with_own_workspace(core.setup.spec)
     spec = spec._replace(policy=spec.policy.replace(disk=disk))
     reader = workspace_copy.WorkspaceReader(

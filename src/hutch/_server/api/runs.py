@@ -4,7 +4,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from hutch._judge.judge import judge_once
+from hutch._judge.judge import JudgeRun
 from hutch._sandbox.exec.programs import program_from_text
 from hutch._sandbox.run import run_once
 from hutch._server.api import schemas
@@ -46,7 +46,7 @@ def routes(service: Service) -> APIRouter:
 
         async def work() -> Response:
             async with service.workers.place():
-                judgement = await judge_once(code, cases, options | own)
+                judgement = await JudgeRun(code, cases, options | own).run()
                 for case in judgement.cases:
                     service.metrics.count_command(case.result.status, case.result.duration)
                 return await as_json_within_budget(request, judgement.to_dict())
