@@ -25,6 +25,8 @@ NONSENSE = {
     "exit code as text": lambda n: frame(framing.REPLY, n, EXIT | {"exit_code": "0"}),
     "impossible exit code": lambda n: frame(framing.REPLY, n, EXIT | {"exit_code": 256}),
     "impossible duration": lambda n: frame(framing.REPLY, n, EXIT | {"duration": 10**400}),
+    "request": lambda n: frame(framing.REQUEST, n, {"op": "reset"}),
+    "notification": lambda n: frame(framing.NOTIFY, n, {"do": "kill"}),
     "last words": lambda n: frame(framing.FAILURE, 0, {"message": "\x1b[2J"}),
 }
 

@@ -59,9 +59,9 @@ def test_the_peak_of_a_process_that_exits_during_a_poll_is_found_at_its_end(peak
 
 
 def test_huge_pages_that_are_taken_during_a_poll_count_for_a_later_peak(peaks, monkeypatch):
-    peaks.begin_poll()
+    peaks.begin_poll(memory.huge_faults())
     now = peaks._huge_faults + 2 * LIMIT // memory._HUGE_PAGE
-    monkeypatch.setattr(memory, "_huge_faults", lambda: now)
+    monkeypatch.setattr(memory, "huge_faults", lambda: now)
     assert peaks.find_over(LIMIT, [], 0, None) == []
     assert peaks.ended_over(LIMIT, 2 * LIMIT, 0)
 
@@ -81,5 +81,5 @@ def test_sockets_that_are_replaced_during_a_poll_are_not_taken_for_full():
 @pytest.mark.parametrize(("huge", "is_over"), [(20 * 2**20, False), (80 * 2**20, True)])
 def test_huge_pages_on_the_machine_count_if_they_explain_a_peak(peaks, monkeypatch, huge, is_over):
     now = peaks._huge_faults + huge // memory._HUGE_PAGE
-    monkeypatch.setattr(memory, "_huge_faults", lambda: now)
+    monkeypatch.setattr(memory, "huge_faults", lambda: now)
     assert peaks.ended_over(LIMIT, 128 * 2**20, 50 * 2**20 // memory._PAGE) == is_over

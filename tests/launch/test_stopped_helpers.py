@@ -144,7 +144,7 @@ def test_a_stopped_wasm_template_holds_up_nothing_else(wasm_template):
     async def main():
         with stopped(psutil.Process(wasm_template._process.pid)):
             for _ in range(2000):  # far more than its socket holds
-                event_loop.call_soon(wasm_template.end, 2**63)
+                event_loop.call_soon(wasm_template.end, 2**32 - 1)
             runs = [hutch.arun("console.log(1)", "node", backend="wasm") for _ in range(idle + 1)]
             waiting = asyncio.gather(*runs)
             assert await loop_answers()

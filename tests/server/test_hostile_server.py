@@ -9,7 +9,8 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync.server import serve
 
 import hutch
-from hutch._backends.remote import client, process, serialization
+from hutch._backends.remote import client, messages, process, serialization
+from hutch._client.replies import checked, entry
 from hutch._wire import framing
 
 OPENED = {"workdir": "/workspace", "tmpdir": "/tmp", "shell": "sh", "policy": {}}
@@ -125,15 +126,21 @@ def test_a_download_cannot_leave_its_target(tmp_path):
 @pytest.mark.parametrize(
     ("read", "message"),
     [
-        (serialization.read_exit, EXIT),
-        (serialization.read_entry, ENTRY | {"mode": 1, "mtime": 1, "target": None, "twin": None}),
+        (lambda reply: serialization.read_exit(checked(messages.Exited, reply)), EXIT),
+        (entry, ENTRY | {"mode": 1, "mtime": 1, "target": None, "twin": None}),
         (serialization.read_error, {"type": "OSError", "message": "", "errno": 2, "path": "a"}),
         (
             serialization.read_event,
             {"kind": "NetworkAllowed", "host": "a", "port": 1, "secrets": ["A"]},
         ),
-        (serialization.read_unsupported, {"gaps": {"cpus": "no"}}),
-        (serialization.read_policy, {"policy": serialization.write_policy(hutch.Policy())}),
+        (
+            lambda reply: serialization.read_unsupported(checked(messages.Checked, reply)),
+            {"gaps": {"cpus": "no"}},
+        ),
+        (
+            lambda reply: serialization.read_policy(checked(messages.Opened, reply)["policy"]),
+            OPENED | {"policy": serialization.write_policy(hutch.Policy())},
+        ),
     ],
 )
 def test_a_garbled_reply_is_read_or_refused(read, message):

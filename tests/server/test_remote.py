@@ -289,3 +289,21 @@ def test_garbled_requests_cost_only_their_client(server, remote):
                         ask(link, len(left) + 2, request, [framing.REPLY, framing.FAILURE])
         assert bystander.exec("echo here").stdout == "here\n"
     assert "unexpected" not in server.log(), server.log()
+
+
+@pytest.mark.parametrize("number", [1, 2], ids=["sandbox", "file operation"])
+def test_a_client_that_sends_an_unknown_notification_is_dropped(server, number):
+    lease = Lease(f"juggler-{number}", {}, None, None, False, emit=False)._asdict()
+    wishes = {"given": {}, "defaults": {}, "single_use": False, "language": None}
+    url, headers = f"ws://127.0.0.1:{server.port}/v1/link", {"Authorization": f"Bearer {TOKEN}"}
+
+    def send(kind, number, message):
+        link.send(framing.frame(kind, number, framing.encode(message)))
+
+    with connect(url, additional_headers=headers, proxy=None) as link:
+        send(framing.REQUEST, 1, {"op": "open", "lease": lease, **wishes})
+        assert link.recv(60)[0] == framing.ENTRY
+        send(framing.REQUEST, 2, {"op": "unpack", "sandbox": 1, "root": ["/workspace"]})
+        send(framing.NOTIFY, number, {"do": "juggle"})
+        with pytest.raises(ConnectionClosed):
+            link.recv(60)

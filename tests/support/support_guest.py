@@ -158,7 +158,7 @@ def _on_request(request):
         case "stat":
             yield framing.REPLY, FOLDER | {"path": request["path"]}
         case "read":
-            yield from [(framing.DATA, b"hi"), (framing.REPLY, {"lent": None})]
+            yield from [(framing.DATA, b"hi"), (framing.REPLY, {"passed_size": None})]
         case "list":
             yield from ((framing.ENTRY, each) for each in TREE if isinstance(each, dict))
             yield framing.REPLY, {"settles_in": 0}
@@ -186,7 +186,7 @@ def _on_note(note, request):
     elif "kernel" in (note["script"] or ""):
         request["role"] = _kernel
         yield framing.SIDE, {"say": "ready"}
-    elif "mkfifo" in str(note["order"]["argv"]):
+    elif "mkfifo" in str(note["program"]["argv"]):
         yield framing.SIDE, b"\n"
     elif request["side"]:
         request["role"] = lambda answer: [(framing.DATA, b"hi"), (framing.REPLY, EXIT)]

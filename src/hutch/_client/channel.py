@@ -1,5 +1,7 @@
 """The host's end of the channel to a guest. Whatever arrives on it is hostile."""
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
 import os
@@ -7,12 +9,16 @@ import socket
 from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from hutch._model.errors import BackendError, HutchError, SandboxClosedError
 from hutch._model.result import Status
 from hutch._runtime import event_loop, pause_aware_timer
 from hutch._wire import framing
+
+if TYPE_CHECKING:
+    from hutch._wire.replies import Unchecked
+    from hutch._wire.requests import Notification, Request
 
 Message = dict[str, Any]
 
@@ -56,7 +62,7 @@ class Channel:
         sock.setblocking(False)
         self._loop.add_reader(sock.fileno(), self._read)
 
-    def open(self, request: Message, descriptors: Sequence[int] = ()) -> "Exchange":
+    def open(self, request: Request, descriptors: Sequence[int] = ()) -> Exchange:
         """Begin an exchange. The descriptors go with it, and are closed here."""
         self._descriptors += descriptors
         if self.error:
@@ -187,7 +193,7 @@ class Exchange:
     def __init__(self, channel: FrameTransport, number: int) -> None:
         self.number = number
         self._loop = asyncio.get_running_loop()
-        self.outcome: asyncio.Future[tuple[bool, Message] | None] = self._loop.create_future()
+        self.outcome: asyncio.Future[tuple[bool, Unchecked] | None] = self._loop.create_future()
         """Whether it succeeded, and the reply. None if the channel ended first."""
         self.overdraft = framing.WINDOW_OVERRUN
         self._channel = channel
@@ -198,7 +204,7 @@ class Exchange:
         self._waited = 0.0  # since the last full chunk, so a trickle cannot reset the timeout
         self._waiters: list[asyncio.Future[bool]] = []
 
-    def note(self, message: Message, *, urgent: bool = False) -> None:
+    def notify(self, message: Notification, *, urgent: bool = False) -> None:
         self.put(framing.NOTIFY, framing.encode(message), urgent=urgent)
 
     def put(self, kind: int, payload: bytes | memoryview = b"", *, urgent: bool = False) -> None:
@@ -240,13 +246,15 @@ class Exchange:
         return frame
 
     def abandon(self) -> None:
-        self.note({"do": "abandon"}, urgent=True)
+        self.notify({"do": "abandon"}, urgent=True)
 
     def deliver(self, kind: int, payload: bytes) -> None:
         if kind == framing.CREDIT:
             self._window += framing.decode_credit(payload)
             if self._window > framing.WINDOW:
                 raise framing.ProtocolError("its guest gave credit for more than it was sent")
+        elif kind in (framing.REQUEST, framing.NOTIFY):
+            raise framing.ProtocolError("its guest sent a request or a notification")
         else:
             self._unreturned += framing.cost(payload)
             if self._unreturned > framing.WINDOW + self.overdraft:
@@ -254,7 +262,7 @@ class Exchange:
             self._frames.append((kind, payload))
         self._wake()
 
-    def conclude(self, outcome: tuple[bool, Message] | None) -> None:
+    def conclude(self, outcome: tuple[bool, Unchecked] | None) -> None:
         self.outcome.set_result(outcome)
         self._wake()
 

@@ -1,5 +1,7 @@
 """A sandbox's operations, carried out by its guest."""
 
+from __future__ import annotations
+
 import asyncio
 import builtins
 import math
@@ -9,7 +11,7 @@ from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from hutch._client import replies, requests, runtime_limits
-from hutch._client.channel import Channel, Exchange, Message
+from hutch._client.channel import Channel, Exchange
 from hutch._client.item_frames import frame_of, item_of
 from hutch._client.launcher import GuestLaunch
 from hutch._client.orphans import OrphanCgroups
@@ -26,10 +28,12 @@ from hutch._model.errors import (
 from hutch._model.operations import Allowance, Command, Entry, Item, Reading, Root, content_length
 from hutch._runtime import event_loop, resource_errors
 from hutch._wire import framing
+from hutch._wire.replies import Listed, PassedFile
 
 if TYPE_CHECKING:
     from hutch._client.streams import Streams
     from hutch._model.layers import Layers
+    from hutch._wire.requests import List, Pack, Read, Remove, Stat, Unpack
 
 _PLAIN = Command((), "")
 _LARGEST_LISTING = 64 * 2**20  # of JSON: some 300,000 entries
@@ -53,7 +57,7 @@ class GuestConnection:
         self._streams: Streams | None = None
         self._layers: Layers | None = None
         try:
-            self._ensure_standby(rehearse=launch.single_use and launch.starts_warm({}))
+            self._ensure_standby(warm_up=launch.single_use and launch.starts_warm({}))
         except BackendError as error:
             self._channel.end(error)
             raise
@@ -97,14 +101,14 @@ class GuestConnection:
             if self._standby and self._standby.primed:  # no code may find it waiting
                 self._standby.abandon()
                 self._standby = None
-            process = self._prepare(command, rehearse=False)
+            process = self._prepare(command, warm_up=False)
         if command.allowance:
             self._allowances[process] = command.allowance
         env = self._environment(command.env, command.allowance)
         await process.start(command, self._layers.extend(env) if self._layers else env, warm=warm)
         if not launch.single_use and self.alive:
             try:
-                self._ensure_standby(rehearse=warm)
+                self._ensure_standby(warm_up=warm)
             except BackendError as error:  # the next command will try again, and report it
                 event_loop.log.debug("no process could be prepared: %s", error)
         return process
@@ -131,33 +135,29 @@ class GuestConnection:
             return named_python.argv(program, rest)
         return (program, *rest)
 
-    def layers(self) -> "Layers | None":
+    def layers(self) -> Layers | None:
         self._layers = self._layers or self._launch.open_layers()
         return self._layers
 
-    def _ensure_standby(self, *, rehearse: bool) -> None:
-        self._standby = self._standby or self._prepare(_PLAIN, rehearse=rehearse)
+    def _ensure_standby(self, *, warm_up: bool) -> None:
+        self._standby = self._standby or self._prepare(_PLAIN, warm_up=warm_up)
 
-    def _prepare(self, shape: Command, *, rehearse: bool) -> GuestProcess:
+    def _prepare(self, shape: Command, *, warm_up: bool) -> GuestProcess:
         try:
-            return GuestProcess(
-                self._channel, self._launch, self._orphans, shape, rehearse=rehearse
-            )
+            return GuestProcess(self._channel, self._launch, self._orphans, shape, warm_up=warm_up)
         except OSError as error:
             raise resource_errors.cannot("prepare a command's cgroup", error) from error
 
     @contextmanager
-    def _transfer(self, request: Message) -> Iterator[tuple[Exchange, FdReceiver]]:
+    def _transfer(self, request: Read | Unpack) -> Iterator[tuple[Exchange, FdReceiver]]:
         with FdReceiver(possible=self._launch.passes_descriptors) as fd_socket:
-            request["loans"] = len(fd_socket.for_guest)
+            request["fds"] = len(fd_socket.for_guest)
             with requests.exchanging(self._channel, request, fd_socket.for_guest) as exchange:
                 yield exchange, fd_socket
 
     async def read(self, root: Root, path: str, limit: int | None) -> AsyncGenerator[bytes]:
-        with self._transfer({"op": "read", "root": root, "path": path, "limit": limit}) as (
-            exchange,
-            fd_socket,
-        ):
+        request: Read = {"op": "read", "root": root, "path": path, "limit": limit}
+        with self._transfer(request) as (exchange, fd_socket):
             size = 0
             while frame := await exchange.receive():
                 size += len(frame[1])
@@ -165,7 +165,7 @@ class GuestConnection:
                     raise framing.ProtocolError("its guest sent more than the file")
                 yield frame[1]
             reply = await requests.reply(self._channel, exchange)
-            if passed_size := replies.field(reply, "lent", int, None):
+            if passed_size := replies.checked(PassedFile, reply)["passed_size"]:
                 if limit is not None and size + passed_size > limit:
                     raise framing.ProtocolError("its guest passed more than the file")
                 async for piece in fd_socket.read(passed_size, whole=limit is not None):
@@ -174,14 +174,19 @@ class GuestConnection:
     async def pack(
         self, root: Root, path: str, *, exact: bool = False, leave_out: Collection[str] = ()
     ) -> AsyncGenerator[Item]:
-        request: Message = {"op": "pack", "root": root, "path": path}
-        request |= {"exact": exact, "leave_out": [*leave_out]}
+        request: Pack = {
+            "op": "pack",
+            "root": root,
+            "path": path,
+            "exact": exact,
+            "leave_out": [*leave_out],
+        }
         with requests.exchanging(self._channel, request) as exchange:
             item: Item | None = None
             room = 0.0
             while frame := await exchange.receive():
                 is_first = item is None
-                item = item_of(*frame, item, replies.entry)
+                item = item_of(*frame, item, replies.complete_entry)
                 if isinstance(item, Entry):
                     if not item.path and not is_first:
                         raise framing.ProtocolError("its guest sent a file without a name")
@@ -208,24 +213,24 @@ class GuestConnection:
             await requests.reply(self._channel, exchange)
 
     async def stat(self, root: Root, path: str, *, follow: bool) -> Entry:
-        request = {"op": "stat", "root": root, "path": path, "follow": follow}
+        request: Stat = {"op": "stat", "root": root, "path": path, "follow": follow}
         with requests.exchanging(self._channel, request) as exchange:
-            return replies.entry(await requests.reply(self._channel, exchange))
+            return replies.complete_entry(await requests.reply(self._channel, exchange))
 
     async def list(
         self, root: Root, path: str, depth: int | None, *, settle: bool = False
     ) -> builtins.list[Entry]:
         entries = []
-        request = {"op": "list", "root": root, "path": path, "depth": depth}
+        request: List = {"op": "list", "root": root, "path": path, "depth": depth}
         with requests.exchanging(self._channel, request) as exchange:
             size = 0
             while frame := await exchange.receive():
                 size += len(frame[1])
                 if size > _LARGEST_LISTING:
                     raise FileTooLargeError(f"{quote(path)} holds too much to list; list a part")
-                entries.append(replies.entry(framing.decode(frame[1])))
+                entries.append(replies.complete_entry(framing.decode(frame[1])))
             reply = await requests.reply(self._channel, exchange)
-            if settle and (delay := replies.field(reply, "settles_in", float, int)):
+            if settle and (delay := replies.checked(Listed, reply)["settles_in"]):
                 await asyncio.sleep(min(delay, _MAX_SETTLE_DELAY))
         return entries
 
@@ -233,7 +238,7 @@ class GuestConnection:
         await requests.ask(self._channel, {"op": "move", "root": root, "path": path, "to": to})
 
     async def remove(self, root: Root, path: str, *, recursive: bool) -> None:
-        request = {"op": "remove", "root": root, "path": path, "recursive": recursive}
+        request: Remove = {"op": "remove", "root": root, "path": path, "recursive": recursive}
         await requests.ask(self._channel, request)
 
     async def measure(self, *, quick: bool = False) -> Reading:
@@ -254,7 +259,7 @@ class GuestConnection:
     def connect(self, port: int) -> AbstractAsyncContextManager[socket.socket]:
         return self._loopback().connect(port)
 
-    def _loopback(self) -> "Streams":
+    def _loopback(self) -> Streams:
         from hutch._client.streams import Streams
 
         local = self._launch.passes_descriptors

@@ -1,21 +1,28 @@
 """What `pack` and `unpack` carry, as frames. A hole travels as an ENTRY with only its length."""
 
 from collections.abc import Callable
+from typing import cast
 
-from hutch._client.channel import Message
-from hutch._client.replies import field
+from hutch._client.replies import checked
 from hutch._model.operations import Entry, Item
 from hutch._wire import framing
+from hutch._wire.replies import FileEntry, Hole, Unchecked
 
 
 def frame_of(item: Item) -> tuple[int, bytes]:
     if isinstance(item, bytes):
         return framing.DATA, item
-    return framing.ENTRY, framing.encode(vars(item) if isinstance(item, Entry) else {"hole": item})
+    return framing.ENTRY, framing.encode(
+        fields_of(item) if isinstance(item, Entry) else Hole(hole=item)
+    )
+
+
+def fields_of(entry: Entry) -> FileEntry:
+    return cast("FileEntry", vars(entry).copy())
 
 
 def item_of(
-    kind: int, payload: bytes, previous: Item | None, read_entry: Callable[[Message], Entry]
+    kind: int, payload: bytes, previous: Item | None, read_entry: Callable[[Unchecked], Entry]
 ) -> Item:
     if kind == framing.DATA and payload:
         return payload
@@ -23,9 +30,9 @@ def item_of(
     return _read_hole(message, previous) if "hole" in message else read_entry(message)
 
 
-def _read_hole(message: Message, previous: Item | None) -> int:
+def _read_hole(message: Unchecked, previous: Item | None) -> int:
     """Only the first hole of a file may be empty, or they could follow one another for ever."""
-    length: int = field(message, "hole", int)
+    length = checked(Hole, message)["hole"]
     if length < (0 if isinstance(previous, Entry) else 1):
         raise framing.ProtocolError("its guest sent a bad hole")
     return length

@@ -53,7 +53,7 @@ class FdReceiver:
 
     async def write(self, exchange: Exchange, data: bytes) -> None:
         """Add to the file that is being unpacked. If that fails, the guest reports the error."""
-        exchange.note({"do": "lend", "size": len(data)})
+        exchange.notify({"do": "pass_file", "size": len(data)})
         fd = await self.receive_fd(stat.S_ISREG)
         if fd is not None and (unwritten := await event_loop.in_thread(_write_and_close, fd, data)):
             await exchange.send(framing.DATA, unwritten)

@@ -1,22 +1,29 @@
 """A command in a guest, and the deadlines that the host keeps for it."""
 
+from __future__ import annotations
+
 import asyncio
 import os
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from posixpath import basename
+from typing import TYPE_CHECKING
 
 from hutch._client import replies, requests
-from hutch._client.channel import Channel, GuestLost, Message
+from hutch._client.channel import Channel, GuestLost
 from hutch._client.launcher import GuestLaunch, Meter
 from hutch._client.orphans import OrphanCgroups
-from hutch._client.process_control import ProcessControl
+from hutch._client.process_control import ProcessControl, time_limits
 from hutch._model.deadlines import Deadline
 from hutch._model.operations import Command, Exit, Output, Reading, Script, Stream
 from hutch._model.result import Status, Usage, limits_met
 from hutch._runtime import pause_aware_timer
 from hutch._wire import framing
+from hutch._wire.replies import CommandExit
+
+if TYPE_CHECKING:
+    from hutch._wire.requests import Fork, Program, WatchedLimits
 
 _STREAMS: dict[int, Stream] = {
     framing.DATA: "stdout",
@@ -39,7 +46,7 @@ class GuestProcess(ProcessControl):
         orphans: OrphanCgroups,
         shape: Command,
         *,
-        rehearse: bool,
+        warm_up: bool,
     ) -> None:
         self._orphans = orphans
         self._channel = channel
@@ -47,14 +54,14 @@ class GuestProcess(ProcessControl):
         self._loop = asyncio.get_running_loop()
         self._meter = launch.new_meter(shape.allowance)
         descriptors = self._meter.open_for_guest() if self._meter else []
-        request = {
+        request: Fork = {
             "op": "command",
-            "entrances": len(descriptors[:-1]),
-            "cpu_counter": len(descriptors[-1:]),
+            "cgroup_fds": len(descriptors[:-1]),
+            "cpu_counter_fds": len(descriptors[-1:]),
             "terminal": shape.terminal,
             "side": shape.side,
             "open_files": launch.limits.open_files,
-            "rehearse": rehearse,
+            "warm_up": warm_up,
         }
         self._exchange = channel.open(request, descriptors)
         self._evidence: set[Status] = set()
@@ -68,9 +75,9 @@ class GuestProcess(ProcessControl):
         """Start the interpreter of a temporary script now. It is used if `start` asks the same."""
         assert command.script and command.script.temporary
         self._primed = command.script
-        request, watch = _exec_request(command, env), self._limits_to_watch(command)
-        self._exchange.note(
-            {"do": "prime", "order": request, "script": command.script.path, "watch": watch}
+        program, watch = _program(command, env), self._limits_to_watch(command)
+        self._exchange.notify(
+            {"do": "prime", "program": program, "script": command.script.path, "watch": watch}
         )
 
     @property
@@ -91,25 +98,25 @@ class GuestProcess(ProcessControl):
         except asyncio.CancelledError:
             self.abandon()
             raise
-        request = _exec_request(command, env)
+        program = _program(command, env)
         if warm:
             import_path = env["PYTHONPATH"].split(":") if env.get("PYTHONPATH") else []
             _, path, *args = command.argv
-            request["warm"] = {"path": path, "args": args, "import_path": import_path}
+            program["warm"] = {"path": path, "args": args, "import_path": import_path}
         if self._meter:
             self._meter.mark()
             self._cpu_before = self._meter.cpu_time()
         deadline = Deadline(command.timeout, command.cpu_time)
         if command.deadline and not command.timeout:
             deadline = command.deadline._replace(cpu_time=command.cpu_time)
-        self._exchange.note(
+        self._exchange.notify(
             {
                 "do": "start",
-                "order": request,
-                "script": script and script.path,
-                "temporary": script and script.temporary,
+                "program": program,
+                "script": script.path if script else None,
+                "temporary": bool(script and script.temporary),
                 "stdin": command.stdin,
-                "deadline": deadline._asdict(),
+                "deadline": time_limits(deadline),
                 "watch": self._limits_to_watch(command),
             }
         )
@@ -142,7 +149,7 @@ class GuestProcess(ProcessControl):
     def kill(self) -> None:
         if not self._killed and not self._exchange.outcome.done():
             self._killed = True
-            self._exchange.note({"do": "kill"}, urgent=True)
+            self._exchange.notify({"do": "kill"}, urgent=True)
             self._expect_end()
             if self._meter:
                 self._meter.kill()
@@ -156,7 +163,7 @@ class GuestProcess(ProcessControl):
         )
         return reading._replace(cpu_time=reading.cpu_time - self._cpu_before)
 
-    def _limits_to_watch(self, command: Command) -> Message | None:
+    def _limits_to_watch(self, command: Command) -> WatchedLimits | None:
         if self._meter:
             return None
         limits = command.allowance or self._launch.limits
@@ -215,9 +222,10 @@ class GuestProcess(ProcessControl):
             succeeded, reply = outcome
             try:
                 if not succeeded:
-                    raise replies.failure(reply | {"errno": None})
-                self._killed |= replies.field(reply, "killed", bool)
-                return replies.exit(reply)
+                    raise replies.failure({**reply, "errno": None})
+                ended = replies.checked(CommandExit, reply)
+                self._killed |= ended["killed"]
+                return replies.exit(ended)
             except framing.ProtocolError as error:
                 self._channel.lose(str(error))
         if not isinstance(self._channel.error, GuestLost):
@@ -235,7 +243,7 @@ class GuestProcess(ProcessControl):
         return ended._replace(usage=usage, also_met=also_met)
 
 
-def _exec_request(command: Command, env: Mapping[str, str]) -> Message:
+def _program(command: Command, env: Mapping[str, str]) -> Program:
     return {"argv": command.argv, "env": env, "cwd": command.cwd, "warm": None}
 
 

@@ -1,7 +1,9 @@
 """Process control for a running command, whether its exchange leads to a guest or a server."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from hutch._client import replies
 from hutch._client.channel import Exchange
@@ -9,6 +11,20 @@ from hutch._model import signals
 from hutch._model.deadlines import Deadline, DeadlineReport
 from hutch._model.result import Status
 from hutch._wire import framing
+
+if TYPE_CHECKING:
+    from hutch._wire.requests import TimeLimits
+
+
+def time_limits(deadline: Deadline) -> TimeLimits:
+    return {
+        "timeout": deadline.timeout,
+        "cpu_time": deadline.cpu_time,
+        "cpus": deadline.cpus,
+        "max_wait": deadline.max_wait,
+        "begins": deadline.begins,
+        "ends": deadline.ends,
+    }
 
 
 class ProcessControl:
@@ -24,22 +40,22 @@ class ProcessControl:
         self._exchange.end()
 
     def signal(self, number: int) -> None:
-        self._exchange.note({"do": "signal", "number": number, "name": signals.name_of(number)})
+        self._exchange.notify({"do": "signal", "number": number, "name": signals.name_of(number)})
 
     def resize(self, rows: int, columns: int) -> None:
-        self._exchange.note({"do": "resize", "size": (rows, columns)})
+        self._exchange.notify({"do": "resize", "size": (rows, columns)})
 
     def mark(self) -> None:
-        self._exchange.note({"do": "mark"})
+        self._exchange.notify({"do": "mark"})
 
     def kill_unmarked(self) -> None:
-        self._exchange.note({"do": "kill_unmarked"})
+        self._exchange.notify({"do": "kill_unmarked"})
 
     def set_deadline(
         self, deadline: Deadline, on_report: Callable[[DeadlineReport], object]
     ) -> None:
         self._on_report = on_report
-        self._exchange.note({"do": "deadline", **deadline._asdict()})
+        self._exchange.notify({"do": "deadline", **time_limits(deadline)})
 
     def _forward_report(self, payload: bytes, also_met: frozenset[Status] = frozenset()) -> None:
         """Raises `ProtocolError`. There is one for each deadline."""

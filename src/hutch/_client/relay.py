@@ -28,7 +28,7 @@ class Relay:
 
     def let_go(self) -> None:
         """Its user will read no more. What it has sent still arrives."""
-        self._exchange.note({"do": "let_go"})
+        self._exchange.notify({"do": "let_go"})
 
     async def _inward(self) -> None:
         with suppress(OSError):

@@ -3,24 +3,33 @@
 import errno
 import os
 import re
-from typing import Any, get_args
+from collections.abc import Sequence
+from functools import cache
+from types import NoneType, UnionType
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints, is_typeddict
 
-from hutch._client.channel import Message
 from hutch._model.deadlines import DeadlineReport
 from hutch._model.error_text import quote
 from hutch._model.errors import BackendError, FileTooLargeError, PathError, PolicyError
-from hutch._model.operations import Entry, EntryType, Exit, Reading
+from hutch._model.operations import Entry, Exit, Reading
 from hutch._model.result import Status, Usage
+from hutch._wire import replies as wire
 from hutch._wire.framing import NO_LOOPBACK, ProtocolError
+from hutch._wire.replies import Unchecked
+
+_Message = TypeVar("_Message", bound=Unchecked)
 
 _OUTSIDE = 0
 _LARGEST = 2**63
 _LONGEST_REASON = 600
 _PATHS = ("path", "target", "twin")
-_INVALID_PATH_CHARS = re.compile(
-    "[\0\ud800-\udc7f\udd00-\udfff]"
-)  # other surrogates stand for bytes
-_ENTRY_TYPES = get_args(EntryType)
+_INVALID_PATH_CHARS = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # the rest stand for bytes
+_JSON_TYPES: dict[object, tuple[type | None, ...]] = {
+    NoneType: (None,),
+    float: (float, int),
+    Literal: (str,),
+    Sequence: (list,),
+}
 _EVIDENCE = (
     Status.TIMEOUT,
     Status.CPU_LIMIT,
@@ -30,7 +39,7 @@ _EVIDENCE = (
 )
 
 
-def field(message: Message, name: str, *kinds: type | None) -> Any:
+def field(message: Unchecked, name: str, *kinds: type | None) -> Any:
     value: Any = message.get(name)
     if (kind := None if value is None else type(value)) not in kinds:
         raise ProtocolError(f"its guest sent a bad {name}")
@@ -41,57 +50,81 @@ def field(message: Message, name: str, *kinds: type | None) -> Any:
     return value
 
 
-def _amount(message: Message, name: str, *kinds: type) -> Any:
-    return max(field(message, name, int, *kinds), 0)
+def checked(kind: type[_Message], message: Unchecked) -> _Message:
+    """The fields of the TypedDict `kind`, each checked against its annotation, and no others.
+
+    A missing field counts as None. The items of a list or a dict are not checked.
+    """
+    fields: Any = {}
+    for name, types, choices, nested in _schema(kind):
+        value = field(message, name, *types)
+        if choices and value not in choices:
+            raise ProtocolError(f"its guest sent a bad {name}")
+        fields[name] = checked(nested, value) if nested else value
+    return fields  # type: ignore[no-any-return]
 
 
-def entry(message: Message) -> Entry:
-    if (kind := field(message, "type", str)) not in _ENTRY_TYPES:
-        raise ProtocolError("its guest sent a bad type")
-    return Entry(
-        path=field(message, "path", str),
-        type=kind,
-        size=_amount(message, "size"),
-        mtime=field(message, "mtime", float, int),
-        mode=field(message, "mode", int) & 0o7777,
-        target=field(message, "target", str if kind == "symlink" else None),
-        version=field(message, "version", str),
-        twin=field(message, "twin", str, None),
-    )
+@cache
+def _schema(kind: Any) -> list[tuple[str, list[type | None], tuple[str, ...], Any]]:
+    schema = []
+    for name, hint in get_type_hints(kind).items():
+        nested = hint if is_typeddict(hint) else None
+        options = (
+            get_args(hint) if get_origin(hint) in (Union, UnionType) else [dict if nested else hint]
+        )
+        bases = [get_origin(option) or option for option in options]
+        types = [each for base in bases for each in _JSON_TYPES.get(base, (base,))]
+        schema.append((name, types, get_args(hint) if bases == [Literal] else (), nested))
+    return schema
 
 
-def exit(message: Message) -> Exit:
-    if not 0 <= (exit_code := field(message, "exit_code", int)) <= 255:
+def entry(message: Unchecked) -> Entry:
+    """From a server, which may leave out `mtime` and `mode` as any backend may."""
+    found = checked(wire.FileEntry, message)
+    if (found["type"] == "symlink") != (found["target"] is not None):
+        raise ProtocolError("its guest sent a bad target")
+    found["size"], found["mode"] = max(found["size"], 0), found["mode"] and found["mode"] & 0o7777
+    return Entry(**found)
+
+
+def complete_entry(message: Unchecked) -> Entry:
+    found = entry(message)
+    if found.mtime is None or found.mode is None:
+        raise ProtocolError(f"its guest sent a bad {'mtime' if found.mtime is None else 'mode'}")
+    return found
+
+
+def exit_code(claimed: int) -> int:
+    if not 0 <= claimed <= 255:
         raise ProtocolError("its guest sent a bad exit_code")
+    return claimed
+
+
+def exit(ended: wire.Exit) -> Exit:
     return Exit(
-        exit_code,
-        _amount(message, "duration", float),
-        Usage(_amount(message, "cpu_time", float), _amount(message, "peak_memory")),
-        limits_met(message, "evidence"),
-        limits_met(message, "also_met"),
+        exit_code(ended["exit_code"]),
+        max(ended["duration"], 0),
+        Usage(max(ended["cpu_time"], 0), max(ended["peak_memory"], 0)),
+        limits_met(ended["evidence"]),
+        limits_met(ended["also_met"]),
     )
 
 
-def limits_met(message: Message, name: str) -> frozenset[Status]:
-    claimed = field(message, name, list)
+def limits_met(claimed: Sequence[object]) -> frozenset[Status]:
     return frozenset(status for status in _EVIDENCE if status in claimed)
 
 
-def report(message: Message) -> DeadlineReport:
-    claimed = field(message, "expired", str, None)
-    expired = next((each for each in (Status.TIMEOUT, Status.CPU_LIMIT) if each == claimed), None)
+def report(message: Unchecked) -> DeadlineReport:
+    cell = checked(wire.CellReport, message)
+    expired = (each for each in (Status.TIMEOUT, Status.CPU_LIMIT) if each == cell["expired"])
     return DeadlineReport(
-        _amount(message, "duration", float), expired, limits_met(message, "also_met")
+        max(cell["duration"], 0), next(expired, None), limits_met(cell["also_met"])
     )
 
 
-def reading(message: Message) -> Reading:
-    counts = ("memory", "peak_memory", "processes", "disk", "oom_kills", "refused_forks")
-    return Reading(
-        cpu_time=_amount(message, "cpu_time", float),
-        disk_full=field(message, "disk_full", bool),
-        **{name: _amount(message, name) for name in counts},
-    )
+def reading(message: Unchecked) -> Reading:
+    figures: Any = Reading(**checked(wire.Measured, message))
+    return Reading._make(max(each, 0) for each in figures)
 
 
 def no_loopback() -> PolicyError:
@@ -101,10 +134,9 @@ def no_loopback() -> PolicyError:
     )
 
 
-def failure(message: Message) -> Exception:
-    number = field(message, "errno", int, None)
-    path = field(message, "path", str, None)
-    text = field(message, "message", str)[:_LONGEST_REASON]
+def failure(message: Unchecked) -> Exception:
+    failed = checked(wire.Failure, message)
+    number, path, text = failed["errno"], failed["path"], failed["message"][:_LONGEST_REASON]
     if number == _OUTSIDE:
         return PathError(
             f"{quote(path)} leads out of the workspace, or the folder given to files.under(); "
@@ -116,6 +148,6 @@ def failure(message: Message) -> Exception:
         return FileTooLargeError(
             f"{quote(path)} is larger than max_file; raise that, or use iter_bytes or download"
         )
-    if number not in errno.errorcode:
+    if number is None or number not in errno.errorcode:
         return BackendError(f"the sandbox failed: {text!r}; start a new one")
     return OSError(number, text if text.isprintable() else os.strerror(number), path)

@@ -1,19 +1,26 @@
 """Sending requests to a guest, and turning its replies into values and errors."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from hutch._client import replies
-from hutch._client.channel import Channel, Exchange, Message
+from hutch._client.channel import Channel, Exchange
 from hutch._client.launcher import Meter
 from hutch._model.errors import BackendError
 from hutch._model.operations import Reading
 from hutch._wire.framing import ProtocolError
+from hutch._wire.replies import Unchecked
+
+if TYPE_CHECKING:
+    from hutch._wire.requests import Request
 
 
 @contextmanager
 def exchanging(
-    channel: Channel, request: Message, descriptors: Sequence[int] = ()
+    channel: Channel, request: Request, descriptors: Sequence[int] = ()
 ) -> Iterator[Exchange]:
     """An exchange that is cancelled if the block exits early. A protocol error ends the sandbox."""
     exchange = channel.open(request, descriptors)
@@ -26,7 +33,7 @@ def exchanging(
         exchange.abandon()
 
 
-async def reply(channel: Channel, exchange: Exchange) -> Message:
+async def reply(channel: Channel, exchange: Exchange) -> Unchecked:
     if await exchange.receive():
         raise ProtocolError("its guest sent data that was not asked for")
     outcome = exchange.outcome.result()
@@ -38,7 +45,7 @@ async def reply(channel: Channel, exchange: Exchange) -> Message:
     return message
 
 
-async def ask(channel: Channel, request: Message) -> None:
+async def ask(channel: Channel, request: Request) -> None:
     with exchanging(channel, request) as exchange:
         await reply(channel, exchange)
 
@@ -46,7 +53,7 @@ async def ask(channel: Channel, request: Message) -> None:
 async def measure(
     channel: Channel, meter: Meter | None, command: int | None, *, quick: bool
 ) -> Reading:
-    request = {"op": "measure", "command": command, "exact": not quick}
+    request: Request = {"op": "measure", "command": command, "exact": not quick}
     try:
         with exchanging(channel, request) as exchange:
             reading = replies.reading(await reply(channel, exchange))

@@ -1,5 +1,7 @@
 """Connections on a guest's loopback, as host sockets."""
 
+from __future__ import annotations
+
 import asyncio
 import os
 import socket
@@ -7,17 +9,21 @@ import stat
 import struct
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from hutch._client import replies, requests
-from hutch._client.channel import Channel, Exchange, Message
+from hutch._client.channel import Channel, Exchange
 from hutch._client.passed_files import FdReceiver
 from hutch._client.relay import Relay
 from hutch._model.backend import Serve
 from hutch._runtime import event_loop
 from hutch._runtime.process_state import closed_on_fork
 from hutch._wire import framing
+from hutch._wire.replies import PortOpen
 from hutch._wire.sandbox_layout import NETWORK_NAMESPACE
+
+if TYPE_CHECKING:
+    from hutch._wire.requests import Accept, Connect, Listen
 
 MOST_AT_ONCE = 256
 
@@ -40,7 +46,7 @@ class Streams:
     def __init__(self, channel: Channel, *, local: bool) -> None:
         self._channel = channel
         self._local = local
-        self._outside = _host_netns() if local else None
+        self._host_netns = _host_netns() if local else None
         self._inward = asyncio.Semaphore(MOST_AT_ONCE)
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -49,7 +55,9 @@ class Streams:
         await self._inward.acquire()
         with ExitStack() as unless_open:
             unless_open.callback(self._inward.release)
-            relay = await self._relay({"op": "connect", "port": port, "outside": self._outside})
+            relay = await self._relay(
+                {"op": "connect", "port": port, "host_netns": self._host_netns}
+            )
             unless_open.pop_all()
         relay.task.add_done_callback(lambda _: self._inward.release())
         try:
@@ -59,7 +67,11 @@ class Streams:
 
     async def listen(self, serve: Serve) -> GuestListener:
         with ExitStack() as held, FdReceiver(possible=self._local) as fd_socket:
-            request = {"op": "listen", "loans": len(fd_socket.for_guest), "outside": self._outside}
+            request: Listen = {
+                "op": "listen",
+                "fds": len(fd_socket.for_guest),
+                "host_netns": self._host_netns,
+            }
             exchange = held.enter_context(
                 requests.exchanging(self._channel, request, fd_socket.for_guest)
             )
@@ -92,11 +104,11 @@ class Streams:
             await requests.reply(self._channel, exchange)  # raises the failure
         if frame is None or frame[0] != framing.ENTRY:
             raise framing.ProtocolError("its guest did not open the port")
-        if not 0 < (port := int(replies.field(framing.decode(frame[1]), "port", int))) < 2**16:
+        if not 0 < (port := replies.checked(PortOpen, framing.decode(frame[1]))["port"]) < 2**16:
             raise framing.ProtocolError("its guest sent a bad port")
         return port
 
-    async def _relay(self, request: Message) -> Relay:
+    async def _relay(self, request: Accept | Connect) -> Relay:
         with ExitStack() as held:
             exchange = held.enter_context(requests.exchanging(self._channel, request))
             exchange.overdraft = _OVERDRAFT

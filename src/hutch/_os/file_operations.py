@@ -13,23 +13,50 @@ from hutch._wire import fd_passing, framing
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Container, Generator
+    from collections.abc import Container, Generator
+    from typing import Literal
 
-    from hutch._wire.framing import Message
+    from hutch._wire.replies import FileEntry, FileReply, Hole
+    from hutch._wire.requests import FileRequest, List, Move, Pack, Read, Remove, Stat
 
     # Yields frames to send, or None to let other work run. Returns the reply.
-    Steps = Generator[tuple[int, bytes] | None, None, Message | None]
+    Steps = Generator[tuple[int, bytes] | None, None, FileReply | None]
 
 
 _CLOCK_TICK_NS = 10_000_000  # file times may come from a clock this coarse
-_TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlink"}
+_TYPES: dict[int, Literal["file", "directory", "symlink", "other"]] = {
+    stat.S_IFREG: "file",
+    stat.S_IFDIR: "directory",
+    stat.S_IFLNK: "symlink",
+}
 
 
-class _EntryError(OSError):
+class EntryError(OSError):
     """Names an entry below the path that was asked for."""
 
 
-def _describe(folder: int, name: str, path: str, status: os.stat_result) -> Message:
+def perform(
+    root: Root, request: FileRequest, *, fd_socket: int | None = None, force: bool = False
+) -> Steps:
+    """A large file may be passed over `fd_socket`. `force` is for an exact pack: see `_Packer`."""
+    match request["op"]:
+        case "read":
+            return _read(root, request, fd_socket)
+        case "stat":
+            return _stat(root, request)
+        case "list":
+            return _list(root, request)
+        case "pack":
+            return _pack(root, request, _Packer(exact=request["exact"], force=force))
+        case "move":
+            return _move(root, request)
+        case "remove":
+            return _remove(root, request)
+        case op:
+            raise framing.unknown("file operation", op)
+
+
+def _describe(folder: int, name: str, path: str, status: os.stat_result) -> FileEntry:
     kind = _TYPES.get(stat.S_IFMT(status.st_mode), "other")
     try:
         target = os.readlink(name, dir_fd=folder) if kind == "symlink" else None
@@ -60,30 +87,27 @@ def _content(fd: int, size: int, limit: int | None = None) -> Steps:
     raise failure(errno.EFBIG)
 
 
-def _read(root: Root, request: Message) -> Steps:
+def _read(root: Root, request: Read, fd_socket: int | None) -> Steps:
     with root.find(request["path"]) as place:
         fd = open_file(place.folder, place.name)
     try:
         size, limit = os.fstat(fd).st_size, request["limit"]
-        if (
-            request["loans"]
-            and size >= framing.FD_PASSING_THRESHOLD
-            and (limit is None or size <= limit)
-        ):
-            fd_passing.send_fd(request["loans"][0], fd)
-            return {"lent": size}
+        is_allowed = limit is None or size <= limit
+        if fd_socket is not None and size >= framing.FD_PASSING_THRESHOLD and is_allowed:
+            fd_passing.send_fd(fd_socket, fd)
+            return {"passed_size": size}
         return (yield from _content(fd, size, limit))
     finally:
         os.close(fd)
 
 
-def _stat(root: Root, request: Message) -> Steps:
+def _stat(root: Root, request: Stat) -> Steps:
     yield None
     with root.find(request["path"], follow=request["follow"]) as place:
         return _describe(place.folder, place.name, request["path"], place.stat())
 
 
-def _list(root: Root, request: Message) -> Steps:
+def _list(root: Root, request: List) -> Steps:
     newest = 0
     with root.find(request["path"]) as place:
         for entry in walk(place.folder, place.name, depth=request["depth"], closed="skip"):
@@ -93,10 +117,9 @@ def _list(root: Root, request: Message) -> Steps:
     return {"settles_in": min(max(newest + _CLOCK_TICK_NS - time_ns(), 0), _CLOCK_TICK_NS) / 1e9}
 
 
-def _pack(root: Root, request: Message) -> Steps:
+def _pack(root: Root, request: Pack, packer: _Packer) -> Steps:
     """A file or a whole folder, with contents. The first entry is the thing itself."""
-    packer = _Packer(exact=request.get("exact", False), force=request.get("force", False))
-    skip = _identities(root, request["path"], request.get("leave_out", ()))
+    skip = _identities(root, request["path"], request["leave_out"])
     with root.find(request["path"]) as place:
         status = place.stat()
         yield from packer.pack(place.folder, place.name, "", status)
@@ -112,7 +135,7 @@ def _pack(root: Root, request: Message) -> Steps:
                         continue  # the code removed it meanwhile
             except OSError as error:
                 path = os.path.join(request["path"], path)
-                raise _EntryError(error.errno, error.strerror, path) from None
+                raise EntryError(error.errno, error.strerror, path) from None
     return None
 
 
@@ -157,7 +180,8 @@ class _Packer:
                 return (yield from _content(fd, status.st_size))
             for piece in sparse_files.read_sparse(fd, status.st_size, framing.CHUNK):
                 if isinstance(piece, int):
-                    yield framing.ENTRY, framing.encode({"hole": piece})
+                    hole: Hole = {"hole": piece}
+                    yield framing.ENTRY, framing.encode(hole)
                 else:
                     yield framing.DATA, piece
             return None
@@ -165,7 +189,7 @@ class _Packer:
             os.close(fd)
 
 
-def _move(root: Root, request: Message) -> Steps:
+def _move(root: Root, request: Move) -> Steps:
     yield None
     with root.find(request["path"], follow=False) as old:
         old.stat()  # before any folder is made for it
@@ -174,7 +198,7 @@ def _move(root: Root, request: Message) -> Steps:
     return None
 
 
-def _remove(root: Root, request: Message) -> Steps:
+def _remove(root: Root, request: Remove) -> Steps:
     with root.find(request["path"], follow=False) as place:
         if place.name == ".":
             raise failure(errno.EBUSY, "This folder itself cannot be removed")
@@ -202,13 +226,3 @@ def empty(place: PathAt, keep: Container[tuple[int, int]] = ()) -> Steps:
 
 def _remove_one(folder: int, name: str, status: os.stat_result) -> None:
     (os.rmdir if stat.S_ISDIR(status.st_mode) else os.unlink)(name, dir_fd=folder)
-
-
-OPERATIONS: dict[str, Callable[[Root, Message], Steps]] = {
-    "read": _read,
-    "stat": _stat,
-    "list": _list,
-    "pack": _pack,
-    "move": _move,
-    "remove": _remove,
-}

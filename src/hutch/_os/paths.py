@@ -13,7 +13,7 @@ import stat
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Container, Generator
+    from collections.abc import Container, Generator, Sequence
 
     WalkEntry = tuple[int, str, str, os.stat_result]
 
@@ -50,7 +50,7 @@ class PathAt:
 class Root:
     """A folder that paths may not leave. Each of `chain` is found within the one before it."""
 
-    def __init__(self, chain: list[str]) -> None:
+    def __init__(self, chain: Sequence[str]) -> None:
         top = "/"
         if chain and not _O_PATH:  # the folders above it are not readable
             top, *chain = chain

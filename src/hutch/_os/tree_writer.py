@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from hutch._os.paths import PathAt
-    from hutch._wire.framing import Message
+    from hutch._wire.replies import FileEntry
 
 
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
@@ -120,11 +120,11 @@ class TreeWriter:
         self._root = root
         self._parents = ParentDirCache(root)
         self._reserve = reserve
-        self._folders: list[Message] = []
+        self._folders: list[FileEntry] = []
 
-    def begin(self, entry: Message) -> None:
+    def begin(self, entry: FileEntry) -> None:
         self._commit()
-        self.path, kind, link_source = entry["path"], entry["type"], entry["twin"]
+        self.path, kind, link_source = entry["path"], entry["type"], entry.get("twin")
         is_link = kind == "symlink" or link_source is not None
         try:
             self._reserve(BLOCK)
@@ -144,7 +144,7 @@ class TreeWriter:
                 if entry["mode"] is not None or entry["mtime"] is not None:
                     self._folders.append(entry)
             else:
-                _make_link(place, entry["target"], entry["mtime"])
+                _make_link(place, entry["target"] or "", entry["mtime"])
 
     def _is_file(self) -> bool:
         try:

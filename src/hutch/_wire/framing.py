@@ -4,7 +4,7 @@ A frame is a kind, the number of the exchange that it belongs to, and a payload.
 exchange with REQUEST and the guest ends it with REPLY or FAILURE. Every frame costs its sender
 some of the exchange's window, the receiver gives that back with CREDIT once it has used the frame,
 and a sender of bulk frames waits while its window is spent. So a slow reader holds up one
-exchange and no other.
+exchange and no other. `requests.py` and `replies.py` have the types of the JSON payloads.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from hutch._c_modules import deque, parse_json, render_json
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
-    from typing import Any
+    from typing import Any, Never
 
     Message = dict[str, Any]
     Frame = tuple[int, int, bytes]
@@ -37,11 +37,9 @@ FD_PASSING_THRESHOLD = 2 * 1024 * 1024  # where it can, a file this large goes a
 MAX_REQUEST = 16 * 1024 * 1024  # room for the kernel's largest argument list, escaped
 MAX_REPLY = 1024 * 1024  # a chunk, or the deepest path that a walk reports, escaped
 WINDOW = 1024 * 1024
-WINDOW_OVERRUN = (
-    4 * 1024 * 1024
-)  # what a command left in its pipes is sent without waiting for credit
+WINDOW_OVERRUN = 4 * 1024 * 1024  # what a command left in its pipes is sent without credit
 
-_HEADER = Struct("!BII")
+HEADER = Struct("!BII")
 _COUNT = Struct("!I")
 _SMALL_READ = 16 * 1024
 _FRAME_COST = 128  # so that a window bounds the number of frames, not only their bytes
@@ -52,6 +50,16 @@ HOST_IS_FULL = "No space left on the host's disk"  # as opposed to the sandbox's
 
 class ProtocolError(Exception):
     """The other side sent something that this format does not allow."""
+
+
+def unknown(what: str, tag: Never) -> ProtocolError:
+    """For the last case of a dispatch. mypy rejects the call while any known tag can reach it."""
+    return ProtocolError(f"an unknown {what}: {tag!r:.100}")
+
+
+def frame(kind: int, number: int, payload: bytes) -> bytes:
+    """For a pipe or a socket that needs no `Outbox`."""
+    return HEADER.pack(kind, number, len(payload)) + payload
 
 
 def cost(payload: bytes | memoryview) -> int:
@@ -93,7 +101,7 @@ class Decoder:
     def __init__(self, max_payload: int) -> None:
         self._max_payload = max_payload
         self._pieces: list[bytes] = []
-        self.missing = _HEADER.size
+        self.missing = HEADER.size
         """How many more bytes it takes before there can be another frame."""
         self._read_ahead = _SMALL_READ
 
@@ -114,8 +122,8 @@ class Decoder:
         buffer = b"".join(self._pieces)
         frames = []
         start = 0
-        while (end := start + _HEADER.size) <= len(buffer):
-            kind, number, size = _HEADER.unpack_from(buffer, start)
+        while (end := start + HEADER.size) <= len(buffer):
+            kind, number, size = HEADER.unpack_from(buffer, start)
             if kind > END or size > self._max_payload:
                 raise ProtocolError(f"a frame of kind {kind} and {size} bytes is not allowed")
             end += size
@@ -149,7 +157,7 @@ class Outbox:
 
     def put(self, kind: int, number: int, payload: bytes | memoryview, urgent: bool) -> None:
         queue = self._urgent if urgent else self._ordered
-        queue.append((_HEADER.pack(kind, number, len(payload)), payload))
+        queue.append((HEADER.pack(kind, number, len(payload)), payload))
 
     def peek(self) -> list[bytes | memoryview]:
         """The buffers to write next. Say how much was written with `advance`."""

@@ -4,11 +4,6 @@ from __future__ import annotations
 
 from time import monotonic
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    pass
-
-
 _CALL = '\n{"call":'  # how a call to a host function begins, and its answer too
 
 

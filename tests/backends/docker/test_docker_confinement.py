@@ -179,7 +179,7 @@ for _ in range(400):
 
 def test_a_command_that_gets_no_process_says_so(monkeypatch):
     # No spare threads and no process standing by: a refusal of theirs would give the status too.
-    monkeypatch.setattr(GuestConnection, "_ensure_standby", lambda self, rehearse: None)
+    monkeypatch.setattr(GuestConnection, "_ensure_standby", lambda self, warm_up: None)
     with opened(processes="unlimited") as (box, container):
         docker("update", "--pids-limit", "1", container)
         result = box.exec(["true"])

@@ -13,9 +13,8 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urlsplit
 
-from hutch._backends.remote import serialization
-from hutch._client.channel import Message
-from hutch._client.replies import field
+from hutch._backends.remote import messages, serialization
+from hutch._client.replies import checked
 from hutch._model.backend import Backend, Connection
 from hutch._model.error_text import quote
 from hutch._model.errors import BackendUnavailableError, PolicyError
@@ -103,14 +102,16 @@ class ServerBackend:
         return _setting(_lease, lease)
 
     async def check(self, spec: Spec) -> Mapping[str, str]:
-        link, request = await self._link(), {"op": "check", **_settings_of(spec)}
-        if (key := framing.encode(request)) not in link.gaps:
+        link = await self._link()
+        request: messages.Check = {"op": "check", **_settings_of(spec)}
+        if (key := framing.encode(request)) not in link.unsupported:
             with link.exchanging(request) as exchange:
-                gaps = serialization.read_unsupported(await link.reply(exchange))
-            if len(link.gaps) >= _MAX_CACHED_CHECKS:
-                link.gaps.clear()
-            link.gaps[key] = gaps
-        return link.gaps[key] | _local_only(spec)
+                reply = checked(messages.Checked, await link.reply(exchange))
+                unsupported = serialization.read_unsupported(reply)
+            if len(link.unsupported) >= _MAX_CACHED_CHECKS:
+                link.unsupported.clear()
+            link.unsupported[key] = unsupported
+        return link.unsupported[key] | _local_only(spec)
 
     async def open(self, spec: Spec) -> Connection:
         lease = _lease.get() or Lease(os.urandom(16).hex(), {}, None, None, False)
@@ -120,7 +121,7 @@ class ServerBackend:
             "metadata": serialization.write_metadata(lease),
             "emit": bool(lease.emit),
         }
-        request = {"op": "open", "lease": terms, **_settings_of(spec)}
+        request: messages.Open = {"op": "open", "lease": terms, **_settings_of(spec)}
         deadline, pause = time.monotonic() + _OVERLOAD_RETRY_TIME, 0.05
         while True:
             try:
@@ -134,16 +135,18 @@ class ServerBackend:
     async def find_sandbox(self, id: str, backend: Backend) -> dict[str, Any]:
         link = await self._link()
         with link.exchanging({"op": "find", "id": id}) as exchange:
-            found = await link.reply(exchange)
+            found = checked(messages.Found, await link.reply(exchange))
             return {
                 "id": id,
-                "metadata": field(found, "metadata", dict),
-                "policy": serialization.read_policy(found),
+                "metadata": found["metadata"],
+                "policy": serialization.read_policy(found["policy"]),
                 "backend": _Joining(backend, id, serialization.read_unsupported(found)),
                 "detach": True,  # this process does not own it
             }
 
-    async def _enter(self, request: Message, asked: Policy, lease: Lease) -> Connection:
+    async def _enter(
+        self, request: messages.Open | messages.Lookup, asked: Policy, lease: Lease
+    ) -> Connection:
         link = await self._link()
         from hutch._backends.remote.connection import TIME_IN_QUEUE, RemoteConnection
 
@@ -155,7 +158,9 @@ class ServerBackend:
                 if not request.get("single_use"):  # its id is taken until the server has ended it
                     await link.cancel_and_wait(open_exchange)
                 raise
-            connection = RemoteConnection(link, open_exchange, opened, asked)
+            connection = RemoteConnection(
+                link, open_exchange, checked(messages.Opened, opened), asked
+            )
             held = unless_open.pop_all()
         open_exchange.outcome.add_done_callback(lambda _: held.close())
         if lease.emit:
@@ -218,7 +223,7 @@ def _parse_url(url: object) -> str:
     return parts.geturl().rstrip("/")
 
 
-def _settings_of(spec: Spec) -> Message:
+def _settings_of(spec: Spec) -> messages.SandboxSettings:
     """Explicit settings are requirements. The server may lower the defaults."""
     policy = spec.policy
     names = sorted(given_fields(policy).difference(_HOST_PATHS))

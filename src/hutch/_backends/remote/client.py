@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import InvalidStatus, WebSocketException
 
-from hutch._backends.remote import serialization
+from hutch._backends.remote import messages, serialization
 from hutch._backends.remote.link import (
     LARGEST_FRAME,
     LARGEST_MESSAGE,
@@ -18,13 +18,14 @@ from hutch._backends.remote.link import (
     Link,
     has_too_many_values,
 )
-from hutch._client.channel import Exchange, Message
-from hutch._client.replies import field
+from hutch._client.channel import Exchange
+from hutch._client.replies import checked
 from hutch._model.errors import BackendError, BackendUnavailableError, PolicyError
 from hutch._model.policy import ISOLATION_RANK
 from hutch._runtime import event_loop
 from hutch._runtime.process_state import PerProcess, closed_on_fork
 from hutch._wire import framing
+from hutch._wire.replies import Unchecked
 
 REPLY_TIMEOUT = 300.0  # how long an operation may wait with no frame from the server
 
@@ -48,7 +49,7 @@ class ClientLink(Link):
         self.url = url
         self.isolation = "none"
         self.workers = 1
-        self.gaps: dict[bytes, dict[str, str]] = {}
+        self.unsupported: dict[bytes, dict[str, str]] = {}
         """By request. A server's answers hold for as long as it runs."""
         self._websocket = websocket
         self._why = ""
@@ -57,7 +58,7 @@ class ClientLink(Link):
             pumping = event_loop.background(self._while_connected(work))
             pumping.add_done_callback(lambda _: self._end("closed the connection"))
 
-    def open(self, request: Message) -> Exchange:
+    def _open(self, request: Unchecked) -> Exchange:
         if self.ended:
             raise self.error()
         if len(payload := framing.encode(request)) > LARGEST_FRAME:
@@ -70,9 +71,11 @@ class ClientLink(Link):
         return exchange
 
     @contextmanager
-    def exchanging(self, request: Message) -> Iterator[Exchange]:
+    def exchanging(
+        self, request: messages.Request, sandbox: int | None = None
+    ) -> Iterator[Exchange]:
         """An exchange that is cancelled if the block is left early."""
-        exchange = self.open(request)
+        exchange = self._open(request if sandbox is None else {**request, "sandbox": sandbox})
         try:
             with self.closing_on_protocol_error():
                 yield exchange
@@ -99,12 +102,12 @@ class ClientLink(Link):
                 f"the server at {self.url} gave no answer in {timeout:g} s; see its log"
             ) from None
 
-    async def reply(self, exchange: Exchange) -> Message:
+    async def reply(self, exchange: Exchange) -> Unchecked:
         if await self.receive(exchange):
             raise framing.ProtocolError("data that was not asked for")
         return self.outcome(exchange)
 
-    async def wait_accepted(self, exchange: Exchange, timeout: float = REPLY_TIMEOUT) -> Message:
+    async def wait_accepted(self, exchange: Exchange, timeout: float = REPLY_TIMEOUT) -> Unchecked:
         """Wait for a long-lived exchange's first frame, which confirms that it has started."""
         frame = await self.receive(exchange, timeout)
         if frame is None:
@@ -118,7 +121,7 @@ class ClientLink(Link):
         exchange.abandon()
         await event_loop.within(_CANCEL_TIMEOUT, exchange.outcome)
 
-    def outcome(self, exchange: Exchange) -> Message:
+    def outcome(self, exchange: Exchange) -> Unchecked:
         if (outcome := exchange.outcome.result()) is None:
             raise self.error()
         succeeded, message = outcome
@@ -128,11 +131,11 @@ class ClientLink(Link):
 
     async def hello(self) -> None:
         with self.exchanging({"op": "hello", "version": VERSION}) as exchange:
-            hello = await self.reply(exchange)
-            if field(hello, "isolation", str) not in ISOLATION_RANK:
+            hello = checked(messages.Greeting, await self.reply(exchange))
+            if hello["isolation"] not in ISOLATION_RANK:
                 raise framing.ProtocolError("a bad isolation")
             self.isolation = hello["isolation"]
-            self.workers = min(max(field(hello, "workers", int), 1), _MOST_WORKERS)
+            self.workers = min(max(hello["workers"], 1), _MOST_WORKERS)
 
     def error(self) -> BackendError:
         return BackendError(f"the server at {self.url} {self._why}; start a new sandbox")

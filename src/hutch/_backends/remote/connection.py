@@ -14,13 +14,13 @@ from collections.abc import (
 )
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager
 
-from hutch._backends.remote import serialization
+from hutch._backends.remote import messages, serialization
 from hutch._backends.remote.client import REPLY_TIMEOUT, ClientLink
 from hutch._backends.remote.process import RemoteProcess, measure
-from hutch._client.channel import Exchange, Message
+from hutch._client import replies
+from hutch._client.channel import Exchange
 from hutch._client.item_frames import frame_of, item_of
 from hutch._client.relay import Relay
-from hutch._client.replies import field
 from hutch._model.backend import Listener, Serve
 from hutch._model.error_text import quote
 from hutch._model.errors import (
@@ -33,6 +33,7 @@ from hutch._model.operations import Command, Entry, Item, Reading, Root
 from hutch._model.policy import Policy, limits_of
 from hutch._runtime import event_loop
 from hutch._wire import framing
+from hutch._wire.requests import Pack, Read, Remove, Stat
 
 TIME_IN_QUEUE = 3600.0
 
@@ -44,14 +45,13 @@ class RemoteConnection:
     """`open_exchange` opened the sandbox, and stays open for the sandbox's lifetime."""
 
     def __init__(
-        self, link: ClientLink, open_exchange: Exchange, opened: Message, asked: Policy
+        self, link: ClientLink, open_exchange: Exchange, opened: messages.Opened, asked: Policy
     ) -> None:
-        self.workdir: str = field(opened, "workdir", str)
-        self.tmpdir: str = field(opened, "tmpdir", str)
-        self.shell: str = field(opened, "shell", str)
+        self.workdir, self.tmpdir, self.shell = opened["workdir"], opened["tmpdir"], opened["shell"]
         self._link = link
         self._open_exchange = open_exchange
-        self._asked, self._granted = limits_of(asked), limits_of(serialization.read_policy(opened))
+        self._asked = limits_of(asked)
+        self._granted = limits_of(serialization.read_policy(opened["policy"]))
         self._variables: Mapping[str, str] = {}
         self._closed = self._lost = False
         self._files = asyncio.Semaphore(_FILES_AT_ONCE)
@@ -70,14 +70,15 @@ class RemoteConnection:
             if (own := getattr(command, name)) and own == getattr(self._asked, name):
                 command = command._replace(**{name: min(own, getattr(self._granted, name) or own)})
         script, allowance = command.script, command.allowance
-        request = command._asdict() | {
+        fields = command._asdict() | {
             "env": {**self._variables, **command.env},
             "script": script and script._asdict() | {"content": len(script.content)},
             "allowance": allowance and allowance._asdict(),
             "deadline": command.deadline and command.deadline._asdict(),
         }
         with ExitStack() as unless_started:
-            exchange = unless_started.enter_context(self._exchanging("start", command=request))
+            request: messages.Start = {"op": "start", "command": fields}
+            exchange = unless_started.enter_context(self._exchanging(request))
             try:
                 await self._send(exchange, framing.DATA, script.content if script else b"")
                 await self._link.wait_accepted(exchange, TIME_IN_QUEUE)
@@ -91,7 +92,8 @@ class RemoteConnection:
         )
 
     async def read(self, root: Root, path: str, limit: int | None) -> AsyncGenerator[bytes]:
-        async with self._on_files("read", root, path=path, limit=limit) as exchange:
+        request: Read = {"op": "read", "root": root, "path": path, "limit": limit}
+        async with self._on_files(request) as exchange:
             size = 0
             while frame := await self._link.receive(exchange):
                 size += len(frame[1])
@@ -103,16 +105,16 @@ class RemoteConnection:
     async def pack(
         self, root: Root, path: str, *, exact: bool = False, leave_out: Collection[str] = ()
     ) -> AsyncGenerator[Item]:
-        details = {"path": path, "exact": exact, "leave_out": [*leave_out]}
-        async with self._on_files("pack", root, **details) as exchange:
+        request = Pack(op="pack", root=root, path=path, exact=exact, leave_out=[*leave_out])
+        async with self._on_files(request) as exchange:
             item: Item | None = None
             while frame := await self._link.receive(exchange):
-                item = item_of(*frame, item, serialization.read_entry)
+                item = item_of(*frame, item, replies.entry)
                 yield item
             self._link.outcome(exchange)
 
     async def unpack(self, root: Root, items: AsyncIterable[Item]) -> None:
-        async with self._on_files("unpack", root) as exchange:
+        async with self._on_files({"op": "unpack", "root": root}) as exchange:
             async for item in items:
                 if exchange.outcome.done():
                     break
@@ -121,35 +123,40 @@ class RemoteConnection:
             await self._link.reply(exchange)
 
     async def stat(self, root: Root, path: str, *, follow: bool) -> Entry:
-        async with self._on_files("stat", root, path=path, follow=follow) as exchange:
-            return serialization.read_entry(await self._link.reply(exchange))
+        request: Stat = {"op": "stat", "root": root, "path": path, "follow": follow}
+        async with self._on_files(request) as exchange:
+            return replies.entry(await self._link.reply(exchange))
 
     async def list(
         self, root: Root, path: str, depth: int | None, *, settle: bool = False
     ) -> builtins.list[Entry]:
         entries, size = [], 0
-        async with self._on_files("list", root, path=path, depth=depth, settle=settle) as exchange:
+        request = messages.List(op="list", root=root, path=path, depth=depth, settle=settle)
+        async with self._on_files(request) as exchange:
             while frame := await self._link.receive(exchange):
                 if (size := size + len(frame[1])) > _LARGEST_LISTING:
                     raise FileTooLargeError(f"{quote(path)} holds too much to list; list a part")
-                entries.append(serialization.read_entry(framing.decode(frame[1])))
+                entries.append(replies.entry(framing.decode(frame[1])))
             self._link.outcome(exchange)
         return entries
 
     async def move(self, root: Root, path: str, to: str) -> None:
-        async with self._on_files("move", root, path=path, to=to) as exchange:
+        async with self._on_files({"op": "move", "root": root, "path": path, "to": to}) as exchange:
             await self._link.reply(exchange)
 
     async def remove(self, root: Root, path: str, *, recursive: bool) -> None:
-        async with self._on_files("remove", root, path=path, recursive=recursive) as exchange:
+        request: Remove = {"op": "remove", "root": root, "path": path, "recursive": recursive}
+        async with self._on_files(request) as exchange:
             await self._link.reply(exchange)
 
     async def measure(self, *, quick: bool = False) -> Reading:
         self._refuse_if_ended()
-        return await measure(self._link, {"sandbox": self._open_exchange.number, "quick": quick})
+        return await measure(
+            self._link, self._open_exchange.number, {"op": "measure", "quick": quick}
+        )
 
     async def install(self, packages: tuple[str, ...]) -> None:
-        with self._exchanging("install", packages=packages) as exchange:
+        with self._exchanging({"op": "install", "packages": packages}) as exchange:
             await self._link.reply(exchange)
 
     async def listen(self, serve: Serve) -> Listener:
@@ -160,7 +167,7 @@ class RemoteConnection:
         await self._streams.acquire()
         with ExitStack() as held:
             held.callback(self._streams.release)
-            exchange = held.enter_context(self._exchanging("connect", port=port))
+            exchange = held.enter_context(self._exchanging({"op": "connect", "port": port}))
             await self._link.wait_accepted(exchange, TIME_IN_QUEUE)
             relay = Relay(self._link, exchange)
             release = held.pop_all()
@@ -177,7 +184,7 @@ class RemoteConnection:
     async def close(self) -> None:
         if not self._closed:
             self._closed = True
-            self._open_exchange.note({"do": "close"})
+            self._open_exchange.put(framing.NOTIFY, framing.encode(messages.Close(do="close")))
         await event_loop.within(REPLY_TIMEOUT, self._open_exchange.outcome)
 
     async def forward_events(self, emit: Callable[..., Awaitable[None]]) -> None:
@@ -197,14 +204,14 @@ class RemoteConnection:
                 self._link.outcome(self._open_exchange)
                 raise framing.ProtocolError("a sandbox that ended for no reason")
 
-    def _exchanging(self, op: str, **details: object) -> AbstractContextManager[Exchange]:
+    def _exchanging(self, request: messages.SandboxRequest) -> AbstractContextManager[Exchange]:
         self._refuse_if_ended()
-        return self._link.exchanging({"op": op, "sandbox": self._open_exchange.number, **details})
+        return self._link.exchanging(request, self._open_exchange.number)
 
     @asynccontextmanager
-    async def _on_files(self, op: str, root: Root, **details: object) -> AsyncIterator[Exchange]:
+    async def _on_files(self, request: messages.FileRequest) -> AsyncIterator[Exchange]:
         async with self._files:
-            with self._exchanging(op, root=root, **details) as exchange:
+            with self._exchanging(request) as exchange:
                 yield exchange
 
     async def _send(self, exchange: Exchange, kind: int, data: bytes) -> None:

@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import Callable
 
-from hutch._backends.remote import serialization
+from hutch._backends.remote import messages, serialization
 from hutch._backends.remote.client import ClientLink
-from hutch._client.channel import Exchange, Message
+from hutch._client.channel import Exchange
 from hutch._client.process_control import ProcessControl
-from hutch._client.replies import field
+from hutch._client.replies import checked
 from hutch._model.operations import Exit, Output, Reading
 from hutch._wire import framing
 
@@ -51,8 +51,8 @@ class RemoteProcess(ProcessControl):
             self._reading = False
         with self._link.closing_on_protocol_error():
             if frame is None:
-                reply = self._link.outcome(self._exchange)
-                if not field(reply, "alive", bool):
+                reply = checked(messages.Exited, self._link.outcome(self._exchange))
+                if not reply["alive"]:
                     self._on_loss()
                 return serialization.read_exit(reply)
             self._late_output += framing.cost(frame[1]) * self._overdue
@@ -66,12 +66,14 @@ class RemoteProcess(ProcessControl):
     def kill(self) -> None:
         if not self._killed and not self._exchange.outcome.done():
             self._killed = True
-            self._exchange.note({"do": "kill"}, urgent=True)
+            self._exchange.notify({"do": "kill"}, urgent=True)
             self._set_timer(_TIME_TO_END)
 
     async def measure(self, *, brief: bool = False) -> Reading:
-        request = {"sandbox": self._sandbox, "command": self._exchange.number, "quick": brief}
-        return await measure(self._link, request)
+        number = self._exchange.number
+        return await measure(
+            self._link, self._sandbox, {"op": "measure", "command": number, "quick": brief}
+        )
 
     def _cancel_timer(self, *_: object) -> None:
         if self._timer:
@@ -91,13 +93,6 @@ class RemoteProcess(ProcessControl):
             self._set_timer(_OVERDUE_POLL)
 
 
-async def measure(link: ClientLink, request: Message) -> Reading:
-    with link.exchanging({"op": "measure", **request}) as exchange:
-        reply = await link.reply(exchange)
-        counts = ("memory", "processes", "disk", "oom_kills", "refused_forks")
-        return Reading(
-            cpu_time=field(reply, "cpu_time", float, int),
-            peak_memory=field(reply, "peak_memory", int, None),
-            disk_full=field(reply, "disk_full", bool),
-            **{name: field(reply, name, int) for name in counts},
-        )
+async def measure(link: ClientLink, sandbox: int, request: messages.Measure) -> Reading:
+    with link.exchanging(request, sandbox) as exchange:
+        return Reading(**checked(messages.Measured, await link.reply(exchange)))

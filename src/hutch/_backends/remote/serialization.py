@@ -5,18 +5,19 @@ import errno
 import json
 import os
 from contextlib import suppress
-from typing import Any, get_args
+from typing import Any
 
-from hutch._client.channel import Message
-from hutch._client.replies import field, limits_met
+from hutch._backends.remote import messages
+from hutch._client import replies
 from hutch._model import errors
 from hutch._model.deadlines import DeadlineReport
 from hutch._model.leases import Lease
 from hutch._model.limits import UNLIMITED, Limits
-from hutch._model.operations import Entry, EntryType, Exit, Stream
+from hutch._model.operations import Exit, Stream
 from hutch._model.policy import Policy, field_values, policy_from_values
 from hutch._model.result import Status, Usage
 from hutch._wire import framing
+from hutch._wire.replies import CellReport, Unchecked
 
 KINDS: dict[Stream, int] = {"stdout": framing.DATA, "stderr": framing.STDERR, "side": framing.SIDE}
 REPORTED_FIELDS = (*Limits._fields, "on_output_limit", "network")
@@ -53,21 +54,21 @@ def write_field(value: object) -> Any:
     return str(value) if value is UNLIMITED else value
 
 
-def write_policy(policy: Policy) -> Message:
+def write_policy(policy: Policy) -> dict[str, object]:
     return {name: write_field(getattr(policy, name)) for name in REPORTED_FIELDS}
 
 
-def read_policy(message: Message) -> Policy:
+def read_policy(values: Unchecked) -> Policy:
     """Nothing in it counts as given: it describes a sandbox, and requires nothing."""
-    values = field(message, "policy", dict)
     try:
-        policy = Policy(**{name: values.get(name) for name in REPORTED_FIELDS})
+        reported: dict[str, Any] = {name: values.get(name) for name in REPORTED_FIELDS}
+        policy = Policy(**reported)
     except errors.PolicyError:
         raise framing.ProtocolError("a bad policy") from None
     return policy_from_values(field_values(policy), frozenset())
 
 
-def write_metadata(lease: Lease) -> Message:
+def write_metadata(lease: Lease) -> dict[str, object]:
     """Metadata must be JSON only if the sandbox is detached, and so outlives the caller."""
     with suppress(TypeError, ValueError, RecursionError):
         text = json.dumps(dict(lease.metadata), allow_nan=False)
@@ -80,61 +81,54 @@ def write_metadata(lease: Lease) -> Message:
     return {}
 
 
-def read_unsupported(message: Message) -> dict[str, str]:
-    gaps = field(message, "gaps", dict)
-    return {printable(name): printable(field(gaps, name, str)) for name in gaps}
+def read_unsupported(message: messages.Checked) -> dict[str, str]:
+    reasons = message["gaps"]
+    return {printable(name): printable(replies.field(reasons, name, str)) for name in reasons}
 
 
-def read_entry(message: Message) -> Entry:
-    if (kind := field(message, "type", str)) not in get_args(EntryType):
-        raise framing.ProtocolError("a bad type")
-    mode = field(message, "mode", int, None)
-    return Entry(
-        field(message, "path", str),
-        kind,
-        field(message, "size", int),
-        field(message, "mtime", float, int, None),
-        mode and mode & 0o7777,
-        field(message, "target", str if kind == "symlink" else None),
-        field(message, "version", str),
-        field(message, "twin", str, None),
-    )
+def write_exit(ended: Exit, *, alive: bool) -> messages.Exited:
+    return {
+        "exit_code": ended.exit_code,
+        "duration": ended.duration,
+        "usage": {"cpu_time": ended.usage.cpu_time, "peak_memory": ended.usage.peak_memory},
+        "evidence": sorted(ended.evidence),
+        "also_met": sorted(ended.also_met),
+        "alive": alive,
+    }
 
 
-def write_exit(ended: Exit) -> Message:
-    limits = {"evidence": sorted(ended.evidence), "also_met": sorted(ended.also_met)}
-    return ended._asdict() | {"usage": vars(ended.usage)} | limits
+def write_report(report: DeadlineReport) -> CellReport:
+    duration, expired, also_met = report
+    return {"duration": duration, "expired": expired, "also_met": sorted(also_met)}
 
 
-def write_report(report: DeadlineReport) -> Message:
-    return report._asdict() | {"also_met": sorted(report.also_met)}
-
-
-def read_exit(message: Message) -> Exit:
-    if not 0 <= (exit_code := field(message, "exit_code", int)) <= 255:
-        raise framing.ProtocolError("a bad exit_code")
-    usage, claimed = field(message, "usage", dict), field(message, "evidence", list)
+def read_exit(message: messages.Exited) -> Exit:
     return Exit(
-        exit_code,
-        field(message, "duration", float, int),
-        Usage(field(usage, "cpu_time", float, int, None), field(usage, "peak_memory", int, None)),
-        frozenset(status for status in Status if status in claimed),
-        limits_met(message, "also_met"),
+        replies.exit_code(message["exit_code"]),
+        message["duration"],
+        Usage(**message["usage"]),
+        frozenset(status for status in Status if status in message["evidence"]),
+        replies.limits_met(message["also_met"]),
     )
 
 
-def read_event(message: Message) -> tuple[str, dict[str, Any]]:
-    kind = field(message, "kind", str)
-    details = {"host": printable(field(message, "host", str)), "port": field(message, "port", int)}
+def read_event(message: Unchecked) -> tuple[str, dict[str, Any]]:
+    event = replies.checked(messages.NetworkEvent, message)
+    kind, details = event["kind"], {"host": printable(event["host"]), "port": event["port"]}
     if kind == "NetworkDenied":
-        return kind, details | {"reason": printable(field(message, "reason", str))}
-    names = field(message, "secrets", list, None) or []
-    if kind != "NetworkAllowed" or not all(isinstance(name, str) for name in names):
+        return kind, details | {"reason": printable(replies.field(event, "reason", str))}
+    claimed = event["secrets"] or []
+    names = tuple(printable(name) for name in claimed if isinstance(name, str))
+    if len(names) != len(claimed):
         raise framing.ProtocolError("a bad event")
-    return kind, details | {"secrets": tuple(map(printable, names))}
+    return kind, details | {"secrets": names}
 
 
-def write_error(error: Exception) -> Message:
+def write_error(error: Exception) -> dict[str, Any]:
+    return dict(_failure(error))
+
+
+def _failure(error: Exception) -> messages.Failure:
     if isinstance(error, OSError):
         path = error.filename if isinstance(error.filename, str) else None
         return {"type": "OSError", "message": error.strerror, "errno": error.errno, "path": path}
@@ -144,11 +138,12 @@ def write_error(error: Exception) -> Message:
     return {"type": "BackendError", "message": "the server failed unexpectedly; see its log"}
 
 
-def read_error(message: Message) -> Exception:
-    text = printable(field(message, "message", str, None) or "")
-    if (number := field(message, "errno", int, None)) in errno.errorcode:
-        return OSError(number, text or os.strerror(number), field(message, "path", str, None))
-    return _ERRORS.get(field(message, "type", str), errors.BackendError)(text)
+def read_error(message: Unchecked) -> Exception:
+    failure = replies.checked(messages.Failure, message)
+    text = printable(failure["message"] or "")
+    if (number := failure["errno"]) and number in errno.errorcode:
+        return OSError(number, text or os.strerror(number), failure["path"])
+    return _ERRORS.get(failure["type"], errors.BackendError)(text)
 
 
 def printable(text: str) -> str:

@@ -7,7 +7,7 @@ from functools import cache
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, ClassVar
 
-from hutch._backends.wasm.worker_protocol import RUNNERS
+from hutch._backends.wasm.worker_protocol import RUNNERS, WHAT_RUNS
 from hutch._model.error_text import quote
 from hutch._model.errors import BackendUnavailableError, PolicyError
 from hutch._model.operations import Spec
@@ -16,8 +16,6 @@ from hutch._model.security import Security
 
 if TYPE_CHECKING:
     from hutch._model.backend import Connection
-
-WHAT_RUNS = "it runs only Python, JavaScript and .wasm modules"
 
 _EXTRA = {
     "wasmtime": "wasmtime",

@@ -9,19 +9,20 @@ import posixpath
 import socket
 from collections.abc import AsyncGenerator, AsyncIterable, Collection, Mapping
 from functools import lru_cache
-from typing import Any
 
-from hutch._backends.wasm.backend import WHAT_RUNS
 from hutch._backends.wasm.folder import Folder
 from hutch._backends.wasm.layout import HOME, TMPDIR
 from hutch._backends.wasm.process import WasmProcess
-from hutch._backends.wasm.worker_protocol import KILLED, MODULES, RUNNERS, WorkerRequest
+from hutch._backends.wasm.worker_protocol import KILLED, MODULES, RUNNERS, WHAT_RUNS, WorkerRequest
+from hutch._client import replies
 from hutch._model.backend import Listener, Serve
 from hutch._model.error_text import quote
 from hutch._model.errors import FileTooLargeError, PathError, PolicyError, SandboxClosedError
 from hutch._model.operations import Command, Entry, Item, Reading, Root, Script, Spec
 from hutch._model.policy import limits_of
 from hutch._runtime import event_loop
+from hutch._wire.replies import Listed, Unchecked
+from hutch._wire.requests import FileRequest
 from hutch._wire.sandbox_layout import BLOCK
 
 _MOST_LISTED = 300_000
@@ -69,7 +70,6 @@ class WasmConnection:
             cwd=command.cwd,
             script=None if is_module else script.path,
             temporary=script.temporary,
-            size=len(script.content),
             digest=digest,
             streams=["stdout", "stderr", *["stdin"] * command.stdin, *["side"] * command.side],
             top=self._folder.layout.top,
@@ -112,14 +112,14 @@ class WasmConnection:
         with contextlib.suppress(OSError, PathError):  # not yet written, or the code changed it
             await self.remove(("/",), posixpath.dirname(path), recursive=True)
 
-    async def _perform(self, op: str, root: Root, path: str, **details: object) -> Any:
-        """Run a file operation and return its reply."""
-        return [item async for item in self._folder.perform(op, root, path, **details)][-1]
+    async def _reply_to(self, request: FileRequest) -> Unchecked:
+        *_, reply = [item async for item in self._folder.perform(request)]
+        assert isinstance(reply, dict)
+        return reply
 
     async def read(self, root: Root, path: str, limit: int | None) -> AsyncGenerator[bytes]:
-        async with contextlib.aclosing(
-            self._folder.perform("read", root, path, limit=limit)
-        ) as sent:
+        sent = self._folder.perform({"op": "read", "root": root, "path": path, "limit": limit})
+        async with contextlib.aclosing(sent):
             async for item in sent:
                 if isinstance(item, bytes):
                     yield item
@@ -127,42 +127,46 @@ class WasmConnection:
     async def pack(
         self, root: Root, path: str, *, exact: bool = False, leave_out: Collection[str] = ()
     ) -> AsyncGenerator[Item]:
-        sent = self._folder.perform("pack", root, path, exact=exact, leave_out=[*leave_out])
+        sent = self._folder.perform(
+            {"op": "pack", "root": root, "path": path, "exact": exact, "leave_out": [*leave_out]}
+        )
         async with contextlib.aclosing(sent):
             async for item in sent:
-                if not isinstance(item, dict):
+                if isinstance(item, Item):
                     yield item
 
     async def unpack(self, root: Root, items: AsyncIterable[Item]) -> None:
         await self._folder.unpack(root, items)
 
     async def stat(self, root: Root, path: str, *, follow: bool) -> Entry:
-        found = await self._perform("stat", root, path, follow=follow)
-        return dataclasses.replace(Entry(**found), path=path)
+        found = await self._reply_to({"op": "stat", "root": root, "path": path, "follow": follow})
+        return dataclasses.replace(replies.entry(found), path=path)
 
     async def list(
         self, root: Root, path: str, depth: int | None, *, settle: bool = False
     ) -> builtins.list[Entry]:
         entries = []
-        async with contextlib.aclosing(
-            self._folder.perform("list", root, path, depth=depth)
-        ) as sent:
+        sent = self._folder.perform({"op": "list", "root": root, "path": path, "depth": depth})
+        async with contextlib.aclosing(sent):
             async for item in sent:
                 if isinstance(item, Entry):
                     entries.append(item)
                 elif settle and isinstance(item, dict):
-                    await asyncio.sleep(item["settles_in"])
+                    await asyncio.sleep(replies.checked(Listed, item)["settles_in"])
                 if len(entries) > _MOST_LISTED:
                     raise FileTooLargeError(f"{quote(path)} holds too much to list; list a part")
         return entries
 
     async def move(self, root: Root, path: str, to: str) -> None:
-        await self._perform("move", root, path, to=self._folder.layout.on_host(to))
+        to = self._folder.layout.on_host(to)
+        await self._reply_to({"op": "move", "root": root, "path": path, "to": to})
         self._folder.changed()
 
     async def remove(self, root: Root, path: str, *, recursive: bool) -> None:
         try:
-            await self._perform("remove", root, path, recursive=recursive)
+            await self._reply_to(
+                {"op": "remove", "root": root, "path": path, "recursive": recursive}
+            )
         finally:
             self._folder.changed()
 

@@ -12,17 +12,18 @@ from typing import Any, TypeVar
 
 from hutch._backends.wasm.layout import Layout
 from hutch._client import replies
-from hutch._client.item_frames import item_of
+from hutch._client.item_frames import fields_of, item_of
 from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError, SandboxClosedError
 from hutch._model.operations import Entry, Item, Root
-from hutch._os import locked_dirs
+from hutch._os import file_operations, locked_dirs
 from hutch._os.disk_space import OverLimit, refused_by_file_system
-from hutch._os.file_operations import OPERATIONS
 from hutch._os.tree_writer import TreeWriter
 from hutch._runtime import event_loop, resource_errors
 from hutch._runtime.process_state import Descriptor
 from hutch._wire import framing
+from hutch._wire.replies import Unchecked
+from hutch._wire.requests import FileRequest
 from hutch._wire.sandbox_layout import BLOCK
 
 _T = TypeVar("_T")
@@ -122,12 +123,10 @@ class Folder:
                 raise OverLimit
         self._used = used + size
 
-    async def perform(
-        self, op: str, root: Root, path: str, **details: object
-    ) -> AsyncGenerator[Item | dict[str, Any]]:
+    async def perform(self, request: FileRequest) -> AsyncGenerator[Item | Unchecked]:
         """Yield what one of the guest's operations sends, and last its reply."""
-        request = {"path": self.layout.on_host(path), "loans": [], **details}
-        steps = self._steps(op, root, request)
+        path, request["path"] = request["path"], self.layout.on_host(request["path"])
+        steps = self._steps(request)
         try:
             while True:
                 with _errors_for(path):
@@ -139,11 +138,9 @@ class Folder:
         finally:
             steps.close()
 
-    def _steps(
-        self, op: str, root: Root, request: dict[str, Any]
-    ) -> Generator[Item | dict[str, Any]]:
-        with self.layout.root(root) as opened:
-            steps = OPERATIONS[op](opened, request)
+    def _steps(self, request: FileRequest) -> Generator[Item | Unchecked]:
+        with self.layout.root(tuple(request["root"])) as opened:
+            steps = file_operations.perform(opened, request)
             item: Item | None = None
             try:
                 while True:
@@ -169,7 +166,7 @@ class Folder:
                 with _errors_for(path):
                     if isinstance(item, Entry):
                         _check_name(path)
-                        writer.begin(vars(item) | {"path": self.layout.on_host(path)})
+                        writer.begin(fields_of(item) | {"path": self.layout.on_host(path)})
                     elif isinstance(item, int):
                         writer.skip(item)
                     else:

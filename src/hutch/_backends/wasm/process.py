@@ -10,14 +10,14 @@ import time
 from typing import Literal
 
 from hutch._backends.wasm import workers
-from hutch._backends.wasm.worker_protocol import KILLED, WorkerRequest
+from hutch._backends.wasm.worker_protocol import KILLED, Ended, RunMessage, WorkerRequest
 from hutch._client import replies
 from hutch._model.errors import BackendError, PolicyError
 from hutch._model.operations import Exit, Output, Reading, Stream
 from hutch._model.result import Status, Usage
 from hutch._runtime import event_loop, pause_aware_timer, resource_errors
 from hutch._runtime.process_state import Descriptor
-from hutch._wire.framing import HOST_IS_FULL, ProtocolError
+from hutch._wire import framing
 
 _CHUNK = 2**16
 _COMPILE_TIMEOUT = 120
@@ -49,7 +49,7 @@ class WasmProcess:
             worker = self._worker = workers.take(request.language)
             worker.listener = self._on_message
             self._arm(_COMPILE_TIMEOUT)
-            worker.submit(request, theirs, b"" if request.digest else source)
+            worker.submit(request, theirs, None if request.digest else source)
             if "side" in request.streams:  # the caller's timer must not count compiling
                 await self._started
         except BaseException as error:
@@ -193,47 +193,51 @@ class WasmProcess:
     def _age(self) -> float:
         return time.monotonic() - self._began
 
-    def _on_message(self, message: workers.Message | None) -> None:
+    def _on_message(self, message: RunMessage | None) -> None:
         assert self._worker
         if message is None:
             self._on_death(self._worker)
         elif not self._if_killed:
             try:
                 self._handle_message(self._worker, message)
-            except ProtocolError:
+            except framing.ProtocolError:
                 self._stop(Status.SANDBOX_LOST)
 
-    def _handle_message(self, worker: workers.Worker, message: workers.Message) -> None:
-        message_type = message["say"]
-        if message_type == "started" and not self._before:
-            cpu_time = replies.field(message, "cpu_time", float)
-            self._before = cpu_time, replies.field(message, "memory", int)
-            self._began = time.monotonic()
-            self._arm(self._timeout and self._timeout + pause_aware_timer.GRACE)
-            event_loop.settle(self._started, None)
-        elif message_type == "ended":
-            ended = replies.exit(message)
-            if message.get("host_is_full"):  # which must not be reported as the code's failure
-                full = OSError(errno.ENOSPC, HOST_IS_FULL)
-                self._error = resource_errors.cannot("finish the run", full)
-            if message.get("last"):
-                self._if_killed = ended
-                worker.kill()
-            else:
+    def _handle_message(self, worker: workers.Worker, message: RunMessage) -> None:
+        if self._before and message["say"] != "ended":
+            raise framing.ProtocolError("its worker sent an unexpected message")
+        match message["say"]:
+            case "need":
+                worker.send(framing.frame(framing.DATA, 0, self._source))
+            case "announce":
+                self._arm(None)
+                _announce(message["message"])
+            case "refused" | "failed":
+                kind = PolicyError if message["say"] == "refused" else BackendError
+                self._error = kind(message["message"])
                 worker.set_idle()
-                self._finish(ended)
-        elif self._before:
-            raise ProtocolError("its worker sent an unexpected message")
-        elif message_type == "need":
-            worker.send(self._source)
-        elif message_type == "announce":
-            self._arm(None)
-            _announce(replies.field(message, "message", str))
+                self._finish(Exit(KILLED, 0, Usage(), frozenset()))
+            case "started":
+                self._before = message["cpu_time"], message["memory"]
+                self._began = time.monotonic()
+                self._arm(self._timeout and self._timeout + pause_aware_timer.GRACE)
+                event_loop.settle(self._started, None)
+            case "ended":
+                self._on_ended(worker, message)
+            case say:
+                raise framing.unknown("message", say)
+
+    def _on_ended(self, worker: workers.Worker, message: Ended) -> None:
+        ended = replies.exit(message)
+        if message["host_is_full"]:  # which must not be reported as the code's failure
+            full = OSError(errno.ENOSPC, framing.HOST_IS_FULL)
+            self._error = resource_errors.cannot("finish the run", full)
+        if message["last"]:
+            self._if_killed = ended
+            worker.kill()
         else:
-            kind = PolicyError if message_type == "refused" else BackendError
-            self._error = kind(replies.field(message, "message", str))
             worker.set_idle()
-            self._finish(Exit(KILLED, 0, Usage(), frozenset()))
+            self._finish(ended)
 
     def _on_death(self, worker: workers.Worker) -> None:
         if not self._if_killed:

@@ -69,13 +69,11 @@ class Watchdog:
         self._largest_file = resource.getrlimit(resource.RLIMIT_FSIZE)
         self._allow_files(_GUESTS_FILES)
 
-    def usage(self, watch: Watch) -> dict[str, float]:
+    def usage(self, watch: Watch) -> tuple[float, float, int]:
+        """The duration, the CPU time and the memory, since `watch` began."""
         with self._spare_files():
-            return {
-                "duration": time.monotonic() - watch.began,
-                "cpu_time": max(self._cpu_time() - watch.cpu_time, 0.0),
-                "peak_memory": max(resident(self._self) - watch.memory, 0),
-            }
+            duration, cpu_time = time.monotonic() - watch.began, self._cpu_time() - watch.cpu_time
+            return duration, max(cpu_time, 0.0), max(resident(self._self) - watch.memory, 0)
 
     def _cpu_time(self) -> float:
         """The worker's CPU time, excluding the polling thread's."""

@@ -1,15 +1,4 @@
-"""A worker process: it runs one guest at a time, each in a fresh store.
-
-The host sends a request: a length with the descriptors, that much JSON, and the source code unless
-it is a module. The worker answers in lines of JSON, each with `say`:
-
-    hello       once, when it is ready for requests
-    need        it requests the module's bytes
-    announce    a slow setup step begins
-    refused     the program can never start; or `failed`, if that is hutch's fault
-    started     compiling is over, and the code's limits apply
-    ended       the result. With `last`, the worker then exits
-"""
+"""A worker process: it runs one guest at a time, each in a fresh store."""
 
 import contextlib
 import importlib
@@ -31,9 +20,10 @@ from hutch._backends.wasm.layout import FUNCTIONS, Layout
 from hutch._backends.wasm.watchdog import Bounds, Watch, Watchdog, end_worker
 from hutch._model.errors import HutchError, PolicyError
 from hutch._model.result import Status
+from hutch._os import file_operations
 from hutch._os.disk_space import has_no_room, refused_by_file_system
-from hutch._os.file_operations import OPERATIONS
 from hutch._runtime import resource_errors
+from hutch._wire import framing
 from hutch._wire.markers import HostCalls
 
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
@@ -51,13 +41,10 @@ class WorkerProcess:
         self.watchdog = Watchdog(template, self._on_breach)
 
     def serve(self) -> None:
-        self._send("hello", pid=os.getpid())
+        self._send({"say": "hello", "pid": os.getpid()})
         while True:
-            header, descriptors, *_ = socket.recv_fds(self._host, worker_protocol.LENGTH.size, 4)
-            header += self._receive(worker_protocol.LENGTH.size - len(header))
-            request = worker_protocol.WorkerRequest(
-                *json.loads(self._receive(*worker_protocol.LENGTH.unpack(header)))
-            )
+            _, _, payload, descriptors = receive_frame(self._host)
+            request = worker_protocol.WorkerRequest(**framing.decode_trusted(payload))
             self._handle(request, dict(zip(request.streams, descriptors, strict=True)))
             for fd in descriptors:
                 os.close(fd)
@@ -75,8 +62,8 @@ class WorkerProcess:
                 run = cleanup.enter_context(runner.prepare(job))
             except (HutchError, ImportError, OSError) as error:
                 self.watchdog.unwatch()
-                kind = "refused" if isinstance(error, PolicyError) else "failed"
-                self._send(kind, message=str(error)[:_LONGEST_MESSAGE])
+                is_refused, reason = isinstance(error, PolicyError), str(error)[:_LONGEST_MESSAGE]
+                self._send({"say": "refused" if is_refused else "failed", "message": reason})
                 return
             bounds = Bounds(
                 request.memory, request.cpu_time, request.disk, job.layout, request.disk_before
@@ -87,7 +74,7 @@ class WorkerProcess:
                     paused_time=lambda: min(job.calls.waited(), request.max_wait),
                 )
             )
-            self._send("started", cpu_time=time.process_time(), memory=watch.memory)
+            self._send({"say": "started", "cpu_time": time.process_time(), "memory": watch.memory})
             outcome = run()
             if request.script and request.temporary:
                 _remove_folder(job.layout, posixpath.dirname(request.script))
@@ -99,8 +86,8 @@ class WorkerProcess:
         @cache
         def source() -> bytes:
             if request.digest:
-                self._send("need")
-            return self._receive(request.size)
+                self._send({"say": "need"})
+            return receive_frame(self._host)[2]
 
         if not request.digest:
             source()
@@ -124,47 +111,64 @@ class WorkerProcess:
 
     def _announce(self, message: str) -> None:
         self.watchdog.watch(Bounds())
-        self._send("announce", message=message)
+        self._send({"say": "announce", "message": message})
 
     def _report(self, outcome: WasmOutcome, watch: Watch, *, full: bool = False) -> None:
         evidence = [Status.MEMORY_LIMIT] if outcome.out_of_memory else []
-        usage = self.watchdog.usage(watch)
-        last = watch.memory + usage["peak_memory"] > _MAX_REUSE_MEMORY
+        duration, cpu_time, peak = self.watchdog.usage(watch)
+        last = watch.memory + peak > _MAX_REUSE_MEMORY
         if outcome.peak_memory is not None:
-            usage["peak_memory"] = outcome.peak_memory
+            peak = outcome.peak_memory
         was_over = watch.bounds.disk_before > (watch.bounds.disk or 0)  # and nothing was refused
         if full or (self.watchdog.check_once_more(watch) and not was_over):
             evidence.append(Status.DISK_LIMIT)
         self.watchdog.unwatch()
         layout = watch.bounds.layout
         no_room = bool(outcome.exit_code and not evidence and layout and has_no_room(layout.top))
-        ending = {"exit_code": outcome.exit_code, "evidence": evidence, "host_is_full": no_room}
-        self._send("ended", last=last, also_met=[], **ending, **usage)
+        ended = _ended(outcome.exit_code, evidence, duration, cpu_time, peak)
+        self._send(ended | {"last": last, "host_is_full": no_room})
 
     def _on_breach(self, watch: Watch, why: Status) -> NoReturn:
-        usage = self.watchdog.usage(watch)
-        self._send(
-            "ended",
-            exit_code=worker_protocol.KILLED,
-            evidence=[why],
-            also_met=[],
-            last=True,
-            **usage,
-        )
+        self._send(_ended(worker_protocol.KILLED, [why], *self.watchdog.usage(watch)))
         end_worker()
 
-    def _send(self, say: str, **details: object) -> None:
+    def _send(self, message: worker_protocol.WorkerMessage) -> None:
         with self._send_lock:
-            self._host.sendall(f"{json.dumps({'say': say, **details})}\n".encode())
+            self._host.sendall(framing.frame(framing.NOTIFY, 0, framing.encode(message)))
 
-    def _receive(self, size: int) -> bytes:
-        pieces = []
-        while size:
-            if not (piece := self._host.recv(size, socket.MSG_WAITALL)):
-                end_worker()
-            pieces.append(piece)
-            size -= len(piece)
-        return b"".join(pieces)
+
+def receive_frame(host: socket.socket) -> tuple[int, int, bytes, list[int]]:
+    """The next frame and its descriptors. Raises `EOFError` if the host has gone."""
+    header, descriptors, *_ = socket.recv_fds(host, framing.HEADER.size, 4)
+    header += _receive(host, framing.HEADER.size - len(header))
+    kind, number, size = framing.HEADER.unpack(header)
+    return kind, number, _receive(host, size), descriptors
+
+
+def _receive(host: socket.socket, size: int) -> bytes:
+    pieces = []
+    while size:
+        if not (piece := host.recv(size, socket.MSG_WAITALL)):
+            raise EOFError
+        pieces.append(piece)
+        size -= len(piece)
+    return b"".join(pieces)
+
+
+def _ended(
+    exit_code: int, evidence: list[Status], duration: float, cpu_time: float, peak_memory: int
+) -> worker_protocol.Ended:
+    return {
+        "say": "ended",
+        "exit_code": exit_code,
+        "duration": duration,
+        "cpu_time": cpu_time,
+        "peak_memory": peak_memory,
+        "evidence": evidence,
+        "also_met": [],
+        "host_is_full": False,
+        "last": True,
+    }
 
 
 def _write_script(request: worker_protocol.WorkerRequest, job: WasmJob) -> str | None:
@@ -189,9 +193,13 @@ def _write_script(request: worker_protocol.WorkerRequest, job: WasmJob) -> str |
 
 
 def _remove_folder(layout: Layout, folder: str) -> None:
-    request = {"path": layout.on_host(folder), "recursive": True}
+    path = layout.on_host(folder)
     with contextlib.suppress(OSError), layout.root() as root:
-        list(OPERATIONS["remove"](root, request))
+        list(
+            file_operations.perform(
+                root, {"op": "remove", "root": (), "path": path, "recursive": True}
+            )
+        )
 
 
 def _functions(layout: Layout) -> Any:
@@ -212,6 +220,8 @@ def _kill_worker_after() -> Iterator[None]:
     """Kill the worker when the block ends: neither thread may outlive the other."""
     try:
         yield
+    except EOFError:
+        pass  # the host has gone
     except BaseException:
         traceback.print_exc()
     end_worker()

@@ -12,6 +12,7 @@ import socket
 import sys
 
 from hutch._backends.wasm import engine, worker, worker_protocol
+from hutch._wire import framing
 
 
 def main() -> None:
@@ -22,28 +23,21 @@ def main() -> None:
     host.sendall(b"!")
     pids: dict[int, int] = {}
     try:
-        while request := _next_request(host):
-            number, language, channel = request
-            if channel is not None:
+        while True:
+            kind, number, language, channels = worker.receive_frame(host)
+            if kind == framing.END and number in pids:
+                _end(pids.pop(number))
+            for channel in channels:
                 try:
-                    pids[number] = _fork(host, channel, language)
+                    pids[number] = _fork(host, channel, language.decode())
                 except OSError as error:  # fail this run only, not the running ones
                     print(f"cannot fork: {error.strerror}", file=sys.stderr, flush=True)
                 os.close(channel)
-            elif number in pids:
-                _end(pids.pop(number))
+    except EOFError:
+        pass
     finally:
         for pid in pids.values():
             _end(pid)
-
-
-def _next_request(host: socket.socket) -> tuple[int, str, int | None] | None:
-    """With a descriptor, it asks for a worker. Without, to kill that worker."""
-    data, descriptors, *_ = socket.recv_fds(host, worker_protocol.TEMPLATE_REQUEST.size, 1)
-    if not data:
-        return None
-    number, language = worker_protocol.TEMPLATE_REQUEST.unpack(data)
-    return number, language.decode(), descriptors[0] if descriptors else None
 
 
 def _fork(host: socket.socket, channel: int, language: str) -> int:

@@ -3,23 +3,23 @@
 import asyncio
 import contextlib
 import itertools
-import json
 import os
 import socket
 import subprocess
 import sys
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import get_args
 
 from hutch._backends.wasm import worker_protocol
+from hutch._client import replies
 from hutch._runtime import event_loop
 from hutch._runtime.package_files import PACKAGE_PARENT
 from hutch._runtime.process_state import Descriptor, PerProcess, closed_on_fork
+from hutch._wire import framing
+from hutch._wire.replies import Unchecked
 
-Message = dict[str, Any]
-
-_LONGEST_LINE = 2**16
+_MAX_READ = 2**16
 _MOST_IDLE = 32
 _ALWAYS_KEPT = 2
 _IDLE_TIME = 60
@@ -68,13 +68,11 @@ class _Template:
 
     def fork(self, number: int, language: str, channel: socket.socket) -> None:
         """`channel` is closed once it is sent, or cannot be."""
-        self._unsent.append(
-            (worker_protocol.TEMPLATE_REQUEST.pack(number, language.encode()), channel)
-        )
+        self._unsent.append((framing.frame(framing.REQUEST, number, language.encode()), channel))
         self._flush()
 
     def end(self, number: int) -> None:
-        self._unsent.append((worker_protocol.TEMPLATE_REQUEST.pack(number, b""), None))
+        self._unsent.append((framing.frame(framing.END, number, b""), None))
         self._flush()
 
     def kill_unresponsive(self) -> None:
@@ -106,8 +104,8 @@ class _Template:
     def stderr_tail(self) -> str:
         """The tail of its stderr, which its workers share."""
         with contextlib.suppress(OSError):
-            if data := os.read(self._stderr.fileno(), _LONGEST_LINE):
-                self._stderr_tail = (self._stderr_tail + data)[-_LONGEST_LINE:]
+            if data := os.read(self._stderr.fileno(), _MAX_READ):
+                self._stderr_tail = (self._stderr_tail + data)[-_MAX_READ:]
             else:
                 event_loop.loop().remove_reader(self._stderr.fileno())
                 self._stderr.close()
@@ -159,11 +157,11 @@ class Worker:
         """All its guests use this language."""
         self.pid: int | None = None
         """Set when its `hello` message arrives."""
-        self.listener: Callable[[Message | None], None] | None = None
+        self.listener: Callable[[worker_protocol.RunMessage | None], None] | None = None
         """Called with each message, and with None once the process has exited."""
-        self._number = next(_numbers)
+        self._number = next(_numbers) % 2**32
         self._loop = asyncio.get_running_loop()
-        self._unread = b""
+        self._decoder = framing.Decoder(_MAX_READ)
         self._expiry: asyncio.TimerHandle | None = None
         self._sending: asyncio.Task[None] | None = None
         self._killed = False
@@ -176,10 +174,11 @@ class Worker:
         self._loop.add_reader(ours, self._on_readable)
 
     def submit(
-        self, request: worker_protocol.WorkerRequest, descriptors: list[int], source: bytes
+        self, request: worker_protocol.WorkerRequest, descriptors: list[int], source: bytes | None
     ) -> None:
-        text = json.dumps(request).encode()
-        data = worker_protocol.LENGTH.pack(len(text)) + text + source
+        data = framing.frame(framing.REQUEST, 0, framing.encode(request._asdict()))
+        if source is not None:
+            data += framing.frame(framing.DATA, 0, source)
         try:
             sent = socket.send_fds(self._socket, [data], descriptors)  # its buffer is empty
         except OSError:
@@ -231,7 +230,7 @@ class Worker:
 
     def _on_readable(self) -> None:
         try:
-            data = self._socket.recv(_LONGEST_LINE)
+            data = self._socket.recv(_MAX_READ)
         except BlockingIOError:
             return
         except OSError:
@@ -239,20 +238,17 @@ class Worker:
         if not data:
             self._on_gone()
             return
-        *lines, self._unread = (self._unread + data).split(b"\n")
         try:
-            for message in map(json.loads, lines):
+            for _, _, payload in [] if self._killed else self._decoder.feed(data):
                 if self._killed:
                     break
+                message = _checked(framing.decode(payload))
                 if message["say"] == "hello":
-                    self.pid = int(message["pid"])
+                    self.pid = message["pid"]
                     self._overdue.cancel()
                 elif self.listener:
                     self.listener(message)
-        except (ValueError, LookupError, TypeError, RecursionError):
-            self.kill()
-        if len(self._unread) > _LONGEST_LINE:
-            self._unread = b""
+        except framing.ProtocolError:
             self.kill()
 
     def _on_gone(self) -> None:
@@ -265,6 +261,14 @@ class Worker:
             self._socket.close()
         if self.listener:
             self.listener(None)
+
+
+def _checked(message: Unchecked) -> worker_protocol.WorkerMessage:
+    """A worker runs hostile code, and so is trusted no more than a guest."""
+    for kind in get_args(worker_protocol.WorkerMessage):
+        if message.get("say") in get_args(kind.__annotations__["say"]):
+            return replies.checked(kind, message)  # type: ignore[no-any-return]
+    raise framing.ProtocolError("its worker sent an unknown message")
 
 
 def current_template() -> _Template:

@@ -11,9 +11,11 @@ from hutch._wire.fd_passing import receive_with_descriptors
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from typing import Any
 
     from hutch._guest.server.loop import Loop
-    from hutch._wire.framing import Message
+    from hutch._wire.replies import CellReport, Failure, PortOpen, Reply
+    from hutch._wire.requests import Request
 
 
 class PipePair:
@@ -29,7 +31,7 @@ class Channel:
         self,
         loop: Loop,
         link: _socket.socket | PipePair,
-        on_request: Callable[[int, Message], None],
+        on_request: Callable[[int, Request], None],
     ) -> None:
         self.open = True
         self.exchanges: dict[int, Exchange] = {}
@@ -78,7 +80,7 @@ class Channel:
         self._descriptors += descriptors
         for kind, number, payload in self._decoder.feed(data):
             if kind == framing.REQUEST:
-                self._on_request(number, framing.decode(payload))
+                self._on_request(number, framing.decode_trusted(payload))
             elif exchange := self.exchanges.get(number):  # it may have just ended
                 exchange.dispatch(kind, payload)
 
@@ -104,9 +106,9 @@ class Exchange:
                 self.resume()
             elif kind != framing.NOTIFY:
                 self.receive(kind, payload)
-            elif (message := framing.decode(payload))["do"] == "abandon":
+            elif (message := framing.decode_trusted(payload))["do"] == "abandon":
                 self.abandon()
-                self.reply({})
+                self.reply()
             else:
                 self.on_notification(message)
         except OSError as error:
@@ -115,8 +117,9 @@ class Exchange:
     def receive(self, kind: int, payload: bytes) -> None:
         raise framing.ProtocolError(f"this exchange takes no frame of kind {kind}")
 
-    def on_notification(self, message: Message) -> None:
-        raise framing.ProtocolError(f"this exchange cannot {message['do']}")
+    def on_notification(self, message: Any) -> None:
+        """A subclass annotates `message` with the notifications that it takes."""
+        raise framing.ProtocolError(f"an unknown notification: {message['do']!r:.100}")
 
     def resume(self) -> None:
         """The window has grown."""
@@ -128,6 +131,9 @@ class Exchange:
         self.window -= framing.cost(payload)
         self.channel.outbox.put(kind, self.number, payload, urgent=False)
 
+    def send_entry(self, entry: CellReport | PortOpen) -> None:
+        self.send(framing.ENTRY, framing.encode(entry))
+
     def used(self, payload: bytes) -> None:
         """Return credit for a consumed payload, so that the host can send more."""
         self._used += framing.cost(payload)
@@ -136,11 +142,18 @@ class Exchange:
             self.channel.outbox.put(framing.CREDIT, self.number, credit, urgent=True)
             self._used = 0
 
-    def reply(self, message: Message, kind: int = framing.REPLY) -> None:
-        if self.channel.exchanges.pop(self.number, None):
-            self.send(kind, framing.encode(message))
+    def reply(self, message: Reply | None = None) -> None:
+        self._conclude(framing.REPLY, message)
+
+    def reply_failure(
+        self, message: str, errno: int | None = None, path: str | None = None
+    ) -> None:
+        self._conclude(framing.FAILURE, {"errno": errno, "message": message, "path": path})
 
     def fail(self, error: OSError) -> None:
         self.abandon()
-        failure = {"errno": error.errno, "message": error.strerror, "path": error.filename}
-        self.reply(failure, framing.FAILURE)
+        self.reply_failure(error.strerror or str(error), error.errno, error.filename)
+
+    def _conclude(self, kind: int, message: Reply | Failure | None) -> None:
+        if self.channel.exchanges.pop(self.number, None):
+            self.send(kind, framing.encode(message or {}))

@@ -4,6 +4,9 @@
 
 The subreaper exists only where nothing else can attribute a process to its command. The command's
 orphans are reparented to it.
+
+Two pipes carry the channel's frames. The guest sends one REQUEST, an `ExecRequest`. Back come an
+ENTRY, `MainPid`, from a subreaper; then a REPLY, `ExitReport`, or a FAILURE with the reason.
 """
 
 from __future__ import annotations
@@ -22,20 +25,30 @@ from hutch._wire import framing
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import NoReturn
+    from collections.abc import Callable, Mapping
+    from typing import NoReturn, TypedDict
 
-    from hutch._wire.framing import Message
+    from hutch._guest.server.limits.protocols import ExitReport
+    from hutch._wire.replies import Failure
+    from hutch._wire.requests import Fork, Program
+
+    class ExecRequest(Program):
+        profile: str | None
+        task_limit: int | None
+
+    class MainPid(TypedDict):
+        pid: int
+
 
 SIDE_FD = 3
 CANNOT_RUN = 126
 NOT_FOUND = 127
 
 NO_PROCESS = 2**22  # above any pid that the kernel assigns
-NEVER_STARTED = {"exit_code": CANNOT_RUN, "cpu_time": 0, "peak_memory": 0, "faults": 0}
-_FORK_REFUSED = NEVER_STARTED | {"fork_refused": True}
+NEVER_STARTED: ExitReport = {"exit_code": CANNOT_RUN, "cpu_time": 0, "peak_memory": 0, "faults": 0}
+_FORK_REFUSED: ExitReport = NEVER_STARTED | {"fork_refused": True}
 
-_ALL_DESCRIPTORS = 2**31 - 1
+_ALL_DESCRIPTORS = _ANY_SIZE = 2**31 - 1
 
 
 class ChildProcess:
@@ -43,14 +56,14 @@ class ChildProcess:
 
     def __init__(
         self,
-        request: Message,
+        request: Fork,
         cgroup_fds: list[int],
         confine: Callable[[int], None] | None,
         *,
         has_subreaper: bool,
         alone: bool,
     ) -> None:
-        self.fast_exit = FastExit() if alone and request["rehearse"] else None
+        self.fast_exit = FastExit() if alone and request["warm_up"] else None
         self.outputs: dict[int, int] = {}
         self.terminal = None
         if request["terminal"]:
@@ -76,7 +89,7 @@ class ChildProcess:
             self.pid = oom_order.fork()
         except BlockingIOError:  # the code has reached the process limit, so this is a result
             self.pid = NO_PROCESS
-            _report(reports, _FORK_REFUSED)
+            _report(reports, framing.REPLY, _FORK_REFUSED)
         if self.pid == 0:
             _child_main(
                 request,
@@ -101,7 +114,7 @@ class ChildProcess:
                 os.close(fd)
 
 
-def exit_report(status: int, usage: resource.struct_rusage) -> Message:
+def exit_report(status: int, usage: resource.struct_rusage) -> ExitReport:
     code = 0 if os.WIFSTOPPED(status) else os.waitstatus_to_exitcode(status)
     return {
         "exit_code": code if code >= 0 else 128 - code,
@@ -121,7 +134,7 @@ def describe_error(error: Exception) -> str:
 
 
 def _child_main(
-    request: Message,
+    request: Fork,
     streams: list[int],
     request_fd: int,
     reports: int,
@@ -147,22 +160,24 @@ def _child_main(
         _detach_from_guest(request)
         if alone:  # nothing else runs, so this need not wait
             _drop_guest_protections()
-        if request["rehearse"]:
+        if request["warm_up"]:
             warm_start.warm_up()
         if fast_exit:
             fast_exit.set_owner()
         _run(_read_exec_request(request_fd), reports, alone, fast_exit)
     except (framing.ProtocolError, MemoryError):
         pass  # the guest has gone, or the code has left no memory
+    except BlockingIOError:
+        _report(reports, framing.REPLY, _FORK_REFUSED)
     except Exception as error:
-        refused = isinstance(error, BlockingIOError)
-        _report(reports, _FORK_REFUSED if refused else {"failure": describe_error(error)})
+        failure: Failure = {"errno": None, "message": describe_error(error), "path": None}
+        _report(reports, framing.FAILURE, failure)
     os._exit(CANNOT_RUN)
 
 
-def _report(reports: int, message: Message) -> None:
+def _report(reports: int, kind: int, message: MainPid | ExitReport | Failure) -> None:
     try:
-        os.write(reports, framing.encode(message) + b"\n")
+        os.write(reports, framing.frame(kind, 0, framing.encode(message)))
     except OSError:
         os._exit(CANNOT_RUN)  # the guest has closed the pipe
 
@@ -175,11 +190,11 @@ def _fork_subreaper(reports: int) -> None:
         return
     _close_all_but(0, reports)
     try:
-        _report(reports, {"pid": main})
+        _report(reports, framing.ENTRY, {"pid": main})
         while True:
             pid, status, usage = os.wait4(-1, 0)
             if pid == main and not os.WIFSTOPPED(status):  # a traced child reports its stops too
-                _report(reports, exit_report(status, usage))
+                _report(reports, framing.REPLY, exit_report(status, usage))
     except OSError:
         if not truly_adopts:
             orphans.wait_for_orphans()
@@ -201,7 +216,7 @@ def _close_all_but(first: int, *kept: int) -> None:
     libc.closerange(first, _ALL_DESCRIPTORS)
 
 
-def _detach_from_guest(request: Message) -> None:
+def _detach_from_guest(request: Fork) -> None:
     _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
     _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
     if open_files := request["open_files"]:
@@ -214,18 +229,22 @@ def _drop_guest_protections() -> None:
     oom_order.make_first_victim()
 
 
-def _read_exec_request(request_fd: int) -> Message:
-    pieces = [os.read(request_fd, 4096)]
-    while pieces[-1] and not pieces[-1].endswith(b"\n"):
-        pieces.append(os.read(request_fd, 65536))
-    os.close(request_fd)
-    return framing.decode(b"".join(pieces)[:-1])
+def _read_exec_request(request_fd: int) -> ExecRequest:
+    decoder = framing.Decoder(_ANY_SIZE)
+    while data := os.read(request_fd, max(decoder.missing, 4096)):
+        for _, _, payload in decoder.feed(data):
+            os.close(request_fd)
+            request: ExecRequest = framing.decode_trusted(payload)
+            return request
+    raise framing.ProtocolError("the guest sent no request")
 
 
-def _run(exec_request: Message, reports: int, alone: bool, fast_exit: FastExit | None) -> NoReturn:
-    for name, value in exec_request["rlimits"]:
-        most = min(value, resource.getrlimit(name)[1] % 2**64)  # the caller's own may be lower
-        resource.setrlimit(name, (most, most))
+def _run(
+    exec_request: ExecRequest, reports: int, alone: bool, fast_exit: FastExit | None
+) -> NoReturn:
+    if task_limit := exec_request["task_limit"]:  # the caller's own limit may be lower
+        most = min(task_limit, resource.getrlimit(resource.RLIMIT_NPROC)[1] % 2**64)
+        resource.setrlimit(resource.RLIMIT_NPROC, (most, most))
     try:
         os.chdir(exec_request["cwd"])
         if script := exec_request["warm"]:
@@ -248,7 +267,7 @@ def _run(exec_request: Message, reports: int, alone: bool, fast_exit: FastExit |
     _execute(program, argv, exec_request["env"])
 
 
-def _finish_setup(profile: str, reports: int, alone: bool) -> None:
+def _finish_setup(profile: str | None, reports: int, alone: bool) -> None:
     """The last setup step. Any later failure counts as the code's."""
     if not profile:  # first: the code's other processes can ptrace one that is dumpable
         os.close(reports)
@@ -265,7 +284,7 @@ def _cannot_run(error: OSError) -> NoReturn:
     os._exit(CANNOT_RUN)
 
 
-def _replace_environment(env: dict[str, str]) -> None:
+def _replace_environment(env: Mapping[str, str]) -> None:
     for name in _INHERITED.keys() - env.keys():
         del os.environ[name]
     for name, value in env.items():
@@ -276,7 +295,7 @@ def _replace_environment(env: dict[str, str]) -> None:
 _INHERITED = dict(os.environ)  # the template's: mostly what the code gets, so little must change
 
 
-def _locate(program: str, env: dict[str, str]) -> str:
+def _locate(program: str, env: Mapping[str, str]) -> str:
     """As `os.execvpe` would, which imports a module on the way. Empty if there is none."""
     if "/" in program:
         return program
@@ -285,7 +304,7 @@ def _locate(program: str, env: dict[str, str]) -> str:
     return next((path for path in runnable if not os.path.isdir(path)), "")
 
 
-def _execute(program: str, argv: list[bytes], env: dict[str, str]) -> NoReturn:
+def _execute(program: str, argv: list[bytes], env: Mapping[str, str]) -> NoReturn:
     try:
         if program:
             os.execve(program, argv, env)

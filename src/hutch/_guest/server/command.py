@@ -12,7 +12,6 @@ NOTIFY …         signal, kill, resize    →  REPLY, after the last of the out
 from __future__ import annotations
 
 import os
-import resource
 import termios
 from time import monotonic
 
@@ -31,9 +30,29 @@ from hutch._wire import framing
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from hutch._guest.server.guest import Guest
+    from collections.abc import Callable
+    from typing import Protocol
+
+    from hutch._guest.server.channel import Channel
+    from hutch._guest.server.child import ExecRequest, MainPid
+    from hutch._guest.server.limits.command_limits import WatchedSandbox
+    from hutch._guest.server.limits.protocols import ExitReport
+    from hutch._guest.server.parent_death import ParentDeathPipes
     from hutch._guest.server.pipes import PipeReader
-    from hutch._wire.framing import Message
+    from hutch._wire.replies import Failure
+    from hutch._wire.requests import CommandNotification, Fork, Prime, Program, Start, TimeLimits
+
+    class Parent(WatchedSandbox, Protocol):
+        """What a command needs of the guest."""
+
+        channel: Channel
+        children: dict[int, CommandExchange]
+        parent_death_pipes: ParentDeathPipes
+        profile: str | None
+        confine_command: Callable[[int], None] | None
+
+        def kill_orphans(self) -> bool: ...
+
 
 _INTERRUPT_KEY = b"\x03"
 _END_OF_FILE_KEY = b"\x04"
@@ -44,20 +63,20 @@ _DISK_LIMIT_MESSAGE = (
 
 
 class CommandExchange(Exchange):
-    def __init__(self, guest: Guest, number: int, request: Message) -> None:
+    def __init__(self, guest: Parent, number: int, request: Fork) -> None:
         super().__init__(guest.channel, number)
         self._guest = guest
         self._request = request
-        self._cgroup_fds = guest.channel.take_descriptors(request["entrances"])
-        cpu_counter = guest.channel.take_descriptors(request["cpu_counter"])
+        self._cgroup_fds = guest.channel.take_descriptors(request["cgroup_fds"])
+        cpu_counter = guest.channel.take_descriptors(request["cpu_counter_fds"])
         self.limits = CommandLimits(guest, self, cpu_counter)
         self._script: list[bytes] = []
         self._writers: dict[int, PipeWriter] = {}
         self._readers: list[PipeReader] = []
         self._temporary: str | None = None
         self._script_fifo: ScriptFifo | None = None
-        self._ending: Message | None = None
-        self._killed = self._frozen = False
+        self._ending: ExitReport | None = None
+        self.killed = self._frozen = False
         self._marked: set[int] = set()
         self._started_at = self._duration = 0.0
         self.started = False
@@ -79,15 +98,12 @@ class CommandExchange(Exchange):
             if not has_subreaper:
                 self._guest.parent_death_pipes.attach(self.pid)
         self._guest.loop.on_readable(self._child.reports, self._read_reports)
+        self._report_decoder = framing.Decoder(framing.MAX_REPLY)
         self._reports_open = True
 
     @property
     def on_standby(self) -> bool:
         return self.open and not self.started
-
-    @property
-    def killed(self) -> bool:
-        return self._killed
 
     @property
     def has_ended(self) -> bool:
@@ -113,28 +129,28 @@ class CommandExchange(Exchange):
         else:
             self._writers[framing.DATA].finish()
 
-    def on_notification(self, message: Message) -> None:
+    def on_notification(self, message: CommandNotification) -> None:
         match message["do"]:
             case "start":
                 self._start(message)
             case "prime":
                 self._prime(message)
-            case "deadline" if self.started and self._ending is None:
-                self.limits.set_deadline(message)
-                if not self._guest.disk.admit():
-                    self.limits.mark_exceeded("disk_limit")
-                    self.kill()
+            case "deadline":
+                self._set_deadline(message)
             case "kill":
                 self.kill()
             case "signal":
                 self._signal(getattr(_signal, message["name"], 0) or message["number"])
-            case "resize" if (master := self._writers[framing.DATA].fd) is not None:
-                termios.tcsetwinsize(master, message["size"])
+            case "resize":
+                if (master := self._writers[framing.DATA].fd) is not None:
+                    termios.tcsetwinsize(master, message["size"])
             case "mark":
                 self._marked = set(processes.pids())
                 self._reset_terminal()
             case "kill_unmarked":
                 processes.kill_all(self.unmarked)
+            case do:
+                raise framing.unknown("notification", do)
 
     def resume(self) -> None:
         for reader in self._readers:
@@ -158,9 +174,9 @@ class CommandExchange(Exchange):
 
     def kill(self) -> None:
         """Kill the command and its descendants. In a cgroup, the host kills any that escape."""
-        if self._killed or self._ending is not None:
+        if self.killed or self._ending is not None:
             return
-        self._killed = True
+        self.killed = True
         if not self.started:
             self.abandon()
             self._end(NEVER_STARTED | {"exit_code": KILLED})
@@ -170,19 +186,19 @@ class CommandExchange(Exchange):
         for target in (-self.main, self.pid):
             processes.send_signal(target)
 
-    def reaped(self, ending: Message) -> None:
+    def reaped(self, ending: ExitReport) -> None:
         """The guest's own child has ended: the command's process, or its subreaper."""
         self._read_reports()
         self._ended(ending)
 
-    def stopped(self, ending: Message) -> None:
+    def stopped(self, ending: ExitReport) -> None:
         exit_code = self._child.fast_exit.exit_code() if self._child.fast_exit else None
-        if exit_code is not None and not self._killed:
+        if exit_code is not None and not self.killed:
             processes.signal_all(_signal.SIGSTOP)
             self._frozen = True
             self._ended(ending | {"exit_code": exit_code})
 
-    def _start(self, message: Message) -> None:
+    def _start(self, message: Start) -> None:
         guest = self._guest
         if not guest.disk.admit():
             self.limits.met("disk_limit")
@@ -190,7 +206,7 @@ class CommandExchange(Exchange):
             return
         guest.loop.cancel(prefault.touch_pages)
         guest.reap()
-        script_pipe = self._open_primed(message["order"])
+        script_pipe = self._open_primed(message["program"])
         # Another command may have killed it while it was on standby.
         if self.open and (self._ending is not None or self._script_fifo):
             self._discard_child()
@@ -209,11 +225,10 @@ class CommandExchange(Exchange):
             return
         self.started = True
         self._started_at = monotonic()
-        tally = self.limits.tally = message["watch"] and guest.watchdog.watch(
-            self, message["watch"]
-        )
+        watch = message["watch"]
+        tally = self.limits.tally = guest.watchdog.watch(self, watch) if watch else None
         self.limits.set_deadline(message["deadline"])
-        exec_request = self._encode(message["order"], tally.task_limit if tally else None)
+        exec_request = self._encode(message["program"], tally.task_limit if tally else None)
         self._connect(exec_request, message["stdin"])
         if script_pipe:
             self._writers[framing.ENTRY] = script_pipe
@@ -225,28 +240,33 @@ class CommandExchange(Exchange):
         self.abandon()
         self._end(NEVER_STARTED, write_refused=write_refused)
 
-    def _encode(self, exec_request: Message, task_limit: int | None) -> bytes:
-        rlimits = [(resource.RLIMIT_NPROC, task_limit)] if task_limit else []
-        return (
-            framing.encode(exec_request | {"profile": self._guest.profile, "rlimits": rlimits})
-            + b"\n"
-        )
+    def _set_deadline(self, limits: TimeLimits) -> None:
+        if self.started and self._ending is None:
+            self.limits.set_deadline(limits)
+            if not self._guest.disk.admit():
+                self.limits.mark_exceeded("disk_limit")
+                self.kill()
 
-    def _prime(self, message: Message) -> None:
+    def _encode(self, program: Program, task_limit: int | None) -> bytes:
+        request: ExecRequest = {**program, "profile": self._guest.profile, "task_limit": task_limit}
+        return framing.frame(framing.REQUEST, 0, framing.encode(request))
+
+    def _prime(self, message: Prime) -> None:
         try:
-            self._script_fifo = ScriptFifo(message["script"], message["order"])
+            self._script_fifo = ScriptFifo(message["script"], message["program"])
         except OSError:
             return  # it will start in the usual way
-        task_limit = message["watch"] and self._guest.watchdog.task_limit(self, message["watch"])
+        watch = message["watch"]
+        task_limit = self._guest.watchdog.task_limit(self, watch) if watch else None
         request_writer = PipeWriter(self._guest.loop, os.dup(self._child.request_fd))
-        request_writer.write(self._encode(message["order"], task_limit))
+        request_writer.write(self._encode(message["program"], task_limit))
         request_writer.finish()
 
-    def _open_primed(self, exec_request: Message) -> PipeWriter | None:
+    def _open_primed(self, program: Program) -> PipeWriter | None:
         """A writer to the prestarted interpreter, if the prediction was right. Removes the FIFO."""
         if not self._script_fifo or self._ending is not None:
             return None
-        if (fd := self._script_fifo.open(exec_request, b"".join(self._script))) is None:
+        if (fd := self._script_fifo.open(program, b"".join(self._script))) is None:
             return None
         self._script_fifo.remove()
         self._script_fifo = None
@@ -294,19 +314,24 @@ class CommandExchange(Exchange):
     def _read_reports(self) -> None:
         while self._reports_open:
             try:
-                lines = os.read(self._child.reports, 4096)
+                data = os.read(self._child.reports, 4096)
             except BlockingIOError:
                 return
-            if not lines:
+            if not data:
                 self._stop_reading_reports()
-            for report in map(framing.decode, lines.splitlines()):
-                if "failure" in report:
-                    self.fail(OSError(None, f"a command could not be set up: {report['failure']}"))
-                elif "pid" in report:
-                    self.main = report["pid"]
-                    self._guest.parent_death_pipes.attach(self.main)
-                else:
-                    self._ended(report)
+            for kind, _, payload in self._report_decoder.feed(data):
+                self._on_report(kind, payload)
+
+    def _on_report(self, kind: int, payload: bytes) -> None:
+        if kind == framing.FAILURE:
+            failure: Failure = framing.decode_trusted(payload)
+            self.fail(OSError(None, f"a command could not be set up: {failure['message']}"))
+        elif kind == framing.ENTRY:
+            main: MainPid = framing.decode_trusted(payload)
+            self.main = main["pid"]
+            self._guest.parent_death_pipes.attach(self.main)
+        else:
+            self._ended(framing.decode_trusted(payload))
 
     def _stop_reading_reports(self) -> None:
         if self._reports_open:
@@ -322,7 +347,7 @@ class CommandExchange(Exchange):
             self._writers[framing.DATA].discard()
             terminal.reset_modes(self._child.terminal)
 
-    def _ended(self, ending: Message) -> None:
+    def _ended(self, ending: ExitReport) -> None:
         if self._ending is not None:
             return
         self._ending = ending
@@ -335,7 +360,7 @@ class CommandExchange(Exchange):
 
     def _finish(self) -> None:
         assert self._ending is not None
-        must_be_empty = self._killed or (self._guest.alone and not self._frozen)
+        must_be_empty = self.killed or (self._guest.alone and not self._frozen)
         if must_be_empty and not self._guest.kill_orphans():
             self._guest.loop.call_later(_RETRY, self._finish)
             return
@@ -351,8 +376,8 @@ class CommandExchange(Exchange):
         for reader in self._readers:
             reader.close() if self._request["terminal"] else reader.resume()
 
-    def _end(self, ending: Message, write_refused: bool = False) -> None:
-        if ending.pop("fork_refused", False):  # which was before the kernel's count for it began
+    def _end(self, ending: ExitReport, write_refused: bool = False) -> None:
+        if ending.get("fork_refused"):  # which was before the kernel's count for it began
             self.limits.met("process_limit")
         if self.started:
             ending = self.limits.settle(ending)
@@ -362,14 +387,23 @@ class CommandExchange(Exchange):
             disk.changed()
             if disk.refuses_writes():
                 self.limits.met("disk_limit")
-        unexplained = failed and not self.limits.evidence and not self._killed
+        unexplained = failed and not self.limits.evidence and not self.killed
         is_hosts_fault = unexplained and disk.host_is_full(write_refused)
         self._remove_script()
         if is_hosts_fault:  # which must not be reported as the code's failure
-            self.reply({"message": "its host has run out of disk space"}, framing.FAILURE)
+            self.reply_failure("its host has run out of disk space")
             return
-        limits = {"evidence": [*self.limits.evidence], "also_met": self.limits.take_limits_met()}
-        self.reply(ending | limits | {"duration": self._duration, "killed": self._killed})
+        self.reply(
+            {
+                "exit_code": ending["exit_code"],
+                "duration": self._duration,
+                "cpu_time": ending["cpu_time"],
+                "peak_memory": ending["peak_memory"],
+                "evidence": [*self.limits.evidence],
+                "also_met": self.limits.take_limits_met(),
+                "killed": self.killed,
+            }
+        )
         if not failed and not self._guest.alone:
             self.channel.flush()  # only later commands depend on the count, and it takes a while
             disk.changed()

@@ -6,41 +6,44 @@ import os
 from time import monotonic
 
 from hutch._guest.server.channel import Exchange
-from hutch._os.file_operations import OPERATIONS, _EntryError
+from hutch._os import file_operations
 from hutch._os.paths import Root
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Generator
-
     from hutch._guest.server.channel import Channel
+    from hutch._guest.server.limits.disk import Disk
     from hutch._guest.server.loop import Loop
-    from hutch._wire.framing import Message
-
-    # Yields frames to send, or None to let other work run. Returns the reply.
-    Steps = Generator[tuple[int, bytes] | None, None, Message | None]
+    from hutch._wire.requests import FileRequest
 
 _TURN = 0.005
 
 
 class FileOperation(Exchange):
-    """Runs one of `OPERATIONS` in short time slices, as fast as the host reads its frames."""
+    """Runs in short time slices, as fast as the host reads its frames."""
 
-    def __init__(self, channel: Channel, number: int, loop: Loop, request: Message) -> None:
+    def __init__(
+        self, channel: Channel, number: int, loop: Loop, disk: Disk, request: FileRequest
+    ) -> None:
         super().__init__(channel, number)
         self._loop = loop
         self._path = request["path"]
-        request["loans"] = channel.take_descriptors(request.get("loans", 0))
-        self._steps = self._perform(request)
+        fds = channel.take_descriptors(request.get("fds", 0) if request["op"] == "read" else 0)
+        is_exact = request["op"] == "pack" and request["exact"]
+        force = is_exact and disk.counts(os.path.join(*request["root"]))  # never a host folder
+        self._steps = self._perform(request, fds[0] if fds else None, force)
         self.resume()
 
-    def _perform(self, request: Message) -> Steps:
+    def _perform(
+        self, request: FileRequest, fd_socket: int | None, force: bool
+    ) -> file_operations.Steps:
         try:
             with Root(request["root"]) as root:
-                return (yield from OPERATIONS[request["op"]](root, request))
+                steps = file_operations.perform(root, request, fd_socket=fd_socket, force=force)
+                return (yield from steps)
         finally:
-            for fd in request["loans"]:
-                os.close(fd)
+            if fd_socket is not None:
+                os.close(fd_socket)
 
     def resume(self) -> None:
         end_of_slice = monotonic() + _TURN
@@ -52,9 +55,9 @@ class FileOperation(Exchange):
                     self._loop.call_later(0, self.resume)
                     return
         except StopIteration as finished:
-            self.reply(finished.value or {})
+            self.reply(finished.value)
         except OSError as error:
-            path = error.filename if isinstance(error, _EntryError) else self._path
+            path = error.filename if isinstance(error, file_operations.EntryError) else self._path
             self.fail(OSError(error.errno, error.strerror, path))
 
     def abandon(self) -> None:

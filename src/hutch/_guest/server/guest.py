@@ -8,10 +8,11 @@ import resource
 import time
 
 from hutch._c_modules import _signal
-from hutch._guest.server import files, ports
+from hutch._guest.server import ports
 from hutch._guest.server.channel import Channel, Exchange, PipePair
 from hutch._guest.server.child import describe_error, exit_report
 from hutch._guest.server.command import CommandExchange
+from hutch._guest.server.files import FileOperation
 from hutch._guest.server.limits.disk import Disk
 from hutch._guest.server.limits.watchdog import Watchdog
 from hutch._guest.server.limits.watched_disk import WatchedDisk
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 
     from hutch._c_modules import _socket
     from hutch._wire.framing import Message
+    from hutch._wire.replies import Measured
+    from hutch._wire.requests import Measure, Request
     from hutch._wire.settings import GuestSettings
 
 # The kernel drops the signals that a namespace's first process has no handler for. Blocking the
@@ -45,9 +48,9 @@ class Guest:
         watchdog: Callable[[Guest], Watchdog] = Watchdog,
         confine_command: Callable[[int], None] | None = None,
     ) -> None:
-        self.alone: bool = settings["alone"]  # one command at a time, and nothing outlives it
-        self.uses_subreapers: bool = not self.alone and not settings["cgroups"]
-        self.profile: str | None = settings["profile"]
+        self.alone = settings["alone"]
+        self.uses_subreapers = not self.alone and not settings["cgroups"]
+        self.profile = settings["profile"]
         self.confine_command = confine_command
         self.children: dict[int, CommandExchange] = {}
         self.loop = Loop()
@@ -102,6 +105,8 @@ class Guest:
 
     def kill_orphans(self) -> bool:
         """Kill what belongs to no command. True once there is no such process."""
+        if not self.watchdog.kill_descendants():
+            return False
         if self.alone:
             if remaining := self.reap():
                 processes.signal_all()
@@ -134,40 +139,44 @@ class Guest:
         if self.uses_subreapers:
             self.kill_orphans()  # the code may have killed its subreaper to escape the watchdog
 
-    def _on_request(self, number: int, request: Message) -> None:
+    def _on_request(self, number: int, request: Request) -> None:
+        channel, loop = self.channel, self.loop
         try:
             match request["op"]:
                 case "command":
                     CommandExchange(self, number, request)
+                case "read" | "stat" | "list" | "pack" | "move" | "remove":
+                    FileOperation(channel, number, loop, self.disk, request)
                 case "unpack":
-                    UnpackExchange(self.channel, number, self.disk, request)
+                    UnpackExchange(channel, number, self.disk, request)
                 case "measure":
-                    reading = self._measure(request)
-                    Exchange(self.channel, number).reply(reading)
+                    measured = self._measure(request)
+                    Exchange(channel, number).reply(measured)
                 case "reset":
                     self._reset()
-                    Exchange(self.channel, number).reply({})
+                    Exchange(channel, number).reply()
                 case "freeze":
                     self._schedule_freeze(request["after"])
-                    Exchange(self.channel, number).reply({})
-                case "listen" | "accept" | "connect" as kind:
-                    ports.EXCHANGES[kind](self.channel, number, self.loop, request)
-                case "pack":
-                    is_own = self.disk.counts(os.path.join(*request["root"]))
-                    request["force"] = request["exact"] and is_own
-                    files.FileOperation(self.channel, number, self.loop, request)
-                case _:
-                    files.FileOperation(self.channel, number, self.loop, request)
+                    Exchange(channel, number).reply()
+                case "listen":
+                    ports.ListenExchange(channel, number, loop, request)
+                case "accept":
+                    ports.AcceptExchange(channel, number, loop, request)
+                case "connect":
+                    ports.ConnectExchange(channel, number, loop, request)
+                case op:
+                    raise framing.unknown("request", op)
         except OSError as error:
-            Exchange(self.channel, number).fail(error)
+            Exchange(channel, number).fail(error)
+        self.watchdog.after_request()
 
-    def _measure(self, request: Message) -> Message:
-        command = self.channel.exchanges.get(request["command"])
+    def _measure(self, request: Measure) -> Measured:
+        command = self.channel.exchanges.get(request["command"] or 0)
         reading = self.watchdog.reading(
             command.limits.tally if isinstance(command, CommandExchange) else None
         )
         disk = self.disk.used() if request["exact"] else self.disk.last_used()
-        return reading | {"disk": disk, "disk_full": self.disk.refuses_writes()}
+        return {**reading, "disk": disk, "disk_full": self.disk.refuses_writes()}
 
     def _schedule_freeze(self, after: float | None) -> None:
         """The sandbox expires then. The host closes it, and until it can, nothing runs."""

@@ -1,6 +1,6 @@
 """Connections on the sandbox's loopback, carried to and from the host.
 
-Each exchange here first sends one ENTRY frame, which says that it is ready and on which port.
+Each exchange here first sends `PortOpen`, which says that it is ready.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from hutch._guest.server.channel import Channel
     from hutch._guest.server.loop import Loop
-    from hutch._wire.framing import Message
+    from hutch._wire.requests import Accept, Connect, Listen, StopReading
 
 # Both, since a server that binds "localhost" may get either.
 _LOOPBACKS = ((_socket.AF_INET, "127.0.0.1"), (_socket.AF_INET6, "::1"))
@@ -28,9 +28,9 @@ _BACKLOG = 1024
 _accept = libc.function("accept", 3)  # which the C module's sockets have only in private
 
 
-def _check_loopback(request: Message) -> None:
+def _check_loopback(host_netns: str | None) -> None:
     try:
-        if request["outside"] is None or request["outside"] != os.readlink(NETWORK_NAMESPACE):
+        if host_netns is None or host_netns != os.readlink(NETWORK_NAMESPACE):
             return
     except OSError:
         pass
@@ -40,10 +40,10 @@ def _check_loopback(request: Message) -> None:
 class ListenExchange(Exchange):
     """Holds a port until abandoned. The host is passed the socket, or sends "accept" requests."""
 
-    def __init__(self, channel: Channel, number: int, loop: Loop, request: Message) -> None:
-        fd_sockets = channel.take_descriptors(request["loans"])
+    def __init__(self, channel: Channel, number: int, loop: Loop, request: Listen) -> None:
+        fd_sockets = channel.take_descriptors(request["fds"])
         try:
-            _check_loopback(request)
+            _check_loopback(request["host_netns"])
             self.socket = _socket.socket()
             self.socket.bind((_LOOPBACKS[0][1], 0))
             self.socket.listen(_BACKLOG)
@@ -55,7 +55,7 @@ class ListenExchange(Exchange):
                 os.close(fd)
         super().__init__(channel, number)
         self._loop = loop
-        self.send(framing.ENTRY, framing.encode({"port": self.socket.getsockname()[1]}))
+        self.send_entry({"port": self.socket.getsockname()[1]})
 
     def abandon(self) -> None:
         self._loop.on_readable(self.socket.fileno(), None)
@@ -79,8 +79,9 @@ class _Stream(Exchange):
         else:
             self._writer.write(payload)
 
-    def on_notification(self, message: Message) -> None:
-        """The host will read no more, though what it has sent is still to be delivered."""
+    def on_notification(self, message: StopReading) -> None:
+        if message["do"] != "let_go":
+            raise framing.unknown("notification", message["do"])
         self._stop_reading()
 
     def resume(self) -> None:
@@ -99,7 +100,7 @@ class _Stream(Exchange):
         self._writer = _SocketWriter(self._loop, sock, self)
         sock.setblocking(False)
         sock.setsockopt(_socket.IPPROTO_TCP, _socket.TCP_NODELAY, 1)
-        self.send(framing.ENTRY, framing.encode({"port": sock.getsockname()[1]}))
+        self.send_entry({"port": sock.getsockname()[1]})
         self.resume()
 
     def _read(self) -> None:
@@ -126,7 +127,7 @@ class _Stream(Exchange):
     def end_if_done(self) -> None:
         if not self._reading and self._writer and self._writer.fd is None:
             self.abandon()
-            self.reply({})
+            self.reply()
 
 
 class _SocketWriter(PipeWriter):
@@ -151,7 +152,7 @@ class _SocketWriter(PipeWriter):
 class AcceptExchange(_Stream):
     """The next connection that the code makes to a `ListenExchange`."""
 
-    def __init__(self, channel: Channel, number: int, loop: Loop, request: Message) -> None:
+    def __init__(self, channel: Channel, number: int, loop: Loop, request: Accept) -> None:
         listening = channel.exchanges.get(request["listener"])
         if not isinstance(listening, ListenExchange):
             raise OSError(errno.EBADF, "The port is closed")
@@ -179,8 +180,8 @@ class AcceptExchange(_Stream):
 class ConnectExchange(_Stream):
     """A connection to a port on which the code listens."""
 
-    def __init__(self, channel: Channel, number: int, loop: Loop, request: Message) -> None:
-        _check_loopback(request)
+    def __init__(self, channel: Channel, number: int, loop: Loop, request: Connect) -> None:
+        _check_loopback(request["host_netns"])
         super().__init__(channel, number, loop)
         self._port = request["port"]
         self._untried = list(_LOOPBACKS)
@@ -218,6 +219,3 @@ class ConnectExchange(_Stream):
                 self._relay(sock)
         except OSError as error:
             self.fail(error)
-
-
-EXCHANGES = {"listen": ListenExchange, "accept": AcceptExchange, "connect": ConnectExchange}

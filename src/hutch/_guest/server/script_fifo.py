@@ -10,20 +10,20 @@ import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from hutch._wire.framing import Message
+    from hutch._wire.requests import Program
 
 
 class ScriptFifo:
-    def __init__(self, path: str, exec_request: Message) -> None:
+    def __init__(self, path: str, program: Program) -> None:
         self._path = path
-        self._exec_request = dict(exec_request)
+        self._program = program
         os.mkdir(os.path.dirname(path))
         os.mkfifo(path, 0o600)
 
-    def open(self, exec_request: Message, script: bytes) -> int | None:
+    def open(self, program: Program, script: bytes) -> int | None:
         """Where to write the script, or None if the waiting interpreter cannot run it."""
         # To honour a coding line, Python reads the file again from the start.
-        if exec_request != self._exec_request or b"coding" in b"".join(script.split(b"\n", 2)[:2]):
+        if program != self._program or b"coding" in b"".join(script.split(b"\n", 2)[:2]):
             return None
         try:
             return os.open(self._path, os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)

@@ -14,7 +14,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from hutch._guest.server.channel import Channel
     from hutch._guest.server.limits.disk import Disk
-    from hutch._wire.framing import Message
+    from hutch._wire.replies import FileEntry, Hole
+    from hutch._wire.requests import PassFile, Unpack
 
 
 _swept: set[tuple[str, ...]] = set()
@@ -23,8 +24,8 @@ _swept: set[tuple[str, ...]] = set()
 class UnpackExchange(Exchange):
     """Takes ENTRY frames, each file's followed by its DATA and holes, until END."""
 
-    def __init__(self, channel: Channel, number: int, disk: Disk, request: Message) -> None:
-        self._fd_sockets = channel.take_descriptors(request["loans"])
+    def __init__(self, channel: Channel, number: int, disk: Disk, request: Unpack) -> None:
+        self._fd_sockets = channel.take_descriptors(request.get("fds", 0))
         try:
             root = Root(request["root"])
         except OSError:
@@ -42,29 +43,31 @@ class UnpackExchange(Exchange):
             if kind == framing.DATA and self._writer.temp:
                 self._writer.write(payload)
             elif kind == framing.ENTRY:
-                self._take(framing.decode(payload))
+                item = framing.decode_trusted(payload)
+                (self._skip if "hole" in item else self._begin)(item)
             elif kind == framing.END:
                 self._writer.finish()
                 self.abandon()
-                self.reply({})
+                self.reply()
             else:
                 super().receive(kind, payload)
         except OSError as error:
             raise self._explained(error) from None
         self.used(payload)
 
-    def _take(self, entry: Message) -> None:
-        if "hole" in entry:
-            self._writer.skip(entry["hole"])
-            return
+    def _skip(self, hole: Hole) -> None:
+        self._writer.skip(hole["hole"])
+
+    def _begin(self, entry: FileEntry) -> None:
         self._writer.begin(entry)
         folder = (*self._root_path, os.path.dirname(entry["path"]))
         if self._writer.temp and folder not in _swept:
             _swept.add(folder)
             self._writer.temp.sweep_folder()
 
-    def on_notification(self, message: Message) -> None:
-        """The host will write the temp file's next `size` bytes itself, so pass it the fd."""
+    def on_notification(self, message: PassFile) -> None:
+        if message["do"] != "pass_file":
+            raise framing.unknown("notification", message["do"])
         assert self._writer.temp
         try:
             self._reserve(message["size"])

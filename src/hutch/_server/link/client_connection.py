@@ -4,11 +4,10 @@ import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Never, cast
 
-from hutch._backends.remote import serialization
+from hutch._backends.remote import messages, serialization
 from hutch._backends.remote.link import VERSION, Link
-from hutch._client.channel import Message
 from hutch._client.replies import field
 from hutch._model.backend import Connection, Process
 from hutch._model.errors import BackendUnavailableError, PolicyError, SandboxClosedError
@@ -24,6 +23,7 @@ from hutch._server.link.commands import LinkExchange
 from hutch._server.service import HostedSandbox, Service
 from hutch._server.traffic import Transfer
 from hutch._wire import framing
+from hutch._wire.replies import Unchecked
 
 _MAX_EXCHANGES = 2**16
 _READS = ("read", "pack", "list")
@@ -57,7 +57,7 @@ class ServerLink(Link):
         self._service = service
         self._ceiling = service.ceiling
         self._tasks: dict[int, asyncio.Task[None]] = {}
-        self._listeners: dict[int, Callable[[Message], object]] = {}
+        self._listeners: dict[int, Callable[[Unchecked], object]] = {}
         self._attachments: dict[int, _Attachment] = {}
 
     def put(self, kind: int, number: int, payload: bytes | memoryview, *, urgent: bool) -> None:
@@ -93,7 +93,7 @@ class ServerLink(Link):
         elif exchange:
             exchange.deliver(kind, payload)
 
-    def _on_notification(self, number: int, message: Message) -> None:
+    def _on_notification(self, number: int, message: Unchecked) -> None:
         if message.get("do") == "abandon":
             if task := self._tasks.pop(number, None):
                 task.cancel()
@@ -101,14 +101,20 @@ class ServerLink(Link):
             try:
                 listener(message)
             except PolicyError:
-                raise framing.ProtocolError("it sent a bad note") from None
+                raise framing.ProtocolError("it sent a bad notification") from None
+        elif number in self.exchanges:  # otherwise it has just ended
+            raise framing.ProtocolError("it sent a notification to an exchange that takes none")
 
-    async def _answer(self, exchange: LinkExchange, request: Message) -> None:
+    async def _answer(self, exchange: LinkExchange, request: Unchecked) -> None:
         kind, number = framing.FAILURE, exchange.number
         try:
-            kind, payload = framing.REPLY, framing.encode(await self._handle(exchange, request))
+            field(request, "op", str)  # only the tag is trusted: each case validates the rest
+            reply = await self._handle(exchange, cast("messages.Request", request))
+            kind, payload = framing.REPLY, framing.encode(reply or {})
         except asyncio.CancelledError:
-            payload = framing.encode({"type": "BackendError", "message": "it was given up"})
+            payload = framing.encode(
+                messages.Failure(type="BackendError", message="it was given up")
+            )
         except framing.ProtocolError as error:
             self.lose(str(error))
             return
@@ -120,8 +126,10 @@ class ServerLink(Link):
             exchange.conclude(None)
             self.put(kind, number, payload, urgent=False)
 
-    async def _handle(self, exchange: LinkExchange, request: Message) -> Message:
-        match op := field(request, "op", str):
+    async def _handle(
+        self, exchange: LinkExchange, request: messages.Request
+    ) -> messages.Reply | None:
+        match request["op"]:
             case "hello":
                 return self._hello(request)
             case "check":
@@ -133,11 +141,11 @@ class ServerLink(Link):
                 return {"gaps": await self._unsupported(setup.spec)}
             case "find":
                 core = self._service.find(requests.LookupRequest.read(request).id).core
-                described = {
-                    "metadata": core.metadata,
-                    "policy": serialization.write_policy(core.policy),
-                }
-                return described | {"gaps": await self._unsupported(core.setup.spec)}
+                return messages.Found(
+                    metadata=core.metadata,
+                    policy=serialization.write_policy(core.policy),
+                    gaps=await self._unsupported(core.setup.spec),
+                )
             case "open":
                 return await self._open(exchange, requests.OpenRequest.read(request))
             case "join":
@@ -145,11 +153,12 @@ class ServerLink(Link):
                 return await self._attach(exchange, hosted, detached=True, send_events=False)
         if (attachment := self._attachments.get(field(request, "sandbox", int))) is None:
             raise SandboxClosedError("the sandbox has ended on the server; start a new one")
+        is_activity = request["op"] != "measure"
         with attachment.hosted.call():
-            async with attachment.hosted.core.use(as_activity=op != "measure") as connection:
-                return await self._operate(op, attachment, connection, exchange, request)
+            async with attachment.hosted.core.use(as_activity=is_activity) as connection:
+                return await self._operate(attachment, connection, exchange, request)
 
-    def _hello(self, request: Message) -> Message:
+    def _hello(self, request: Unchecked) -> messages.Greeting:
         if request.get("version") != VERSION:
             raise BackendUnavailableError(
                 f"it speaks version {VERSION} of the link; install the same hutch on both sides"
@@ -168,60 +177,64 @@ class ServerLink(Link):
             unsupported.setdefault("security", "the server's operator has changed it; leave it out")
         return unsupported
 
-    async def _open(self, exchange: LinkExchange, opening: requests.OpenRequest) -> Message:
+    async def _open(self, exchange: LinkExchange, opening: requests.OpenRequest) -> Never:
         options, send_events = self._fit(opening), opening.lease.emit
         lease = Lease(**vars(opening.lease))._replace(emit=None)
         if opening.single_use:
             async with self._service.open_single_use(options, opening.language) as hosted:
-                return await self._attach(exchange, hosted, detached=False, send_events=send_events)
+                await self._attach(exchange, hosted, detached=False, send_events=send_events)
         hosted = await self._service.open_lasting(options, lease)
         try:
-            return await self._attach(
-                exchange, hosted, detached=lease.detach, send_events=send_events
-            )
+            await self._attach(exchange, hosted, detached=lease.detach, send_events=send_events)
         finally:
             if not (lease.detach and self.ended):
                 await hosted.core.close()
 
     async def _attach(
         self, exchange: LinkExchange, hosted: HostedSandbox, *, detached: bool, send_events: bool
-    ) -> Message:
+    ) -> Never:
         """Lasts as long as the sandbox, and fails with the reason why that ended."""
         core = hosted.core
         async with core.use() as connection:
-            paths = {name: getattr(connection, name) for name in ("workdir", "tmpdir", "shell")}
+            opened: messages.Opened = {
+                "workdir": connection.workdir,
+                "tmpdir": connection.tmpdir,
+                "shell": connection.shell,
+                "policy": serialization.write_policy(core.policy),
+            }
         self._attachments[exchange.number] = _Attachment(hosted, detached, {}, deque())
-        self._listeners[exchange.number] = lambda _: core.expire("closed")
+        self._listeners[exchange.number] = _on_only("close", lambda: core.expire("closed"))
         if send_events:
             core.listener = lambda event: exchange.send(
                 framing.ENTRY, framing.encode(event), untimed=True
             )
-        await _accept(exchange, paths | {"policy": serialization.write_policy(core.policy)})
+        await _accept(exchange, opened)
         await event_loop.within(None, hosted.ended)
         async with core.use():
             raise AssertionError("a sandbox that has ended refuses to be used")
 
     async def _operate(
         self,
-        op: str,
         attachment: _Attachment,
         connection: Connection,
         exchange: LinkExchange,
-        request: Message,
-    ) -> Message:
-        if op in _READS:
+        request: messages.SandboxRequest,
+    ) -> messages.Reply | None:
+        if request["op"] in _READS:
             await self._wait_for_room(exchange)
-        if op in files.OPERATIONS:
-            return await files.operate(connection, exchange, op, requests.FileRequest.read(request))
-        match op:
+        match request["op"]:
+            case "read" | "stat" | "list" | "pack" | "move" | "remove" | "unpack":
+                return await files.operate(connection, exchange, request)
             case "start":
                 start_request = requests.StartRequest.read(request.get("command"))
                 return await self._run(attachment, connection, exchange, start_request)
             case "measure":
                 asked = requests.MeasureRequest.read(request)
                 if process := attachment.processes.get(asked.command or 0):
-                    return (await process.measure(brief=asked.quick))._asdict()
-                return (await connection.measure(quick=asked.quick))._asdict()
+                    reading = await process.measure(brief=asked.quick)
+                else:
+                    reading = await connection.measure(quick=asked.quick)
+                return cast("messages.Measured", reading._asdict())
             case "install":  # what the operator has named is there already
                 self._ceiling.check_packages(field(request, "packages", list))
             case "connect":
@@ -229,12 +242,12 @@ class ServerLink(Link):
                 async with connection.connect(requests.ConnectRequest.read(request).port) as sock:
                     with sock:
                         released = asyncio.Event()
-                        self._listeners[exchange.number] = lambda _: released.set()
-                        await _accept(exchange, {})
+                        self._listeners[exchange.number] = _on_only("let_go", released.set)
+                        await _accept(exchange)
                         await files.splice(sock, exchange, released)
-            case _:
-                raise PolicyError("the server does not know that operation; upgrade its hutch")
-        return {}
+            case op:
+                raise _unknown_operation(op)
+        return None
 
     async def _wait_for_room(self, exchange: LinkExchange) -> None:
         """A few at a time, or all would pass the budget check before any had used memory."""
@@ -249,7 +262,7 @@ class ServerLink(Link):
         connection: Connection,
         exchange: LinkExchange,
         start_request: requests.StartRequest,
-    ) -> Message:
+    ) -> messages.Exited:
         core, service, number = attachment.hosted.core, self._service, exchange.number
         single_use = core.setup.spec.single_use
         content = await commands.receive_script(
@@ -272,19 +285,35 @@ class ServerLink(Link):
             self._listeners[number] = lambda message: running.control(
                 requests.ControlMessage.read(message)
             )
-            await _accept(exchange, {})
+            await _accept(exchange)
             ended = await running.relay(
                 lambda: attachment.detached and self.ended and not needs_client
             )
         service.metrics.count_command(
             decide_status(ended.exit_code, ended.evidence), ended.duration
         )
-        return serialization.write_exit(ended) | {"alive": connection.alive}
+        return serialization.write_exit(ended, alive=connection.alive)
 
 
-async def _accept(exchange: LinkExchange, message: Message) -> None:
+async def _accept(exchange: LinkExchange, message: messages.Opened | None = None) -> None:
     """The first frame of an exchange that lasts. The window is open, so this does not wait."""
-    await exchange.send(framing.ENTRY, framing.encode(message))
+    await exchange.send(framing.ENTRY, framing.encode(message or {}))
+
+
+def _on_only(do: str, action: Callable[[], object]) -> Callable[[Unchecked], None]:
+    """A listener for an exchange that takes only one notification."""
+
+    def listener(message: Unchecked) -> None:
+        if message.get("do") != do:
+            raise framing.ProtocolError("it sent a bad notification")
+        action()
+
+    return listener
+
+
+def _unknown_operation(_: Never) -> PolicyError:
+    """Not `framing.unknown`: a newer client keeps its link, and is told what to do."""
+    return PolicyError("the server does not know that operation; upgrade its hutch")
 
 
 def _forget_older(attachment: _Attachment, number: int) -> None:

@@ -72,8 +72,11 @@ class RunningCommand:
                 self._process.kill_unmarked()
             case "kill":
                 self._process.kill()
-            case "deadline" if enforcer := optional(self._process, EnforcesDeadlines):
-                enforcer.set_deadline(message.deadline(), self._send_report)
+            case "deadline":
+                if enforcer := optional(self._process, EnforcesDeadlines):
+                    enforcer.set_deadline(message.deadline(), self._send_report)
+            case do:
+                raise framing.unknown("notification", do)
 
     def _send_report(self, report: DeadlineReport) -> None:
         self._exchange.send_now(framing.ENTRY, framing.encode(serialization.write_report(report)))

@@ -5,24 +5,25 @@ import socket
 from collections.abc import AsyncGenerator, AsyncIterable
 from contextlib import aclosing, suppress
 
-from hutch._client.channel import Exchange, Message
-from hutch._client.item_frames import frame_of
+from hutch._backends.remote import messages
+from hutch._client.channel import Exchange
+from hutch._client.item_frames import fields_of, frame_of
 from hutch._model.backend import Connection
 from hutch._model.errors import FileTooLargeError, PolicyError
 from hutch._model.operations import Entry, Item
 from hutch._server.link.requests import FileRequest, read_entry_or_hole
 from hutch._wire import framing
-
-OPERATIONS = ("read", "pack", "unpack", "stat", "list", "move", "remove")
+from hutch._wire.replies import FileEntry
 
 
 async def operate(
-    connection: Connection, exchange: Exchange, op: str, request: FileRequest
-) -> Message:
+    connection: Connection, exchange: Exchange, message: messages.FileRequest
+) -> FileEntry | None:
+    request = FileRequest.read(message)
     root, path = request.root, request.path
     if not root[0].startswith("/"):
         raise PolicyError("a root must begin with an absolute path")
-    match op:
+    match message["op"]:
         case "read":
             async with aclosing(connection.read(root, path, request.limit)) as pieces:
                 await _send_all(exchange, pieces)
@@ -35,7 +36,7 @@ async def operate(
         case "unpack":
             await connection.unpack(root, _received(exchange))
         case "stat":
-            return vars(await connection.stat(root, path, follow=request.follow))
+            return fields_of(await connection.stat(root, path, follow=request.follow))
         case "list":
             for entry in await connection.list(root, path, request.depth, settle=request.settle):
                 await _send_entry(exchange, entry)
@@ -43,7 +44,9 @@ async def operate(
             await connection.move(root, path, request.to)
         case "remove":
             await connection.remove(root, path, recursive=request.recursive)
-    return {}
+        case op:
+            raise framing.unknown("file operation", op)
+    return None
 
 
 async def _send_all(exchange: Exchange, items: AsyncIterable[Item]) -> None:

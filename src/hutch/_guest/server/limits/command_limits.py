@@ -7,15 +7,22 @@ import os
 from hutch._c_modules import _signal
 from hutch._guest.server.limits.deadline import DeadlineTimer, cgroup_cpu_time
 from hutch._os import processes
-from hutch._wire import framing
 from hutch._wire.markers import HostCalls
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from hutch._guest.server.command import CommandExchange
-    from hutch._guest.server.guest import Guest
-    from hutch._guest.server.limits.watchdog import UsageTally
-    from hutch._wire.framing import Message
+    from typing import Protocol
+
+    from hutch._guest.server.limits.protocols import Command, ExitReport, Sandbox
+    from hutch._guest.server.limits.watchdog import UsageTally, Watchdog
+    from hutch._wire.requests import TimeLimits
+
+    class WatchedSandbox(Sandbox, Protocol):
+        watchdog: Watchdog
+        unreported: set[str]
+
+        def reap(self) -> bool: ...
+
 
 KILLED = 128 + _signal.SIGKILL
 
@@ -23,7 +30,7 @@ KILLED = 128 + _signal.SIGKILL
 class CommandLimits:
     """Limits are named by their statuses. A cell may also be one command of a shell."""
 
-    def __init__(self, guest: Guest, command: CommandExchange, cpu_counter: list[int]) -> None:
+    def __init__(self, guest: WatchedSandbox, command: Command, cpu_counter: list[int]) -> None:
         self._guest = guest
         self._command = command
         self._cpu_counter = cpu_counter
@@ -50,7 +57,7 @@ class CommandLimits:
         self.met(limit)
         self._exceeded = True
 
-    def set_deadline(self, limits: Message) -> None:
+    def set_deadline(self, limits: TimeLimits) -> None:
         self.stop_clock()
         self._deadline = DeadlineTimer(
             self._guest.loop, limits, self._cpu_time, self.host_calls, self._expire
@@ -75,7 +82,7 @@ class CommandLimits:
                 self._report("cpu_limit" if deadline.used_up_cpu() else None)
         return not self._exceeded
 
-    def settle(self, ending: Message) -> Message:
+    def settle(self, ending: ExitReport) -> ExitReport:
         """The command has ended. It may have passed a limit since the last poll."""
         if self.tally:
             ending = self.tally.settle(ending)
@@ -85,7 +92,7 @@ class CommandLimits:
             if self._deadline.used_up_cpu():
                 self.mark_exceeded("cpu_limit")
             self._report(None)
-        return ending | {"exit_code": ending["exit_code"] or KILLED * self._exceeded}
+        return {**ending, "exit_code": ending["exit_code"] or KILLED * self._exceeded}
 
     def take_limits_met(self) -> list[str]:
         met = [*self.also_met | self._guest.unreported]
@@ -131,7 +138,7 @@ class CommandLimits:
         self.stop_clock()
         deadline, self._deadline = self._deadline, None
         if deadline and deadline.ends:
-            report = {"duration": deadline.elapsed(), "expired": expired}
-            self._command.send(
-                framing.ENTRY, framing.encode(report | {"also_met": self.take_limits_met()})
+            duration, also_met = deadline.elapsed(), self.take_limits_met()
+            self._command.send_entry(
+                {"duration": duration, "expired": expired, "also_met": also_met}
             )

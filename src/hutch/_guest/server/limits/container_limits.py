@@ -12,11 +12,10 @@ from hutch._os import libc, orphans, processes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from hutch._guest.server.command import CommandExchange
-    from hutch._guest.server.guest import Guest
+    from hutch._guest.server.limits.protocols import Command, ExitReport, Sandbox
     from hutch._guest.server.limits.watchdog import UsageTally
     from hutch._os.processes import ProcessInfo
-    from hutch._wire.framing import Message
+    from hutch._wire.requests import WatchedLimits
     from hutch._wire.settings import ContainerLimits
 
     Trees = dict[UsageTally, list[ProcessInfo]]
@@ -34,9 +33,9 @@ _STACK = 256 * 1024  # address space; one page of it is ever used
 class ContainerWatchdog(Watchdog):
     """Reads the event counters of the container's cgroup, which it cannot write to."""
 
-    def __init__(self, guest: Guest, settings: ContainerLimits) -> None:
+    def __init__(self, guest: Sandbox, settings: ContainerLimits) -> None:
         super().__init__(guest)
-        self._headroom: int = settings["spare_tasks"]
+        self._headroom = settings["spare_tasks"]
         self._reservation = None
         # RLIMIT_NPROC counts all of a user's containers, so it serves only on another kernel.
         if settings["tasks"] and _cgroup_file(_MOST_TASKS).strip() == b"%d" % settings["tasks"]:
@@ -47,7 +46,7 @@ class ContainerWatchdog(Watchdog):
         self._trees: Trees = {}  # before the latest poll
         self._resize_reservation()
 
-    def watch(self, command: CommandExchange, limits: Message) -> UsageTally:
+    def watch(self, command: Command, limits: WatchedLimits) -> UsageTally:
         if (counts := _counts()) != self._counts:  # this command did not cause that
             self.poll()
             self._counts = counts
@@ -61,11 +60,11 @@ class ContainerWatchdog(Watchdog):
         while self._reservation and self._reservation.is_shrinking() and monotonic() < deadline:
             os.sched_yield()
 
-    def reaped(self, ending: Message) -> None:
+    def reaped(self, ending: ExitReport) -> None:
         super().reaped(ending)
         self._resize_reservation()
 
-    def poll(self, just_ended: CommandExchange | None = None) -> None:
+    def poll(self, just_ended: Command | None = None) -> None:
         if not self._tallies:
             return
         older, self._trees = (self._trees, {each: self._full_tree(each) for each in self._tallies})
@@ -90,9 +89,7 @@ class ContainerWatchdog(Watchdog):
                 tally.oom_kills += oom_kills
                 tally.command.limits.met("memory_limit")
 
-    def _with_a_process_lost(
-        self, older: Trees, just_ended: CommandExchange | None
-    ) -> list[UsageTally]:
+    def _with_a_process_lost(self, older: Trees, just_ended: Command | None) -> list[UsageTally]:
         """Over two polls, since a kill during the last one's scan is counted only in this one."""
         return [
             tally

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from hutch._guest.server.loop import Loop
-    from hutch._wire.framing import Message
+    from hutch._wire.requests import TimeLimits
 
 _CORES = os.cpu_count() or 1
 _SHORTEST_CHECK = 0.005
@@ -29,7 +29,7 @@ class DeadlineTimer:
     def __init__(
         self,
         loop: Loop,
-        limits: Message,
+        limits: TimeLimits,
         cpu_time: Callable[[], float],
         calls: HostCalls,
         expire: Callable[[str], None],

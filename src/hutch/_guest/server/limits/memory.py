@@ -103,14 +103,14 @@ class PeakDetector:
     """
 
     def __init__(self) -> None:
-        self._huge_faults = self._huge_faults_before_poll = _huge_faults()
+        self._huge_faults = self._huge_faults_before_poll = huge_faults()
         self._faults = self._memory = self._mapped_files = 0
         self._peaks: dict[tuple[int, int], int] = {}
         self._highest = 0
 
-    def begin_poll(self) -> None:
+    def begin_poll(self, huge_faults: int) -> None:
         """Read later, the count could include pages that the poll has not seen."""
-        self._huge_faults_before_poll = _huge_faults()
+        self._huge_faults_before_poll = huge_faults
 
     def find_over(
         self, limit: float, tree: list[ProcessInfo], memory: int, main: int | None
@@ -142,7 +142,7 @@ class PeakDetector:
         """Whether the tree's faults since the last poll confirm a peak over the limit."""
         counted = peak - self._uncounted()
         reach = self._memory + (faults - self._faults) * _PAGE
-        huge = (_huge_faults() - self._huge_faults) * _HUGE_PAGE
+        huge = (huge_faults() - self._huge_faults) * _HUGE_PAGE
         # Huge pages may be another program's, so they count only if they explain the whole peak.
         is_explained = reach + huge > max(limit, counted - _UNSEEN_FILES)
         return counted > limit and (reach > limit or is_explained)
@@ -152,6 +152,6 @@ class PeakDetector:
         return guest.anonymous() + (self._mapped_files or guest.mapped_files()) if guest else 0
 
 
-def _huge_faults() -> int:
+def huge_faults() -> int:
     """The whole machine's: a process's own count takes each for a small one."""
     return processes.number_after(processes.read("/proc/vmstat"), b"thp_fault_alloc ")

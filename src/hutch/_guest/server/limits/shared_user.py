@@ -9,9 +9,9 @@ from hutch._os import processes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from hutch._guest.server.command import CommandExchange
+    from hutch._guest.server.limits.protocols import Command
     from hutch._guest.server.limits.watchdog import UsageTally
-    from hutch._wire.framing import Message
+    from hutch._wire.requests import WatchedLimits
 
 _ROOM_FOR_OTHERS = 512
 
@@ -22,14 +22,14 @@ class SharedUserWatchdog(Watchdog):
     Once the sandbox is over its limit, the command with the most tasks is killed.
     """
 
-    def watch(self, command: CommandExchange, limits: Message) -> UsageTally:
+    def watch(self, command: Command, limits: WatchedLimits) -> UsageTally:
         tally = super().watch(command, limits)
         if tally.task_limit:
             backstop = tally.task_limit + processes.tasks_on_machine() + _ROOM_FOR_OTHERS
             tally.task_limit = min(backstop, resource.getrlimit(resource.RLIMIT_NPROC)[1] % 2**64)
         return tally
 
-    def poll(self, just_ended: CommandExchange | None = None) -> None:
+    def poll(self, just_ended: Command | None = None) -> None:
         super().poll(just_ended)
         shared = [tally for tally in self._tallies if not tally.limits["separate"]]
         for group in (shared, *([tally] for tally in self._tallies if tally.limits["separate"])):

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 
+_shared_memory_device: int | None = None
+
 
 def extents(process: ProcessInfo, wanted: Callable[[MappedFile], bool]) -> Extents:
     """The unlinked objects that a process keeps alive without an open descriptor."""
@@ -88,11 +90,12 @@ class UnlinkedEstimate:
 
 def shared_memory_device() -> int:
     """The kernel's own file system, behind memfds, shared anonymous memory and System V's."""
-    probe = libc.memfd_create("probe")
-    try:
-        return os.fstat(probe).st_dev
-    finally:
+    global _shared_memory_device
+    if _shared_memory_device is None:
+        probe = libc.memfd_create("probe")
+        _shared_memory_device = os.fstat(probe).st_dev
         os.close(probe)
+    return _shared_memory_device
 
 
 def shared_memory_on_host() -> int:

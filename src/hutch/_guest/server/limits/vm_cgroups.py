@@ -11,9 +11,10 @@ from hutch._os.cgroup import CgroupV2
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from hutch._guest.server.channel import PipePair
-    from hutch._guest.server.command import CommandExchange
+    from hutch._guest.server.limits.protocols import Command, ExitReport, Sandbox
     from hutch._os.cgroup import Cgroup
-    from hutch._wire.framing import Message
+    from hutch._wire.replies import ProcessUsage
+    from hutch._wire.requests import WatchedLimits
     from hutch._wire.settings import CgroupLimits, GuestSettings
 
 
@@ -21,23 +22,12 @@ class AccountingGuest(Guest):
     def __init__(
         self, link: PipePair, settings: GuestSettings, cgroups: str, limits: CgroupLimits
     ) -> None:
-        super().__init__(link, settings)
-        self.watchdog = self._cgroup_watchdog = _CgroupWatchdog(self, cgroups, limits)
-
-    def _on_request(self, number: int, request: Message) -> None:
-        super()._on_request(number, request)
-        # At once, since the code can take control of a prestarted process.
-        for command in self.children.values():
-            if command.on_standby:
-                self._cgroup_watchdog.account_of(command)
-
-    def kill_orphans(self) -> bool:
-        return self._cgroup_watchdog.kill_descendants() and super().kill_orphans()
+        super().__init__(link, settings, lambda guest: CgroupWatchdog(guest, cgroups, limits))
 
 
 class _CommandAccount(UsageTally):
-    def __init__(self, command: CommandExchange, cgroup: Cgroup) -> None:
-        super().__init__(command, {"processes": None}, 0)
+    def __init__(self, command: Command, cgroup: Cgroup) -> None:
+        super().__init__(command, {"memory": None, "processes": None, "separate": False}, 0)
         self.separate = False
         self.move_to(cgroup)
 
@@ -66,7 +56,7 @@ class _CommandAccount(UsageTally):
     def cpu_used(self) -> float:
         return self.cgroup.cpu_time() - self._cpu_before
 
-    def settle(self, ending: Message) -> Message:
+    def settle(self, ending: ExitReport) -> ExitReport:
         self.record_limits_hit()
         peak = self.cgroup.peak_memory() or ending["peak_memory"]
         if self.separate:
@@ -74,14 +64,14 @@ class _CommandAccount(UsageTally):
         return ending | {"cpu_time": self.cpu_used(), "peak_memory": peak}
 
 
-class _CgroupWatchdog(Watchdog):
+class CgroupWatchdog(Watchdog):
     """One cgroup for the sandbox, and one below it for each command."""
 
-    def __init__(self, guest: Guest, cgroups: str, limits: CgroupLimits) -> None:
+    def __init__(self, guest: Sandbox, cgroups: str, limits: CgroupLimits) -> None:
         super().__init__(guest)
         self._cgroups = cgroups
-        self._cpus: float | None = limits["cpus"]
-        self._accounts: dict[CommandExchange, _CommandAccount] = {}
+        self._cpus = limits["cpus"]
+        self._accounts: dict[Command, _CommandAccount] = {}
         # The process prestarted for the next command does not count against the code.
         processes = limits["processes"] and limits["processes"] + (not guest.alone)
         self._sandbox = self._new_cgroup(limits["memory"], processes, nested=True)
@@ -91,7 +81,12 @@ class _CgroupWatchdog(Watchdog):
         cgroup.limit(memory, self._cpus, processes, nested=nested)
         return cgroup
 
-    def account_of(self, command: CommandExchange) -> _CommandAccount:
+    def after_request(self) -> None:
+        for command in self._guest.children.values():
+            if command.on_standby:  # at once, since the code can take control of such a process
+                self._account_of(command)
+
+    def _account_of(self, command: Command) -> _CommandAccount:
         if command not in self._accounts:
             self.enforce()  # before the counters are removed with their cgroups
             self._accounts = {
@@ -102,8 +97,8 @@ class _CgroupWatchdog(Watchdog):
             self._accounts[command] = _CommandAccount(command, self._sandbox.child())
         return self._accounts[command]
 
-    def watch(self, command: CommandExchange, limits: Message) -> UsageTally:
-        account = self.account_of(command)
+    def watch(self, command: Command, limits: WatchedLimits) -> UsageTally:
+        account = self._account_of(command)
         account.limits, account.separate = limits, limits["separate"]
         first = account.cgroup
         if account.separate:
@@ -116,11 +111,10 @@ class _CgroupWatchdog(Watchdog):
         return account
 
     def kill_descendants(self) -> bool:
-        """Kill all that killed commands have started. True once none of it is left."""
         killed = [each for command, each in self._accounts.items() if command.killed]
         return all([account.cgroup.kill() for account in killed])  # noqa: C419 - every one
 
-    def reading(self, tally: UsageTally | None) -> Message:
+    def reading(self, tally: UsageTally | None) -> ProcessUsage:
         cgroup = tally.cgroup if isinstance(tally, _CommandAccount) else self._sandbox
         return {
             "cpu_time": tally.cpu_used()
@@ -138,5 +132,5 @@ class _CgroupWatchdog(Watchdog):
             if command.started:
                 account.record_limits_hit()
 
-    def poll(self, just_ended: CommandExchange | None = None) -> None:
+    def poll(self, just_ended: Command | None = None) -> None:
         self.enforce()

@@ -10,10 +10,10 @@ from hutch._os import libc, processes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from hutch._guest.server.command import CommandExchange
-    from hutch._guest.server.guest import Guest
+    from hutch._guest.server.limits.protocols import Command, ExitReport, Sandbox
     from hutch._os.processes import ProcessInfo
-    from hutch._wire.framing import Message
+    from hutch._wire.replies import ProcessUsage
+    from hutch._wire.requests import WatchedLimits
 
     Member = tuple[ProcessInfo, "UsageTally", int]  # with what it holds beyond its resident pages
 
@@ -25,7 +25,7 @@ _STANDBY_TASKS = 2  # the next command's subreaper and process
 class UsageTally:
     """What one command's tree has used."""
 
-    def __init__(self, command: CommandExchange, limits: Message, own_tasks: int) -> None:
+    def __init__(self, command: Command, limits: WatchedLimits, own_tasks: int) -> None:
         self.command = command
         self.limits = limits
         self.task_limit: int | None = limits["processes"] and limits["processes"] + own_tasks
@@ -50,21 +50,20 @@ class UsageTally:
         self._last_seen = now
         self.cpu_time = max(self.cpu_time, charged, self._vanished_cpu + sum(now.values()))
 
-    def settle(self, ending: Message) -> Message:
+    def settle(self, ending: ExitReport) -> ExitReport:
         """The command has ended. Its figures are final, and so are the limits that it hit."""
         limit, command = self.limits["memory"], self.command
-        is_unseen = limit and not self.oom_kills
-        if is_unseen and self.peaks.ended_over(limit, ending["peak_memory"], ending["faults"]):
+        peak, faults = ending["peak_memory"], ending["faults"]
+        if limit and not self.oom_kills and self.peaks.ended_over(limit, peak, faults):
             command.limits.mark_exceeded("memory_limit")
         self.cpu_time = max(self.cpu_time, self.reaped_cpu, ending["cpu_time"])
-        peak = max(self.peak_memory, ending["peak_memory"])
-        return ending | {"cpu_time": self.cpu_time, "peak_memory": peak}
+        return ending | {"cpu_time": self.cpu_time, "peak_memory": max(self.peak_memory, peak)}
 
 
 class Watchdog:
     """Polls the code's processes every few milliseconds for as long as any of them lives."""
 
-    def __init__(self, guest: Guest) -> None:
+    def __init__(self, guest: Sandbox) -> None:
         self._guest = guest
         self._tallies: list[UsageTally] = []
         self._retired_cpu = 0.0
@@ -73,7 +72,7 @@ class Watchdog:
         self._non_resident = memory.NonResidentMemory()
         self._held: tuple[object, list[int]] = (None, [])
 
-    def watch(self, command: CommandExchange, limits: Message) -> UsageTally:
+    def watch(self, command: Command, limits: WatchedLimits) -> UsageTally:
         guest = self._guest
         own_tasks = 1 + (len(guest.children) + _STANDBY_TASKS if guest.uses_subreapers else 0)
         processes.register_child(command.pid, is_subreaper=guest.uses_subreapers)
@@ -84,7 +83,7 @@ class Watchdog:
         )
         return self._tallies[-1]
 
-    def task_limit(self, command: CommandExchange, limits: Message) -> int | None:
+    def task_limit(self, command: Command, limits: WatchedLimits) -> int | None:
         """What `watch` would allow, without beginning to watch."""
         self.watch(command, limits)
         return self._tallies.pop().task_limit
@@ -92,11 +91,18 @@ class Watchdog:
     def before_fork(self) -> None:
         """The guest is about to fork a command's process, and perhaps its subreaper."""
 
-    def reaped(self, ending: Message) -> None:
+    def after_request(self) -> None:
+        """The guest has begun or answered a request."""
+
+    def kill_descendants(self) -> bool:
+        """Kill what only this watchdog can trace to killed commands. True once none is left."""
+        return True
+
+    def reaped(self, ending: ExitReport) -> None:
         if self._tallies and self._guest.alone:
             self._tallies[-1].reaped_cpu += ending["cpu_time"]
 
-    def poll(self, just_ended: CommandExchange | None = None) -> None:
+    def poll(self, just_ended: Command | None = None) -> None:
         """Bring every tally up to date."""
         if not self._tallies:
             return
@@ -114,9 +120,7 @@ class Watchdog:
             tally.tree = [table[pid] for pid in (table if self._guest.alone else below)]
             tally.count_cpu(subreaper)
             if libc.DARWIN and subreaper and not command.open and not below:
-                processes.send_signal(
-                    subreaper.pid
-                )  # it cannot detect that its last orphan has exited
+                processes.send_signal(subreaper.pid)  # it cannot see its last orphan exit
             # By now its own process has gone, unless it stopped instead. So may its subreaper.
             gone = (command.main not in table) + (self._guest.uses_subreapers and not subreaper)
             gone *= command is just_ended
@@ -128,7 +132,7 @@ class Watchdog:
                 tally.refused_forks += 1
                 command.limits.met("process_limit")
 
-    def reading(self, tally: UsageTally | None) -> Message:
+    def reading(self, tally: UsageTally | None) -> ProcessUsage:
         """The figures of one command, or of them all."""
         self.poll()
         chosen = [tally] if tally else self._tallies
@@ -146,8 +150,9 @@ class Watchdog:
 
     def enforce(self) -> None:
         """Poll now, and kill what is over the limit on memory."""
+        huge_faults = memory.huge_faults() if self._tallies else 0
         for tally in self._tallies:
-            tally.peaks.begin_poll()
+            tally.peaks.begin_poll(huge_faults)
         self.poll()
         members = [(process, tally) for tally in self._tallies for process in tally.tree]
         if not members:
