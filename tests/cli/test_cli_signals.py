@@ -145,11 +145,11 @@ def test_a_signal_that_was_ignored_stays_so(start):
 def test_a_signal_before_the_code_starts_ends_hutch_without_running_it(start):
     stall = """
 import asyncio, os
-from hutch._sandbox import jobs
+from hutch._sandbox import run
 async def stall(*_):
     os.write(1, b"ready\\n")
     await asyncio.Future()
-jobs._steps = stall
+run.make_plan = stall
 """
     process = start("exec", "--", "echo", "ran", setup=stall)
     process.terminate()
