@@ -9,7 +9,7 @@ import socket
 from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from hutch._model.errors import BackendError, HutchError, SandboxClosedError
 from hutch._model.result import Status
@@ -19,8 +19,6 @@ from hutch._wire import framing
 if TYPE_CHECKING:
     from hutch._wire.replies import Unchecked
     from hutch._wire.requests import Notification, Request
-
-Message = dict[str, Any]
 
 _REPLY_TIMEOUT = 120.0  # seconds that the host waits for a reply, or for one chunk of data
 _MOST_UNREAD = 2**14  # control frames, beyond those that the open exchanges account for

@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from collections.abc import Mapping
     from typing import Any, Never
 
-    Message = dict[str, Any]
     Frame = tuple[int, int, bytes]
 
 REQUEST = 0  # JSON, with "op"
@@ -70,7 +69,7 @@ def encode(message: Mapping[str, object]) -> bytes:
     return render_json(message).encode("ascii")
 
 
-def decode(payload: bytes) -> Message:
+def decode(payload: bytes) -> dict[str, object]:
     try:
         message, end = parse_json(payload.decode("ascii"))
     except (ValueError, RecursionError) as error:

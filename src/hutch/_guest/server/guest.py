@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from typing import NoReturn
 
     from hutch._c_modules import _socket
-    from hutch._wire.framing import Message
     from hutch._wire.replies import Measured
     from hutch._wire.requests import Measure, Request
     from hutch._wire.settings import GuestSettings
@@ -44,7 +43,7 @@ class Guest:
     def __init__(
         self,
         sock: _socket.socket | PipePair,
-        settings: GuestSettings | Message,
+        settings: GuestSettings,
         watchdog: Callable[[Guest], Watchdog] = Watchdog,
         confine_command: Callable[[int], None] | None = None,
     ) -> None:

@@ -134,9 +134,9 @@ class PipeReader:
 
 def open_readers(loop: Loop, outputs: dict[int, int], exchange: Exchange) -> list[PipeReader]:
     """Side-channel data arrives after the output that was written before it."""
-    outlets: list[PipeReader] = []
+    readers: list[PipeReader] = []
     for kind, fd in outputs.items():
-        outlets.append(
-            PipeReader(loop, fd, exchange, kind, outlets[:] if kind == framing.SIDE else [])
+        readers.append(
+            PipeReader(loop, fd, exchange, kind, readers[:] if kind == framing.SIDE else [])
         )
-    return outlets
+    return readers

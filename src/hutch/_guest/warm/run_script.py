@@ -1,7 +1,7 @@
 """Make a fork of a started interpreter behave as `python SCRIPT` does.
 
 The template calls `hide_hutch` and `finish_template`. The code's process calls `warm_up` while
-it waits, and then `run_as_main`. What follows the script's last line is in `warm_exit`.
+it waits, and then `run_as_main`. What follows the script's last line is in `finalize`.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Warm start: a fork of a started interpreter stands in for `python SCRIPT`.
 
 That takes CPython's private names and depends on the order in which it shuts down. All of it is in
-`warm_run` and `warm_exit`. Where this interpreter differs, scripts start cold instead.
+`run_script` and `finalize`. Where this interpreter differs, scripts start cold instead.
 """
 
 from __future__ import annotations
@@ -61,6 +61,6 @@ def warm_up() -> None:
 def run_as_main(
     script: str, args: list[str], import_path: list[str], before_exit: Callable[[int], None] | None
 ) -> None:
-    """As in `warm_run`. It returns only if the script must have an interpreter of its own."""
+    """As in `run_script`. It returns only if the script must have an interpreter of its own."""
     if not why_cold:
         run_script.run_as_main(script, args, import_path, before_exit)
