@@ -92,7 +92,7 @@ def without_user_namespaces(code):
     """Runs as an ordinary user, in a user namespace of its own where no more can be made."""
     block = """
 import os, sys
-from hutch._linux import namespaces
+from hutch._os import namespaces
 namespaces.enter_user_namespace(0, (1000, 1000))
 namespaces.write_setting("/proc/sys/user/max_user_namespaces", "0")
 os.execv(sys.executable, [sys.executable, "-c", sys.argv[1]])
@@ -102,14 +102,14 @@ os.execv(sys.executable, [sys.executable, "-c", sys.argv[1]])
 
 
 @pytest.mark.usefixtures("landlock")
-def test_without_namespaces_auto_reaches_landlock_and_its_head_start():
+def test_without_namespaces_auto_reaches_landlock_and_prestarts_it():
     seen = without_user_namespaces("""
         import hutch
-        from hutch._backends import head_start
+        from hutch._backends import registry
         from hutch._launch.forked import helpers
         from hutch._model.operations import Spec
-        head_start.begin(None, Spec(hutch.Policy()))
-        print(*(type(recipe).__name__ for recipe in helpers._started_early.value))
+        registry.prestart(None, Spec(hutch.Policy()))
+        print(*(type(key).__name__ for key in helpers._started_early.value))
         print(hutch.run("").backend)
     """)
-    assert seen == ["LandlockRecipe", "landlock"]
+    assert seen == ["LandlockTemplateKey", "landlock"]

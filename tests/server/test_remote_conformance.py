@@ -1,16 +1,10 @@
 """The conformance checks over `hutch.Remote`: a part by default, and the rest with `-m slow`."""
 
 import pytest
+from support_conformance import CHECKS, run_check
 from support_serve import NO_CEILING, TOKEN, serving
 
-import hutch.testing
-
-NEED_A_HOST_FOLDER = {
-    "a_read_folder_can_be_read_but_not_changed",
-    "new_files_in_a_write_folder_belong_to_the_caller",
-    "nothing_outlives_a_killed_caller",  # test_remote.py has this one
-}
-# One for each kind of frame, note and operation.
+# One for each kind of frame, notification and operation.
 BY_DEFAULT = {
     "large_stdin_comes_back_whole",
     "collect_returns_only_what_was_made_or_changed",
@@ -36,9 +30,9 @@ BY_DEFAULT = {
     "a_snapshot_and_a_fork_have_the_files_modes_times_and_links",
     "a_sparse_file_is_saved_and_forked_with_its_holes",
 }
-CHECKS = [
+CASES = [
     pytest.param(check, marks=() if check.name in BY_DEFAULT else pytest.mark.slow, id=check.name)
-    for check in hutch.testing.checks()
+    for check in CHECKS
 ]
 
 
@@ -48,16 +42,10 @@ def server(native):
         yield server
 
 
-@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("check", CASES)
 def test_remote(server, check):
-    try:
-        check(server.remote)
-    except hutch.testing.Skipped:
-        if check.name not in NEED_A_HOST_FOLDER:
-            with pytest.raises(hutch.testing.Skipped):  # it is this machine that lacks something
-                check("native")
-        raise
+    run_check(check, "remote", server.remote)
 
 
 def test_the_names_here_are_those_of_checks():
-    assert {check.name for check in hutch.testing.checks()} >= BY_DEFAULT | NEED_A_HOST_FOLDER
+    assert {check.name for check in CHECKS} >= BY_DEFAULT

@@ -40,15 +40,6 @@ def build_images(*names):
         unavailable("docker", f"the test images cannot be built: {built.stderr[-300:]}")
 
 
-def passes(check, chosen):
-    """False if a conformance check is skipped. It raises if it fails."""
-    try:
-        check(chosen)
-    except hutch.testing.Skipped:
-        return False
-    return True
-
-
 def containers(label):
     return docker("ps", "--all", "--quiet", "--filter", f"label={label}").split()
 

@@ -1,11 +1,10 @@
-"""The conformance checks on `docker`, none of which may be skipped."""
+"""The conformance checks on `docker`."""
 
 import pytest
-from support_docker import backend, passes
+from support_conformance import CHECKS, run_check
+from support_docker import backend
 
-import hutch.testing
 
-
-@pytest.mark.parametrize("check", hutch.testing.checks(), ids=str)
+@pytest.mark.parametrize("check", CHECKS, ids=str)
 def test_docker(engine, check):
-    assert passes(check, backend())
+    run_check(check, "docker", backend())

@@ -1,13 +1,10 @@
-"""The conformance checks on `gvisor`, with exactly these skipped."""
+"""The conformance checks on `gvisor`."""
 
 import pytest
-from support_docker import backend, passes
-
-import hutch.testing
-
-SKIPPED = {"the_hosts_network_can_be_given"}  # it has a network stack of its own
+from support_conformance import CHECKS, run_check
+from support_docker import backend
 
 
-@pytest.mark.parametrize("check", hutch.testing.checks(), ids=str)
+@pytest.mark.parametrize("check", CHECKS, ids=str)
 def test_gvisor(gvisor, check):
-    assert passes(check, backend(runtime="runsc")) == (check.name not in SKIPPED)
+    run_check(check, "gvisor", backend(runtime="runsc"))

@@ -7,47 +7,30 @@ from pathlib import Path
 
 import pytest
 import support_users
-from support_needs import is_required, unavailable
-
-import hutch.testing
+from support_conformance import CHECKS, NEEDS_A_CGROUP, SKIPS, assert_skipped_only, run_check
+from support_needs import unavailable
 
 pytestmark = [pytest.mark.usefixtures("landlock"), pytest.mark.timeout(900)]
 
-NEEDS_A_CONTAINER = {
-    "the_code_can_serve_itself_on_localhost",
-    "the_workspace_can_be_put_elsewhere",
-    "a_spawned_server_answers_other_commands",
-    "an_exposed_port_carries_bytes_both_ways_until_the_sandbox_closes",
-    "an_allowed_host_is_reached_and_another_is_refused_by_name",
-    "a_program_that_ignores_the_proxy_reaches_nothing",
-    "the_proxy_serves_a_pools_next_user",
-}
-NEEDS_A_CGROUP = {"cpus_slows_a_hog"}
+SKIPPED = SKIPS["landlock"] | NEEDS_A_CGROUP
 CONFORMANCE = ["-m", "hutch.testing", "--backend", "landlock"]
 IMAGE = "hutch-test/debian"
-
-
-def assert_skips_only(expected, done):
-    assert done.returncode == 0, done.stderr + done.stdout
-    passed = re.findall(r"^passed +(\w+)", done.stdout, re.MULTILINE)
-    skipped = {check.name for check in hutch.testing.checks()} - set(passed)
-    assert skipped == expected if is_required("landlock") else skipped >= expected
 
 
 def test_as_an_ordinary_user_on_the_oldest_abi():
     with support_users.ordinary() as user:
         done = user.run(*CONFORMANCE, env={"HUTCH_LANDLOCK_ABI": "3"})
-    assert_skips_only(NEEDS_A_CONTAINER | NEEDS_A_CGROUP, done)
+    assert_skipped_only(SKIPPED, "landlock", done)
 
 
 @pytest.mark.parametrize(
     "check",
-    [each for each in hutch.testing.checks() if re.search("memory|cpu|bomb|timeout", each.name)],
+    [each for each in CHECKS if re.search("memory|cpu|bomb|timeout", each.name)],
     ids=str,
 )
 def test_limits_as_this_user(check):
     """Which may have a cgroup, unlike the other two."""
-    check("landlock")
+    run_check(check, "landlock")
 
 
 @pytest.fixture(scope="module")
@@ -77,4 +60,4 @@ print(result.backend, result.stdout, result.stderr.splitlines()[-1].split(":")[0
 
 
 def test_in_a_default_container(in_container):
-    assert_skips_only(NEEDS_A_CONTAINER | NEEDS_A_CGROUP, in_container(*CONFORMANCE))
+    assert_skipped_only(SKIPPED, "landlock", in_container(*CONFORMANCE))

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -11,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support_conformance import CHECKS, run_check
 
 import hutch.testing
 from hutch._backends import registry
@@ -20,17 +20,12 @@ from hutch.testing._expect import eventually
 psutil = pytest.importorskip("psutil")
 pytestmark = [pytest.mark.usefixtures("wasm"), pytest.mark.timeout(900)]
 
-MUST_APPLY = "^(output_|stdin_(arr|need)|collect_names|empty_files|disk_counts|host_files|a_cpu_)"
 SLEEP = "import time; print(flush=True); time.sleep(99)"
 
 
-@pytest.mark.parametrize("check", hutch.testing.checks(), ids=str)
+@pytest.mark.parametrize("check", CHECKS, ids=str)
 def test_conformance(check):
-    try:
-        check("wasm")
-    except hutch.testing.Skipped as skip:
-        assert not re.search(MUST_APPLY, check.name), f"it must not be skipped: {skip}"
-        raise
+    run_check(check, "wasm")
 
 
 def test_it_is_used_only_when_named():
