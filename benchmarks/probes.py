@@ -10,7 +10,7 @@ from hutch._runtime import event_loop
 from hutch._runtime.sync_bridge import wait_for
 
 MIB = 2**20
-_LIFELONG = "Engine._stay_alive"  # which holds the connection to Docker
+_LIFELONG = "Engine._keep_referenced"  # which holds the connection to Docker
 
 
 def await_teardown():

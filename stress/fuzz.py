@@ -25,7 +25,7 @@ def main() -> int:
     resource.setrlimit(resource.RLIMIT_DATA, (given.memory * 2**20,) * 2)
     try:
         done = subprocess.run(
-            [sys.executable, "-m", "pytest", "-q", *PYTEST, *rest],
+            [sys.executable, "-m", "pytest", "-q", "tests", *PYTEST, *rest],
             cwd=ROOT,
             env=os.environ | {"HUTCH_FUZZ_EXAMPLES": str(given.examples)},
             stdout=subprocess.PIPE,

@@ -34,6 +34,15 @@ if sys.platform != "win32":
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--rest", action="store_true", help="leave out what a bare pytest runs")
+
+
+def pytest_ignore_collect(collection_path, config):
+    quick = config.getini("testpaths") if config.getoption("--rest") else []
+    return any(map(collection_path.match, quick)) or None  # False would override other plugins
+
+
 def pytest_runtest_setup(item):
     for mark in item.iter_markers("needs"):
         if not shutil.which(*mark.args):

@@ -36,8 +36,6 @@ if TYPE_CHECKING:
     from hutch._model.errors import (
         BackendError as BackendError,
         BackendUnavailableError as BackendUnavailableError,
-        CommandError as CommandError,
-        CommandTimeoutError as CommandTimeoutError,
         FileTooLargeError as FileTooLargeError,
         HutchError as HutchError,
         InstallError as InstallError,
@@ -69,7 +67,13 @@ if TYPE_CHECKING:
     from hutch._model.limits import UNLIMITED as UNLIMITED, Unlimited as Unlimited
     from hutch._model.operations import Entry as Entry
     from hutch._model.policy import Policy as Policy
-    from hutch._model.result import Result as Result, Status as Status, Usage as Usage
+    from hutch._model.result import (
+        CommandError as CommandError,
+        CommandTimeoutError as CommandTimeoutError,
+        Result as Result,
+        Status as Status,
+        Usage as Usage,
+    )
     from hutch._model.secret import Secret as Secret
     from hutch._model.security import Security as Security
     from hutch._plugin import Plugin as Plugin
@@ -97,13 +101,12 @@ else:
     _MODULES = {
         "_model.errors": (
             "HutchError PolicyError BackendUnavailableError BackendError SandboxClosedError "
-            "WorkspaceBusyError PoolTimeoutError PathError FileTooLargeError CommandError "
-            "CommandTimeoutError InstallError"
+            "WorkspaceBusyError PoolTimeoutError PathError FileTooLargeError InstallError"
         ),
         "_model.policy": "Policy",
         "_model.limits": "UNLIMITED Unlimited",
         "_model.security": "Security",
-        "_model.result": "Result Status Usage",
+        "_model.result": "Result Status Usage CommandError CommandTimeoutError",
         "_model.languages": "Language languages register_language",
         "_model.operations": "Entry",
         "_model.events": (

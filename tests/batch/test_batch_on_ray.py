@@ -24,7 +24,7 @@ def ray_here(native):
 @pytest.mark.timeout(400)
 def test_every_job_has_exactly_one_result_though_a_node_is_killed(ray_here, tmp_path):
     script = Path(__file__).with_name("two_ray_nodes.py")
-    env = os.environ | {"PYTHONPATH": str(BENCHMARKS)}
+    env = os.environ | {"PYTHONPATH": f"{BENCHMARKS}:{Path(__file__).parents[1]}/support"}
     done = subprocess.run(
         [sys.executable, script], cwd=tmp_path, env=env, capture_output=True, text=True
     )

@@ -161,4 +161,4 @@ def test_a_damaged_library_is_read_without_an_error(tmp_path):
         found = [*sum(elf.links(str(path)), ()), *elf.imports(str(path)), *elf.exports(str(path))]
         assert "\0" not in "".join(found)
     os.mkfifo(fifo := str(tmp_path / "fifo"))
-    assert (elf.machine(fifo), elf.links(fifo)) == (None, elf.Links())
+    assert (elf.machine(fifo), elf.links(fifo)) == (None, elf.DynamicSection())

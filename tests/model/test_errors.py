@@ -3,17 +3,18 @@ import traceback
 
 import pytest
 
-from hutch._model import errors
+import hutch
+from hutch._model import errors, result
 
 ERRORS = [
     value
-    for value in vars(errors).values()
+    for value in (vars(errors) | vars(result)).values()
     if isinstance(value, type) and issubclass(value, Exception)
 ]
 
 
 def make(error_type):
-    extra = ["its result"] if issubclass(error_type, errors.CommandError) else []
+    extra = ["its result"] if issubclass(error_type, hutch.CommandError) else []
     return error_type("what happened", *extra)
 
 

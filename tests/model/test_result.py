@@ -3,8 +3,14 @@ import pickle
 
 import pytest
 
-from hutch._model.errors import CommandError, CommandTimeoutError
-from hutch._model.result import Result, Status, Usage, decide_status
+from hutch._model.result import (
+    CommandError,
+    CommandTimeoutError,
+    Result,
+    Status,
+    Usage,
+    decide_status,
+)
 
 
 def make(status=Status.OK, **changes):

@@ -125,7 +125,6 @@ def vm_image(monkeypatch):
 
 @pytest.fixture
 def plugin_file(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "tests/backends/wasm")
     from support_modules import rust_plugin
 
     Path("count_vowels.wasm").symlink_to(rust_plugin())

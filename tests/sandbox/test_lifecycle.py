@@ -14,7 +14,7 @@ import pytest
 import hutch
 from hutch._backends.native.backend import Native
 from hutch._os import libc
-from hutch._runtime import event_loop
+from hutch._runtime import event_loop, sync_bridge
 
 pytestmark = pytest.mark.usefixtures("native")
 
@@ -206,6 +206,29 @@ def test_a_cancelled_close_goes_on_to_its_end():
 
     backend, ending = Gated(), Ending()
     asyncio.run(main())
+
+
+def test_a_close_that_is_cancelled_with_its_event_on_the_way_still_reports_it_once(monkeypatch):
+    posted, in_caller = threading.Event(), sync_bridge.in_caller
+
+    async def watched(hook, event, **options):
+        if not isinstance(event, hutch.SandboxClosed) or posted.is_set():
+            return await in_caller(hook, event, **options)
+        posted.set()
+        await asyncio.Future()  # as if the caller had not yet read its mailbox
+
+    async def main():
+        box = hutch.AsyncSandbox(on_event=ending)
+        await box.start()
+        closing = asyncio.create_task(box.close())
+        await asyncio.to_thread(posted.wait)
+        closing.cancel()
+        assert await asyncio.to_thread(ending.wait) == "closed"
+
+    monkeypatch.setattr(sync_bridge, "in_caller", watched)
+    ending = Ending()
+    asyncio.run(main())
+    assert ending.reasons.empty()
 
 
 def test_closing_during_a_command_ends_it():

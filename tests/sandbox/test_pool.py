@@ -187,7 +187,8 @@ def test_a_corrupted_sandbox_is_replaced(key):
     with hutch.Pool(size=1, reuse=True) as pool:
         with pool.sandbox(key=key) as box:
             pool.release(box, corrupted=True)
-        assert pool.acquire(key=key).id != box.id
+        other = pool.acquire(key=key)  # kept, or its finaliser would release it for reuse
+        assert other.id != box.id
         assert (pool.stats().started, pool.stats().reused) == (2, 0)
 
 

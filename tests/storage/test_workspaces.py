@@ -23,7 +23,7 @@ pytestmark = pytest.mark.usefixtures("native")
 def store(tmp_path, monkeypatch):
     monkeypatch.setenv("HUTCH_HOME", str(tmp_path / "home"))
     # An engine's workspaces are the whole machine's, and these tests count what they see.
-    monkeypatch.setattr(registry, "_registered", lambda: {"native": ""})
+    monkeypatch.setattr(registry, "registered", lambda: {"native": ""})
     return tmp_path / "home" / "workspaces"
 
 
@@ -341,7 +341,7 @@ class Engine:
 @pytest.fixture
 def engine(monkeypatch):
     engine, named = Engine(), registry._named
-    monkeypatch.setattr(registry, "_registered", lambda: {"native": "", "engine": "", "twin": ""})
+    monkeypatch.setattr(registry, "registered", lambda: {"native": "", "engine": "", "twin": ""})
     monkeypatch.setattr(registry, "_named", lambda n: named(n) if n == "native" else engine)
     fill("true")
     return engine

@@ -3,8 +3,7 @@
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
-from hutch._model.errors import CommandError
-from hutch._model.result import Result
+from hutch._model.result import CommandError, Result
 
 BINARY_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
 

@@ -3,13 +3,6 @@
 Each names `hutch` as its module, so that tracebacks and pickles use the public name.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from hutch._model.result import Result
-
 
 class HutchError(Exception):
     """The base of every error from hutch. A failure of the sandboxed code is a result instead."""
@@ -67,25 +60,5 @@ class FileTooLargeError(HutchError):
 
 class InstallError(HutchError):
     """Packages could not be installed. The message ends with what the installer said."""
-
-    __module__ = "hutch"
-
-
-class CommandError(HutchError):
-    """Raised by `Result.check()` when the command did not succeed."""
-
-    __module__ = "hutch"
-
-    def __init__(self, message: str, result: Result) -> None:
-        super().__init__(message)
-        self.result = result
-
-    def __reduce__(self) -> tuple[object, ...]:
-        # The inherited method would call the constructor with the message alone.
-        return type(self), (str(self), self.result), self.__dict__
-
-
-class CommandTimeoutError(CommandError):
-    """Raised by `Result.check()` when the command ran past its `timeout`."""
 
     __module__ = "hutch"

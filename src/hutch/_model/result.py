@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Any, Self
 
 from hutch._model.error_text import printable
-from hutch._model.errors import CommandError, CommandTimeoutError
+from hutch._model.errors import HutchError
 
 
 class Status(StrEnum):
@@ -199,3 +199,23 @@ def _printable_tail(output: bytes) -> str:
     text = output[-_TAIL_BYTES:].decode(errors="replace").replace("\r\n", "\n").rstrip()
     lines = text.split("\n")[-_TAIL_LINES:] if text else []
     return "\n".join("  " + printable(line, keep="\t") for line in lines)
+
+
+class CommandError(HutchError):
+    """Raised by `Result.check()` when the command did not succeed."""
+
+    __module__ = "hutch"
+
+    def __init__(self, message: str, result: Result) -> None:
+        super().__init__(message)
+        self.result = result
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # The inherited method would call the constructor with the message alone.
+        return type(self), (str(self), self.result), self.__dict__
+
+
+class CommandTimeoutError(CommandError):
+    """Raised by `Result.check()` when the command ran past its `timeout`."""
+
+    __module__ = "hutch"

@@ -17,9 +17,7 @@ HELLO: Hello = {"type": "hello", "version": VERSION}
 
 
 def frame(message: ControlMessage) -> bytes:
-    outbox = framing.Outbox()
-    outbox.put(framing.NOTIFY, 0, framing.encode(message), urgent=False)
-    return b"".join(outbox.peek())
+    return framing.frame(framing.NOTIFY, 0, framing.encode(message))
 
 
 def parse(kind: int, exchange: int, payload: bytes) -> ControlMessage:

@@ -44,4 +44,4 @@ class GuestSettings(TypedDict):
     profile: str | None
     """A seccomp program in hex, which each command's process installs last."""
     disk: DiskSettings
-    walls: NotRequired[ContainerLimits]
+    container_limits: NotRequired[ContainerLimits]

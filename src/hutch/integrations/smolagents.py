@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, Unpack
 
 from hutch._model.cell import Cell
-from hutch._model.errors import CommandError, PolicyError
+from hutch._model.errors import PolicyError
+from hutch._model.result import CommandError
 from hutch._sandbox.options import SandboxOptions
 from hutch._sandbox.sandbox import Sandbox
 from hutch.integrations._exit_notes import limit_note, on_own_lines, raise_if_lost

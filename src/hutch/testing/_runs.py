@@ -7,7 +7,8 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-from hutch._model.errors import CommandError, CommandTimeoutError, HutchError
+from hutch._model.errors import HutchError
+from hutch._model.result import CommandError, CommandTimeoutError
 from hutch._sandbox.run import arun, arun_file, run, run_file
 from hutch.testing._expect import WAIT_TIMEOUT, contains, ended, expect, raises, same
 from hutch.testing._framework import Subject, check, slow_check

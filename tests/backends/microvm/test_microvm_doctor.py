@@ -15,7 +15,7 @@ def not_held(name):
 
 
 def test_no_vm_is_booted_unless_it_is_named(vm, monkeypatch):
-    monkeypatch.setattr(registry, "_registered", lambda: {"microvm": ""})
+    monkeypatch.setattr(registry, "registered", lambda: {"microvm": ""})
     (column,) = probe_backends(None, None).backends
     assert (column.available, column.protections) == (True, {})
     assert "`hutch doctor --backend microvm`" in column.reason

@@ -31,7 +31,7 @@ def load(name):
 
 
 def test_the_least_recently_used_value_makes_room():
-    recent, made = compiled.Recent(), []
+    recent, made = compiled.LruCache(), []
     for key in "abacab":
         recent.get(key, partial(made.append, key), 2)
     for _ in range(2):

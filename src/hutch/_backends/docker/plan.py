@@ -169,7 +169,7 @@ class ContainerPlan:
                 "cgroups": False,
                 "profile": None,
                 "disk": disk,
-                "walls": {
+                "container_limits": {
                     "tasks": None if self.gvisor else self.container_limits().get("PidsLimit"),
                     "spare_tasks": self._spare_tasks,
                     "own_kernel": self.gvisor,

@@ -24,7 +24,9 @@ class _ContainerGuest(Guest):
     def __init__(self, pipes: PipePair, settings: GuestSettings) -> None:
         disk = settings["disk"]
         plain = settings | {"disk": disk | {"in_memory": True}}  # which counts nothing as it starts
-        super().__init__(pipes, plain, lambda guest: ContainerWatchdog(guest, settings["walls"]))
+        super().__init__(
+            pipes, plain, lambda guest: ContainerWatchdog(guest, settings["container_limits"])
+        )
         self.disk = SplitDisk(disk, self)
 
 

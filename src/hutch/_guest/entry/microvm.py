@@ -10,7 +10,8 @@ from hutch._guest.confine import mounts, rootfs, sandbox_root
 from hutch._guest.confine.sequence import confine
 from hutch._guest.entry import spawned
 from hutch._guest.server.channel import PipePair
-from hutch._guest.server.limits.vm_cgroups import AccountingGuest
+from hutch._guest.server.guest import Guest
+from hutch._guest.server.limits.vm_cgroups import CgroupWatchdog
 from hutch._os import namespaces
 from hutch._wire import control
 from hutch._wire.vm_layout import MAX_OPEN_FILES
@@ -39,14 +40,15 @@ def main(startup_modules: set[str]) -> NoReturn:
     )
 
 
-def _make_guest(port: int, start: VmStart) -> AccountingGuest:
+def _make_guest(port: int, start: VmStart) -> Guest:
     user = start["plan"]["user"]
     assert user
     cgroups = _open_cgroups(user)
     resource.setrlimit(resource.RLIMIT_NOFILE, (MAX_OPEN_FILES, MAX_OPEN_FILES))
     resource.setrlimit(resource.RLIMIT_NPROC, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
     confine(start["plan"], lambda: _build_root(start, user))
-    return AccountingGuest(PipePair(port, port), start["settings"], cgroups, start["limits"])
+    link, limits = PipePair(port, port), start["limits"]
+    return Guest(link, start["settings"], lambda guest: CgroupWatchdog(guest, cgroups, limits))
 
 
 def _enter_pid_namespace() -> None:

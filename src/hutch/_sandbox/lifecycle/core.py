@@ -14,7 +14,7 @@ from hutch._model.leases import Lease
 from hutch._model.optional_protocols import Freezable, optional
 from hutch._runtime import event_loop, resource_errors
 from hutch._runtime.event_loop import log
-from hutch._sandbox.lifecycle.events import Events, NetworkListener
+from hutch._sandbox.lifecycle.events import Events
 from hutch._sandbox.lifecycle.instance import Instance
 from hutch._sandbox.lifecycle.lifetime import Lifetime
 from hutch._sandbox.options import Setup
@@ -68,14 +68,6 @@ class Core:
             self._states.setdefault(kind, kind(self.setup))  # in one step, as two threads may try
         found: _T = self._states[kind]
         return found
-
-    @property
-    def listener(self) -> NetworkListener | None:
-        return self.events.on_network
-
-    @listener.setter
-    def listener(self, listener: NetworkListener | None) -> None:
-        self.events.on_network = listener
 
     @property
     def workdir(self) -> str:

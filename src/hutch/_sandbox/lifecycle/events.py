@@ -37,11 +37,18 @@ class Events:
 
         self._loop = sync_bridge.caller_loop() or self._loop
         event = getattr(events, kind)(sandbox_id=self._sandbox_id, **details)
-        delivery = self._deliver(self._hook, event)
-        if sync_bridge.has_caller():
-            await delivery
-        else:  # the hook may be waiting for the very command that is waiting for it
+        hook = _at_most_once(self._hook) if kind == "SandboxClosed" else self._hook
+        delivery = self._deliver(hook, event)
+        if not sync_bridge.has_caller():
+            # The hook may be waiting for the very command that is waiting for it.
             await event_loop.within(_DELIVERY_TIMEOUT, event_loop.background(delivery))
+            return
+        try:
+            await delivery
+        except asyncio.CancelledError:
+            if kind == "SandboxClosed":  # the caller may not have got to it, and nothing follows
+                event_loop.background(self._deliver(hook, event))
+            raise
 
     async def _deliver(self, hook: Callable[[Event], object], event: Event) -> None:
         try:
@@ -55,3 +62,8 @@ class Events:
                 event.sandbox_id,
                 tracebacks.without_messages(raised),
             )
+
+
+def _at_most_once(hook: Callable[[Event], object]) -> Callable[[Event], object]:
+    calls = itertools.count()
+    return lambda event: None if next(calls) else hook(event)

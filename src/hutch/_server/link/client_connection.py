@@ -205,7 +205,7 @@ class ServerLink(Link):
         self._attachments[exchange.number] = _Attachment(hosted, detached, {}, deque())
         self._listeners[exchange.number] = _on_only("close", lambda: core.expire("closed"))
         if send_events:
-            core.listener = lambda event: exchange.send(
+            core.events.on_network = lambda event: exchange.send(
                 framing.ENTRY, framing.encode(event), untimed=True
             )
         await _accept(exchange, opened)

@@ -4,25 +4,16 @@ from __future__ import annotations
 
 import os
 
-from hutch._guest.server.guest import Guest
 from hutch._guest.server.limits.watchdog import UsageTally, Watchdog
 from hutch._os.cgroup import CgroupV2
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from hutch._guest.server.channel import PipePair
     from hutch._guest.server.limits.protocols import Command, ExitReport, Sandbox
     from hutch._os.cgroup import Cgroup
     from hutch._wire.replies import ProcessUsage
     from hutch._wire.requests import WatchedLimits
-    from hutch._wire.settings import CgroupLimits, GuestSettings
-
-
-class AccountingGuest(Guest):
-    def __init__(
-        self, link: PipePair, settings: GuestSettings, cgroups: str, limits: CgroupLimits
-    ) -> None:
-        super().__init__(link, settings, lambda guest: CgroupWatchdog(guest, cgroups, limits))
+    from hutch._wire.settings import CgroupLimits
 
 
 class _CommandAccount(UsageTally):

@@ -88,7 +88,7 @@ def tarball(files):
 
 def rust_plugin():
     built = subprocess.run(
-        [Path(__file__).with_name("build-plugin")], capture_output=True, text=True
+        [Path(__file__).parents[1] / "backends/wasm/build-plugin"], capture_output=True, text=True
     )
     if built.returncode == 77 and not is_required("wasm"):
         pytest.skip(f"no Rust for WebAssembly: {built.stderr}")
