@@ -334,3 +334,10 @@ def test_every_link_leads_somewhere():
 def test_every_page_is_linked_to():
     linked = {path for page in PAGES for path, _ in links(page) if path != ROOT / page}
     assert not [page for page in PAGES if page.startswith("docs") and ROOT / page not in linked]
+
+
+@pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/architecture.md"])
+def test_the_files_that_guide_a_contributor_exist(page):
+    paths = re.findall(r"`([\w.]+/[\w./]*)`", PAGES[page])
+    assert len(paths) > 20
+    assert not [p for p in paths if not ((ROOT / p).exists() or (ROOT / "src/hutch" / p).exists())]

@@ -212,10 +212,10 @@ def test_a_close_that_is_cancelled_with_its_event_on_the_way_still_reports_it_on
     posted, in_caller = threading.Event(), sync_bridge.in_caller
 
     async def watched(hook, event, **options):
-        if not isinstance(event, hutch.SandboxClosed) or posted.is_set():
-            return await in_caller(hook, event, **options)
-        posted.set()
-        await asyncio.Future()  # as if the caller had not yet read its mailbox
+        if isinstance(event, hutch.SandboxClosed) and not posted.is_set():
+            posted.set()
+            await asyncio.Future()  # as if the caller had not yet read its mailbox
+        await in_caller(hook, event, **options)
 
     async def main():
         box = hutch.AsyncSandbox(on_event=ending)
