@@ -3,6 +3,10 @@
     python stress/mutations.py                  # as root, on cgroup v1
     python stress/mutations.py seccomp 'core'   # only the rows with one of these in their name
     python stress/mutations.py --check          # only see that each row applies and names a test
+    python stress/mutations.py --diff 'core'    # only show what these rows change
+
+The rows are in mutations_table.py, and mutations_edits.py has the edits that they can make.
+hutch's own `verify` is removed too, or it would answer for the tests.
 
 A test runs less contained than usual, so each gets its own mount, PID, network, IPC and UTS
 namespaces around hutch's. Before you add a row, read its test: it must only observe, or touch
@@ -10,9 +14,11 @@ what it made itself.
 """
 
 import argparse
+import ast
 import compileall
 import contextlib
 import ctypes
+import difflib
 import os
 import py_compile
 import re
@@ -28,13 +34,14 @@ from xml.etree import ElementTree
 
 import hypothesis.strategies  # noqa: F401 - imported once, for every fork
 import pytest
+from mutations_edits import Source, StaleEdit
 from mutations_table import MUTATIONS, SELF_CHECK
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 CAUGHT = "caught"
 
 _NEW_NAMESPACES = 0x6C020000  # mount, PID, network, IPC and UTS
-_FURNISH = "mount --make-rprivate / && mount -t proc proc /proc && ip link set lo up"
+_SET_UP = "mount --make-rprivate / && mount -t proc proc /proc && ip link set lo up"
 _TIME_TO_CLEAR_UP = 10
 # A change that only breaks hutch would fail any test, and so says nothing of this one.
 _BREAKAGE = re.compile(r"\b(Backend|BackendUnavailable|Name|Import|Type|Attribute)Error: ")
@@ -52,6 +59,7 @@ class Copy:
         skipped = shutil.ignore_patterns("__pycache__", "target")
         shutil.copytree(CHECKOUT / "tests", folder / "tests", ignore=skipped)
         shutil.copy(CHECKOUT / "pyproject.toml", folder)
+        self._source = Source(folder / "src/hutch")
         self._log = folder / "pytest.log"
         self._log.touch()
         self._tests = {path: path.read_text() for path in folder.glob("tests/**/test_*.py")}
@@ -76,21 +84,10 @@ class Copy:
             sys.exit(f"{len(found)} files define {test}")
         return f"{found[0]}::{name}"
 
-    def edited(self, mutation):
-        """Each file's new text. hutch's own check goes too, or it would answer for the tests."""
-        texts = {}
-        for file, old, new in dict.fromkeys([*mutation.edits, *SELF_CHECK.edits]):
-            path = self.folder / "src/hutch" / file
-            text = texts.get(path) or path.read_text()
-            if (count := text.count(old)) != 1:
-                sys.exit(f"{mutation.protection}: {file} has {old!r} {count} times; mend the row")
-            texts[path] = text.replace(old, new)
-        return texts
-
     @contextlib.contextmanager
-    def without(self, mutation):
+    def edited(self, edits):
         with contextlib.ExitStack() as undo:
-            for path, text in self.edited(mutation).items():
+            for path, text in self._source.edited(edits).items():
                 undo.callback(_rewrite, path, path.read_text())
                 _rewrite(path, text)
             yield
@@ -157,7 +154,7 @@ def _in_namespaces(*call):
 
 def _be_first_process(*call):
     """The namespaces end with this process, so it lets hutch's helpers clear up first."""
-    subprocess.run(_FURNISH, shell=True, check=True)
+    subprocess.run(_SET_UP, shell=True, check=True)
     tests = _fork(*call)
     signal.signal(signal.SIGALRM, lambda *_: os._exit(0))
     with contextlib.suppress(ChildProcessError):
@@ -166,8 +163,36 @@ def _be_first_process(*call):
                 signal.alarm(_TIME_TO_CLEAR_UP)
 
 
+def stale_rows(source, mutations):
+    for mutation in mutations:
+        try:
+            source.edited(mutation.edits)
+        except StaleEdit as error:
+            yield f"{mutation.protection}: {error}"
+
+
+def show_changes(source, mutation):
+    print(mutation.protection)
+    for path, text in source.edited(mutation.edits).items():
+        before = ast.unparse(ast.parse(path.read_text()))
+        _, _, *lines = difflib.unified_diff(before.splitlines(), text.splitlines(), n=0)
+        for line in lines:
+            if not line.startswith("@@"):
+                print(f"  {path.name} {line[0]} {line[1:].strip()}")
+
+
+def failures_with_every_protection(copy, mutations):
+    """Each test must pass until its own row is applied, with `verify` as it will then be."""
+    problems = []
+    for in_verify in {each.in_verify for each in mutations}:
+        tests = dict.fromkeys(each.test for each in mutations if each.in_verify == in_verify)
+        with copy.edited(() if in_verify else SELF_CHECK.edits):
+            problems += copy.test(tests)
+    return problems
+
+
 def judge(copy, mutation):
-    with copy.without(mutation):
+    with copy.edited(mutation.edits + (() if mutation.in_verify else SELF_CHECK.edits)):
         kind, message = next(iter(copy.test([mutation.test], "--exitfirst")), (None, ""))
     if kind is None:
         return "SURVIVED", ""
@@ -181,22 +206,27 @@ def main():
     )
     parser.add_argument("words", nargs="*", default=[""])
     parser.add_argument("--check", action="store_true")
+    parser.add_argument("--diff", action="store_true")
     options = parser.parse_args()
     chosen = [each for each in MUTATIONS if any(word in each.protection for word in options.words)]
     if not chosen:
         parser.error("no row has any of those words")
+    source = Source(CHECKOUT / "src/hutch")
+    if stale := list(stale_rows(source, chosen)):
+        sys.exit("\n".join(["These rows do not fit the source:", *stale]))
+    if options.diff:
+        for mutation in chosen:
+            show_changes(source, mutation)
+        return 0
     if not options.check and os.geteuid() != 0:
         parser.error("only root can make the namespaces around a test; use --check")
-    tests = list(dict.fromkeys(each.test for each in chosen))
     with tempfile.TemporaryDirectory(prefix="mut-", dir="/tmp") as folder:  # short, for sockets
         copy = Copy(Path(folder))
-        for mutation in chosen:
-            copy.edited(mutation)
         if options.check:
-            copy.collect(tests)
+            copy.collect(dict.fromkeys(each.test for each in chosen))
             print(f"{len(chosen)} rows apply")
             return 0
-        if problems := copy.test(tests):
+        if problems := failures_with_every_protection(copy, chosen):
             sys.exit("\n\n".join(["With nothing removed:", *map(": ".join, problems)]))
         verdicts = Counter()
         for mutation in chosen:
