@@ -87,6 +87,7 @@ CALLERS_SOCKETS = "test_the_callers_socket_files_are_out_of_reach"
 TERMINALS = "test_the_code_has_terminals_of_its_own_and_not_the_callers[abi-own]"
 REFUSED = "test_what_rules_on_paths_cannot_do_is_refused[abi-own]"
 LEAVES_ROOT = "test_root_becomes_nobody_or_says_that_it_cannot[abi-own]"
+ROOT_RIGHTS = "test_root_leaves_its_groups_and_its_bounding_set[abi-own]"
 UNHARMED = "test_the_code_cannot_harm_its_guest[abi6]"
 WRAPPED = "test_the_code_has_new_namespaces_the_filter_and_no_privilege"
 
@@ -476,13 +477,10 @@ MUTATIONS = [
         KEEP_CAPABILITIES),
     row("landlock: root becomes nobody", LEAVES_ROOT,
         replace("LandlockLaunch._make_start", "other_user", None)),
-    row("landlock: the change of user", LEAVES_ROOT,
-        skip("confine", "switch_user")),
-    row("landlock: no supplementary groups", LEAVES_ROOT,
-        skip("switch_user", "setgroups")),
-    row("landlock: no bounding set", "test_the_code_holds_no_privilege[abi-own]",
-        skip("confine", "limit_bounding_set")),
-    row("landlock: the guest is not dumpable", UNHARMED,
+    row("landlock: no supplementary groups", ROOT_RIGHTS, skip("switch_user", "setgroups")),
+    row("landlock: no bounding set", ROOT_RIGHTS, skip("confine", "limit_bounding_set")),
+    row("landlock: the guest is not dumpable",
+        "test_the_code_cannot_list_its_guests_descriptors[abi-own]",
         skip("confine", "make_undumpable")),
     row("landlock: staying root is reported", LEAVES_ROOT,
         drop("Landlock.check", "_STAYS_ROOT")),

@@ -141,12 +141,19 @@ def test_the_code_cannot_harm_its_guest():
     attempts = [
         "os.kill(os.getppid(), 0)",
         "os.killpg(os.getppid(), 0)",
+        "os.killpg(os.getpgid(os.getppid()), 0)",
         "resource.prlimit(os.getppid(), resource.RLIMIT_MSGQUEUE, (0, 0))",
         "os.setpriority(os.PRIO_PROCESS, os.getppid(), 19)",
         "open(f'/proc/{os.getppid()}/mem')",
         "fcntl.fcntl(0, fcntl.F_SETSIG, signal.SIGKILL)",
     ]
     assert_refused(attempts)
+
+
+def test_the_code_cannot_list_its_guests_descriptors(ordinary_user):
+    code = "import os; print(os.access(f'/proc/{os.getsid(os.getppid())}/fd', os.R_OK))"
+    caller = f"import hutch; print(hutch.run({code!r}, backend='landlock').stdout, end='')"
+    assert ordinary_user.run("-c", caller).stdout == "False\n"
 
 
 def test_the_code_holds_no_privilege():
@@ -336,3 +343,12 @@ def test_root_becomes_nobody_or_says_that_it_cannot(tmp_path):
     assert (public.stdout, "security" in public.enforced) == ("65534 []\n", True)
     private = hutch.run(code, python=sys.executable, read=[tmp_path])
     assert (private.stdout.split()[0], "security" in private.enforced) == ("0", False)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can drop them")
+def test_root_leaves_its_groups_and_its_bounding_set():
+    code = "import os; print(os.getgroups(), open('/proc/self/status').read())"
+    caller = f"import hutch; print(hutch.run({code!r}, python='/usr/bin/python3').stdout)"
+    seen = subprocess.check_output([sys.executable, "-c", caller], extra_groups=[0, 4], text=True)
+    assert seen.startswith("[] ")
+    assert f"CapBnd:\t{0:016}" in seen
