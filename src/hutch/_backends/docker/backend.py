@@ -115,9 +115,9 @@ class EngineBackend:
 
     async def slow_check(self, spec: Spec) -> None:
         if self._options.runtime:
-            from hutch._backends.docker import runtime_probe
+            from hutch._backends.docker import startup
 
-            await runtime_probe.try_runtime(self._options, spec)
+            await startup.probe_runtime(self._options, spec)
 
     async def open(self, spec: Spec) -> "Connection":
         from hutch._backends.docker import startup

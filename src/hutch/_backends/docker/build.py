@@ -27,7 +27,7 @@ async def build(
     await facts_of(where := endpoint.find(None))
     engine = await engine_at(where)
     for base in arguments.values():  # the builder would pull them without the user's login
-        await images.obtain(engine, base, "missing")
+        await images.ensure(engine, base, "missing")
     context = io.BytesIO()
     with tarfile.open(fileobj=context, mode="w") as archive:
         archive.add(dockerfile, "Dockerfile")

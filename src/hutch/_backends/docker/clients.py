@@ -45,7 +45,8 @@ async def engine_at(endpoint: Endpoint) -> "Engine":
     async def connect() -> "Engine":
         require_extra()
         module = await event_loop.in_thread(import_module, "hutch._backends.docker.engine")
-        engine: Engine = module.Engine(endpoint)
+        tls = None if endpoint.path else await event_loop.in_thread(endpoint.tls)
+        engine: Engine = module.Engine(endpoint, tls)
         return engine
 
     return await shared(endpoint, connect, keep=True)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import ssl
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import IO, Any
@@ -35,7 +36,7 @@ _CHUNK = 256 * 1024
 class Engine:
     """One for each endpoint, for the life of the process."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: Endpoint, tls: ssl.SSLContext | None) -> None:
         self.endpoint = endpoint
         # No limit, as each sandbox holds a connection. No pool, for a forked child to inherit.
         connector: aiohttp.BaseConnector
@@ -46,11 +47,11 @@ class Engine:
             host, port = endpoint.address
             host = f"[{host}]" if ":" in host else host
             url = f"{'https' if endpoint.certificates else 'http'}://{host}:{port}"
-            connector = aiohttp.TCPConnector(ssl=endpoint.tls() or True, limit=0, force_close=True)
+            connector = aiohttp.TCPConnector(ssl=tls or True, limit=0, force_close=True)
         timeout = aiohttp.ClientTimeout(total=_REQUEST_TIMEOUT)
         self.api = aiodocker.Docker(url, connector=connector, timeout=timeout)
-        self.pending_removal: dict[str, Container] = {}
-        """Containers whose removal did not reach the engine, by id. The next sweep retries."""
+        self._pending_removal: dict[str, Container] = {}
+        """Containers whose removal did not reach the engine, by id. `remove_orphans` retries."""
         event_loop.background(self._keep_referenced())
 
     async def _keep_referenced(self) -> None:
@@ -82,7 +83,7 @@ class Engine:
             yield response
 
     async def create(self, config: dict[str, Any], name: str | None = None) -> Container:
-        """A container with hutch's labels, so that a sweep removes it if this process dies."""
+        """A container with hutch's labels, so that it is found an orphan if this process dies."""
         name = name or f"hutch-{os.urandom(8).hex()}"
         config = config | {"Labels": {**config.get("Labels", {}), **labels.of_container(name)}}
         with self.translate_errors("create a container"):
@@ -92,12 +93,12 @@ class Engine:
 
     async def remove(self, container: Container) -> None:
         """Returns once it has gone, with its anonymous volumes."""
-        self.pending_removal.pop(container.id, None)
+        self._pending_removal.pop(container.id, None)
         try:
             await self._remove(container)
         except (HutchError, asyncio.CancelledError) as error:
             if not isinstance(error, EngineApiError):
-                self.pending_removal[container.id] = container
+                self._pending_removal[container.id] = container
             raise
 
     async def _remove(self, container: Container) -> None:
@@ -110,6 +111,18 @@ class Engine:
                 await container.wait(
                     condition="removed", timeout=aiohttp.ClientTimeout(_REQUEST_TIMEOUT)
                 )
+
+    async def remove_orphans(self) -> None:
+        """The containers whose owners died, or lost their connection to the engine."""
+        for container in list(self._pending_removal.values()):
+            await self.remove(container)
+        with self.translate_errors("list containers"):
+            filters = json.dumps({"label": [labels.MARK]})
+            containers = await self.api.containers.list(all=True, filters=filters)
+        for container in containers:
+            fields = ("Labels", "Names", "State", "Created")
+            if labels.is_orphan({name: container[name] for name in fields}):
+                await self.remove(container)
 
     async def remove_volume(self, name: str) -> bool:
         """False if it is in use, or already removed."""

@@ -27,7 +27,7 @@ class Image(NamedTuple):
     volumes: list[str]
 
 
-async def obtain(engine: Engine, name: str, pull: Pull) -> Image:
+async def ensure(engine: Engine, name: str, pull: Pull) -> Image:
     image = None if pull == "always" else await _inspect(engine, name)
     if image is None and pull != "never":
         await shared((engine, "pull", name), lambda: _pull(engine, name), keep=False)

@@ -39,7 +39,7 @@ class DockerLayers(Layers):
 
     async def show(self, layer: Layer) -> str:
         engine, plan = self._engine, self._plan
-        path = f"{runtime.PLACE}/{_FOLDER}/{layer.name}"
+        path = f"{runtime.MOUNT_POINT}/{_FOLDER}/{layer.name}"
         if await engine.download(self._container, f"{path}.complete", io.BytesIO()):
             return path
         mount, lock_name = plan.runtime_mount | {"ReadOnly": False}, f"hutch-layer-{layer.name}"
@@ -47,7 +47,7 @@ class DockerLayers(Layers):
             if not await engine.download(holder, f"{path}.complete", io.BytesIO()):
                 with tempfile.TemporaryFile() as file:
                     await event_loop.in_thread(_pack, layer, file)
-                    await engine.upload(holder, runtime.PLACE, file)
+                    await engine.upload(holder, runtime.MOUNT_POINT, file)
         return path
 
 

@@ -1,7 +1,7 @@
 """A container's writable folders, and the host's folders in it."""
 
 import os
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hutch._backends.docker import labels, runtime
 from hutch._backends.docker.users import User
@@ -10,13 +10,17 @@ from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
 from hutch._model.operations import Spec
 from hutch._model.policy import limits_of
+from hutch._runtime import event_loop
 from hutch._wire.sandbox_layout import BLOCK, SHARED_MEMORY
+
+if TYPE_CHECKING:
+    from hutch._wire.settings import DiskSettings
 
 HOME = "/home/sandbox"
 
 _DEFAULT_SHARED_MEMORY = 2**30
 _SPARE_INODES = 64
-_RESERVED = ("/proc", "/dev", "/sys", runtime.PLACE)
+_RESERVED = ("/proc", "/dev", "/sys", runtime.MOUNT_POINT)
 _ENGINES_FILES = ("/etc/hosts", "/etc/hostname", "/etc/resolv.conf")
 _SYSTEM = ("/bin", "/etc", "/lib", "/lib64", "/sbin", "/usr", "/usr/bin", "/usr/lib", "/usr/local")
 
@@ -26,11 +30,10 @@ class Mounts(NamedTuple):
     others: list[dict[str, Any]]
     volumes: list[str]
     """Mount points of the volumes to chown to the user."""
-    disk: dict[str, Any]
-    """The guest's disk settings."""
+    disk: "DiskSettings"
 
 
-def lay_out(
+async def plan_mounts(
     spec: Spec, host: HostFolders, user: User, image_volumes: list[str], workspace: str | None
 ) -> Mounts:
     """`workspace` is the name of a volume. Image volumes are unbounded, so are mounted over."""
@@ -50,8 +53,9 @@ def lay_out(
     sizes[SHARED_MEMORY] = shared
     tmpfs = {path: _tmpfs_options(size, user) for path, size in sizes.items()}
     others = [volume(path, workspace if path == spec.workdir else None) for path in volumes]
-    others += _host_mounts(host)
-    disk = {
+    if host.shown:
+        others += await event_loop.in_thread(_host_mounts, host)
+    disk: DiskSettings = {
         "limit": limits.disk,
         "folders": [*folders, SHARED_MEMORY] if small else folders,
         "foreign": [path for path in foreign if _within(path, folders)],

@@ -26,8 +26,6 @@ from hutch._wire.plan import BASE_PLAN
 
 if TYPE_CHECKING:
     from hutch._wire.control_messages import ContainerStart
-    from hutch._wire.settings import DiskSettings
-from typing import cast
 
 _LARGEST_PROFILE = 2**20
 _HOSTNAME = "sandbox"
@@ -87,22 +85,20 @@ class ContainerPlan:
 
     def container_limits(self, allowances: Sequence[Allowance] = ()) -> dict[str, int]:
         """The container's cgroup limits, which cover the guest and the code together."""
-        container_limits = {}
+        cgroup = {}
         if self.gvisor:  # runsc cannot update limits, so add a compiler's allowance up front
             compiles = self.spec.language and find_language(self.spec.language).compile
             allowances = [_FOR_A_COMPILER] if compiles else []
         if self.limits.memory and self.facts.limits_memory:
             memory = self.limits.memory + sum(each.memory for each in allowances)
-            container_limits["Memory"] = memory + _GUEST_MEMORY + self.gvisor * _GVISOR_MEMORY
-            container_limits["MemorySwap"] = (
-                container_limits["Memory"] if self.facts.limits_swap else -1
-            )
+            cgroup["Memory"] = memory + _GUEST_MEMORY + self.gvisor * _GVISOR_MEMORY
+            cgroup["MemorySwap"] = cgroup["Memory"] if self.facts.limits_swap else -1
         if self.limits.processes and self.facts.limits_tasks:
             tasks = self.limits.processes + sum(each.processes for each in allowances)
             tasks += 1 + self._spare_tasks
             tasks = _GVISOR_TASKS + tasks * _GVISOR_TASKS_EACH if self.gvisor else tasks
-            container_limits["PidsLimit"] = min(tasks, 2**22)
-        return container_limits
+            cgroup["PidsLimit"] = min(tasks, 2**22)
+        return cgroup
 
     def container(self) -> dict[str, Any]:
         """Nothing of the policy's `env` is here: that goes to the guest, with each command."""
@@ -146,7 +142,6 @@ class ContainerPlan:
     def guest(self) -> "ContainerStart":
         security = self.spec.policy.security
         programs = {"python3", "bash", "sh", *(each.program for each in languages())}
-        disk = cast("DiskSettings", self.mounts.disk)
         return {
             "type": "container",
             "plan": {
@@ -159,7 +154,7 @@ class ContainerPlan:
                 "user": self.user,
                 "capabilities": [CAPABILITIES.index(name) for name in security.capabilities],
                 "read_only_root": security.read_only_root,
-                "own_folders": disk["folders"],
+                "own_folders": self.mounts.disk["folders"],
                 "gvisor": self.gvisor,
             },
             "programs": sorted(programs),
@@ -168,7 +163,7 @@ class ContainerPlan:
                 "alone": self.spec.single_use,
                 "cgroups": False,
                 "profile": None,
-                "disk": disk,
+                "disk": self.mounts.disk,
                 "container_limits": {
                     "tasks": None if self.gvisor else self.container_limits().get("PidsLimit"),
                     "spare_tasks": self._spare_tasks,

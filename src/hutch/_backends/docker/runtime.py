@@ -15,7 +15,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hutch._backends.docker import images, labels, orphans
+from hutch._backends.docker import images, labels
 from hutch._backends.docker.api_errors import NOT_FOUND, ConflictError
 from hutch._backends.docker.clients import shared
 from hutch._backends.docker.facts import EngineFacts
@@ -27,11 +27,11 @@ from hutch._runtime.package_files import PACKAGE
 if TYPE_CHECKING:
     from hutch._backends.docker.engine import Container, Engine
 
-PLACE = "/.hutch"
-SHIMS = f"{PLACE}/stand-ins"
+MOUNT_POINT = "/.hutch"
+SHIMS = f"{MOUNT_POINT}/stand-ins"
 COMMAND = (
-    *(f"{PLACE}/loader", "--library-path", f"{PLACE}/lib", f"{PLACE}/bin/python"),
-    *("-I", "-S", "-B", "-X", "utf8", f"{PLACE}/guest.py"),
+    *(f"{MOUNT_POINT}/loader", "--library-path", f"{MOUNT_POINT}/lib"),
+    *(f"{MOUNT_POINT}/bin/python", "-I", "-S", "-B", "-X", "utf8", f"{MOUNT_POINT}/guest.py"),
 )
 
 _PACKAGE = Path(PACKAGE)
@@ -59,7 +59,7 @@ class RuntimeVolume:
         return {
             "Type": "volume",
             "Source": self._name,
-            "Target": PLACE,
+            "Target": MOUNT_POINT,
             "ReadOnly": not writable,
             "VolumeOptions": {"NoCopy": True, "Labels": self._labels},
         }
@@ -78,14 +78,14 @@ class RuntimeVolume:
     async def _fill_locked(self, image: str) -> None:
         engine = self._engine
         async with locked_holder(engine, image, self.mount(writable=True), self._name) as holder:
-            if not await engine.download(holder, f"{PLACE}/complete", io.BytesIO()):
-                await engine.upload(holder, PLACE, io.BytesIO(await self._pack()))
+            if not await engine.download(holder, f"{MOUNT_POINT}/complete", io.BytesIO()):
+                await engine.upload(holder, MOUNT_POINT, io.BytesIO(await self._pack()))
                 await self._remove_outdated()
 
     async def _pack(self) -> bytes:
         if self._packs_here:
             return await event_loop.in_thread(_pack_here)
-        image = await images.obtain(self._engine, OFFICIAL_IMAGES["python"], self._pull)
+        image = await images.ensure(self._engine, OFFICIAL_IMAGES["python"], self._pull)
         return await _pack_in(self._engine, image.id)
 
     async def _remove_outdated(self) -> None:
@@ -107,7 +107,7 @@ async def locked_holder(
             with suppress(ConflictError):
                 holder = await stack.enter_async_context(engine.holder(image, [mount], name))
                 break
-            await orphans.sweep(engine)
+            await engine.remove_orphans()
             await asyncio.sleep(_LOCK_POLL)
         yield holder
 

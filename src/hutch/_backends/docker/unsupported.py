@@ -51,7 +51,7 @@ async def find(options: Options, spec: Spec) -> dict[str, str]:
         found |= dict.fromkeys([*asked, "project"], elsewhere)
     if reason := _network_unsupported(options, spec, facts):
         found["network"] = reason
-    if reason := _security_unsupported(options, spec, facts):
+    if reason := await _security_unsupported(options, spec, facts):
         found["security"] = reason
     return found
 
@@ -88,14 +88,14 @@ def _network_unsupported(options: Options, spec: Spec, facts: EngineFacts) -> st
     return None
 
 
-def _security_unsupported(options: Options, spec: Spec, facts: EngineFacts) -> str | None:
+async def _security_unsupported(options: Options, spec: Spec, facts: EngineFacts) -> str | None:
     security = spec.policy.security
     if facts.is_gvisor(options.runtime) and security.seccomp_profile not in (None, "unconfined"):
         return "gVisor ignores an engine's seccomp profile; leave seccomp_profile out"
     if not security.no_new_privileges and (spec.policy.write or spec.project):
         return "only no_new_privileges keeps set-uid files out of a host folder; leave that on"
     if security.user is None and needs_host_folders(spec):
-        owner = users.of_host_folders(spec, facts)
+        owner = await users.of_host_folders(spec, facts)
         if owner and owner[0] == 0:
             return "only root can use these host folders; say so with Security(user='root')"
     return None

@@ -7,21 +7,21 @@ from hutch._backends.docker.facts import EngineFacts
 from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
 from hutch._model.operations import Spec
+from hutch._runtime import event_loop
+from hutch._wire.sandbox_layout import NOBODY
 
 User = tuple[int, int]
 
-NOBODY = (65534, 65534)  # nearly every image has an entry for it, which some programs require
-
-_WELL_KNOWN = {"root": 0, "nobody": 65534, "nogroup": 65534}
+_WELL_KNOWN = {"root": 0, "nobody": NOBODY[0], "nogroup": NOBODY[1]}
 
 
-def of_host_folders(spec: Spec, facts: EngineFacts) -> User | None:
+async def of_host_folders(spec: Spec, facts: EngineFacts) -> User | None:
     """An engine cannot map ids, so the code must run as a user with access to the folders.
 
     None if any user has access.
     """
-    writable = _statuses([spec.project, *spec.policy.write.values()])
-    readable = _statuses([*spec.policy.read.values()])
+    writable = await _statuses([spec.project, *spec.policy.write.values()])
+    readable = await _statuses([*spec.policy.read.values()])
     if facts.rootless:
         return (0, 0) if writable or readable else None
     if not hasattr(os, "geteuid"):
@@ -32,8 +32,11 @@ def of_host_folders(spec: Spec, facts: EngineFacts) -> User | None:
     return next(((each.st_uid, each.st_gid) for each in writable + private), None)
 
 
-def _statuses(paths: list[str | None]) -> list[os.stat_result]:
-    return [os.stat(path) for path in paths if path and os.path.exists(path)]
+async def _statuses(paths: list[str | None]) -> list[os.stat_result]:
+    def stat_all() -> list[os.stat_result]:
+        return [os.stat(path) for path in paths if path and os.path.exists(path)]
+
+    return await event_loop.in_thread(stat_all) if any(paths) else []
 
 
 def needs_accounts(user: str) -> bool:

@@ -18,7 +18,7 @@ from datetime import datetime
 from typing import IO, TYPE_CHECKING, Any
 from urllib.parse import urlencode
 
-from hutch._backends.docker import endpoint, labels, orphans
+from hutch._backends.docker import endpoint, labels
 from hutch._backends.docker.api_errors import CONFLICT, NOT_FOUND, ConflictError
 from hutch._backends.docker.clients import engine_at
 from hutch._backends.docker.users import User
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 _WORKSPACE = "hutch.workspace"
 _USER = "hutch.user"
-_PLACE = "workspace"
+_FOLDER = "workspace"
 
 
 def _volume_of(name: str) -> str:
@@ -44,7 +44,7 @@ def _volume_of(name: str) -> str:
     return f"hutch-workspace{scope}-{name}"
 
 
-async def provide(engine: Engine, name: str, user: User) -> tuple[str, User]:
+async def ensure(engine: Engine, name: str, user: User) -> tuple[str, User]:
     """The volume, made if need be, and the user that it was made for."""
     volume = _volume_of(check_name(name))
     own = {labels.MARK: labels.VERSION, _WORKSPACE: name, _USER: "{}:{}".format(*user)}
@@ -68,7 +68,7 @@ async def create_container(
     for _ in range(2):
         with contextlib.suppress(ConflictError):
             return await engine.create(config, _volume_of(workspace))
-        await orphans.sweep(engine)
+        await engine.remove_orphans()
     raise busy(workspace)
 
 
@@ -100,7 +100,7 @@ def _seconds(moment: str | None) -> float | None:
 
 async def remove_workspace(socket: str | None, name: str) -> None:
     engine = await engine_at(endpoint.find(socket))
-    await orphans.sweep(engine)
+    await engine.remove_orphans()
     if not await engine.remove_volume(_volume_of(name)):
         raise busy(name)
 
@@ -108,14 +108,19 @@ async def remove_workspace(socket: str | None, name: str) -> None:
 async def export_workspace(socket: str | None, name: str, archive: WorkspaceArchive) -> None:
     engine = await engine_at(endpoint.find(socket))
     image = await _empty_image(engine)  # the original image may have been removed
-    mount = {"Type": "volume", "Source": _volume_of(name), "Target": f"/{_PLACE}", "ReadOnly": True}
+    mount = {
+        "Type": "volume",
+        "Source": _volume_of(name),
+        "Target": f"/{_FOLDER}",
+        "ReadOnly": True,
+    }
     config = {"Image": image, "Cmd": ["none"], "HostConfig": {"Mounts": [mount]}}
     with tempfile.TemporaryFile() as saved:
         try:
             holder = await create_container(engine, config, name)
             try:
                 with _SparseWriter(io.FileIO(saved.fileno(), "w", closefd=False)) as writer:
-                    await engine.download(holder, f"/{_PLACE}", writer)
+                    await engine.download(holder, f"/{_FOLDER}", writer)
             finally:
                 await engine.remove(holder)
         finally:
@@ -148,7 +153,7 @@ def _copy_members(saved: IO[bytes], archive: WorkspaceArchive) -> None:
     with tarfile.open(fileobj=saved) as source:
         for member in source:
             content = source.extractfile(member) if member.isfile() else None
-            member.name = f".{member.name.removeprefix(_PLACE)}"
+            member.name = f".{member.name.removeprefix(_FOLDER)}"
             if member.islnk():
-                member.linkname = f".{member.linkname.removeprefix(_PLACE)}"
+                member.linkname = f".{member.linkname.removeprefix(_FOLDER)}"
             archive.add(member, content)
