@@ -76,8 +76,11 @@ class Wasm:
 
     async def open(self, spec: Spec) -> "Connection":
         from hutch._backends.wasm.connection import WasmConnection
+        from hutch._backends.wasm.folder import Folder
 
-        return WasmConnection(spec, self.cache_size)
+        limits = limits_of(spec.policy)
+        folder = await Folder.create(spec.workdir, limits.disk)
+        return WasmConnection(folder, limits, self.cache_size)
 
 
 async def _try_wasmtime() -> None:

@@ -18,15 +18,15 @@ from hutch._client import replies
 from hutch._model.backend import Listener, Serve
 from hutch._model.error_text import quote
 from hutch._model.errors import FileTooLargeError, PathError, PolicyError, SandboxClosedError
-from hutch._model.operations import Command, Entry, Item, Reading, Root, Script, Spec
-from hutch._model.policy import limits_of
+from hutch._model.limits import Limits
+from hutch._model.operations import Command, Entry, Item, Reading, Root, Script
 from hutch._runtime import event_loop
 from hutch._wire.replies import Listed, Unchecked
 from hutch._wire.requests import FileRequest
 from hutch._wire.sandbox_layout import BLOCK
 
 _MOST_LISTED = 300_000
-_GRACE = 2**20  # for the empty files that failed writes leave
+_DISK_SLACK = 2**20  # for the empty files that failed writes leave
 _QUICK_TO_HASH = 2**20
 _NO_PORTS = "the wasm backend has no network, and so no ports; use another backend"
 
@@ -35,17 +35,17 @@ class WasmConnection:
     tmpdir = TMPDIR
     shell = "bash"  # so that shell() reaches `start`, which raises a helpful error
 
-    def __init__(self, spec: Spec, cache_size: int) -> None:
-        self.workdir = posixpath.normpath(f"/{spec.workdir.lstrip('/')}")  # removes any ".."
-        self._limits = limits_of(spec.policy)
+    def __init__(self, folder: Folder, limits: Limits, cache_size: int) -> None:
+        self.workdir = folder.layout.workdir
+        self._limits = limits
         self._cache_size = cache_size
-        self._folder = Folder(self.workdir, self._limits.disk)
+        self._folder = folder
         self._variables = {"HOME": HOME, "TMPDIR": TMPDIR, "LANG": "C.UTF-8", "USER": "sandbox"}
         self._running: set[WasmProcess] = set()
         self._cpu_time = 0.0
         self._peak_memory = 0
         self._least_excess: int | None = None
-        self._ending: asyncio.Task[None] | None = None
+        self._destruction: asyncio.Task[None] | None = None
 
     @property
     def alive(self) -> bool:
@@ -97,7 +97,7 @@ class WasmConnection:
             self._least_excess = None
             return False
         self._least_excess = min(self._least_excess or used, used)
-        return used > self._least_excess + _GRACE
+        return used > self._least_excess + _DISK_SLACK
 
     def _on_exit(self, process: WasmProcess, request: WorkerRequest) -> None:
         self._running.discard(process)
@@ -200,12 +200,12 @@ class WasmConnection:
         await self._folder.clear()
 
     async def close(self) -> None:
-        if self._ending is None:
+        if self._destruction is None:
             self._folder.closed = True
             for process in list(self._running):
                 process.abandon(SandboxClosedError("the sandbox was closed; start a new one"))
-            self._ending = event_loop.background(self._destroy())
-        await asyncio.shield(self._ending)
+            self._destruction = event_loop.background(self._destroy())
+        await asyncio.shield(self._destruction)
 
     async def _destroy(self) -> None:
         await self._all_ended()

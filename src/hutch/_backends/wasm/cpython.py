@@ -11,7 +11,7 @@ from wasmtime import component
 
 from hutch._backends.wasm import cpython_build, wasi
 from hutch._backends.wasm.engine import LARGEST_STACK, settings
-from hutch._backends.wasm.job import Prepared, WasmJob, WasmOutcome
+from hutch._backends.wasm.job import Prepared, WasmJob, WasmOutcome, exit_guest
 from hutch._model.errors import BackendError
 
 _PAGE = 2**16
@@ -26,9 +26,9 @@ class _Interpreter:
         self._linker = component.Linker(self._engine)
         self._linker.add_wasip2()
         with self._linker.root() as imports:
-            imports.add_func("ask", self._ask)
-            imports.add_func("leave", self._leave)
-            imports.add_func("starved", self._on_out_of_memory)
+            imports.add_func("call-host", self._call_host)
+            imports.add_func("exit-with", lambda _, code: exit_guest(code))
+            imports.add_func("out-of-memory", self._on_out_of_memory)
         self._side: int | None = None
         self._out_of_memory = False
         self._spare: tuple[wasmtime.Store, component.Func] | None = None
@@ -67,7 +67,7 @@ class _Interpreter:
         prime(store)
         return store, run
 
-    def _ask(self, _: object, line: str) -> str:
+    def _call_host(self, _: object, line: str) -> str:
         if self._side is None:
             raise wasmtime.WasmtimeError("the host offers no functions")
         with socket.fromfd(self._side, socket.AF_UNIX, socket.SOCK_STREAM) as side:
@@ -77,9 +77,6 @@ class _Interpreter:
                 reply = next(filter(bytes.strip, replies))
         self._calls.from_host(b"\n" + reply)
         return reply.decode()
-
-    def _leave(self, _: object, code: int) -> None:
-        raise wasi.Exited(code)
 
     def _on_out_of_memory(self, _: object) -> None:
         self._out_of_memory = True

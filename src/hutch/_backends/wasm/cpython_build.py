@@ -76,18 +76,9 @@ def _componentize(scratch: Path) -> bytes:
         # It would otherwise take in the caller's packages.
         (scratch / "empty" / "site-packages").mkdir(parents=True)
         env = {"VIRTUAL_ENV": str(scratch / "empty"), "TMPDIR": str(scratch)}
+        builder = [sys.executable, "-P", "-c", _COMPONENTIZE, "--wit-path", f"{package}/world.wit"]
         done = subprocess.run(
-            [
-                *(
-                    sys.executable,
-                    "-P",
-                    "-c",
-                    _COMPONENTIZE,
-                    "--wit-path",
-                    str(package / "world.wit"),
-                ),
-                *("componentize", "_hutch_main", "--output", "python.wasm"),
-            ],
+            [*builder, "componentize", "_hutch_main", "--output", "python.wasm"],
             cwd=scratch,
             env=os.environ | env | {"PYTHONPATH": str(_builder().parent)},
             capture_output=True,

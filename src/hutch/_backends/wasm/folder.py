@@ -5,10 +5,11 @@ import atexit
 import contextlib
 import itertools
 import os
+import posixpath
 import tempfile
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterator
-from functools import cache, lru_cache, partial
-from typing import Any, TypeVar
+from functools import lru_cache, partial
+from typing import Any, Self, TypeVar
 
 from hutch._backends.wasm.layout import Layout
 from hutch._client import replies
@@ -20,7 +21,7 @@ from hutch._os import file_operations, locked_dirs
 from hutch._os.disk_space import OverLimit, refused_by_file_system
 from hutch._os.tree_writer import TreeWriter
 from hutch._runtime import event_loop, resource_errors
-from hutch._runtime.process_state import Descriptor
+from hutch._runtime.process_state import Descriptor, PerProcess
 from hutch._wire import framing
 from hutch._wire.replies import Unchecked
 from hutch._wire.requests import FileRequest
@@ -32,17 +33,22 @@ _BATCH = 2**20
 _MOST_SPARES = 4
 
 _numbers = itertools.count()
-_pending_removal: set[str] = set()
+_scratch_folders = PerProcess(dict[str, str])
+"""By the temporary folder that each is in."""
+_pending_removal = PerProcess(set[str])
 """Folders whose removal hit a resource error. The next sandbox to close retries them."""
 
 
-@cache
-def _scratch(pid: int, parent: str) -> str:
+async def _scratch() -> str:
     """Holds all of one process's sandboxes. If that is killed, the next one removes it."""
-    locked_dirs.sweep(parent, locked_dirs.remove_tree)
-    path, lock = locked_dirs.create_locked(os.path.realpath(parent))
-    atexit.register(_remove_at_exit, pid, path, Descriptor(lock))
-    return path
+    parent, folders = tempfile.gettempdir(), _scratch_folders.value
+    known = folders.get(parent)
+    if not known or not os.path.isdir(known):  # something may have cleaned the temporary folder
+        await event_loop.in_thread(locked_dirs.sweep, parent, locked_dirs.remove_tree)
+        if folders.get(parent) == known:  # or another sandbox has made it meanwhile
+            folders[parent], lock = locked_dirs.create_locked(os.path.realpath(parent))
+            atexit.register(_remove_at_exit, os.getpid(), folders[parent], Descriptor(lock))
+    return folders[parent]
 
 
 def _remove_at_exit(pid: int, path: str, lock: Descriptor) -> None:
@@ -62,22 +68,13 @@ def _spares(scratch: str, workdir: str) -> list[Layout]:
 class Folder:
     """Each piece of work runs on a thread, and is never left half done."""
 
-    def __init__(self, workdir: str, disk: int | None) -> None:
-        try:
-            scratch = _scratch(os.getpid(), tempfile.gettempdir())
-            if not os.path.isdir(scratch):  # something has cleaned the temporary folder
-                _scratch.cache_clear()
-                scratch = _scratch(os.getpid(), tempfile.gettempdir())
-            self._spares = _spares(scratch, workdir)
-            if self._spares:
-                self.layout = self._spares.pop()
-            else:
-                self.layout = Layout(f"{scratch}/{next(_numbers)}", workdir)
-                self.layout.make()
-        except OSError as error:
-            raise resource_errors.cannot(
-                "make a sandbox's folder", error, "check TMPDIR"
-            ) from error
+    def __init__(self, scratch: str, workdir: str, disk: int | None) -> None:
+        self._spares = _spares(scratch, workdir)
+        if self._spares:
+            self.layout = self._spares.pop()
+        else:
+            self.layout = Layout(f"{scratch}/{next(_numbers)}", workdir)
+            self.layout.make()
         self.closed = False
         self._modes_intact = True
         """Only guests have modified it, and they cannot chmod."""
@@ -85,7 +82,17 @@ class Folder:
         self._used: int | None = 0
         self._work: set[asyncio.Task[Any]] = set()
 
-    async def _do(self, work: Callable[..., _T], *args: object) -> _T:
+    @classmethod
+    async def create(cls, workdir: str, disk: int | None) -> Self:
+        workdir = posixpath.normpath(f"/{workdir.lstrip('/')}")  # removes any ".."
+        try:
+            return cls(await _scratch(), workdir, disk)
+        except OSError as error:
+            raise resource_errors.cannot(
+                "make a sandbox's folder", error, "check TMPDIR"
+            ) from error
+
+    async def _in_thread(self, work: Callable[..., _T], *args: object) -> _T:
         self.refuse_if_closed()
         self._modes_intact = False
         task = event_loop.background(event_loop.in_thread(work, *args))
@@ -105,7 +112,7 @@ class Folder:
         self._used = None
 
     async def used(self) -> int:
-        return await self._do(self._count) if self._used is None else self._used
+        return await self._in_thread(self._count) if self._used is None else self._used
 
     def _count(self) -> int:
         try:
@@ -130,7 +137,7 @@ class Folder:
         try:
             while True:
                 with _errors_for(path):
-                    batch, finished = await self._do(_next_batch, steps)
+                    batch, finished = await self._in_thread(_next_batch, steps)
                 for item in batch:
                     yield item
                 if finished:
@@ -180,15 +187,15 @@ class Folder:
                 batch.append(item)
                 size += len(item) if isinstance(item, bytes) else BLOCK
                 if size >= _BATCH:
-                    await self._do(partial(write, last=False))
+                    await self._in_thread(partial(write, last=False))
                     batch, size = [], 0
-            await self._do(partial(write, last=True))
+            await self._in_thread(partial(write, last=True))
         finally:
             writer.discard()
             opened.close()
 
     async def clear(self) -> None:
-        await self._do(self._recreate)
+        await self._in_thread(self._recreate)
 
     def _recreate(self) -> None:
         locked_dirs.remove_tree(self.layout.top)
@@ -203,7 +210,7 @@ class Folder:
             self._spares.append(self.layout)
         elif not await _remove(self.layout.top):
             return
-        while _pending_removal and await _remove(_pending_removal.pop()):
+        while _pending_removal.value and await _remove(_pending_removal.value.pop()):
             pass
 
 
@@ -214,7 +221,7 @@ async def _remove(top: str) -> bool:
     except OSError as error:
         if error.errno not in resource_errors.TRANSIENT_ERRNOS:
             raise
-        _pending_removal.add(top)
+        _pending_removal.value.add(top)
         return False
     return True
 

@@ -14,7 +14,7 @@ from hutch._backends.wasm import quickjs_build
 from hutch._backends.wasm.compiled import compiled_module
 from hutch._backends.wasm.engine import metered_store
 from hutch._backends.wasm.javascript_files import Files
-from hutch._backends.wasm.job import TRAPPED, WasmJob, WasmOutcome
+from hutch._backends.wasm.job import TRAPPED, Exited, WasmJob, WasmOutcome, exit_guest
 from hutch._backends.wasm.quickjs import Handle, QuickJS, QuickJSFatalError
 
 _CHUNK = 2**16
@@ -22,27 +22,19 @@ _CHUNK = 2**16
 _OVERFLOWS = (wasmtime.TrapCode.STACK_OVERFLOW, wasmtime.TrapCode.MEMORY_OUT_OF_BOUNDS)
 
 
-class _Exit(Exception):
-    pass
-
-
 @contextlib.contextmanager
 def prepare(job: WasmJob) -> Iterator[Callable[[], WasmOutcome]]:
     with metered_store(job.memory) as (store, meter):
         js = QuickJS(store, _module())
         js.start(_library()["start"], _services(job, js))
-
-        def run() -> WasmOutcome:
-            return WasmOutcome(_run(job, js), meter.refused, meter.peak)
-
-        yield run
+        yield lambda: WasmOutcome(_run(job, js), meter.refused, meter.peak)
 
 
 def _run(job: WasmJob, js: QuickJS) -> int:
     try:
         while True:
             js.run_once()
-    except _Exit as ended:
+    except Exited as ended:
         return int(ended.args[0]) & 0xFF
     except QuickJSFatalError:
         job.print_error("The JavaScript engine cannot go on; it may be out of memory.")
@@ -83,9 +75,6 @@ def _services(job: WasmJob, js: QuickJS) -> dict[str, Callable[..., object]]:
         ready, _, _ = select.select([readable[each] for each in streams], [], [], timeout)
         return [each for each in streams if readable[each] in ready]
 
-    def leave(code: int) -> None:
-        raise _Exit(code)
-
     settings = {
         "main": _main_file(job),
         "args": job.argv[1:],
@@ -100,7 +89,7 @@ def _services(job: WasmJob, js: QuickJS) -> dict[str, Callable[..., object]]:
         "read": read,
         "write": write,
         "wait": wait,
-        "exit": leave,
+        "exit": exit_guest,
         "file": Files(job, to_bytes).serve,
         "encode": to_bytes,
         "decode": lambda data: to_bytes(data).decode(errors="replace"),

@@ -18,6 +18,14 @@ TRAPPED = 134
 """The exit code after a trap: that of `abort`, as in wasmtime's own command."""
 
 
+class Exited(Exception):
+    """Unwinds a guest that exits. wasmtime's own way refuses codes from 126 up."""
+
+
+def exit_guest(code: int) -> None:
+    raise Exited(code)
+
+
 class WasmOutcome(NamedTuple):
     exit_code: int
     out_of_memory: bool = False

@@ -34,10 +34,10 @@ class WasmProcess:
         self._waiters: set[asyncio.Future[None]] = set()
         self._started: asyncio.Future[None] = self._loop.create_future()
         self.exit: asyncio.Future[Exit] = self._loop.create_future()
-        self._if_killed: Exit | None = None
+        self._exit_once_dead: Exit | None = None
         self._error: Exception | None = None
         self._deadline: pause_aware_timer.Timer | None = None
-        self._before: tuple[float, int] | None = None
+        self._usage_at_start: tuple[float, int] | None = None
         self._began = time.monotonic()
 
     async def start(self, request: WorkerRequest, source: bytes, timeout: float | None) -> None:
@@ -175,7 +175,7 @@ class WasmProcess:
         from hutch._backends.wasm.usage_meter import used_since
 
         pid = self._worker.pid if self._worker else None
-        return used_since(pid, *self._before) if pid and self._before else Usage()
+        return used_since(pid, *self._usage_at_start) if pid and self._usage_at_start else Usage()
 
     def _arm(self, seconds: float | None) -> None:
         if self._deadline:
@@ -185,9 +185,9 @@ class WasmProcess:
 
     def _stop(self, why: Status | None, exit_code: int = KILLED) -> None:
         """Kill the worker: nothing else interrupts a guest that sleeps or blocks."""
-        if self._worker and not self._if_killed:
+        if self._worker and not self._exit_once_dead:
             evidence = frozenset([why] if why else [])
-            self._if_killed = Exit(exit_code, self._age(), self._usage(), evidence)
+            self._exit_once_dead = Exit(exit_code, self._age(), self._usage(), evidence)
             self._worker.kill()
 
     def _age(self) -> float:
@@ -197,14 +197,14 @@ class WasmProcess:
         assert self._worker
         if message is None:
             self._on_death(self._worker)
-        elif not self._if_killed:
+        elif not self._exit_once_dead:
             try:
                 self._handle_message(self._worker, message)
             except framing.ProtocolError:
                 self._stop(Status.SANDBOX_LOST)
 
     def _handle_message(self, worker: workers.Worker, message: RunMessage) -> None:
-        if self._before and message["say"] != "ended":
+        if self._usage_at_start and message["say"] != "ended":
             raise framing.ProtocolError("its worker sent an unexpected message")
         match message["say"]:
             case "need":
@@ -218,7 +218,7 @@ class WasmProcess:
                 worker.set_idle()
                 self._finish(Exit(KILLED, 0, Usage(), frozenset()))
             case "started":
-                self._before = message["cpu_time"], message["memory"]
+                self._usage_at_start = message["cpu_time"], message["memory"]
                 self._began = time.monotonic()
                 self._arm(self._timeout and self._timeout + pause_aware_timer.GRACE)
                 event_loop.settle(self._started, None)
@@ -233,14 +233,14 @@ class WasmProcess:
             full = OSError(errno.ENOSPC, framing.HOST_IS_FULL)
             self._error = resource_errors.cannot("finish the run", full)
         if message["last"]:
-            self._if_killed = ended
+            self._exit_once_dead = ended
             worker.kill()
         else:
             worker.set_idle()
             self._finish(ended)
 
     def _on_death(self, worker: workers.Worker) -> None:
-        if not self._if_killed:
+        if not self._exit_once_dead:
             stderr = worker.template.stderr_tail()
             # Without the exception's message, which may quote the code.
             frames = [line for line in stderr.splitlines() if line.startswith("  File ")]
@@ -249,7 +249,7 @@ class WasmProcess:
                 cause = stderr.rpartition("\n")[2] or "something killed it; try again"
                 self._error = BackendError(f"a WebAssembly worker could not start: {cause}")
         lost = Exit(KILLED, self._age(), Usage(), frozenset([Status.SANDBOX_LOST]))
-        self._finish(self._if_killed or lost)
+        self._finish(self._exit_once_dead or lost)
 
     def _finish(self, ended: Exit) -> None:
         self._worker = None

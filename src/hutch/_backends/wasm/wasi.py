@@ -9,7 +9,7 @@ import wasmtime
 
 from hutch._backends.wasm.compiled import LruCache, compiled_module
 from hutch._backends.wasm.engine import engine, metered_store
-from hutch._backends.wasm.job import TRAPPED, WasmJob, WasmOutcome
+from hutch._backends.wasm.job import TRAPPED, Exited, WasmJob, WasmOutcome, exit_guest
 from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
 from hutch._wasm_modules.module_errors import missing_export, missing_imports
@@ -19,10 +19,6 @@ _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _MAX_TRAP_TEXT = 4000
 
 _linked: LruCache[wasmtime.InstancePre] = LruCache()
-
-
-class Exited(Exception):
-    """Unwinds a guest that exits. wasmtime's own way refuses codes from 126 up."""
 
 
 def configure(job: WasmJob, *, with_cwd: bool = True) -> wasmtime.WasiConfig:
@@ -67,10 +63,6 @@ def exit_code_of(job: WasmJob, call: Callable[[], int | None]) -> int:
         return TRAPPED
 
 
-def _exit(code: int) -> None:
-    raise Exited(code)
-
-
 @cache
 def _linker() -> wasmtime.Linker:
     linker = wasmtime.Linker(engine())
@@ -78,7 +70,7 @@ def _linker() -> wasmtime.Linker:
     linker.allow_shadowing = True
     for namespace in _NAMESPACES:
         signature = wasmtime.FuncType([wasmtime.ValType.i32()], [])
-        linker.define_func(namespace, "proc_exit", signature, _exit)
+        linker.define_func(namespace, "proc_exit", signature, exit_guest)
     return linker
 
 

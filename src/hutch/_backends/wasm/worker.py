@@ -25,6 +25,7 @@ from hutch._os.disk_space import has_no_room, refused_by_file_system
 from hutch._runtime import resource_errors
 from hutch._wire import framing
 from hutch._wire.markers import HostCalls
+from hutch._wire.requests import Remove
 
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
 _COMPILER_MEMORY = 2 * 2**30
@@ -66,14 +67,15 @@ class WorkerProcess:
                 self._send({"say": "refused" if is_refused else "failed", "message": reason})
                 return
             bounds = Bounds(
-                request.memory, request.cpu_time, request.disk, job.layout, request.disk_before
+                memory=request.memory,
+                cpu_time=request.cpu_time,
+                disk=request.disk,
+                layout=job.layout,
+                disk_before=request.disk_before,
+                timeout=request.timeout,
+                paused_time=lambda: min(job.calls.waited(), request.max_wait),
             )
-            watch = self.watchdog.watch(
-                bounds._replace(
-                    timeout=request.timeout,
-                    paused_time=lambda: min(job.calls.waited(), request.max_wait),
-                )
-            )
+            watch = self.watchdog.watch(bounds)
             self._send({"say": "started", "cpu_time": time.process_time(), "memory": watch.memory})
             outcome = run()
             if request.script and request.temporary:
@@ -194,12 +196,9 @@ def _write_script(request: worker_protocol.WorkerRequest, job: WasmJob) -> str |
 
 def _remove_folder(layout: Layout, folder: str) -> None:
     path = layout.on_host(folder)
+    request: Remove = {"op": "remove", "root": (), "path": path, "recursive": True}
     with contextlib.suppress(OSError), layout.root() as root:
-        list(
-            file_operations.perform(
-                root, {"op": "remove", "root": (), "path": path, "recursive": True}
-            )
-        )
+        list(file_operations.perform(root, request))
 
 
 def _functions(layout: Layout) -> Any:

@@ -13,7 +13,7 @@ _standard = importlib.import_module("host")
 del sys.modules["fcntl"], sys.modules["host"]
 
 
-def install_host_module(settings: dict[str, Any], ask: Callable[[str], str]) -> None:
+def install_host_module(settings: dict[str, Any], call_host: Callable[[str], str]) -> None:
     def make_stub(name: str, description: str) -> Callable[..., Any]:
         def function(*args: Any, **kwargs: Any) -> Any:
             call = {"call": "0", "name": name, "args": args, "kwargs": kwargs}
@@ -21,7 +21,7 @@ def install_host_module(settings: dict[str, Any], ask: Callable[[str], str]) -> 
                 raise _standard.HostError(
                     f"the arguments of {name} are over {most} bytes; send less"
                 )
-            reply = json.loads(ask(line))
+            reply = json.loads(call_host(line))
             if "error" in reply:
                 raise _standard._error(reply["error"], reply["message"])
             return reply["value"]

@@ -64,7 +64,7 @@ def _begin(
     if env.get("PYTHONUNBUFFERED"):
         streams.reopen_output(buffered=False)
     if functions:
-        calls.install_host_module(functions, wit_world.ask)
+        calls.install_host_module(functions, wit_world.call_host)
     return path, _new_main(path)
 
 
@@ -86,7 +86,7 @@ def _exit_code(error: BaseException) -> int:
     if isinstance(error, MemoryError):
         del _reserve
         if not _raised_explicitly(error):
-            wit_world.starved()
+            wit_world.out_of_memory()
     error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
     try:
         sys.excepthook(type(error), error, error.__traceback__)
@@ -126,7 +126,7 @@ def _shut_down(main: ModuleType) -> int:
 
 
 def _exit(status: int) -> None:
-    wit_world.leave(status & 0xFF)
+    wit_world.exit_with(status & 0xFF)
 
 
 _FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)

@@ -62,7 +62,7 @@ function isExpected(error, expected) {
   return keys.every(fits);
 }
 
-function judge(thrown, noun, expected, message) {
+function expectError(thrown, noun, expected, message) {
   if (typeof expected === "string") [expected, message] = [undefined, expected];
   if (!thrown.length) fail(message ?? `Missing expected ${noun}.`);
   if (expected !== undefined && !isExpected(thrown[0], expected)) {
@@ -88,7 +88,7 @@ const rejectionOf = (work) =>
     (error) => [error],
   );
 
-function refuse(thrown, noun) {
+function expectNoError(thrown, noun) {
   if (thrown.length) fail(`Got unwanted ${noun}: ${show(thrown[0])}`, { actual: thrown[0] });
 }
 
@@ -111,11 +111,11 @@ const checks = {
     (text, pattern) => typeof text === "string" && pattern.test(text),
     "match",
   ),
-  throws: (work, ...rest) => judge(thrownBy(work), "exception", ...rest),
-  rejects: async (work, ...rest) => judge(await rejectionOf(work), "rejection", ...rest),
-  doesNotThrow: (work) => refuse(thrownBy(work), "exception"),
-  doesNotReject: async (work) => refuse(await rejectionOf(work), "rejection"),
-  ifError: (error) => refuse(error === null || error === undefined ? [] : [error], "exception"),
+  throws: (work, ...rest) => expectError(thrownBy(work), "exception", ...rest),
+  rejects: async (work, ...rest) => expectError(await rejectionOf(work), "rejection", ...rest),
+  doesNotThrow: (work) => expectNoError(thrownBy(work), "exception"),
+  doesNotReject: async (work) => expectNoError(await rejectionOf(work), "rejection"),
+  ifError: (error) => expectNoError(error === null || error === undefined ? [] : [error], "exception"),
 };
 
 const strict = Object.assign((...args) => ok(...args), checks, {

@@ -3,7 +3,7 @@ const isObject = (value) => typeof value === "object" && value !== null;
 const kindOf = (value) => Object.prototype.toString.call(value);
 
 // What an object holds besides its enumerable properties.
-function essence(value) {
+function internalState(value) {
   if (value instanceof Error) return [value.name, value.message];
   if (value instanceof RegExp) return [String(value)];
   if (value instanceof ArrayBuffer) return [new Uint8Array(value).toHex()];
@@ -23,8 +23,8 @@ function equal(a, b, strict, open = []) {
   if (open.some(([left, right]) => left === a && right === b)) return true;
   const within = [...open, [a, b]];
   const same = (left, right) => equal(left, right, strict, within);
-  const theirs = essence(b);
-  if (!essence(a).every((part, at) => Object.is(part, theirs[at]))) return false;
+  const theirs = internalState(b);
+  if (!internalState(a).every((part, at) => Object.is(part, theirs[at]))) return false;
 
   const owns = (value, key) => Object.prototype.propertyIsEnumerable.call(value, key);
   const keysOf = (value) =>

@@ -69,7 +69,7 @@ function entryAt(base) {
 function compile(file) {
   const source = sourceOf(file);
   const start = loop.lines;
-  loop.places.push({ name: file, line: start + 1 });
+  loop.sources.push({ name: file, line: start + 1 });
   loop.lines += [..."\n\r\u2028\u2029"].reduce((sum, end) => sum + source.split(end).length, 0);
   const heading = "(function (exports, require, module, __filename, __dirname) {";
   return loop.compile(`${"\n".repeat(start)}${heading}\n${source}\n})`);

@@ -3,23 +3,23 @@
 (host) => {
   const { Error, Map, Object } = globalThis;
   const compile = eval;
-  const made = new Map();
+  const loaded = new Map();
   const settings = (host.settings = host.settings());
 
   function use(name) {
-    if (!made.has(name)) {
+    if (!loaded.has(name)) {
       const source = `(function (host, use, loop) { "use strict"; ${host.builtin(name)}\n})`;
-      made.set(name, compile(source)(host, use, loop));
+      loaded.set(name, compile(source)(host, use, loop));
     }
-    return made.get(name);
+    return loaded.get(name);
   }
 
   const ticks = [];
-  const unheard = new Map(); // rejected promises without a handler, and their reasons
+  const unhandled = new Map(); // rejected promises without a handler, and their reasons
   const loop = {
     readers: new Map(), // what to do when a stream can be read; each keeps the program alive
     timers: null,
-    places: [], // {name, line}: every file is compiled from a line number of its own onward
+    sources: [], // {name, line}: every file is compiled from a line number of its own onward
     lines: 10000,
     compile,
     tick: (task) => void ticks.push(task),
@@ -31,7 +31,7 @@
   let exiting = false;
 
   function exit(code) {
-    const process = made.get("process");
+    const process = loaded.get("process");
     if (!process) return host.exit(code ?? 0);
     if (code !== undefined) process.exitCode = code;
     if (!exiting) {
@@ -43,7 +43,7 @@
 
   function uncaught(error) {
     try {
-      if (!exiting && made.get("process")?.emit("uncaughtException", error)) return;
+      if (!exiting && loaded.get("process")?.emit("uncaughtException", error)) return;
     } catch (another) {
       error = another;
     }
@@ -69,17 +69,17 @@
   // One task. The host runs the promises' jobs between turns.
   let next = () => use("modules").runMain();
   function turn() {
-    const task = next ?? (ticks.length ? () => {} : unheard.size ? reportUnheard : nextEvent);
+    const task = next ?? (ticks.length ? () => {} : unhandled.size ? reportUnhandled : nextEvent);
     next = null;
     guarded(task);
     for (const tick of ticks) guarded(tick); // which may add more
     ticks.length = 0;
   }
 
-  function reportUnheard() {
-    const [[promise, reason]] = unheard;
-    unheard.delete(promise);
-    if (!made.get("process")?.emit("unhandledRejection", reason, promise)) throw reason;
+  function reportUnhandled() {
+    const [[promise, reason]] = unhandled;
+    unhandled.delete(promise);
+    if (!loaded.get("process")?.emit("unhandledRejection", reason, promise)) throw reason;
   }
 
   let readLast = false; // streams and timers take turns, so that neither starves the other
@@ -106,7 +106,7 @@
         frame.getLineNumber(),
         frame.getFunctionName(),
       ];
-      const place = file === "<input>" && loop.places.findLast((each) => each.line < line);
+      const place = file === "<input>" && loop.sources.findLast((each) => each.line < line);
       if (!place && !file?.startsWith("/")) continue;
       const where = `${place ? place.name : file}:${line - (place?.line ?? 0)}:${frame.getColumnNumber()}`;
       lines.push(name && name[0] !== "<" ? `    at ${name} (${where})` : `    at ${where}`);
@@ -142,6 +142,6 @@
     resolve: (base, name) => use("modules").resolveImport(base, name),
     load: (name) => use("modules").loadImport(name),
     rejected: (promise, reason, handled) =>
-      void (handled ? unheard.delete(promise) : unheard.set(promise, reason)),
+      void (handled ? unhandled.delete(promise) : unhandled.set(promise, reason)),
   };
 };
