@@ -188,7 +188,7 @@ def test_what_is_held_back_says_nothing_of_the_secret():
         *(lambda v, n=n: base64.b64encode(f"{'u' * n}{v}!".encode()).decode() for n in range(3)),
     ],
 )
-def test_common_spellings_are_scrubbed(spell):
+def test_common_encodings_are_scrubbed(spell):
     value = 'k3y/"+&~~~?long-enough'
     clean = Scrubber(dict.fromkeys(encoded_forms(value), b"*")).whole(spell(value).encode())
     assert b"*" in clean and len(clean) <= 8
@@ -206,7 +206,7 @@ def test_common_spellings_are_scrubbed(spell):
         "k3y/a+b&#x27;c&#x3D;&#x3D;",  # Handlebars
     ],
 )
-def test_a_tokens_marks_are_known_however_a_library_escapes_them(echo):
+def test_a_tokens_punctuation_is_known_however_a_library_escapes_them(echo):
     assert Scrubber(dict.fromkeys(encoded_forms("k3y/a+b'c=="), b"*")).whole(echo.encode()) == b"*"
 
 

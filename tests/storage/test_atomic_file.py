@@ -1,4 +1,4 @@
-"""A writer that is killed leaves a hidden draft, which the next one in that folder removes."""
+"""A writer that is killed leaves a hidden temp file, which the next one in that folder removes."""
 
 import os
 import signal
@@ -16,10 +16,10 @@ pytestmark = pytest.mark.usefixtures("native")
 
 DIE_AT_THE_RENAME = """
 import os
-def replace(draft, path, rename=os.replace, **folders):
+def replace(temp, path, rename=os.replace, **folders):
     if os.path.basename(path).startswith("killed"):
         os.kill(os.getpid(), 9)
-    rename(draft, path, **folders)
+    rename(temp, path, **folders)
 os.replace = replace
 """
 SETUP = """
@@ -71,7 +71,7 @@ def python(request, tmp_path):
 
 
 @pytest.mark.parametrize("save", SAVES)
-def test_the_next_save_removes_the_draft_of_a_killed_one(python, save):
+def test_the_next_save_removes_the_temp_file_of_a_killed_one(python, save):
     killed = python(f"name = 'killed'\n{DIE_AT_THE_RENAME}{SETUP}{SAVES[save]}")
     assert (killed.returncode, len(hidden(python.folder))) == (-signal.SIGKILL, 1), killed.stderr
     done = python(f"name = 'next'\n{SETUP}{SAVES[save]}")
@@ -86,7 +86,7 @@ def test_the_next_build_of_a_vm_image_removes_the_folder_of_a_killed_one(python)
     assert (python(f"{stage}pass").returncode, os.listdir(python.folder)) == (0, [])
 
 
-def test_only_abandoned_drafts_are_removed(tmp_path):
+def test_only_abandoned_temp_files_are_removed(tmp_path):
     (tmp_path / "precious").write_text("kept")
     (tmp_path / ".hutch-notes.partial").touch()
     (tmp_path / f".hutch-{'0' * 16}.partial").symlink_to("precious")
@@ -99,7 +99,7 @@ def test_only_abandoned_drafts_are_removed(tmp_path):
     assert (hidden(tmp_path), (tmp_path / "slow").read_bytes()) == (others, b"whole")
 
 
-def test_a_draft_that_is_swept_before_it_is_locked_is_made_again(tmp_path, monkeypatch):
+def test_a_temp_file_that_is_swept_before_it_is_locked_is_made_again(tmp_path, monkeypatch):
     def sweep_first(fd):
         monkeypatch.undo()
         atomic_file.AtomicFile(str(tmp_path / "other")).commit()
@@ -129,7 +129,7 @@ def test_a_large_folder_is_not_listed_for_each_file(tmp_path, monkeypatch):
     assert sum(map(len, listed)) < 2000 * 200
 
 
-def test_a_sandbox_removes_the_old_drafts_of_a_killed_guest(tmp_path):
+def test_a_sandbox_removes_the_old_temp_files_of_a_killed_guest(tmp_path):
     old, recent, own = (tmp_path / f".hutch-{end}" for end in ("0" * 16, "1" * 16, "notes"))
     for path in (old, recent, own):
         path.write_text("half")

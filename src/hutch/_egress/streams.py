@@ -8,6 +8,8 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from hutch._runtime import event_loop
+
 # h11 copies each chunk, and from 128 KiB malloc may map new pages for a copy.
 CHUNK_SIZE = 96 * 2**10
 
@@ -69,16 +71,10 @@ class Stream:
         return False
 
     async def _receive(self) -> bytes:
-        loop = asyncio.get_running_loop()
         while True:
             with suppress(BlockingIOError):
                 return self._socket.recv(CHUNK_SIZE)
-            ready = asyncio.Event()
-            loop.add_reader(self._socket.fileno(), ready.set)
-            try:
-                await ready.wait()
-            finally:
-                loop.remove_reader(self._socket.fileno())
+            await event_loop.readable(self._socket.fileno(), None)
 
 
 class TlsStream(Stream):

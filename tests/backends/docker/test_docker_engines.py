@@ -52,7 +52,7 @@ def test_nothing_runs_if_an_engine_leaves_a_volume_to_root(tmp_path):
         hutch.run("", "sh", backend=backend(socket=socket, image=BUSYBOX), disk="300m")
 
 
-def test_an_owner_killed_while_its_volumes_change_hands_leaves_none(tmp_path):
+def test_an_owner_killed_while_its_volumes_are_chowned_leaves_none(tmp_path):
     hutch.run("", "sh", backend=backend(image=BUSYBOX))
     name, uploading, killed = os.urandom(6).hex(), threading.Event(), threading.Event()
     code = f"""

@@ -79,7 +79,7 @@ def echo(word):
         return box.exec(["echo", "-n", word]).stdout
 
 
-def test_the_runtime_is_filled_once_and_mended_when_half_filled(new_runtime):
+def test_the_runtime_is_filled_once_and_repaired_when_half_filled(new_runtime):
     with ThreadPoolExecutor(3) as threads:
         assert list(threads.map(echo, "abc")) == ["a", "b", "c"]
     (volume,) = new_runtime()

@@ -114,7 +114,7 @@ def test_a_cancelled_creation_does_not_keep_its_name_taken():
     eventually(lambda: not containers(f"box={name}"))
 
 
-def test_a_removal_that_had_no_descriptor_is_made_up_for():
+def test_a_removal_that_had_no_descriptor_is_retried():
     code = """
 import resource
 from hutch._backends.docker import clients, endpoint

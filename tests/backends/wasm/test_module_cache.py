@@ -114,7 +114,7 @@ def test_the_oldest_files_make_room(monkeypatch):
     assert sorted(os.listdir(folder)) == ["a", "c", "d"]
 
 
-def test_the_outline_agrees_with_wasmtime_on_damaged_modules():
+def test_the_parser_agrees_with_wasmtime_on_damaged_modules():
     engine, chance = wasmtime.Engine(), random.Random(11)
     imports = "".join(f'(import "space{n}" "é{n}" (func))' for n in range(20))
     exports = "".join(f'(func (export "name{n}"))' for n in range(20))

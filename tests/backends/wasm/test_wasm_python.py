@@ -118,7 +118,7 @@ def test_a_program(code, output):
         ("import numpy", 1, "No module named 'numpy'"),
     ],
 )
-def test_an_ending(code, exit_code, stderr):
+def test_how_a_program_ends(code, exit_code, stderr):
     result = run(code)
     assert (result.exit_code, result.status) == (exit_code, "error" if exit_code else "ok")
     assert stderr in result.stderr

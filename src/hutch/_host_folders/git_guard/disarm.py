@@ -109,48 +109,48 @@ class _Disarmer:
                 path = os.path.dirname(path)
         walk(top, self._visit, self._on_walk_error)
 
-    def _visit(self, fd: int, place: WalkNode) -> list[WalkNode]:
+    def _visit(self, fd: int, node: WalkNode) -> list[WalkNode]:
         changes_before = len(self.disarmed)
-        folder = OpenFolder(fd, place.path, self.disarmed)
+        folder = OpenFolder(fd, node.path, self.disarmed)
         dot_git, is_new_git_dir = folder.status(".git"), False
         with self._recording_errors(folder):
             if dot_git and not self._existed(folder, ".git"):
                 self._check_dot_git(folder, dot_git)
         with self._recording_errors(folder):
             # One without a HEAD counts too: `git init` would complete it, and keep what is there.
-            if place.name == ".git" or is_git_dir(".", fd):
+            if node.name == ".git" or is_git_dir(".", fd):
                 is_new_git_dir = self._check_git_dir(folder)
-            elif place.holds_git_data:
+            elif node.holds_git_data:
                 folder.set_links_aside()
         with self._recording_errors(folder):
             self._check_forbidden(folder)
         # The scan has not seen what is within these, or not by its present name.
-        is_unknown = place.path in self._unsearched or len(self.disarmed) > changes_before
+        is_unknown = node.path in self._unsearched or len(self.disarmed) > changes_before
         below = []
         for entry in folder.entries():
             if entry.is_dir(follow_symlinks=False):
                 is_dot_git = dot_git and _is_same(folder.status(entry.name), dot_git)
                 name = ".git" if is_dot_git else entry.name
                 holds_data = is_new_git_dir and name.casefold() in _DATA_FOLDERS
-                child = place.child(name, holds_data, is_unknown or holds_data or name == ".git")
+                child = node.child(name, holds_data, is_unknown or holds_data or name == ".git")
                 if self._needs_visit(child) and not self._existed(folder, name):
                     below.append(child)
         return below
 
-    def _needs_visit(self, place: WalkNode) -> bool:
-        is_known = place.path in self._to_visit or place.path.casefold() in self._forbidden
-        return place.visit_all or is_known
+    def _needs_visit(self, node: WalkNode) -> bool:
+        is_known = node.path in self._to_visit or node.path.casefold() in self._forbidden
+        return node.visit_all or is_known
 
-    def _on_walk_error(self, parent: int | None, place: WalkNode, error: OSError) -> None:
+    def _on_walk_error(self, parent: int | None, node: WalkNode, error: OSError) -> None:
         """Another user's folder matters only if git can enter it, and it has changed."""
         if isinstance(error, PermissionError):
             try:
-                changed = os.lstat(place.name, dir_fd=parent).st_ctime >= self._baseline.time - 1
+                changed = os.lstat(node.name, dir_fd=parent).st_ctime >= self._baseline.time - 1
             except OSError:
                 changed = False
-            if not changed or not os.access(place.name, os.X_OK, dir_fd=parent):
+            if not changed or not os.access(node.name, os.X_OK, dir_fd=parent):
                 return
-        self._fail(place.path, error)
+        self._fail(node.path, error)
 
     @contextlib.contextmanager
     def _recording_errors(self, folder: OpenFolder) -> Iterator[None]:

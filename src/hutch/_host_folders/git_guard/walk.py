@@ -47,21 +47,21 @@ def walk(
     """
     stack: list[_Level] = []
     parent: int | None = None
-    place = WalkNode(top, top)
+    node = WalkNode(top, top)
     while True:
         try:
-            if entered := _enter(parent, place, visit):
+            if entered := _enter(parent, node, visit):
                 if parent is not None:
                     os.close(parent)
                 parent, level = entered
                 stack.append(level)
         except OSError as error:
-            on_error(parent, place, error)
+            on_error(parent, node, error)
         while parent is not None and not stack[-1].pending:
             parent = _leave(parent, stack)
         if parent is None:
             return
-        place = stack[-1].pending.pop()
+        node = stack[-1].pending.pop()
 
 
 def open_folder(parent: int | None, name: str) -> tuple[int, int | None]:
@@ -85,22 +85,22 @@ def close_folder(fd: int, mode: int | None) -> None:
 
 
 def _enter(
-    parent: int | None, place: WalkNode, visit: Callable[[int, WalkNode], list[WalkNode]]
+    parent: int | None, node: WalkNode, visit: Callable[[int, WalkNode], list[WalkNode]]
 ) -> tuple[int, _Level] | None:
     """Visit a folder, and stay in it if there are more below."""
     try:
-        fd, mode = open_folder(parent, place.name)
+        fd, mode = open_folder(parent, node.name)
     except OSError as error:
         if error.errno in _GONE:
             return None
         raise
     pending = []
     try:
-        pending = visit(fd, place)
+        pending = visit(fd, node)
     finally:
         if not pending:
             close_folder(fd, mode)
-    return (fd, _Level(place.name, os.fstat(fd), mode, pending)) if pending else None
+    return (fd, _Level(node.name, os.fstat(fd), mode, pending)) if pending else None
 
 
 def _leave(fd: int, stack: list[_Level]) -> int | None:
