@@ -110,12 +110,12 @@ def test_waiting_clients_leave_descriptors_for_the_sandboxes(native):
 def test_the_wait_for_a_worker_is_bounded():
     async def second_in_line():
         gate = AdmissionQueue(1, 1, 0.01, lambda _: None)
-        async with gate.place():
+        async with gate.slot():
             with pytest.raises(hutch.BackendError, match="no worker came free"):
-                async with gate.place():
+                async with gate.slot():
                     pass
-        async with gate.place():
-            return gate.inside, gate.waiting
+        async with gate.slot():
+            return gate.active, gate.waiting
 
     assert asyncio.run(second_in_line()) == (1, 0)
 

@@ -9,8 +9,9 @@ import socket
 from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, Self
 
+from hutch._client import replies
 from hutch._model.errors import BackendError, HutchError, SandboxClosedError
 from hutch._model.result import Status
 from hutch._runtime import event_loop, pause_aware_timer
@@ -53,21 +54,21 @@ class Channel:
         self._decoder = framing.Decoder(framing.MAX_REPLY)
         self._outbox = framing.Outbox()
         self._descriptors: list[int] = []
-        self._exchanges: dict[int, Exchange] = {}
+        self._exchanges: dict[int, ClientExchange] = {}
         self._last_number = 0
         self._credited = 0
         self._blocked = False
         sock.setblocking(False)
         self._loop.add_reader(sock.fileno(), self._read)
 
-    def open(self, request: Request, descriptors: Sequence[int] = ()) -> Exchange:
+    def open(self, request: Request, descriptors: Sequence[int] = ()) -> ClientExchange:
         """Begin an exchange. The descriptors go with it, and are closed here."""
         self._descriptors += descriptors
         if self.error:
             self._close_descriptors()
             raise self.fresh_error()
         self._last_number = self._last_number % 0xFFFFFFFF + 1
-        exchange = self._exchanges[self._last_number] = Exchange(self, self._last_number)
+        exchange = self._exchanges[self._last_number] = ClientExchange(self, self._last_number)
         self.put(framing.REQUEST, exchange.number, framing.encode(request), urgent=True)
         return exchange
 
@@ -185,16 +186,21 @@ class FrameTransport(Protocol):
     def lose(self, reason: str) -> None: ...
 
 
+class ClientTransport(FrameTransport, Protocol):
+    def fresh_error(self) -> HutchError:
+        """Why it has ended."""
+
+
 class Exchange:
     """One request, from its first frame to its reply."""
 
-    def __init__(self, channel: FrameTransport, number: int) -> None:
+    def __init__(self, transport: FrameTransport, number: int) -> None:
         self.number = number
         self._loop = asyncio.get_running_loop()
         self.outcome: asyncio.Future[tuple[bool, Unchecked] | None] = self._loop.create_future()
         """Whether it succeeded, and the reply. None if the channel ended first."""
-        self.overdraft = framing.WINDOW_OVERRUN
-        self._channel = channel
+        self.max_overrun = framing.WINDOW_OVERRUN
+        self.transport = transport
         self._frames: deque[tuple[int, bytes]] = deque()
         self._window = framing.WINDOW
         self._unreturned = 0  # what the guest has spent of its window
@@ -202,12 +208,17 @@ class Exchange:
         self._waited = 0.0  # since the last full chunk, so a trickle cannot reset the timeout
         self._waiters: list[asyncio.Future[bool]] = []
 
+    @property
+    def backlog(self) -> int:
+        """How many frames have come and are not yet read."""
+        return len(self._frames)
+
     def notify(self, message: Notification, *, urgent: bool = False) -> None:
         self.put(framing.NOTIFY, framing.encode(message), urgent=urgent)
 
     def put(self, kind: int, payload: bytes | memoryview = b"", *, urgent: bool = False) -> None:
         if not self.outcome.done():
-            self._channel.put(kind, self.number, payload, urgent=urgent)
+            self.transport.put(kind, self.number, payload, urgent=urgent)
 
     async def send(self, kind: int, data: bytes, *, untimed: bool = False) -> None:
         """Send bulk data as the window allows. It is dropped once the exchange is over."""
@@ -243,9 +254,6 @@ class Exchange:
             self._used, self._waited = 0, 0.0
         return frame
 
-    def abandon(self) -> None:
-        self.notify({"do": "abandon"}, urgent=True)
-
     def deliver(self, kind: int, payload: bytes) -> None:
         if kind == framing.CREDIT:
             self._window += framing.decode_credit(payload)
@@ -255,7 +263,7 @@ class Exchange:
             raise framing.ProtocolError("its guest sent a request or a notification")
         else:
             self._unreturned += framing.cost(payload)
-            if self._unreturned > framing.WINDOW + self.overdraft:
+            if self._unreturned > framing.WINDOW + self.max_overrun:
                 raise framing.ProtocolError("its guest sent more than it was allowed to")
             self._frames.append((kind, payload))
         self._wake()
@@ -278,7 +286,45 @@ class Exchange:
         timer = pause_aware_timer.Timer(_REPLY_TIMEOUT - self._waited, lambda: self._wake(False))
         try:
             if not await waiter:
-                self._channel.lose("its guest stopped answering")
+                self.transport.lose("its guest stopped answering")
         finally:
             timer.cancel()
             self._waited += timer.elapsed()
+
+
+class ClientExchange(Exchange):
+    """The end that sent the request.
+
+    An error that leaves its `with` block abandons it, and a `ProtocolError` ends the transport.
+    """
+
+    transport: ClientTransport
+    _read_failure = staticmethod(replies.failure)
+    _UNEXPECTED_DATA = "its guest sent data that was not asked for"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, framing.ProtocolError):
+            self.transport.lose(str(error))
+            raise self.transport.fresh_error() from None
+        if error is not None:
+            self.abandon()
+
+    def abandon(self) -> None:
+        self.notify({"do": "abandon"}, urgent=True)
+
+    async def reply(self) -> Unchecked:
+        if await self.receive():
+            raise framing.ProtocolError(self._UNEXPECTED_DATA)
+        return self.result()
+
+    def result(self) -> Unchecked:
+        """The reply of an exchange that is over. Raises its failure."""
+        if (outcome := self.outcome.result()) is None:
+            raise self.transport.fresh_error()
+        succeeded, message = outcome
+        if not succeeded:
+            raise self._read_failure(message)
+        return message

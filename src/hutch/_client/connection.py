@@ -10,21 +10,15 @@ from collections.abc import AsyncGenerator, AsyncIterable, Collection, Iterator,
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from hutch._client import replies, requests, runtime_limits
-from hutch._client.channel import Channel, Exchange
-from hutch._client.item_frames import frame_of, item_of
+from hutch._client import replies, runtime_limits
+from hutch._client.channel import Channel, ClientExchange
+from hutch._client.item_frames import frame_of, item_of, receive_listing
 from hutch._client.launcher import GuestLaunch
 from hutch._client.orphans import OrphanCgroups
 from hutch._client.passed_files import FdReceiver
-from hutch._client.process import GuestProcess
+from hutch._client.process import GuestProcess, measure
 from hutch._model.backend import Listener, Serve
-from hutch._model.error_text import quote
-from hutch._model.errors import (
-    BackendError,
-    BackendUnavailableError,
-    FileTooLargeError,
-    SandboxClosedError,
-)
+from hutch._model.errors import BackendError, BackendUnavailableError, SandboxClosedError
 from hutch._model.operations import Allowance, Command, Entry, Item, Reading, Root, content_length
 from hutch._runtime import event_loop, resource_errors
 from hutch._wire import framing
@@ -36,7 +30,6 @@ if TYPE_CHECKING:
     from hutch._wire.requests import List, Pack, Read, Remove, Stat, Unpack
 
 _PLAIN = Command((), "")
-_LARGEST_LISTING = 64 * 2**20  # of JSON: some 300,000 entries
 _MAX_SETTLE_DELAY = 0.05
 
 
@@ -142,17 +135,19 @@ class GuestConnection:
     def _ensure_standby(self, *, warm_up: bool) -> None:
         self._standby = self._standby or self._prepare(_PLAIN, warm_up=warm_up)
 
-    def _prepare(self, shape: Command, *, warm_up: bool) -> GuestProcess:
+    def _prepare(self, command: Command, *, warm_up: bool) -> GuestProcess:
         try:
-            return GuestProcess(self._channel, self._launch, self._orphans, shape, warm_up=warm_up)
+            return GuestProcess(
+                self._channel, self._launch, self._orphans, command, warm_up=warm_up
+            )
         except OSError as error:
             raise resource_errors.cannot("prepare a command's cgroup", error) from error
 
     @contextmanager
-    def _transfer(self, request: Read | Unpack) -> Iterator[tuple[Exchange, FdReceiver]]:
+    def _transfer(self, request: Read | Unpack) -> Iterator[tuple[ClientExchange, FdReceiver]]:
         with FdReceiver(possible=self._launch.passes_descriptors) as fd_socket:
             request["fds"] = len(fd_socket.for_guest)
-            with requests.exchanging(self._channel, request, fd_socket.for_guest) as exchange:
+            with self._channel.open(request, fd_socket.for_guest) as exchange:
                 yield exchange, fd_socket
 
     async def read(self, root: Root, path: str, limit: int | None) -> AsyncGenerator[bytes]:
@@ -164,7 +159,7 @@ class GuestConnection:
                 if frame[0] != framing.DATA or not frame[1] or (limit is not None and size > limit):
                     raise framing.ProtocolError("its guest sent more than the file")
                 yield frame[1]
-            reply = await requests.reply(self._channel, exchange)
+            reply = await exchange.reply()
             if passed_size := replies.checked(PassedFile, reply)["passed_size"]:
                 if limit is not None and size + passed_size > limit:
                     raise framing.ProtocolError("its guest passed more than the file")
@@ -181,7 +176,7 @@ class GuestConnection:
             "exact": exact,
             "leave_out": [*leave_out],
         }
-        with requests.exchanging(self._channel, request) as exchange:
+        with self._channel.open(request) as exchange:
             item: Item | None = None
             room = 0.0
             while frame := await exchange.receive():
@@ -194,7 +189,7 @@ class GuestConnection:
                 elif (room := room - content_length(item)) < 0:
                     raise framing.ProtocolError("its guest sent more than the file")
                 yield item
-            await requests.reply(self._channel, exchange)
+            await exchange.reply()
 
     async def unpack(self, root: Root, items: AsyncIterable[Item]) -> None:
         with self._transfer({"op": "unpack", "root": root}) as (exchange, fd_socket):
@@ -210,39 +205,35 @@ class GuestConnection:
                 else:
                     await exchange.send(*frame_of(item))
             exchange.put(framing.END)
-            await requests.reply(self._channel, exchange)
+            await exchange.reply()
 
     async def stat(self, root: Root, path: str, *, follow: bool) -> Entry:
         request: Stat = {"op": "stat", "root": root, "path": path, "follow": follow}
-        with requests.exchanging(self._channel, request) as exchange:
-            return replies.complete_entry(await requests.reply(self._channel, exchange))
+        with self._channel.open(request) as exchange:
+            return replies.complete_entry(await exchange.reply())
 
     async def list(
         self, root: Root, path: str, depth: int | None, *, settle: bool = False
     ) -> builtins.list[Entry]:
-        entries = []
         request: List = {"op": "list", "root": root, "path": path, "depth": depth}
-        with requests.exchanging(self._channel, request) as exchange:
-            size = 0
-            while frame := await exchange.receive():
-                size += len(frame[1])
-                if size > _LARGEST_LISTING:
-                    raise FileTooLargeError(f"{quote(path)} holds too much to list; list a part")
-                entries.append(replies.complete_entry(framing.decode(frame[1])))
-            reply = await requests.reply(self._channel, exchange)
+        with self._channel.open(request) as exchange:
+            entries = await receive_listing(exchange, path, replies.complete_entry)
+            reply = await exchange.reply()
             if settle and (delay := replies.checked(Listed, reply)["settles_in"]):
                 await asyncio.sleep(min(delay, _MAX_SETTLE_DELAY))
         return entries
 
     async def move(self, root: Root, path: str, to: str) -> None:
-        await requests.ask(self._channel, {"op": "move", "root": root, "path": path, "to": to})
+        with self._channel.open({"op": "move", "root": root, "path": path, "to": to}) as exchange:
+            await exchange.reply()
 
     async def remove(self, root: Root, path: str, *, recursive: bool) -> None:
         request: Remove = {"op": "remove", "root": root, "path": path, "recursive": recursive}
-        await requests.ask(self._channel, request)
+        with self._channel.open(request) as exchange:
+            await exchange.reply()
 
     async def measure(self, *, quick: bool = False) -> Reading:
-        return await requests.measure(self._channel, self._launch.meter, None, quick=quick)
+        return await measure(self._channel, self._launch.meter, None, quick=quick)
 
     def set_variables(self, variables: Mapping[str, str]) -> None:
         self._variables = variables
@@ -269,7 +260,8 @@ class GuestConnection:
     async def reset(self) -> None:
         if self._streams:
             self._streams.close()
-        await requests.ask(self._channel, {"op": "reset"})
+        with self._channel.open({"op": "reset"}) as exchange:
+            await exchange.reply()
         self._orphans.clear()
 
     def freeze_after(self, seconds: float | None) -> None:

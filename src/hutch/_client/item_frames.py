@@ -1,12 +1,28 @@
-"""What `pack` and `unpack` carry, as frames. A hole travels as an ENTRY with only its length."""
+"""What `list`, `pack` and `unpack` carry, as frames. A hole is an ENTRY with only its length."""
 
 from collections.abc import Callable
 from typing import cast
 
+from hutch._client.channel import Exchange
 from hutch._client.replies import checked
+from hutch._model.error_text import quote
+from hutch._model.errors import FileTooLargeError
 from hutch._model.operations import Entry, Item
 from hutch._wire import framing
 from hutch._wire.replies import FileEntry, Hole, Unchecked
+
+_LARGEST_LISTING = 64 * 2**20  # of JSON: some 300,000 entries
+
+
+async def receive_listing(
+    exchange: Exchange, path: str, read_entry: Callable[[Unchecked], Entry]
+) -> list[Entry]:
+    entries, size = [], 0
+    while frame := await exchange.receive():
+        if (size := size + len(frame[1])) > _LARGEST_LISTING:
+            raise FileTooLargeError(f"{quote(path)} holds too much to list; list a part")
+        entries.append(read_entry(framing.decode(frame[1])))
+    return entries
 
 
 def frame_of(item: Item) -> tuple[int, bytes]:

@@ -10,26 +10,22 @@ from functools import partial
 from posixpath import basename
 from typing import TYPE_CHECKING
 
-from hutch._client import replies, requests
+from hutch._client import replies
 from hutch._client.channel import Channel, GuestLost
 from hutch._client.launcher import GuestLaunch, Meter
 from hutch._client.orphans import OrphanCgroups
-from hutch._client.process_control import ProcessControl, time_limits
+from hutch._client.process_control import STREAMS, ProcessControl, time_limits
 from hutch._model.deadlines import Deadline
-from hutch._model.operations import Command, Exit, Output, Reading, Script, Stream
+from hutch._model.errors import BackendError
+from hutch._model.operations import Command, Exit, Output, Reading, Script
 from hutch._model.result import Status, Usage, limits_met
 from hutch._runtime import pause_aware_timer
 from hutch._wire import framing
 from hutch._wire.replies import CommandExit
 
 if TYPE_CHECKING:
-    from hutch._wire.requests import Fork, Program, WatchedLimits
+    from hutch._wire.requests import Fork, Measure, Program, WatchedLimits
 
-_STREAMS: dict[int, Stream] = {
-    framing.DATA: "stdout",
-    framing.STDERR: "stderr",
-    framing.SIDE: "side",
-}
 _KILLED = 137
 _TIME_TO_DIE = 10.0
 _SHORTEST_CPU_CHECK = 0.005
@@ -44,7 +40,7 @@ class GuestProcess(ProcessControl):
         channel: Channel,
         launch: GuestLaunch,
         orphans: OrphanCgroups,
-        shape: Command,
+        command: Command,
         *,
         warm_up: bool,
     ) -> None:
@@ -52,14 +48,14 @@ class GuestProcess(ProcessControl):
         self._channel = channel
         self._launch = launch
         self._loop = asyncio.get_running_loop()
-        self._meter = launch.new_meter(shape.allowance)
+        self._meter = launch.new_meter(command.allowance)
         descriptors = self._meter.open_for_guest() if self._meter else []
         request: Fork = {
             "op": "command",
             "cgroup_fds": len(descriptors[:-1]),
             "cpu_counter_fds": len(descriptors[-1:]),
-            "terminal": shape.terminal,
-            "side": shape.side,
+            "terminal": command.terminal,
+            "side": command.side,
             "open_files": launch.limits.open_files,
             "warm_up": warm_up,
         }
@@ -137,8 +133,8 @@ class GuestProcess(ProcessControl):
 
     async def read(self) -> Output | Exit:
         while frame := await self._exchange.receive(untimed=True):
-            if frame[0] in _STREAMS and frame[1]:
-                return Output(_STREAMS[frame[0]], frame[1])
+            if frame[0] in STREAMS and frame[1]:
+                return Output(STREAMS[frame[0]], frame[1])
             if frame[0] == framing.ENTRY:
                 try:
                     self._forward_report(frame[1], self._orphans.take_limits_met())
@@ -158,9 +154,7 @@ class GuestProcess(ProcessControl):
         if brief and (meter := self._meter) and not self.ended:  # without asking the guest
             used, peak = meter.cpu_time() - self._cpu_before, meter.peak_memory()
             return Reading(used, 0, peak, 0, 0, False, meter.oom_kills(), meter.refused_forks())
-        reading = await requests.measure(
-            self._channel, self._meter, self._exchange.number, quick=True
-        )
+        reading = await measure(self._channel, self._meter, self._exchange.number, quick=True)
         return reading._replace(cpu_time=reading.cpu_time - self._cpu_before)
 
     def _limits_to_watch(self, command: Command) -> WatchedLimits | None:
@@ -210,7 +204,7 @@ class GuestProcess(ProcessControl):
 
     def _wait_until_cgroup_empty(self) -> None:
         self._expect_end()
-        self._arm("stragglers", 0.001, partial(self._on_outcome, None))
+        self._arm("empty", 0.001, partial(self._on_outcome, None))
 
     def _expect_end(self) -> None:
         if "death" not in self._timers:
@@ -241,6 +235,30 @@ class GuestProcess(ProcessControl):
         if not self._launch.single_use and meter.process_count():
             self._orphans.add(meter, counts)
         return ended._replace(usage=usage, also_met=also_met)
+
+
+async def measure(
+    channel: Channel, meter: Meter | None, command: int | None, *, quick: bool
+) -> Reading:
+    request: Measure = {"op": "measure", "command": command, "exact": not quick}
+    try:
+        with channel.open(request) as exchange:
+            reading = replies.reading(await exchange.reply())
+    except OSError as error:  # which only a file operation may raise
+        raise BackendError(f"the sandbox's use cannot be measured: {error.strerror}") from None
+    if meter is None:
+        return reading
+    try:
+        return reading._replace(
+            cpu_time=meter.cpu_time(),
+            memory=meter.memory(),
+            peak_memory=meter.peak_memory(),
+            processes=meter.processes_of_commands(),
+            oom_kills=meter.oom_kills(),
+            refused_forks=meter.refused_forks(),
+        )
+    except FileNotFoundError:  # it has just ended
+        return reading
 
 
 def _program(command: Command, env: Mapping[str, str]) -> Program:

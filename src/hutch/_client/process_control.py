@@ -6,14 +6,21 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal
 
 from hutch._client import replies
-from hutch._client.channel import Exchange
+from hutch._client.channel import ClientExchange
 from hutch._model import signals
 from hutch._model.deadlines import Deadline, DeadlineReport
+from hutch._model.operations import Stream
 from hutch._model.result import Status
 from hutch._wire import framing
 
 if TYPE_CHECKING:
     from hutch._wire.requests import TimeLimits
+
+STREAMS: dict[int, Stream] = {
+    framing.DATA: "stdout",
+    framing.STDERR: "stderr",
+    framing.SIDE: "side",
+}
 
 
 def time_limits(deadline: Deadline) -> TimeLimits:
@@ -28,7 +35,7 @@ def time_limits(deadline: Deadline) -> TimeLimits:
 
 
 class ProcessControl:
-    _exchange: Exchange
+    _exchange: ClientExchange
     _on_report: Callable[[DeadlineReport], object] | None = None
 
     async def write(self, data: bytes, stream: Literal["stdin", "side"] = "stdin") -> None:

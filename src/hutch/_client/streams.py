@@ -7,14 +7,13 @@ import os
 import socket
 import stat
 import struct
-from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, ExitStack, suppress
 from typing import TYPE_CHECKING, NamedTuple
 
-from hutch._client import replies, requests
-from hutch._client.channel import Channel, Exchange
+from hutch._client import replies
+from hutch._client.channel import Channel, ClientExchange
 from hutch._client.passed_files import FdReceiver
-from hutch._client.relay import Relay
+from hutch._client.relay import Relay, relayed_socket
 from hutch._model.backend import Serve
 from hutch._runtime import event_loop
 from hutch._runtime.process_state import closed_on_fork
@@ -27,7 +26,7 @@ if TYPE_CHECKING:
 
 MOST_AT_ONCE = 256
 
-_OVERDRAFT = 2 * framing.CHUNK  # a stream's last frames may begin just inside the window
+_MAX_OVERRUN = 2 * framing.CHUNK  # a stream's last frames may begin just inside the window
 _ACCEPT_RETRY_DELAY = 0.1  # out of descriptors, most likely
 _NO_LINGER = struct.pack("ii", 0, 0)
 
@@ -47,23 +46,12 @@ class Streams:
         self._channel = channel
         self._local = local
         self._host_netns = _host_netns() if local else None
-        self._inward = asyncio.Semaphore(MOST_AT_ONCE)
+        self._connect_slots = asyncio.Semaphore(MOST_AT_ONCE)
         self._tasks: set[asyncio.Task[None]] = set()
 
-    @asynccontextmanager
-    async def connect(self, port: int) -> AsyncIterator[socket.socket]:
-        await self._inward.acquire()
-        with ExitStack() as unless_open:
-            unless_open.callback(self._inward.release)
-            relay = await self._relay(
-                {"op": "connect", "port": port, "host_netns": self._host_netns}
-            )
-            unless_open.pop_all()
-        relay.task.add_done_callback(lambda _: self._inward.release())
-        try:
-            yield relay.socket
-        finally:
-            relay.let_go()
+    def connect(self, port: int) -> AbstractAsyncContextManager[socket.socket]:
+        request: Connect = {"op": "connect", "port": port, "host_netns": self._host_netns}
+        return relayed_socket(self._connect_slots, lambda: self._relay(request))
 
     async def listen(self, serve: Serve) -> GuestListener:
         with ExitStack() as held, FdReceiver(possible=self._local) as fd_socket:
@@ -72,10 +60,9 @@ class Streams:
                 "fds": len(fd_socket.for_guest),
                 "host_netns": self._host_netns,
             }
-            exchange = held.enter_context(
-                requests.exchanging(self._channel, request, fd_socket.for_guest)
-            )
-            port = await self._ready(exchange, untimed=False)
+            exchange = held.enter_context(self._channel.open(request, fd_socket.for_guest))
+            held.callback(exchange.abandon)
+            port = await self._wait_for_port(exchange, untimed=False)
             listener = None
             if self._local:
                 listener = held.enter_context(
@@ -83,7 +70,7 @@ class Streams:
                 )
                 held.callback(_stop_listening, listener)
             release = held.pop_all()
-        task = self._keep(event_loop.background(self._accept_all(exchange, listener, serve)))
+        task = self._track(event_loop.background(self._accept_all(exchange, listener, serve)))
         task.add_done_callback(lambda _: release.close())
         return GuestListener(port, task)
 
@@ -91,17 +78,17 @@ class Streams:
         for task in self._tasks:
             task.cancel()
 
-    def _keep(self, task: asyncio.Task[None]) -> asyncio.Task[None]:
+    def _track(self, task: asyncio.Task[None]) -> asyncio.Task[None]:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         if self._channel.error:  # it ended while this was being opened
             task.cancel()
         return task
 
-    async def _ready(self, exchange: Exchange, *, untimed: bool) -> int:
+    async def _wait_for_port(self, exchange: ClientExchange, *, untimed: bool) -> int:
         frame = await exchange.receive(untimed=untimed)
         if frame is None:
-            await requests.reply(self._channel, exchange)  # raises the failure
+            exchange.result()  # raises the failure
         if frame is None or frame[0] != framing.ENTRY:
             raise framing.ProtocolError("its guest did not open the port")
         if not 0 < (port := replies.checked(PortOpen, framing.decode(frame[1]))["port"]) < 2**16:
@@ -109,17 +96,17 @@ class Streams:
         return port
 
     async def _relay(self, request: Accept | Connect) -> Relay:
-        with ExitStack() as held:
-            exchange = held.enter_context(requests.exchanging(self._channel, request))
-            exchange.overdraft = _OVERDRAFT
-            await self._ready(exchange, untimed=True)  # the code decides how long this takes
-            relay = Relay(self._channel, exchange)
-            release = held.pop_all()
-        self._keep(relay.task).add_done_callback(lambda _: release.close())
+        with self._channel.open(request) as exchange:
+            exchange.max_overrun = _MAX_OVERRUN
+            await self._wait_for_port(
+                exchange, untimed=True
+            )  # the code decides how long this takes
+            relay = Relay(exchange)
+        self._track(relay.task)
         return relay
 
     async def _accept_all(
-        self, listening: Exchange, listener: socket.socket | None, serve: Serve
+        self, listening: ClientExchange, listener: socket.socket | None, serve: Serve
     ) -> None:
         slots = asyncio.Semaphore(MOST_AT_ONCE)
         handlers: set[asyncio.Task[object]] = set()
@@ -156,7 +143,7 @@ async def _serve_relayed(serve: Serve, relay: Relay) -> object:
     serving = event_loop.background(serve(relay.socket))
     try:
         await event_loop.within(None, serving)
-        relay.let_go()
+        relay.stop_reading()
         return await event_loop.within(None, relay.task)
     finally:
         serving.cancel()

@@ -17,7 +17,7 @@ class AdmissionQueue:
         self, slots: int, queue: int, timeout: float, on_wait: Callable[[float], object]
     ) -> None:
         self.slots = slots
-        self.inside = self.waiting = 0
+        self.active = self.waiting = 0
         self._queue = queue
         self._timeout = timeout
         self._on_wait = on_wait
@@ -31,7 +31,7 @@ class AdmissionQueue:
         return min(max(math.ceil(likely), 1), _MAX_RETRY_AFTER)
 
     @asynccontextmanager
-    async def place(self, *, admitted: bool = False) -> AsyncIterator[None]:
+    async def slot(self, *, admitted: bool = False) -> AsyncIterator[None]:
         """Work already `admitted` by another queue is never rejected by this one."""
         queued_at = time.monotonic()
         if self._free.locked() and self.waiting >= self._queue and not admitted:
@@ -47,12 +47,12 @@ class AdmissionQueue:
         finally:
             self.waiting -= 1
         entered = time.monotonic()
-        self.inside += 1
+        self.active += 1
         try:
             self._on_wait(entered - queued_at)
             yield
         finally:
-            self.inside -= 1
+            self.active -= 1
             self._free.release()
             self._mean_hold_time += _EWMA_WEIGHT * (
                 time.monotonic() - entered - self._mean_hold_time

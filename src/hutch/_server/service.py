@@ -92,7 +92,7 @@ class Service:
         self._drained = asyncio.Event()
         self._drained.set()
         metrics.gauge("concurrency", "Runs that can go at once.", lambda: settings.concurrency)
-        metrics.gauge("running", "Runs that are going.", lambda: self.workers.inside)
+        metrics.gauge("running", "Runs that are going.", lambda: self.workers.active)
         metrics.gauge("queued", "Runs that wait for a worker.", self._queued)
         metrics.gauge("sandboxes", "Lasting sandboxes.", lambda: len(self._hosted))
 
@@ -139,7 +139,7 @@ class Service:
         setup = parse_setup(options, (), single_use=True, language=language)
         setup = setup._replace(ttl=self.settings.ttl, idle_timeout=self.settings.idle_timeout)
         with self.working():
-            async with self._single_use.place():
+            async with self._single_use.slot():
                 await _start(hosted := HostedSandbox(new_core(setup)))
                 try:
                     yield hosted
@@ -162,7 +162,7 @@ class Service:
         described = serialization.write_error(error)
         if described["type"] == BackendError.__name__:
             self.metrics.failures.inc()
-        return described
+        return dict(described)
 
     async def drain(self) -> None:
         self.stopping = True

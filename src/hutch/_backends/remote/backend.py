@@ -6,7 +6,7 @@ import re
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from importlib import import_module
 from importlib.util import find_spec
@@ -105,8 +105,8 @@ class ServerBackend:
         link = await self._link()
         request: messages.Check = {"op": "check", **_settings_of(spec)}
         if (key := framing.encode(request)) not in link.unsupported:
-            with link.exchanging(request) as exchange:
-                reply = checked(messages.Checked, await link.reply(exchange))
+            with link.open(request) as exchange:
+                reply = checked(messages.Checked, await exchange.reply())
                 unsupported = serialization.read_unsupported(reply)
             if len(link.unsupported) >= _MAX_CACHED_CHECKS:
                 link.unsupported.clear()
@@ -116,16 +116,16 @@ class ServerBackend:
     async def open(self, spec: Spec) -> Connection:
         lease = _lease.get() or Lease(os.urandom(16).hex(), {}, None, None, False)
         if lease.id == _joining.get():
-            return await self._enter({"op": "join", "id": lease.id}, spec.policy, lease)
-        terms = lease._asdict() | {
+            return await self._connect({"op": "join", "id": lease.id}, spec.policy, lease)
+        fields = lease._asdict() | {
             "metadata": serialization.write_metadata(lease),
             "emit": bool(lease.emit),
         }
-        request: messages.Open = {"op": "open", "lease": terms, **_settings_of(spec)}
+        request: messages.Open = {"op": "open", "lease": fields, **_settings_of(spec)}
         deadline, pause = time.monotonic() + _OVERLOAD_RETRY_TIME, 0.05
         while True:
             try:
-                return await self._enter(request, spec.policy, lease)
+                return await self._connect(request, spec.policy, lease)
             except serialization.OverloadedError:
                 # A slot for a long-lived sandbox may not come free for hours.
                 if not spec.single_use or time.monotonic() > deadline:
@@ -134,8 +134,8 @@ class ServerBackend:
 
     async def find_sandbox(self, id: str, backend: Backend) -> dict[str, Any]:
         link = await self._link()
-        with link.exchanging({"op": "find", "id": id}) as exchange:
-            found = checked(messages.Found, await link.reply(exchange))
+        with link.open({"op": "find", "id": id}) as exchange:
+            found = checked(messages.Found, await exchange.reply())
             return {
                 "id": id,
                 "metadata": found["metadata"],
@@ -144,36 +144,27 @@ class ServerBackend:
                 "detach": True,  # this process does not own it
             }
 
-    async def _enter(
+    async def _connect(
         self, request: messages.Open | messages.Lookup, asked: Policy, lease: Lease
     ) -> Connection:
         link = await self._link()
-        from hutch._backends.remote.connection import TIME_IN_QUEUE, RemoteConnection
+        from hutch._backends.remote.connection import RemoteConnection
 
-        with ExitStack() as unless_open:
-            open_exchange = unless_open.enter_context(link.exchanging(request))
+        with link.open(request) as exchange:
             try:
-                opened = await link.wait_accepted(open_exchange, TIME_IN_QUEUE)
+                opened = await exchange.wait_accepted()
             except asyncio.CancelledError:
                 if not request.get("single_use"):  # its id is taken until the server has ended it
-                    await link.cancel_and_wait(open_exchange)
+                    await exchange.abandon_and_wait()
                 raise
-            connection = RemoteConnection(
-                link, open_exchange, checked(messages.Opened, opened), asked
-            )
-            held = unless_open.pop_all()
-        open_exchange.outcome.add_done_callback(lambda _: held.close())
+            connection = RemoteConnection(exchange, checked(messages.Opened, opened), asked)
         if lease.emit:
             event_loop.background(connection.forward_events(lease.emit))
         return connection
 
     async def _link(self) -> "ClientLink":
-        if _CLIENT not in sys.modules and find_spec("websockets") is None:
-            raise BackendUnavailableError(
-                "the remote extra is missing; run `pip install 'websockets>=15'`"
-            )
         if not hasattr(sys.modules.get(_CLIENT), "link_to"):
-            await event_loop.in_thread(import_module, _CLIENT)
+            await event_loop.in_thread(_import_client)
         from hutch._backends.remote.client import link_to
 
         link = await link_to(self.url, self.token)
@@ -196,6 +187,14 @@ class _Joining:
     async def open(self, spec: Spec) -> Connection:
         with _setting(_joining, self._id):
             return await self.__wrapped__.open(spec)
+
+
+def _import_client() -> None:
+    if _CLIENT not in sys.modules and find_spec("websockets") is None:
+        raise BackendUnavailableError(
+            "the remote extra is missing; run `pip install 'websockets>=15'`"
+        )
+    import_module(_CLIENT)
 
 
 @contextmanager

@@ -2,8 +2,9 @@
 
 import asyncio
 import socket
-from collections.abc import Awaitable, Iterator
-from contextlib import contextmanager, suppress
+import ssl
+from collections.abc import Awaitable
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 from websockets.asyncio.client import ClientConnection, connect
@@ -18,7 +19,7 @@ from hutch._backends.remote.link import (
     Link,
     has_too_many_values,
 )
-from hutch._client.channel import Exchange
+from hutch._client.channel import ClientExchange
 from hutch._client.replies import checked
 from hutch._model.errors import BackendError, BackendUnavailableError, PolicyError
 from hutch._model.policy import ISOLATION_RANK
@@ -30,6 +31,7 @@ from hutch._wire.replies import Unchecked
 REPLY_TIMEOUT = 300.0  # how long an operation may wait with no frame from the server
 
 _TIME_TO_CONNECT = 20.0
+_TIME_IN_QUEUE = 3600.0
 _CANCEL_TIMEOUT = 10.0
 _PING_TIMEOUT = 120.0
 _MOST_WORKERS = 4096
@@ -58,86 +60,28 @@ class ClientLink(Link):
             pumping = event_loop.background(self._while_connected(work))
             pumping.add_done_callback(lambda _: self._end("closed the connection"))
 
-    def _open(self, request: Unchecked) -> Exchange:
+    def open(self, request: messages.Request, sandbox: int | None = None) -> "RemoteExchange":
         if self.ended:
-            raise self.error()
-        if len(payload := framing.encode(request)) > LARGEST_FRAME:
+            raise self.fresh_error()
+        payload = framing.encode(request if sandbox is None else {**request, "sandbox": sandbox})
+        if len(payload) > LARGEST_FRAME:
             raise PolicyError("the request is larger than 16 MiB; pass its data through files")
         if has_too_many_values(payload):
             raise PolicyError("the request has too many values; pass its data through files")
         self._last_number = self._last_number % 0xFFFFFFFF + 1
-        exchange = self.exchanges[self._last_number] = Exchange(self, self._last_number)
+        exchange = self.exchanges[self._last_number] = RemoteExchange(self, self._last_number)
         self.put(framing.REQUEST, exchange.number, payload, urgent=True)
         return exchange
 
-    @contextmanager
-    def exchanging(
-        self, request: messages.Request, sandbox: int | None = None
-    ) -> Iterator[Exchange]:
-        """An exchange that is cancelled if the block is left early."""
-        exchange = self._open(request if sandbox is None else {**request, "sandbox": sandbox})
-        try:
-            with self.closing_on_protocol_error():
-                yield exchange
-        finally:
-            exchange.abandon()
-
-    @contextmanager
-    def closing_on_protocol_error(self) -> Iterator[None]:
-        """Close the link if the block raises `ProtocolError`."""
-        try:
-            yield
-        except framing.ProtocolError as error:
-            self.lose(str(error))
-            raise self.error() from None
-
-    async def receive(
-        self, exchange: Exchange, timeout: float = REPLY_TIMEOUT
-    ) -> tuple[int, bytes] | None:
-        try:
-            async with asyncio.timeout(timeout):
-                return await exchange.receive(untimed=True)
-        except TimeoutError:
-            raise BackendError(
-                f"the server at {self.url} gave no answer in {timeout:g} s; see its log"
-            ) from None
-
-    async def reply(self, exchange: Exchange) -> Unchecked:
-        if await self.receive(exchange):
-            raise framing.ProtocolError("data that was not asked for")
-        return self.outcome(exchange)
-
-    async def wait_accepted(self, exchange: Exchange, timeout: float = REPLY_TIMEOUT) -> Unchecked:
-        """Wait for a long-lived exchange's first frame, which confirms that it has started."""
-        frame = await self.receive(exchange, timeout)
-        if frame is None:
-            self.outcome(exchange)  # raises the failure
-        if frame is None or frame[0] != framing.ENTRY:
-            raise framing.ProtocolError("an unexpected frame")
-        return framing.decode(frame[1])
-
-    async def cancel_and_wait(self, exchange: Exchange) -> None:
-        """Cancel an exchange, and wait for the server to stop what it started for it."""
-        exchange.abandon()
-        await event_loop.within(_CANCEL_TIMEOUT, exchange.outcome)
-
-    def outcome(self, exchange: Exchange) -> Unchecked:
-        if (outcome := exchange.outcome.result()) is None:
-            raise self.error()
-        succeeded, message = outcome
-        if not succeeded:
-            raise serialization.read_error(message)
-        return message
-
     async def hello(self) -> None:
-        with self.exchanging({"op": "hello", "version": VERSION}) as exchange:
-            hello = checked(messages.Greeting, await self.reply(exchange))
+        with self.open({"op": "hello", "version": VERSION}) as exchange:
+            hello = checked(messages.Greeting, await exchange.reply())
             if hello["isolation"] not in ISOLATION_RANK:
                 raise framing.ProtocolError("a bad isolation")
             self.isolation = hello["isolation"]
             self.workers = min(max(hello["workers"], 1), _MOST_WORKERS)
 
-    def error(self) -> BackendError:
+    def fresh_error(self) -> BackendError:
         return BackendError(f"the server at {self.url} {self._why}; start a new sandbox")
 
     def lose(self, reason: str) -> None:
@@ -165,6 +109,47 @@ class ClientLink(Link):
             self._why = why
             self.end()
             self._websocket.transport.abort()
+
+
+class RemoteExchange(ClientExchange):
+    """A slow server fails only the operation that waits for it, unless it takes no more data."""
+
+    transport: ClientLink
+    _read_failure = staticmethod(serialization.read_error)
+    _UNEXPECTED_DATA = "data that was not asked for"
+
+    async def send(self, kind: int, data: bytes, *, untimed: bool = False) -> None:
+        for start in range(0, len(data), framing.CHUNK):
+            try:
+                async with asyncio.timeout(None if untimed else REPLY_TIMEOUT):
+                    await super().send(kind, data[start : start + framing.CHUNK], untimed=True)
+            except TimeoutError:
+                raise framing.ProtocolError("it takes no more data") from None
+
+    async def receive(
+        self, *, untimed: bool = False, timeout: float = REPLY_TIMEOUT
+    ) -> tuple[int, bytes] | None:
+        try:
+            async with asyncio.timeout(None if untimed else timeout):
+                return await super().receive(untimed=True)
+        except TimeoutError:
+            raise BackendError(
+                f"the server at {self.transport.url} gave no answer in {timeout:g} s; see its log"
+            ) from None
+
+    async def wait_accepted(self) -> Unchecked:
+        """Wait for a long-lived exchange's first frame, which confirms that it has started."""
+        frame = await self.receive(timeout=_TIME_IN_QUEUE)
+        if frame is None:
+            self.result()  # raises the failure
+        if frame is None or frame[0] != framing.ENTRY:
+            raise framing.ProtocolError("an unexpected frame")
+        return framing.decode(frame[1])
+
+    async def abandon_and_wait(self) -> None:
+        """Wait for the server to stop what it has started for this exchange."""
+        self.abandon()
+        await event_loop.within(_CANCEL_TIMEOUT, self.outcome)
 
 
 async def link_to(url: str, token: str | None) -> ClientLink:
@@ -201,12 +186,16 @@ async def _dial(url: str, token: str | None) -> ClientLink:
 
 async def _handshake(url: str, token: str | None) -> ClientConnection:
     parts = urlsplit(url)
-    address = parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
+    is_secure = parts.scheme == "https"
+    address = parts.hostname, parts.port or (443 if is_secure else 80)
+    # Left to asyncio, the certificates would be read on the loop.
+    tls = await event_loop.in_thread(ssl.create_default_context) if is_secure else None
     # With a socket of its own, the library follows no redirect and consults no proxy.
     sock = await event_loop.in_thread(socket.create_connection, address, _TIME_TO_CONNECT)
     return await connect(
         f"ws{url.removeprefix('http')}{PATH}",
         sock=closed_on_fork(sock),
+        ssl=tls,
         additional_headers={"Authorization": f"Bearer {token}"} if token else None,
         compression=None,
         max_size=LARGEST_MESSAGE,

@@ -12,43 +12,33 @@ from collections.abc import (
     Collection,
     Mapping,
 )
-from contextlib import AbstractContextManager, ExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 from hutch._backends.remote import messages, serialization
-from hutch._backends.remote.client import REPLY_TIMEOUT, ClientLink
+from hutch._backends.remote.client import REPLY_TIMEOUT, RemoteExchange
 from hutch._backends.remote.process import RemoteProcess, measure
 from hutch._client import replies
-from hutch._client.channel import Exchange
-from hutch._client.item_frames import frame_of, item_of
-from hutch._client.relay import Relay
+from hutch._client.item_frames import frame_of, item_of, receive_listing
+from hutch._client.relay import Relay, relayed_socket
 from hutch._model.backend import Listener, Serve
-from hutch._model.error_text import quote
-from hutch._model.errors import (
-    BackendError,
-    FileTooLargeError,
-    PolicyError,
-    SandboxClosedError,
-)
+from hutch._model.errors import BackendError, PolicyError, SandboxClosedError
 from hutch._model.operations import Command, Entry, Item, Reading, Root
 from hutch._model.policy import Policy, limits_of
 from hutch._runtime import event_loop
 from hutch._wire import framing
 from hutch._wire.requests import Pack, Read, Remove, Stat
 
-TIME_IN_QUEUE = 3600.0
-
 _FILES_AT_ONCE = _STREAMS_AT_ONCE = 128
-_LARGEST_LISTING = 64 * 2**20
 
 
 class RemoteConnection:
     """`open_exchange` opened the sandbox, and stays open for the sandbox's lifetime."""
 
     def __init__(
-        self, link: ClientLink, open_exchange: Exchange, opened: messages.Opened, asked: Policy
+        self, open_exchange: RemoteExchange, opened: messages.Opened, asked: Policy
     ) -> None:
         self.workdir, self.tmpdir, self.shell = opened["workdir"], opened["tmpdir"], opened["shell"]
-        self._link = link
+        self._link = open_exchange.transport
         self._open_exchange = open_exchange
         self._asked = limits_of(asked)
         self._granted = limits_of(serialization.read_policy(opened["policy"]))
@@ -76,31 +66,25 @@ class RemoteConnection:
             "allowance": allowance and allowance._asdict(),
             "deadline": command.deadline and command.deadline._asdict(),
         }
-        with ExitStack() as unless_started:
-            request: messages.Start = {"op": "start", "command": fields}
-            exchange = unless_started.enter_context(self._exchanging(request))
+        with self._open({"op": "start", "command": fields}) as exchange:
             try:
-                await self._send(exchange, framing.DATA, script.content if script else b"")
-                await self._link.wait_accepted(exchange, TIME_IN_QUEUE)
+                await exchange.send(framing.DATA, script.content if script else b"")
+                await exchange.wait_accepted()
             except asyncio.CancelledError:
-                await self._link.cancel_and_wait(exchange)  # the command may be running already
+                await exchange.abandon_and_wait()  # the command may be running already
                 raise
-            started = unless_started.pop_all()
-        exchange.outcome.add_done_callback(lambda _: started.close())
-        return RemoteProcess(
-            self._link, exchange, self._open_exchange.number, command.timeout, self._lose
-        )
+        return RemoteProcess(exchange, self._open_exchange.number, command.timeout, self._lose)
 
     async def read(self, root: Root, path: str, limit: int | None) -> AsyncGenerator[bytes]:
         request: Read = {"op": "read", "root": root, "path": path, "limit": limit}
         async with self._on_files(request) as exchange:
             size = 0
-            while frame := await self._link.receive(exchange):
+            while frame := await exchange.receive():
                 size += len(frame[1])
                 if frame[0] != framing.DATA or not frame[1] or (limit is not None and size > limit):
                     raise framing.ProtocolError("more than the file")
                 yield frame[1]
-            self._link.outcome(exchange)
+            exchange.result()
 
     async def pack(
         self, root: Root, path: str, *, exact: bool = False, leave_out: Collection[str] = ()
@@ -108,46 +92,42 @@ class RemoteConnection:
         request = Pack(op="pack", root=root, path=path, exact=exact, leave_out=[*leave_out])
         async with self._on_files(request) as exchange:
             item: Item | None = None
-            while frame := await self._link.receive(exchange):
+            while frame := await exchange.receive():
                 item = item_of(*frame, item, replies.entry)
                 yield item
-            self._link.outcome(exchange)
+            exchange.result()
 
     async def unpack(self, root: Root, items: AsyncIterable[Item]) -> None:
         async with self._on_files({"op": "unpack", "root": root}) as exchange:
             async for item in items:
                 if exchange.outcome.done():
                     break
-                await self._send(exchange, *frame_of(item))
+                await exchange.send(*frame_of(item))
             exchange.end()
-            await self._link.reply(exchange)
+            await exchange.reply()
 
     async def stat(self, root: Root, path: str, *, follow: bool) -> Entry:
         request: Stat = {"op": "stat", "root": root, "path": path, "follow": follow}
         async with self._on_files(request) as exchange:
-            return replies.entry(await self._link.reply(exchange))
+            return replies.entry(await exchange.reply())
 
     async def list(
         self, root: Root, path: str, depth: int | None, *, settle: bool = False
     ) -> builtins.list[Entry]:
-        entries, size = [], 0
         request = messages.List(op="list", root=root, path=path, depth=depth, settle=settle)
         async with self._on_files(request) as exchange:
-            while frame := await self._link.receive(exchange):
-                if (size := size + len(frame[1])) > _LARGEST_LISTING:
-                    raise FileTooLargeError(f"{quote(path)} holds too much to list; list a part")
-                entries.append(replies.entry(framing.decode(frame[1])))
-            self._link.outcome(exchange)
+            entries = await receive_listing(exchange, path, replies.entry)
+            exchange.result()
         return entries
 
     async def move(self, root: Root, path: str, to: str) -> None:
         async with self._on_files({"op": "move", "root": root, "path": path, "to": to}) as exchange:
-            await self._link.reply(exchange)
+            await exchange.reply()
 
     async def remove(self, root: Root, path: str, *, recursive: bool) -> None:
         request: Remove = {"op": "remove", "root": root, "path": path, "recursive": recursive}
         async with self._on_files(request) as exchange:
-            await self._link.reply(exchange)
+            await exchange.reply()
 
     async def measure(self, *, quick: bool = False) -> Reading:
         self._refuse_if_ended()
@@ -156,26 +136,19 @@ class RemoteConnection:
         )
 
     async def install(self, packages: tuple[str, ...]) -> None:
-        with self._exchanging({"op": "install", "packages": packages}) as exchange:
-            await self._link.reply(exchange)
+        with self._open({"op": "install", "packages": packages}) as exchange:
+            await exchange.reply()
 
     async def listen(self, serve: Serve) -> Listener:
         raise PolicyError("code on a server cannot connect back to its client; use functions=")
 
-    @asynccontextmanager
-    async def connect(self, port: int) -> AsyncIterator[socket.socket]:
-        await self._streams.acquire()
-        with ExitStack() as held:
-            held.callback(self._streams.release)
-            exchange = held.enter_context(self._exchanging({"op": "connect", "port": port}))
-            await self._link.wait_accepted(exchange, TIME_IN_QUEUE)
-            relay = Relay(self._link, exchange)
-            release = held.pop_all()
-        relay.task.add_done_callback(lambda _: release.close())
-        try:
-            yield relay.socket
-        finally:
-            relay.let_go()
+    def connect(self, port: int) -> AbstractAsyncContextManager[socket.socket]:
+        return relayed_socket(self._streams, lambda: self._relay(port))
+
+    async def _relay(self, port: int) -> Relay:
+        with self._open({"op": "connect", "port": port}) as exchange:
+            await exchange.wait_accepted()
+            return Relay(exchange)
 
     async def reset(self) -> None:
         # Its next user would share an id with the last, who could then `connect` to it.
@@ -189,7 +162,7 @@ class RemoteConnection:
 
     async def forward_events(self, emit: Callable[..., Awaitable[None]]) -> None:
         while frame := await self._open_exchange.receive(untimed=True):
-            with self._link.closing_on_protocol_error():
+            with self._open_exchange:
                 kind, details = serialization.read_event(framing.decode(frame[1]))
             await emit(kind, **details)
 
@@ -200,24 +173,16 @@ class RemoteConnection:
         if self._closed:
             raise SandboxClosedError("the sandbox was closed; start a new one")
         if self._open_exchange.outcome.done():
-            with self._link.closing_on_protocol_error():
-                self._link.outcome(self._open_exchange)
+            with self._open_exchange:
+                self._open_exchange.result()
                 raise framing.ProtocolError("a sandbox that ended for no reason")
 
-    def _exchanging(self, request: messages.SandboxRequest) -> AbstractContextManager[Exchange]:
+    def _open(self, request: messages.SandboxRequest) -> RemoteExchange:
         self._refuse_if_ended()
-        return self._link.exchanging(request, self._open_exchange.number)
+        return self._link.open(request, self._open_exchange.number)
 
     @asynccontextmanager
-    async def _on_files(self, request: messages.FileRequest) -> AsyncIterator[Exchange]:
+    async def _on_files(self, request: messages.FileRequest) -> AsyncIterator[RemoteExchange]:
         async with self._files:
-            with self._exchanging(request) as exchange:
+            with self._open(request) as exchange:
                 yield exchange
-
-    async def _send(self, exchange: Exchange, kind: int, data: bytes) -> None:
-        for start in range(0, len(data), framing.CHUNK):
-            try:
-                async with asyncio.timeout(REPLY_TIMEOUT):
-                    await exchange.send(kind, data[start : start + framing.CHUNK], untimed=True)
-            except TimeoutError:
-                raise framing.ProtocolError("it takes no more data") from None

@@ -4,14 +4,12 @@ import asyncio
 from collections.abc import Callable
 
 from hutch._backends.remote import messages, serialization
-from hutch._backends.remote.client import ClientLink
-from hutch._client.channel import Exchange
-from hutch._client.process_control import ProcessControl
+from hutch._backends.remote.client import ClientLink, RemoteExchange
+from hutch._client.process_control import STREAMS, ProcessControl
 from hutch._client.replies import checked
 from hutch._model.operations import Exit, Output, Reading
 from hutch._wire import framing
 
-_STREAMS = {kind: stream for stream, kind in serialization.KINDS.items()}
 _TIME_TO_END = 15.0  # after `timeout` or a kill, for the server to report the exit
 _WAITS_WHEN_OVERDUE = 20
 _OVERDUE_POLL = 1.0
@@ -21,13 +19,12 @@ _OUTPUT_WHEN_OVERDUE = 32 * 2**20  # several times what pipes and windows can ho
 class RemoteProcess(ProcessControl):
     def __init__(
         self,
-        link: ClientLink,
-        exchange: Exchange,
+        exchange: RemoteExchange,
         sandbox: int,
         timeout: float | None,
         on_loss: Callable[[], object],
     ) -> None:
-        self._link = link
+        self._link = exchange.transport
         self._exchange = exchange
         self._sandbox = sandbox
         self._on_loss = on_loss
@@ -49,9 +46,9 @@ class RemoteProcess(ProcessControl):
             frame = await self._exchange.receive(untimed=True)
         finally:
             self._reading = False
-        with self._link.closing_on_protocol_error():
+        with self._exchange:
             if frame is None:
-                reply = checked(messages.Exited, self._link.outcome(self._exchange))
+                reply = checked(messages.Exited, self._exchange.result())
                 if not reply["alive"]:
                     self._on_loss()
                 return serialization.read_exit(reply)
@@ -59,9 +56,9 @@ class RemoteProcess(ProcessControl):
             if frame[0] == framing.ENTRY and self._on_report:
                 self._forward_report(frame[1])
                 return None
-            if frame[0] not in _STREAMS or self._late_output > _OUTPUT_WHEN_OVERDUE:
+            if frame[0] not in STREAMS or self._late_output > _OUTPUT_WHEN_OVERDUE:
                 raise framing.ProtocolError("output that no command can have written")
-        return Output(_STREAMS[frame[0]], frame[1])
+        return Output(STREAMS[frame[0]], frame[1])
 
     def kill(self) -> None:
         if not self._killed and not self._exchange.outcome.done():
@@ -94,5 +91,5 @@ class RemoteProcess(ProcessControl):
 
 
 async def measure(link: ClientLink, sandbox: int, request: messages.Measure) -> Reading:
-    with link.exchanging(request, sandbox) as exchange:
-        return Reading(**checked(messages.Measured, await link.reply(exchange)))
+    with link.open(request, sandbox) as exchange:
+        return Reading(**checked(messages.Measured, await exchange.reply()))

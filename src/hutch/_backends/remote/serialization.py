@@ -9,17 +9,16 @@ from typing import Any
 
 from hutch._backends.remote import messages
 from hutch._client import replies
-from hutch._model import errors
+from hutch._model import error_text, errors
 from hutch._model.deadlines import DeadlineReport
 from hutch._model.leases import Lease
 from hutch._model.limits import UNLIMITED, Limits
-from hutch._model.operations import Exit, Stream
+from hutch._model.operations import Exit
 from hutch._model.policy import Policy, field_values, policy_from_values
 from hutch._model.result import Status, Usage
 from hutch._wire import framing
 from hutch._wire.replies import CellReport, Unchecked
 
-KINDS: dict[Stream, int] = {"stdout": framing.DATA, "stderr": framing.STDERR, "side": framing.SIDE}
 REPORTED_FIELDS = (*Limits._fields, "on_output_limit", "network")
 """The fields of a policy that a server tells its clients."""
 
@@ -124,11 +123,7 @@ def read_event(message: Unchecked) -> tuple[str, dict[str, Any]]:
     return kind, details | {"secrets": names}
 
 
-def write_error(error: Exception) -> dict[str, Any]:
-    return dict(_failure(error))
-
-
-def _failure(error: Exception) -> messages.Failure:
+def write_error(error: Exception) -> messages.Failure:
     if isinstance(error, OSError):
         path = error.filename if isinstance(error.filename, str) else None
         return {"type": "OSError", "message": error.strerror, "errno": error.errno, "path": path}
@@ -148,5 +143,4 @@ def read_error(message: Unchecked) -> Exception:
 
 def printable(text: str) -> str:
     """Short, and unable to drive the terminal that shows it."""
-    shown = text[:_LONGEST_TEXT]
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in shown)
+    return error_text.printable(text[:_LONGEST_TEXT], keep="\n")

@@ -97,7 +97,7 @@ def routes(service: Service) -> APIRouter:
 async def _respond(service: Service, body: RunCodeRequest, request: Request) -> Response:
     try:
         job = _RunCodeJob(service, body)
-        async with service.workers.place():
+        async with service.workers.slot():
             return await as_json_within_budget(request, (await job.run()).model_dump())
     except OverloadedError as error:  # the one status on which verl tries again
         raise HTTPException(504, str(error), retry_after(service)) from None

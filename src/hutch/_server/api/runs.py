@@ -31,7 +31,7 @@ def routes(service: Service) -> APIRouter:
         program = program_from_text(own.pop("code"), own.pop("language"), own.pop("args"))
 
         async def work() -> Response:
-            async with service.workers.place():
+            async with service.workers.slot():
                 result = await run_once(program, options | own)
                 service.metrics.count_command(result.status, result.duration)
                 return await as_json_within_budget(request, result.to_dict())
@@ -45,7 +45,7 @@ def routes(service: Service) -> APIRouter:
         code, cases = own.pop("code"), own.pop("cases")
 
         async def work() -> Response:
-            async with service.workers.place():
+            async with service.workers.slot():
                 judgement = await JudgeRun(code, cases, options | own).run()
                 for case in judgement.cases:
                     service.metrics.count_command(case.result.status, case.result.duration)

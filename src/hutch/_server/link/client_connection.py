@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Never, cast
 
 from hutch._backends.remote import messages, serialization
 from hutch._backends.remote.link import VERSION, Link
+from hutch._client.channel import Exchange
 from hutch._client.replies import field
 from hutch._model.backend import Connection, Process
 from hutch._model.errors import BackendUnavailableError, PolicyError, SandboxClosedError
@@ -19,7 +20,6 @@ from hutch._runtime import event_loop
 from hutch._sandbox.options import parse_setup
 from hutch._sandbox.ports import refuse_shared_loopback
 from hutch._server.link import commands, files, requests
-from hutch._server.link.commands import LinkExchange
 from hutch._server.service import HostedSandbox, Service
 from hutch._server.traffic import Transfer
 from hutch._wire import framing
@@ -57,7 +57,7 @@ class ServerLink(Link):
         self._service = service
         self._ceiling = service.ceiling
         self._tasks: dict[int, asyncio.Task[None]] = {}
-        self._listeners: dict[int, Callable[[Unchecked], object]] = {}
+        self._notification_handlers: dict[int, Callable[[Unchecked], object]] = {}
         self._attachments: dict[int, _Attachment] = {}
 
     def put(self, kind: int, number: int, payload: bytes | memoryview, *, urgent: bool) -> None:
@@ -83,8 +83,8 @@ class ServerLink(Link):
             if exchange or len(self.exchanges) >= _MAX_EXCHANGES:
                 raise framing.ProtocolError("it sent a request out of turn")
             request = framing.decode(payload)
-            self.exchanges[number] = exchange = LinkExchange(self, number)
-            exchange.overdraft = 2 * framing.CHUNK
+            self.exchanges[number] = exchange = Exchange(self, number)
+            exchange.max_overrun = 2 * framing.CHUNK
             self._tasks[number] = event_loop.background(self._answer(exchange, request))
         elif exchange and kind == framing.NOTIFY:
             # Yield to the tasks, so that earlier input is forwarded before this notification.
@@ -97,15 +97,15 @@ class ServerLink(Link):
         if message.get("do") == "abandon":
             if task := self._tasks.pop(number, None):
                 task.cancel()
-        elif listener := self._listeners.get(number):
+        elif handler := self._notification_handlers.get(number):
             try:
-                listener(message)
+                handler(message)
             except PolicyError:
                 raise framing.ProtocolError("it sent a bad notification") from None
         elif number in self.exchanges:  # otherwise it has just ended
             raise framing.ProtocolError("it sent a notification to an exchange that takes none")
 
-    async def _answer(self, exchange: LinkExchange, request: Unchecked) -> None:
+    async def _answer(self, exchange: Exchange, request: Unchecked) -> None:
         kind, number = framing.FAILURE, exchange.number
         try:
             field(request, "op", str)  # only the tag is trusted: each case validates the rest
@@ -120,15 +120,13 @@ class ServerLink(Link):
             return
         except Exception as error:
             payload = framing.encode(self._service.report(error))
-        for table in (self._tasks, self._listeners, self._attachments):
+        for table in (self._tasks, self._notification_handlers, self._attachments):
             table.pop(number, None)
         if self.exchanges.pop(number, None):
             exchange.conclude(None)
             self.put(kind, number, payload, urgent=False)
 
-    async def _handle(
-        self, exchange: LinkExchange, request: messages.Request
-    ) -> messages.Reply | None:
+    async def _handle(self, exchange: Exchange, request: messages.Request) -> messages.Reply | None:
         match request["op"]:
             case "hello":
                 return self._hello(request)
@@ -177,7 +175,7 @@ class ServerLink(Link):
             unsupported.setdefault("security", "the server's operator has changed it; leave it out")
         return unsupported
 
-    async def _open(self, exchange: LinkExchange, opening: requests.OpenRequest) -> Never:
+    async def _open(self, exchange: Exchange, opening: requests.OpenRequest) -> Never:
         options, send_events = self._fit(opening), opening.lease.emit
         lease = Lease(**vars(opening.lease))._replace(emit=None)
         if opening.single_use:
@@ -191,7 +189,7 @@ class ServerLink(Link):
                 await hosted.core.close()
 
     async def _attach(
-        self, exchange: LinkExchange, hosted: HostedSandbox, *, detached: bool, send_events: bool
+        self, exchange: Exchange, hosted: HostedSandbox, *, detached: bool, send_events: bool
     ) -> Never:
         """Lasts as long as the sandbox, and fails with the reason why that ended."""
         core = hosted.core
@@ -203,7 +201,9 @@ class ServerLink(Link):
                 "policy": serialization.write_policy(core.policy),
             }
         self._attachments[exchange.number] = _Attachment(hosted, detached, {}, deque())
-        self._listeners[exchange.number] = _on_only("close", lambda: core.expire("closed"))
+        self._notification_handlers[exchange.number] = _on_only(
+            "close", lambda: core.expire("closed")
+        )
         if send_events:
             core.events.on_network = lambda event: exchange.send(
                 framing.ENTRY, framing.encode(event), untimed=True
@@ -217,7 +217,7 @@ class ServerLink(Link):
         self,
         attachment: _Attachment,
         connection: Connection,
-        exchange: LinkExchange,
+        exchange: Exchange,
         request: messages.SandboxRequest,
     ) -> messages.Reply | None:
         if request["op"] in _READS:
@@ -242,14 +242,16 @@ class ServerLink(Link):
                 async with connection.connect(requests.ConnectRequest.read(request).port) as sock:
                     with sock:
                         released = asyncio.Event()
-                        self._listeners[exchange.number] = _on_only("let_go", released.set)
+                        self._notification_handlers[exchange.number] = _on_only(
+                            "let_go", released.set
+                        )
                         await _accept(exchange)
                         await files.splice(sock, exchange, released)
             case op:
                 raise _unknown_operation(op)
         return None
 
-    async def _wait_for_room(self, exchange: LinkExchange) -> None:
+    async def _wait_for_room(self, exchange: Exchange) -> None:
         """A few at a time, or all would pass the budget check before any had used memory."""
         await self._read_slots.acquire()
         self._reads_begun.add(exchange.number)
@@ -260,7 +262,7 @@ class ServerLink(Link):
         self,
         attachment: _Attachment,
         connection: Connection,
-        exchange: LinkExchange,
+        exchange: Exchange,
         start_request: requests.StartRequest,
     ) -> messages.Exited:
         core, service, number = attachment.hosted.core, self._service, exchange.number
@@ -278,11 +280,11 @@ class ServerLink(Link):
             if command.allowance:
                 await stack.enter_async_context(attachment.hosted.compiling)
             if single_use:
-                await stack.enter_async_context(service.workers.place(admitted=True))
+                await stack.enter_async_context(service.workers.slot(admitted=True))
             attachment.processes[number] = process = await connection.start(command)
             stack.callback(_forget_older, attachment, number)
             running = commands.RunningCommand(process, exchange, on_terminal=bool(command.terminal))
-            self._listeners[number] = lambda message: running.control(
+            self._notification_handlers[number] = lambda message: running.control(
                 requests.ControlMessage.read(message)
             )
             await _accept(exchange)
@@ -295,20 +297,20 @@ class ServerLink(Link):
         return serialization.write_exit(ended, alive=connection.alive)
 
 
-async def _accept(exchange: LinkExchange, message: messages.Opened | None = None) -> None:
+async def _accept(exchange: Exchange, message: messages.Opened | None = None) -> None:
     """The first frame of an exchange that lasts. The window is open, so this does not wait."""
     await exchange.send(framing.ENTRY, framing.encode(message or {}))
 
 
 def _on_only(do: str, action: Callable[[], object]) -> Callable[[Unchecked], None]:
-    """A listener for an exchange that takes only one notification."""
+    """A handler for an exchange that takes only one notification."""
 
-    def listener(message: Unchecked) -> None:
+    def handler(message: Unchecked) -> None:
         if message.get("do") != do:
             raise framing.ProtocolError("it sent a bad notification")
         action()
 
-    return listener
+    return handler
 
 
 def _unknown_operation(_: Never) -> PolicyError:

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from hutch._backends.remote import serialization
 from hutch._client.channel import Exchange
+from hutch._client.process_control import STREAMS
 from hutch._model.backend import Process
 from hutch._model.deadlines import DeadlineReport
 from hutch._model.errors import HutchError, PolicyError
@@ -16,12 +17,7 @@ from hutch._runtime import event_loop
 from hutch._server.link.requests import ControlMessage
 from hutch._wire import framing
 
-
-class LinkExchange(Exchange):
-    @property
-    def backlog(self) -> int:
-        """How many frames have come and are not yet read."""
-        return len(self._frames)
+_KINDS = {stream: kind for kind, stream in STREAMS.items()}
 
 
 async def receive_script(exchange: Exchange, size: int) -> bytes:
@@ -34,7 +30,7 @@ async def receive_script(exchange: Exchange, size: int) -> bytes:
 
 
 class RunningCommand:
-    def __init__(self, process: Process, exchange: LinkExchange, *, on_terminal: bool) -> None:
+    def __init__(self, process: Process, exchange: Exchange, *, on_terminal: bool) -> None:
         self._process = process
         self._exchange = exchange
         self._on_terminal = on_terminal
@@ -46,7 +42,7 @@ class RunningCommand:
         process, feeding = self._process, event_loop.background(self._feed())
         try:
             while isinstance(item := await process.read(), Output):
-                await self._exchange.send(serialization.KINDS[item.stream], item.data, untimed=True)
+                await self._exchange.send(_KINDS[item.stream], item.data, untimed=True)
             return item
         except asyncio.CancelledError:
             if keeps_running():
