@@ -38,7 +38,7 @@ class Watched:
 
     def finish_count(self):
         while self.disk._count:
-            self.loop.turn()
+            self.loop.run_once()
 
     def count(self):
         self.begin_count()
@@ -47,7 +47,7 @@ class Watched:
 
 @pytest.fixture(autouse=True)
 def one_file_a_turn(monkeypatch):
-    monkeypatch.setattr(watched_disk, "_TURN", -1)
+    monkeypatch.setattr(watched_disk, "_TIME_SLICE", -1)
     monkeypatch.setattr(watched_disk, "_FEW_ENTRIES", 0)
 
 

@@ -14,5 +14,5 @@ def test_tasks_are_counted_between_slow_polls_of_memory(monkeypatch):
     dog.enforce = lambda: calls.append("memory")
     dog.poll = lambda: calls.append("tasks")
     dog._periodic_poll()
-    loop.turn()
+    loop.run_once()
     assert calls == ["memory", "tasks"]

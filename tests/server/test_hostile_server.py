@@ -50,7 +50,7 @@ def server_that_says(**script):
         yield hutch.Remote(f"http://127.0.0.1:{server.socket.getsockname()[1]}")
 
 
-def test_the_pretence_is_good_enough():
+def test_the_fake_server_can_complete_a_run():
     with server_that_says() as remote:
         assert hutch.run("", backend=remote).stdout == "out"
 

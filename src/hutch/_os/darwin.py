@@ -22,9 +22,8 @@ class ProcessTree:
     def __init__(self, head: libproc.BsdInfo, confined: bool) -> None:
         self._head = head
         self._confined = confined
-        self._branches: dict[
-            int, libproc.BsdInfo
-        ] = {}  # by serial: the head's child that it is below
+        self._branches: dict[int, libproc.BsdInfo] = {}
+        """By serial: the head's child that each is below."""
         self._last_found: set[int] = set()
         self._sessions: dict[int, libproc.BsdInfo] = {}
         self._last_poll = 0.0
@@ -104,9 +103,8 @@ def _can_signal(pid: int) -> bool:
     return True
 
 
-_SIGNALS_CONFINED = (
-    _signals_are_confined()
-)  # now, before any fork, while the parent is still the caller
+# Now, before any fork, while the parent is still the caller.
+_SIGNALS_CONFINED = _signals_are_confined()
 
 
 class Poll:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import errno
 import os
 
-from hutch._wire.sandbox_layout import BLOCK as BLOCK, SHARED_MEMORY as SHARED_MEMORY
-
+MARGIN = 2**18  # ext4 adds blocks of its own to a file when it writes it back, minutes later
 _LEAST_ROOM = 2**18  # a file system refuses writes a little before its last block
 
 
@@ -37,6 +36,3 @@ def has_no_room(folder: str) -> bool:
 
 def bytes_used(status: os.statvfs_result) -> int:
     return (status.f_blocks - status.f_bfree) * status.f_frsize
-
-
-MARGIN = 2**18  # ext4 adds blocks of its own to a file when it writes it back, minutes later

@@ -276,10 +276,7 @@ def group_of(pid: int) -> int | None:
 
 def scan() -> dict[int, ProcessInfo]:
     if DARWIN:
-        return {
-            pid: _DarwinProcess(bsd_info)
-            for pid, bsd_info in darwin.process_tree().members().items()
-        }
+        return {pid: _DarwinProcess(info) for pid, info in darwin.process_tree().members().items()}
     table = {pid: process for pid in pids() if (process := find(pid))}
     for pid, process in table.items() if orphans.uses_rlimit_marks else ():
         if process.parent == 1 and (adopter := orphans.adopter_of(pid)) in table and adopter != pid:

@@ -83,7 +83,7 @@ def watch(machine, monkeypatch):
     return start
 
 
-def test_orphans_stay_with_their_keeper_until_it_ends(machine, watch):
+def test_orphans_stay_with_their_subreaper_until_it_ends(machine, watch):
     parents = watch(fenced=False)
     machine.start(20, MAIN, session=20)  # known by its parent
     machine.start(21, MAIN, MAIN)
@@ -98,7 +98,7 @@ def test_orphans_stay_with_their_keeper_until_it_ends(machine, watch):
 @pytest.mark.parametrize("fenced", [False, True])
 def test_a_daemon_that_was_never_seen_is_found_only_within_a_profile(machine, watch, fenced):
     parents = watch(fenced)
-    machine.start(19, GUEST, CALLERS_SESSION)  # a keeper that only stands by
+    machine.start(19, GUEST, CALLERS_SESSION)  # a subreaper on standby
     machine.start(20, MAIN, session=20)
     machine.start(21, 20, session=20)
     machine.end(20)

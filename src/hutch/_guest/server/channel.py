@@ -36,7 +36,7 @@ class Channel:
         self.open = True
         self.exchanges: dict[int, Exchange] = {}
         self.outbox = framing.Outbox()
-        self._loop = loop
+        self.loop = loop
         self._socket = None if isinstance(link, PipePair) else link
         self._ends = link if isinstance(link, PipePair) else PipePair(link.fileno(), link.fileno())
         self._on_request = on_request
@@ -63,7 +63,7 @@ class Channel:
             pass
         except ConnectionError:
             self.open = False
-        self._loop.on_writable(self._ends.outgoing, self.flush if self.outbox else None)
+        self.loop.on_writable(self._ends.outgoing, self.flush if self.outbox else None)
 
     def _read(self) -> None:
         try:
@@ -90,6 +90,7 @@ class Exchange:
 
     def __init__(self, channel: Channel, number: int) -> None:
         self.channel = channel
+        self.loop = channel.loop
         self.number = number
         self.window = framing.WINDOW
         self._used = 0

@@ -40,7 +40,6 @@ if TYPE_CHECKING:
         pid: int
 
 
-SIDE_FD = 3
 CANNOT_RUN = 126
 NOT_FOUND = 127
 
@@ -63,6 +62,8 @@ class ChildProcess:
         has_subreaper: bool,
         alone: bool,
     ) -> None:
+        self._request, self._cgroup_fds, self._confine = request, cgroup_fds, confine
+        self._has_subreaper, self._alone = has_subreaper, alone
         self.fast_exit = FastExit() if alone and request["warm_up"] else None
         self.outputs: dict[int, int] = {}
         self.terminal = None
@@ -91,17 +92,7 @@ class ChildProcess:
             self.pid = NO_PROCESS
             _report(reports, framing.REPLY, _FORK_REFUSED)
         if self.pid == 0:
-            _child_main(
-                request,
-                streams,
-                request_fd,
-                reports,
-                cgroup_fds,
-                confine,
-                has_subreaper,
-                alone,
-                self.fast_exit,
-            )
+            self._child_main(streams, request_fd, reports)
         for fd in (*streams, request_fd, reports):
             os.close(fd)
         for fd in (self.stdin, self.request_fd, self.reports, *self.outputs.values()):
@@ -112,6 +103,39 @@ class ChildProcess:
         for fd in (*own, *self.outputs.values()):
             if fd is not None:
                 os.close(fd)
+
+    def _child_main(self, streams: list[int], request_fd: int, reports: int) -> NoReturn:
+        """In the fork. The arguments are its own ends of the pipes."""
+        request, alone, fast_exit = self._request, self._alone, self.fast_exit
+        try:
+            _signal.set_wakeup_fd(-1)
+            _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
+            if self._has_subreaper:
+                _fork_subreaper(reports)
+            for cgroup_fd in self._cgroup_fds:
+                os.write(cgroup_fd, b"0")
+            _start_session(streams[0] if request["terminal"] else None)
+            if self._confine:
+                self._confine(streams[0])
+            for number, fd in enumerate(streams):
+                os.dup2(fd, number)
+            _close_all_but(len(streams), request_fd, reports)
+            _detach_from_guest(request)
+            if alone:  # nothing else runs, so this need not wait
+                _drop_guest_protections()
+            if request["warm_up"]:
+                warm_start.warm_up()
+            if fast_exit:
+                fast_exit.set_owner()
+            _run(_read_exec_request(request_fd), reports, alone, fast_exit)
+        except (framing.ProtocolError, MemoryError):
+            pass  # the guest has gone, or the code has left no memory
+        except BlockingIOError:
+            _report(reports, framing.REPLY, _FORK_REFUSED)
+        except Exception as error:
+            failure: Failure = {"errno": None, "message": describe_error(error), "path": None}
+            _report(reports, framing.FAILURE, failure)
+        os._exit(CANNOT_RUN)
 
 
 def exit_report(status: int, usage: resource.struct_rusage) -> ExitReport:
@@ -131,48 +155,6 @@ def describe_error(error: Exception) -> str:
         places.append(f"{entry.tb_frame.f_code.co_name}:{entry.tb_lineno}")
         entry = entry.tb_next
     return f"{error!r:.300} in {' > '.join(places[-8:])}"
-
-
-def _child_main(
-    request: Fork,
-    streams: list[int],
-    request_fd: int,
-    reports: int,
-    cgroup_fds: list[int],
-    confine: Callable[[int], None] | None,
-    has_subreaper: bool,
-    alone: bool,
-    fast_exit: FastExit | None,
-) -> NoReturn:
-    try:
-        _signal.set_wakeup_fd(-1)
-        _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
-        if has_subreaper:
-            _fork_subreaper(reports)
-        for cgroup_fd in cgroup_fds:
-            os.write(cgroup_fd, b"0")
-        _start_session(streams[0] if request["terminal"] else None)
-        if confine:
-            confine(streams[0])
-        for number, fd in enumerate(streams):
-            os.dup2(fd, number)
-        _close_all_but(len(streams), request_fd, reports)
-        _detach_from_guest(request)
-        if alone:  # nothing else runs, so this need not wait
-            _drop_guest_protections()
-        if request["warm_up"]:
-            warm_start.warm_up()
-        if fast_exit:
-            fast_exit.set_owner()
-        _run(_read_exec_request(request_fd), reports, alone, fast_exit)
-    except (framing.ProtocolError, MemoryError):
-        pass  # the guest has gone, or the code has left no memory
-    except BlockingIOError:
-        _report(reports, framing.REPLY, _FORK_REFUSED)
-    except Exception as error:
-        failure: Failure = {"errno": None, "message": describe_error(error), "path": None}
-        _report(reports, framing.FAILURE, failure)
-    os._exit(CANNOT_RUN)
 
 
 def _report(reports: int, kind: int, message: MainPid | ExitReport | Failure) -> None:

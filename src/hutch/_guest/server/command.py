@@ -21,7 +21,7 @@ from hutch._guest.server.channel import Exchange
 from hutch._guest.server.child import NEVER_STARTED, NO_PROCESS, ChildProcess
 from hutch._guest.server.limits.command_limits import KILLED, CommandLimits
 from hutch._guest.server.pipes import PipeWriter, open_readers
-from hutch._guest.server.script_fifo import ScriptFifo
+from hutch._guest.server.script_fifo import ScriptFifo, remove_script
 from hutch._guest.warm import prefault
 from hutch._os import processes
 from hutch._os.disk_space import refused_by_file_system
@@ -97,7 +97,7 @@ class CommandExchange(Exchange):
             self._guest.children[self.pid] = self
             if not has_subreaper:
                 self._guest.parent_death_pipes.attach(self.pid)
-        self._guest.loop.on_readable(self._child.reports, self._read_reports)
+        self.loop.on_readable(self._child.reports, self._read_reports)
         self._report_decoder = framing.Decoder(framing.MAX_REPLY)
         self._reports_open = True
 
@@ -258,7 +258,7 @@ class CommandExchange(Exchange):
             return  # it will start in the usual way
         watch = message["watch"]
         task_limit = self._guest.watchdog.task_limit(self, watch) if watch else None
-        request_writer = PipeWriter(self._guest.loop, os.dup(self._child.request_fd))
+        request_writer = PipeWriter(self.loop, os.dup(self._child.request_fd))
         request_writer.write(self._encode(message["program"], task_limit))
         request_writer.finish()
 
@@ -268,9 +268,9 @@ class CommandExchange(Exchange):
             return None
         if (fd := self._script_fifo.open(program, b"".join(self._script))) is None:
             return None
-        self._script_fifo.remove()
+        remove_script(self._script_fifo.path)
         self._script_fifo = None
-        return PipeWriter(self._guest.loop, fd)
+        return PipeWriter(self.loop, fd)
 
     def _write_script(self, script: bytes, path: str | None, temporary: bool) -> None:
         if path is None:
@@ -285,7 +285,7 @@ class CommandExchange(Exchange):
             os.close(fd)
 
     def _connect(self, exec_request: bytes, stdin: bool) -> None:
-        loop, child = self._guest.loop, self._child
+        loop, child = self.loop, self._child
         self._writers = {framing.DATA: PipeWriter(loop, child.stdin, self.used)}
         if not stdin and not self._request["terminal"]:
             self._writers[framing.DATA].close()
@@ -295,10 +295,9 @@ class CommandExchange(Exchange):
                 processes.send_signal(pid, _signal.SIGCONT)
         self._writers[framing.NOTIFY] = PipeWriter(loop, child.request_fd)
         self._writers[framing.NOTIFY].write(exec_request)
+        self._readers = open_readers(self, child.outputs)
         if child.side is not None:
             self._writers[framing.SIDE] = PipeWriter(loop, child.side, self.used)
-        self._readers = open_readers(loop, child.outputs, self)
-        if child.side is not None:
             self._readers[-1].tap = self.limits.on_side_data
         self._close_cgroup_fds()
 
@@ -309,7 +308,7 @@ class CommandExchange(Exchange):
         if processes.group_of(self.main) in (self.main, None):
             processes.send_signal(-self.main, number)
         else:  # it has only just been forked, and has no group yet
-            self._guest.loop.call_later(_RETRY, lambda: self._signal(number))
+            self.loop.call_later(_RETRY, lambda: self._signal(number))
 
     def _read_reports(self) -> None:
         while self._reports_open:
@@ -335,7 +334,7 @@ class CommandExchange(Exchange):
 
     def _stop_reading_reports(self) -> None:
         if self._reports_open:
-            self._guest.loop.on_readable(self._child.reports, None)
+            self.loop.on_readable(self._child.reports, None)
             self._reports_open = False
 
     def _must_send_sigint(self) -> bool:
@@ -362,7 +361,7 @@ class CommandExchange(Exchange):
         assert self._ending is not None
         must_be_empty = self.killed or (self._guest.alone and not self._frozen)
         if must_be_empty and not self._guest.kill_orphans():
-            self._guest.loop.call_later(_RETRY, self._finish)
+            self.loop.call_later(_RETRY, self._finish)
             return
         for reader in self._readers:
             reader.drain()
@@ -389,7 +388,8 @@ class CommandExchange(Exchange):
                 self.limits.met("disk_limit")
         unexplained = failed and not self.limits.evidence and not self.killed
         is_hosts_fault = unexplained and disk.host_is_full(write_refused)
-        self._remove_script()
+        if self._temporary:
+            remove_script(self._temporary)
         if is_hosts_fault:  # which must not be reported as the code's failure
             self.reply_failure("its host has run out of disk space")
             return
@@ -408,17 +408,9 @@ class CommandExchange(Exchange):
             self.channel.flush()  # only later commands depend on the count, and it takes a while
             disk.changed()
 
-    def _remove_script(self) -> None:
-        if self._temporary:
-            try:
-                os.unlink(self._temporary)
-                os.rmdir(os.path.dirname(self._temporary))
-            except OSError:
-                pass  # the code has put something there
-
     def _discard_child(self) -> None:
         if self._script_fifo:
-            self._script_fifo.remove()
+            remove_script(self._script_fifo.path)
             self._script_fifo = None
             if self._ending is None:
                 processes.send_signal(self.main)  # it no longer reads the request pipe

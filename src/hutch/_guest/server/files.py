@@ -13,20 +13,16 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from hutch._guest.server.channel import Channel
     from hutch._guest.server.limits.disk import Disk
-    from hutch._guest.server.loop import Loop
     from hutch._wire.requests import FileRequest
 
-_TURN = 0.005
+_TIME_SLICE = 0.005
 
 
 class FileOperation(Exchange):
     """Runs in short time slices, as fast as the host reads its frames."""
 
-    def __init__(
-        self, channel: Channel, number: int, loop: Loop, disk: Disk, request: FileRequest
-    ) -> None:
+    def __init__(self, channel: Channel, number: int, disk: Disk, request: FileRequest) -> None:
         super().__init__(channel, number)
-        self._loop = loop
         self._path = request["path"]
         fds = channel.take_descriptors(request.get("fds", 0) if request["op"] == "read" else 0)
         is_exact = request["op"] == "pack" and request["exact"]
@@ -46,13 +42,13 @@ class FileOperation(Exchange):
                 os.close(fd_socket)
 
     def resume(self) -> None:
-        end_of_slice = monotonic() + _TURN
+        end_of_slice = monotonic() + _TIME_SLICE
         try:
             while self.window > 0:
                 if frame := next(self._steps):
                     self.send(*frame)
                 if monotonic() > end_of_slice:
-                    self._loop.call_later(0, self.resume)
+                    self.loop.call_later(0, self.resume)
                     return
         except StopIteration as finished:
             self.reply(finished.value)
@@ -61,5 +57,5 @@ class FileOperation(Exchange):
             self.fail(OSError(error.errno, error.strerror, path))
 
     def abandon(self) -> None:
-        self._loop.cancel(self.resume)
+        self.loop.cancel(self.resume)
         self._steps.close()

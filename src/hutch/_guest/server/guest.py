@@ -66,7 +66,7 @@ class Guest:
         try:
             self._listen_for_children()
             while self.channel.open:
-                self.loop.turn()
+                self.loop.run_once()
                 self.channel.flush()
             for exchange in list(self.channel.exchanges.values()):
                 if isinstance(exchange, UnpackExchange):
@@ -139,13 +139,13 @@ class Guest:
             self.kill_orphans()  # the code may have killed its subreaper to escape the watchdog
 
     def _on_request(self, number: int, request: Request) -> None:
-        channel, loop = self.channel, self.loop
+        channel = self.channel
         try:
             match request["op"]:
                 case "command":
                     CommandExchange(self, number, request)
                 case "read" | "stat" | "list" | "pack" | "move" | "remove":
-                    FileOperation(channel, number, loop, self.disk, request)
+                    FileOperation(channel, number, self.disk, request)
                 case "unpack":
                     UnpackExchange(channel, number, self.disk, request)
                 case "measure":
@@ -158,11 +158,11 @@ class Guest:
                     self._schedule_freeze(request["after"])
                     Exchange(channel, number).reply()
                 case "listen":
-                    ports.ListenExchange(channel, number, loop, request)
+                    ports.ListenExchange(channel, number, request)
                 case "accept":
-                    ports.AcceptExchange(channel, number, loop, request)
+                    ports.AcceptExchange(channel, number, request)
                 case "connect":
-                    ports.ConnectExchange(channel, number, loop, request)
+                    ports.ConnectExchange(channel, number, request)
                 case op:
                     raise framing.unknown("request", op)
         except OSError as error:

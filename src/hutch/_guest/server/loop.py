@@ -56,7 +56,7 @@ class Loop:
     def cancel(self, callback: Callback) -> None:
         self._timers.pop(callback, None)
 
-    def turn(self) -> None:
+    def run_once(self) -> None:
         """Wait until something is ready or due, and run it."""
         wait = None
         if self._timers:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from hutch._guest.server.channel import Exchange
     from hutch._guest.server.loop import Loop
 
-_READ = 64 * 1024
+_READ_SIZE = 64 * 1024
 _LARGEST_PIPE = 1024 * 1024
 
 
@@ -78,10 +78,8 @@ class PipeReader:
     Reading on lets a background process outlive its command without dying of SIGPIPE.
     """
 
-    def __init__(
-        self, loop: Loop, fd: int, exchange: Exchange, kind: int, after: list[PipeReader]
-    ) -> None:
-        self._loop = loop
+    def __init__(self, exchange: Exchange, kind: int, fd: int, after: list[PipeReader]) -> None:
+        self._loop = exchange.loop
         self._fd: int | None = fd
         self._exchange = exchange
         self._kind = kind
@@ -97,7 +95,7 @@ class PipeReader:
     def drain(self) -> None:
         """Send what has been written so far, whatever the window."""
         # By what it costs, not by reads: a terminal gives 4 KiB at a time.
-        floor = self._exchange.window - _LARGEST_PIPE - _READ
+        floor = self._exchange.window - _LARGEST_PIPE - _READ_SIZE
         while self._exchange.window > floor and self._exchange.open and self._forward():
             pass
 
@@ -117,7 +115,7 @@ class PipeReader:
         if self._fd is None:
             return False
         try:
-            data = os.read(self._fd, _READ)
+            data = os.read(self._fd, _READ_SIZE)
         except BlockingIOError:
             return False
         except OSError:
@@ -132,11 +130,9 @@ class PipeReader:
         return bool(data)
 
 
-def open_readers(loop: Loop, outputs: dict[int, int], exchange: Exchange) -> list[PipeReader]:
+def open_readers(exchange: Exchange, outputs: dict[int, int]) -> list[PipeReader]:
     """Side-channel data arrives after the output that was written before it."""
     readers: list[PipeReader] = []
     for kind, fd in outputs.items():
-        readers.append(
-            PipeReader(loop, fd, exchange, kind, readers[:] if kind == framing.SIDE else [])
-        )
+        readers.append(PipeReader(exchange, kind, fd, readers[:] if kind == framing.SIDE else []))
     return readers

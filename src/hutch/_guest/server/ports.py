@@ -18,7 +18,6 @@ from hutch._wire.sandbox_layout import NETWORK_NAMESPACE
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from hutch._guest.server.channel import Channel
-    from hutch._guest.server.loop import Loop
     from hutch._wire.requests import Accept, Connect, Listen, StopReading
 
 # Both, since a server that binds "localhost" may get either.
@@ -40,7 +39,7 @@ def _check_loopback(host_netns: str | None) -> None:
 class ListenExchange(Exchange):
     """Holds a port until abandoned. The host is passed the socket, or sends "accept" requests."""
 
-    def __init__(self, channel: Channel, number: int, loop: Loop, request: Listen) -> None:
+    def __init__(self, channel: Channel, number: int, request: Listen) -> None:
         fd_sockets = channel.take_descriptors(request["fds"])
         try:
             _check_loopback(request["host_netns"])
@@ -54,20 +53,18 @@ class ListenExchange(Exchange):
             for fd in fd_sockets:
                 os.close(fd)
         super().__init__(channel, number)
-        self._loop = loop
         self.send_entry({"port": self.socket.getsockname()[1]})
 
     def abandon(self) -> None:
-        self._loop.on_readable(self.socket.fileno(), None)
+        self.loop.on_readable(self.socket.fileno(), None)
         self.socket.close()
 
 
 class _Stream(Exchange):
     """DATA both ways, and END for each direction by itself. It replies once both have ended."""
 
-    def __init__(self, channel: Channel, number: int, loop: Loop) -> None:
+    def __init__(self, channel: Channel, number: int) -> None:
         super().__init__(channel, number)
-        self._loop = loop
         self._socket: _socket.socket | None = None
         self._writer: _SocketWriter | None = None
         self._reading = False
@@ -86,18 +83,18 @@ class _Stream(Exchange):
 
     def resume(self) -> None:
         if self._socket and self._reading:
-            self._loop.on_readable(self._socket.fileno(), self._read if self.window > 0 else None)
+            self.loop.on_readable(self._socket.fileno(), self._read if self.window > 0 else None)
 
     def abandon(self) -> None:
         if sock := self._socket:
-            self._loop.on_readable(sock.fileno(), None)
-            self._loop.on_writable(sock.fileno(), None)
+            self.loop.on_readable(sock.fileno(), None)
+            self.loop.on_writable(sock.fileno(), None)
             sock.close()
         self._socket = None
 
     def _relay(self, sock: _socket.socket) -> None:
         self._socket, self._reading = sock, True
-        self._writer = _SocketWriter(self._loop, sock, self)
+        self._writer = _SocketWriter(sock, self)
         sock.setblocking(False)
         sock.setsockopt(_socket.IPPROTO_TCP, _socket.TCP_NODELAY, 1)
         self.send_entry({"port": sock.getsockname()[1]})
@@ -121,7 +118,7 @@ class _Stream(Exchange):
     def _stop_reading(self) -> None:
         if self._socket:
             self._reading = False
-            self._loop.on_readable(self._socket.fileno(), None)
+            self.loop.on_readable(self._socket.fileno(), None)
             self.end_if_done()
 
     def end_if_done(self) -> None:
@@ -133,8 +130,8 @@ class _Stream(Exchange):
 class _SocketWriter(PipeWriter):
     """Closes only its own direction."""
 
-    def __init__(self, loop: Loop, sock: _socket.socket, stream: _Stream) -> None:
-        super().__init__(loop, sock.fileno(), stream.used)
+    def __init__(self, sock: _socket.socket, stream: _Stream) -> None:
+        super().__init__(stream.loop, sock.fileno(), stream.used)
         self._socket = sock
         self._stream = stream
 
@@ -152,19 +149,19 @@ class _SocketWriter(PipeWriter):
 class AcceptExchange(_Stream):
     """The next connection that the code makes to a `ListenExchange`."""
 
-    def __init__(self, channel: Channel, number: int, loop: Loop, request: Accept) -> None:
+    def __init__(self, channel: Channel, number: int, request: Accept) -> None:
         listening = channel.exchanges.get(request["listener"])
         if not isinstance(listening, ListenExchange):
             raise OSError(errno.EBADF, "The port is closed")
-        super().__init__(channel, number, loop)
+        super().__init__(channel, number)
         self._listener = listening.socket
-        loop.on_readable(self._listener.fileno(), self._accept)
+        self.loop.on_readable(self._listener.fileno(), self._accept)
 
     def _accept(self) -> None:
         try:
             fd = _accept(self._listener.fileno(), 0, 0)
             os.set_inheritable(fd, False)
-            self._loop.on_readable(self._listener.fileno(), None)
+            self.loop.on_readable(self._listener.fileno(), None)
             self._relay(_socket.socket(fileno=fd))
         except (BlockingIOError, ConnectionAbortedError):
             pass
@@ -173,16 +170,16 @@ class AcceptExchange(_Stream):
 
     def abandon(self) -> None:
         if not self._writer:
-            self._loop.on_readable(self._listener.fileno(), None)
+            self.loop.on_readable(self._listener.fileno(), None)
         super().abandon()
 
 
 class ConnectExchange(_Stream):
     """A connection to a port on which the code listens."""
 
-    def __init__(self, channel: Channel, number: int, loop: Loop, request: Connect) -> None:
+    def __init__(self, channel: Channel, number: int, request: Connect) -> None:
         _check_loopback(request["host_netns"])
-        super().__init__(channel, number, loop)
+        super().__init__(channel, number)
         self._port = request["port"]
         self._untried = list(_LOOPBACKS)
         self._first_error = 0
@@ -204,12 +201,12 @@ class ConnectExchange(_Stream):
         except OSError as error:
             self._try_next(error.errno or errno.EIO)
             return
-        self._loop.on_writable(sock.fileno(), self._on_connected)
+        self.loop.on_writable(sock.fileno(), self._on_connected)
 
     def _on_connected(self) -> None:
         sock = self._socket
         assert sock
-        self._loop.on_writable(sock.fileno(), None)
+        self.loop.on_writable(sock.fileno(), None)
         try:
             if number := sock.getsockopt(_socket.SOL_SOCKET, _socket.SO_ERROR):
                 self._try_next(number)

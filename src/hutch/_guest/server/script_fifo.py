@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 class ScriptFifo:
     def __init__(self, path: str, program: Program) -> None:
-        self._path = path
+        self.path = path
         self._program = program
         os.mkdir(os.path.dirname(path))
         os.mkfifo(path, 0o600)
@@ -26,13 +26,15 @@ class ScriptFifo:
         if program != self._program or b"coding" in b"".join(script.split(b"\n", 2)[:2]):
             return None
         try:
-            return os.open(self._path, os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+            return os.open(self.path, os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
         except OSError:  # it has not got that far yet
             return None
 
-    def remove(self) -> None:
-        try:
-            os.unlink(self._path)
-            os.rmdir(os.path.dirname(self._path))
-        except OSError:
-            pass  # the sandbox has been cleared since
+
+def remove_script(path: str) -> None:
+    """A temporary script or its FIFO, and the folder that was made for it."""
+    try:
+        os.unlink(path)
+        os.rmdir(os.path.dirname(path))
+    except OSError:
+        pass  # the code has put something there, or the sandbox has been cleared since

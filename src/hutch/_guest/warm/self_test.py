@@ -59,7 +59,7 @@ def _become_script(startup_modules: set[str], source: str, output: int) -> NoRet
     try:
         _signal.alarm(_SECONDS)
         os.dup2(output, 1)
-        os.write(script := libc.memfd_create("trial"), source.encode())
+        os.write(script := libc.memfd_create("self-test"), source.encode())
         run_script.hide_hutch(startup_modules)
         run_script.finish_template(preloaded=False)
         run_script.run_as_main(f"/proc/self/fd/{script}", [], [], None)

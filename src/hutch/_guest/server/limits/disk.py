@@ -8,7 +8,7 @@ from hutch._guest.server.loop import poll_interval
 from hutch._os.disk_space import bytes_used, room_in
 from hutch._os.file_operations import empty
 from hutch._os.paths import Root
-from hutch._wire.sandbox_layout import BLOCK as BLOCK, SHARED_MEMORY as SHARED_MEMORY, folder_mode
+from hutch._wire.sandbox_layout import SHARED_MEMORY, folder_mode
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 class _CommandAccount(UsageTally):
     def __init__(self, command: Command, cgroup: Cgroup) -> None:
         super().__init__(command, {"memory": None, "processes": None, "separate": False}, 0)
-        self.separate = False
         self.move_to(cgroup)
 
     def move_to(self, cgroup: Cgroup) -> None:
@@ -50,7 +49,7 @@ class _CommandAccount(UsageTally):
     def settle(self, ending: ExitReport) -> ExitReport:
         self.record_limits_hit()
         peak = self.cgroup.peak_memory() or ending["peak_memory"]
-        if self.separate:
+        if self.limits["separate"]:
             self.cgroup.kill()  # nothing may keep running outside the sandbox's limits
         return ending | {"cpu_time": self.cpu_used(), "peak_memory": peak}
 
@@ -90,9 +89,9 @@ class CgroupWatchdog(Watchdog):
 
     def watch(self, command: Command, limits: WatchedLimits) -> UsageTally:
         account = self._account_of(command)
-        account.limits, account.separate = limits, limits["separate"]
+        account.limits = limits
         first = account.cgroup
-        if account.separate:
+        if limits["separate"]:
             account.move_to(self._new_cgroup(limits["memory"], limits["processes"], nested=False))
             first.remove()
         elif not first.process_count():  # it was killed while idle, and has been forked again
@@ -106,11 +105,10 @@ class CgroupWatchdog(Watchdog):
         return all([account.cgroup.kill() for account in killed])  # noqa: C419 - every one
 
     def reading(self, tally: UsageTally | None) -> ProcessUsage:
-        cgroup = tally.cgroup if isinstance(tally, _CommandAccount) else self._sandbox
+        account = tally if isinstance(tally, _CommandAccount) else None
+        cgroup = account.cgroup if account else self._sandbox
         return {
-            "cpu_time": tally.cpu_used()
-            if isinstance(tally, _CommandAccount)
-            else cgroup.cpu_time(),
+            "cpu_time": account.cpu_used() if account else cgroup.cpu_time(),
             "memory": cgroup.memory(),
             "peak_memory": cgroup.peak_memory() or cgroup.memory(),
             "processes": cgroup.processes_of_commands(),

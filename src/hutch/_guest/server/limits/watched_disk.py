@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 _NO_LIMIT = float("inf")
 _MOST_UNLINKED = 512
-_TURN = 0.005
+_TIME_SLICE = 0.005
 _FEW_ENTRIES = 32  # a count of so few is slow only because the guest was kept from running
 _USUAL_INTERVAL = 0.05
 _IDLE_PER_WORK = 4
@@ -39,7 +39,7 @@ class WatchedDisk(Disk):
         self._count: Iterator[int] | None = None
         self._total = self._entries = 0
         self._work = self._count_began = 0.0
-        self._again = False
+        self._recount = False
         self._unseen_since: float | None = None
         """From when on there may be writes that no count has seen."""
         self._host_at_count = 0
@@ -102,7 +102,7 @@ class WatchedDisk(Disk):
         if not self._unseen_since or not could_fill(room, monotonic() - self._unseen_since):
             return False
         # What others free can hide growth, so statvfs is trusted only to skip a slow count.
-        is_quick = self._entries <= _FEW_ENTRIES or self._work < _TURN
+        is_quick = self._entries <= _FEW_ENTRIES or self._work < _TIME_SLICE
         return is_quick or self._on_host(with_entries=True) - self._host_at_count > room
 
     def _on_host(self, *, with_entries: bool = False) -> int:
@@ -131,7 +131,7 @@ class WatchedDisk(Disk):
 
     def changed(self) -> None:
         if self._limit != _NO_LIMIT:
-            self._again = self._count is not None  # a count under way may have passed the change
+            self._recount = self._count is not None  # a count under way may have passed the change
             self._count_slice()
 
     def _count_slice(self) -> None:
@@ -139,7 +139,7 @@ class WatchedDisk(Disk):
         if self._count is None:
             self._begin_count()
             self._count = self._sizes()
-        started, end_of_slice = process_time(), monotonic() + _TURN
+        started, end_of_slice = process_time(), monotonic() + _TIME_SLICE
         finished = True
         for size in self._count:
             self._total += size
@@ -159,7 +159,7 @@ class WatchedDisk(Disk):
 
     def _drop_count(self) -> None:
         self._loop.cancel(self._count_slice)
-        self._count, self._again = None, False
+        self._count, self._recount = None, False
 
     def _check_total(self) -> None:
         if self._total > max(self._limit, self._tolerated):
@@ -173,9 +173,9 @@ class WatchedDisk(Disk):
         # which may have emptied a file in order to write it again.
         if not self._writers.is_working():
             self._tolerated = min(self._tolerated, self._with_margin(self._total))
-        goes_on, self._again = self._again or self._writers.is_busy(), False
-        self._unseen_since = self._count_began if goes_on else None
-        if goes_on:
+        count_again, self._recount = self._recount or self._writers.is_busy(), False
+        self._unseen_since = self._count_began if count_again else None
+        if count_again:
             delay = max(self._poll_delay(growing=is_growing), _IDLE_PER_WORK * self._work)
             self._loop.call_later(delay, self._count_slice)
 
@@ -217,10 +217,10 @@ class WatchedDisk(Disk):
         for folder in self._folders:
             with Root([]) as root, root.find(folder) as place:
                 devices.add(place.stat().st_dev)
-                visits = walk(
+                entries = walk(
                     place.folder, place.name, closed="force", skip=self._skip, paths=False
                 )
-                yield from (status for _, _, _, status in visits)
+                yield from (status for _, _, _, status in entries)
         self._holders = self._writers.code_processes()
         for process in self._holders:
             held = process.open_files().values()
