@@ -9,7 +9,6 @@ import pytest
 import hutch
 from hutch._launch.cgroups.cgroup_tree import CgroupTree
 from hutch._launch.cgroups.membership import NoCgroupError
-from hutch._launch.spawned import cgroups
 from hutch.testing._expect import eventually
 
 
@@ -47,7 +46,7 @@ def test_the_environment_is_clean(monkeypatch):
 
 @pytest.mark.parametrize("signal", [None, "KILL", "STOP"])
 def test_nothing_is_left_even_if_the_guest_is_brought_down(signal, monkeypatch):
-    cgroups.probe_support()  # which is remembered, so ask before cgroups are taken away
+    hutch.run("", backend="host")  # its probe is cached, so do that before cgroups are taken away
     monkeypatch.setattr(CgroupTree, "acquire", Mock(side_effect=NoCgroupError))
     with hutch.Sandbox(backend="host") as box:
         started = box.exec(

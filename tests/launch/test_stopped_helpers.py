@@ -11,6 +11,7 @@ from support_processes import stopped
 
 import hutch
 from hutch._backends.wasm import workers
+from hutch._launch import local_launch
 from hutch._launch.forked import forked_guest, spare_pool
 from hutch._os import libc
 from hutch._runtime import event_loop
@@ -44,7 +45,7 @@ def box(request):
 def sends(monkeypatch):
     """The sockets on which a plan has begun to be sent. Each holds far less than a plan."""
     seen, fork = [], forked_guest.Template.fork
-    monkeypatch.setattr(forked_guest, "_SOCKET_BUFFER", 1)
+    monkeypatch.setattr(local_launch, "_SOCKET_BUFFER", 1)
     monkeypatch.setattr(forked_guest.Template, "fork", lambda *args: seen.append(fork(*args)))
     return seen
 
@@ -104,10 +105,12 @@ def test_a_start_that_waits_for_a_stopped_broker_can_be_cancelled(native, sends,
 def test_a_template_that_stays_stopped_is_replaced(box, monkeypatch, tmp_path, caplog):
     (broker, template), own = helpers_of(box), box._core._connection._launch
     with stopped(template):
-        shelf = spare_pool.SpareKey(own._template, own._sandbox_key._replace(warm=False), type(own))
-        event_loop.call_soon(spare_pool._refill, shelf)  # spares that will wait for it in vain
+        spare_key = spare_pool.SpareKey(
+            own._template, own._sandbox_key._replace(warm=False), type(own)
+        )
+        event_loop.call_soon(spare_pool._refill, spare_key)  # spares that will wait for it in vain
         eventually(
-            lambda: len(spare_pool._spares.value.get(shelf, ())) == 2, "no spares were ordered"
+            lambda: len(spare_pool._spares.value.get(spare_key, ())) == 2, "no spares were started"
         )
         with monkeypatch.context() as hasty, pytest.raises(hutch.BackendError, match="try again"):
             hasty.setattr(forked_guest, "_START_TIMEOUT", 0.2)
@@ -117,7 +120,7 @@ def test_a_template_that_stays_stopped_is_replaced(box, monkeypatch, tmp_path, c
         assert box.exec("true").ok
         box.close()
         eventually(lambda: not broker.is_running(), "the stopped template was never ended")
-        assert all(shelf.template.usable for shelf in spare_pool._spares.value)
+        assert all(spare_key.template.usable for spare_key in spare_pool._spares.value)
 
 
 def test_a_stopped_guest_holds_up_nothing_else(native):

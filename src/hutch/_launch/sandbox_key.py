@@ -8,8 +8,6 @@ from hutch._model.operations import Spec
 from hutch._model.policy import limits_of
 from hutch._model.security import Security
 
-FIXED_SECURITY = "its user, capabilities and filter are fixed; leave security= out"
-
 
 class SandboxKey(NamedTuple):
     limits: Limits
@@ -23,7 +21,7 @@ class SandboxKey(NamedTuple):
         limits = limits_of(spec.policy)._replace(
             timeout=None, cpu_time=None, max_output=None, max_file=None
         )
-        if limits.open_files and limits.open_files > _open_files_hard_limit():
+        if limits.open_files and limits.open_files > open_files_hard_limit():
             limits = limits._replace(open_files=None)  # a default, which is then not enforced
         return cls(limits, spec.policy.security, spec.workdir, spec.single_use, spec.warm)
 
@@ -32,11 +30,5 @@ class SandboxKey(NamedTuple):
         return self.limits.disk_fits_in_memory
 
 
-def unsupported_open_files(spec: Spec) -> dict[str, str]:
-    if (limits_of(spec.policy).open_files or 0) > (hard_limit := _open_files_hard_limit()):
-        return {"open_files": f"this process's own hard limit is {hard_limit}; raise `ulimit -Hn`"}
-    return {}
-
-
-def _open_files_hard_limit() -> int:
+def open_files_hard_limit() -> int:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[1]

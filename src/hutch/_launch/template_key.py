@@ -51,20 +51,16 @@ class TemplateKey:
     host_network: bool
 
     @classmethod
-    def of(cls, spec: Spec) -> Self:
-        key: Self = _cached_key(cls, spec, environment.find_programs(spec))  # type: ignore[arg-type]
+    def of(cls, spec: Spec, programs: Programs | None = None) -> Self:
+        """Blocks, unless it is given the spec's `programs`."""
+        programs = programs or environment.find_programs(spec)
+        key: Self = _cached_key(cls, spec, programs)  # type: ignore[arg-type]
         return key
 
     @property
     def guest_python(self) -> runtimes.Python:
         python = self.programs.python
         return python if python.is_own else runtimes.own_python_without_packages()
-
-    @property
-    def guest_command(self) -> list[str]:
-        """What starts the template or the guest, up to `-c`."""
-        # The packages that `pip install --user` put there are for the code's interpreter.
-        return [self.guest_python.executable, *([] if self.programs.python.is_own else ["-s"])]
 
     @property
     def preload(self) -> tuple[str, ...]:
@@ -95,13 +91,19 @@ class TemplateKey:
                 return False
         return self.programs.python.is_own
 
-    def _argv(self, package_parent: str) -> list[str]:
+    def guest_argv(self, module: str, package_parent: str, setup: str = "") -> list[str]:
+        """Runs the statements `setup`, and then the `main` of `module`."""
         boot = (
             f"import sys; started_with = set(sys.modules); sys.path[0] = {package_parent!a}; "
-            "import gc; gc.disable(); "  # `warm.prepare` collects once, after the imports
-            f"from hutch._guest.zygote.{self.backend} import main; main(started_with)"
+            f"{setup}from {module} import main; main(started_with)"
         )
-        return [*self.guest_command, "-c", boot]
+        # The packages that `pip install --user` put there are for the code's interpreter.
+        options = [] if self.programs.python.is_own else ["-s"]
+        return [self.guest_python.executable, *options, "-c", boot]
+
+    def _argv(self, package_parent: str) -> list[str]:
+        setup = "import gc; gc.disable(); "  # `warm_start.prepare` collects once, after the imports
+        return self.guest_argv(f"hutch._guest.zygote.{self.backend}", package_parent, setup)
 
 
 @lru_cache(maxsize=64)

@@ -1,6 +1,7 @@
 """Control messages to and from a process that may be stopped, without blocking the loop."""
 
 import contextlib
+import os
 import socket
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -8,10 +9,13 @@ from typing import TYPE_CHECKING
 from hutch._launch.startup_errors import check_version, preload_error, protocol_error
 from hutch._model.errors import BackendError
 from hutch._runtime import event_loop
+from hutch._runtime.process_state import Descriptor
 from hutch._wire import control, control_frames, framing
 
 if TYPE_CHECKING:
     from hutch._wire.control_messages import ControlMessage, Failure, GuestStart
+
+_PIPE_SIZE = 65536
 
 
 def _timeout_error(timeout: float | None) -> BackendError:
@@ -46,6 +50,15 @@ async def receive(
         except framing.ProtocolError as error:
             raise protocol_error(error) from None
     raise _timeout_error(timeout)
+
+
+def read_available(pipe: Descriptor) -> str:
+    """What a process has written so far, to explain why it failed."""
+    os.set_blocking(pipe.fileno(), False)
+    try:
+        return os.read(pipe.fileno(), _PIPE_SIZE).decode(errors="replace")
+    except BlockingIOError:
+        return ""
 
 
 async def start_guest(

@@ -81,6 +81,13 @@ def handshake(incoming: Link, outgoing: Link) -> tuple[ControlMessage, list[int]
     return receive(incoming)
 
 
+def handshake_or_exit(incoming: Link, outgoing: Link) -> ControlMessage:
+    try:
+        return handshake(incoming, outgoing)[0]
+    except (EOFError, ConnectionError):
+        os._exit(1)
+
+
 def await_hangup(link: Link) -> None:
     """A VM or a container that ends first can take its last message with it."""
     try:

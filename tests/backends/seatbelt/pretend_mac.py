@@ -9,7 +9,6 @@ pretend("darwin")
 
 from hutch._backends.host.backend import Host  # noqa: E402
 from hutch._launch.spawned.in_place import InPlaceLaunch  # noqa: E402
-from hutch._launch.spawned.startup import open_sandbox  # noqa: E402
 from hutch.testing import Skipped, checks  # noqa: E402
 
 
@@ -24,7 +23,7 @@ class PretendingLaunch(InPlaceLaunch):
 
 class PretendingHost(Host):
     async def open(self, spec):
-        return await open_sandbox(PretendingLaunch(spec._replace(warm=False)))
+        return await PretendingLaunch(spec._replace(warm=False)).open()
 
 
 for part in sys.argv[1:]:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from hutch._launch.namespaces import diagnosis
 from hutch._model.errors import BackendUnavailableError
 from hutch._model.operations import Spec
-from hutch._model.security import Security
 
 if TYPE_CHECKING:
     from hutch._model.backend import Connection
@@ -39,25 +38,17 @@ class Bubblewrap:
             raise BackendUnavailableError(failure)
         self._works = True
         from hutch._backends.bubblewrap.layout import unsupported_links
-        from hutch._host_folders.resolve import find_host_folders, needs_host_folders
-        from hutch._launch.sandbox_key import FIXED_SECURITY
-        from hutch._launch.spawned.startup import unsupported_features
+        from hutch._launch import unsupported
+        from hutch._launch.spawned.cgroups import unsupported_features
 
-        unsupported = unsupported_features(spec, can_mount=True)
-        del unsupported["packages"]
-        if needs_host_folders(spec):
-            unsupported |= unsupported_links(
-                spec, await event_loop.in_thread(find_host_folders, spec)
-            )
-        if spec.policy.security != Security():
-            unsupported["security"] = FIXED_SECURITY
-        return unsupported
+        reasons = await unsupported_features(spec, can_mount=True)
+        reasons |= await unsupported.host_folders(spec, unsupported_links)
+        return reasons | unsupported.security(spec)
 
     async def open(self, spec: Spec) -> "Connection":
         from hutch._backends.bubblewrap.bwrap_process import BubblewrapLaunch
-        from hutch._launch.spawned.startup import open_sandbox
 
-        return await open_sandbox(BubblewrapLaunch(spec))
+        return await BubblewrapLaunch(spec).open()
 
 
 @cache

@@ -14,7 +14,7 @@ from hutch._launch.forked.helpers import is_host_root
 from hutch._launch.namespaces.mount_plan import check_workdir, tmpfs_options
 from hutch._launch.namespaces.namespaced_template import DEFAULT_USER, SCRATCH
 from hutch._launch.programs import pth_filter, view
-from hutch._launch.spawned import file_identities, wrapper
+from hutch._launch.spawned import wrapper
 from hutch._launch.spawned.spawned_guest import Invocation, SpawnedLaunch
 from hutch._os import libc, processes
 from hutch._runtime import event_loop
@@ -51,10 +51,9 @@ class BubblewrapLaunch(SpawnedLaunch):
         arguments = self._as_file(b"".join(os.fsencode(option) + b"\0" for option in options))
         guest = self._guest_argv(view.PACKAGE_PARENT)
         plan = wrapper.confinement_plan(
-            self._spec, host, _NAMESPACES, disk_on_host=not self._disk_in_memory
+            self._spec, root_view, host, _NAMESPACES, disk_on_host=not self._disk_in_memory
         )
         plan["user"] = DEFAULT_USER
-        plan["read_only_mounts"] = file_identities.of_programs(root_view, host)
         return Invocation(
             [*self._sources.command(), "--args", str(arguments), "--", *guest],
             key.programs.env(view.PROGRAM_LINKS, view.HOME),
@@ -113,7 +112,6 @@ class BubblewrapLaunch(SpawnedLaunch):
 
     @property
     def _disk_in_memory(self) -> bool:
-        """Whether the disk is kept in memory."""
         return self._sandbox_key.fits_in_memory and not self._lease
 
     @cached_property
@@ -143,7 +141,7 @@ class BubblewrapLaunch(SpawnedLaunch):
             assert self._process
             return await event_loop.in_thread(mount, self._process.pid, layer)
 
-        return HostLayers(self._environment, self._spec.project, mount_layer)
+        return HostLayers(self._environment, mount_layer)
 
     def _force_exit(self, process: subprocess.Popen[bytes]) -> None:
         for guest in processes.children(process.pid):  # bwrap would die and leave it running

@@ -10,14 +10,14 @@ from hutch._model.error_text import quote
 from hutch._model.errors import BackendError, BackendUnavailableError, PolicyError
 from hutch._model.operations import Spec
 from hutch._model.policy import Policy
-from hutch._model.security import Security
-from hutch._runtime import event_loop, resource_errors
+from hutch._runtime import resource_errors
 
 if TYPE_CHECKING:
     from hutch._host_folders.resolve import HostFolders
     from hutch._model.backend import Connection
 
 _RETRIES = 2  # it walks the host's mounts and files, which may change under it; no code has run yet
+_STAYS_ROOT = "the code would stay root; run hutch as an ordinary user"
 
 
 class Firejail:
@@ -35,28 +35,21 @@ class Firejail:
 
     async def check(self, spec: Spec) -> Mapping[str, str]:
         await self._probe()
-        from hutch._host_folders.resolve import find_host_folders, needs_host_folders
-        from hutch._launch.sandbox_key import FIXED_SECURITY
-        from hutch._launch.spawned.startup import unsupported_features
+        from hutch._launch import unsupported
+        from hutch._launch.spawned.cgroups import unsupported_features
         from hutch._launch.without_mounts import unsupported_network
 
-        reasons = unsupported_features(spec) | unsupported_network(spec)
-        if needs_host_folders(spec):
-            reasons |= _unsupported_paths(spec, await event_loop.in_thread(find_host_folders, spec))
-        if spec.policy.security != Security():
-            reasons["security"] = FIXED_SECURITY
-        elif os.geteuid() == 0:
-            reasons["security"] = "the code would stay root; run hutch as an ordinary user"
-        return reasons
+        reasons = await unsupported_features(spec) | unsupported_network(spec)
+        reasons |= await unsupported.host_folders(spec, _unsupported_paths)
+        return reasons | unsupported.security(spec, _STAYS_ROOT if os.geteuid() == 0 else None)
 
     async def open(self, spec: Spec) -> "Connection":
         from hutch._backends.firejail.firejail_process import FirejailLaunch
-        from hutch._launch.spawned.startup import open_sandbox
 
         for _ in range(_RETRIES):
             with contextlib.suppress(BackendError):
-                return await open_sandbox(FirejailLaunch(spec))
-        return await open_sandbox(FirejailLaunch(spec))
+                return await FirejailLaunch(spec).open()
+        return await FirejailLaunch(spec).open()
 
     async def _probe(self) -> None:
         """Starts a whole sandbox: in a container, firejail runs a command unconfined."""

@@ -7,7 +7,7 @@ from hutch._backends.firejail import profile
 from hutch._launch.forked.forked_guest import chown_tree
 from hutch._launch.forked.helpers import is_host_root
 from hutch._launch.programs import installations, library_path, pth_filter, view
-from hutch._launch.spawned import file_identities, wrapper
+from hutch._launch.spawned import wrapper
 from hutch._launch.spawned.in_place import InPlaceLaunch
 from hutch._launch.spawned.spawned_guest import PACKAGE, Invocation
 from hutch._model.error_text import quote
@@ -31,13 +31,12 @@ class FirejailLaunch(InPlaceLaunch):
         with open(path := f"{self._folder}/profile", "xb") as file:
             file.write(os.fsencode(self._profile(root_view)))
         plan = wrapper.confinement_plan(
-            self._spec, self._host, ("mnt", "pid", "ipc"), disk_on_host=True
+            self._spec, root_view, self._host, ("mnt", "pid", "ipc"), disk_on_host=True
         )
         plan |= {
             "user": (os.getuid(), os.getgid()),
             "first_process": False,
             "callers_devices": {SHARED_MEMORY: os.stat(SHARED_MEMORY).st_dev},
-            "read_only_mounts": file_identities.of_programs(root_view, self._host),
             "links": root_view["links"],  # or else firejail mounted something else
             "hidden": [path],
         }
@@ -80,14 +79,8 @@ class FirejailLaunch(InPlaceLaunch):
         key, folders = self._template_key, self._host.shown
         trees = [tree["source"]["path"] for tree in root_view["trees"]]
         etc = filter(os.path.exists, (f"/etc/{name}" for name in _ETC))
-        readable = [
-            *trees,
-            *root_view["links"],
-            *root_view["copies"],
-            *etc,
-            PACKAGE,
-            f"{self._folder}/bin",
-        ]
+        readable = [*trees, *root_view["links"], *root_view["copies"], *etc]
+        readable += [PACKAGE, f"{self._folder}/bin"]
         readable += [folder.host for folder in folders if not folder.writable]
         writable = [*self._own_folders, *(folder.host for folder in folders if folder.writable)]
         texts = pth_filter.replacements(key.programs.python, root_view, self._host, self.workdir)

@@ -25,16 +25,15 @@ class Host:
     async def check(self, spec: Spec) -> Mapping[str, str]:
         if not hasattr(os, "fork"):
             raise BackendUnavailableError("needs fork, which Windows lacks; run hutch in WSL")
-        from hutch._launch.spawned.startup import unsupported_features
+        from hutch._launch.spawned.cgroups import unsupported_features
 
         policy = spec.policy
         missing = ["filesystem", "security"]
         missing += [name for name in ("read", "write", "hide") if getattr(policy, name)]
         missing += [] if policy.network == "host" else ["network"]
-        return unsupported_features(spec) | dict.fromkeys(missing, _NO_ISOLATION)
+        return await unsupported_features(spec) | dict.fromkeys(missing, _NO_ISOLATION)
 
     async def open(self, spec: Spec) -> "Connection":
         from hutch._launch.spawned.in_place import InPlaceLaunch
-        from hutch._launch.spawned.startup import open_sandbox
 
-        return await open_sandbox(InPlaceLaunch(spec))
+        return await InPlaceLaunch(spec).open()

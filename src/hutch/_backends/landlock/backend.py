@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 from hutch._backends.landlock.abi import usable_abi
 from hutch._model.operations import Spec
-from hutch._model.security import Security
 
 if TYPE_CHECKING:
     from hutch._model.backend import Connection
@@ -37,29 +36,24 @@ class Landlock:
         usable_abi()
         from hutch._backends.landlock.landlocked_guest import LandlockLaunch
         from hutch._backends.landlock.landlocked_template import LandlockTemplateKey, settings_of
-        from hutch._host_folders.resolve import find_host_folders, needs_host_folders
+        from hutch._host_folders.resolve import HostFolders, needs_host_folders
+        from hutch._launch import unsupported, without_mounts
         from hutch._launch.forked import helpers, startup
-        from hutch._launch.sandbox_key import FIXED_SECURITY
-        from hutch._launch.without_mounts import (
-            unsupported_folders,
-            unsupported_network,
-            unsupported_scratch_access,
-        )
-        from hutch._runtime import event_loop
 
         template = await startup.template_for(LandlockTemplateKey, LandlockLaunch, spec)
-        unsupported = startup.unsupported_features(template, spec) | unsupported_network(spec)
-        if has_host_folders := needs_host_folders(spec):
-            host = await event_loop.in_thread(find_host_folders, spec)
-            unsupported |= unsupported_folders(spec, host)
-            unsupported |= unsupported_scratch_access(spec, host, await template.scratch_folder())
-        if spec.policy.security != Security():
-            unsupported["security"] = FIXED_SECURITY
-        elif helpers.is_host_root() and (
-            has_host_folders or spec.workspace or not settings_of(template)["other_user"]
-        ):
-            unsupported["security"] = _STAYS_ROOT
-        return unsupported
+        scratch = await template.scratch_folder()
+
+        def check_folders(spec: Spec, host: HostFolders) -> dict[str, str]:
+            reasons = without_mounts.unsupported_folders(spec, host)
+            return reasons | without_mounts.unsupported_scratch_access(spec, host, scratch)
+
+        reasons = startup.unsupported_features(template, spec)
+        reasons |= without_mounts.unsupported_network(spec)
+        reasons |= await unsupported.host_folders(spec, check_folders)
+        stays_root = helpers.is_host_root() and (
+            needs_host_folders(spec) or spec.workspace or not settings_of(template)["other_user"]
+        )
+        return reasons | unsupported.security(spec, _STAYS_ROOT if stays_root else None)
 
     async def open(self, spec: Spec) -> "Connection":
         from hutch._backends.landlock.landlocked_guest import LandlockLaunch

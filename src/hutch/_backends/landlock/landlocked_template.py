@@ -2,13 +2,14 @@
 
 import os
 import stat
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 from hutch._backends.landlock import syscall_rules
 from hutch._backends.landlock.abi import usable_abi
 from hutch._launch.forked.helpers import is_host_root
 from hutch._launch.programs import view
+from hutch._launch.programs.environment import Programs
 from hutch._launch.seccomp.syscall_numbers import numbers
 from hutch._launch.template_key import TemplateKey, TemplateStartup
 from hutch._model.operations import Spec
@@ -35,12 +36,8 @@ class LandlockTemplateKey(TemplateKey):
     abi: int = 0
 
     @classmethod
-    def of(cls, spec: Spec) -> Self:
-        common = super().of(spec)
-        return cls(
-            **{each.name: getattr(common, each.name) for each in fields(TemplateKey)},
-            abi=usable_abi(),
-        )
+    def of(cls, spec: Spec, programs: Programs | None = None) -> Self:
+        return replace(super().of(spec, programs), abi=usable_abi())
 
     def start(self) -> TemplateStartup:
         # Not under HUTCH_HOME: a socket's path must be short, and another user may have to enter.

@@ -6,7 +6,6 @@ import re
 from functools import cache
 from typing import NamedTuple
 
-from hutch._launch.sandbox_key import SandboxKey
 from hutch._launch.spawned import wrapper
 from hutch._model.languages import find_language
 from hutch._model.operations import Spec
@@ -45,9 +44,7 @@ class QemuMachine(NamedTuple):
         limits = limits_of(spec.policy)
         on_host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         memory = (limits.memory or on_host) + _KERNEL_AND_GUEST
-        if SandboxKey.of(
-            spec
-        ).fits_in_memory:  # the guest's writes there are not charged to the code
+        if limits.disk_fits_in_memory:  # the guest's writes there are not charged to the code
             memory += limits.disk or 0
         if not (spec.single_use and spec.language) or find_language(spec.language).compile:
             memory += _COMPILER_MEMORY

@@ -11,7 +11,7 @@ from hutch._storage import data_dirs
 
 _METADATA_OVERHEAD = 64 * 2**20
 _LARGEST = 2**40
-_BLOCK = "4096"
+_LAYOUT_OPTIONS = ("-b", "4096", "-i", "4096")  # one inode for each block
 _FAST_MKFS_OPTIONS = (
     *("-O", "^has_journal,^resize_inode,sparse_super2", "-m", "0"),
     *("-E", "lazy_itable_init=1,nodiscard,num_backup_sb=0"),
@@ -31,16 +31,7 @@ def create(limit: int | None) -> int:
         fd = file.fileno()
         file.truncate(min(limit + limit // 4 + _METADATA_OVERHEAD, most) if limit else most)
         os.fchmod(fd, 0o666)  # QEMU may be another user, and opens it anew through its descriptor
-        command = [
-            find_mkfs(),
-            "-qF",
-            "-b",
-            _BLOCK,
-            "-i",
-            _BLOCK,
-            *_FAST_MKFS_OPTIONS,
-            f"/proc/self/fd/{fd}",
-        ]
+        command = [find_mkfs(), "-qF", *_LAYOUT_OPTIONS, *_FAST_MKFS_OPTIONS, f"/proc/self/fd/{fd}"]
         done = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, pass_fds=[fd], errors="replace"
         )

@@ -3,15 +3,14 @@
 from hutch._backends.microvm import image, machine, scratch_disk
 from hutch._backends.microvm.vm import EmulatingJail, KvmJail, MicroVMLaunch
 from hutch._client.connection import GuestConnection
+from hutch._launch import unsupported
 from hutch._launch.forked import startup
 from hutch._launch.forked.template_client import Template
 from hutch._launch.namespaces import diagnosis
 from hutch._launch.namespaces.namespaced_guest import NativeLaunch
-from hutch._launch.sandbox_key import FIXED_SECURITY, SandboxKey
 from hutch._model.errors import BackendError, BackendUnavailableError
 from hutch._model.operations import Spec
 from hutch._model.policy import limits_of
-from hutch._model.security import Security
 from hutch._runtime import event_loop
 from hutch._wire.vm_layout import MAX_OPEN_FILES
 
@@ -19,7 +18,7 @@ from hutch._wire.vm_layout import MAX_OPEN_FILES
 async def find_unsupported(spec: Spec, *, kvm: bool) -> dict[str, str]:
     machine.find_qemu()
     image.load()
-    if not SandboxKey.of(spec).fits_in_memory or spec.workspace is not None:
+    if not limits_of(spec.policy).disk_fits_in_memory or spec.workspace is not None:
         scratch_disk.find_mkfs()
     probing = event_loop.background(event_loop.in_thread(machine.probe, kvm))
     await _jail_template(spec, kvm)
@@ -29,14 +28,13 @@ async def find_unsupported(spec: Spec, *, kvm: bool) -> dict[str, str]:
             f"QEMU cannot make the machine ({failure}); "
             f"install a build with the microvm machine, 9p and seccomp{emulate}"
         )
-    unsupported = {"image": "it runs the host's programs, not images"}
+    reasons = dict(unsupported.IMAGE)
     if spec.policy.network == "host":
-        unsupported["network"] = "a VM has no network device; list the hosts to allow"
-    if spec.policy.security != Security():
-        unsupported["security"] = FIXED_SECURITY
+        reasons["network"] = "a VM has no network device; list the hosts to allow"
+    reasons |= unsupported.security(spec)
     if (limits_of(spec.policy).open_files or 0) > MAX_OPEN_FILES:
-        unsupported["open_files"] = f"its kernel allows at most {MAX_OPEN_FILES}"
-    return unsupported
+        reasons["open_files"] = f"its kernel allows at most {MAX_OPEN_FILES}"
+    return reasons
 
 
 async def open_sandbox(spec: Spec, *, kvm: bool) -> GuestConnection:
@@ -44,9 +42,7 @@ async def open_sandbox(spec: Spec, *, kvm: bool) -> GuestConnection:
     try:
         return await startup.launch_on_demand(template, MicroVMLaunch, spec)
     except EOFError:
-        raise BackendError(
-            "a sandbox ended as it started; the host may be out of memory or processes"
-        ) from None
+        raise BackendError(startup.ENDED_AT_START) from None
 
 
 async def _jail_template(spec: Spec, kvm: bool) -> Template:

@@ -5,7 +5,6 @@ import contextlib
 import os
 import shlex
 import signal
-from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from hutch._backends.microvm import cpio, image, machine, scratch_disk
@@ -36,7 +35,6 @@ if TYPE_CHECKING:
     from hutch._wire.root_plan import Source
 
 _BOOT_TIMEOUT = 300  # emulated, on a busy host, with a large preload
-_MAX_READ = 65536
 _QEMU_THREADS = 128  # besides one for each processor
 _JAIL_DISK = 2**20
 
@@ -48,10 +46,6 @@ for module in /modules/*; do [ ! -e "$module" ] || /busybox insmod "$module"; do
 /busybox mount -t 9p -o ro,nosuid,nodev,noxattr,trans=virtio,msize=512000,cache=loose view /view
 exec /busybox env -i {command} </init
 """
-_BOOT = (
-    f"import sys; started_with = set(sys.modules); sys.path[0] = {view.PACKAGE_PARENT!a}; "
-    "from hutch._guest.entry.microvm import main; main(started_with)"
-)
 
 
 class EmulatingJail(NativeTemplateKey):
@@ -77,10 +71,8 @@ class MicroVMLaunch(NativeLaunch):
         super().__init__(template, key, request)
         assert request.spec
         self._spec = request.spec
-        self._template_key = TemplateKey.of(self._spec)
-        self.named_python = self._template_key.named_python
-        self.env = self._environment.env
-        self._environment.env.update(self._template_key.startup_env)
+        guest_key = TemplateKey.of(self._spec, template.key.programs)
+        self._set_environment(guest_key, dict(self.env) | dict(guest_key.startup_env))
         self.limits = limits_of(self._spec.policy)
         if (self.limits.open_files or 0) > vm_layout.MAX_OPEN_FILES:
             self.limits = self.limits._replace(open_files=None)
@@ -160,12 +152,12 @@ class MicroVMLaunch(NativeLaunch):
         return shared | ({self.workdir: True} if self._request.lease else {})
 
     def _own_files(self) -> bytes:
-        python = [*self._template_key.guest_command, "-c", _BOOT]
+        python = self._template_key.guest_argv("hutch._guest.entry.microvm", view.PACKAGE_PARENT)
         variables = [f"{name}={value}" for name, value in self.env.items()]
         # With no /proc yet, the loader cannot tell what $ORIGIN stands for.
         variables.append(f"LD_ORIGIN_PATH={os.path.dirname(os.path.realpath(python[0]))}")
         init = _INIT.format(
-            command=shlex.join([*variables, "/busybox", "chroot", "/view", *python]),
+            command=shlex.join([*variables, "/busybox", "chroot", "/view", *python])
         )
         return cpio.archive({"view": None, "init": os.fsencode(init)})
 
@@ -201,29 +193,17 @@ class MicroVMLaunch(NativeLaunch):
 
     def _read_console(self) -> str:
         assert self._console
-        os.set_blocking(self._console.fileno(), False)
-        try:
-            return os.read(self._console.fileno(), _MAX_READ).decode(errors="replace")
-        except BlockingIOError:
-            return ""
+        return transport.read_available(self._console)
 
     def why_ended(self) -> HutchError | None:
         with contextlib.suppress(OSError):  # its cgroup goes with the broker
             if self._qemu_cgroup and self._qemu_cgroup.oom_kills():
                 return GuestOutOfMemory("the VM ran out of memory; start a new one with more")
         console = self._read_console()
-        code = (
-            console.rpartition(vm_layout.QEMU_EXIT_PREFIX)[2]
-            if vm_layout.QEMU_EXIT_PREFIX in console
-            else None
-        )
-        if code in (None, str(-signal.SIGKILL)) or "terminating on signal" in console:
+        _, has_exited, code = console.rpartition(vm_layout.QEMU_EXIT_PREFIX)
+        if not has_exited or code == str(-signal.SIGKILL) or "terminating on signal" in console:
             return None
         return GuestLost("the sandbox was lost: its virtual machine stopped; start a new one")
-
-    def starts_warm(self, env: Mapping[str, str]) -> bool:
-        is_forkable = self._sandbox_key.warm and not self._environment.has_own_python
-        return is_forkable and self._template_key.starts_warm(env)
 
     async def _after_exit(self, *, forced: bool) -> None:
         if self._qemu_cgroup:

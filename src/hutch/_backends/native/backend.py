@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from hutch._launch.namespaces.diagnosis import explain, is_blocked, remedy, why_unsupported
 from hutch._model.errors import BackendUnavailableError
 from hutch._model.operations import Spec
+from hutch._model.policy import limits_of
 
 if TYPE_CHECKING:
     from hutch._model.backend import Connection
@@ -45,16 +46,14 @@ class Native:
         from hutch._launch.forked import startup
         from hutch._launch.namespaces.namespaced_guest import NativeLaunch
         from hutch._launch.namespaces.namespaced_template import NativeTemplateKey
-        from hutch._launch.sandbox_key import SandboxKey
 
         template = await startup.template_for(NativeTemplateKey, NativeLaunch, spec)
         reasons = startup.unsupported_features(template, spec, can_mount=True)
         security = spec.policy.security
         if security.seccomp_profile not in (None, "unconfined") and not security.no_new_privileges:
             reasons["security"] = "a seccomp_profile needs no_new_privileges; leave that on"
-        if not security.read_only_root and (
-            spec.workspace or not SandboxKey.of(spec).fits_in_memory
-        ):
+        on_disk = spec.workspace or not limits_of(spec.policy).disk_fits_in_memory
+        if on_disk and not security.read_only_root:
             reasons["security"] = (
                 "read_only_root=False needs a disk in memory; keep disk within 256m"
             )

@@ -29,16 +29,15 @@ class Seatbelt:
 
     async def check(self, spec: Spec) -> Mapping[str, str]:
         await _require_self_check()
-        from hutch._launch.spawned.startup import unsupported_features
+        from hutch._launch.spawned.cgroups import unsupported_features
 
-        return unsupported_features(spec) | unsupported_on_macos(spec)
+        return await unsupported_features(spec) | unsupported_on_macos(spec)
 
     async def open(self, spec: Spec) -> "Connection":
         await _require_self_check()
         from hutch._backends.seatbelt.sandbox_exec import SeatbeltLaunch
-        from hutch._launch.spawned.startup import open_sandbox
 
-        return await open_sandbox(SeatbeltLaunch(spec._replace(warm=False)))
+        return await SeatbeltLaunch(spec).open()
 
 
 def unsupported_on_macos(spec: Spec) -> dict[str, str]:

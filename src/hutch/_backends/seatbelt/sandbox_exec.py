@@ -38,16 +38,14 @@ class SeatbeltLaunch(InPlaceLaunch):
             env=invocation.env | xcode.variables(invocation.env["TMPDIR"]),
         )
 
-    def _guest_argv(self, package_parent: str = "") -> list[str]:
+    def _guest_argv(self, package_parent: str = "/") -> list[str]:
         """Loads the package by its file: an import would list the folder above, which is denied."""
         init = f"{PACKAGE}/__init__.py"
-        boot = (
-            "import sys; started_with = set(sys.modules); sys.path[0] = '/'; "
+        setup = (
             "from importlib.util import module_from_spec, spec_from_file_location as find; "
             f"sys.modules['hutch'] = module_from_spec(find('hutch', {init!a})); "
-            f"from {self.entry_point} import main; main(started_with)"
         )
-        return [*self._template_key.guest_command, "-c", boot]
+        return self._template_key.guest_argv(self.entry_point, package_parent, setup)
 
     def can_identify_guest(self) -> bool:
         """Whether macOS distinguishes the processes under this profile from the rest."""

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 
 from hutch._backends.seatbelt.sandbox_exec import SeatbeltLaunch
 from hutch._client.connection import GuestConnection
-from hutch._launch.spawned.startup import open_sandbox
 from hutch._model.errors import BackendUnavailableError, HutchError
 from hutch._model.operations import Command, Output, Spec
 from hutch._model.policy import Policy
@@ -96,7 +95,7 @@ def _targets() -> Iterator[tuple[str, int]]:
 async def _probe(launcher: type[SeatbeltLaunch], top: str, port: int) -> tuple[list[object], bool]:
     policy = Policy(read=[f"{top}/read"], write=[f"{top}/write"], hide=["hidden"])
     launch = launcher(Spec(policy, warm=False, single_use=True))
-    connection = await open_sandbox(launch)
+    connection = await launch.open()
     try:
         is_traceable = launch.can_identify_guest()
         argv = (launch.locate("python"), "-I", "-c", _PROGRAM, top, str(port), str(os.getpid()))

@@ -32,10 +32,7 @@ class _ContainerGuest(Guest):
 
 def main() -> NoReturn:
     pipes = PipePair(os.dup(0), os.dup(1))
-    try:
-        start, _ = control.handshake(0, 1)
-    except (EOFError, ConnectionError):
-        os._exit(1)
+    start = control.handshake_or_exit(0, 1)
     if start["type"] != "container":
         raise control.unexpected(start)
     try:

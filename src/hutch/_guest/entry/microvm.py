@@ -32,7 +32,7 @@ def main(startup_modules: set[str]) -> NoReturn:
     _enter_pid_namespace()
     mounts.attach(mounts.create("devtmpfs", 0), _STAGE)
     port = _open_port()
-    start = spawned.handshake(port)
+    start = control.handshake_or_exit(port, port)
     if start["type"] != "vm":
         raise control.unexpected(start)
     spawned.start_guest(

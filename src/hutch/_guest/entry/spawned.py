@@ -41,19 +41,12 @@ def serve(
     startup_modules: set[str], make_guest: Callable[[_socket.socket, SpawnedStart], Guest]
 ) -> NoReturn:
     channel = _socket.socket(fileno=os.dup(0))
-    start = handshake(channel)
+    start = control.handshake_or_exit(channel, channel)
     if start["type"] != "spawned":
         raise control.unexpected(start)
     start_guest(
         channel, lambda: make_guest(channel, start), start["env"], startup_modules, start["preload"]
     )
-
-
-def handshake(link: control.Link) -> ControlMessage:
-    try:
-        return control.handshake(link, link)[0]
-    except (EOFError, ConnectionError):
-        os._exit(1)
 
 
 def start_guest(

@@ -53,11 +53,8 @@ class Supervisor:
         self._inbox, self._outbox = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
 
     def serve_for(self, guest: Guest) -> None:
-        self._loop, self._parent_death_pipes, self._disk = (
-            guest.loop,
-            guest.parent_death_pipes,
-            guest.disk,
-        )
+        self._loop, self._disk = guest.loop, guest.disk
+        self._parent_death_pipes = guest.parent_death_pipes
         self._loop.on_readable(self._inbox.fileno(), self._adopt_listener)
 
     def install_filter(self) -> None:

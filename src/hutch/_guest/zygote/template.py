@@ -45,10 +45,7 @@ def serve(
     forbid_core_dumps()
     caller = _socket.socket(fileno=_CALLER_FD)
     os.set_inheritable(_CALLER_FD, False)
-    try:
-        start, _ = control.handshake(caller, caller)
-    except (EOFError, ConnectionError):
-        os._exit(1)
+    start = control.handshake_or_exit(caller, caller)
     if start["type"] != "native_template" and start["type"] != "landlock_template":
         raise control.unexpected(start)
     prefault.record_regions()

@@ -18,6 +18,7 @@ from hutch._launch.cgroups.membership import (
     cgroups_of,
     limits_in,
 )
+from hutch._launch.programs.runtimes import which
 
 Unit = dict[str, str]
 
@@ -187,12 +188,7 @@ def _output(command: list[str]) -> str:
 
 def _command(name: str, *, user: bool) -> list[str]:
     """One of systemd's programs, set to talk to the system's manager or to this user's."""
-    program = next(filter(os.path.exists, (f"/usr/bin/{name}", f"/bin/{name}")), None)
-    if program is None:
-        import shutil
-
-        folders = filter(os.path.isabs, os.get_exec_path())  # never the working directory
-        program = shutil.which(name, path=os.pathsep.join(folders))
+    program = which(name, os.pathsep.join(["/usr/bin", "/bin", *os.get_exec_path()]))
     if program is None:
         raise NoCgroupError(f"{name} is not installed")
     if not user:

@@ -6,13 +6,12 @@ import errno
 import os
 import signal
 import socket
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from hutch._host_folders.resolve import HostFolders
-from hutch._launch.cgroups.metered import MeteredLaunch
 from hutch._launch.forked.template_client import Template
-from hutch._launch.programs.environment import ProgramEnvironment, thread_pools
+from hutch._launch.local_launch import LocalLaunch
+from hutch._launch.programs.environment import thread_pools
 from hutch._launch.sandbox_key import SandboxKey
 from hutch._launch.startup_errors import protocol_error
 from hutch._launch.transport import receive, send
@@ -21,7 +20,7 @@ from hutch._model.errors import BackendError
 from hutch._model.operations import Spec
 from hutch._os import locked_dirs
 from hutch._runtime import event_loop, resource_errors
-from hutch._runtime.process_state import Descriptor, closed_on_fork
+from hutch._runtime.process_state import Descriptor
 from hutch._storage import folder_walk
 from hutch._wire import control
 
@@ -33,7 +32,6 @@ if TYPE_CHECKING:
 
 _START_TIMEOUT = 60
 _TIME_TO_EXIT = 1.0
-_SOCKET_BUFFER = 2**20
 
 
 class LaunchRequest(NamedTuple):
@@ -44,25 +42,16 @@ class LaunchRequest(NamedTuple):
     lease: "WorkspaceLock | None" = None
 
 
-class ForkedLaunch(MeteredLaunch):
+class ForkedLaunch(LocalLaunch):
     """Each backend has a subclass, which makes the plan that its guests confine themselves by."""
 
-    passes_descriptors = True
     refused_step: str | None = None
     """The confinement step that the kernel refused, unless for lack of resources or of a file."""
 
     def __init__(self, template: Template, key: SandboxKey, request: LaunchRequest) -> None:
-        super().__init__()
-        self.workdir = key.workdir
-        self.limits = key.limits
-        self.single_use = key.single_use
-        env = thread_pools(key.limits.cpus) | template.env
-        self._environment = ProgramEnvironment(template.key.programs, env)
-        self.env = self._environment.env
-        self.shell = self._environment.shell
-        self.named_python = template.key.named_python
+        super().__init__(key)
+        self._set_environment(template.key, thread_pools(key.limits.cpus) | template.env)
         self._template = template
-        self._sandbox_key = key
         self._request = request
         self._guest: Descriptor | None = None
         self._scratch: str | None = None
@@ -91,13 +80,13 @@ class ForkedLaunch(MeteredLaunch):
         try:
             async with self._template.launching:
                 await self._start()
+            if (spec := self._request.spec) and spec.project:
+                await event_loop.in_thread(self._environment.adopt_project, spec, self.workdir)
         except BaseException as error:
             await event_loop.uninterrupted(self._roll_back())
             if isinstance(error, OSError):
                 raise resource_errors.cannot("start a sandbox", error) from error
             raise
-        if (spec := self._request.spec) and spec.project:
-            self._environment.adopt_project(spec, self.workdir)
 
     async def _roll_back(self) -> None:
         if hasattr(self, "socket"):
@@ -112,11 +101,7 @@ class ForkedLaunch(MeteredLaunch):
     async def _start(self) -> None:
         template = self._template
         start, sources = await self._make_start()
-        self.socket, theirs = map(closed_on_fork, socket.socketpair())
-        self.socket.setblocking(False)
-        with theirs:
-            for end in (self.socket, theirs):
-                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
+        with self._open_channel() as theirs:
             template.fork(theirs)
         trees = []
         if sources:
@@ -153,18 +138,10 @@ class ForkedLaunch(MeteredLaunch):
         os.mkdir(self._scratch)
         return self._scratch
 
-    def locate(self, program: str) -> str:
-        return self._environment.locate(program)
-
     def open_layers(self) -> "Layers":
         from hutch._launch.programs.host_layers import HostLayers
 
-        spec = self._request.spec
-        return HostLayers(self._environment, spec.project if spec else None, self._show_layer)
-
-    def starts_warm(self, env: Mapping[str, str]) -> bool:
-        is_forkable = self._sandbox_key.warm and not self._environment.has_own_python
-        return is_forkable and self._template.key.starts_warm(env)
+        return HostLayers(self._environment, self._show_layer)
 
     def disconnect(self) -> None:
         """Both ends see the channel close, so the guest exits and this is destroyed."""

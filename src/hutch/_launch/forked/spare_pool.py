@@ -121,9 +121,7 @@ def discard(task: asyncio.Task[GuestConnection]) -> None:
 
 
 async def _launch(spare_key: SpareKey) -> GuestConnection:
-    launch = spare_key.launch(spare_key.template, spare_key.sandbox_key, LaunchRequest())
-    await launch.start()
-    return GuestConnection(launch)
+    return await spare_key.launch(spare_key.template, spare_key.sandbox_key, LaunchRequest()).open()
 
 
 async def _connect(started: ForkedLaunch) -> GuestConnection:

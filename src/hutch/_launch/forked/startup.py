@@ -4,25 +4,27 @@ import asyncio
 
 from hutch._client.connection import GuestConnection
 from hutch._host_folders.resolve import find_host_folders, needs_host_folders
+from hutch._launch import unsupported
 from hutch._launch.cgroups.metered import why_no_cpus
 from hutch._launch.forked import spare_pool
 from hutch._launch.forked.forked_guest import ForkedLaunch, LaunchRequest
 from hutch._launch.forked.template_client import Template
-from hutch._launch.sandbox_key import SandboxKey, unsupported_open_files
+from hutch._launch.programs.environment import cached_programs, find_programs
+from hutch._launch.sandbox_key import SandboxKey
 from hutch._launch.template_key import TemplateKey
-from hutch._launch.watchdog_bypasses import known_bypasses
 from hutch._model.errors import BackendError
 from hutch._model.operations import DEFAULT_WORKDIR, Spec
 from hutch._model.security import Security
 from hutch._runtime import event_loop
+
+ENDED_AT_START = "a sandbox ended as it started; the host may be out of memory or processes"
 
 
 async def template_for(
     kind: type[TemplateKey], launch: type[ForkedLaunch], spec: Spec, *, spare: bool = True
 ) -> Template:
     """With `spare`, the sandbox that tests a new template may then be used for `spec`."""
-    # Another interpreter's files have to be scanned, once.
-    key = await event_loop.in_thread(kind.of, spec) if spec.python else kind.of(spec)
+    key = kind.of(spec, cached_programs(spec) or await event_loop.in_thread(find_programs, spec))
     return await spare_pool.template_for(key, launch, _probe_key(spec) if spare else None)
 
 
@@ -41,13 +43,8 @@ def _cannot_use_spare(spec: Spec) -> bool:
 def unsupported_features(
     template: Template, spec: Spec, *, can_mount: bool = False
 ) -> dict[str, str]:
-    unsupported = {"image": "it runs the host's programs, not images"}
-    unsupported |= known_bypasses(
-        spec, has_cgroup=template.cgroups is not None, can_mount=can_mount
-    )
-    if why := why_no_cpus(template.cgroups, template.why_no_cgroups):
-        unsupported["cpus"] = why
-    return unsupported | unsupported_open_files(spec)
+    why = why_no_cpus(template.cgroups, template.why_no_cgroups)
+    return unsupported.common(spec, template.cgroups is not None, why, can_mount=can_mount)
 
 
 async def open_sandbox(
@@ -59,7 +56,7 @@ async def open_sandbox(
             return await _open(template, launch, spec)
         except EOFError:
             await asyncio.sleep(0.01)  # so that the loop notices if the template has died
-    raise BackendError("a sandbox ended as it started; the host may be out of memory or processes")
+    raise BackendError(ENDED_AT_START)
 
 
 async def _open(template: Template, launch: type[ForkedLaunch], spec: Spec) -> GuestConnection:
@@ -85,6 +82,4 @@ async def launch_on_demand(
         lease = await event_loop.uninterrupted(
             leasing, lambda held: event_loop.in_thread(held.release)
         )
-    launch = kind(template, SandboxKey.of(spec), LaunchRequest(spec, host, lease))
-    await launch.start()
-    return GuestConnection(launch)
+    return await kind(template, SandboxKey.of(spec), LaunchRequest(spec, host, lease)).open()

@@ -1,6 +1,7 @@
 """Launching a `native` sandbox: which folders it gets as mounts."""
 
 import errno
+from functools import partial
 from typing import TYPE_CHECKING
 
 from hutch._launch.forked.forked_guest import ForkedLaunch, chown_tree
@@ -35,8 +36,15 @@ class NativeLaunch(ForkedLaunch):
             if is_host_root():  # not every file system can map ids, and these folders are ours
                 await event_loop.uninterrupted(event_loop.in_thread(chown_tree, path, *NOBODY))
             sources[place] = host_source(path, True, as_owner=False)
-        start = make_start(self._template, self._sandbox_key, host, list(sources))
+        make = partial(make_start, self._template, self._sandbox_key, host, list(sources))
+        start = await event_loop.in_thread(make) if self._plan_reads_user_files() else make()
         return start, [*sources.values()]
+
+    def _plan_reads_user_files(self) -> bool:
+        """A seccomp profile, or the `.pth` files of the interpreter that `python=` names."""
+        python = self._template_key.programs.python
+        has_profile = self._sandbox_key.security.seccomp_profile not in (None, "unconfined")
+        return has_profile or (bool(python.strict_sites) and not python.is_own)
 
     async def _show_layer(self, layer: "Layer") -> str:
         place = f"{LAYERS}/{layer.name}"

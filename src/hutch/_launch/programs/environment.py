@@ -2,7 +2,7 @@
 
 import math
 import os
-from functools import lru_cache
+from _thread import allocate_lock
 from typing import NamedTuple
 
 from hutch._launch.programs import library_path, runtimes
@@ -11,12 +11,14 @@ from hutch._model.error_text import quote
 from hutch._model.errors import BackendUnavailableError
 from hutch._model.languages import Language, languages
 from hutch._model.operations import Spec
+from hutch._runtime.process_state import PerProcess
 
 SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 THREAD_POOLS = (
     *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMEXPR_NUM_THREADS"),
     *("RAYON_NUM_THREADS", "POLARS_MAX_THREADS", "GOMAXPROCS"),
 )
+_MAX_CACHED = 16
 
 
 class Programs(NamedTuple):
@@ -55,9 +57,26 @@ class Programs(NamedTuple):
         return env
 
 
+_cache: dict[tuple[str | None, str, tuple[Language, ...]], Programs] = {}
+_search_lock = PerProcess(allocate_lock)  # so that sandboxes which start together search once
+
+
+def _search_key(spec: Spec) -> tuple[str | None, str, tuple[Language, ...]]:
+    return spec.python, os.environ.get("PATH", os.defpath), languages()
+
+
+def cached_programs(spec: Spec) -> Programs | None:
+    """What `find_programs` would return, if that is known without reading the disk."""
+    return None if spec.project else _cache.get(_search_key(spec))
+
+
 def find_programs(spec: Spec) -> Programs:
-    """The first time, this may have to ask a version manager."""
-    programs = _find(spec.python, os.environ.get("PATH", os.defpath), languages())
+    """Blocks: it scans installations, and may have to ask a version manager."""
+    if not (programs := _cache.get(key := _search_key(spec))):
+        with _search_lock.value:
+            if len(_cache) > _MAX_CACHED:
+                del _cache[next(iter(_cache))]
+            programs = _cache[key] = _cache.get(key) or _search(*key)
     # Not cached: its environment may be rebuilt.
     if spec.project and (other := runtimes.project_python(spec.project)):
         return programs._replace(
@@ -67,8 +86,7 @@ def find_programs(spec: Spec) -> Programs:
     return programs
 
 
-@lru_cache(maxsize=16)
-def _find(named: str | None, search_path: str, table: tuple[Language, ...]) -> Programs:
+def _search(named: str | None, search_path: str, table: tuple[Language, ...]) -> Programs:
     python = runtimes.named_python(named, search_path) if named else runtimes.own_python()
     found = {"python": python.executable}
     for program in {language.program for language in table} - found.keys():
@@ -89,8 +107,8 @@ class ProgramEnvironment:
     def __init__(self, programs: Programs, env: dict[str, str]) -> None:
         self.env = env
         self.python = programs.python
-        self.has_own_python = False
-        """Whether scripts run on the project's interpreter, rather than the chosen one."""
+        self.venv_project: str | None = None
+        """The project, if scripts run on its interpreter rather than the chosen one."""
         self._found = dict(programs.found)
         self.shell = self._found.get("bash", "/bin/sh")
 
@@ -101,7 +119,7 @@ class ProgramEnvironment:
         is_chosen = spec.python or os.path.dirname(self._found["python"]) == own[0]
         if not is_chosen and os.path.exists(f"{spec.project}/.venv/bin/python"):
             self._found["python"] = f"{own[0]}/python"
-            self.has_own_python = True
+            self.venv_project = spec.project
 
     def locate(self, program: str) -> str:
         if program not in self._found:

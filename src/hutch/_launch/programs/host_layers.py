@@ -12,14 +12,10 @@ from hutch._model.layers import Layer, Layers, OtherPython
 
 class HostLayers(Layers):
     def __init__(
-        self,
-        environment: ProgramEnvironment,
-        project: str | None,
-        show: Callable[[Layer], Awaitable[str]],
+        self, environment: ProgramEnvironment, show: Callable[[Layer], Awaitable[str]]
     ) -> None:
         super().__init__()
         self._environment = environment
-        self._project = project
         self._show = show
 
     def runtime(self, program: str) -> str:
@@ -34,9 +30,9 @@ class HostLayers(Layers):
 
     def other_python(self) -> OtherPython | None:
         """Not the project's environment itself: the code can change that, and layers are shared."""
-        if not (self._project and self._environment.has_own_python):
+        if not (project := self._environment.venv_project):
             return None
-        python = runtimes.project_python(self._project)
+        python = runtimes.project_python(project)
         if python is None:
             raise BackendUnavailableError(
                 "the project's .venv does not lead to an installed Python, so nothing can be "

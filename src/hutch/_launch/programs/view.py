@@ -34,15 +34,8 @@ _ETC_FOLDERS = (
 )
 _ETC_FOLDER_PREFIXES = ("python3.", "java-")
 _ETC_FILES = (
-    *(
-        "ld.so.cache",
-        "os-release",
-        "debian_version",
-        "manpath.config",
-        "mime.types",
-        "protocols",
-        "services",
-    ),
+    *("ld.so.cache", "os-release", "debian_version", "manpath.config"),
+    *("mime.types", "protocols", "services"),
     *("ssl/cert.pem", "ssl/openssl.cnf", "pki/tls/cert.pem", "pki/tls/openssl.cnf"),
 )
 _ETC_NETWORK_FILES = ("hosts", "resolv.conf")

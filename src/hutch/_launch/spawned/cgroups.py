@@ -1,16 +1,25 @@
 """A locked cgroup tree for one sandbox, where the caller may create cgroups."""
 
+import asyncio
 import os
 import sys
-from functools import cache
 from typing import TYPE_CHECKING
 
+from hutch._launch import unsupported
 from hutch._launch.cgroups.metered import why_no_cpus
+from hutch._model.operations import Spec
 from hutch._os import locked_dirs
-from hutch._runtime.process_state import Descriptor
+from hutch._runtime import event_loop
+from hutch._runtime.process_state import Descriptor, PerProcess
 
 if TYPE_CHECKING:
     from hutch._launch.cgroups.cgroup_tree import CgroupTree
+
+_NO_PACKAGES = "it cannot add a read-only folder to a sandbox that is running"
+
+_probing = PerProcess(asyncio.Lock)
+_probed: dict[str | None, tuple[bool, str | None]] = {}
+"""By HUTCH_CGROUP: whether a sandbox gets a cgroup, and why `cpus` is unsupported if it is."""
 
 
 class LockedCgroupTree:
@@ -35,13 +44,16 @@ class LockedCgroupTree:
             lock.close()
 
 
-def probe_support() -> tuple[bool, str | None]:
-    """Whether a sandbox gets a cgroup, and why `cpus` cannot be limited if it cannot."""
-    return _probe_support(os.environ.get("HUTCH_CGROUP"))
+async def unsupported_features(spec: Spec, *, can_mount: bool = False) -> dict[str, str]:
+    """What no backend with a spawned guest can enforce here."""
+    if (place := os.environ.get("HUTCH_CGROUP")) not in _probed:
+        async with _probing.value:
+            _probed[place] = _probed.get(place) or await event_loop.in_thread(_probe)
+    reasons = unsupported.IMAGE | ({} if can_mount else {"packages": _NO_PACKAGES})
+    return reasons | unsupported.common(spec, *_probed[place], can_mount=can_mount)
 
 
-@cache
-def _probe_support(_place: str | None) -> tuple[bool, str | None]:
+def _probe() -> tuple[bool, str | None]:
     locked = LockedCgroupTree()
     locked.release()
     return locked.tree is not None, why_no_cpus(locked.tree, locked.why_no_tree)

@@ -3,16 +3,14 @@
 import asyncio
 import contextlib
 import os
-import socket
 import subprocess
 import sys
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from hutch._host_folders.resolve import HostFolders, find_host_folders, needs_host_folders
 from hutch._launch import transport
-from hutch._launch.cgroups.metered import MeteredLaunch
-from hutch._launch.programs.environment import ProgramEnvironment, thread_pools
+from hutch._launch.local_launch import LocalLaunch
+from hutch._launch.programs.environment import thread_pools
 from hutch._launch.sandbox_key import SandboxKey
 from hutch._launch.spawned import cgroups
 from hutch._launch.template_key import TemplateKey
@@ -20,7 +18,7 @@ from hutch._model.errors import BackendError
 from hutch._model.operations import Spec
 from hutch._os import locked_dirs
 from hutch._runtime import event_loop, package_files, resource_errors
-from hutch._runtime.process_state import Descriptor, closed_on_fork
+from hutch._runtime.process_state import Descriptor
 
 if TYPE_CHECKING:
     from hutch._storage.workspaces import WorkspaceLock
@@ -33,8 +31,6 @@ PACKAGE = os.path.realpath(package_files.PACKAGE)
 _START_TIMEOUT = 300  # a large preload on a cold disk
 _TIME_TO_EXIT = 2
 _KILL_TIMEOUT = 60
-_SOCKET_BUFFER = 2**20
-_MAX_STDERR = 65536
 
 
 class Invocation(NamedTuple):
@@ -50,21 +46,16 @@ class Invocation(NamedTuple):
     """For the program to inherit."""
 
 
-class SpawnedLaunch(MeteredLaunch):
+class SpawnedLaunch(LocalLaunch):
     """Each backend has a subclass, which says how its guest is started."""
 
     entry_point: ClassVar[str] = "hutch._guest.entry.spawned"
     """The module whose `main` the guest runs."""
-    passes_descriptors = True
 
     def __init__(self, spec: Spec) -> None:
-        super().__init__()
         # macOS's own libraries do not survive a fork.
         self._spec = spec._replace(warm=False) if sys.platform == "darwin" else spec
-        self._sandbox_key = SandboxKey.of(spec)
-        self.workdir = spec.workdir
-        self.limits = self._sandbox_key.limits
-        self.single_use = spec.single_use
+        super().__init__(SandboxKey.of(self._spec))
         self._host = HostFolders([], [], [])
         self._lease: WorkspaceLock | None = None
         self._process: subprocess.Popen[bytes] | None = None
@@ -80,11 +71,7 @@ class SpawnedLaunch(MeteredLaunch):
         process.terminate()
 
     def _guest_argv(self, package_parent: str = os.path.dirname(PACKAGE)) -> list[str]:
-        boot = (
-            f"import sys; started_with = set(sys.modules); sys.path[0] = {package_parent!a}; "
-            f"from {self.entry_point} import main; main(started_with)"
-        )
-        return [*self._template_key.guest_command, "-c", boot]
+        return self._template_key.guest_argv(self.entry_point, package_parent)
 
     def _make_locked_dir(self, parent: str) -> str:
         """A folder that is removed with the sandbox, or by the next if the caller is killed."""
@@ -95,7 +82,6 @@ class SpawnedLaunch(MeteredLaunch):
         return folder
 
     async def start(self) -> None:
-        """If it fails or is cancelled, it leaves nothing."""
         try:
             start = await event_loop.uninterrupted(event_loop.in_thread(self._spawn))
             await self._await_guest(start)
@@ -110,7 +96,6 @@ class SpawnedLaunch(MeteredLaunch):
     def _spawn(self) -> "SpawnedStart":
         spec = self._spec
         self._template_key = TemplateKey.of(spec)
-        self.named_python = self._template_key.named_python
         if needs_host_folders(spec):
             self._host = find_host_folders(spec)
         if spec.workspace is not None:
@@ -120,20 +105,16 @@ class SpawnedLaunch(MeteredLaunch):
             self._held.callback(self._lease.release)
         with self._until_started:
             invocation = self._prepare()
-            env = (
-                thread_pools(self.limits.cpus)
-                | invocation.env
-                | dict(self._template_key.startup_env)
-            )
+            env = thread_pools(self.limits.cpus) | invocation.env
+            env.update(self._template_key.startup_env)
             self._start_process(invocation, env)
         locked = cgroups.LockedCgroupTree()
         self._held.callback(locked.release)
         if locked.tree:
             self._start_metering(locked.tree)
-        self._environment = ProgramEnvironment(self._template_key.programs, dict(env))
+        self._set_environment(self._template_key, dict(env))
         if spec.project:
             self._environment.adopt_project(spec, self.workdir)
-        self.env, self.shell = self._environment.env, self._environment.shell
         return {
             "type": "spawned",
             "plan": invocation.plan,
@@ -148,10 +129,7 @@ class SpawnedLaunch(MeteredLaunch):
         }
 
     def _start_process(self, invocation: Invocation, env: dict[str, str]) -> None:
-        self.socket, theirs = map(closed_on_fork, socket.socketpair())
-        self._until_started.enter_context(theirs)
-        for end in (self.socket, theirs):
-            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
+        theirs = self._until_started.enter_context(self._open_channel())
         self._stderr, output = map(Descriptor, os.pipe())
         self._held.callback(self._stderr.close)
         self._until_started.callback(output.close)
@@ -167,7 +145,6 @@ class SpawnedLaunch(MeteredLaunch):
         )
 
     async def _await_guest(self, start: "SpawnedStart") -> None:
-        self.socket.setblocking(False)
         python = self._template_key.programs.python.executable
         try:
             async with asyncio.timeout(_START_TIMEOUT):
@@ -175,27 +152,13 @@ class SpawnedLaunch(MeteredLaunch):
         except TimeoutError:
             raise BackendError(f"a sandbox did not start in {_START_TIMEOUT} s") from None
         except EOFError:
-            raise self._setup_error(self._stderr_tail()) from None
+            lines = transport.read_available(self._stderr).strip().splitlines()
+            raise self._setup_error(" ".join(lines[-3:])) from None
         if failure:
             raise BackendError(f"cannot confine a sandbox: {failure['error']}")
 
     def _setup_error(self, error_text: str) -> Exception:
         return BackendError(f"a sandbox ended as it started: {error_text!r}")
-
-    def _stderr_tail(self) -> str:
-        os.set_blocking(self._stderr.fileno(), False)
-        try:
-            output = os.read(self._stderr.fileno(), _MAX_STDERR)
-        except BlockingIOError:
-            return ""
-        return " ".join(output.decode(errors="replace").strip().splitlines()[-3:])
-
-    def locate(self, program: str) -> str:
-        return self._environment.locate(program)
-
-    def starts_warm(self, env: Mapping[str, str]) -> bool:
-        is_forkable = self._spec.warm and not self._environment.has_own_python
-        return is_forkable and self._template_key.starts_warm(env)
 
     async def destroy(self) -> None:
         try:

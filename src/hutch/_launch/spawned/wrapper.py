@@ -2,17 +2,22 @@
 
 import os
 import subprocess
+from typing import TYPE_CHECKING
 
 from hutch._host_folders.resolve import HostFolders
 from hutch._launch.programs import library_path, runtimes
 from hutch._launch.programs.environment import SYSTEM_PATH
+from hutch._launch.programs.view import within
 from hutch._launch.seccomp import filters
 from hutch._model.errors import BackendUnavailableError
 from hutch._model.operations import Spec
 from hutch._model.policy import limits_of
-from hutch._os import libc
+from hutch._os import libc, real_paths
 from hutch._runtime import resource_errors
 from hutch._wire.plan import BASE_PLAN, Plan
+
+if TYPE_CHECKING:
+    from hutch._wire.root_plan import View
 
 # Not the caller's PATH, which may lead into a project that an earlier sandbox could write to.
 _SEARCH_PATH = ":".join([*SYSTEM_PATH, "/run/wrappers/bin", "/run/current-system/sw/bin"])
@@ -49,7 +54,7 @@ def failure_of(argv: list[str], stdin: bytes) -> str | None:
 
 
 def confinement_plan(
-    spec: Spec, host: HostFolders, namespaces: tuple[str, ...], *, disk_on_host: bool
+    spec: Spec, view: "View", host: HostFolders, namespaces: tuple[str, ...], *, disk_on_host: bool
 ) -> Plan:
     """Finishes and verifies the wrapper's work. The guest must have left these `namespaces`."""
     namespaces += () if spec.policy.network == "host" else ("net",)
@@ -63,4 +68,14 @@ def confinement_plan(
         "drop_capabilities": False,
         "filters": [program.hex()],
         "callers_namespaces": {kind: os.readlink(f"/proc/self/ns/{kind}") for kind in namespaces},
+        "read_only_mounts": _program_identities(view, host),
     }
+
+
+def _program_identities(view: "View", host: HostFolders) -> dict[str, list[int]]:
+    """For the guest to verify. System paths are left out: no sandbox can have changed them."""
+    replaced = [folder.inside for folder in host.shown]
+    trees = [tree for tree in view["trees"] if tree["source"]["as_owner"]]
+    paths = [tree["target"] for tree in trees if tree["target"] == tree["source"]["path"]]
+    paths = [path for path in paths if path not in replaced and not within(path, host.hidden)]
+    return {path: real_paths.identity(path) for path in paths}
