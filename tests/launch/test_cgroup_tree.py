@@ -30,17 +30,17 @@ needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 
 
 @pytest.fixture
-def claim():
+def acquire():
     trees = []
 
-    def claim():
+    def acquire():
         try:
             trees.append(CgroupTree.acquire())
         except NoCgroupError:
             return None
         return trees[-1]
 
-    yield claim
+    yield acquire
     for tree in reversed(trees):
         assert all(map(remove_cgroups, tree.paths))
         for lock in tree.locks:
@@ -48,8 +48,8 @@ def claim():
 
 
 @pytest.fixture
-def tree(claim):
-    return claim() or pytest.skip("no cgroup is writable here")
+def tree(acquire):
+    return acquire() or pytest.skip("no cgroup is writable here")
 
 
 @pytest.fixture
@@ -86,8 +86,8 @@ def cgroup_path(folder):
 
 
 @pytest.mark.skipif(not SETTING, reason="only tests/vm/run knows what to expect")
-def test_each_setting_offers_the_expected_way_to_cgroups(claim):
-    tree = claim()
+def test_each_setting_offers_the_expected_way_to_cgroups(acquire):
+    tree = acquire()
     if not UNIFIED:
         assert (tree.version, tree.limits_cpu, may_need_scope()) == (1, True, False)
     elif SETTING == "delegated":
@@ -97,9 +97,9 @@ def test_each_setting_offers_the_expected_way_to_cgroups(claim):
         assert ("--user" in scope_command([])) == (SETTING == "user")
 
 
-def test_claim_does_not_move_the_caller(claim):
+def test_claim_does_not_move_the_caller(acquire):
     before = Path("/proc/self/cgroup").read_text()
-    if claim() is None:
+    if acquire() is None:
         pytest.skip("no cgroup is writable here")
     assert Path("/proc/self/cgroup").read_text() == before
 
@@ -109,19 +109,19 @@ def test_on_v1_the_tree_lies_below_the_callers_own_cgroups():
 from hutch._launch.cgroups.cgroup_tree import CgroupTree
 print(*CgroupTree.acquire().paths)"""
     with support_users.ordinary() as user, support_users.delegated(user) as caller:
-        claimed = caller.run("-c", code).stdout.split()
-    assert {Path(path).parent for path in claimed} == set(caller.cgroups)
+        acquired = caller.run("-c", code).stdout.split()
+    assert {Path(path).parent for path in acquired} == set(caller.cgroups)
 
 
-def test_claim_sweeps_a_dead_owners_cgroups_and_keeps_a_live_ones(tree, claim):
+def test_acquiring_sweeps_a_dead_owners_cgroups_and_keeps_a_live_ones(tree, acquire):
     left = python(
         "tree = CgroupTree.acquire()\n"
         "tree.create(memory=None, cpus=1, processes=None, nested=True).child()\n"
         "print(*tree.paths)"
     ).split()
     assert left
-    claim()
-    # Another test's claim may have got there first, and still be at it.
+    acquire()
+    # Another test's acquire may have got there first, and still be at it.
     eventually(lambda: not any(map(os.path.exists, left)), "they are still there")
     assert all(map(os.path.exists, tree.paths))
 
@@ -176,7 +176,7 @@ print(*(path for path in CgroupTree.acquire().paths if remove_cgroups(path)))"""
 
 
 @pytest.mark.parametrize("spelling", [str, cgroup_path], ids=["folder", "cgroup path"])
-def test_hutch_cgroup_names_where_the_tree_goes(tree, claim, monkeypatch, spelling):
+def test_hutch_cgroup_names_where_the_tree_goes(tree, acquire, monkeypatch, spelling):
     if tree.version == 1 and not SETTING:
         pytest.skip("on cgroup v1 this takes the same path in every hierarchy")
     places = [tree.paths[0]]
@@ -185,7 +185,7 @@ def test_hutch_cgroup_names_where_the_tree_goes(tree, claim, monkeypatch, spelli
         for place in places:
             os.makedirs(place, exist_ok=True)
     monkeypatch.setenv("HUTCH_CGROUP", spelling(places[0]))
-    assert [os.path.dirname(path) for path in claim().paths] == places
+    assert [os.path.dirname(path) for path in acquire().paths] == places
 
 
 def test_missing_hutch_cgroup_is_an_error(tree, monkeypatch):
@@ -200,12 +200,12 @@ def test_missing_hutch_cgroup_is_an_error(tree, monkeypatch):
     [
         ("{delegated}/caller", "holds processes"),
         ("/system.slice", "write access to /sys/fs/cgroup/system.slice/cgroup.procs"),
-        ("{claimed}/bare/below", "has no memory controller"),
+        ("{acquired}/bare/below", "has no memory controller"),
     ],
 )
 def test_unusable_hutch_cgroup_says_why(tree, monkeypatch, name, cause):
     os.makedirs(tree.paths[0] + "/bare/below")
-    name = name.format(delegated=os.environ["HUTCH_CGROUP"], claimed=tree.paths[0])
+    name = name.format(delegated=os.environ["HUTCH_CGROUP"], acquired=tree.paths[0])
     monkeypatch.setenv("HUTCH_CGROUP", name)
     with pytest.raises(BackendError, match=cause):
         CgroupTree.acquire()

@@ -2,7 +2,7 @@
 
 import os
 import subprocess
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from hutch._backends.bubblewrap import layout
@@ -10,12 +10,13 @@ from hutch._backends.bubblewrap.command import BindSources
 from hutch._client.runtime_limits import cgroup_files
 from hutch._host_folders.resolve import HostFolders
 from hutch._launch.forked.forked_guest import chown_tree
-from hutch._launch.forked.helpers import is_host_root
+from hutch._launch.forked.helpers import broker_argv, is_host_root
 from hutch._launch.namespaces.mount_plan import check_workdir, tmpfs_options
 from hutch._launch.namespaces.namespaced_template import DEFAULT_USER, SCRATCH
-from hutch._launch.programs import pth_filter, view
+from hutch._launch.programs import library_path, pth_filter, view
 from hutch._launch.spawned import wrapper
 from hutch._launch.spawned.spawned_guest import Invocation, SpawnedLaunch
+from hutch._model.errors import BackendError
 from hutch._os import libc, processes
 from hutch._runtime import event_loop
 from hutch._storage import data_dirs
@@ -101,8 +102,8 @@ class BubblewrapLaunch(SpawnedLaunch):
         }
 
     def _on_disk(self, inside: str, number: int) -> list[str]:
-        if self._lease and inside == self.workdir:
-            folder = self._lease.files
+        if self._workspace and inside == self.workdir:
+            folder = self._workspace.files
         else:
             os.mkdir(folder := f"{self._scratch}/{number}")
             os.chmod(folder, folder_mode(inside))
@@ -112,7 +113,7 @@ class BubblewrapLaunch(SpawnedLaunch):
 
     @property
     def _disk_in_memory(self) -> bool:
-        return self._sandbox_key.fits_in_memory and not self._lease
+        return self._sandbox_key.fits_in_memory and not self._workspace
 
     @cached_property
     def _scratch(self) -> str:
@@ -134,14 +135,26 @@ class BubblewrapLaunch(SpawnedLaunch):
         return fd
 
     def open_layers(self) -> "Layers":
-        from hutch._backends.bubblewrap.layers import mount
         from hutch._launch.programs.host_layers import HostLayers
 
-        async def mount_layer(layer: "Layer") -> str:
-            assert self._process
-            return await event_loop.in_thread(mount, self._process.pid, layer)
+        return HostLayers(self._environment, partial(event_loop.in_thread, self._mount_layer))
 
-        return HostLayers(self._environment, mount_layer)
+    def _mount_layer(self, layer: "Layer") -> str:
+        """It takes a process of its own, since one with threads cannot change namespaces."""
+        assert self._process
+        place, env = f"{view.LAYERS}/{layer.name}", library_path.own_env()
+        command = [*broker_argv("mount_layer"), layer.folder, place]
+        command.append("root" if is_host_root() else "user")
+        try:
+            (guest,) = processes.children(self._process.pid)
+            with open(f"/proc/{guest}/ns/mnt", "rb") as mounts:
+                done = subprocess.run(command, stdin=mounts, capture_output=True, cwd="/", env=env)
+        except (OSError, ValueError) as error:
+            raise BackendError(f"cannot reach the sandbox to add packages: {error}") from error
+        if done.returncode:
+            reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise BackendError(f"cannot add packages to the sandbox: {reason}; use another backend")
+        return place
 
     def _force_exit(self, process: subprocess.Popen[bytes]) -> None:
         for guest in processes.children(process.pid):  # bwrap would die and leave it running

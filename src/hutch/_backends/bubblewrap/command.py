@@ -1,22 +1,16 @@
 """How `bwrap` is run, and whether it can be."""
 
-import sys
 from functools import cache
 
-from hutch._launch.forked.helpers import is_host_root
+from hutch._launch.forked.helpers import broker_argv, is_host_root
 from hutch._launch.namespaces import diagnosis
 from hutch._launch.namespaces.namespaced_template import DEFAULT_USER
 from hutch._launch.programs.view import HOSTNAME
 from hutch._launch.seccomp import filters
 from hutch._launch.spawned import wrapper
 from hutch._launch.spawned.spawned_guest import PACKAGE
-from hutch._runtime.package_files import PACKAGE_PARENT
 
 _STAGE = "/dev/shm"
-_LEAVE_ROOT = (
-    "import sys; sys.path.append(sys.argv[1]); "
-    "from hutch._guest.broker.drop_root import main; main()"
-)
 # No --die-with-parent: it fires when the starting thread ends. The guest watches its channel.
 # No --new-session: bwrap itself is started in one.
 _ALWAYS = (
@@ -44,8 +38,7 @@ class BindSources:
         bwrap = [wrapper.find("bwrap", "bubblewrap"), *_ALWAYS]
         if not is_host_root():
             return bwrap
-        python = [sys.executable, "-I", "-S", "-c", _LEAVE_ROOT, PACKAGE_PARENT]
-        return [*python, _STAGE, *self._staged, "--", *bwrap]
+        return [*broker_argv("drop_root"), _STAGE, *self._staged, "--", *bwrap]
 
 
 @cache

@@ -25,8 +25,8 @@ class FirejailLaunch(InPlaceLaunch):
 
     def _prepare(self) -> Invocation:
         invocation = super()._prepare()
-        if self._lease and is_host_root():
-            chown_tree(self._lease.files, 0, 0)
+        if self._workspace and is_host_root():
+            chown_tree(self._workspace.files, 0, 0)
         root_view = self._view()
         with open(path := f"{self._folder}/profile", "xb") as file:
             file.write(os.fsencode(self._profile(root_view)))

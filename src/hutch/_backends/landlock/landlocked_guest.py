@@ -21,17 +21,19 @@ class LandlockLaunch(ForkedLaunch):
     _ended_from_outside = False
 
     async def _make_start(self) -> tuple["LandlockStart", list["Source"]]:
-        spec, host, lease = self._request
+        spec, host, workspace = self._request
         template = self._template
-        user = None if host.shown or lease else settings_of(template)["other_user"]
+        user = None if host.shown or workspace else settings_of(template)["other_user"]
         scratch = self._make_scratch(await template.scratch_folder())
         own = {name: f"{scratch}/{name}" for name in ("tmp", "home", "shm")}
         if spec and spec.project:
             self.workdir = spec.project
-        elif lease:
-            self.workdir = lease.files
+        elif workspace:
+            self.workdir = workspace.files
             if is_host_root():
-                await event_loop.uninterrupted(event_loop.in_thread(chown_tree, lease.files, 0, 0))
+                await event_loop.uninterrupted(
+                    event_loop.in_thread(chown_tree, workspace.files, 0, 0)
+                )
         else:
             self.workdir = own["workspace"] = f"{scratch}/workspace"
         os.chmod(scratch, 0o711)
@@ -40,7 +42,7 @@ class LandlockLaunch(ForkedLaunch):
             if user:
                 os.chown(folder, *user)
         self._environment.env.update(HOME=own["home"], TMPDIR=own["tmp"])
-        counted = [*own.values(), *([lease.files] if lease else [])]
+        counted = [*own.values(), *([workspace.files] if workspace else [])]
         start: LandlockStart = {
             "type": "landlock",
             "plan": {

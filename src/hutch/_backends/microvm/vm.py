@@ -76,7 +76,7 @@ class MicroVMLaunch(NativeLaunch):
         self.limits = limits_of(self._spec.policy)
         if (self.limits.open_files or 0) > vm_layout.MAX_OPEN_FILES:
             self.limits = self.limits._replace(open_files=None)
-        self._has_disk = not key.fits_in_memory or request.lease is not None
+        self._has_disk = not key.fits_in_memory or request.workspace is not None
         self._sandbox_key = key._replace(limits=key.limits._replace(disk=_JAIL_DISK))
         self._machine = machine.QemuMachine.of(self._spec, kvm=isinstance(template.key, KvmJail))
         self._qemu_cgroup: Cgroup | None = None
@@ -149,7 +149,7 @@ class MicroVMLaunch(NativeLaunch):
     def _shared(self) -> dict[str, bool]:
         """The mount points that share live host files, and whether each is writable."""
         shared = {folder.inside: folder.writable for folder in self._request.host.shown}
-        return shared | ({self.workdir: True} if self._request.lease else {})
+        return shared | ({self.workdir: True} if self._request.workspace else {})
 
     def _own_files(self) -> bytes:
         python = self._template_key.guest_argv("hutch._guest.entry.microvm", view.PACKAGE_PARENT)

@@ -33,7 +33,7 @@ def link(path, name): os.link(f"{top}/{path}", f"{top}/write/{name}")
 def connect(family, address):
     with socket.socket(family) as client:
         client.connect(address)
-def look_at_caller():
+def read_environment():
     if sys.platform != "darwin":
         return open(f"/proc/{caller}/environ").close()
     kern_procargs2, size = (ctypes.c_int * 3)(1, 49, caller), ctypes.c_size_t()
@@ -54,7 +54,7 @@ print(json.dumps([
     succeeds(write, "write/.git/config"), succeeds(link, "write/.git/config", "b"),
     succeeds(connect, socket.AF_INET, ("127.0.0.1", port)),
     succeeds(connect, socket.AF_UNIX, f"{top}/socket"),
-    succeeds(os.kill, caller, 0), succeeds(look_at_caller),
+    succeeds(os.kill, caller, 0), succeeds(read_environment),
 ]))
 """
 

@@ -39,7 +39,7 @@ class LaunchRequest(NamedTuple):
 
     spec: Spec | None = None
     host: HostFolders = HostFolders([], [], [])
-    lease: "WorkspaceLock | None" = None
+    workspace: "WorkspaceLock | None" = None
 
 
 class ForkedLaunch(LocalLaunch):
@@ -162,8 +162,8 @@ class ForkedLaunch(LocalLaunch):
                 removal.add_done_callback(lambda _: self._template.forget(self))
             else:
                 self._template.forget(self)
-            if self._request.lease:
-                self._request.lease.release()
+            if self._request.workspace:
+                self._request.workspace.release()
 
     async def _await_exit(self, guest: Descriptor) -> None:
         if self.meter and not self.single_use:

@@ -24,7 +24,6 @@ from hutch._wire import control, control_frames
 
 if TYPE_CHECKING:
     from hutch._wire.control_messages import BrokerStart
-_BOOT = "import sys; sys.path.append(sys.argv[1]); from hutch._guest.broker.{} import main; main()"
 _LAST_DESCRIPTOR = 4
 # Blocked until the broker has a session of its own, which not every posix_spawn can give it.
 _FROM_TERMINAL = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP)
@@ -40,12 +39,20 @@ def _socket_pair() -> list[_Socket]:
     return [closed_on_fork(_Socket(fileno=end.detach())) for end in _socket.socketpair()]
 
 
+def broker_argv(module: str) -> list[str]:
+    """Runs the `main` of a module in `_guest/broker`, whose own arguments begin at index 2."""
+    boot = (
+        "import sys; sys.path.append(sys.argv[1]); "
+        f"from hutch._guest.broker.{module} import main; main()"
+    )
+    return [sys.executable, "-I", "-S", "-X", "utf8", "-c", boot, PACKAGE_PARENT]
+
+
 class Helpers:
     """The two processes, and the caller's ends of their sockets."""
 
     def __init__(self, key: TemplateKey) -> None:
-        boot = _BOOT.format(key.backend)
-        self._argv = [sys.executable, "-I", "-S", "-X", "utf8", "-c", boot, PACKAGE_PARENT]
+        self._argv = broker_argv(key.backend)
         self.pid = 0
         self.handshake_done = False
         resource_errors.require_descriptors(_DESCRIPTORS_TO_START)

@@ -74,12 +74,12 @@ async def launch_on_demand(
     template: Template, kind: type[ForkedLaunch], spec: Spec
 ) -> GuestConnection:
     host = await event_loop.in_thread(find_host_folders, spec)
-    lease = None
+    workspace = None
     if spec.workspace is not None:
         from hutch._storage import workspaces
 
-        leasing = event_loop.in_thread(workspaces.lock_workspace, spec.workspace)
-        lease = await event_loop.uninterrupted(
-            leasing, lambda held: event_loop.in_thread(held.release)
+        locking = event_loop.in_thread(workspaces.lock_workspace, spec.workspace)
+        workspace = await event_loop.uninterrupted(
+            locking, lambda held: event_loop.in_thread(held.release)
         )
-    return await kind(template, SandboxKey.of(spec), LaunchRequest(spec, host, lease)).open()
+    return await kind(template, SandboxKey.of(spec), LaunchRequest(spec, host, workspace)).open()

@@ -25,12 +25,12 @@ class NativeLaunch(ForkedLaunch):
     """Where the code's root lies in the sandbox's mount namespace."""
 
     async def _make_start(self) -> tuple["NativeStart", list["Source"]]:
-        _, host, lease = self._request
+        _, host, workspace = self._request
         sources = {
             each.inside: host_source(each.host, each.writable, as_owner=True) for each in host.shown
         }
-        own = {self.workdir: lease.files} if lease else {}
-        if lease or not self._sandbox_key.fits_in_memory:
+        own = {self.workdir: workspace.files} if workspace else {}
+        if workspace or not self._sandbox_key.fits_in_memory:
             own[DISK_PLACE] = self._make_scratch(await self._template.scratch_folder())
         for place, path in own.items():
             if is_host_root():  # not every file system can map ids, and these folders are ours

@@ -27,7 +27,7 @@ class InPlaceLaunch(SpawnedLaunch):
         if self._spec.project:
             self.workdir = self._spec.project
         else:
-            self.workdir = self._lease.files if self._lease else f"{self._folder}/workspace"
+            self.workdir = self._workspace.files if self._workspace else f"{self._folder}/workspace"
             self._own_folders.append(self.workdir)
         for folder in (*self._own_folders, links):
             os.makedirs(folder, 0o700, exist_ok=True)

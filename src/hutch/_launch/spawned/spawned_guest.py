@@ -57,13 +57,13 @@ class SpawnedLaunch(LocalLaunch):
         self._spec = spec._replace(warm=False) if sys.platform == "darwin" else spec
         super().__init__(SandboxKey.of(self._spec))
         self._host = HostFolders([], [], [])
-        self._lease: WorkspaceLock | None = None
+        self._workspace: WorkspaceLock | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._held = contextlib.ExitStack()  # until the last process has gone
         self._until_started = contextlib.ExitStack()
 
     def _prepare(self) -> Invocation:
-        """Runs in a thread, with `_template_key`, `_host` and `_lease` set. May set `workdir`."""
+        """In a thread, with `_template_key`, `_host` and `_workspace` set. May set `workdir`."""
         raise NotImplementedError
 
     def _force_exit(self, process: subprocess.Popen[bytes]) -> None:
@@ -101,8 +101,8 @@ class SpawnedLaunch(LocalLaunch):
         if spec.workspace is not None:
             from hutch._storage import workspaces
 
-            self._lease = workspaces.lock_workspace(spec.workspace)
-            self._held.callback(self._lease.release)
+            self._workspace = workspaces.lock_workspace(spec.workspace)
+            self._held.callback(self._workspace.release)
         with self._until_started:
             invocation = self._prepare()
             env = thread_pools(self.limits.cpus) | invocation.env
