@@ -24,11 +24,11 @@ def common(
     return reasons
 
 
-def security(spec: Spec, why_not_default: str | None = None) -> dict[str, str]:
-    """For a backend that takes no `security=`, and perhaps cannot enforce the default either."""
+def security(spec: Spec) -> dict[str, str]:
+    """For a backend that takes no `security=`."""
     if spec.policy.security != Security():
         return {"security": "its user, capabilities and filter are fixed; leave security= out"}
-    return {"security": why_not_default} if why_not_default else {}
+    return {}
 
 
 async def host_folders(

@@ -52,9 +52,10 @@ class BubblewrapLaunch(SpawnedLaunch):
         arguments = self._as_file(b"".join(os.fsencode(option) + b"\0" for option in options))
         guest = self._guest_argv(view.PACKAGE_PARENT)
         plan = wrapper.confinement_plan(
-            self._spec, root_view, host, _NAMESPACES, disk_on_host=not self._disk_in_memory
+            self._spec, host, _NAMESPACES, disk_on_host=not self._disk_in_memory
         )
         plan["user"] = DEFAULT_USER
+        plan["read_only_mounts"] = wrapper.program_identities(root_view, host)
         return Invocation(
             [*self._sources.command(), "--args", str(arguments), "--", *guest],
             key.programs.env(view.PROGRAM_LINKS, view.HOME),

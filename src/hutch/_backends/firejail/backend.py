@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from hutch._model.backend import Connection
 
 _RETRIES = 2  # it walks the host's mounts and files, which may change under it; no code has run yet
-_STAYS_ROOT = "the code would stay root; run hutch as an ordinary user"
 
 
 class Firejail:
@@ -41,7 +40,9 @@ class Firejail:
 
         reasons = await unsupported_features(spec) | unsupported_network(spec)
         reasons |= await unsupported.host_folders(spec, _unsupported_paths)
-        return reasons | unsupported.security(spec, _STAYS_ROOT if os.geteuid() == 0 else None)
+        if os.geteuid() == 0:
+            reasons["security"] = "the code would stay root; run hutch as an ordinary user"
+        return reasons | unsupported.security(spec)
 
     async def open(self, spec: Spec) -> "Connection":
         from hutch._backends.firejail.firejail_process import FirejailLaunch

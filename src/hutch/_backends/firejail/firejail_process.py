@@ -31,12 +31,13 @@ class FirejailLaunch(InPlaceLaunch):
         with open(path := f"{self._folder}/profile", "xb") as file:
             file.write(os.fsencode(self._profile(root_view)))
         plan = wrapper.confinement_plan(
-            self._spec, root_view, self._host, ("mnt", "pid", "ipc"), disk_on_host=True
+            self._spec, self._host, ("mnt", "pid", "ipc"), disk_on_host=True
         )
         plan |= {
             "user": (os.getuid(), os.getgid()),
             "first_process": False,
             "callers_devices": {SHARED_MEMORY: os.stat(SHARED_MEMORY).st_dev},
+            "read_only_mounts": wrapper.program_identities(root_view, self._host),
             "links": root_view["links"],  # or else firejail mounted something else
             "hidden": [path],
         }

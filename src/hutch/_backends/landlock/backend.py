@@ -50,10 +50,11 @@ class Landlock:
         reasons = startup.unsupported_features(template, spec)
         reasons |= without_mounts.unsupported_network(spec)
         reasons |= await unsupported.host_folders(spec, check_folders)
-        stays_root = helpers.is_host_root() and (
+        if helpers.is_host_root() and (
             needs_host_folders(spec) or spec.workspace or not settings_of(template)["other_user"]
-        )
-        return reasons | unsupported.security(spec, _STAYS_ROOT if stays_root else None)
+        ):
+            reasons["security"] = _STAYS_ROOT
+        return reasons | unsupported.security(spec)
 
     async def open(self, spec: Spec) -> "Connection":
         from hutch._backends.landlock.landlocked_guest import LandlockLaunch

@@ -54,7 +54,7 @@ def failure_of(argv: list[str], stdin: bytes) -> str | None:
 
 
 def confinement_plan(
-    spec: Spec, view: "View", host: HostFolders, namespaces: tuple[str, ...], *, disk_on_host: bool
+    spec: Spec, host: HostFolders, namespaces: tuple[str, ...], *, disk_on_host: bool
 ) -> Plan:
     """Finishes and verifies the wrapper's work. The guest must have left these `namespaces`."""
     namespaces += () if spec.policy.network == "host" else ("net",)
@@ -68,11 +68,10 @@ def confinement_plan(
         "drop_capabilities": False,
         "filters": [program.hex()],
         "callers_namespaces": {kind: os.readlink(f"/proc/self/ns/{kind}") for kind in namespaces},
-        "read_only_mounts": _program_identities(view, host),
     }
 
 
-def _program_identities(view: "View", host: HostFolders) -> dict[str, list[int]]:
+def program_identities(view: "View", host: HostFolders) -> dict[str, list[int]]:
     """For the guest to verify. System paths are left out: no sandbox can have changed them."""
     replaced = [folder.inside for folder in host.shown]
     trees = [tree for tree in view["trees"] if tree["source"]["as_owner"]]
