@@ -133,7 +133,7 @@ def test_a_containers_limits_count(tmp_path, membership, files):
     [({}, 16), ({"cpus": 0.5}, 16), ({"cpus": 4}, 4), ({"memory": "1g"}, 7), ({"memory": "9g"}, 1)],
 )
 def test_a_machine_holds_what_its_cpus_and_memory_both_do(limits, jobs):
-    assert capacity.Machine(16, 8 * 2**30).holds(hutch.Policy(**limits)) == jobs
+    assert capacity.Machine(16, 8 * 2**30).max_jobs(hutch.Policy(**limits)) == jobs
 
 
 @quick

@@ -131,7 +131,7 @@ def test_a_snapshot_cannot_be_kept_going_with_what_it_would_ignore(name, tmp_pat
 
 
 def test_a_shell_that_goes_silent_cannot_outlast_the_timeout(monkeypatch):
-    monkeypatch.setattr(running_command, "_TIME_TO_GIVE_UP", 0.05)
+    monkeypatch.setattr(running_command, "_ABORT_TIMEOUT", 0.05)
     monkeypatch.setattr(bash, "_TIME_TO_END", 0.05)
     monkeypatch.setattr(process, "_TIME_TO_DIE", 0.05)
 

@@ -30,10 +30,10 @@ DEADLINES = {
     channel: ["_REPLY_TIMEOUT"],
     process: ["_TIME_TO_DIE"],
     running_cell: ["_TIME_TO_START", "_TIME_TO_STOP"],
-    session: ["_PATIENCE"],
-    bash: ["_ASK_AGAIN", "_TIME_TO_END"],
+    session: ["_READY_TIMEOUT"],
+    bash: ["_QUERY_INTERVAL", "_TIME_TO_END"],
     stdin: ["_TIME_TO_START"],
-    running_command: ["_TIME_TO_GIVE_UP"],
+    running_command: ["_ABORT_TIMEOUT"],
 }
 
 

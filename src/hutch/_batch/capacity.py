@@ -17,7 +17,7 @@ class Machine(NamedTuple):
     memory: float
     """Available bytes."""
 
-    def holds(self, policy: Policy) -> int:
+    def max_jobs(self, policy: Policy) -> int:
         cpus, memory = resources_per_job(policy)
         return max(1, int(min(self.cpus / cpus, self.memory / memory)))
 
@@ -26,10 +26,6 @@ def resources_per_job(policy: Policy) -> tuple[float, int]:
     """Never less than one CPU, as a backend may be unable to hold a job to less."""
     limits = limits_of(policy)
     return max(limits.cpus or 1, 1), (limits.memory or 0) + _OVERHEAD
-
-
-def default_concurrency(policy: Policy) -> int:
-    return this_machine().holds(policy)
 
 
 def this_machine() -> Machine:

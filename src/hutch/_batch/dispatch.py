@@ -22,7 +22,7 @@ class Executor(Protocol):
     async def start(self) -> int:
         """Returns the number of slots."""
 
-    def slots_for(self, job: Job, request: JobRequest) -> int:
+    async def slots_for(self, job: Job, request: JobRequest) -> int:
         """How many a job takes up. One that asks for more than the others may take several."""
 
     async def run(self, request: JobRequest) -> JobResult: ...
@@ -70,7 +70,7 @@ class Dispatcher:
             request = JobRequest.of(job, self._shared)
             # A stream that has been partly read would give another attempt the wrong input.
             retries = self._retries * isinstance(request.options.get("stdin"), Content | None)
-            async with self._acquire_slots(self._executor.slots_for(job, request)):
+            async with self._acquire_slots(await self._executor.slots_for(job, request)):
                 while True:
                     attempts += 1
                     try:

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Unpack
 
 from hutch._judge.compare import Compare
@@ -10,6 +11,7 @@ from hutch._judge.verdicts import Judgement
 from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
 from hutch._model.result import Result
+from hutch._sandbox.exec.options import parse_without_blocking
 from hutch._sandbox.exec.programs import program_from_text
 from hutch._sandbox.options import Content
 from hutch._sandbox.run import RunOptions, run_once
@@ -91,7 +93,8 @@ class JobRequest(NamedTuple):
 
     async def execute(self) -> JobResult:
         if self.cases is not None:
-            return await JudgeRun(self.code, self.cases, self.options).run()
+            parse = partial(JudgeRun, self.code, self.cases, self.options)
+            return await (await parse_without_blocking(self.options, parse)).run()
         options = dict(self.options)
         language, args = options.pop("language", "python"), options.pop("args", None)
         return await run_once(program_from_text(self.code, language, args), options)

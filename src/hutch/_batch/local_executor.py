@@ -3,13 +3,15 @@
 import asyncio
 import math
 import os
+from functools import partial
 from typing import TYPE_CHECKING
 
 from hutch._backends import registry
 from hutch._batch.capacity import this_machine
 from hutch._batch.jobs import Job, JobRequest, JobResult
 from hutch._model.optional_protocols import HasCapacity, optional
-from hutch._model.policy import FIELDS, resolve_policy
+from hutch._model.policy import FIELDS, names_policy_file, resolve_policy
+from hutch._runtime import event_loop
 from hutch._sandbox.options import Setup
 
 if TYPE_CHECKING:
@@ -32,7 +34,7 @@ class LocalExecutor:
         self._machine = this_machine()
         self._slots = self._concurrency or await self._remote_slots()
         self._fits_machine = not self._slots
-        self._slots = self._slots or self._machine.holds(self._setup.spec.policy)
+        self._slots = self._slots or self._machine.max_jobs(self._setup.spec.policy)
         loops = math.ceil(min(self._slots, self._machine.cpus) / _CPUS_PER_LOOP)
         self._max_workers = loops if loops > 1 and os.name == "posix" else 0
         self._spread_after = _JOBS_BEFORE_WORKERS
@@ -46,12 +48,14 @@ class LocalExecutor:
         server = optional(first, HasCapacity)
         return max(1, await server.concurrency()) if server else 0
 
-    def slots_for(self, job: Job, request: JobRequest) -> int:
+    async def slots_for(self, job: Job, request: JobRequest) -> int:
         if not self._fits_machine or _SIZING.isdisjoint(job.options):
             return 1
         fields = {name: value for name, value in request.options.items() if name in FIELDS}
-        policy = resolve_policy(request.options.get("policy"), fields)
-        return math.ceil(self._slots / self._machine.holds(policy))
+        resolve = partial(resolve_policy, request.options.get("policy"), fields)
+        is_file = names_policy_file(request.options.get("policy"))
+        policy = await event_loop.in_thread(resolve) if is_file else resolve()
+        return math.ceil(self._slots / self._machine.max_jobs(policy))
 
     async def run(self, request: JobRequest) -> JobResult:
         self._started += 1

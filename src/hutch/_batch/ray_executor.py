@@ -91,7 +91,7 @@ class RayExecutor:
             self._refill_slot(None)
         return self._slots
 
-    def slots_for(self, job: Job, request: JobRequest) -> int:
+    async def slots_for(self, job: Job, request: JobRequest) -> int:
         return 1
 
     async def run(self, request: JobRequest) -> JobResult:

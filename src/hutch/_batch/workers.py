@@ -86,7 +86,7 @@ class Worker:
 
     async def _started_or(self, other: asyncio.Future[Any]) -> None:
         if not self._writer.done():
-            await asyncio.wait([self._writer, other], return_when=asyncio.FIRST_COMPLETED)
+            await event_loop.first_of(self._writer, other)
 
     async def _run_process(self) -> None:
         process, why = None, "it died"

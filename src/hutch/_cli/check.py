@@ -13,9 +13,8 @@ from hutch._validate.check import MAX_CODE_LENGTH, validate
 from hutch._validate.findings import Validation
 
 _FOUND_SOMETHING = 1
-_MAX_BYTES = 4 * (
-    MAX_CODE_LENGTH + 1
-)  # enough, in any encoding, for `validate` to call it too long
+# Enough, in any encoding, for `validate` to call it too long.
+_MAX_BYTES = 4 * (MAX_CODE_LENGTH + 1)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

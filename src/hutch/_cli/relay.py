@@ -1,15 +1,51 @@
-"""Passing the code's output on to this process's own streams."""
+"""Running one command with its output, signals and status passed through this process."""
 
+import contextlib
 import os
+from typing import Any
 
-from hutch._cli import streams
+from hutch._cli import result_status, signals, streams
 from hutch._model.policy import Policy, given_fields, limits_of
 from hutch._model.result import Result
-from hutch._runtime.sync_bridge import in_caller
-from hutch._sandbox.exec.options import StreamName
+from hutch._runtime.stderr_log import prefix_warnings
+from hutch._runtime.sync_bridge import in_caller, wait_for
+from hutch._sandbox.exec.options import OnStart, StreamName
+from hutch._sandbox.exec.programs import Runnable
+from hutch._sandbox.run import run_once
 
 _DESCRIPTORS = {"stdout": 1, "stderr": 2}
 _MARKER_SIZE = 32  # bytes of a truncated stream's head that the truncation marker may replace
+
+
+def run_attached(what: Runnable, options: dict[str, Any], *, as_json: bool) -> int:
+    """Returns the exit status."""
+    prefix_warnings()
+    try:
+        with signals.Forwarder() as forwarder:
+            execute = _print_result if as_json else _relay_output
+            return result_status.exit_status(execute(what, options, forwarder.attach))
+    except signals.Signalled as signalled:
+        return signalled.status
+
+
+def _print_result(what: Runnable, options: dict[str, Any], on_start: OnStart) -> Result:
+    import json
+
+    result = wait_for(run_once(what, options, on_start=on_start))
+    streams.write(1, json.dumps(result.to_dict()).encode() + b"\n")
+    return result
+
+
+def _relay_output(what: Runnable, options: dict[str, Any], on_start: OnStart) -> Result:
+    with contextlib.closing(Relay(policy := options["policy"])) as relay:
+        prefix_warnings(relay.say)
+        result = wait_for(run_once(what, options | relay.overrides, relay.listen, on_start))
+        relay.finish(result)
+    if note := relay.explain_filtering():
+        relay.say(note)
+    if note := result_status.explain(result, policy, cut=relay.capped and result.truncated):
+        relay.say(note)
+    return result
 
 
 class Relay:

@@ -2,11 +2,9 @@
 
 from hutch._cli import statuses
 from hutch._cli.policy_flags import flag_for
-from hutch._model.limits import SMALLEST_SIZES
-from hutch._model.limits_hit import other_limits
-from hutch._model.policy import Policy, limits_of
-from hutch._model.result import Result, Status
-from hutch._model.sizes import format_size
+from hutch._model.limits_hit import format_limit, other_limits
+from hutch._model.policy import Policy
+from hutch._model.result import LIMIT_NAMES, Result, Status
 
 _STATUSES = {
     Status.TIMEOUT: statuses.TIMED_OUT,
@@ -14,12 +12,12 @@ _STATUSES = {
     Status.SANDBOX_LOST: statuses.HUTCH_FAILED,
 }
 _LIMITS = {
-    Status.TIMEOUT: ("timeout", "timed out after {} s"),
-    Status.CPU_LIMIT: ("cpu_time", "used up its {} s of CPU time"),
-    Status.MEMORY_LIMIT: ("memory", "ran out of memory at {}"),
-    Status.DISK_LIMIT: ("disk", "filled its disk of {}"),
-    Status.PROCESS_LIMIT: ("processes", "reached its limit of {} processes and threads"),
-    Status.OUTPUT_LIMIT: ("max_output", "wrote more than {} of output"),
+    Status.TIMEOUT: "timed out after {} s",
+    Status.CPU_LIMIT: "used up its {} s of CPU time",
+    Status.MEMORY_LIMIT: "ran out of memory at {}",
+    Status.DISK_LIMIT: "filled its disk of {}",
+    Status.PROCESS_LIMIT: "reached its limit of {} processes and threads",
+    Status.OUTPUT_LIMIT: "wrote more than {} of output",
 }
 
 
@@ -39,13 +37,11 @@ def _cause(result: Result, policy: Policy, cut: bool) -> str | None:
     if result.status == Status.SANDBOX_LOST:
         return "the sandbox ended before the code did"
     if result.status in _LIMITS:
-        field, event = _LIMITS[result.status]
+        field, event = LIMIT_NAMES[result.status], _LIMITS[result.status]
     elif cut:
         field, event = "max_output", "wrote more than {}, so the middle of its output was cut"
     else:
         return None
-    limit = getattr(limits_of(policy), field)
-    if limit is None:
+    if (limit := format_limit(field, policy)) is None:
         return f"the code ended with {result.status}, at a limit of the host's own"
-    shown = format_size(limit) if field in SMALLEST_SIZES else limit
-    return f"the code {event.format(shown)}; raise {flag_for(field)} if it needs more"
+    return f"the code {event.format(limit)}; raise {flag_for(field)} if it needs more"

@@ -103,14 +103,13 @@ def _ceiling_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _settings(args: argparse.Namespace, options: dict[str, Any]) -> "Settings":
-    from hutch._batch.capacity import default_concurrency
+    from hutch._batch.capacity import this_machine
     from hutch._sandbox.options import parse_setup
     from hutch._server.service import Settings
 
     if args.concurrency is None:
-        args.concurrency = default_concurrency(
-            parse_setup(options, (), single_use=True).spec.policy
-        )
+        policy = parse_setup(options, (), single_use=True).spec.policy
+        args.concurrency = this_machine().max_jobs(policy)
     counts = {"concurrency": 1, "queue": 0, "max_sandboxes": 0}
     for name, minimum in counts.items():
         if getattr(args, name) < minimum:

@@ -80,16 +80,12 @@ def _run_session(core: Core, screen: streams.Output, *, limit_output: bool) -> R
         for process in processes:
             process.resize(*_window_size())
 
-    def on_start(process: Process) -> None:
-        processes.append(process)
-        resize()
-
     # A session's output is shown, not kept, so there is nothing for `max_output` to protect.
     policy = core.policy
     if not limit_output:
         policy = policy.replace(max_output="1k", on_output_limit="truncate")
     with signals.handling((signal.SIGWINCH,), lambda *_: event_loop.call_soon(resize)):
-        return wait_for(_run_shell(core, policy, screen, on_start))
+        return wait_for(_run_shell(core, policy, screen, processes.append))
 
 
 async def _run_shell(
@@ -100,6 +96,7 @@ async def _run_shell(
 
     def attach(process: Process, _: object) -> None:
         on_start(process)
+        process.resize(*_window_size())
         tasks.callback(asyncio.create_task(_forward_input(process)).cancel)
 
     async with core.use() as connection, contextlib.AsyncExitStack() as tasks:

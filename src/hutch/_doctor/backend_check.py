@@ -32,36 +32,36 @@ _SHARES_PROCESS_TABLE = "it shares the host's process table; ask for isolation='
 
 class BackendCheck:
     def __init__(self, name: str, image: str | None, semaphore: asyncio.Semaphore) -> None:
-        self.column = BackendFindings(name)
+        self.findings = BackendFindings(name)
         self._image = image
         self._semaphore = semaphore
 
     async def prepare(
         self, secret: str, cleanup: contextlib.AsyncExitStack, *, named: bool
     ) -> bool:
-        """Get ready for the probes, or put the reason why not in the column."""
-        column = self.column
+        """Get ready for the probes, or put the reason why not in the findings."""
+        findings = self.findings
         try:
-            (self._backend,) = registry.candidates(column.name)
-            column.isolation = self._backend.isolation
+            (self._backend,) = registry.candidates(findings.name)
+            findings.isolation = self._backend.isolation
             await self._check_defaults()
             is_slow = (slow := optional(self._backend, SlowToStart)) and slow.slow_to_start
             if is_slow and not named:
-                column.reason = _TOO_SLOW.format(column.name)
+                findings.reason = _TOO_SLOW.format(findings.name)
                 return False
             self._backend = _without_downloads(self._backend)
             await self._unsupported(Policy())
         except BackendUnavailableError as error:
-            column.reason = str(error)
-            if column.available:
-                column.reason = f"{_NO_IMAGE}: {error}"
-            elif column.isolation and (fixable := optional(self._backend, HasRemedy)):
-                column.remedy = fixable.remedy()
+            findings.reason = str(error)
+            if findings.available:
+                findings.reason = f"{_NO_IMAGE}: {error}"
+            elif findings.isolation and (fixable := optional(self._backend, HasRemedy)):
+                findings.remedy = fixable.remedy()
             return False
         except (HutchError, OSError) as error:
             if isinstance(error, ValueError):  # a bad name or image, which the caller must fix
                 raise
-            column.reason = str(error)
+            findings.reason = str(error)
             return False
         self._targets = cleanup.enter_context(Targets(secret))
         self._shared = self._sandbox(Policy())
@@ -74,20 +74,20 @@ class BackendCheck:
 
     async def run_probes(self, probes: Iterable[Probe]) -> None:
         async def record(probe: Probe) -> None:
-            self.column.protections[probe.name] = await self._evaluate(probe)
+            self.findings.protections[probe.name] = await self._evaluate(probe)
 
         await asyncio.gather(*map(record, probes))
 
     async def _check_defaults(self) -> None:
         unsupported = await self._unsupported(Policy())
-        self.column.available = True
+        self.findings.available = True
         if "image" in unsupported:
             self._image = None
         limits = [
             name for name, value in limits_of(Policy())._asdict().items() if value is not None
         ]
         asked = (*_ALWAYS_REQUESTED, *limits)
-        self.column.unenforced_defaults = {
+        self.findings.unenforced_defaults = {
             name: unsupported[name] for name in asked if name in unsupported
         }
 

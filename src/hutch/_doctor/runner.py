@@ -38,13 +38,13 @@ async def _probe_all(names: list[str], image: str | None, secret: str, *, named:
             await asyncio.gather(*(each.run_probes(probes) for each in ready))
         is_busy = bool(ready) and not cpu_is_idle()
     for check in ready:
-        cells = check.column.protections
+        cells = check.findings.protections
         for probe in PROBES:
             cell = cells.pop(probe.name)  # and put back, in the table's order
             if is_busy and probe.needs_idle_cpu and cell.state == State.HELD:
                 cell = dataclasses.replace(cell, state=State.BUSY, observed=_TOO_BUSY)
             cells[probe.name] = cell
-    return Findings(auto, [check.column for check in checks])
+    return Findings(auto, [check.findings for check in checks])
 
 
 async def _auto_backend() -> str | None:

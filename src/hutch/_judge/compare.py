@@ -91,6 +91,5 @@ def _mismatch(place: str, got: bytes | None, wanted: bytes | None) -> str:
 def _show(piece: bytes | None) -> str:
     if piece is None:
         return "the end of the output"
-    return repr(piece[:_PREVIEW_BYTES].decode(errors="replace")) + "..." * (
-        len(piece) > _PREVIEW_BYTES
-    )
+    ellipsis = "..." if len(piece) > _PREVIEW_BYTES else ""
+    return repr(piece[:_PREVIEW_BYTES].decode(errors="replace")) + ellipsis

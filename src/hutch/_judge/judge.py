@@ -130,9 +130,8 @@ class JudgeRun:
         if not self._program.language.compile:
             return None
         with self._sandbox() as core:
-            result, items = self._built = await compile_once.build(
-                core, self._program, self._cancel
-            )
+            self._built = await compile_once.build(core, self._program, self._cancel)
+        result, items = self._built
         if items:
             return None
         if result.status in (Status.CANCELLED, Status.SANDBOX_LOST):

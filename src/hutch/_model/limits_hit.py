@@ -22,7 +22,12 @@ def other_limits(result: Result, policy: Policy | None = None) -> dict[str, str]
     return {name: event + _value(name, policy) for name, event in _EVENTS.items() if name in others}
 
 
+def format_limit(name: str, policy: Policy) -> str | None:
+    """Its value as a message shows it, or None if the policy sets no such limit."""
+    if (limit := getattr(limits_of(policy), name)) is None:
+        return None
+    return format_size(limit) if name in SMALLEST_SIZES else str(limit)
+
+
 def _value(name: str, policy: Policy | None) -> str:
-    if policy is None or (limit := getattr(limits_of(policy), name)) is None:
-        return ""
-    return f" ({format_size(limit) if name in SMALLEST_SIZES else limit})"
+    return f" ({value})" if policy and (value := format_limit(name, policy)) else ""

@@ -257,6 +257,11 @@ def resolve_policy(
     return policy._derive(_parse_options(overrides, also_known)) if overrides else policy
 
 
+def names_policy_file(policy: object) -> bool:
+    """Whether `resolve_policy` would read a file."""
+    return isinstance(policy, os.PathLike) or (isinstance(policy, str) and policy not in _PRESETS)
+
+
 def _find_policy(source: object) -> Policy:
     if isinstance(source, str):
         if source in _PRESETS:

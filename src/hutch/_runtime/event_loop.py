@@ -188,3 +188,13 @@ async def within(seconds: float | None, future: asyncio.Future[Any]) -> bool:
     if not future.done():
         await asyncio.wait([future], timeout=seconds)
     return future.done()
+
+
+async def first_of(*futures: asyncio.Future[Any]) -> None:
+    """Wait until one is done, without ever cancelling any."""
+    await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
+
+
+async def cancel_and_wait(task: asyncio.Task[Any]) -> None:
+    task.cancel()
+    await within(None, task)

@@ -14,12 +14,12 @@ def _print_prefixed(line: str) -> None:
 class _LineHandler(logging.Handler):
     def __init__(self, say: Callable[[str], None]) -> None:
         super().__init__(logging.WARNING)
-        self._print_prefixed = say
+        self._say = say
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
             for line in self.format(record).split("\n"):
-                self._print_prefixed(line)
+                self._say(line)
         except Exception:
             self.handleError(record)
 

@@ -1,10 +1,11 @@
 """A command that runs on in the background."""
 
 import asyncio
+import contextlib
 import math
 import signal
 from collections.abc import Callable
-from typing import Any, Unpack
+from typing import Unpack
 
 from hutch._model import backend
 from hutch._model.error_text import quote
@@ -30,8 +31,19 @@ async def spawn(
         options["timeout"] = UNLIMITED
     await core.start()
     spawned = ProcessCore(core, command, options)
-    await spawned.started()
+    await until_begun(spawned.begun, spawned.task)
     return spawned
+
+
+async def until_begun(begun: asyncio.Future[None], task: asyncio.Task[Result]) -> None:
+    """Raises what kept the command of `task` from beginning. A cancellation ends it."""
+    try:
+        await event_loop.first_of(begun, task)
+    except asyncio.CancelledError:
+        await event_loop.cancel_and_wait(task)
+        raise
+    if not begun.done():
+        task.result()
 
 
 def _parse_timeout(timeout: object) -> float | None:
@@ -49,29 +61,18 @@ class ProcessCore:
         self._unread = Unread(limits_of(job.policy).max_output)
         self._changed = asyncio.Event()
         self._writing = asyncio.Lock()
-        self._start: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.begun: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         job = job._replace(listener=self._receive, on_start=self._on_start)
-        self._task = event_loop.background(execute(core, job))
-        self._task.add_done_callback(lambda _: self._changed.set())
-
-    async def started(self) -> None:
-        either: list[asyncio.Future[Any]] = [self._start, self._task]
-        try:
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-        except asyncio.CancelledError:
-            await self.discard()
-            raise
-        if not self._start.done():
-            self._task.result()
+        self.task = event_loop.background(execute(core, job))
+        self.task.add_done_callback(lambda _: self._changed.set())
 
     async def discard(self) -> None:
         """For a process that no caller will get. Unlike `kill`, it does not wait for callbacks."""
-        self._task.cancel()
-        await event_loop.within(None, self._task)
+        await event_loop.cancel_and_wait(self.task)
 
     def _on_start(self, process: backend.Process, stop: Callable[[Status], None]) -> None:
         self._process, self._stop = process, stop
-        self._start.set_result(None)
+        self.begun.set_result(None)
 
     async def _receive(self, stream: StreamName, text: str, data: bytes) -> None:
         self._unread.add(text)
@@ -84,15 +85,13 @@ class ProcessCore:
 
         Returns "" if `timeout` runs out or it has ended. Only the latest `max_output` is kept.
         """
-        try:
+        with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_parse_timeout(timeout)):
-                while not self._unread and not self._task.done():
+                while not self._unread and not self.task.done():
                     self._changed.clear()
                     await self._changed.wait()
-        except TimeoutError:
-            pass
-        if not self._unread and self._task.done():
-            self._task.result()
+        if not self._unread and self.task.done():
+            self.task.result()
         return self._unread.take()
 
     async def write(self, data: Content) -> None:
@@ -108,7 +107,7 @@ class ProcessCore:
 
     async def poll(self) -> Result | None:
         """Return its result, or None while it runs."""
-        return self._task.result() if self._task.done() else None
+        return self.task.result() if self.task.done() else None
 
     async def signal(self, number: int) -> None:
         """Send a signal to its process group."""
@@ -119,13 +118,13 @@ class ProcessCore:
     async def kill(self) -> None:
         """End it and all that it started, and wait for that. Its status is then `cancelled`."""
         self._stop(Status.CANCELLED)
-        await event_loop.within(None, self._task)
+        await event_loop.within(None, self.task)
 
     async def wait(self, timeout: float | None = None) -> Result:
         """Return its result. Raises `TimeoutError`, and leaves it running, after `timeout`."""
-        if not await event_loop.within(_parse_timeout(timeout), self._task):
+        if not await event_loop.within(_parse_timeout(timeout), self.task):
             raise TimeoutError(f"the command is still running after {timeout} s; kill() ends it")
-        return self._task.result()
+        return self.task.result()
 
 
 class Process(facade.Facade[ProcessCore]):

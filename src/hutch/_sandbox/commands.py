@@ -57,6 +57,5 @@ async def stream_job(core: Core, job: CommandJob) -> AsyncGenerator[StreamEvent]
                 await job.listener(event.kind, event.text, event.data)
             yield event
     finally:
-        task.cancel()
-        await event_loop.within(None, task)
+        await event_loop.cancel_and_wait(task)
     yield StreamEvent("exit", result=task.result())

@@ -121,7 +121,7 @@ async def run_once(
     listener: Listener | None = None,
     on_start: OnStart | None = None,
 ) -> Result:
-    setup, job = parse_run(what, options)  # 1. options
+    setup, job = await parse_run(what, options)  # 1. options
     job, core = job._replace(listener=listener or job.listener, on_start=on_start), new_core(setup)
     try:
         return await execute(core, job)

@@ -1,11 +1,9 @@
 """Describing to a model how its code ended, and what to do about a limit."""
 
 from hutch._model.cell import Cell
-from hutch._model.limits import SMALLEST_SIZES
-from hutch._model.limits_hit import other_limits
-from hutch._model.policy import Policy, limits_of
-from hutch._model.result import Result, Status
-from hutch._model.sizes import format_size
+from hutch._model.limits_hit import format_limit, other_limits
+from hutch._model.policy import Policy
+from hutch._model.result import LIMIT_NAMES, Result, Status
 from hutch._tools import tool_result
 from hutch._tools.settings import ToolSettings
 from hutch._tools.tool_result import Image, Section, ToolResult
@@ -17,11 +15,11 @@ _STATE_LOST = "The interpreter restarted: earlier variables and imports are gone
 _LOST = "The sandbox itself ended, and with it all variables and files."
 _FILES_COUNT = "Files may count too: if even `rm` fails, empty a large one with write_file."
 _LIMITS = {
-    Status.CPU_LIMIT: ("cpu_time", "It used up its CPU time{}. Do less in one call."),
-    Status.MEMORY_LIMIT: ("memory", "It ran out of memory{}. Work on smaller pieces of the data."),
-    Status.DISK_LIMIT: ("disk", "The disk is full{}. Remove files, or write less."),
-    Status.PROCESS_LIMIT: ("processes", "It started too many processes or threads{}. Use fewer."),
-    Status.OUTPUT_LIMIT: ("max_output", "It was stopped for printing too much{}. Print less."),
+    Status.CPU_LIMIT: "It used up its CPU time{}. Do less in one call.",
+    Status.MEMORY_LIMIT: "It ran out of memory{}. Work on smaller pieces of the data.",
+    Status.DISK_LIMIT: "The disk is full{}. Remove files, or write less.",
+    Status.PROCESS_LIMIT: "It started too many processes or threads{}. Use fewer.",
+    Status.OUTPUT_LIMIT: "It was stopped for printing too much{}. Print less.",
 }
 
 
@@ -36,7 +34,8 @@ def to_tool_result(
     elif result.status == Status.SANDBOX_LOST:
         heading.append(_LOST)
     elif result.status in _LIMITS:
-        heading.append(_about_limit(result.status, policy))
+        limit = format_limit(LIMIT_NAMES[result.status], policy)
+        heading.append(_LIMITS[result.status].format(f" (limit: {limit})" if limit else ""))
         if result.status == Status.MEMORY_LIMIT:
             heading.append(_FILES_COUNT)
     elif result.status == Status.ERROR and not (isinstance(result, Cell) and result.error):
@@ -59,13 +58,6 @@ def _about_timeout(timeout: float | None, most: float | None) -> str:
     bound = "" if most is None else f" (up to {most:g})"
     after = "" if timeout is None else f" after {timeout:g} s"
     return f"It was stopped{after}. Pass a larger `timeout`{bound}, or do less in one call."
-
-
-def _about_limit(status: Status, policy: Policy) -> str:
-    field, sentence = _LIMITS[status]
-    if (limit := getattr(limits_of(policy), field)) is None:
-        return sentence.format("")
-    return sentence.format(f" (limit: {format_size(limit) if field in SMALLEST_SIZES else limit})")
 
 
 def _about_state(cell: Cell) -> str | None:

@@ -7,7 +7,7 @@ UNKNOWN = "\ufffc"
 """Stands in text for a part that is known only when the code runs."""
 
 _SYSTEM = "bin|boot|dev|etc|home|lib|lib64|opt|proc|root|sbin|srv|sys|usr|var|Users|System|Library"
-_VITAL = re.compile(rf"/|/(?:{_SYSTEM})|/usr/(?:s?bin|lib|local)|/(?:home|Users)/[^/]+")
+_CRITICAL = re.compile(rf"/|/(?:{_SYSTEM})|/usr/(?:s?bin|lib|local)|/(?:home|Users)/[^/]+")
 _HOME = re.compile(r"(?:~[\w-]*|\$HOME|\$\{HOME(?::?\?[^}]*)?\})(?=/|$)")
 _DEVICE = re.compile(
     r"/dev/(?:(?:[shv]|xv)d[a-z]|nvme\d|mmcblk\d|r?disk|loop\d|md\d|dm-\d|mapper/|k?mem$|port$)"
@@ -19,7 +19,7 @@ def is_critical(path: str) -> bool:
     if home := _HOME.match(path):
         path = "/home/someone" + path[home.end() :]
     return bool(
-        _VITAL.fullmatch(_normalize(path.removesuffix("*") if path.endswith("/*") else path))
+        _CRITICAL.fullmatch(_normalize(path.removesuffix("*") if path.endswith("/*") else path))
     )
 
 

@@ -7,6 +7,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 
+from hutch._runtime.process_state import PerProcess
 from hutch._validate.collector import IssueCollector, MalformedError, UncheckedError
 from hutch._validate.paths import UNKNOWN, is_critical, is_device
 from hutch._validate.shell import Snippet, check_argv
@@ -20,7 +21,8 @@ _ARGV_SPREAD = re.compile(r"os\.execlp?e?|asyncio\.create_subprocess_exec")
 _DOWNLOADS = re.compile(r"urllib\.request\.urlopen|(requests|httpx)\.(get|post)")
 _PATHS = re.compile(r"str|os\.fspath|os\.path\.(expanduser|expandvars|abspath)|pathlib\.\w*Path")
 _EXITS_OR_WAITS = re.compile(r"os\._?exit|sys\.exit|exit|os\.wait\w*|os\.exec\w+")
-_PARSING = threading.Lock()  # two threads could leave the filters of `warnings` switched off
+# Two threads could leave the filters of `warnings` switched off.
+_parsing = PerProcess(threading.Lock)
 _MAX_DEPTH = 20
 _MAX_NAME_LENGTH = 200
 _GROWTH = 4  # a constant is read again at each use, so the total is held to a multiple of the input
@@ -28,7 +30,10 @@ _GROWTH = 4  # a constant is read again at each use, so the total is held to a m
 
 def check(source: str, report: IssueCollector) -> list[Snippet]:
     try:
-        with _PARSING, warnings.catch_warnings(action="ignore"):  # such as for "\d" in a string
+        with (
+            _parsing.value,
+            warnings.catch_warnings(action="ignore"),
+        ):  # such as for "\d" in a string
             tree = ast.parse(source)
     except SyntaxError as error:
         raise MalformedError(error.lineno or 1, f"it is not valid Python: {error.msg}") from None

@@ -106,10 +106,10 @@ def test_a_sandbox_gets_neither_layer_if_the_second_cannot_be_shown():
     assert layers.additions() == []
 
 
-def test_a_killed_builds_draft_is_swept(layers):
-    (draft := layers / f"hutch-{'0' * 16}/files").mkdir(parents=True)
+def test_a_killed_builds_temp_dir_is_swept(layers):
+    (temp_dir := layers / f"hutch-{'0' * 16}/files").mkdir(parents=True)
     keep(TOP)
-    assert not draft.exists()
+    assert not temp_dir.exists()
 
 
 @pytest.mark.parametrize("field", store.LayerKey._fields)

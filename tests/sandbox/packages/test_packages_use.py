@@ -277,7 +277,7 @@ def test_a_project_gets_packages_without_its_own_code_running_in_the_installer(
 def test_pip_is_fetched_from_the_index_when_no_python_has_one(index, backend, monkeypatch):
     (wheel,) = support_index.BUNDLED.glob("pip-*.whl")
     index.add_file("pip", wheel.name, wheel.read_bytes())
-    monkeypatch.setattr("hutch._sandbox.packages.installer._spare_pip", dict)
+    monkeypatch.setattr("hutch._sandbox.packages.installer._bundled_pip", dict)
     assert hutch.run("import beta", backend=backend, packages=["beta==1.0"]).ok
     assert index.count(wheel.name) == 1
 

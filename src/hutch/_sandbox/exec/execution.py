@@ -52,6 +52,11 @@ class Execution:
         self.evidence.add(why)
         self._stop()
 
+    def stop_if_cancelled(self) -> None:
+        """Without waiting for the next poll, so that a command cancelled early never starts."""
+        if self.job.cancel is not None and self.job.cancel.is_set():
+            self.stop(Status.CANCELLED)
+
     def abandon(self) -> None:
         """Stop it for a caller that has gone, and so gets no more output."""
         self._listener = None

@@ -96,7 +96,7 @@ class CallDispatcher:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._left = 0
 
-    def allow(self, loop: asyncio.AbstractEventLoop | None) -> None:
+    def begin_command(self, loop: asyncio.AbstractEventLoop | None) -> None:
         """A command or a cell begins. Async functions run on its caller's `loop`."""
         self._left, self._loop = self._functions.max_calls, loop
 

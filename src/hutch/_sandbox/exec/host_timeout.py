@@ -67,9 +67,8 @@ class HostTimeout:
         self._waited_before = waiting.total() if waiting else 0.0
         self._pending: pause_aware_timer.Timer | asyncio.Task[None] | None = None
         if timeout := limits_of(policy).timeout:
-            self._allowed = timeout + pause_aware_timer.GRACE * bool(
-                optional(process, EnforcesDeadlines)
-            )
+            grace = pause_aware_timer.GRACE if optional(process, EnforcesDeadlines) else 0.0
+            self._allowed = timeout + grace
             self._pending = pause_aware_timer.Timer(self._allowed, self._on_deadline)
 
     def cancel(self) -> None:

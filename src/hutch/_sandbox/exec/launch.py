@@ -45,6 +45,6 @@ async def launch(core: Core, connection: Connection, job: CommandJob, command: C
     if not functions:
         return Launched(process, execution, label)
     calls = CallDispatcher(core, functions, process)
-    calls.allow(job.loop)
+    calls.begin_command(job.loop)
     clock = HostTimeout(process, job.policy, calls.waiting, cpu_time, execution.stop)
     return Launched(process, execution, label, calls, clock)

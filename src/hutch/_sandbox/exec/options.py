@@ -1,22 +1,26 @@
 """Stage 1: checking the keywords of a command. The code itself is checked in `programs`."""
 
 import asyncio
+import os
 import posixpath
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Any, Literal, NamedTuple, Protocol, TypedDict
+from functools import partial
+from typing import Any, Literal, NamedTuple, Protocol, TypedDict, TypeVar
 
 from hutch._model.access import as_list
 from hutch._model.backend import Process
 from hutch._model.error_text import quote, unknown
 from hutch._model.errors import PolicyError
 from hutch._model.limits import Unlimited
-from hutch._model.policy import FIELDS, Policy, limits_of, resolve_policy
+from hutch._model.policy import FIELDS, Policy, limits_of, names_policy_file, resolve_policy
 from hutch._model.result import Status
+from hutch._runtime import event_loop
 from hutch._runtime.sync_bridge import caller_loop, in_caller
 from hutch._sandbox.exec.programs import Program, Runnable
 from hutch._sandbox.options import Setup, StrPath, check_callback, inside_path, parse_setup
 from hutch._sandbox.sources import Source, check_source
 
+_T = TypeVar("_T")
 Pattern = tuple[str, ...]
 StreamName = Literal["stdout", "stderr"]
 Listener = Callable[[StreamName, str, bytes], Awaitable[object]]
@@ -68,12 +72,25 @@ class CommandJob(NamedTuple):
     on_start: OnStart | None = None
 
 
-def parse_run(what: Runnable, options: Mapping[str, Any]) -> tuple[Setup, CommandJob]:
+async def parse_without_blocking(options: Mapping[str, Any], parse: Callable[[], _T]) -> _T:
+    """Call `parse` on a thread if `options` name host files, which may be pipes or slow mounts."""
+    files = options.get("files")
+    sources = files.values() if isinstance(files, Mapping) else ()
+    may_block = (
+        names_policy_file(options.get("policy"))
+        or options.get("project") is not None
+        or any(isinstance(source, os.PathLike) for source in sources)
+    )
+    return await event_loop.in_thread(parse) if may_block else parse()
+
+
+async def parse_run(what: Runnable, options: Mapping[str, Any]) -> tuple[Setup, CommandJob]:
     """The keywords of `run` describe both a sandbox and its one command."""
     shared = {name: value for name, value in options.items() if name not in _JOB_OPTIONS}
     language = what.language.name if isinstance(what, Program) else None
     known = (*_JOB_OPTIONS, "language", "args")
-    setup = parse_setup(shared, known, single_use=True, language=language)
+    parse = partial(parse_setup, shared, known, single_use=True, language=language)
+    setup = await parse_without_blocking(shared, parse)
     job = parse_job(what, setup.spec.policy, {name: options.get(name) for name in _JOB_OPTIONS})
     if isinstance(what, Program):
         check_room(setup, what)

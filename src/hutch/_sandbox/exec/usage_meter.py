@@ -11,8 +11,11 @@ from hutch._model.deadlines import Deadline, DeadlineReport
 from hutch._model.errors import HutchError
 from hutch._model.operations import Exit, Reading
 from hutch._model.optional_protocols import EnforcesDeadlines, optional
+from hutch._model.policy import limits_of
 from hutch._model.result import Status, Usage, limits_met
+from hutch._runtime import event_loop
 from hutch._sandbox.exec.execution import Execution
+from hutch._sandbox.exec.host_timeout import HostTimeout, WaitTimer
 
 KILLED = 128 + signals.SIGKILL
 
@@ -64,7 +67,16 @@ class UsageMeter:
         now = await self._measure()
         return now.cpu_time - self.before.cpu_time if now else 0.0
 
-    async def enforce_cpu_limit(self, limit: float, execution: Execution) -> None:
+    def enforce_limits(
+        self, execution: Execution, waiting: WaitTimer | None, until: contextlib.ExitStack
+    ) -> None:
+        """Enforce its `timeout` and `cpu_time` from now, until that stack is closed."""
+        policy, stop = execution.job.policy, execution.stop
+        until.callback(HostTimeout(self._process, policy, waiting, self.cpu_time, stop).cancel)
+        if limit := limits_of(policy).cpu_time:
+            until.callback(event_loop.background(self._enforce_cpu_limit(limit, execution)).cancel)
+
+    async def _enforce_cpu_limit(self, limit: float, execution: Execution) -> None:
         while (left := limit - await self.cpu_time()) > 0:
             await asyncio.sleep(max(left / _CORES, _MIN_CPU_POLL))
         execution.stop(Status.CPU_LIMIT)
@@ -92,10 +104,8 @@ class UsageMeter:
     def _as_reported(self, ended: Exit) -> Exit:
         """The host's own clock also counts the time for which the caller was stalled."""
         report, self._report = self._report, None
-        also_met, self._hit_between_commands = (
-            ended.also_met | self._hit_between_commands,
-            frozenset(),
-        )
+        also_met = ended.also_met | self._hit_between_commands
+        self._hit_between_commands = frozenset()
         if report:
             return ended._replace(duration=report.duration, also_met=also_met | report.also_met)
         return ended._replace(also_met=also_met)

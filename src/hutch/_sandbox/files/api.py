@@ -15,7 +15,7 @@ from hutch._model.error_text import quote
 from hutch._model.errors import PolicyError
 from hutch._model.operations import Entry, Item, Root, content_length
 from hutch._model.policy import limits_of
-from hutch._runtime.event_loop import log
+from hutch._runtime import event_loop
 from hutch._sandbox import facade
 from hutch._sandbox.files import download
 from hutch._sandbox.files.destinations import shared_folders
@@ -133,7 +133,8 @@ class FilesCore:
         A file goes into `path` if that is a folder, or ends with a slash.
         """
         host, inside = access.host_path(host_path, "upload"), inside_path(path) or "."
-        if not os.path.isdir(host) and (inside.endswith("/") or await self._is_folder(inside)):
+        is_folder = await event_loop.in_thread(os.path.isdir, host)
+        if not is_folder and (inside.endswith("/") or await self._is_folder(inside)):
             inside = posixpath.join(inside, os.path.basename(host))
         await self._unpack(host_items(host, inside))
 
@@ -143,7 +144,8 @@ class FilesCore:
         Nothing lands outside `host_path`, and no file gets a set-uid bit.
         """
         inside, host = inside_path(path), access.host_path(host_path, "download")
-        into_folder = os.path.isdir(host) or os.fspath(host_path).endswith(os.sep)
+        into_folder = await event_loop.in_thread(os.path.isdir, host)
+        into_folder = into_folder or os.fspath(host_path).endswith(os.sep)
         if into_folder and not await self._is_folder(inside):
             host = os.path.join(host, posixpath.basename(inside))
         limits = limits_of(self._core.policy)
@@ -159,7 +161,9 @@ class FilesCore:
         ):
             left_out = await download.save(items, host, room, shared_folders(self._core.setup.spec))
         if left_out:
-            log.warning("download left out %d special files or outward links", len(left_out))
+            event_loop.log.warning(
+                "download left out %d special files or outward links", len(left_out)
+            )
         return left_out
 
     async def _is_folder(self, path: str) -> bool:

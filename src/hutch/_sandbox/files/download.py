@@ -1,9 +1,8 @@
 """Writing what a sandbox sent onto the host. Every name, link and mode in it is hostile."""
 
-import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterable, Iterable, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Iterable
 
 from hutch._model.error_text import quote
 from hutch._model.errors import FileTooLargeError, PathError
@@ -12,7 +11,7 @@ from hutch._model.sizes import format_size
 from hutch._os.sparse_files import append_hole
 from hutch._runtime import event_loop
 from hutch._sandbox.files.destinations import open_destination
-from hutch._sandbox.files.upload import BATCH, weigh
+from hutch._sandbox.files.upload import write_in_thread
 from hutch._storage.atomic_file import AtomicFile
 from hutch._wire.sandbox_layout import BLOCK
 
@@ -31,40 +30,27 @@ async def save(
     if not os.supports_dir_fd:
         raise PathError("Windows cannot write a sandbox's names safely; use files.read_bytes")
     writer = _Writer(target, shared)
-    batch: list[Item] = []
-    weight = total = entries = 0
-    writing = None
-
-    async def write(items: Sequence[Item | None]) -> None:
-        nonlocal writing
-        writing = event_loop.background(event_loop.in_thread(writer.take, items))
-        await asyncio.shield(writing)
-
     try:
-        async for item in items:
-            batch.append(item)
-            weight += weigh(item)
-            if isinstance(item, Entry):
-                entries += max(BLOCK, len(item.path))
-            else:
-                total += content_length(item)
-            # Sparse files and hard links can do that. A disk fits a few extra entries.
-            if max_bytes is not None and (
-                total > max_bytes or entries > max_bytes + _ENTRY_ALLOWANCE
-            ):
-                raise FileTooLargeError(
-                    f"the download is larger than {format_size(max_bytes)}; "
-                    "raise max_file to allow it"
-                )
-            if weight >= BATCH:
-                await write(batch)
-                batch, weight = [], 0
-        await write([*batch, None])
+        await write_in_thread(_bounded(items, max_bytes), writer.take)
+        await event_loop.uninterrupted(event_loop.in_thread(writer.commit))
     finally:
-        if writing:
-            await event_loop.within(None, writing)
         writer.close()
     return writer.left_out
+
+
+async def _bounded(items: AsyncIterable[Item], max_bytes: int | None) -> AsyncIterator[Item]:
+    total = entries = 0
+    async for item in items:
+        if isinstance(item, Entry):
+            entries += max(BLOCK, len(item.path))
+        else:
+            total += content_length(item)
+        # Sparse files and hard links can do that. A disk fits a few extra entries.
+        if max_bytes is not None and (total > max_bytes or entries > max_bytes + _ENTRY_ALLOWANCE):
+            raise FileTooLargeError(
+                f"the download is larger than {format_size(max_bytes)}; raise max_file to allow it"
+            )
+        yield item
 
 
 class _Writer:
@@ -77,13 +63,11 @@ class _Writer:
         self._top: int | None = None
         self._temp: tuple[AtomicFile, int, Entry] | None = None
 
-    def take(self, items: Sequence[Item | None]) -> None:
-        """None comes last."""
+    def take(self, items: Iterable[Item]) -> None:
         for item in items:
-            if not isinstance(item, bytes | int):
-                self._commit()
-                if item:
-                    self._begin(item)
+            if isinstance(item, Entry):
+                self.commit()
+                self._begin(item)
             elif self._temp:
                 file = self._temp[0].file
                 if isinstance(item, bytes):
@@ -157,7 +141,8 @@ class _Writer:
                     os.unlink(name, dir_fd=folder)
                 os.symlink(entry.target, name, dir_fd=folder)
 
-    def _commit(self) -> None:
+    def commit(self) -> None:
+        """Put the file that is being written in its place."""
         if self._temp:
             temp, folder, entry = self._temp
             temp.file.flush()

@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import AsyncGenerator, Generator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterator
 
 from hutch._model.error_text import quote
 from hutch._model.errors import FileTooLargeError, PolicyError
@@ -47,6 +47,18 @@ async def read_in_thread(items: Iterator[Item]) -> AsyncGenerator[Item]:
     while batch := await event_loop.in_thread(_take_batch, items):
         for item in batch:
             yield item
+
+
+async def write_in_thread(items: AsyncIterable[Item], write: Callable[[list[Item]], None]) -> None:
+    """A cancellation waits for the batch that is being written, so nothing is closed under it."""
+    batch: list[Item] = []
+    weight = 0
+    async for item in items:
+        batch.append(item)
+        if (weight := weight + weigh(item)) >= BATCH:
+            await event_loop.uninterrupted(event_loop.in_thread(write, batch))
+            batch, weight = [], 0
+    await event_loop.uninterrupted(event_loop.in_thread(write, batch))
 
 
 def weigh(item: Item) -> int:

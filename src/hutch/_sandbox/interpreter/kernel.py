@@ -86,12 +86,12 @@ class Kernel:
     async def start(cls, core: Core, connection: Connection, language: str) -> Self:
         kind, env = KINDS[language], core.policy.env
         path = f"{connection.tmpdir}/hutch-{os.urandom(4).hex()}/{kind.script}"
+        if functions := core.setup.functions:
+            env = await write_host_modules(connection, functions, env)
         command = Command(
             (kind.program, path),
             connection.workdir,
-            await write_host_modules(connection, core.setup.functions, env)
-            if core.setup.functions
-            else env,
+            env,
             stdin=kind.request_stream == "stdin",
             script=Script(f"{language} interpreter", path, _script(kind), temporary=True),
             side=True,

@@ -1,6 +1,7 @@
 """One cell as it runs: handing it to the kernel, and interrupting it if it must be stopped."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable
 
@@ -11,7 +12,7 @@ from hutch._model.policy import limits_of
 from hutch._model.result import Result, Status, Usage
 from hutch._runtime import event_loop, pause_aware_timer
 from hutch._sandbox.exec.execution import Execution
-from hutch._sandbox.exec.host_timeout import HostTimeout, deadline_of
+from hutch._sandbox.exec.host_timeout import deadline_of
 from hutch._sandbox.exec.options import CommandJob, StreamName
 from hutch._sandbox.exec.output_queue import OutputQueue
 from hutch._sandbox.exec.result import make_result
@@ -41,8 +42,8 @@ class RunningCell:
         self._kernel = kernel
         self._job = job
         self._report = report
-        self._tasks: list[pause_aware_timer.Timer | asyncio.Task[None] | HostTimeout] = []
-        self._clock: HostTimeout | None = None
+        self._timers = contextlib.ExitStack()
+        self._clock_started = False
         self._output = OutputQueue()
         self._submitted = self._began = self._stopping = self._killed = self._over = False
         self._started_at = self._ended_at = time.monotonic()
@@ -56,8 +57,7 @@ class RunningCell:
             # Threads work between cells too.
             is_limited = bool(limits_of(job.policy).cpu_time or self._kernel.calls)
             await self._kernel.meter.reset(measure_now=is_limited)
-            if job.cancel is not None and job.cancel.is_set():
-                execution.stop(Status.CANCELLED)
+            execution.stop_if_cancelled()
             if not self._over:
                 self._submit(request)
             return await self._follow()
@@ -115,24 +115,17 @@ class RunningCell:
             self._later(_TIME_TO_START, self._on_start_timeout)
 
     def _start_clock(self) -> None:
-        if self._clock:
-            return
-        calls, meter, policy = self._kernel.calls, self._kernel.meter, self._job.policy
-        self._started_at = time.monotonic()
-        waiting, stop = calls.waiting if calls else None, self.execution.stop
-        self._clock = HostTimeout(self._kernel.process, policy, waiting, meter.cpu_time, stop)
-        self._tasks.append(self._clock)
-        if limit := limits_of(policy).cpu_time:
-            self._tasks.append(
-                event_loop.background(meter.enforce_cpu_limit(limit, self.execution))
-            )
+        if not self._clock_started:
+            self._clock_started, self._started_at = True, time.monotonic()
+            waiting = self._kernel.calls.waiting if self._kernel.calls else None
+            self._kernel.meter.enforce_limits(self.execution, waiting, until=self._timers)
 
     def _expire(self, why: Status) -> None:
         self.execution.stop(why)
         self._kernel.process.signal(signals.SIGCONT)  # in case it was being stopped already
 
     def _on_start_timeout(self) -> None:
-        if not self._clock:
+        if not self._clock_started:
             self.execution.stop(Status.TIMEOUT)
 
     def _stop(self) -> None:
@@ -158,8 +151,7 @@ class RunningCell:
         self._kernel.consumer = None
         if self._stopping and self._submitted and self._kernel.calls:
             self._kernel.calls.cancel_all()
-        for task in self._tasks:
-            task.cancel()
+        self._timers.close()
         self._output.close()
 
     async def _follow(self) -> Result:
@@ -179,4 +171,4 @@ class RunningCell:
         return ended._replace(exit_code=ended.exit_code or (_INTERRUPTED if self._stopping else 0))
 
     def _later(self, delay: float, action: Callable[[], object]) -> None:
-        self._tasks.append(pause_aware_timer.Timer(delay, action))
+        self._timers.callback(pause_aware_timer.Timer(delay, action).cancel)

@@ -17,7 +17,7 @@ from hutch._sandbox import facade
 from hutch._sandbox.exec.artifacts import Artifacts
 from hutch._sandbox.exec.options import Cancel, CommandJob, parse_job
 from hutch._sandbox.exec.programs import MAX_CODE
-from hutch._sandbox.exec.side_channel import encode
+from hutch._sandbox.exec.side_channel import Message, encode
 from hutch._sandbox.interpreter.cell_report import CellReport
 from hutch._sandbox.interpreter.kernel import KINDS, Kernel
 from hutch._sandbox.interpreter.running_cell import RunningCell
@@ -116,19 +116,15 @@ class InterpreterCore:
             if earlier:
                 self._kernel.meter.inherit_limit_hits(earlier.meter)
         kernel, report = self._kernel, CellReport(job.policy)
-        bounds = {"max_text": report.max_text, "max_rich": report.max_rich}
-        layers = self._core.instance.layers
-        layer_env = {"additions": layers.additions()} if layers else {}
-        request = encode(
-            {"cell": kernel.cells + 1, "code": job.what, "variables": variables}
-            | bounds
-            | layer_env
-        )
+        request: Message = {"cell": kernel.cells + 1, "code": job.what, "variables": variables}
+        request |= {"max_text": report.max_text, "max_rich": report.max_rich}
+        if layers := self._core.instance.layers:
+            request["additions"] = layers.additions()
         if kernel.calls:
-            kernel.calls.allow(job.loop)
+            kernel.calls.begin_command(job.loop)
         running = self._running = RunningCell(self._core, connection, kernel, job, report)
         try:
-            result = await running.run(request)
+            result = await running.run(encode(request))
         finally:
             self._running = None
         if kernel.exit.done():

@@ -240,7 +240,7 @@ class Core:
     async def _reset_for(self, successor: Core, connection: Connection) -> bool:
         if not self.instance.reusable:
             return False
-        self.instance.describe_to(successor.instance)
+        self.instance.copy_settings_to(successor.instance)
         successor.backend = self.backend
         try:
             if self.lifetime.busy:

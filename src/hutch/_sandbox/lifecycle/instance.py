@@ -62,7 +62,7 @@ class Instance:
         finally:
             await self._close_git_guard()
 
-    def describe_to(self, successor: Instance) -> None:
+    def copy_settings_to(self, successor: Instance) -> None:
         """Enough for `successor` to be provisioned, ahead of `hand_over`."""
         successor.backend, successor.enforced = self.backend, self.enforced
         successor.workdir, successor.layers = self.workdir, self.layers

@@ -119,7 +119,7 @@ def _options(access: InstallerAccess, key: store.LayerKey, authorities: bytes) -
                 env[variable] = login.text()
         sources.append(described)
     if key.language == "python":
-        files |= _spare_pip()
+        files |= _bundled_pip()
     request = {"packages": key.packages, "scripts": key.scripts, "unverified": index.unverified}
     files["request.json"] = json.dumps(request | {"sources": sources})
     options = {"policy": Policy.workstation(), "timeout": _TIMEOUT, "disk": 3 * store.LARGEST}
@@ -152,7 +152,7 @@ def _copies(source: IndexSource, place: str) -> dict[str, Path]:
     }
 
 
-def _spare_pip() -> dict[str, Path]:
+def _bundled_pip() -> dict[str, Path]:
     """For a Python that has none, in case this one has."""
     folder = sysconfig.get_config_var("WHEEL_PKG_DIR")  # where a distribution keeps ensurepip's
     bundled = Path(folder) if folder else Path(os.__file__).parent / "ensurepip/_bundled"

@@ -1,6 +1,7 @@
 """The installer's output: a progress line on a terminal, and its last lines for an error."""
 
 import os
+import select
 import sys
 from collections import deque
 from collections.abc import Iterable
@@ -47,4 +48,6 @@ class Progress:
         if self._on_terminal:
             with suppress(OSError, ValueError):
                 width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
+                if not select.select([], [sys.stderr], [], 0)[1]:
+                    return  # a terminal that is paused, as by Ctrl-S, must not stall hutch's loop
                 print(f"\r{line[: width - 1]}\x1b[K", end="", file=sys.stderr, flush=True)

@@ -22,7 +22,7 @@ from hutch._sandbox.shell import bash_script
 
 _REPLY = re.compile(rb"(started|idle) (\d{1,18})(?: (\d{1,3})| (m?))")
 _MAX_REPLY = 64
-_ASK_AGAIN = 0.25
+_QUERY_INTERVAL = 0.25
 _TIME_TO_END = 10.0
 
 
@@ -160,7 +160,7 @@ class Bash:
                 while self.status is None and not self.exit.done():
                     before_poll()
                     with contextlib.suppress(TimeoutError):
-                        async with asyncio.timeout(_ASK_AGAIN):
+                        async with asyncio.timeout(_QUERY_INTERVAL):
                             await self.query_status()
                             await self.until_idle()
         return self.status is not None

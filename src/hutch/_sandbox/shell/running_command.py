@@ -8,11 +8,10 @@ from typing import Any
 
 from hutch._model.backend import Connection
 from hutch._model.operations import Exit
-from hutch._model.policy import limits_of
 from hutch._model.result import Result, Status, Usage
 from hutch._runtime import event_loop, pause_aware_timer
 from hutch._sandbox.exec.execution import Execution
-from hutch._sandbox.exec.host_timeout import HostTimeout, deadline_of
+from hutch._sandbox.exec.host_timeout import deadline_of
 from hutch._sandbox.exec.options import CommandJob
 from hutch._sandbox.exec.output_queue import OutputQueue
 from hutch._sandbox.exec.result import make_result
@@ -23,7 +22,7 @@ from hutch._sandbox.shell.stdin import Pipe, open_pipe
 from hutch._sandbox.sources import feed
 
 _NO_SHELL = b"hutch: bash could not run the command; the next gets a new shell\n"
-_TIME_TO_GIVE_UP = 3.0
+_ABORT_TIMEOUT = 3.0
 
 
 class ShellCommand:
@@ -39,7 +38,7 @@ class ShellCommand:
         self._tasks: set[asyncio.Task[None]] = set()
         self._typing = asyncio.Lock()
         self._output = OutputQueue()
-        self._clock: HostTimeout | None = None
+        self._limits = contextlib.ExitStack()
         self._submitted = False
         self._over = asyncio.Event()
 
@@ -118,19 +117,14 @@ class ShellCommand:
         return make_result(self._execution, ended)
 
     async def _run_to_exit(self, command: str, stdin: str | None) -> Exit:
-        bash, cancel, began = self._bash, self._job.cancel, time.monotonic()
+        bash, began = self._bash, time.monotonic()
         try:
-            if cancel is not None and cancel.is_set():
-                self.cancel()
+            self._execution.stop_if_cancelled()
             if self._stopping.done():
                 return Exit(KILLED, 0.0, Usage(0.0), frozenset())
-            policy, stop = self._job.policy, self._execution.stop
-            self._clock = HostTimeout(bash.process, policy, None, bash.meter.cpu_time, stop)
-            if limit := limits_of(policy).cpu_time:
-                self._start_task(bash.meter.enforce_cpu_limit(limit, self._execution))
+            bash.meter.enforce_limits(self._execution, None, until=self._limits)
             running = self._start_task(self._run(command, stdin))
-            either: list[asyncio.Future[Any]] = [running, self._stopping]
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            await event_loop.first_of(running, self._stopping)
             if stopped := not running.done() or bash.meter.expired:
                 await self._abort()
         finally:
@@ -156,14 +150,13 @@ class ShellCommand:
         bash = self._bash
         # Interrupted as it reads the command, bash would take the rest of it for another.
         with contextlib.suppress(TimeoutError):
-            async with pause_aware_timer.timeout(_TIME_TO_GIVE_UP):
+            async with pause_aware_timer.timeout(_ABORT_TIMEOUT):
                 await bash.until(lambda: bash.started or bash.status is not None)
-        await (bash.abort(_TIME_TO_GIVE_UP) if bash.started else bash.terminate())
+        await (bash.abort(_ABORT_TIMEOUT) if bash.started else bash.terminate())
 
     def _end(self) -> None:
         self._over.set()
-        if self._clock:
-            self._clock.cancel()
+        self._limits.close()
         for task in self._tasks:
             task.cancel()
 

@@ -16,6 +16,7 @@ from hutch._model.policy import limits_of
 from hutch._model.result import Result
 from hutch._runtime import event_loop, sync_bridge
 from hutch._sandbox import facade
+from hutch._sandbox.background import until_begun
 from hutch._sandbox.exec.options import Cancel, CommandJob, StreamName, parse_job
 from hutch._sandbox.exec.output import Unread, new_decoder
 from hutch._sandbox.exec.programs import MAX_CODE, CommandLine, parse_command_line
@@ -25,7 +26,7 @@ from hutch._sandbox.shell.bash import Bash
 from hutch._sandbox.shell.running_command import ShellCommand
 from hutch._sandbox.sources import Source
 
-_PATIENCE = 10.0  # an idle bash that does not reply for this long is replaced
+_READY_TIMEOUT = 10.0  # an idle bash that does not reply for this long is replaced
 _MAX_UNREAD = 2**20  # characters kept from between commands, where `max_output` sets no bound
 _MAX_SIZE = 2**16 - 1
 _INTERRUPT_KEY = b"\x03"
@@ -106,20 +107,10 @@ class ShellCore:
 
         task = event_loop.background(self._run_job(job._replace(listener=listen), on_begin))
         task.add_done_callback(lambda _: self._changed.set())
-        either: list[asyncio.Future[Any]] = [begun, task]
-        try:
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-        except asyncio.CancelledError:
-            task.cancel()
-            await event_loop.within(None, task)
-            raise
-        if not begun.done():
-            task.result()
+        await until_begun(begun, task)
 
     async def undo_start(self, _: None) -> None:
-        task = self._latest_started()
-        task.cancel()
-        await event_loop.within(None, task)
+        await event_loop.cancel_and_wait(self._latest_started())
 
     async def read(self, timeout: float | None = None) -> str:
         """Return new output from the command that `start` began, or from background jobs.
@@ -221,13 +212,13 @@ class ShellCore:
 
     async def _ready_bash(self, connection: Connection) -> Bash:
         """One that cannot start is returned as it is, and its end becomes the command's result."""
-        if not self._bash or not await self._bash.get_ready(_PATIENCE):
+        if not self._bash or not await self._bash.get_ready(_READY_TIMEOUT):
             earlier = self._bash
             self._bash = await Bash.start(connection, self._core.policy, self._size, self._receive)
             if earlier:
                 self._bash.meter.inherit_limit_hits(earlier.meter)
             self._bash.exit.add_done_callback(lambda _: self._changed.set())
-            await self._bash.get_ready(_PATIENCE)
+            await self._bash.get_ready(_READY_TIMEOUT)
         if self._closed:
             await self._bash.kill()
         self._raise_if_closed()

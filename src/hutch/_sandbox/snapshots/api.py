@@ -1,26 +1,22 @@
 """`box.snapshot`, `Sandbox(snapshot=)` and `box.fork`."""
 
-from collections.abc import AsyncIterable, Callable
+import asyncio
 from contextlib import aclosing
-from functools import partial
-from typing import TypeVar
 
 from hutch._model.access import host_path
 from hutch._model.backend import Connection
 from hutch._model.errors import PolicyError
 from hutch._model.limits import UNLIMITED, Unlimited
-from hutch._model.operations import Item, Spec
+from hutch._model.operations import Spec
 from hutch._model.policy import limits_of
 from hutch._model.sizes import parse_size
 from hutch._runtime import event_loop
 from hutch._sandbox.files.destinations import shared_folders
-from hutch._sandbox.files.upload import BATCH, read_in_thread, weigh
+from hutch._sandbox.files.upload import read_in_thread, write_in_thread
 from hutch._sandbox.lifecycle.core import Core
 from hutch._sandbox.options import Setup, Snapshot, StrPath, check_type, host_provides_workspace
 from hutch._sandbox.packages.install import InstalledPackages
 from hutch._sandbox.snapshots import workspace_copy
-
-_T = TypeVar("_T")
 
 Size = int | str | Unlimited | None
 
@@ -38,18 +34,23 @@ async def snapshot(core: Core, path: StrPath, *, max_size: Size = None) -> list[
     from hutch._sandbox.snapshots import snapshot_file
 
     target, spec = host_path(path, "snapshot"), core.setup.spec
-    snapshot_file.check_target(target)
+    await event_loop.in_thread(snapshot_file.check_target, target)
     reader = workspace_copy.WorkspaceReader(spec, _size_limit(spec, max_size), "raise max_size=")
     async with core.use() as connection:
         packages = core.state(InstalledPackages).names
-        writer = snapshot_file.SnapshotWriter(target, packages, shared_folders(spec))
+        writer = await event_loop.uninterrupted(
+            event_loop.in_thread(
+                snapshot_file.SnapshotWriter, target, packages, shared_folders(spec)
+            ),
+            undo=lambda unused: event_loop.in_thread(unused.discard, asyncio.CancelledError()),
+        )
         try:
-            itself = await _in_thread_shielded(
-                partial(workspace_copy.names_within, spec, target, writer.temp_path)
+            itself = await event_loop.in_thread(
+                workspace_copy.names_within, spec, target, writer.temp_path
             )
             async with aclosing(reader.items(connection, itself)) as items:
-                await _in_batches(items, writer.take)
-            await _in_thread_shielded(writer.commit)
+                await write_in_thread(items, writer.take)
+            await event_loop.uninterrupted(event_loop.in_thread(writer.commit))
         except BaseException as error:
             writer.discard(error)
             raise
@@ -114,19 +115,3 @@ def _size_limit(spec: Spec, max_size: Size) -> int | None:
         return None if max_size is UNLIMITED else parse_size(max_size, "max_size")
     limits = limits_of(spec.policy)
     return limits.disk and max(limits.disk, limits.max_file or 0)
-
-
-async def _in_batches(items: AsyncIterable[Item], take: Callable[[list[Item]], None]) -> None:
-    batch: list[Item] = []
-    weight = 0
-    async for item in items:
-        batch.append(item)
-        if (weight := weight + weigh(item)) >= BATCH:
-            await _in_thread_shielded(partial(take, batch))
-            batch, weight = [], 0
-    await _in_thread_shielded(partial(take, batch))
-
-
-async def _in_thread_shielded(work: Callable[[], _T]) -> _T:
-    """On a thread. A cancellation waits for it, so that nothing is closed under it."""
-    return await event_loop.uninterrupted(event_loop.in_thread(work))

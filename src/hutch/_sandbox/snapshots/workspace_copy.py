@@ -146,15 +146,13 @@ async def _excluded_paths(spec: Spec) -> list[str]:
 
 
 def _mounts_within(spec: Spec) -> list[str]:
-    return _within(spec, _mount_points(spec))
+    return _within(
+        spec, [_absolute(spec, each) for each in (*spec.policy.read, *spec.policy.write)]
+    )
 
 
 def _within(spec: Spec, places: list[str]) -> list[str]:
     return [rest[1:] for place in places if (rest := below(place, spec.workdir))]
-
-
-def _mount_points(spec: Spec) -> list[str]:
-    return [_absolute(spec, inside) for inside in (*spec.policy.read, *spec.policy.write)]
 
 
 def _absolute(spec: Spec, inside: str) -> str:
