@@ -299,3 +299,13 @@ def test_an_iterator_can_be_collected_on_a_thread_that_the_loop_waits_for(begin)
 
         event_loop.call_soon(collect_on_a_new_thread)
         assert not stuck.get()
+
+
+def test_a_policy_file_that_is_slow_to_read_holds_up_no_other_run(tmp_path):
+    os.mkfifo(pipe := tmp_path / "policy.toml")
+    with ThreadPoolExecutor(2) as threads:
+        slow = threads.submit(hutch.run, "print(1)", policy=pipe)
+        with open(pipe, "w") as file:  # which returns once the reader has opened it
+            assert threads.submit(hutch.run, "print(2)").result(30).stdout == "2\n"
+            file.write("timeout = 20\n")
+        assert slow.result().stdout == "1\n"
