@@ -65,7 +65,7 @@ def _store_of(name: str, backend: registry.Choice) -> WorkspaceStore:
 
 
 def _find_all(backend: registry.Choice) -> _Found:
-    if backend in (None, "auto"):
+    if backend is None:
         return wait_for(_list_stores([_HOST], _other_stores()))
     chosen = registry.candidates(backend)
     stores = [optional(each, WorkspaceStore) or _HOST for each in chosen]

@@ -16,7 +16,7 @@ import hutch
 from hutch._os import libc, namespaces
 from hutch._launch.seccomp import filters
 from hutch._launch.seccomp.bpf import ALLOW, KILL_PROCESS, argument, fail, if_any_bit, if_equal
-from hutch._guest.supervisor.seccomp_notify import install_with_listener
+from hutch._guest.seccomp_supervisor.seccomp_notify import install_with_listener
 from hutch._launch.seccomp.filters import ABSENT, REFUSE
 INVALID = fail(22)
 

@@ -2,7 +2,9 @@
 
 import inspect
 import re
+import socket
 from importlib.metadata import entry_points
+from typing import Protocol
 
 import pytest
 from support_conformance import CHECKS, run_check
@@ -44,7 +46,33 @@ def test_the_manual_lists_each_optional_protocol_with_its_members():
     rows = re.findall(r"^\| (?:Backend|Connection|Process) \| (.*?) \|", PAGE, re.M)
     listed = {tuple(re.findall(r"`(?:async )?(\w+)[^`]*`", row)) for row in rows}
     assert listed == {
-        optional_protocols._members(each)
+        tuple(optional_protocols._members(each))
         for _, each in inspect.getmembers(optional_protocols, inspect.isclass)
-        if each.__module__ == optional_protocols.__name__
+        if Protocol in each.__bases__
     }
+
+
+def test_a_setting_with_the_name_of_an_optional_method_is_not_taken_for_it():
+    backend = Opaque(built_in("native"))
+    backend.concurrency = 8
+    assert [each.result.stdout for each in hutch.run_many(["print(1)"], backend=backend)] == ["1\n"]
+
+
+def test_a_subclass_of_a_public_backend_may_set_its_own_attributes():
+    class Team(hutch.Docker):
+        def __init__(self):
+            self.team = "a"
+            super().__init__(runtime="runsc")
+
+    assert Team().__wrapped__.name == "gvisor"
+    assert hutch.Docker(**vars(hutch.Docker(pull="never"))) == hutch.Docker(pull="never")
+
+
+def test_remote_dials_the_url_that_it_has_now():
+    with socket.socket() as first, socket.socket() as second:  # bound, but not listening
+        first.bind(("127.0.0.1", 0))
+        second.bind(("127.0.0.1", 0))
+        remote = hutch.Remote(f"http://127.0.0.1:{first.getsockname()[1]}")
+        remote.url = f"http://127.0.0.1:{second.getsockname()[1]}"
+        with pytest.raises(hutch.BackendUnavailableError, match=remote.url):
+            hutch.run("", backend=remote)

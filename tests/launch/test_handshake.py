@@ -1,11 +1,14 @@
 """What the caller and a process that it starts do with a message that they cannot accept."""
 
+import ast
+import hashlib
 import os
 import re
 import shutil
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support_needs import require_backend
@@ -37,8 +40,22 @@ except hutch.BackendError as error:
 """
 
 
-def test_the_handshake_names_the_packages_version():
-    assert hutch.__version__ == control_frames.VERSION
+def test_the_version_changes_with_the_release_and_with_any_message():
+    fields = [
+        (
+            node.name,
+            field.target.id,
+            ast.unparse(field.annotation),
+        )
+        for path in sorted(Path(control_frames.__file__).parent.glob("*.py"))
+        for node in ast.parse(path.read_text()).body
+        if isinstance(node, ast.ClassDef)
+        for field in node.body
+        if isinstance(field, ast.AnnAssign)
+    ]
+    assert len(fields) > 100
+    version = f"{hutch.__version__}+{hashlib.sha256(repr(sorted(fields)).encode()).hexdigest()[:8]}"
+    assert version == control_frames.VERSION, f"set VERSION to {version}"
 
 
 @pytest.mark.parametrize("backend", ["native", "landlock", "bubblewrap", "host"])
@@ -47,7 +64,7 @@ def test_an_upgrade_under_a_running_caller_is_explained(backend, tmp_path):
     shutil.copytree(os.path.dirname(hutch.__file__), tmp_path / "hutch")
     command = [sys.executable, "-c", UPGRADED_WHILE_RUNNING, backend]
     said = subprocess.check_output(command, cwd=tmp_path, text=True)
-    assert said.startswith(f"BackendError this program loaded hutch {hutch.__version__}, but")
+    assert said.startswith(f"BackendError this program loaded hutch {control_frames.VERSION}, but")
     assert "'99.0.post1'" in said
     assert "restart this program" in said
 

@@ -70,7 +70,7 @@ class Dispatcher:
             request = JobRequest.of(job, self._shared)
             # A stream that has been partly read would give another attempt the wrong input.
             retries = self._retries * isinstance(request.options.get("stdin"), Content | None)
-            async with self._acquire_slots(await self._executor.slots_for(job, request)):
+            async with self._acquire_slots(job, request):
                 while True:
                     attempts += 1
                     try:
@@ -90,9 +90,10 @@ class Dispatcher:
             self._deliver(Outcome(job, index, None, attempts, answer))
 
     @asynccontextmanager
-    async def _acquire_slots(self, slots: int) -> AsyncIterator[None]:
+    async def _acquire_slots(self, job: Job, request: JobRequest) -> AsyncIterator[None]:
         """First come, first served, so that small jobs cannot starve a large one."""
         async with self._queue_lock:
+            slots = await self._executor.slots_for(job, request)
             for _ in range(slots):
                 await self._slots.acquire()
         try:

@@ -29,9 +29,16 @@ def run(what: "Runnable", args: argparse.Namespace, stdin: streams.Input | None)
     setup = parse_setup(options, (), single_use=True)
     registry.prestart(setup.backend, setup.spec)
 
-    # Only now: asyncio is slow to import, and the backend gets ready in the meantime.
-    from hutch._cli.relay import run_attached
-
     options["policy"] = setup.spec.policy  # a file is read once: it may be a pipe
     options |= {"stdin": stdin or b"", "collect": args.collect}
-    return run_attached(what, options, as_json=args.json)
+
+    # Only now: asyncio is slow to import, and the backend gets ready in the meantime.
+    from hutch._cli import signals
+
+    try:
+        with signals.Forwarder() as forwarder:
+            from hutch._cli.relay import run_attached
+
+            return run_attached(what, options, forwarder.attach, args.json)
+    except signals.Signalled as signalled:
+        return signalled.status

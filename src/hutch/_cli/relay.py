@@ -1,10 +1,10 @@
-"""Running one command with its output, signals and status passed through this process."""
+"""Running one command with its output and status passed through this process."""
 
 import contextlib
 import os
 from typing import Any
 
-from hutch._cli import result_status, signals, streams
+from hutch._cli import result_status, streams
 from hutch._model.policy import Policy, given_fields, limits_of
 from hutch._model.result import Result
 from hutch._runtime.stderr_log import prefix_warnings
@@ -17,15 +17,11 @@ _DESCRIPTORS = {"stdout": 1, "stderr": 2}
 _MARKER_SIZE = 32  # bytes of a truncated stream's head that the truncation marker may replace
 
 
-def run_attached(what: Runnable, options: dict[str, Any], *, as_json: bool) -> int:
+def run_attached(what: Runnable, options: dict[str, Any], on_start: OnStart, as_json: bool) -> int:
     """Returns the exit status."""
     prefix_warnings()
-    try:
-        with signals.Forwarder() as forwarder:
-            execute = _print_result if as_json else _relay_output
-            return result_status.exit_status(execute(what, options, forwarder.attach))
-    except signals.Signalled as signalled:
-        return signalled.status
+    execute = _print_result if as_json else _relay_output
+    return result_status.exit_status(execute(what, options, on_start))
 
 
 def _print_result(what: Runnable, options: dict[str, Any], on_start: OnStart) -> Result:

@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, Collection, Iterator,
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from hutch._client import replies, runtime_limits
+from hutch._client import replies, sizing_hints
 from hutch._client.channel import Channel, ClientExchange
 from hutch._client.item_frames import frame_of, item_of, receive_listing
 from hutch._client.launcher import GuestLaunch
@@ -80,7 +80,7 @@ class GuestConnection:
         if not self.alive:
             raise self._channel.fresh_error()
         if self._variables:
-            command = command._replace(env=runtime_limits.merge(self._variables, command.env))
+            command = command._replace(env=sizing_hints.merge(self._variables, command.env))
         warm = False
         if script:
             warm = _is_python_script(command) and launch.starts_warm(command.env)
@@ -108,7 +108,7 @@ class GuestConnection:
 
     async def expect(self, command: Command) -> None:
         """The first command is likely to be this one, with another script."""
-        env = runtime_limits.merge(self._variables, command.env)
+        env = sizing_hints.merge(self._variables, command.env)
         if self._launch.starts_warm(env) or not self._standby or self._layers:
             return
         if self.runs_named_python and not self._launch.meter:
@@ -241,8 +241,8 @@ class GuestConnection:
     def _environment(self, own: Mapping[str, str], allowance: Allowance | None) -> dict[str, str]:
         launch = self._launch
         memory, cpus = (allowance or launch.limits).memory, launch.limits.cpus
-        limits = runtime_limits.variables(memory, cpus, has_cgroup_mount=launch.has_cgroup_mount)
-        return runtime_limits.merge(limits, {**launch.env, **own})
+        limits = sizing_hints.variables(memory, cpus, has_cgroup_mount=launch.has_cgroup_mount)
+        return sizing_hints.merge(limits, {**launch.env, **own})
 
     async def listen(self, serve: Serve) -> Listener:
         return await self._loopback().listen(serve)

@@ -6,7 +6,7 @@ hutch finds each of these with `optional`, and in no other way. docs/backends.md
 from __future__ import annotations
 
 from functools import cache
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 if TYPE_CHECKING:  # the command line needs this module before its slow imports
     from collections.abc import Callable
@@ -28,15 +28,33 @@ def optional(subject: Any, protocol: Callable[..., _P]) -> _P | None:
     A wrapper names what it wraps in `__wrapped__`, so it loses nothing, not even a later addition.
     """
     members = _members(protocol)
-    while subject is not None and not all(hasattr(subject, name) for name in members):
+    while subject is not None and not all(_has(subject, *each) for each in members.items()):
         subject = getattr(subject, "__wrapped__", None)
     found: _P | None = subject
     return found
 
 
 @cache
-def _members(protocol: object) -> tuple[str, ...]:
-    return tuple(name for name in vars(protocol) if not name.startswith("_"))
+def _members(protocol: object) -> dict[str, bool]:
+    """Whether each is a method."""
+    return {name: callable(value) for name, value in vars(protocol).items() if name[0] != "_"}
+
+
+def _has(subject: object, name: str, is_method: bool) -> bool:
+    """A backend may have a setting of its own called `concurrency`, say."""
+    return callable(getattr(subject, name, None)) if is_method else hasattr(subject, name)
+
+
+class LazyWrapped(Generic[_P]):
+    """A `__wrapped__` made on access. Classes lack it, or `inspect.signature` would follow it."""
+
+    def __init__(self, make: Callable[[Any], _P]) -> None:
+        self._make = make
+
+    def __get__(self, instance: object, owner: type) -> _P:
+        if instance is None:
+            raise AttributeError("__wrapped__")
+        return self._make(instance)
 
 
 # Of a backend

@@ -12,7 +12,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from hutch._wire.control_messages import ControlMessage, Hello
 
-VERSION = "0.1.0"  # the package's, which this layer cannot import
+# The release, and a digest of the messages' types, as installs from git share a release number.
+VERSION = "0.1.0+7bce934f"
 HELLO: Hello = {"type": "hello", "version": VERSION}
 
 

@@ -7,7 +7,7 @@ template or a guest answers when it is ready. A fork of a template needs no `Hel
 from collections.abc import Sequence
 from typing import Literal, TypedDict, final
 
-from hutch._wire.plan import Ids, Plan
+from hutch._wire.confinement_plan import Ids, Plan
 from hutch._wire.root_plan import RootPlan, Source, View
 from hutch._wire.settings import CgroupLimits, GuestSettings
 

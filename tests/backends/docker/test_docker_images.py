@@ -62,8 +62,8 @@ def test_the_workspace_can_be_elsewhere(workdir):
 @pytest.fixture
 def new_runtime(monkeypatch):
     """Has hutch look for a runtime volume that is this test's alone."""
-    monkeypatch.setattr("hutch._backends.docker.runtime._source_digest", RUN.encode)
-    monkeypatch.setattr("hutch._backends.docker.runtime._INSTALLATION", f"hutch.test-{RUN}")
+    monkeypatch.setattr("hutch._backends.docker.runtime_volume._source_digest", RUN.encode)
+    monkeypatch.setattr("hutch._backends.docker.runtime_volume._INSTALLATION", f"hutch.test-{RUN}")
 
     def names():
         return docker("volume", "ls", "--quiet", "--filter", f"label=hutch.test-{RUN}").split()
@@ -91,8 +91,8 @@ def test_the_runtime_is_filled_once_and_repaired_when_half_filled(new_runtime):
 def test_the_runtime_is_packed_in_an_image_when_the_callers_python_will_not_do(
     official_stand_ins, new_runtime, monkeypatch
 ):
-    monkeypatch.setattr("hutch._backends.docker.runtime.can_pack_here", lambda _: False)
-    monkeypatch.setattr("hutch._backends.docker.runtime.OFFICIAL_IMAGES", {"python": PYTHON})
+    monkeypatch.setattr("hutch._backends.docker.runtime_volume.can_pack_here", lambda _: False)
+    monkeypatch.setattr("hutch._backends.docker.runtime_volume.OFFICIAL_IMAGES", {"python": PYTHON})
     with opened(image=BUSYBOX) as (box, _):
         assert box.exec("cd /.hutch/lib; echo python*").stdout == "python3.14\n"
 

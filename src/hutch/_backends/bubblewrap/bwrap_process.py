@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from hutch._backends.bubblewrap import layout
 from hutch._backends.bubblewrap.command import BindSources
-from hutch._client.runtime_limits import cgroup_files
+from hutch._client.sizing_hints import cgroup_files
 from hutch._host_folders.resolve import HostFolders
 from hutch._launch.forked.forked_guest import chown_tree
 from hutch._launch.forked.helpers import broker_argv, is_host_root

@@ -50,11 +50,14 @@ class AttachBridge:
     async def _control_messages(self) -> AsyncGenerator["ControlMessage", None]:
         """If the guest does not start, either stream may say why, in plain text."""
         decoder, output = framing.Decoder(_MAX_HANDSHAKE), b""
-        with contextlib.suppress(framing.ProtocolError):
-            while len(output) < _MAX_HANDSHAKE and (piece := await self._read()):
-                output += piece[1]
-                for frame in decoder.feed(piece[1]) if piece[0] == _STDOUT else ():
+        has_frames = True
+        while len(output) < _MAX_HANDSHAKE and (piece := await self._read()):
+            output += piece[1]
+            try:
+                for frame in decoder.feed(piece[1]) if has_frames and piece[0] == _STDOUT else ():
                     yield control_frames.parse(*frame)
+            except framing.ProtocolError:
+                has_frames = False
         output = output.replace(_HELLO, b"")
         raise NoHandshakeError(one_line(output[-400:].decode(errors="replace")))
 

@@ -11,6 +11,7 @@ from hutch._model.error_text import quote, unknown
 from hutch._model.errors import PolicyError
 from hutch._model.frozen_map import FrozenMap
 from hutch._model.operations import Spec
+from hutch._model.optional_protocols import LazyWrapped
 
 if TYPE_CHECKING:
     from hutch._model.backend import Connection
@@ -39,9 +40,6 @@ class Docker:
     labels: Mapping[str, str]
     runtime: str | None
 
-    if TYPE_CHECKING:  # an attribute, but not a field of the dataclass
-        __wrapped__: "EngineBackend"
-
     _pulls_default_image = True
 
     def __init__(
@@ -66,9 +64,12 @@ class Docker:
             labels=_parse_labels(labels),
             runtime=_parse_name(runtime, "runtime"),
         )
-        options = Options(**self.__dict__, pulls_default_image=self._pulls_default_image)
-        # On the instance: `inspect.signature` would follow a `__wrapped__` of the class.
-        self.__dict__["__wrapped__"] = EngineBackend(self.name, self.isolation, options)
+
+    def _engine_backend(self) -> "EngineBackend":
+        given = (self.socket, self.image, self.pull, self.network, self.labels, self.runtime)
+        return EngineBackend(self.name, self.isolation, Options(*given, self._pulls_default_image))
+
+    __wrapped__ = LazyWrapped(_engine_backend)
 
     @classmethod
     def python(cls, **options: Any) -> Self:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from hutch._backends.docker import ownership, runtime, volumes
+from hutch._backends.docker import ownership, runtime_volume, volumes
 from hutch._backends.docker.api_errors import one_line
 from hutch._backends.docker.attach_bridge import AttachBridge
 from hutch._backends.docker.engine import Container, Engine
@@ -74,7 +74,7 @@ class DockerLaunch(GuestLaunch):
     def _environment(self) -> dict[str, str]:
         env = self._plan.env()
         if self._programs["python3"] and not self._programs.get("python"):
-            env["PATH"] += f":{runtime.SHIMS}"
+            env["PATH"] += f":{runtime_volume.SHIMS}"
         return env
 
     def new_meter(self, allowance: Allowance | None) -> None:
@@ -98,7 +98,7 @@ class DockerLaunch(GuestLaunch):
         )
 
     def open_layers(self) -> "Layers":
-        from hutch._backends.docker.layers import DockerLayers
+        from hutch._backends.docker.package_layers import DockerLayers
 
         assert self._container
         return DockerLayers(self._engine, self._plan, self._container, self.locate)

@@ -3,7 +3,7 @@
 import os
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hutch._backends.docker import labels, runtime
+from hutch._backends.docker import labels, runtime_volume
 from hutch._backends.docker.users import User
 from hutch._host_folders.resolve import HostFolders, below
 from hutch._model.error_text import quote
@@ -20,7 +20,7 @@ HOME = "/home/sandbox"
 
 _DEFAULT_SHARED_MEMORY = 2**30
 _SPARE_INODES = 64
-_RESERVED = ("/proc", "/dev", "/sys", runtime.MOUNT_POINT)
+_RESERVED = ("/proc", "/dev", "/sys", runtime_volume.MOUNT_POINT)
 _ENGINES_FILES = ("/etc/hosts", "/etc/hostname", "/etc/resolv.conf")
 _SYSTEM = ("/bin", "/etc", "/lib", "/lib64", "/sbin", "/usr", "/usr/bin", "/usr/lib", "/usr/local")
 

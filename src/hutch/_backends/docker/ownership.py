@@ -9,7 +9,7 @@ The guest checks the outcome.
 import io
 import tarfile
 
-from hutch._backends.docker import mounts, runtime
+from hutch._backends.docker import mounts, runtime_volume
 from hutch._backends.docker.engine import Container, Engine
 from hutch._backends.docker.plan import ContainerPlan
 
@@ -18,12 +18,12 @@ async def chown_volumes(engine: Engine, container: Container, plan: ContainerPla
     with engine.translate_errors("inspect a container"):
         mounted = (await container.show())["Mounts"]
     names = [each["Name"] for each in mounted if each["Destination"] in plan.mounts.volumes]
-    volumes = [mounts.volume(f"{runtime.MOUNT_POINT}/{name}", name) for name in names]
+    volumes = [mounts.volume(f"{runtime_volume.MOUNT_POINT}/{name}", name) for name in names]
     # Or the engine would copy what the image has there into volumes for the holder.
     covers = [{"Type": "tmpfs", "Target": place} for place in plan.image.volumes]
     # Removed before the container starts, whose auto-removal would skip volumes still in use.
     async with engine.holder(plan.image.id, volumes + covers) as holder:
-        await engine.upload(holder, runtime.MOUNT_POINT, _folders(names, *plan.user))
+        await engine.upload(holder, runtime_volume.MOUNT_POINT, _folders(names, *plan.user))
 
 
 def _folders(names: list[str], uid: int, gid: int) -> io.BytesIO:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from hutch._backends.docker import runtime
+from hutch._backends.docker import runtime_volume
 from hutch._backends.docker.facts import EngineFacts
 from hutch._backends.docker.images import Image
 from hutch._backends.docker.mounts import HOME, Mounts
@@ -22,7 +22,7 @@ from hutch._model.limits import Limits
 from hutch._model.operations import Allowance, Spec
 from hutch._model.policy import limits_of
 from hutch._model.security import CAPABILITIES
-from hutch._wire.plan import BASE_PLAN
+from hutch._wire.confinement_plan import BASE_PLAN
 
 if TYPE_CHECKING:
     from hutch._wire.control_messages import ContainerStart
@@ -125,7 +125,7 @@ class ContainerPlan:
             host["NanoCpus"] = round(min(self.limits.cpus, self.facts.cores) * 1e9)
         return {
             "Image": self.image.id,
-            "Entrypoint": runtime.COMMAND,
+            "Entrypoint": runtime_volume.COMMAND,
             "Cmd": [],
             "Env": ["LC_ALL=C", "LD_PRELOAD", "LD_AUDIT"],  # a bare name removes the image's value
             "User": "0:0" if self._changes_user else "{}:{}".format(*self.user),
@@ -155,6 +155,7 @@ class ContainerPlan:
                 "capabilities": [CAPABILITIES.index(name) for name in security.capabilities],
                 "read_only_root": security.read_only_root,
                 "own_folders": self.mounts.disk["folders"],
+                "in_container": True,
                 "gvisor": self.gvisor,
             },
             "programs": sorted(programs),

@@ -11,7 +11,7 @@ from hutch._backends.docker.clients import engine_at, shared
 from hutch._backends.docker.facts import EngineFacts, facts_of
 from hutch._backends.docker.options import Options
 from hutch._backends.docker.plan import ContainerPlan, read_profile
-from hutch._backends.docker.runtime import RuntimeVolume
+from hutch._backends.docker.runtime_volume import RuntimeVolume
 from hutch._client.connection import GuestConnection
 from hutch._host_folders.resolve import HostFolders, find_host_folders, needs_host_folders
 from hutch._model.error_text import quote

@@ -9,7 +9,7 @@ from hutch._launch.forked.forked_guest import ForkedLaunch, chown_tree
 from hutch._launch.forked.helpers import is_host_root
 from hutch._model.errors import HutchError
 from hutch._runtime import event_loop
-from hutch._wire.plan import BASE_PLAN
+from hutch._wire.confinement_plan import BASE_PLAN
 
 if TYPE_CHECKING:
     from hutch._model.layers import Layer
@@ -74,7 +74,7 @@ class LandlockLaunch(ForkedLaunch):
         return start, []
 
     async def _show_layer(self, layer: "Layer") -> str:
-        from hutch._backends.landlock.layers import place
+        from hutch._backends.landlock.package_layers import place
 
         return await event_loop.in_thread(place, layer, settings_of(self._template)["layers_dir"])
 

@@ -25,7 +25,7 @@ from hutch._os import libc
 from hutch._runtime import event_loop
 from hutch._runtime.process_state import Descriptor
 from hutch._wire import control, vm_layout
-from hutch._wire.plan import BASE_PLAN
+from hutch._wire.confinement_plan import BASE_PLAN
 from hutch._wire.vm_layout import KVM_DEVICE
 
 if TYPE_CHECKING:

@@ -20,6 +20,7 @@ from hutch._model.error_text import quote
 from hutch._model.errors import BackendUnavailableError, PolicyError
 from hutch._model.leases import Lease
 from hutch._model.operations import DEFAULT_WORKDIR, Spec
+from hutch._model.optional_protocols import LazyWrapped
 from hutch._model.policy import Policy, given_fields
 from hutch._runtime import event_loop
 from hutch._wire import framing
@@ -68,14 +69,16 @@ class Remote:
         self.url = _parse_url(url)
         if token is not None and not (isinstance(token, str) and TOKEN.fullmatch(token.strip())):
             raise PolicyError("token must be text: 16 or more ASCII characters, with no spaces")
-        self.__wrapped__ = ServerBackend(self.url, token and token.strip())
+        self._token = token and token.strip()
+        self.isolation = "none"
 
     def __repr__(self) -> str:
-        return f"Remote({self.url!r}{', token=...' if self.__wrapped__.token else ''})"
+        return f"Remote({self.url!r}{', token=...' if self._token else ''})"
 
-    @property
-    def isolation(self) -> str:
-        return self.__wrapped__.isolation
+    def _server_backend(self) -> "ServerBackend":
+        return ServerBackend(self)
+
+    __wrapped__ = LazyWrapped(_server_backend)
 
     async def check(self, spec: Spec) -> Mapping[str, str]:
         return await self.__wrapped__.check(spec)
@@ -87,9 +90,8 @@ class Remote:
 class ServerBackend:
     """What `Remote` wraps, so that the optional protocols are not among its public names."""
 
-    def __init__(self, url: str, token: str | None) -> None:
-        self.url, self.token = url, token
-        self.isolation = "none"
+    def __init__(self, remote: Remote) -> None:
+        self._remote = remote
 
     async def learn_isolation(self) -> None:
         await self._link()
@@ -167,8 +169,8 @@ class ServerBackend:
             await event_loop.in_thread(_import_client)
         from hutch._backends.remote.client import link_to
 
-        link = await link_to(self.url, self.token)
-        self.isolation = link.isolation
+        link = await link_to(self._remote.url, self._remote._token)
+        self._remote.isolation = link.isolation
         return link
 
 

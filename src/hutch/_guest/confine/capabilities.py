@@ -12,7 +12,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Collection
 
-    from hutch._wire.plan import Ids
+    from hutch._wire.confinement_plan import Ids
 
 _CAPABILITY_VERSION = 0x20080522
 _AMBIENT_RAISE = 2

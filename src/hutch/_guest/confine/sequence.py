@@ -14,7 +14,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from hutch._wire.plan import Plan
+    from hutch._wire.confinement_plan import Plan
 
 _OWN_NAMESPACES = namespaces.IPC | namespaces.UTS | namespaces.CGROUP
 

@@ -12,7 +12,7 @@ from hutch._os import libc, processes, real_paths
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from hutch._wire.plan import Ids, Plan
+    from hutch._wire.confinement_plan import Ids, Plan
 
 _PR_GET_NO_NEW_PRIVS = 39
 _READ_KERNEL_LOG = 3
@@ -38,7 +38,8 @@ def verify(plan: Plan, is_bounded: bool) -> None:
     if plan["filters"]:
         require_own_filter()
     if plan["read_only_root"]:
-        require("a read-only root", _is_read_only("/") or _root_is_mounted_read_only())
+        holds = _root_is_mounted_read_only() if plan["in_container"] else _is_read_only("/")
+        require("a read-only root", holds)
     for path, identity in plan["read_only_mounts"].items():
         require(f"mounting {path}, and nothing in its place", _is_mounted(path, identity))
     for path, target in plan["links"].items():
@@ -75,8 +76,10 @@ def require_own_filter() -> None:
 
 
 def _has_ids(ids: Ids) -> bool:
-    uid, gid = ids
-    return os.getresuid() == (uid, uid, uid) and os.getresgid() == (gid, gid, gid)
+    """From /proc: in a container, a custom seccomp profile may forbid `getresuid`."""
+    status = processes.read("/proc/self/status")
+    rows = zip((b"Uid", b"Gid"), ids, strict=True)
+    return all(b"\n%s:\t%d\t%d\t%d\t" % (name, id, id, id) in status for name, id in rows)
 
 
 def _has_only(capabilities: list[int], bounded: bool) -> bool:
@@ -91,7 +94,7 @@ def _is_read_only(path: str) -> bool:
 
 
 def _root_is_mounted_read_only() -> bool:
-    """gVisor's statvfs leaves the flag out."""
+    """The runtime may be gVisor under any name, whose statvfs leaves the flag out."""
     mounts = map(bytes.split, processes.read("/proc/self/mounts").splitlines())
     options = [fields[3] for fields in mounts if fields[1] == b"/"]
     return bool(options) and b"ro" in options[-1].split(b",")

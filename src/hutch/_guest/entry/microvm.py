@@ -20,8 +20,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
 
+    from hutch._wire.confinement_plan import Ids
     from hutch._wire.control_messages import VmStart
-    from hutch._wire.plan import Ids
 
 _STAGE = "/sys"  # empty until the last step
 _SHARED_9P_OPTIONS = {"trans": "virtio", "msize": 512000, "cache": "mmap"}

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
     from typing import NoReturn, TypedDict
 
-    from hutch._guest.server.limits.protocols import ExitReport
+    from hutch._guest.server.limits.interfaces import ExitReport
     from hutch._wire.replies import Failure
     from hutch._wire.requests import Fork, Program
 

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from hutch._guest.server.channel import Channel
     from hutch._guest.server.child import ExecRequest, MainPid
     from hutch._guest.server.limits.command_limits import WatchedSandbox
-    from hutch._guest.server.limits.protocols import ExitReport
+    from hutch._guest.server.limits.interfaces import ExitReport
     from hutch._guest.server.parent_death import ParentDeathPipes
     from hutch._guest.server.pipes import PipeReader
     from hutch._wire.replies import Failure

@@ -7,10 +7,10 @@ import sys
 
 from hutch._guest.confine import verify
 from hutch._guest.confine.sequence import confine
+from hutch._guest.seccomp_supervisor.handlers import Supervisor
+from hutch._guest.seccomp_supervisor.self_test import probe_notifications
 from hutch._guest.server.guest import Guest
 from hutch._guest.server.limits.shared_user import SharedUserWatchdog
-from hutch._guest.supervisor.handlers import Supervisor
-from hutch._guest.supervisor.self_test import probe_notifications
 from hutch._guest.zygote import template
 from hutch._os import landlock, libc
 from hutch._wire import control

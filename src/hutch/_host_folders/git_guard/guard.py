@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 
-from hutch._host_folders.git_guard import records
+from hutch._host_folders.git_guard import crash_recovery
 from hutch._host_folders.git_guard.baseline import Baseline
 from hutch._host_folders.git_guard.changes import WatchedPaths
 from hutch._host_folders.git_guard.disarm import disarm
@@ -20,7 +20,7 @@ from hutch._runtime.package_files import PACKAGE_PARENT
 from hutch._runtime.process_state import Descriptor, PerProcess
 from hutch._storage import data_dirs
 
-_WATCH = f"import sys; sys.path.append(sys.argv[1]); from {records.__name__} import watch; "
+_WATCH = f"import sys; sys.path.append(sys.argv[1]); from {crash_recovery.__name__} import watch; "
 
 
 class GitGuard:
@@ -33,12 +33,14 @@ class GitGuard:
         self._watched: WatchedPaths | None = None
         try:
             parent = data_dirs.make(data_dirs.git_records())
-            records.sweep(parent, _warn)  # first, or what a killed caller left would be trusted
+            crash_recovery.sweep(
+                parent, _warn
+            )  # first, or what a killed caller left would be trusted
             self._host = host = find_host_folders(spec)
             check_hidden_paths(host)
             self._baseline = Baseline.of(host)
             self._folder = _watched_folder(parent)
-            self._record = records.write(self._folder.fileno(), self._baseline)
+            self._record = crash_recovery.write(self._folder.fileno(), self._baseline)
         except OSError as error:
             raise BackendError(
                 f"cannot keep a record of the writable folders: {error}; "

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from hutch._client.runtime_limits import cgroup_files
+from hutch._client.sizing_hints import cgroup_files
 from hutch._host_folders.resolve import HostFolders
 from hutch._launch.forked.template_client import Template
 from hutch._launch.namespaces.namespaced_template import DEFAULT_USER, SCRATCH
@@ -14,7 +14,7 @@ from hutch._model.errors import PolicyError
 from hutch._model.limits import Limits
 from hutch._model.operations import DEFAULT_WORKDIR
 from hutch._model.security import CAPABILITIES, Security
-from hutch._wire.plan import BASE_PLAN, Plan
+from hutch._wire.confinement_plan import BASE_PLAN, Plan
 
 if TYPE_CHECKING:
     from hutch._wire.control_messages import NativeStart

@@ -22,8 +22,8 @@ from hutch._runtime.process_state import Descriptor
 
 if TYPE_CHECKING:
     from hutch._storage.workspaces import WorkspaceLock
+    from hutch._wire.confinement_plan import Plan
     from hutch._wire.control_messages import SpawnedStart
-    from hutch._wire.plan import Plan
     from hutch._wire.settings import DiskSettings
 
 PACKAGE = os.path.realpath(package_files.PACKAGE)

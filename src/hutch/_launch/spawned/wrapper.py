@@ -14,7 +14,7 @@ from hutch._model.operations import Spec
 from hutch._model.policy import limits_of
 from hutch._os import libc, real_paths
 from hutch._runtime import resource_errors
-from hutch._wire.plan import BASE_PLAN, Plan
+from hutch._wire.confinement_plan import BASE_PLAN, Plan
 
 if TYPE_CHECKING:
     from hutch._wire.root_plan import View

@@ -54,10 +54,11 @@ async def _install(
     options = await event_loop.in_thread(_options, access, key, authorities)
     command = _COMMANDS[key.language]
     spec = core.setup.spec
-    other = layers.other_python() if key.language == "python" else None
+    other = await event_loop.in_thread(layers.other_python) if key.language == "python" else None
     if spec.python and not key.scripts:  # it has the host's network, or a login
         if key.language == "python":
-            other = layers.base_python([*spec.policy.write.values(), *filter(None, [spec.project])])
+            writable = [*spec.policy.write.values(), *filter(None, [spec.project])]
+            other = await event_loop.in_thread(layers.base_python, writable)
         spec = spec._replace(python=None) if other or key.language != "python" else spec
     if other:
         command = (other.executable, *command[1:], *filter(None, [other.for_scripts]))

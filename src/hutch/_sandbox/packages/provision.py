@@ -55,9 +55,9 @@ async def _obtain(core: Core, layers: Layers, language: str, packages: tuple[str
         return access, key, store.find(key)
 
     # After the first time its few files are in memory, and a thread would cost more than they do.
-    access, key, layer = (
-        look_up() if language in _looked_up else await event_loop.in_thread(look_up)
-    )
+    spec = core.setup.spec
+    is_quick = language in _looked_up and not spec.python and not spec.project
+    access, key, layer = look_up() if is_quick else await event_loop.in_thread(look_up)
     _looked_up.add(language)
     if layer:
         return layer

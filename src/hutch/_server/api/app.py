@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 import hutch
 from hutch._backends.remote.link import PATH
 from hutch._runtime import event_loop
-from hutch._server.api import fusion, replies, runs, sandboxes, schemas
+from hutch._server.api import replies, runs, sandbox_fusion, sandboxes, schemas
 from hutch._server.api.guard import RequestGuard
 from hutch._server.link.client_connection import ServerLink
 from hutch._server.pacing import transfer_of
@@ -38,7 +38,7 @@ def new_app(service: Service) -> ASGIApp:
     for kind in (HTTPException, RequestValidationError):
         app.add_exception_handler(kind, on_error)
     app.add_middleware(_ErrorMiddleware, service)
-    for routes in (runs.routes, fusion.routes, sandboxes.routes, _status_routes):
+    for routes in (runs.routes, sandbox_fusion.routes, sandboxes.routes, _status_routes):
         app.include_router(routes(service))
 
     @app.websocket(PATH)

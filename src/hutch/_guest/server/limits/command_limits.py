@@ -13,7 +13,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Protocol
 
-    from hutch._guest.server.limits.protocols import Command, ExitReport, Sandbox
+    from hutch._guest.server.limits.interfaces import Command, ExitReport, Sandbox
     from hutch._guest.server.limits.watchdog import UsageTally, Watchdog
     from hutch._wire.requests import TimeLimits
 

@@ -12,7 +12,7 @@ from hutch._os import libc, orphans, processes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from hutch._guest.server.limits.protocols import Command, ExitReport, Sandbox
+    from hutch._guest.server.limits.interfaces import Command, ExitReport, Sandbox
     from hutch._guest.server.limits.watchdog import UsageTally
     from hutch._os.processes import ProcessInfo
     from hutch._wire.requests import WatchedLimits

@@ -9,7 +9,7 @@ from hutch._os import processes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from hutch._guest.server.limits.protocols import Command
+    from hutch._guest.server.limits.interfaces import Command
     from hutch._guest.server.limits.watchdog import UsageTally
     from hutch._wire.requests import WatchedLimits
 

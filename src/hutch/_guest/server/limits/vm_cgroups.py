@@ -9,7 +9,7 @@ from hutch._os.cgroup import CgroupV2
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from hutch._guest.server.limits.protocols import Command, ExitReport, Sandbox
+    from hutch._guest.server.limits.interfaces import Command, ExitReport, Sandbox
     from hutch._os.cgroup import Cgroup
     from hutch._wire.replies import ProcessUsage
     from hutch._wire.requests import WatchedLimits

@@ -10,7 +10,7 @@ from hutch._os import libc, processes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from hutch._guest.server.limits.protocols import Command, ExitReport, Sandbox
+    from hutch._guest.server.limits.interfaces import Command, ExitReport, Sandbox
     from hutch._os.processes import ProcessInfo
     from hutch._wire.replies import ProcessUsage
     from hutch._wire.requests import WatchedLimits

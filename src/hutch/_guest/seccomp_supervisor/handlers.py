@@ -12,7 +12,7 @@ import select
 from struct import pack
 
 from hutch._c_modules import _socket
-from hutch._guest.supervisor.seccomp_notify import PausedCall, install_with_listener
+from hutch._guest.seccomp_supervisor.seccomp_notify import PausedCall, install_with_listener
 from hutch._os import libc, processes
 from hutch._wire import control
 from hutch._wire.fd_passing import receive_with_descriptors

@@ -11,7 +11,7 @@ import select
 
 from hutch._c_modules import _socket
 from hutch._guest.confine import verify
-from hutch._guest.supervisor.seccomp_notify import PausedCall, install_with_listener
+from hutch._guest.seccomp_supervisor.seccomp_notify import PausedCall, install_with_listener
 from hutch._os import libc
 from hutch._wire import control
 

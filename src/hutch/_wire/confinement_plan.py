@@ -43,6 +43,7 @@ class Plan(TypedDict):
     links: dict[str, str]
     hidden: list[str]
     own_folders: list[str]
+    in_container: bool
     gvisor: bool
 
 
@@ -69,6 +70,7 @@ BASE_PLAN: Plan = {
     "links": {},
     "hidden": [],
     "own_folders": [],
+    "in_container": False,
     "gvisor": False,
 }
 """What each backend's plan starts from, so that it has to opt out of a restriction."""

@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable
 from typing import IO
 
-from hutch._backends.docker import runtime
+from hutch._backends.docker import runtime_volume
 from hutch._backends.docker.engine import Container, Engine
 from hutch._backends.docker.plan import ContainerPlan
 from hutch._model.layers import Layer, Layers
@@ -39,15 +39,15 @@ class DockerLayers(Layers):
 
     async def show(self, layer: Layer) -> str:
         engine, plan = self._engine, self._plan
-        path = f"{runtime.MOUNT_POINT}/{_FOLDER}/{layer.name}"
+        path = f"{runtime_volume.MOUNT_POINT}/{_FOLDER}/{layer.name}"
         if await engine.download(self._container, f"{path}.complete", io.BytesIO()):
             return path
         mount, lock_name = plan.runtime_mount | {"ReadOnly": False}, f"hutch-layer-{layer.name}"
-        async with runtime.locked_holder(engine, plan.image.id, mount, lock_name) as holder:
+        async with runtime_volume.locked_holder(engine, plan.image.id, mount, lock_name) as holder:
             if not await engine.download(holder, f"{path}.complete", io.BytesIO()):
                 with tempfile.TemporaryFile() as file:
                     await event_loop.in_thread(_pack, layer, file)
-                    await engine.upload(holder, runtime.MOUNT_POINT, file)
+                    await engine.upload(holder, runtime_volume.MOUNT_POINT, file)
         return path
 
 
