@@ -13,8 +13,9 @@ pytestmark = pytest.mark.usefixtures("engine")
 
 RUN_WITH_A_RUNTIME_OF_ITS_OWN = f"""
 import hutch
-from hutch._backends.docker import runtime
-runtime._source_digest, runtime._INSTALLATION = {RUN!r}.encode, "hutch.build-{RUN}"
+from hutch._backends.docker import runtime_volume
+runtime_volume._source_digest = {RUN!r}.encode
+runtime_volume._INSTALLATION = "hutch.build-{RUN}"
 backend = hutch.Docker(image={BUSYBOX!r}, pull="never", labels={{"test-run": {RUN!r}}})
 print(hutch.run("ls /.hutch/lib", "sh", backend=backend).stdout)
 """
