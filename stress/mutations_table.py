@@ -252,7 +252,7 @@ MUTATIONS = [
     row("inherited: no environment", INHERITED,
         assign("NativeTemplateKey.start", "env", Code(f"{ENVIRON} | OLD"))),
     row("inherited: no descriptor of the guest's", INHERITED,
-        skip("_child_main", "_close_all_but")),
+        skip("ChildProcess._child_main", "_close_all_but")),
     row("inherited: no descriptor of the caller's",
         "test_the_helpers_keep_neither_the_callers_session_nor_its_descriptors",
         skip("service.serve", "closerange")),
