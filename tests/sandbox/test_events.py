@@ -155,11 +155,9 @@ def test_a_hook_that_blocks_holds_up_neither_other_calls_nor_limits():
 
 
 def test_usage_counts_the_codes_processes_though_it_has_killed_all_others():
-    try:
-        box = hutch.Sandbox(backend="native", cpus=1)
-    except hutch.BackendUnavailableError:
-        pytest.skip("with no cgroup, a command ends when it kills its keeper")
-    with box:
+    if "cpus" not in hutch.run("", backend="native").enforced:
+        pytest.skip("with no cgroup, a command ends when it kills its subreaper")
+    with hutch.Sandbox(backend="native", cpus=1) as box:
         process = box.spawn("read line; kill -KILL -1; echo done; read line")
         box.exec("true")  # by the end of which a process stands by for the next command
         process.write("\n")
