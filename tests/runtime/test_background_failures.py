@@ -101,7 +101,7 @@ def test_a_failure_that_nobody_asks_for_is_a_warning_and_one_that_is_raised_is_n
             box.spawn(f"echo {SECRET}", on_stdout=callback).wait()
         box.spawn("sleep 600")  # which ends with its sandbox, as it should
         ignored = box.spawn(f"echo {SECRET}", on_stdout=callback)
-        eventually(ignored._core._task.done, "it did not end")
+        eventually(ignored._core.task.done, "it did not end")
         del ignored
     eventually(lambda: [gc.collect(), *warnings()][1:], "nothing was logged")
     (warning,) = warnings()
