@@ -68,8 +68,10 @@ def _find_all(backend: registry.Choice) -> _Found:
     if backend is None:
         return wait_for(_list_stores([_HOST], _other_stores()))
     chosen = registry.candidates(backend)
-    stores = [optional(each, WorkspaceStore) or _HOST for each in chosen]
-    return wait_for(_list_stores(stores, []))
+    stores = [(each, optional(each, WorkspaceStore) or _HOST) for each in chosen]
+    # An engine that only `auto` names may be down, as when no backend is given.
+    others = [store for each, store in stores if registry.is_automatic(each) and store is not _HOST]
+    return wait_for(_list_stores([store for _, store in stores if store not in others], others))
 
 
 def _other_stores() -> builtins.list[WorkspaceStore]:

@@ -383,3 +383,12 @@ def test_the_command_lists_exports_and_removes(capfd, tmp_path):
     assert main(["workspace"]) == 125
     assert main(["workspace", "remove", "notes"]) == 0
     assert names() == []
+
+
+def test_auto_lists_the_hosts_workspaces_though_no_engine_answers(monkeypatch, tmp_path):
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/none")
+    with hutch.Sandbox(workspace="kept") as box:
+        box.exec(["true"])
+    assert [each.name for each in hutch.workspaces.list(backend="auto")] == ["kept"]
+    with pytest.raises(hutch.BackendUnavailableError):
+        hutch.workspaces.list(backend="docker")

@@ -66,6 +66,11 @@ class _Deferred:
         return getattr(_load(self.name, _AUTOMATIC[self.name]), attribute)
 
 
+def is_automatic(backend: Backend) -> bool:
+    """Whether it is a candidate only because of `auto`."""
+    return isinstance(backend, _Deferred)
+
+
 def candidates(choice: Choice) -> list[Backend]:
     """The backends that `backend=` names, in order."""
     if choice is None:
