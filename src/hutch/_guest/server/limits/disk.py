@@ -121,7 +121,12 @@ class Disk:
             delay = poll_interval(self._room, _USUAL_INTERVAL, growing=growing)
             self._loop.call_later(delay, self._sample)
 
+    def close(self) -> None:
+        """Release its descriptors and timers. The files stay."""
+        self._loop.cancel(self._sample)
+
     def clear(self) -> None:
+        self.close()
         for folder in filter(None, [*self._folders, self._shared_memory]):
             os.chmod(folder, folder_mode(folder))
             for name in _own_attributes(folder):

@@ -88,6 +88,11 @@ class Watchdog:
         self.watch(command, limits)
         return self._tallies.pop().task_limit
 
+    def close(self) -> None:
+        """Release its descriptors and timers."""
+        self._guest.loop.cancel(self._periodic_poll)
+        self._guest.loop.cancel(self._count_tasks)
+
     def before_fork(self) -> None:
         """The guest is about to fork a command's process, and perhaps its subreaper."""
 

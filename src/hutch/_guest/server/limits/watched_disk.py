@@ -113,9 +113,14 @@ class WatchedDisk(Disk):
         entries = sum(each.f_files - each.f_ffree for each in systems) if with_entries else 0
         return sum(map(bytes_used, systems)) + entries * BLOCK
 
+    def close(self) -> None:
+        super().close()
+        self._drop_count()
+        while self._unlinked:
+            os.close(self._unlinked.pop())
+
     def clear(self) -> None:
         super().clear()
-        self._drop_count()
         self._used = self._tolerated = 0
 
     def track_unlinked(self, fd: int) -> None:
