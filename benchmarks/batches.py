@@ -1,7 +1,8 @@
-"""Judging the corpus in batches, on every core. Each sample checks every verdict."""
+"""Batches of small programs, on every core. Each sample checks every output or verdict."""
 
 import itertools
 import os
+import queue
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,50 +10,63 @@ from functools import partial
 from importlib.util import find_spec
 
 import corpus
+import graded_scripts
 import peers
 import probes
 import secluded
+from cpu_time import meter
 from harness import Benchmark, Missing, Target, timed, verify
 
 import hutch
 
 _CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
 _LOOKS = 10  # at the memory, in each tenth of the long batch
-_COMMON_IMPORTS = ("collections", "functools", "itertools", "math", "re", "typing")
+_LAPS_ON_RAY = 3  # so that the jobs already under way when the clock starts count for little
 
 
 def workload(quick):
-    """How many programs, and how many rounds."""
-    return (20, 1) if quick else (300, 3)
+    """How many scripts, and how many rounds."""
+    return (20, 1) if quick else (graded_scripts.COUNT, 3)
 
 
 def benchmarks(quick):
     size, rounds = workload(quick)
-    long = 200 if quick else 100_000
+    judged, long = (20, 200) if quick else (300, 100_000)
     return [
         Benchmark(
             "batch",
-            f"{size} programs with tests, on {_CORES} cores",
+            f"{size} HumanEval-sized programs, on {_CORES} cores",
             {
-                "subprocess pool": partial(uncontained, size),
-                "hutch": partial(batch, size),
-                "hutch, preloaded": partial(batch, size, preload=_COMMON_IMPORTS),
+                "subprocess pool": partial(thread_pool, size, peers.with_subprocess),
+                **peers.on_all(batch, size),
+                "bare fork": partial(thread_pool, size, peers.with_bare_fork),
+                "sandlock fork": partial(side_by_side, size),
             },
+            [*peers.targets(0.35, "subprocess pool"), Target(1, "sandlock fork", strictly=True)],
+            rounds=1 if quick else 5,
+            unit="ms a job",
+            note="The parents of the bare fork and of sandlock's have imported what the programs "
+            "do. sandlock starts all its clones at once, and merges their output.",
+            cores_fed=16,
+        ),
+        Benchmark(
+            "batch-judged",
+            f"{judged} programs with test cases, on {_CORES} cores",
+            {"subprocess pool": partial(uncontained, judged), "hutch": partial(judging, judged)},
             [Target(1 / 1.5, "subprocess pool")],
             rounds=rounds,
             unit="ms a job",
-            note="Both start one program for each case. The last row preloads "
-            f"{', '.join(_COMMON_IMPORTS)}.",
+            note="Both start one program for each case.",
         ),
         Benchmark(
             "batch-ray",
-            f"{size} programs with tests, on a Ray of one node",
-            {"local": partial(batch, size), "hutch": partial(on_ray, size)},
-            [Target(1 / 0.7, "local")],
+            f"{size} HumanEval-sized programs, on a Ray of one node",
+            {"local": partial(batch, size, peers.BACKEND), "hutch": partial(on_ray, size)},
+            [Target(1.5, "local")],
             rounds=rounds,
             unit="ms a job",
             note="Ray is running already, and idles through the local turns. Its workers are past "
-            "their first jobs.",
+            f"their first jobs, and then do the programs {_LAPS_ON_RAY} times over.",
         ),
         Benchmark(
             "batch-long",
@@ -68,6 +82,42 @@ def benchmarks(quick):
     ]
 
 
+def thread_pool(size, runner):
+    codes, outputs = zip(*graded_scripts.scripts(size), strict=True)
+    free = queue.SimpleQueue()
+    for _ in range(_CORES):
+        free.put(runner(graded_scripts.MODULES))
+
+    def work(code):
+        run = free.get()
+        try:
+            return run(code)
+        finally:
+            free.put(run)
+
+    with ThreadPoolExecutor(_CORES) as pool:
+        yield lambda: timed(lambda: tuple(pool.map(work, codes)), outputs, size)
+
+
+def side_by_side(size):
+    codes, outputs = zip(*graded_scripts.scripts(size), strict=True)
+    run = peers.side_by_side_in_sandlock(graded_scripts.MODULES)
+    yield lambda: timed(lambda: sorted(run(codes).splitlines(True)), sorted(outputs), size)
+
+
+def _outputs(codes, **options):
+    for outcome in hutch.run_many(codes, **options):
+        verify(outcome.error, None)
+        yield outcome.result.check().stdout_bytes
+
+
+def batch(size, backend, **options):
+    if isinstance(backend, str):
+        peers.require_backend(backend)
+    codes, outputs = zip(*graded_scripts.scripts(size), strict=True)
+    yield lambda: timed(lambda: tuple(_outputs(codes, backend=backend, **options)), outputs, size)
+
+
 def uncontained(size):
     programs = corpus.programs(size)
     verdicts = [program.verdict for program in programs]
@@ -76,22 +126,22 @@ def uncontained(size):
         def work():
             return list(pool.map(corpus.judge_uncontained, programs))
 
-        yield lambda: timed(work, verdicts) / size
+        yield lambda: timed(work, verdicts, size)
 
 
-def _judged(programs, count, **options):
+def _judged(programs, count):
     """Judge the programs over and over, and yield as each verdict is found right."""
     drawn = itertools.islice(itertools.cycle(programs), count)
     jobs = (hutch.Job(each.code, id=each.verdict, cases=each.cases) for each in drawn)
-    for outcome in hutch.run_many(jobs, backend=peers.BACKEND, **options):
+    for outcome in hutch.run_many(jobs, backend=peers.BACKEND):
         verify(outcome.judgement.verdict, outcome.job.id)
         yield 1
 
 
-def batch(size, **options):
+def judging(size):
     peers.require_backend(peers.BACKEND)
     programs = corpus.programs(size)
-    yield lambda: timed(lambda: sum(_judged(programs, size, **options)), size) / size
+    yield lambda: timed(lambda: sum(_judged(programs, size)), size, size)
 
 
 def on_ray(size):
@@ -103,12 +153,14 @@ def on_ray(size):
         raise Missing(str(error)) from None
     import ray
 
-    programs, first = corpus.programs(size), 10 * _CORES
+    codes, outputs = zip(*graded_scripts.scripts(size) * _LAPS_ON_RAY, strict=True)
+    first = 10 * _CORES
 
     def sample():
-        done = _judged(programs, first + size, executor="ray")
-        verify(sum(itertools.islice(done, first)), first)
-        return timed(lambda: sum(done), size) / size
+        with meter.paused():
+            done = _outputs(codes[:first] + codes, backend=peers.BACKEND, executor="ray")
+            verify(tuple(itertools.islice(done, len(codes[:first]))), outputs[:first])
+        return timed(lambda: tuple(done), outputs, len(codes))
 
     with secluded.ray_cluster(_CORES) as cluster:
         ray.init(cluster.address, logging_level="ERROR")

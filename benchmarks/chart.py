@@ -1,6 +1,6 @@
 """Draw the README's chart from a run's figures.
 
-python benchmarks/run.py paced pandas docker-exec --json > figures.json
+python benchmarks/run.py batch paced pandas docker-exec --json > figures.json
 python benchmarks/chart.py < figures.json > docs/speed.svg
 """
 
@@ -8,8 +8,13 @@ import json
 import sys
 from html import escape
 
-# By benchmark: its heading, and the label of each contender that is shown.
+# By benchmark: its heading, and the label of each contender that is shown. One that the
+# figures lack is left out.
 PANELS = {
+    "batch": (
+        "164 HumanEval-sized programs with every core busy, for each program",
+        {"hutch": "hutch", "subprocess pool": "subprocess, uncontained"},
+    ),
     "paced": (
         "print(1), in a fresh sandbox",
         {"hutch": "hutch", "subprocess": "subprocess, uncontained", "bubblewrap": "bubblewrap"},
@@ -31,6 +36,8 @@ def draw(figures):
     rows = {row["name"]: row["contenders"] for row in figures["benchmarks"]}
     shapes, y = [], 0
     for name, (heading, labels) in PANELS.items():
+        if name not in rows:
+            continue
         y += _LINE + 8
         shapes.append(_text(_MARGIN, y, heading, "bold"))
         medians = {contender: rows[name][contender]["median"] for contender in labels}

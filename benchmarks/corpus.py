@@ -34,7 +34,7 @@ def _program(number):
     if rng.random() < _SHARE_WITH_BUG:
         source = source.replace(*exercise.bug)
     inputs = [exercise.inputs(rng) for _ in range(5 if kind == "test" else rng.randint(1, 4))]
-    right, tried = _load(exercise.source), _load(source)
+    right, tried = load(exercise.source), load(source)
     pairs = [(args, right(*args)) for args in inputs]
     verdicts = (_verdict(tried, *pair) for pair in pairs)
     verdict = next((each for each in verdicts if each != "accepted"), "accepted")
@@ -51,7 +51,7 @@ def _program(number):
     return Program(f"{exercise.name}-{number}", code, cases, verdict)
 
 
-def _load(source):
+def load(source):
     names = {}
     exec(source, names)
     return names["solve"]

@@ -4,6 +4,7 @@ A contender is a generator function, or a `partial` of one. It sets up, yields a
 returns one sample, and cleans up. That function raises unless the work was really done.
 """
 
+import collections
 import contextlib
 import multiprocessing
 import os
@@ -12,7 +13,11 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import cpu_time
+import probes
+
 _BETWEEN_TURNS = 0.1  # lets one contender's background work end before the next is timed
+_TIME_TO_SETTLE = 0.5  # after a turn; Ray never does
 _LONGEST_TURN = 3600
 _TIME_TO_EXIT = 60
 
@@ -23,11 +28,15 @@ class Missing(Exception):
 
 @dataclass(frozen=True)
 class Target:
-    """hutch's median is at most `limit` times that of `against`; with none, at most `limit`."""
+    """A median is at most `limit` times that of `against`; with none, at most `limit`.
+
+    It is about the benchmark's subjects, unless it names its own.
+    """
 
     limit: float
     against: str | None = None
     strictly: bool = False
+    subjects: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,8 @@ class Benchmark:
 
     The targets are about the contender named `subject`, and those in `more_subjects`. Ratios are
     to the first contender. Those in `once` are slow and far off, so they take a single turn.
+    With `cores_fed`, the report says how many cores each caller could keep busy, and the subject's
+    target is that many.
     """
 
     name: str
@@ -51,6 +62,12 @@ class Benchmark:
     subject: str = "hutch"
     more_subjects: Sequence[str] = ()
     once: Sequence[str] = ()
+    cores_fed: int | None = None
+
+    @property
+    def is_timed(self):
+        """Its samples are times, and not sizes, counts or differences."""
+        return self.unit == "ms" or self.unit.startswith("ms a ")
 
 
 @dataclass
@@ -58,15 +75,28 @@ class Outcome:
     samples: list[float] = field(default_factory=list)
     problem: tuple[str, str] | None = None
     """("missing" or "failed", why). There are no samples then."""
+    cpu: collections.Counter = field(default_factory=collections.Counter)
+    """The seconds of `cpu_time.Meter`, over all turns."""
+    count: int = 0
+    """How many runs, jobs or the like those seconds were spent on."""
 
 
-def timed(work, expected):
-    """The milliseconds that `work()` takes. It must return `expected`."""
+class Mean(float):
+    """A sample that is the mean of `count` runs, jobs or the like."""
+
+    def __new__(cls, total, count):
+        self = super().__new__(cls, total / count)
+        self.count = count
+        return self
+
+
+def timed(work, expected, count=1):
+    """The milliseconds that `work()` takes, for each of its `count`. It must return `expected`."""
     start = time.perf_counter()
     got = work()
     elapsed = time.perf_counter() - start
     verify(got, expected)
-    return elapsed * 1000
+    return Mean(elapsed * 1000, count)
 
 
 def verify(got, expected):
@@ -88,9 +118,10 @@ def measure(benchmark):
     with contextlib.ExitStack() as stack:
         workers = {}
         for name, contender in benchmark.contenders.items():
-            workers[name] = stack.enter_context(_Worker(contender))
+            cgroup = stack.enter_context(cpu_time.counting_cgroup()) if benchmark.is_timed else None
+            workers[name] = stack.enter_context(_Worker(contender, cgroup))
             workers[name].take_turn(benchmark.warm_ups, benchmark.gap)
-            workers[name].outcome.samples.clear()
+            workers[name].outcome = Outcome(problem=workers[name].outcome.problem)
         order = list(workers)
         for number in range(benchmark.rounds):
             for name in order:
@@ -102,12 +133,13 @@ def measure(benchmark):
 
 
 class _Worker:
-    def __init__(self, contender):
+    def __init__(self, contender, cgroup):
         context = multiprocessing.get_context("spawn")
         self.outcome = Outcome()
         self._folder = tempfile.TemporaryDirectory(prefix="hutch-benchmark-")
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(contender, theirs, self._folder.name))
+        arguments = contender, theirs, self._folder.name, cgroup
+        self._process = context.Process(target=_serve, args=arguments)
         self._process.start()
         theirs.close()
 
@@ -121,7 +153,10 @@ class _Worker:
         except (EOFError, OSError):
             kind, value = "failed", "its process died"
         if kind == "samples":
-            self.outcome.samples += value
+            samples, count, cpu = value
+            self.outcome.samples += samples
+            self.outcome.count += count
+            self.outcome.cpu.update(cpu)
         else:
             self.outcome = Outcome(problem=(kind, value))
 
@@ -138,23 +173,31 @@ class _Worker:
         self._folder.cleanup()
 
 
-def _serve(contender, pipe, folder):
+def _serve(contender, pipe, folder, cgroup):
     os.dup2(2, 1)  # stdout is the report's
     os.chdir(folder)
     os.environ["HUTCH_HOME"] = os.path.join(folder, "home")
+    if cgroup:
+        cpu_time.meter.join(cgroup)
     request = pipe.recv()
     try:
         with contextlib.contextmanager(contender)() as sample:
             while request:
-                calls, gap = request
-                samples = []
-                for _ in range(calls):
-                    if gap:
-                        time.sleep(gap)
-                    samples.append(sample())
-                pipe.send(("samples", samples))
+                pipe.send(("samples", _take_turn(sample, *request)))
                 request = pipe.recv()
     except Missing as error:
         pipe.send(("missing", str(error)))
     except Exception as error:
         pipe.send(("failed", " ".join(f"{type(error).__name__}: {error}".split())))
+
+
+def _take_turn(sample, calls, gap):
+    cpu_time.meter.start()
+    samples = []
+    for _ in range(calls):
+        if gap:
+            time.sleep(gap)
+        samples.append(sample())
+    probes.await_teardown(_TIME_TO_SETTLE)
+    count = sum(each.count if isinstance(each, Mean) else 1 for each in samples)
+    return list(map(float, samples)), count, cpu_time.meter.stop()

@@ -1,29 +1,45 @@
 """Looking at this process and its descendants from outside hutch, and waiting for it to settle."""
 
-import asyncio
 import contextlib
 import os
 import threading
+import time
 from pathlib import Path
 
-from hutch._runtime import event_loop
-from hutch._runtime.sync_bridge import wait_for
+from cpu_time import meter
 
 MIB = 2**20
-_LIFELONG = "Engine._keep_referenced"  # which holds the connection to Docker
+_QUIET = 0.05  # how long nothing must have run
 
 
-def await_teardown():
-    """`run` returns before its sandbox is gone, and no public call waits for that."""
+def await_teardown(patience=10):
+    """Wait for the other threads and all descendants to go quiet, and return when they did.
 
-    def is_passing(task):
-        return not task.done() and task.get_coro().__qualname__ != _LIFELONG
+    `run` returns before its sandbox is cleaned up, and no public call waits for that. The time is
+    a `perf_counter`. If they are still busy after `patience` seconds, it is the time then.
+    """
+    with meter.sparing_this_thread():
+        start = since = time.perf_counter()
+        last = _activity()
+        while (now := time.perf_counter()) - since < _QUIET:
+            if now - start > patience:
+                return now
+            time.sleep(_QUIET / 10)
+            now, seen = time.perf_counter(), _activity()
+            if seen is None or seen != last:
+                since, last = now, seen
+        return since
 
-    async def drain():
-        while pending := list(filter(is_passing, event_loop._runner.value.tasks)):
-            await asyncio.wait(pending)
 
-    wait_for(drain())
+def _activity():
+    """Something that changes whenever one of them runs, or None if one is running now."""
+    try:
+        threads = _other_threads(family())
+    except OSError:  # it has just ended
+        return None
+    if any(fields["State"].split()[0] in "RD" for fields in threads.values()):
+        return None
+    return {thread: _switches(fields) for thread, fields in threads.items()}
 
 
 def memory_field(path, name):
@@ -36,7 +52,8 @@ def family(top=None):
     children = {}
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError):
-            parent = int(_fields(f"/proc/{pid}/status")["PPid"])
+            with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+                parent = int(file.read(256).rpartition(b")")[2].split()[1])
             children.setdefault(parent, []).append(int(pid))
     found = [top or os.getpid()]
     for pid in found:
@@ -54,14 +71,18 @@ def proportional_size(pids):
 
 def context_switches(pids):
     """By thread, for all but the one that asks."""
-    counts = {}
-    for pid in pids:
-        for thread in Path(f"/proc/{pid}/task").iterdir():
-            fields = _fields(thread / "status")
-            kinds = ("voluntary_ctxt_switches", "nonvoluntary_ctxt_switches")
-            counts[int(thread.name)] = sum(int(fields[kind]) for kind in kinds)
-    del counts[threading.get_native_id()]
-    return counts
+    return {thread: _switches(fields) for thread, fields in _other_threads(pids).items()}
+
+
+def _other_threads(pids):
+    threads = (thread for pid in pids for thread in Path(f"/proc/{pid}/task").iterdir())
+    found = {int(thread.name): _fields(thread / "status") for thread in threads}
+    del found[threading.get_native_id()]
+    return found
+
+
+def _switches(fields):
+    return int(fields["voluntary_ctxt_switches"]) + int(fields["nonvoluntary_ctxt_switches"])
 
 
 def _fields(path):

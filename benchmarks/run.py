@@ -15,7 +15,7 @@ import machine
 import report
 
 GROUPS = (
-    *("runs", "selection", "sandboxes", "cells", "docker_runs", "wasm_runs", "vm_runs"),
+    *("runs", "selection", "sandboxes", "compiled", "cells", "docker_runs", "wasm_runs", "vm_runs"),
     *("egress", "layers", "snapshots", "batches", "served"),
 )
 
@@ -24,7 +24,7 @@ def main():
     parser = argparse.ArgumentParser(description="Measure hutch beside its peers.")
     parser.add_argument("names", nargs="*", metavar="NAME", help="benchmarks or groups; else all")
     parser.add_argument("--quick", action="store_true", help="a smoke test, with small workloads")
-    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+    parser.add_argument("--json", action="store_true", help="print JSON, and the text to stderr")
     parser.add_argument("--list", action="store_true", help="list the benchmarks, and run none")
     args = parser.parse_args()
     environment.enter(__file__)
@@ -39,13 +39,12 @@ def main():
         return 0
 
     described = machine.describe()
-    if not args.json:
-        print(report.heading(described, args.quick), flush=True)
+    text = sys.stderr if args.json else sys.stdout
+    print(report.heading(described, args.quick), file=text, flush=True)
     rows = []
     for benchmark in chosen:
         rows.append(report.summarise(benchmark, harness.measure(benchmark)))
-        if not args.json:
-            print(report.render(rows[-1]), flush=True)
+        print(report.render(rows[-1]), file=text, flush=True)
     if args.json:
         whole = {"version": 1, "quick": args.quick, "machine": described, "benchmarks": rows}
         print(json.dumps(whole, indent=2))

@@ -8,20 +8,14 @@ from functools import partial
 from pathlib import Path
 
 import peers
-from harness import Benchmark, Target, timed, verify
+import probes
+from harness import Benchmark, Mean, Target, timed, verify
 
 import hutch
 
-_RUNNERS = {
-    "subprocess": peers.with_subprocess,
-    **{name: partial(peers.with_hutch, backend=each) for name, each in peers.BACKENDS.items()},
-    "bubblewrap": peers.with_bubblewrap,
-    "sandlock run": peers.with_sandlock,
-    "sandlock fork": peers.with_sandlock_fork,
-}
-_SANDBOXING_PEERS = ("bubblewrap", "sandlock run", "sandlock fork")
 _BATCHED = "sandlock fork, batched"
 _BATCH = 50
+_FLOOR = "bare fork"
 
 _PANDAS = """\
 import pandas as pd
@@ -49,60 +43,80 @@ for _ in range({mebibytes}):
 
 
 def benchmarks(quick):
-    count, seconds, mebibytes = (_BATCH, 0.3, 32) if quick else (1000, 5, 1024)
-    rounds = 2 if quick else 5
+    count, few, seconds, mebibytes = (_BATCH, 10, 0.3, 32) if quick else (1000, 100, 5, 1024)
+    rounds = 2 if quick else 4
+    one = partial(one_run, "print(1)", b"1\n", ())
+    pandas = partial(one_run, _PANDAS, b"{'a': 2450, 'b': 2500}\n", ("pandas",))
     return [
         Benchmark(
             "paced",
             "print(1), 100 ms apart",
-            _for_each_runner(one_run, "print(1)", b"1\n"),
-            [Target(0.1, "subprocess")],
+            {
+                "subprocess": partial(one, peers.with_subprocess),
+                **peers.on_all(_with_hutch, one),
+                _FLOOR: partial(one, peers.with_bare_fork),
+                "sandlock fork": partial(one, peers.with_sandlock_fork),
+                "bubblewrap": partial(one, peers.with_bubblewrap),
+            },
+            peers.targets(0.08, "subprocess"),
             rounds=rounds,
-            calls=2 * rounds,
+            calls=2 if quick else 10,
             gap=0.1,
             warm_ups=2,
-            **peers.BOTH,
+            once=["sandlock fork", "bubblewrap"],
         ),
         Benchmark(
             "back-to-back",
             f"print(1), {count:,} back to back, teardown included",
-            _for_each_runner(in_a_row, count) | {_BATCHED: partial(batched, count)},
-            [Target(0.5, "subprocess"), *(Target(1, p, strictly=True) for p in _SANDBOXING_PEERS)],
+            {
+                "subprocess": partial(in_a_row, 2 * few, peers.with_subprocess),
+                **peers.on_all(_with_hutch, partial(in_a_row, count)),
+                _FLOOR: partial(in_a_row, count // 2, peers.with_bare_fork),
+                "sandlock fork": partial(in_a_row, few, peers.with_sandlock_fork),
+                _BATCHED: partial(batched, count),
+            },
+            [*peers.targets(0.25, "subprocess"), Target(1, "sandlock fork", strictly=True)],
             rounds=1 if quick else 3,
             warm_ups=0,
             unit="ms a run",
-            note=f"The batched row is for reference: it runs {_BATCH} clones of one function side "
-            "by side and merges their output, where the others wait for each result.",
-            once=[*_SANDBOXING_PEERS, _BATCHED],
-            **peers.BOTH,
+            note="Those that leave no work behind do fewer in a row. The batched row runs "
+            f"{_BATCH} clones side by side and merges their output; the others wait for each.",
+            once=["sandlock fork", _BATCHED],
         ),
         Benchmark(
             "pandas",
             "a small pandas script, 100 ms apart",
-            _for_each_runner(one_run, _PANDAS, b"{'a': 2450, 'b': 2500}\n", preload=("pandas",)),
-            [Target(1 / 20, "subprocess")],
+            {
+                "subprocess": partial(pandas, peers.with_subprocess),
+                **peers.on_all(_with_hutch, pandas),
+                _FLOOR: partial(pandas, peers.with_bare_fork),
+                "sandlock fork": partial(pandas, peers.with_sandlock_fork),
+            },
+            peers.targets(0.025, "subprocess"),
             rounds=rounds,
-            calls=1 if quick else 2,
+            calls=1 if quick else 3,
             gap=0.1,
-            note='hutch has preload=["pandas"]. The caller of sandlock fork has imported it.',
-            **peers.BOTH,
+            note='hutch has preload=["pandas"]. The parents of the other forks have imported it.',
         ),
         Benchmark(
             "command-line",
             "hutch run -c 'print(1)' as a whole process",
-            {"python -c": partial(whole_process, sys.executable), **peers.on_both(command_line)},
-            [Target(10, "python -c")],
+            {
+                "python -c": partial(one, peers.with_subprocess),
+                **peers.on_all(command_line),
+                "bubblewrap": partial(one, peers.with_bubblewrap),
+            },
+            peers.targets(7, "python -c"),
             rounds=rounds,
-            calls=6,
+            calls=rounds,
             gap=0.1,
-            **peers.BOTH,
         ),
         Benchmark(
             "computation",
             f"{seconds} seconds of pure computation",
             {
-                name: partial(computing, _RUNNERS[name], seconds)
-                for name in ("subprocess", *peers.BACKENDS)
+                "subprocess": partial(computing, seconds, peers.with_subprocess),
+                **peers.on_both(_with_hutch, partial(computing, seconds)),
             },
             [Target(1.03, "subprocess")],
             rounds=1 if quick else 3,
@@ -124,50 +138,47 @@ def benchmarks(quick):
     ]
 
 
-def _for_each_runner(contender, *args, **options):
-    return {name: partial(contender, each, *args, **options) for name, each in _RUNNERS.items()}
+def _with_hutch(contender, backend):
+    return contender(partial(peers.with_hutch, backend=backend))
 
 
-def one_run(runner, code, expected, preload=()):
+def one_run(code, expected, preload, runner):
     run = runner(preload)
     yield lambda: timed(lambda: run(code), expected)
 
 
-def in_a_row(runner, count):
+def in_a_row(count, runner):
     run = runner()
     run("pass")
-    is_hutch = getattr(runner, "func", None) is peers.with_hutch
-    settle = _probes().await_teardown if is_hutch else lambda: None
 
-    def work():
+    def sample():
+        start = time.perf_counter()
         outputs = [run("print(1)") for _ in range(count)]
-        settle()
-        return outputs
+        end = probes.await_teardown()
+        verify(outputs, [b"1\n"] * count)
+        return Mean(1000 * (end - start), count)
 
-    yield lambda: timed(work, [b"1\n"] * count) / count
+    yield sample
 
 
 def batched(count):
-    run = peers.with_sandlock_fork(clones=_BATCH)
-    run("pass")
+    run = peers.side_by_side_in_sandlock()
+    run(["pass"])
 
     def work():
-        return b"".join(run("print(1)") for _ in range(count // _BATCH))
+        return b"".join(run(["print(1)"] * _BATCH) for _ in range(count // _BATCH))
 
-    yield lambda: timed(work, b"1\n" * count) / count
-
-
-def whole_process(*command):
-    yield lambda: timed(lambda: peers.output_of([*command, "-c", "print(1)"]), b"1\n")
+    yield lambda: timed(work, b"1\n" * count, count)
 
 
 def command_line(backend):
     peers.require_backend(backend)
     os.environ["HUTCH_BACKEND"] = backend
-    yield from whole_process(Path(sys.prefix, "bin", "hutch"), "run")
+    command = [Path(sys.prefix, "bin", "hutch"), "run", "-c", "print(1)"]
+    yield lambda: timed(lambda: peers.output_of(command), b"1\n")
 
 
-def computing(runner, seconds):
+def computing(seconds, runner):
     run = runner()
     run("pass")
 
@@ -177,13 +188,12 @@ def computing(runner, seconds):
         elapsed = time.perf_counter() - start
         laps, total = map(int, output.split())
         verify(total, sum(n * n % 7 for n in range(100_000)))
-        return elapsed * 1000 / laps
+        return Mean(elapsed * 1000, laps)
 
     yield sample
 
 
 def flooded(mebibytes, backend):
-    probes = _probes()
     peers.with_hutch(backend=backend)("pass")
     before = probes.memory_field("/proc/self/status", "VmRSS")
 
@@ -195,10 +205,3 @@ def flooded(mebibytes, backend):
         return (peak - before) / probes.MIB
 
     yield sample
-
-
-def _probes():
-    """Loading hutch's machinery into a peer's process would make that dearer to fork."""
-    import probes
-
-    return probes

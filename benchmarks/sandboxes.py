@@ -15,6 +15,7 @@ from pathlib import Path
 
 import peers
 import probes
+from cpu_time import meter
 from harness import Benchmark, Target, timed, verify
 from probes import MIB
 
@@ -34,11 +35,18 @@ def benchmarks(quick):
         Benchmark(
             "exec",
             'box.exec(["true"]), back to back',
-            {"subprocess": partial(on_host, "true"), **peers.on_both(exec_true)},
-            [Target(2.5, "subprocess")],
+            {
+                "subprocess": partial(on_host, "true"),
+                **peers.on_all(exec_true),
+                "bubblewrap": partial(true_in, peers.command_in_bubblewrap),
+                "sandlock run": partial(true_in, peers.command_in_sandlock),
+            },
+            peers.targets(1.8, "subprocess"),
+            rounds=rounds,
             calls=calls,
             warm_ups=5,
-            **repeated,
+            note="The peer keeps no sandbox open, so it makes one for each command.",
+            once=["bubblewrap", "sandlock run"],
         ),
         Benchmark(
             "exec-paced",
@@ -104,6 +112,11 @@ def on_host(*command):
     yield lambda: timed(lambda: subprocess.run(command).returncode, 0)
 
 
+def true_in(runner):
+    run, command = runner(), [shutil.which("true")]
+    yield lambda: timed(lambda: run(command), b"")
+
+
 def exec_true(backend):
     peers.require_backend(backend)
     with hutch.Sandbox(backend=backend) as box:
@@ -146,7 +159,8 @@ def through_files(mebibytes, backend):
 
     def sample():
         elapsed = timed(work, data)
-        box.files.remove("data")
+        with meter.paused():
+            box.files.remove("data")
         return elapsed
 
     with hutch.Sandbox(backend=backend, disk="128m") as box:
@@ -169,8 +183,9 @@ def copying(count):
 
     def sample():
         elapsed = timed(lambda: subprocess.run(["cp", "-r", "tree", copy]).returncode, 0)
-        verify(peers.output_of(["sh", "-c", _DIGEST_TREE.format(copy)]), digest)
-        shutil.rmtree(copy)
+        with meter.paused():
+            verify(peers.output_of(["sh", "-c", _DIGEST_TREE.format(copy)]), digest)
+            shutil.rmtree(copy)
         return elapsed
 
     with tempfile.TemporaryDirectory(prefix="hutch-benchmark-", dir="/dev/shm") as folder:
@@ -184,8 +199,9 @@ def uploading(count, backend):
 
     def sample():
         elapsed = timed(lambda: box.files.upload("tree", "copy"), None)
-        verify(box.exec(_DIGEST_TREE.format("copy")).stdout_bytes, digest)
-        box.files.remove("copy")
+        with meter.paused():
+            verify(box.exec(_DIGEST_TREE.format("copy")).stdout_bytes, digest)
+            box.files.remove("copy")
         return elapsed
 
     with hutch.Sandbox(backend=backend) as box:

@@ -1,4 +1,4 @@
-"""Judging the corpus through `hutch serve`, against doing so locally. Every verdict is checked."""
+"""The batch through `hutch serve`, against running it locally. Every output is checked."""
 
 import contextlib
 import http.client
@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import batches
-import corpus
+import graded_scripts
 import peers
 from harness import Benchmark, Missing, Target, timed
 
@@ -26,16 +26,16 @@ def benchmarks(quick):
     return [
         Benchmark(
             "served",
-            f"{size} programs with tests, from {_CLIENTS} clients",
+            f"{size} HumanEval-sized programs, from {_CLIENTS} clients",
             {
-                "local": partial(batches.batch, size),
+                "local": partial(batches.batch, size, peers.BACKEND),
                 "hutch": partial(over_http, size),
                 "hutch.Remote": partial(over_remote, size),
             },
-            [Target(1 / 0.7, "local")],
+            [Target(1.5, "local")],
             rounds=rounds,
             unit="ms a job",
-            note="The clients share the server's cores. The hutch row posts to /v1/judge, and the "
+            note="The clients share the server's cores. The hutch row posts to /v1/run, and the "
             f"last is run_many with concurrency={_CLIENTS}.",
         )
     ]
@@ -61,32 +61,24 @@ def serving(*flags):
 
 
 def over_http(size):
-    programs, own = corpus.programs(size), threading.local()
-    verdicts = [program.verdict for program in programs]
+    codes, outputs = zip(*graded_scripts.scripts(size), strict=True)
+    own = threading.local()
 
     def connect(url):
         own.connection = http.client.HTTPConnection(url.removeprefix("http://"))
 
-    def judge(program):
-        body = json.dumps({"code": program.code, "cases": program.cases}).encode()
-        own.connection.request("POST", "/v1/judge", body, {"Content-Type": "application/json"})
-        return json.load(own.connection.getresponse())["verdict"]
+    def run(code):
+        body = json.dumps({"code": code}).encode()
+        own.connection.request("POST", "/v1/run", body, {"Content-Type": "application/json"})
+        return json.load(own.connection.getresponse())["stdout"].encode()
 
     with (
         serving("--backend", peers.BACKEND) as url,
         ThreadPoolExecutor(_CLIENTS, initializer=connect, initargs=[url]) as clients,
     ):
-        yield lambda: timed(lambda: list(clients.map(judge, programs)), verdicts) / size
+        yield lambda: timed(lambda: tuple(clients.map(run, codes)), outputs, size)
 
 
 def over_remote(size):
-    programs = corpus.programs(size)
-    verdicts = [program.verdict for program in programs]
-    jobs = [hutch.Job(program.code, cases=program.cases) for program in programs]
-
-    def work():
-        outcomes = hutch.run_many(jobs, backend=hutch.Remote(url), concurrency=_CLIENTS)
-        return [outcome.judgement.verdict for outcome in outcomes]
-
     with serving("--backend", peers.BACKEND) as url:
-        yield lambda: timed(work, verdicts) / size
+        yield from batches.batch(size, hutch.Remote(url), concurrency=_CLIENTS)

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import peers
+from cpu_time import meter
 from harness import Benchmark, Target, timed, verify
 from probes import MIB
 
@@ -48,8 +49,9 @@ def _digest(folder):
 def copying(count, size):
     def sample():
         elapsed = timed(lambda: subprocess.run(["cp", "-a", tree, copy]).returncode, 0)
-        verify(_digest(copy), digest)
-        shutil.rmtree(copy)
+        with meter.paused():
+            verify(_digest(copy), digest)
+            shutil.rmtree(copy)
         return elapsed
 
     with tempfile.TemporaryDirectory(prefix="hutch-benchmark-", dir="/dev/shm") as folder:
@@ -65,7 +67,7 @@ def forking(count, size):
     def sample():
         copies = []
         elapsed = timed(lambda: copies.append(box.fork()), None)
-        with copies[0] as copy:
+        with meter.paused(), copies[0] as copy:
             verify(copy.exec(_DIGEST).stdout_bytes, digest)
         return elapsed
 
