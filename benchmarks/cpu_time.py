@@ -2,7 +2,7 @@
 
 `getrusage` would not do: it leaves out live helpers, and the children of a process that ignores
 SIGCHLD. A cgroup's counter has both. The machine's also has the kernel's threads, which free
-namespaces and cgroups, and Docker's engine, but it is coarse and needs the machine to be quiet.
+namespaces and cgroups, and Docker's engine, but it needs the machine to be quiet.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 _PATIENCE = 10  # for helpers to end after their caller
+_CPUACCT = Path("/sys/fs/cgroup/cpuacct")
 _BUSY_COLUMNS = (1, 2, 3, 6, 7)  # of /proc/stat: user, nice, system, irq and softirq
 
 
@@ -63,11 +64,8 @@ class Meter:
     def _read(self):
         seconds = {"caller": time.process_time()}  # first: it brings the cgroup's count up to date
         if self._cgroup:
-            seconds["tree"] = int(Path(self._cgroup, "cpuacct.usage").read_text()) / 1e9
-        with open("/proc/stat") as file:
-            ticks = file.readline().split()
-        busy = sum(int(ticks[column]) for column in _BUSY_COLUMNS)
-        return seconds | {"machine": busy / os.sysconf("SC_CLK_TCK")}
+            seconds["tree"] = _used_in(self._cgroup)
+        return seconds | {"machine": _used_by_machine()}
 
 
 meter = Meter()
@@ -92,11 +90,23 @@ def counting_cgroup():
         _remove(folder)
 
 
+def _used_in(cgroup):
+    return int((cgroup / "cpuacct.usage").read_text()) / 1e9
+
+
+def _used_by_machine():
+    if (_CPUACCT / "release_agent").exists():  # which only the real root has
+        return _used_in(_CPUACCT)
+    with open("/proc/stat") as file:  # sampled at each tick, so it is rough for short work
+        ticks = file.readline().split()
+    return sum(int(ticks[column]) for column in _BUSY_COLUMNS) / os.sysconf("SC_CLK_TCK")
+
+
 def _own_cpuacct():
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         if "cpuacct" in controllers.split(","):
-            return Path(f"/sys/fs/cgroup/cpuacct{path}")
+            return _CPUACCT / path.lstrip("/")
     return None
 
 

@@ -31,9 +31,10 @@ _NEAR_NATIVE = 1.3
 
 # The next process is forked ahead, reads its own script, and skips the interpreter's shutdown.
 _FORKING = """\
-import os, sys
+import gc, os, sys
 for module in sys.argv[1:]:
     __import__(module)
+gc.freeze()
 while True:
     if not os.fork():
         size = int(sys.stdin.buffer.readline() or os._exit(1))

@@ -131,8 +131,8 @@ def test_the_batch_has_the_sizes_and_imports_of_humaneval_and_passes_its_asserts
         imports.update([n.names[0].name for n in nodes if isinstance(n, ast.Import)] or [None])
         assert sum(isinstance(node, ast.Assert) for node in nodes) >= 7
     assert imports.most_common(3) == [(None, 133), ("typing", 21), ("math", 6)]
-    run = peers.with_subprocess()
-    assert run("".join(each.code for each in scripts)) == b"".join(e.output for e in scripts)
+    printed = peers.output_of([sys.executable], "".join(each.code for each in scripts).encode())
+    assert printed == b"".join(each.output for each in scripts)
 
 
 def test_benchmarks_are_chosen_by_name_or_by_group():
