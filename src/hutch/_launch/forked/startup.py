@@ -18,6 +18,7 @@ from hutch._model.security import Security
 from hutch._runtime import event_loop
 
 ENDED_AT_START = "a sandbox ended as it started; the host may be out of memory or processes"
+_DEFAULT_SECURITY = Security()
 
 
 async def template_for(
@@ -31,7 +32,7 @@ async def template_for(
 def _probe_key(spec: Spec) -> SandboxKey | None:
     """Its sandbox key, if only the machine, and not the spec, could make that fail to start."""
     key = SandboxKey.of(spec)
-    is_default = key.security == Security() and key.workdir == DEFAULT_WORKDIR
+    is_default = key.security == _DEFAULT_SECURITY and key.workdir == DEFAULT_WORKDIR
     return key if is_default and not _cannot_use_spare(spec) else None
 
 
