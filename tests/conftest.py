@@ -63,6 +63,15 @@ def _private_home(tmp_path_factory, request):
         yield
 
 
+@pytest.fixture
+def register_language(monkeypatch):
+    """`hutch.register_language`, for this test only."""
+    from hutch._model import languages
+
+    monkeypatch.setattr(languages, "_table", languages._table)
+    return languages.register_language
+
+
 @pytest.fixture(scope="session")
 def native(_private_home):
     require_backend("native")

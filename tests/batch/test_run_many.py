@@ -185,10 +185,8 @@ def test_a_job_whose_worker_is_killed_is_run_again():
     until(lambda: not processes_with(word))
 
 
-def test_workers_know_the_callers_languages_and_its_functions_stay_with_it(monkeypatch):
-    monkeypatch.setitem(
-        hutch._model.languages._TABLE, "cat", hutch.Language("cat", [".cat"], ["cat", "{script}"])
-    )
+def test_workers_know_the_callers_languages_and_its_functions_stay_with_it(register_language):
+    register_language(hutch.Language("cat", [".cat"], ["cat", "{script}"]))
     seen = []
     jobs = [Job("meow", "cat"), Job("print(1)", cases=[Case(compare=lambda a, _: seen.append(a))])]
     assert outputs(jobs, workers=1) == ["meow", "1"]

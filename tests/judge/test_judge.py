@@ -301,16 +301,13 @@ def test_it_can_be_awaited_and_takes_cases_as_json():
 
 
 @needs_cc
-def test_c_is_compiled_once():
+def test_c_is_compiled_once(register_language):
     script = 'cc "-DBUILD=$RANDOM$RANDOM" -o "$0" "$1"'
     compiler = ["bash", "-c", script, "{binary}", "{script}"]
-    hutch.register_language(hutch.Language("stamped-c", [".stamped.c"], ["{binary}"], compiler))
+    register_language(hutch.Language("stamped-c", [".stamped.c"], ["{binary}"], compiler))
     code = '#include <stdio.h>\nint main() { printf("%c %ld", getchar(), (long) BUILD); }'
     cases = [Case(stdin=letter, compare=lambda *_: True) for letter in "abc"]
-    try:
-        outputs = [case.result.stdout.split() for case in judge(code, cases, "stamped-c").cases]
-    finally:
-        del hutch._model.languages._TABLE["stamped-c"]
+    outputs = [case.result.stdout.split() for case in judge(code, cases, "stamped-c").cases]
     assert outputs == [[letter, outputs[0][1]] for letter in "abc"]
 
 

@@ -83,7 +83,7 @@ NEEDS = {
 def given(page, request, tmp_path, monkeypatch, native):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("no_proxy", "*")
-    monkeypatch.setattr(languages, "_TABLE", dict(languages._TABLE))
+    monkeypatch.setattr(languages, "_table", languages._table)
     Path("data").mkdir()
     for name, content in FILES.items():
         Path(name).write_text(content)

@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
@@ -62,8 +62,14 @@ class _Deferred:
     def __init__(self, name: str) -> None:
         self.name = name
 
+    def load(self) -> Backend:
+        return _load(self.name, _AUTOMATIC[self.name])
+
     def __getattr__(self, attribute: str) -> Any:
-        return getattr(_load(self.name, _AUTOMATIC[self.name]), attribute)
+        return getattr(self.load(), attribute)
+
+
+_AUTO: tuple[Backend, ...] = tuple(map(_Deferred, _AUTOMATIC))
 
 
 def is_automatic(backend: Backend) -> bool:
@@ -75,21 +81,19 @@ def candidates(choice: Choice) -> list[Backend]:
     """The backends that `backend=` names, in order."""
     if choice is None:
         choice = os.environ.get("HUTCH_BACKEND") or "auto"
-    several = choice if isinstance(choice, list | tuple) else [choice]
-    if not several:
+    if not isinstance(choice, (list, tuple)):
+        return [*_expand(choice)]
+    if not choice:
         raise PolicyError("backend=[] names no backend; name one, or leave it out")
-    return [backend for each in several for backend in _expand(each)]
+    return [backend for each in choice for backend in _expand(each)]
 
 
-def _expand(choice: object) -> Iterator[Backend]:
-    if isinstance(choice, str) and choice == "auto":
-        yield from map(_Deferred, _AUTOMATIC)
-    elif isinstance(choice, str):
-        yield _named(choice)
-    elif isinstance(choice, _Deferred | Backend) and not isinstance(choice, type):
-        yield choice
-    else:
-        raise PolicyError(f"backend={quote(choice)} must be a name, a backend, or a list of those")
+def _expand(choice: object) -> tuple[Backend, ...]:
+    if isinstance(choice, str):
+        return _AUTO if choice == "auto" else (_named(choice),)
+    if isinstance(choice, _Deferred | Backend) and not isinstance(choice, type):
+        return (choice,)
+    raise PolicyError(f"backend={quote(choice)} must be a name, a backend, or a list of those")
 
 
 @cache
@@ -136,15 +140,16 @@ async def select(backends: list[Backend], spec: Spec) -> Selected:
         backends = named if named == backends else [*named, _named("wasm")]
     reasons: dict[str, Exception] = {}
     refusals: dict[str, _Refusal] = {}
-    for backend in backends:
+    for candidate in backends:
         try:
+            backend = candidate.load() if isinstance(candidate, _Deferred) else candidate
             selected = Selected(backend, await _enforced_by(backend, spec))
-            if backend is not backends[-1]:  # the last one is checked by starting it
+            if candidate is not backends[-1]:  # the last one is checked by starting it
                 await _slow_check(backend, spec)
         except _Refusal as refusal:
-            reasons[backend.name] = refusals[backend.name] = refusal
+            reasons[candidate.name] = refusals[candidate.name] = refusal
         except BackendUnavailableError as error:
-            reasons[backend.name] = error
+            reasons[candidate.name] = error
         else:
             for name, reason in reasons.items():
                 _log_once(name, str(reason))
@@ -202,11 +207,9 @@ async def _enforced_by(backend: Backend, spec: Spec) -> frozenset[str]:
         reason = f"isolates as {backend.isolation!r}, below isolation={policy.isolation!r}"
         raise _Refusal(reason, "isolation")
     unsupported = await backend.check(spec)
-    restrictions = _restrictions(policy)
+    restrictions, given = _restrictions(policy), given_fields(policy)
     for name, reason in unsupported.items():
-        asked = name in given_fields(policy) and (
-            name in restrictions or name not in Limits._fields
-        )
+        asked = name in given and (name in restrictions or name not in Limits._fields)
         if asked or (name in Spec._fields and getattr(spec, name)):
             raise _Refusal(f"cannot provide {name}=: {reason}", name)
     return restrictions.difference(unsupported)

@@ -1,6 +1,7 @@
 """The settings fixed when a sandbox starts. Sandboxes with equal keys are interchangeable."""
 
 import resource
+from functools import lru_cache
 from typing import NamedTuple
 
 from hutch._model.limits import Limits
@@ -18,16 +19,21 @@ class SandboxKey(NamedTuple):
 
     @classmethod
     def of(cls, spec: Spec) -> "SandboxKey":
-        limits = limits_of(spec.policy)._replace(
-            timeout=None, cpu_time=None, max_output=None, max_file=None
-        )
-        if limits.open_files and limits.open_files > open_files_hard_limit():
-            limits = limits._replace(open_files=None)  # a default, which is then not enforced
-        return cls(limits, spec.policy.security, spec.workdir, spec.single_use, spec.warm)
+        return _cached_key(spec, open_files_hard_limit())
 
     @property
     def fits_in_memory(self) -> bool:
         return self.limits.disk_fits_in_memory
+
+
+@lru_cache(maxsize=64)
+def _cached_key(spec: Spec, most_open_files: int) -> SandboxKey:
+    limits = limits_of(spec.policy)._replace(
+        timeout=None, cpu_time=None, max_output=None, max_file=None
+    )
+    if limits.open_files and limits.open_files > most_open_files:
+        limits = limits._replace(open_files=None)  # a default, which is then not enforced
+    return SandboxKey(limits, spec.policy.security, spec.workdir, spec.single_use, spec.warm)
 
 
 def open_files_hard_limit() -> int:

@@ -1,6 +1,6 @@
 """A read-only mapping that, unlike `types.MappingProxyType`, can be hashed and pickled."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import ItemsView, Iterator, Mapping
 
 
 class FrozenMap(Mapping[str, str]):
@@ -15,6 +15,9 @@ class FrozenMap(Mapping[str, str]):
 
     def __len__(self) -> int:
         return len(self._entries)
+
+    def items(self) -> ItemsView[str, str]:
+        return self._entries.items()  # the inherited one makes two calls for each entry
 
     def __hash__(self) -> int:
         return hash(frozenset(self._entries.items()))

@@ -1,6 +1,7 @@
 """The table of languages: how source text becomes a command."""
 
 import os
+from _thread import allocate_lock
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
@@ -76,27 +77,47 @@ _DENO = ("deno", "run", "--allow-all", "--quiet")
 WASM = Language("wasm", [".wasm"], ["wasm", "{script}"], binary=True)
 """Not in the table, which is of languages that code is written in."""
 
-_TABLE: dict[str, Language] = {}
+
+class _Table:
+    """It is replaced whole, so that a thread which reads it needs no lock."""
+
+    def __init__(self, *entries: Language) -> None:
+        self.languages = tuple({each.name: each for each in entries}.values())
+        self.programs = tuple(each.program for each in self.languages)
+        self.by_name = {
+            name.lower(): each
+            for each in (WASM, *self.languages)
+            for name in (each.name, *each.aliases)
+        }
+
+
+_table = _Table()
+_registering = allocate_lock()
 
 
 def register_language(language: Language) -> None:
     """Add a language, or replace the one of the same name."""
+    global _table
     if not isinstance(language, Language):
         raise PolicyError(f"{quote(language)} must be a hutch.Language")
-    _TABLE[language.name] = language
+    with _registering:
+        _table = _Table(*_table.languages, language)
 
 
 def languages() -> tuple[Language, ...]:
     """Return the languages of source code that `language=` accepts."""
-    return tuple(_TABLE.values())
+    return _table.languages
+
+
+def language_programs() -> tuple[str, ...]:
+    """What the languages need installed."""
+    return _table.programs
 
 
 def find_language(name: str) -> Language:
-    known = (WASM, *languages())
-    names = {alias.lower(): each for each in known for alias in (each.name, *each.aliases)}
-    if not isinstance(name, str) or name.lower() not in names:
-        raise unknown("language", name, names)
-    return names[name.lower()]
+    if not isinstance(name, str) or not (found := _table.by_name.get(name.lower())):
+        raise unknown("language", name, _table.by_name)
+    return found
 
 
 def language_of(path: str) -> Language:

@@ -21,28 +21,31 @@ if TYPE_CHECKING:  # the command line needs this module before its slow imports
 
 _P = TypeVar("_P")
 
+_MISSING = object()
+
 
 def optional(subject: Any, protocol: Callable[..., _P]) -> _P | None:
     """`subject` if it has all the members of `protocol`, or else the first that it wraps that has.
 
     A wrapper names what it wraps in `__wrapped__`, so it loses nothing, not even a later addition.
     """
-    members = _members(protocol)
-    while subject is not None and not all(_has(subject, *each) for each in members.items()):
+    while subject is not None:
+        for name, is_method in _members(protocol).items():
+            member = getattr(subject, name, _MISSING)
+            # A backend may have a setting of its own called `concurrency`, say.
+            if member is _MISSING or (is_method and not callable(member)):
+                break
+        else:
+            found: _P = subject
+            return found
         subject = getattr(subject, "__wrapped__", None)
-    found: _P | None = subject
-    return found
+    return None
 
 
 @cache
 def _members(protocol: object) -> dict[str, bool]:
     """Whether each is a method."""
     return {name: callable(value) for name, value in vars(protocol).items() if name[0] != "_"}
-
-
-def _has(subject: object, name: str, is_method: bool) -> bool:
-    """A backend may have a setting of its own called `concurrency`, say."""
-    return callable(getattr(subject, name, None)) if is_method else hasattr(subject, name)
 
 
 class LazyWrapped(Generic[_P]):

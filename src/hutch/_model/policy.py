@@ -130,6 +130,7 @@ class Policy:
         _given: frozenset[str]
         _limits: Limits
         _identity: tuple[object, ...]
+        _hash: int
 
     def __init__(self, **options: Unpack[PolicyOptions]) -> None:
         changes = _parse_options(options)
@@ -192,12 +193,12 @@ class Policy:
                     f"{quote(inside)} is in both read and write; keep one (write allows reading)"
                 )
         limits = [None if values[name] is UNLIMITED else values[name] for name in Limits._fields]
-        self.__dict__.update(
-            values,
-            _given=given,
-            _limits=Limits._make(limits),
-            _identity=(given, *values.values()),
-        )
+        derived = {"_limits": Limits._make(limits), "_identity": (given, *values.values())}
+        self.__setstate__({**values, "_given": given, **derived})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Each run hashes its policy several times. Another process's hash would not hold here."""
+        self.__dict__.update(state, _hash=hash(state["_identity"]))
 
     def _values(self) -> dict[str, Any]:
         return {name: self.__dict__[name] for name in FIELDS}
@@ -206,7 +207,7 @@ class Policy:
         return self._identity == other._identity if isinstance(other, Policy) else NotImplemented
 
     def __hash__(self) -> int:
-        return hash(self._identity)
+        return self._hash
 
     def __repr__(self) -> str:
         shown = (

@@ -9,7 +9,7 @@ from hutch._launch.programs import library_path, runtimes
 from hutch._launch.programs.footprint import Footprint
 from hutch._model.error_text import quote
 from hutch._model.errors import BackendUnavailableError
-from hutch._model.languages import Language, languages
+from hutch._model.languages import language_programs
 from hutch._model.operations import Spec
 from hutch._runtime.process_state import PerProcess
 
@@ -57,12 +57,12 @@ class Programs(NamedTuple):
         return env
 
 
-_cache: dict[tuple[str | None, str, tuple[Language, ...]], Programs] = {}
+_cache: dict[tuple[str | None, str, tuple[str, ...]], Programs] = {}
 _search_lock = PerProcess(allocate_lock)  # so that sandboxes which start together search once
 
 
-def _search_key(spec: Spec) -> tuple[str | None, str, tuple[Language, ...]]:
-    return spec.python, os.environ.get("PATH", os.defpath), languages()
+def _search_key(spec: Spec) -> tuple[str | None, str, tuple[str, ...]]:
+    return spec.python, os.environ.get("PATH", os.defpath), language_programs()
 
 
 def cached_programs(spec: Spec) -> Programs | None:
@@ -86,10 +86,10 @@ def find_programs(spec: Spec) -> Programs:
     return programs
 
 
-def _search(named: str | None, search_path: str, table: tuple[Language, ...]) -> Programs:
+def _search(named: str | None, search_path: str, wanted: tuple[str, ...]) -> Programs:
     python = runtimes.named_python(named, search_path) if named else runtimes.own_python()
     found = {"python": python.executable}
-    for program in {language.program for language in table} - found.keys():
+    for program in set(wanted) - found.keys():
         if path := runtimes.locate(program, search_path):
             found[program] = path
     libraries = library_path.needed_by(python, runtimes.own_python())  # the guest runs on that one
