@@ -540,6 +540,10 @@ MUTATIONS = [
     row("server: a judgement's output", "test_output_is_bounded_in_all_but_is_judged_whole",
         replace("JudgeRun.run", "keep", Code("last"))),
 
+    # Options that were parsed before
+    row("options: a changed policy file", "test_a_policy_file_is_read_each_time",
+        replace("parse_setup", "names_policy_file", False)),
+
     # Interruptions and stopped helpers
     row("loop: a stopped template", "test_a_template_that_stays_stopped_is_replaced[native]",
         skip("ForkedLaunch._start", "mark_stalled")),

@@ -41,7 +41,10 @@ def exact_difference(actual: bytes, expected: bytes) -> str | None:
 
 
 def token_difference(actual: bytes, expected: bytes, tolerance: float | None) -> str | None:
-    for number, (got, wanted) in enumerate(zip_longest(actual.split(), expected.split()), 1):
+    tokens = actual.split(), expected.split()
+    if tokens[0] == tokens[1]:  # the usual case, without a step of Python for each token
+        return None
+    for number, (got, wanted) in enumerate(zip_longest(*tokens), 1):
         if got == wanted:
             continue
         are_numbers = got and wanted and _NUMBER.fullmatch(got) and _NUMBER.fullmatch(wanted)

@@ -4,7 +4,6 @@ import dataclasses
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any, Unpack
 
 from hutch._judge import compile_once, harness
@@ -17,14 +16,13 @@ from hutch._judge.verdicts import CaseResult, Judgement, Verdict
 from hutch._model.errors import PolicyError, SandboxClosedError
 from hutch._model.policy import limits_of
 from hutch._model.result import Result, Status
-from hutch._runtime import event_loop
 from hutch._runtime.sync_bridge import await_for, wait_for
-from hutch._sandbox.exec.options import Cancel, StreamName, check_room, parse_job
-from hutch._sandbox.exec.programs import Program, program_from_text
-from hutch._sandbox.lifecycle.core import Core
+from hutch._sandbox.exec.options import Cancel, CommandJob, check_room, parse_job
+from hutch._sandbox.exec.plan import make_plan
+from hutch._sandbox.exec.programs import Runnable, program_from_text
 from hutch._sandbox.options import Content, SetupOptions, StrPath, check_type, parse_setup
 from hutch._sandbox.provision import new_core
-from hutch._sandbox.run import execute
+from hutch._sandbox.run import execute, run_command
 
 Cases = Iterable[Case | Mapping[str, Any]]
 
@@ -89,6 +87,7 @@ class JudgeRun:
             )
         self._fail_fast = check_type(get("fail_fast"), bool, "fail_fast", "True or False")
         self._cancel = parse_job(self._program, spec.policy, {"cancel": get("cancel")}).cancel
+        check_room(self._setup, self._program)
         self._max_output = limits_of(spec.policy).max_output
         self._expectations = list(self._parse_expectations(cases, get("compare"), get("tolerance")))
         self._built: compile_once.Build | None = None
@@ -117,20 +116,14 @@ class JudgeRun:
                 compile_failure = last
         return Judgement(tuple(results), len(self._expectations))
 
-    @contextmanager
-    def _sandbox(self) -> Iterator[Core]:
-        core = new_core(self._setup)
-        check_room(self._setup, self._program)
-        try:
-            yield core
-        finally:
-            event_loop.background(core.close())
-
     async def _compile(self) -> CaseResult | None:
         if not self._program.language.compile:
             return None
-        with self._sandbox() as core:
+        core = new_core(self._setup)
+        try:
             self._built = await compile_once.build(core, self._program, self._cancel)
+        finally:
+            core.expire("closed")
         result, items = self._built
         if items:
             return None
@@ -154,35 +147,37 @@ class JudgeRun:
         _, report = await self._run_harness(None)
         return report.status == "syntax"
 
+    def _job_for(self, what: Runnable, case: Case | None) -> CommandJob:
+        options = {"stdin": case and case.stdin, "cancel": self._cancel}
+        return parse_job(what, self._setup.spec.policy, options)
+
     async def _run_program(self, case: Case) -> tuple[Result, HarnessReport]:
-        printed = 0  # `truncated` would also count stderr, which is no part of the answer
-
-        async def count(stream: StreamName, _: str, data: bytes) -> None:
-            nonlocal printed
-            printed += len(data) * (stream == "stdout")
-
-        with self._sandbox() as core:
-            what: Program | tuple[str, ...] = self._program
-            if self._built:
-                async with core.use() as connection:
+        core = new_core(self._setup)
+        try:
+            async with core.use(writes=False) as connection:
+                what: Runnable = self._program
+                if self._built:
                     what = await compile_once.install(core, connection, self._program, self._built)
-            job = parse_job(what, core.policy, {"stdin": case.stdin, "cancel": self._cancel})
-            result = await execute(core, job._replace(listener=count))
-        return result, HarnessReport(
-            "large" if self._max_output is not None and printed > self._max_output else ""
-        )
+                job = self._job_for(what, case)
+                plan = await make_plan(core, connection, job)
+                execution, result = await run_command(core, connection, job, plan.run)
+        finally:
+            core.expire("closed")
+        # `result.truncated` would also count stderr, which is no part of the answer.
+        return result, HarnessReport("large" if execution.output["stdout"].truncated else "")
 
     async def _run_harness(self, case: Case | None) -> tuple[Result, HarnessReport]:
-        name = os.urandom(8).hex()
-        options = {"stdin": case and case.stdin, "cancel": self._cancel}
-        with self._sandbox() as core:
-            async with core.use() as connection:
+        name, core = os.urandom(8).hex(), new_core(self._setup)
+        try:
+            async with core.use(writes=False) as connection:
                 script = harness.wrap(self._program, case, f"{connection.tmpdir}/{name}")
                 check_room(self._setup, script)  # it holds the arguments or the test too
-                result = await execute(core, parse_job(script, core.policy, options))
+                result = await execute(core, self._job_for(script, case))
                 if result.status not in (Status.OK, Status.ERROR):
                     return result, HarnessReport()
                 try:
                     return result, await harness.read_report(connection, name, self._max_output)
                 except SandboxClosedError:
                     return dataclasses.replace(result, status=Status.SANDBOX_LOST), HarnessReport()
+        finally:
+            core.expire("closed")

@@ -57,8 +57,11 @@ def loop() -> asyncio.AbstractEventLoop:
         return runner.loop
     with runner.lock:
         if runner.loop is None:
-            with resource_errors.reporting_fd_exhaustion("start hutch's event loop"):
+            try:
                 resource_errors.require_descriptors(_DESCRIPTORS_OF_A_LOOP)
+            except OSError as error:
+                resource_errors.report_fd_exhaustion("start hutch's event loop", error)
+                raise
             fresh = asyncio.SelectorEventLoop()
             fresh.set_exception_handler(_on_unhandled)
             runner.thread = threading.Thread(target=_run, args=[fresh], name="hutch", daemon=True)

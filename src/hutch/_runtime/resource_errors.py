@@ -36,14 +36,9 @@ def reporting_full_host(action: str) -> Iterator[None]:
         raise cannot(action, error) from None
 
 
-@contextlib.contextmanager
-def reporting_fd_exhaustion(action: str) -> Iterator[None]:
+def report_fd_exhaustion(action: str, error: BaseException | None) -> None:
     """Even an import needs one. Other errors may be a file operation's, and stay as they are."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in OUT_OF_DESCRIPTORS:
-            raise
+    if isinstance(error, OSError) and error.errno in OUT_OF_DESCRIPTORS:
         raise cannot(action, error) from error
 
 

@@ -7,15 +7,16 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hutch._model.access import as_list, host_path
 from hutch._model.error_text import missing_path, quote
 from hutch._model.errors import PathError, PolicyError
-from hutch._model.limits import UNLIMITED, Unlimited, parse_duration
+from hutch._model.limits import UNLIMITED, Limits, Unlimited, parse_duration
 from hutch._model.operations import DEFAULT_WORKDIR, Spec
-from hutch._model.policy import FIELDS, Policy, PolicyOptions, resolve_policy
+from hutch._model.policy import FIELDS, Policy, PolicyOptions, names_policy_file, resolve_policy
 
 if TYPE_CHECKING:
     from hutch._backends.registry import Choice
@@ -64,6 +65,12 @@ class SandboxOptions(SetupOptions, total=False):
 
 _OWN = tuple(SetupOptions.__annotations__.keys() - set(FIELDS))
 _LASTING = tuple(SandboxOptions.__annotations__.keys() - SetupOptions.__annotations__.keys())
+# What these mean depends on nothing but their values: no file, folder or variable of the host's.
+_SELF_CONTAINED = frozenset(
+    {*Limits._fields, "on_output_limit", "network", "isolation", "policy"}
+    | {"backend", "image", "warm", "workdir"}
+)
+_IMMUTABLE = frozenset({type(None), bool, int, float, str, Unlimited, Policy})
 
 
 class _OutsideError(PolicyError, PathError):
@@ -81,7 +88,7 @@ class Setup(NamedTuple):
 
     spec: Spec
     backend: "Choice"
-    files: dict[str, bytes | str]
+    files: Mapping[str, bytes | str]
     """Content, or the host path to copy."""
     directories: tuple[str, ...]
     functions: "HostFunctions | None" = None
@@ -108,10 +115,29 @@ class Setup(NamedTuple):
 
 def parse_setup(
     options: Mapping[str, Any],
-    also_known: Iterable[str],
+    also_known: tuple[str, ...],
     *,
     single_use: bool,
     language: str | None = None,
+) -> Setup:
+    policy = options.get("policy")
+    if (
+        _SELF_CONTAINED.issuperset(options)
+        and _IMMUTABLE.issuperset(map(type, options.values()))
+        and (policy is None or not names_policy_file(policy))
+    ):
+        return _cached_setup(single_use, language, id(policy), **options)
+    return _parse_setup(options, also_known, single_use, language)
+
+
+@lru_cache(maxsize=64, typed=True)  # True equals 1, but only one of them is a valid `timeout`
+def _cached_setup(single_use: bool, language: str | None, policy_id: int, **options: Any) -> Setup:
+    """`policy_id` keeps equal policies apart, as their variables may be in different orders."""
+    return _parse_setup(options, (), single_use, language)
+
+
+def _parse_setup(
+    options: Mapping[str, Any], also_known: tuple[str, ...], single_use: bool, language: str | None
 ) -> Setup:
     get = options.get
     fields = {name: value for name, value in options.items() if name not in _OWN}

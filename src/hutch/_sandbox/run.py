@@ -19,7 +19,7 @@ from hutch._model.operations import Command
 from hutch._model.policy import limits_of
 from hutch._model.result import Result
 from hutch._runtime import event_loop
-from hutch._runtime.sync_bridge import await_for, wait_for
+from hutch._runtime.sync_bridge import await_for, has_caller, wait_for
 from hutch._sandbox.exec.collect import collect
 from hutch._sandbox.exec.execution import Execution
 from hutch._sandbox.exec.launch import launch
@@ -122,14 +122,18 @@ async def run_once(
     on_start: OnStart | None = None,
 ) -> Result:
     setup, job = await parse_run(what, options)  # 1. options
-    job, core = job._replace(listener=listener or job.listener, on_start=on_start), new_core(setup)
+    if listener or on_start:
+        job = job._replace(listener=listener or job.listener, on_start=on_start)
+    core = new_core(setup)
     try:
         return await execute(core, job)
     finally:
         if setup.shares_files:
             await core.close()
-        else:
+        elif has_caller():
             event_loop.loop().call_later(_TEARDOWN_DELAY, core.expire, "closed")
+        else:
+            core.expire("closed")
 
 
 async def execute(core: Core, job: CommandJob) -> Result:

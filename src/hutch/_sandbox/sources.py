@@ -46,8 +46,11 @@ async def chunks(source: Source) -> AsyncGenerator[bytes]:
 async def feed(process: Process, source: Source, stop: Callable[[], object]) -> None:
     """As standard input. A broken stream must not be taken for a short one, and calls `stop`."""
     try:
-        async for chunk in chunks(source):
-            await process.write(chunk)
+        if isinstance(source, Content):
+            await process.write(to_bytes(source))
+        else:
+            async for chunk in chunks(source):
+                await process.write(chunk)
     except Exception:
         stop()
         raise

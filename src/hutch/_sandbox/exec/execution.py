@@ -30,7 +30,8 @@ class Execution:
     ) -> None:
         self.core = core
         self.job = job
-        self.output = {name: HeadAndTail(limits_of(job.policy).max_output) for name in _STREAMS}
+        limit = limits_of(job.policy).max_output
+        self.output = {"stdout": HeadAndTail(limit), "stderr": HeadAndTail(limit)}
         self.evidence: set[Status] = set()
         self._stop = stop
         self._listener = job.listener
@@ -75,8 +76,8 @@ class Execution:
     async def finish(self) -> None:
         """It has ended, and all its output has been added."""
         self.cancel_tasks()
-        for stream in _STREAMS:
-            if self._listener and (rest := self._decoders[stream].decode(b"", final=True)):
+        for stream, decoder in self._decoders.items():
+            if self._listener and (rest := decoder.decode(b"", final=True)):
                 await self._listener(stream, rest, b"")
         for line in await self.core.instance.disarm_git():  # which the next command may notice
             self.output["stderr"].add(f"hutch: {line}\n".encode(errors="replace"))

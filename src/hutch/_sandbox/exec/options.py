@@ -29,6 +29,8 @@ OnStart = Callable[[Process, Callable[[Status], None]], None]
 """Gets the process and a way to stop it. It takes charge of standard input, which stays open."""
 
 _JOB_OPTIONS = ("stdin", "cancel", "collect", "on_stdout", "on_stderr")
+_RUN_OPTIONS = (*_JOB_OPTIONS, "language", "args")
+_COMMAND_OPTIONS = frozenset({*_JOB_OPTIONS, "cwd"})
 _MAX_PATTERNS = 1000
 
 
@@ -74,24 +76,28 @@ class CommandJob(NamedTuple):
 
 async def parse_without_blocking(options: Mapping[str, Any], parse: Callable[[], _T]) -> _T:
     """Call `parse` on a thread if `options` name host files, which may be pipes or slow mounts."""
-    files = options.get("files")
-    sources = files.values() if isinstance(files, Mapping) else ()
+    policy, files = options.get("policy"), options.get("files")
     may_block = (
-        names_policy_file(options.get("policy"))
+        (policy is not None and names_policy_file(policy))
         or options.get("project") is not None
-        or any(isinstance(source, os.PathLike) for source in sources)
+        or (files is not None and _copies_host_files(files))
     )
     return await event_loop.in_thread(parse) if may_block else parse()
 
 
+def _copies_host_files(files: object) -> bool:
+    sources = files.values() if isinstance(files, Mapping) else ()
+    return any(isinstance(source, os.PathLike) for source in sources)
+
+
 async def parse_run(what: Runnable, options: Mapping[str, Any]) -> tuple[Setup, CommandJob]:
     """The keywords of `run` describe both a sandbox and its one command."""
-    shared = {name: value for name, value in options.items() if name not in _JOB_OPTIONS}
+    shared = dict(options)
+    own = {name: shared.pop(name) for name in options.keys() & _JOB_OPTIONS}
     language = what.language.name if isinstance(what, Program) else None
-    known = (*_JOB_OPTIONS, "language", "args")
-    parse = partial(parse_setup, shared, known, single_use=True, language=language)
+    parse = partial(parse_setup, shared, _RUN_OPTIONS, single_use=True, language=language)
     setup = await parse_without_blocking(shared, parse)
-    job = parse_job(what, setup.spec.policy, {name: options.get(name) for name in _JOB_OPTIONS})
+    job = parse_job(what, setup.spec.policy, own)
     if isinstance(what, Program):
         check_room(setup, what)
     return setup, job
@@ -104,16 +110,11 @@ def parse_job(what: Runnable, policy: Policy, options: Mapping[str, Any]) -> Com
         check_source(stdin, "stdin", in_background=True)
     if cancel is not None and not hasattr(cancel, "is_set"):
         raise PolicyError(f"cancel={quote(cancel)} must be a threading.Event")
-    return CommandJob(
-        what,
-        _command_policy(policy, options),
-        get("cwd"),
-        stdin,
-        cancel,
-        _parse_patterns(get("collect")),
-        _listener({"stdout": get("on_stdout"), "stderr": get("on_stderr")}),
-        caller_loop(),
-    )
+    if not _COMMAND_OPTIONS.issuperset(options):
+        policy = _command_policy(policy, options)
+    patterns = _parse_patterns(collect) if (collect := get("collect")) else []
+    listener = _listener(get("on_stdout"), get("on_stderr"))
+    return CommandJob(what, policy, get("cwd"), stdin, cancel, patterns, listener, caller_loop())
 
 
 def check_room(setup: Setup, program: Program) -> None:
@@ -131,18 +132,17 @@ def check_room(setup: Setup, program: Program) -> None:
 
 
 def _command_policy(policy: Policy, options: Mapping[str, Any]) -> Policy:
-    own = (*_JOB_OPTIONS, "cwd")
-    limits = {name: value for name, value in options.items() if name not in own}
+    limits = {name: value for name, value in options.items() if name not in _COMMAND_OPTIONS}
     for name in limits.keys() - CommandLimitOptions.__annotations__.keys():
         if name in FIELDS:
             raise PolicyError(f"{name}= holds for the whole sandbox; give it when creating that")
-        raise unknown("option", name, [*CommandLimitOptions.__annotations__, *own])
+        raise unknown("option", name, [*CommandLimitOptions.__annotations__, *_JOB_OPTIONS, "cwd"])
     return resolve_policy(policy, limits)
 
 
 def _parse_patterns(value: object) -> list[Pattern]:
     patterns: list[Pattern] = []
-    for entry in as_list(value or (), "collect", "patterns"):
+    for entry in as_list(value, "collect", "patterns"):
         if len(patterns) == _MAX_PATTERNS:  # each costs a search of its own
             raise PolicyError(f"collect takes up to {_MAX_PATTERNS:,} patterns; use * or **")
         text = posixpath.normpath(inside_path(entry, "collect pattern"))
@@ -152,7 +152,10 @@ def _parse_patterns(value: object) -> list[Pattern]:
     return patterns
 
 
-def _listener(callbacks: dict[str, Callable[[str], object] | None]) -> Listener | None:
+def _listener(on_stdout: Any, on_stderr: Any) -> Listener | None:
+    if on_stdout is None and on_stderr is None:
+        return None
+    callbacks = {"stdout": on_stdout, "stderr": on_stderr}
     for stream, callback in callbacks.items():
         check_callback(callback, f"on_{stream}")
     loop = caller_loop()  # a spawned command goes on after its caller has stopped waiting

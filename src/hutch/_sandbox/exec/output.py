@@ -16,19 +16,17 @@ class HeadAndTail:
 
     def __init__(self, limit: int | None) -> None:
         self.size = 0
+        self.truncated = False
         self._limit = limit
         self._head = bytearray()
         self._tail = bytearray()
 
-    @property
-    def truncated(self) -> bool:
-        return self._limit is not None and self.size > self._limit
-
     def add(self, data: bytes) -> None:
         self.size += len(data)
-        if self._limit is None:
+        if self._limit is None or self.size <= self._limit // 2:
             self._head += data
             return
+        self.truncated = self.size > self._limit
         room = self._limit // 2 - len(self._head)
         self._head += data[:room]
         self._tail += memoryview(data)[room:]

@@ -5,7 +5,6 @@ import posixpath
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
-from urllib.parse import quote_from_bytes
 
 from hutch._model.backend import Connection
 from hutch._model.errors import PolicyError
@@ -18,6 +17,7 @@ from hutch._sandbox.options import StrPath, inside_path, to_bytes
 
 _COMPILER = Allowance(memory=2**30, processes=32)
 _COMPILE_TIMEOUT = 60
+_PLACEHOLDER = re.compile("{(script|binary|import_map)}")
 _MAX_ARGUMENT = 2**17 - 1  # the kernel's limit
 _ALL_ARGUMENTS = 3 * 2**19  # with the environment; the kernel takes 2 MiB
 
@@ -31,7 +31,8 @@ class CommandPlan(NamedTuple):
 
 async def make_plan(core: Core, connection: Connection, job: CommandJob) -> CommandPlan:
     base, what = base_command(job.policy, connection.workdir, job.cwd), job.what
-    base = base._replace(stdin=job.stdin is not None or job.on_start is not None)
+    if job.stdin is not None or job.on_start is not None:
+        base = base._replace(stdin=True)
     if functions := core.setup.functions:
         from hutch._sandbox.exec.function_calls import write_host_modules
 
@@ -50,7 +51,8 @@ async def make_plan(core: Core, connection: Connection, job: CommandJob) -> Comm
 
 def base_command(policy: Policy, workdir: str, cwd: StrPath | None = None) -> Command:
     folder = workdir if cwd is None else posixpath.join(workdir, inside_path(cwd, "cwd"))
-    return Command((), folder, policy.env, limits_of(policy).timeout, limits_of(policy).cpu_time)
+    limits = limits_of(policy)
+    return Command((), folder, policy.env, limits.timeout, limits.cpu_time)
 
 
 def plan_program(
@@ -58,19 +60,18 @@ def plan_program(
 ) -> CommandPlan:
     """Out of the workspace, the script can neither replace a file there nor be left behind."""
     language = program.language
-    compiled = bool(language.compile)
-    folder = f"{tmpdir}/hutch-{os.urandom(4).hex()}"
     env, template = base.env, language.run
-    if in_workspace and not compiled:
-        path = posixpath.join(base.cwd, program.name)
-        shown = f"./{program.name}" if program.name.startswith("-") else program.name
-    else:
+    if temporary := bool(language.compile) or not in_workspace:
+        folder = f"{tmpdir}/hutch-{os.urandom(4).hex()}"
         # Under its usual name it would be imported in place of the workspace's own main.py.
         path = shown = f"{folder}/{'__main__.py' if program.name == 'main.py' else program.name}"
         template = language.run_elsewhere or template
         if variable := language.import_variable:
             env = {**env, variable: ":".join(filter(None, [base.cwd, env.get(variable)]))}
-    script = Script(language.name, path, program.source, temporary=path.startswith(folder))
+    else:
+        folder, path = tmpdir, posixpath.join(base.cwd, program.name)
+        shown = f"./{program.name}" if program.name.startswith("-") else program.name
+    script = Script(language.name, path, program.source, temporary)
 
     def value_of(placeholder: re.Match[str]) -> str:
         if placeholder[1] == "import_map":
@@ -78,18 +79,20 @@ def plan_program(
         return shown if placeholder[1] == "script" else f"{folder}/{program.name}.out"
 
     def fill(words: Sequence[str]) -> tuple[str, ...]:
-        return tuple(re.sub("{(script|binary|import_map)}", value_of, word) for word in words)
+        return tuple([_PLACEHOLDER.sub(value_of, word) for word in words])
 
-    run = _check_arg_size(base._replace(argv=fill(template) + program.args, env=env))
-    if not compiled:
-        return CommandPlan(run._replace(script=script))
+    argv = fill(template) + program.args
+    if not language.compile:
+        return CommandPlan(_check_arg_size(base._replace(argv=argv, env=env, script=script)))
+    run = _check_arg_size(base._replace(argv=argv, env=env))
     argv = fill(language.compile)
     compile = Command(argv, base.cwd, env, _COMPILE_TIMEOUT, script=script, allowance=_COMPILER)
     return CommandPlan(run, compile, folder)
 
 
 def _import_map(script: str, cwd: str) -> str:
-    import json  # here, so that `import hutch` does not pay for it
+    import json  # here, so that `import hutch` does not pay for them
+    from urllib.parse import quote_from_bytes
 
     own, beside, workspace = (
         f"file://{quote_from_bytes(to_bytes(path))}"
@@ -100,7 +103,7 @@ def _import_map(script: str, cwd: str) -> str:
 
 
 def _check_arg_size(command: Command) -> Command:
-    words = [*command.argv, *(f"{name}={value}" for name, value in command.env.items())]
+    words = [*command.argv, *map("=".join, command.env.items())]
     sizes = [len(word.encode(errors="surrogateescape")) for word in words]
     if max(sizes) > _MAX_ARGUMENT or sum(sizes) + 9 * len(sizes) > _ALL_ARGUMENTS:
         raise PolicyError(

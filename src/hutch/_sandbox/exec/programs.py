@@ -56,7 +56,7 @@ def program_from_text(
     name = name or f"main{found.suffixes[0]}"
     if found.compile and not name.endswith(tuple(found.suffixes)):
         name += found.suffixes[0]  # a compiler goes by the suffix
-    return Program(found, name, source, _arguments(() if args is None else args, "args"))
+    return Program(found, name, source, () if args is None else _arguments(args, "args"))
 
 
 def program_from_file(
@@ -93,9 +93,9 @@ def _read_script(path: str, most: int) -> bytes:
 
 
 def _arguments(value: Any, what: str) -> tuple[str, ...]:
-    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+    if isinstance(value, (str, bytes, Mapping)) or not isinstance(value, Iterable):
         raise PolicyError(f"{what}={quote(value)} must be a list of strings")
-    words = tuple(os.fspath(word) if isinstance(word, os.PathLike) else word for word in value)
+    words = tuple([os.fspath(word) if isinstance(word, os.PathLike) else word for word in value])
     for word in words:
         if not isinstance(word, str) or not is_c_string(word):
             raise PolicyError(f"{quote(word)} in {what} must be a string, without NUL")

@@ -9,19 +9,20 @@ from hutch._sandbox.lifecycle.core import Core
 
 def make_result(execution: Execution, ended: Exit) -> Result:
     evidence = ended.evidence | execution.evidence
-    truncated = any(kept.truncated for kept in execution.output.values())
+    stdout, stderr = execution.output["stdout"], execution.output["stderr"]
+    truncated = stdout.truncated or stderr.truncated
     met = evidence | ended.also_met | ({Status.OUTPUT_LIMIT} if truncated else set())
     return Result(
         status=decide_status(ended.exit_code, evidence),
         exit_code=ended.exit_code,
-        stdout_bytes=execution.output["stdout"].value(),
-        stderr_bytes=execution.output["stderr"].value(),
+        stdout_bytes=stdout.value(),
+        stderr_bytes=stderr.value(),
         truncated=truncated,
         duration=ended.duration,
         usage=ended.usage,
         backend=execution.core.instance.backend.name,
         enforced=_enforced(execution.core, execution.job.policy),
-        limits_hit=frozenset(LIMIT_NAMES[each] for each in met if each in LIMIT_NAMES),
+        limits_hit=frozenset(filter(None, map(LIMIT_NAMES.get, met))),
     )
 
 

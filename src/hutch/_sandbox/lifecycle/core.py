@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from hutch._model.backend import Connection
 from hutch._model.errors import HutchError, SandboxClosedError
 from hutch._model.leases import Lease
-from hutch._model.optional_protocols import Freezable, optional
 from hutch._runtime import event_loop, resource_errors
 from hutch._runtime.event_loop import log
 from hutch._sandbox.lifecycle.events import Events
@@ -47,11 +46,10 @@ class Core:
         self.instance = Instance(setup)
         self.backend: str | None = None
         """Its name, once the sandbox has started."""
-        self.attached = AsyncExitStack()
-        """What the host runs for it, such as a proxy or an exposed port. That ends first."""
         self.on_end: Callable[[Core, Core | None], object] | None = None
         """Called once nothing of it runs any more, with the successor that `reset` made, if any."""
         self._provision = provision
+        self._attached: AsyncExitStack | None = None
         self._states: dict[object, Any] = {}
         self._starting = asyncio.Lock()
         self._uses = 0
@@ -70,6 +68,12 @@ class Core:
         return found
 
     @property
+    def attached(self) -> AsyncExitStack:
+        """What the host runs for it, such as a proxy or an exposed port. That ends first."""
+        self._attached = self._attached or AsyncExitStack()
+        return self._attached
+
+    @property
     def workdir(self) -> str:
         return self.instance.workdir
 
@@ -82,34 +86,14 @@ class Core:
     def _connection(self) -> Connection | None:
         return self.instance.connection
 
-    @asynccontextmanager
-    async def use(
+    def use(
         self, *, as_activity: bool = True, writes: bool = True
-    ) -> AsyncIterator[Connection]:
+    ) -> AbstractAsyncContextManager[Connection, None]:
         """The connection, opened if need be. The sandbox is not idle until the block ends.
 
         Without `writes`, the block changes no file, or calls `disarm_git` itself.
         """
-        lifetime = self.lifetime
-        lifetime.raise_if_ended()
-        writes = writes and as_activity
-        as_activity = as_activity or not lifetime.begun
-        if as_activity:
-            lifetime.mark_busy()
-        try:
-            with resource_errors.reporting_fd_exhaustion("use a sandbox"):
-                self._uses += lifetime.begun  # or else `_begin` counts it
-                yield (lifetime.begun and self._connection) or await self._begin()
-        except SandboxClosedError:
-            lifetime.raise_if_ended()  # its error gives the reason
-            raise
-        finally:
-            if self._connection and not self._connection.alive:
-                self.expire("lost")
-            if as_activity:
-                lifetime.unmark_busy()
-            if writes:
-                await self.instance.disarm_git()
+        return _Use(self, as_activity, writes)
 
     async def prepare(self) -> Connection:
         """Open and provision it. Its timers and its events begin only with its first use."""
@@ -119,12 +103,16 @@ class Core:
                 return self._connection
             setup, emit = self.setup, self.events.emit if self.events.has_hook else None
             lease = Lease(self.id, self.metadata, setup.ttl, setup.idle_timeout, setup.detach, emit)
-            async with AsyncExitStack() as undo:
-                connection = await self.instance.open(lease, undo)
-                undo.push_async_callback(self._end_attached)
+            connection = await self.instance.open(lease)
+            try:
                 await self._provision(self, connection, False)
                 self.lifetime.raise_if_ended()
-                undo.pop_all()
+            except BaseException:
+                try:
+                    await self._end_attached()
+                finally:
+                    await self.instance.close(connection)
+                raise
             self.instance.connection, self.backend = connection, self.instance.backend.name
             return connection
 
@@ -175,19 +163,19 @@ class Core:
             await event_loop.within(None, teardown)
         except asyncio.CancelledError:
             if is_first:
-                self._finisher = event_loop.background(self._finish_in_background())
+                self._finish_in_background(teardown)
             if self.setup.shares_files:
                 await event_loop.within(None, teardown)
             raise
         if is_first:
-            await self._emit_closed()
+            self._log_end()
+            await self._emit_closed(teardown)
         teardown.result()
 
     def expire(self, reason: Reason, successor: Core | None = None) -> None:
         """Close it in the background."""
         if self._teardown is None:
-            self._end(reason, successor)
-            self._finisher = event_loop.background(self._finish_in_background())
+            self._finish_in_background(self._end(reason, successor))
 
     def reset(self) -> None:
         """Close it to its user, and give `on_end` the same sandbox as it was at the start.
@@ -206,7 +194,7 @@ class Core:
         connection = await self.prepare()
         self._uses += 1
         if not self.lifetime.begun:
-            self.lifetime.begin(self.expire, optional(connection, Freezable))
+            self.lifetime.begin(self.expire, connection)
             log.debug("sandbox %r started on %s", self.id, self.backend)
             await self.events.emit("SandboxCreated", backend=self.backend)
         return connection
@@ -220,8 +208,10 @@ class Core:
     async def _tear_down(self, successor: Core | None) -> None:
         try:
             await self.lifetime.wait_for_cancelled_blocks()
-            async with self._starting:  # a start that is under way sees the reason and backs out
-                connection = self._connection
+            if self._starting.locked():  # a start that is under way sees the reason and backs out
+                async with self._starting:
+                    pass
+            connection = self._connection
             await self._end_attached()
             if connection and successor and await self._reset_for(successor, connection):
                 await self.instance.hand_over(successor.instance)
@@ -233,7 +223,8 @@ class Core:
 
     async def _end_attached(self) -> None:
         try:
-            await self.attached.aclose()
+            if self._attached:
+                await self._attached.aclose()
         except Exception as error:  # which must not keep the sandbox itself from ending
             event_loop.log_failure(error, "sandbox %r did not end cleanly", self.id)
 
@@ -257,14 +248,55 @@ class Core:
             return False
         return True
 
-    async def _finish_in_background(self) -> None:
-        assert self._teardown
-        await event_loop.within(None, self._teardown)
-        if error := self._teardown.exception():
-            event_loop.log_failure(error, "sandbox %r did not end cleanly", self.id)
-        await self._emit_closed()
+    def _finish_in_background(self, teardown: asyncio.Task[None]) -> None:
+        teardown.add_done_callback(self._log_end)
+        if self.events.has_hook:
+            self._finisher = event_loop.background(self._emit_closed(teardown))
 
-    async def _emit_closed(self) -> None:
+    def _log_end(self, unawaited: asyncio.Task[None] | None = None) -> None:
+        if unawaited and (error := unawaited.exception()):
+            event_loop.log_failure(error, "sandbox %r did not end cleanly", self.id)
         if self.lifetime.begun:
             log.debug("sandbox %r ended: %s", self.id, self.lifetime.reason)
+
+    async def _emit_closed(self, teardown: asyncio.Task[None]) -> None:
+        await event_loop.within(None, teardown)
+        if self.lifetime.begun:
             await self.events.emit("SandboxClosed", reason=self.lifetime.reason)
+
+
+class _Use:
+    """The block of `Core.use`. As a generator it would cost each command several times as much."""
+
+    def __init__(self, core: Core, as_activity: bool, writes: bool) -> None:
+        self._core = core
+        self._as_activity = as_activity
+        self._writes = writes and as_activity
+
+    async def __aenter__(self) -> Connection:
+        core, lifetime = self._core, self._core.lifetime
+        lifetime.raise_if_ended()
+        self._as_activity |= not lifetime.begun
+        if self._as_activity:
+            lifetime.mark_busy()
+        core._uses += lifetime.begun  # or else `_begin` counts it
+        try:
+            return (lifetime.begun and core._connection) or await core._begin()
+        except BaseException as error:
+            await self.__aexit__(None, error, None)
+            raise
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        core = self._core
+        try:
+            if isinstance(error, SandboxClosedError):
+                core.lifetime.raise_if_ended()  # its error gives the reason
+            elif error is not None:
+                resource_errors.report_fd_exhaustion("use a sandbox", error)
+        finally:
+            if (connection := core._connection) and not connection.alive:
+                core.expire("lost")
+            if self._as_activity:
+                core.lifetime.unmark_busy()
+            if self._writes:
+                await core.instance.disarm_git()

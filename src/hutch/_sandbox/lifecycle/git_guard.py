@@ -21,8 +21,9 @@ _MAX_LOOKUPS = 100  # each is a round trip to the sandbox
 
 async def guard_git(backend: Backend, spec: Spec) -> GitGuard | None:
     """A server guards its own folders, and code with no isolation needs no git to get out."""
-    is_elsewhere = optional(backend, Leasing)
-    if not (spec.project or spec.policy.write) or is_elsewhere or backend.isolation == "none":
+    if not (spec.project or spec.policy.write):
+        return None
+    if optional(backend, Leasing) is not None or backend.isolation == "none":
         return None
     if os.name != "posix":
         raise PolicyError(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING
 
 from hutch._backends import registry
@@ -27,8 +26,11 @@ class Instance:
     """From `open` on."""
 
     def __init__(self, setup: Setup) -> None:
-        with resource_errors.reporting_fd_exhaustion("load a backend"):
+        try:
             self.candidates = registry.candidates(setup.backend)
+        except OSError as error:
+            resource_errors.report_fd_exhaustion("load a backend", error)
+            raise
         self.workdir = setup.spec.workdir
         self.enforced: frozenset[str] = frozenset()
         self.connection: Connection | None = None
@@ -39,28 +41,35 @@ class Instance:
         self._spec = setup.spec
         self._git_guard: GitGuard | None = None
 
-    async def open(self, lease: Lease, undo: AsyncExitStack) -> Connection:
+    async def open(self, lease: Lease) -> Connection:
+        """If it fails or is cancelled, it leaves nothing."""
         backend, self.enforced = await registry.select(self.candidates, self._spec)
         self._git_guard = await guard_git(backend, self._spec)
-        undo.push_async_callback(self._close_git_guard)
-        if server := optional(backend, Leasing):
-            with server.leasing(lease):
+        connection = None
+        try:
+            if server := optional(backend, Leasing):
+                with server.leasing(lease):
+                    connection = await backend.open(self._spec)
+            elif lease.detach:
+                raise PolicyError(f"detach=True {NEEDS_A_SERVER}")
+            else:
                 connection = await backend.open(self._spec)
-        elif lease.detach:
-            raise PolicyError(f"detach=True {NEEDS_A_SERVER}")
-        else:
-            connection = await backend.open(self._spec)
-        undo.push_async_callback(connection.close)
-        self.backend, self.workdir = backend, connection.workdir
-        if self._git_guard and not self._spec.single_use:
-            await record_mount_inodes(self._git_guard, connection)
+            self.backend, self.workdir = backend, connection.workdir
+            if self._git_guard and not self._spec.single_use:
+                await record_mount_inodes(self._git_guard, connection)
+        except BaseException:
+            await self.close(connection)
+            raise
         return connection
 
-    async def close(self, connection: Connection) -> None:
+    async def close(self, connection: Connection | None) -> None:
         try:
-            await connection.close()
+            if connection is not None:
+                await connection.close()
         finally:
-            await self._close_git_guard()
+            guard, self._git_guard = self._git_guard, None
+            if guard:
+                await event_loop.uninterrupted(event_loop.in_thread(guard.close))
 
     def copy_settings_to(self, successor: Instance) -> None:
         """Enough for `successor` to be provisioned, ahead of `hand_over`."""
@@ -84,8 +93,3 @@ class Instance:
         """Whether a change at these absolute paths inside calls for `disarm_git`."""
         guard = self._git_guard
         return guard is not None and await may_concern_git(guard, connection, [*paths], moved=moved)
-
-    async def _close_git_guard(self) -> None:
-        guard, self._git_guard = self._git_guard, None
-        if guard:
-            await event_loop.uninterrupted(event_loop.in_thread(guard.close))

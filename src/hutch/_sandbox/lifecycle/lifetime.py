@@ -8,9 +8,10 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
+from hutch._model.backend import Connection
 from hutch._model.error_text import quote
 from hutch._model.errors import SandboxClosedError
-from hutch._model.optional_protocols import Freezable
+from hutch._model.optional_protocols import Freezable, optional
 from hutch._runtime import event_loop
 from hutch._sandbox.options import Setup
 
@@ -52,11 +53,11 @@ class Lifetime:
             problem = f"sandbox {quote(self._sandbox_id)} {_WHY_CLOSED[self.reason]}"
             raise SandboxClosedError(f"{problem}; start a new one") from None
 
-    def begin(self, expire: Callable[[Reason], None], freezer: Freezable | None) -> None:
-        self.begun = True
-        if not self._setup.detach:  # or else the server keeps the time
-            self._expire, self._freezer = expire, freezer
-            self._set_timer("ttl", self._setup.ttl)
+    def begin(self, expire: Callable[[Reason], None], connection: Connection) -> None:
+        self.begun, setup = True, self._setup
+        if (setup.ttl or setup.idle_timeout) and not setup.detach:  # a server keeps its own time
+            self._expire, self._freezer = expire, optional(connection, Freezable)
+            self._set_timer("ttl", setup.ttl)
 
     def undo_begin(self) -> None:
         self.begun = False
@@ -71,7 +72,8 @@ class Lifetime:
     def mark_busy(self) -> None:
         """It is not idle until `unmark_busy`."""
         self.busy += 1
-        self._cancel_timer("idle_timeout")
+        if self._timers:
+            self._cancel_timer("idle_timeout")
 
     def unmark_busy(self) -> None:
         self.busy -= 1
@@ -100,7 +102,8 @@ class Lifetime:
             self._external_waits.pop(work).set_result(None)
 
     async def wait_for_cancelled_blocks(self) -> None:
-        await asyncio.gather(*self._external_waits.values())
+        if self._external_waits:
+            await asyncio.gather(*self._external_waits.values())
 
     def _set_timer(self, reason: Reason, seconds: float | None) -> None:
         if seconds is not None and self._expire:
