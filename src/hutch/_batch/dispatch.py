@@ -1,8 +1,8 @@
 """Scheduling a batch's jobs: slots, retries, and delivery of outcomes."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from collections import deque
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from hutch._batch.jobs import Job, JobRequest, JobResult, Outcome, results_of
@@ -44,65 +44,79 @@ class Dispatcher:
         self._shared = shared
         self._retries = retries
         self._deliver = deliver
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._queue: deque[tuple[int, Job]] = deque()
+        self._runners: set[asyncio.Task[None]] = set()
+        """Each takes one job after another from the queue, and ends when that is empty."""
 
     async def start(self) -> int:
-        slots = await self._executor.start()
-        self._slots = asyncio.Semaphore(slots)
-        self._queue_lock = asyncio.Lock()
-        return slots
+        self._max_runners = await self._executor.start()
+        self._slots = asyncio.Semaphore(self._max_runners)
+        self._slots_lock = asyncio.Lock()
+        return self._max_runners
 
     def submit(self, index: int, job: Job) -> None:
-        task = event_loop.background(self._run_job(index, job))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        """On the caller's thread. While every slot is busy, the loop is not woken."""
+        self._queue.append((index, job))
+        if len(self._runners) < self._max_runners:
+            event_loop.call_soon(self._add_runner)
 
     async def close(self) -> None:
         """Stop whatever is still running."""
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._queue.clear()
+        for runner in self._runners:
+            runner.cancel()
+        await asyncio.gather(*self._runners, return_exceptions=True)
         await self._executor.close()
 
+    def _add_runner(self) -> None:
+        if self._queue and len(self._runners) < self._max_runners:
+            runner = event_loop.background(self._run_jobs())
+            self._runners.add(runner)
+            runner.add_done_callback(self._remove_runner)
+
+    def _remove_runner(self, runner: asyncio.Task[None]) -> None:
+        self._runners.remove(runner)
+        self._add_runner()  # for a job that was submitted while this one still counted
+
+    async def _run_jobs(self) -> None:
+        while self._queue:
+            await self._run_job(*self._queue.popleft())
+
     async def _run_job(self, index: int, job: Job) -> None:
-        attempts = 0
+        attempts = slots = 0
         try:
             request = JobRequest.of(job, self._shared)
             # A stream that has been partly read would give another attempt the wrong input.
             retries = self._retries * isinstance(request.options.get("stdin"), Content | None)
-            async with self._acquire_slots(job, request):
-                while True:
-                    attempts += 1
-                    try:
-                        answer = await self._executor.run(request)
-                        if attempts > retries or not _lost_a_sandbox(answer):
-                            break
-                    except _RETRYABLE as error:
-                        if attempts > retries:
-                            raise
-                        event_loop.log.info(
-                            "job %d is tried again: %s", index, type(error).__name__
-                        )
-                    await asyncio.sleep(min(_INITIAL_BACKOFF * 4 ** (attempts - 1), _MAX_BACKOFF))
+            slots = await self._acquire_slots(job, request)
+            while True:
+                attempts += 1
+                try:
+                    answer = await self._executor.run(request)
+                    if attempts > retries or not _lost_a_sandbox(answer):
+                        break
+                except _RETRYABLE as error:
+                    if attempts > retries:
+                        raise
+                    event_loop.log.info("job %d is tried again: %s", index, type(error).__name__)
+                await asyncio.sleep(min(_INITIAL_BACKOFF * 4 ** (attempts - 1), _MAX_BACKOFF))
         except Exception as error:
             self._deliver(Outcome(job, index, error, attempts))
         else:
             self._deliver(Outcome(job, index, None, attempts, answer))
-
-    @asynccontextmanager
-    async def _acquire_slots(self, job: Job, request: JobRequest) -> AsyncIterator[None]:
-        """First come, first served, so that small jobs cannot starve a large one."""
-        async with self._queue_lock:
-            slots = await self._executor.slots_for(job, request)
-            for _ in range(slots):
-                await self._slots.acquire()
-        try:
-            yield
         finally:
             for _ in range(slots):
                 self._slots.release()
 
+    async def _acquire_slots(self, job: Job, request: JobRequest) -> int:
+        """First come, first served, so that small jobs cannot starve a large one."""
+        async with self._slots_lock:
+            slots = await self._executor.slots_for(job, request)
+            for _ in range(slots):
+                await self._slots.acquire()
+        return slots
+
 
 def _lost_a_sandbox(answer: JobResult) -> bool:
     """Either the host or the code may have caused it. Only a retry can tell which."""
-    return any(result.status == Status.SANDBOX_LOST for result in results_of(answer))
+    return Status.SANDBOX_LOST in [result.status for result in results_of(answer)]

@@ -29,7 +29,6 @@ from hutch._judge.judge import JUDGE_OPTIONS
 from hutch._model.error_text import quote, unknown
 from hutch._model.errors import PolicyError
 from hutch._model.languages import find_language
-from hutch._runtime import event_loop
 from hutch._runtime.sync_bridge import await_for, clean_up, next_from, wait_for
 from hutch._sandbox.options import Content, check_type, parse_setup
 
@@ -129,9 +128,7 @@ class _Batch:
 
 
 def _submit(dispatcher: Dispatcher, window: ReadAheadWindow, job: Any) -> None:
-    event_loop.call_soon(
-        dispatcher.submit, window.open(), job if isinstance(job, Job) else Job(job)
-    )
+    dispatcher.submit(window.open(), job if isinstance(job, Job) else Job(job))
 
 
 def _outcomes(batch: _Batch, jobs: Iterator[Any]) -> Generator[Outcome, None, None]:
