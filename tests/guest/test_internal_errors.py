@@ -42,7 +42,9 @@ def call_with_preload(source, program, tmp_path):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_before_the_code_starts_raises(fault, start, tmp_path):
     done = call_with_preload(FAULTS[fault], STARTS[start], tmp_path)
-    assert re.search(r"hutch.BackendError: .*ZeroDivisionError.* in _child_main:\d+", done.stderr)
+    assert re.search(
+        r"hutch.BackendError: .*ZeroDivisionError.* in become_command:\d+", done.stderr
+    )
 
 
 def test_a_signal_waits_for_a_process_that_is_slow_to_set_itself_up(tmp_path):

@@ -103,6 +103,14 @@ class Channel:
         event_loop.log.warning("a sandbox was lost: %s", reason)
         self.end(GuestLost(f"the sandbox was lost: {reason}; start a new one"))
 
+    @property
+    def is_idle(self) -> bool:
+        return not (self.error or self._exchanges or self._outbox or self._decoder.has_begun)
+
+    def hand_over(self, error: HutchError) -> None:
+        """End an idle channel, and leave its socket open for a new one."""
+        self.error = error
+
     def end(self, error: HutchError) -> None:
         """Close the channel, on which the guest exits, and fail all that is under way."""
         if self.error:

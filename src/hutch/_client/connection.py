@@ -6,9 +6,17 @@ import asyncio
 import builtins
 import math
 import socket
-from collections.abc import AsyncGenerator, AsyncIterable, Collection, Iterator, Mapping
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    Callable,
+    Collection,
+    Coroutine,
+    Iterator,
+    Mapping,
+)
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from hutch._client import replies, sizing_hints
 from hutch._client.channel import Channel, ClientExchange
@@ -18,7 +26,12 @@ from hutch._client.orphans import OrphanCgroups
 from hutch._client.passed_files import FdReceiver
 from hutch._client.process import GuestProcess, measure
 from hutch._model.backend import Listener, Serve
-from hutch._model.errors import BackendError, BackendUnavailableError, SandboxClosedError
+from hutch._model.errors import (
+    BackendError,
+    BackendUnavailableError,
+    HutchError,
+    SandboxClosedError,
+)
 from hutch._model.operations import Allowance, Command, Entry, Item, Reading, Root, content_length
 from hutch._runtime import event_loop, resource_errors
 from hutch._wire import framing
@@ -28,6 +41,8 @@ if TYPE_CHECKING:
     from hutch._client.streams import Streams
     from hutch._model.layers import Layers
     from hutch._wire.requests import List, Pack, Read, Remove, Stat, Unpack
+
+Renew = Coroutine[Any, Any, "GuestConnection | None"]
 
 _PLAIN = Command((), "")
 _MAX_SETTLE_DELAY = 0.05
@@ -39,9 +54,11 @@ def _is_python_script(command: Command) -> bool:
 
 
 class GuestConnection:
-    def __init__(self, launch: GuestLaunch) -> None:
+    def __init__(self, launch: GuestLaunch, *, is_new: bool = True) -> None:
         self._launch = launch
-        self._destruction: asyncio.Task[None] | None = None
+        self.keep_slot: Callable[[Renew], asyncio.Task[Any]] | None = None
+        """If set, `close` may pass it the renewal of this slot, to be run as a task."""
+        self._ending: asyncio.Task[Any] | None = None
         self._channel = Channel(launch.socket, self._destroy, launch.why_ended)
         self._allowances: dict[GuestProcess, Allowance] = {}
         self._orphans = OrphanCgroups()
@@ -49,8 +66,12 @@ class GuestConnection:
         self._variables: Mapping[str, str] = {}
         self._streams: Streams | None = None
         self._layers: Layers | None = None
+        if is_new:
+            self._prepare_first_command()
+
+    def _prepare_first_command(self) -> None:
         try:
-            self._ensure_standby(warm_up=launch.single_use and launch.starts_warm({}))
+            self._ensure_standby(warm_up=self._launch.single_use and self._launch.starts_warm({}))
         except BackendError as error:
             self._channel.end(error)
             raise
@@ -72,6 +93,10 @@ class GuestConnection:
         return self._launch.named_python is not None
 
     @property
+    def is_slot(self) -> bool:
+        return self._launch.is_slot
+
+    @property
     def alive(self) -> bool:
         return self._channel.error is None
 
@@ -91,7 +116,8 @@ class GuestConnection:
         if self._standby and not (command.terminal or command.side or command.allowance):
             process, self._standby = self._standby, None
         else:
-            if self._standby and self._standby.primed:  # no code may find it waiting
+            # No code may find a primed one waiting, and a forker has one child at a time.
+            if self._standby and (self._standby.primed or launch.is_slot):
                 self._standby.abandon()
                 self._standby = None
             process = self._prepare(command, warm_up=False)
@@ -269,11 +295,26 @@ class GuestConnection:
             self._channel.open({"op": "freeze", "after": seconds})
 
     async def close(self) -> None:
-        self._channel.end(SandboxClosedError("the sandbox was closed; start a new one"))
-        assert self._destruction
-        await asyncio.shield(self._destruction)
+        closed = SandboxClosedError("the sandbox was closed; start a new one")
+        if self.keep_slot and self._channel.is_idle and not (self._streams or self._layers):
+            self._channel.hand_over(closed)  # so no handle on this run reaches the next
+            self._ending = self.keep_slot(GuestConnection(self._launch, is_new=False)._renew())
+        self._channel.end(closed)
+        assert self._ending
+        await asyncio.shield(self._ending)
+
+    async def _renew(self) -> GuestConnection | None:
+        """Returns once no process of the last run is left: ready for another, or else destroyed."""
+        with suppress(OSError, HutchError):
+            with self._channel.open({"op": "renew"}) as exchange:
+                await exchange.reply()
+            if self._launch.reclaim():
+                self._prepare_first_command()
+                return self
+        await self.close()
+        return None
 
     def _destroy(self) -> None:
         if self._streams:
             self._streams.close()
-        self._destruction = event_loop.background(self._launch.destroy())
+        self._ending = event_loop.background(self._launch.destroy())

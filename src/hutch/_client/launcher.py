@@ -39,6 +39,8 @@ class GuestLaunch(Protocol):
     limits: Limits
     """Only the limits of the whole sandbox count here, and `open_files`."""
     single_use: bool
+    is_slot: bool = False
+    """Whether its guest can be renewed for another run."""
     passes_descriptors: bool = False
     """Whether `socket` leads straight to the guest, on this kernel."""
     has_cgroup_mount: bool = False
@@ -73,6 +75,10 @@ class GuestLaunch(Protocol):
 
     def starts_warm(self, env: Mapping[str, str]) -> bool:
         """Whether a fork of the guest can stand in for `python` under these added variables."""
+
+    def reclaim(self) -> bool:
+        """A slot's guest says that it is as new. True if the host finds so too."""
+        return False
 
     async def destroy(self) -> None:
         """The channel has closed. End whatever is left, and remove what it used."""

@@ -16,6 +16,8 @@ class SandboxKey(NamedTuple):
     workdir: str
     single_use: bool
     warm: bool
+    reusable: bool
+    """Whether it may be a slot, and so serve one run after another."""
 
     @classmethod
     def of(cls, spec: Spec) -> "SandboxKey":
@@ -33,7 +35,17 @@ def _cached_key(spec: Spec, most_open_files: int) -> SandboxKey:
     )
     if limits.open_files and limits.open_files > most_open_files:
         limits = limits._replace(open_files=None)  # a default, which is then not enforced
-    return SandboxKey(limits, spec.policy.security, spec.workdir, spec.single_use, spec.warm)
+    security, reusable = spec.policy.security, _is_reusable(spec)
+    return SandboxKey(limits, security, spec.workdir, spec.single_use, spec.warm, reusable)
+
+
+def _is_reusable(spec: Spec) -> bool:
+    """Not if a run gets something that renewal would leave, or if its caller is being careful."""
+    policy, security = spec.policy, spec.policy.security
+    has_more = spec.packages or spec.workspace or spec.project or policy.read or policy.write
+    is_loosened = security != Security(user=security.user)
+    is_careful = policy.isolation is not None  # as under `strict`
+    return spec.single_use and not (has_more or policy.network or is_loosened or is_careful)
 
 
 def open_files_hard_limit() -> int:

@@ -132,6 +132,10 @@ class Cgroup:
                 raise
             return True
 
+    def renew(self) -> bool:
+        """Make an empty cgroup as it was when new. False if that cannot be done."""
+        return False
+
     def remove(self) -> bool:
         """Remove this cgroup and its children. False if something is still in one of them."""
         if self._removed:

@@ -224,5 +224,19 @@ def empty(place: PathAt, keep: Container[tuple[int, int]] = ()) -> Steps:
     return None
 
 
+def remake_folders(folders: list[str]) -> None:
+    """Replace each with a new and private one, so that not even its times or its size are left."""
+    for folder in folders:
+        try:
+            os.rmdir(folder)
+        except OSError:
+            os.chmod(folder, 0o700)
+            with Root([folder]) as root, root.find(".") as place:
+                for _ in empty(place):
+                    pass
+            os.rmdir(folder)
+        os.mkdir(folder, 0o700)
+
+
 def _remove_one(folder: int, name: str, status: os.stat_result) -> None:
     (os.rmdir if stat.S_ISDIR(status.st_mode) else os.unlink)(name, dir_fd=folder)

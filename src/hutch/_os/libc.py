@@ -28,6 +28,7 @@ _MFD_CLOEXEC = 1
 _DARWIN_OPEN_MAX = 10240
 
 _libc = ctypes.PyDLL(None, use_errno=True)
+FFLUSH = _libc["fflush"]
 
 
 def function(name: str, arity: int, *leading: int, symbol: str | None = None) -> Callable[..., int]:
@@ -83,6 +84,19 @@ def most_open_files(hard_limit: int) -> int:
 def buffer(size: int) -> ctypes.Array[ctypes.c_char]:
     """Zeroed memory for a function to write to."""
     return ctypes.create_string_buffer(size)
+
+
+def address(memory: ctypes.Array[ctypes.c_char]) -> int:
+    return ctypes.addressof(memory)
+
+
+def stream(fd: int) -> int:
+    """A C stream that writes to `fd`."""
+    fdopen = _libc["fdopen"]
+    fdopen.restype = ctypes.c_void_p
+    if not (opened := fdopen(fd, b"w")):
+        raise OSError(ctypes.get_errno(), "fdopen failed")
+    return int(opened)
 
 
 def describe_filter(program: bytes) -> object:

@@ -21,18 +21,44 @@ PID = 0x20000000
 NETWORK = 0x40000000
 
 _CLONE = {"x86_64": 56, "aarch64": 220}
+_VFORK = 0x100 | 0x400 | 0x4000  # share memory and descriptors, and wait for the child
+_STACK_SIZE = 2**15
 _SIOCSIFFLAGS = 0x8914
 _LOOPBACK_UP = pack("16sh22x", b"lo", 0x1)
 
 unshare = libc.function("unshare", 1)
 enter = libc.function("setns", 2)
 _clone = libc.function("clone", 6, symbol="syscall")
+_clone_calling = libc.function("clone", 4)
+_fputs = libc.function("fputs", 2)
 _ioctl = libc.function("ioctl", 3)
 
 
 def fork_into(namespaces: int) -> int:
     """Fork into new namespaces. No fork handler runs, so the caller must have no other thread."""
     return _clone(_CLONE[os.uname().machine], namespaces | _signal.SIGCHLD, 0, 0, 0, 0)
+
+
+class PidCounter:
+    """The last id given out in the PID namespace that this process's children are born in.
+
+    Only a process inside can set it. To fork Python for that would cost as much as a run, so a
+    child that shares this one's memory makes a single call, which flushes a prepared C stream.
+    """
+
+    def __init__(self) -> None:
+        self._fd = os.open("/proc/sys/kernel/ns_last_pid", os.O_WRONLY)
+        self._stream = libc.stream(self._fd)
+        self._stack = libc.buffer(_STACK_SIZE)
+
+    def rewind(self) -> None:
+        """The next process is number 2."""
+        os.lseek(self._fd, 0, os.SEEK_SET)
+        _fputs(b"1", self._stream)
+        top = libc.address(self._stack) + _STACK_SIZE & ~0xF
+        pid = _clone_calling(libc.FFLUSH, top, _VFORK | _signal.SIGCHLD, self._stream)
+        if os.waitpid(pid, 0)[1]:
+            raise OSError(None, "the count of process ids cannot be reset")
 
 
 def write_setting(path: str, value: str, folder: int | None = None) -> None:

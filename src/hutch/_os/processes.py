@@ -25,6 +25,11 @@ _KILL_ROUNDS = 20
 _PER_ITEM = 64  # the kernel's bytes for one System V message or semaphore
 _DELETED = b" (deleted)"
 _PF_EXITING, _PF_FORKNOEXEC, _PF_SIGNALED = 0x4, 0x40, 0x400
+_SYSTEM_V_TABLES = [f"/proc/sysvipc/{kind}" for kind in ("shm", "msg", "sem")]
+
+forker: int | None = None
+"""A slot's, where it is below the guest. It is not one of the code's processes."""
+_system_v_tables: list[int] = []
 
 
 class MappedFile:
@@ -217,7 +222,7 @@ def pids() -> list[int]:
     found = children(os.getpid())  # without a PID namespace, /proc has the host's too
     for pid in found:
         found += children(pid)
-    return found
+    return [pid for pid in found if pid != forker]
 
 
 def has_orphans() -> bool:
@@ -255,6 +260,11 @@ def tasks_on_machine() -> int:
 def children(pid: int) -> list[int]:
     lists = (read(f"/proc/{pid}/task/{task}/children") for task in _numbers(f"/proc/{pid}/task"))
     return [int(child) for each in lists for child in each.split()]
+
+
+def children_of_thread(pid: int) -> list[int]:
+    """As `children`, but quicker, for a process that has one thread."""
+    return [int(child) for child in read(f"/proc/{pid}/task/{pid}/children").split()]
 
 
 def find(pid: int) -> ProcessInfo | None:
@@ -295,9 +305,29 @@ def descendants(table: dict[int, ProcessInfo], ancestors: Iterable[int]) -> list
     return found
 
 
+def open_system_v_tables() -> list[int]:
+    """Each goes on showing this process's present IPC namespace, whoever reads it."""
+    return [os.open(path, os.O_RDONLY) for path in _SYSTEM_V_TABLES]
+
+
+def use_system_v_tables(tables: list[int]) -> None:
+    """For a guest whose code is in another IPC namespace. It takes over the descriptors."""
+    for fd in _system_v_tables:
+        os.close(fd)
+    _system_v_tables[:] = tables
+
+
+def _read_system_v_tables() -> Iterator[bytes]:
+    for fd in _system_v_tables:
+        os.lseek(fd, 0, os.SEEK_SET)
+        with open(fd, "rb", buffering=0, closefd=False) as table:
+            yield table.readall()
+    if not _system_v_tables:
+        yield from map(read, _SYSTEM_V_TABLES)
+
+
 def has_system_v_objects() -> bool:
-    tables = (read(f"/proc/sysvipc/{kind}") for kind in ("shm", "msg", "sem"))
-    return os.getpid() == 1 and any(table.count(b"\n") > 1 for table in tables)
+    return os.getpid() == 1 and any(table.count(b"\n") > 1 for table in _read_system_v_tables())
 
 
 def system_v_memory() -> int:
@@ -305,8 +335,7 @@ def system_v_memory() -> int:
     if os.getpid() != 1:
         return 0  # they would be the host's
     segments, queues, sets = (
-        [line.split() for line in read(f"/proc/sysvipc/{kind}").splitlines()[1:]]
-        for kind in ("shm", "msg", "sem")
+        [line.split() for line in table.splitlines()[1:]] for table in _read_system_v_tables()
     )
     return (
         sum(int(row[14]) for row in segments if row[6] == b"0")

@@ -16,7 +16,7 @@ import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from hutch._runtime import event_loop
+from hutch._runtime import event_loop, tenancy
 from hutch._server import pacing
 from hutch._server.log import bounded_log
 from hutch._server.traffic import STALL, TICK, Traffic, Transfer
@@ -55,6 +55,7 @@ class Server(uvicorn.Server):
             **options,
         )
         super().__init__(config)
+        tenancy.serve_others()
         self._app = app
         self._listener = listener
         self._traffic = Traffic(_BODIES_HELD * max_body)
@@ -131,7 +132,8 @@ class Server(uvicorn.Server):
                 message["headers"] = [*message.get("headers", ()), (b"connection", b"close")]
             await send(message)
 
-        with connection.request(STALL if is_http else _LINK_STALL) as transfer:
+        stall = STALL if is_http else _LINK_STALL
+        with connection.request(stall) as transfer, tenancy.acting_for(connection.tenant):
             scope["state"]["transfer"] = transfer
             await self._app(
                 scope,
@@ -147,6 +149,7 @@ class _Connection(socket.socket):
         self, accepted: socket.socket, traffic: Traffic, on_close: Callable[["_Connection"], object]
     ) -> None:
         super().__init__(accepted.family, accepted.type, accepted.proto, accepted.detach())
+        self.tenant = object()
         self._traffic = traffic
         self._on_close = on_close
         self._requests = 0  # a pipelined one can begin before the last has returned

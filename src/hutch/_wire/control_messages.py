@@ -20,9 +20,9 @@ class Hello(TypedDict):
 
 
 class Notice(TypedDict):
-    """`fork` passes a template a guest's channel. A forked guest's `ready` passes its pidfd."""
+    """A `fork` passes a template a guest's channel. A forked guest's `ready` passes its pidfd."""
 
-    type: Literal["fork", "kill_orphans", "ready", "done"]
+    type: Literal["fork", "fork_slot", "kill_orphans", "ready", "done"]
 
 
 @final
@@ -99,7 +99,7 @@ class LandlockTemplateStart(TypedDict):
     terminals: list[str]
     filter: str
     placeholders: list[int]
-    """The numbers in `filter` that stand for the guest's pid and for its process group."""
+    """The numbers in `filter` that stand for the guest, its process group and its forker."""
     calls: dict[str, str]
     layers_dir: str
     other_user: Ids | None
@@ -123,6 +123,7 @@ class NativeStart(_GuestStart):
 
     type: Literal["native"]
     root: RootPlan
+    is_slot: bool
 
 
 class LandlockStart(_GuestStart):
@@ -130,6 +131,8 @@ class LandlockStart(_GuestStart):
     readable: list[str]
     writable: list[str]
     shared_memory: str
+    slot_folder: str | None
+    """Given for a slot, whose guest makes the writable folders in it anew for each run."""
 
 
 class SpawnedStart(TypedDict):

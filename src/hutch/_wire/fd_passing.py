@@ -21,6 +21,8 @@ _ANCILLARY_SIZE = _socket.CMSG_SPACE(4 * _MAX_DESCRIPTORS)
 _CLOEXEC = getattr(_socket, "MSG_CMSG_CLOEXEC", 0)  # macOS lacks it, and is sent no descriptors
 
 
-def receive_with_descriptors(sock: _socket.socket, size: int) -> tuple[bytes, list[int]]:
-    data, ancillary, _, _ = sock.recvmsg(size, _ANCILLARY_SIZE, _CLOEXEC)
+def receive_with_descriptors(
+    sock: _socket.socket, size: int, flags: int = 0
+) -> tuple[bytes, list[int]]:
+    data, ancillary, _, _ = sock.recvmsg(size, _ANCILLARY_SIZE, _CLOEXEC | flags)
     return data, [fd for _, _, packed in ancillary for (fd,) in iter_unpack("i", packed)]

@@ -104,6 +104,11 @@ class Decoder:
         """How many more bytes it takes before there can be another frame."""
         self._read_ahead = _SMALL_READ
 
+    @property
+    def has_begun(self) -> bool:
+        """Whether it holds a part of a frame."""
+        return bool(self._pieces)
+
     def next_read_size(self) -> int:
         """Little until bulk data has come, as a large buffer costs a short run page faults."""
         return self.missing + self._read_ahead

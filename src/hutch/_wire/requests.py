@@ -91,6 +91,12 @@ class Reset(TypedDict):
     op: Literal["reset"]
 
 
+class Renew(TypedDict):
+    """To a slot's guest: end every process, and become as new for another run."""
+
+    op: Literal["renew"]
+
+
 class Freeze(TypedDict):
     op: Literal["freeze"]
     after: float | None
@@ -115,7 +121,8 @@ class Connect(TypedDict):
 
 
 FileRequest = Read | Stat | List | Pack | Move | Remove
-Request = Fork | FileRequest | Unpack | Measure | Reset | Freeze | Listen | Accept | Connect
+PortRequest = Listen | Accept | Connect
+Request = Fork | FileRequest | Unpack | Measure | Reset | Renew | Freeze | PortRequest
 
 
 # Notifications. Each controls an open exchange.

@@ -37,10 +37,13 @@ class LandlockLaunch(ForkedLaunch):
         else:
             self.workdir = own["workspace"] = f"{scratch}/workspace"
         os.chmod(scratch, 0o711)
-        for folder in own.values():
+        self._own_folders = [*own.values()]
+        for folder in self._own_folders:
             os.mkdir(folder, 0o700)
             if user:
                 os.chown(folder, *user)
+        if user and self.is_slot:
+            os.chown(scratch, *user)
         self._environment.env.update(HOME=own["home"], TMPDIR=own["tmp"])
         counted = [*own.values(), *([workspace.files] if workspace else [])]
         start: LandlockStart = {
@@ -58,6 +61,7 @@ class LandlockLaunch(ForkedLaunch):
             "readable": [folder.host for folder in host.shown if not folder.writable],
             "writable": counted + [folder.host for folder in host.shown if folder.writable],
             "shared_memory": own["shm"],
+            "slot_folder": scratch if self.is_slot else None,
             "settings": {
                 "alone": self.single_use,
                 "cgroups": template.cgroups is not None,
@@ -72,6 +76,12 @@ class LandlockLaunch(ForkedLaunch):
             },
         }
         return start, []
+
+    def _can_be_slot(self) -> bool:
+        return True
+
+    def _has_new_disk(self, guest: int) -> bool:
+        return not any(map(os.listdir, self._own_folders))
 
     async def _show_layer(self, layer: "Layer") -> str:
         from hutch._backends.landlock.package_layers import place

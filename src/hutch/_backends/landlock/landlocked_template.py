@@ -80,7 +80,7 @@ class LandlockTemplateKey(TemplateKey):
             "devices": _existing([f"/dev/{name}" for name in _DEVICES]),
             "terminals": _existing(["/dev/pts"]),
             "filter": program.hex(),
-            "placeholders": [syscall_rules.GUEST_PID, syscall_rules.GUEST_PROCESS_GROUP],
+            "placeholders": syscall_rules.PLACEHOLDERS,
             "calls": {str(number): name for name, number in numbers(os.uname().machine).items()},
             "other_user": NOBODY if can_drop_root else None,
         }

@@ -30,6 +30,8 @@ from hutch._launch.seccomp.filters import (
 # Placeholders, which the guest replaces with its own ids. No process has such an id.
 GUEST_PID = 0x7EADBEE1
 GUEST_PROCESS_GROUP = 0x7EADBEE2
+FORKER_PID = 0x7EADBEE3
+PLACEHOLDERS = [GUEST_PID, GUEST_PROCESS_GROUP, FORKER_PID]
 
 _DENIED = fail(13)  # EACCES
 
@@ -95,8 +97,8 @@ _OTHER_PROCESSES: Rules = {
 
 
 def _signals(*, scoped: bool) -> Rules:
-    """Where Landlock keeps signals inside, only the guest is left to protect."""
-    guest = (GUEST_PID, GUEST_PROCESS_GROUP, _EVERYONE)
+    """Where Landlock keeps signals inside, only the guest and its forker are left to protect."""
+    guest = (*PLACEHOLDERS, _EVERYONE)
     target = if_one_of(argument(0), guest, REFUSE, ALLOW if scoped else _self_or_notify(0))
     owner = ALLOW if scoped else if_equal(argument(1), _F_SETOWN, NOTIFY, ALLOW)
     # F_SETSIG could ask for SIGKILL, and F_SETOWN_EX keeps its target in memory.

@@ -63,11 +63,15 @@ def clone(path: str) -> int:
         raise OSError(error.errno, error.strerror, path) from None
 
 
+def clone_open(fd: int) -> int:
+    return _open_tree(fd, b"", _OPEN_TREE_CLONE | os.O_CLOEXEC | _AT_RECURSIVE | _AT_EMPTY_PATH)
+
+
 def clone_real(path: str) -> int:
     """As `clone`, but it fails if any part of `path` is a link."""
     fd = real_paths.open_real(path)
     try:
-        return _open_tree(fd, b"", _OPEN_TREE_CLONE | os.O_CLOEXEC | _AT_RECURSIVE | _AT_EMPTY_PATH)
+        return clone_open(fd)
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from None
     finally:

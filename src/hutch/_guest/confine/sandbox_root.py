@@ -72,11 +72,28 @@ def clone_covered(plan: RootPlan) -> dict[str, int]:
 
 def attach_all(plan: RootPlan, to_mount: dict[str, int]) -> None:
     """Attach these mounts, and the /dev/pts and /sys that every sandbox has."""
+    _attach_with_terminals(plan, to_mount)
+    rootfs.fill_sys(plan["sys"])
+
+
+def replace_disk(plan: RootPlan, covered: dict[str, int]) -> None:
+    """Give a slot a new disk and new terminals. `covered` has a descriptor for each such mount."""
+    to_mount = {path: mounts.clone_open(fd) for path, fd in covered.items()}
+    folders = plan["disk_folders"]
+    # Only these paths lie wholly on the read-only root. What is mounted within goes with them.
+    outermost = [path for path in folders if not path.startswith(tuple(f"{f}/" for f in folders))]
+    old_disk = os.open(_STAGE, os.O_PATH)  # held, so that the new one gets another device number
+    for path in (*outermost, "/dev/pts", _STAGE, _STAGE):  # its share, and the whole below that
+        mounts.detach(path)
+    _attach_with_terminals(plan, to_mount | split_disk(plan, None))
+    os.close(old_disk)
+
+
+def _attach_with_terminals(plan: RootPlan, to_mount: dict[str, int]) -> None:
     to_mount["/dev/pts"] = mounts.create("devpts", mounts.NO_EXEC, ptmxmode="666", max=plan["ptys"])
     for target in sorted(to_mount):  # outer ones first
         mounts.attach(to_mount[target], target)
     rootfs.make_links(plan["covered_links"])
-    rootfs.fill_sys(plan["sys"])
 
 
 def split_disk(plan: RootPlan, on_host: int | None) -> dict[str, int]:

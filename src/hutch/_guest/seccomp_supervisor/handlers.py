@@ -43,19 +43,29 @@ class Supervisor:
         self, settings: LandlockTemplateStart, writable: list[str], shared_memory: str
     ) -> None:
         self._names = settings["calls"]
-        self._program = bytes.fromhex(settings["filter"])
-        for placeholder, own in zip(
-            settings["placeholders"], (os.getpid(), -os.getpid()), strict=True
-        ):
-            self._program = self._program.replace(pack("I", placeholder), pack("i", own))
+        self._filter, self._placeholders = settings["filter"], settings["placeholders"]
+        self._guest_pid = os.getpid()
+        self._program = self._program_for(forker=self._guest_pid)
         self._writable = tuple(os.fsencode(f"{folder}/") for folder in writable)
         self._shared_memory = os.fsencode(f"{shared_memory}/")
         self._inbox, self._outbox = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
 
     def serve_for(self, guest: Guest) -> None:
-        self._loop, self._disk = guest.loop, guest.disk
+        self._guest, self._loop = guest, guest.loop
         self._parent_death_pipes = guest.parent_death_pipes
         self._loop.on_readable(self._inbox.fileno(), self._adopt_listener)
+
+    def protect_forker(self) -> None:
+        """Called in a slot's forker, which must hold no end of the guest's."""
+        self._inbox.close()
+        self._program = self._program_for(forker=os.getpid())
+
+    def _program_for(self, forker: int) -> bytes:
+        program = bytes.fromhex(self._filter)
+        ids = (self._guest_pid, -self._guest_pid, forker)
+        for placeholder, own in zip(self._placeholders, ids, strict=True):
+            program = program.replace(pack("I", placeholder), pack("i", own))
+        return program
 
     def install_filter(self) -> None:
         """Called in a command's process: put it under the filter, with the guest listening."""
@@ -102,7 +112,7 @@ class Supervisor:
     def on_process(self, call: PausedCall, target: int) -> None:
         """`target` is a process or thread, or a group if it is negative."""
         if target >= 0:
-            is_ours = target == 0 or _descends_from_guest(target)
+            is_ours = target == 0 or (target != processes.forker and _descends_from_guest(target))
         else:
             members = [pid for pid in processes.pids() if processes.group_of(pid) == -target]
             if not members:
@@ -230,7 +240,7 @@ class Supervisor:
 
     def unlink(self, path: bytes) -> None:
         """A semaphore survives as a mapping, whose size could otherwise only be guessed."""
-        self._disk.track_unlinked(os.open(path, os.O_PATH | os.O_NOFOLLOW))
+        self._guest.disk.track_unlinked(os.open(path, os.O_PATH | os.O_NOFOLLOW))
         os.unlink(path)
 
     def relink(self, call: PausedCall, act: Callable[..., object], *indexes: int) -> None:

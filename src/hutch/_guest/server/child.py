@@ -3,7 +3,7 @@
     guest ── [subreaper ──] child
 
 The subreaper exists only where nothing else can attribute a process to its command. The command's
-orphans are reparented to it.
+orphans are reparented to it. In a slot, the child is a fork of the forker instead.
 
 Two pipes carry the channel's frames. The guest sends one REQUEST, an `ExecRequest`. Back come an
 ENTRY, `MainPid`, from a subreaper; then a REPLY, `ExitReport`, or a FAILURE with the reason.
@@ -26,7 +26,7 @@ from hutch._wire import framing
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
-    from typing import NoReturn, TypedDict
+    from typing import NoReturn, Protocol, TypedDict
 
     from hutch._guest.server.limits.interfaces import ExitReport
     from hutch._wire.replies import Failure
@@ -39,6 +39,19 @@ if TYPE_CHECKING:
     class MainPid(TypedDict):
         pid: int
 
+    class Forks(Protocol):
+        def fork(self, request: Fork, descriptors: list[int]) -> int: ...
+
+    class Parent(Protocol):
+        """What forking a command needs of the guest."""
+
+        alone: bool
+        uses_subreapers: bool
+        confine_command: Callable[[int], None] | None
+
+        @property
+        def forker(self) -> Forks | None: ...
+
 
 CANNOT_RUN = 126
 NOT_FOUND = 127
@@ -50,21 +63,19 @@ _FORK_REFUSED: ExitReport = NEVER_STARTED | {"fork_refused": True}
 _ALL_DESCRIPTORS = _ANY_SIZE = 2**31 - 1
 
 
+class Ends:
+    """The child's own descriptors."""
+
+    def __init__(self, cgroups: list[int], streams: list[int], request: int, reports: int) -> None:
+        self.cgroups, self.streams, self.request, self.reports = cgroups, streams, request, reports
+
+
 class ChildProcess:
     """The guest's handle on the process. Each `int` but `pid` is a descriptor of the guest's."""
 
-    def __init__(
-        self,
-        request: Fork,
-        cgroup_fds: list[int],
-        confine: Callable[[int], None] | None,
-        *,
-        has_subreaper: bool,
-        alone: bool,
-    ) -> None:
-        self._request, self._cgroup_fds, self._confine = request, cgroup_fds, confine
-        self._has_subreaper, self._alone = has_subreaper, alone
-        self.fast_exit = FastExit() if alone and request["warm_up"] else None
+    def __init__(self, request: Fork, cgroup_fds: list[int], guest: Parent) -> None:
+        self._fast_exit: FastExit | None = None
+        self._has_forker = guest.forker is not None
         self.outputs: dict[int, int] = {}
         self.terminal = None
         if request["terminal"]:
@@ -87,12 +98,10 @@ class ChildProcess:
         request_fd, self.request_fd = os.pipe()
         self.reports, reports = os.pipe()
         try:
-            self.pid = oom_order.fork()
+            self.pid = self._fork(request, Ends(cgroup_fds, streams, request_fd, reports), guest)
         except BlockingIOError:  # the code has reached the process limit, so this is a result
             self.pid = NO_PROCESS
             _report(reports, framing.REPLY, _FORK_REFUSED)
-        if self.pid == 0:
-            self._child_main(streams, request_fd, reports)
         for fd in (*streams, request_fd, reports):
             os.close(fd)
         for fd in (self.stdin, self.request_fd, self.reports, *self.outputs.values()):
@@ -104,38 +113,71 @@ class ChildProcess:
             if fd is not None:
                 os.close(fd)
 
-    def _child_main(self, streams: list[int], request_fd: int, reports: int) -> NoReturn:
-        """In the fork. The arguments are its own ends of the pipes."""
-        request, alone, fast_exit = self._request, self._alone, self.fast_exit
-        try:
-            _signal.set_wakeup_fd(-1)
-            _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
-            if self._has_subreaper:
-                _fork_subreaper(reports)
-            for cgroup_fd in self._cgroup_fds:
-                os.write(cgroup_fd, b"0")
-            _start_session(streams[0] if request["terminal"] else None)
-            if self._confine:
-                self._confine(streams[0])
-            for number, fd in enumerate(streams):
-                os.dup2(fd, number)
-            _close_all_but(len(streams), request_fd, reports)
-            _detach_from_guest(request)
-            if alone:  # nothing else runs, so this need not wait
-                _drop_guest_protections()
-            if request["warm_up"]:
-                warm_start.warm_up()
-            if fast_exit:
-                fast_exit.set_owner()
-            _run(_read_exec_request(request_fd), reports, alone, fast_exit)
-        except (framing.ProtocolError, MemoryError):
-            pass  # the guest has gone, or the code has left no memory
-        except BlockingIOError:
-            _report(reports, framing.REPLY, _FORK_REFUSED)
-        except Exception as error:
-            failure: Failure = {"errno": None, "message": describe_error(error), "path": None}
-            _report(reports, framing.FAILURE, failure)
-        os._exit(CANNOT_RUN)
+    def exit_code_at(self, stop: ExitReport) -> int | None:
+        """None unless this stop is the fast exit. A forker reports no other."""
+        if self._has_forker:
+            return stop["exit_code"]
+        return self._fast_exit.exit_code() if self._fast_exit else None
+
+    def _fork(self, request: Fork, ends: Ends, guest: Parent) -> int:
+        if guest.forker:
+            descriptors = [*ends.cgroups, *ends.streams, ends.request, ends.reports]
+            return guest.forker.fork(request, descriptors)
+        alone, confine = guest.alone, guest.confine_command
+        self._fast_exit = FastExit() if alone and request["warm_up"] else None
+        if (pid := oom_order.fork()) == 0:
+            fast_exit, subreaper = self._fast_exit, guest.uses_subreapers
+            become_command(request, ends, confine, fast_exit, has_subreaper=subreaper, alone=alone)
+        return pid
+
+
+def prepare_to_be_parent() -> None:
+    """Block the signals that Python and preloaded modules have handlers for, and all the rest."""
+    _signal.pthread_sigmask(_signal.SIG_SETMASK, _signal.valid_signals() - {_signal.SIGCHLD})
+    most = libc.most_open_files(resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def become_command(
+    request: Fork,
+    ends: Ends,
+    confine: Callable[[int], None] | None,
+    fast_exit: FastExit | None,
+    *,
+    has_subreaper: bool,
+    alone: bool,
+) -> NoReturn:
+    """In the fork."""
+    streams, reports = ends.streams, ends.reports
+    try:
+        _signal.set_wakeup_fd(-1)
+        _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
+        if has_subreaper:
+            _fork_subreaper(reports)
+        for cgroup_fd in ends.cgroups:
+            os.write(cgroup_fd, b"0")
+        _start_session(streams[0] if request["terminal"] else None)
+        if confine:
+            confine(streams[0])
+        for number, fd in enumerate(streams):
+            os.dup2(fd, number)
+        _close_all_but(len(streams), ends.request, reports)
+        _detach_from_guest(request)
+        if alone:  # nothing else runs, so this need not wait
+            _drop_guest_protections()
+        if request["warm_up"]:
+            warm_start.warm_up()
+        if fast_exit:
+            fast_exit.set_owner()
+        _run(_read_exec_request(ends.request), reports, alone, fast_exit)
+    except (framing.ProtocolError, MemoryError):
+        pass  # the guest has gone, or the code has left no memory
+    except BlockingIOError:
+        _report(reports, framing.REPLY, _FORK_REFUSED)
+    except Exception as error:
+        failure: Failure = {"errno": None, "message": describe_error(error), "path": None}
+        _report(reports, framing.FAILURE, failure)
+    os._exit(CANNOT_RUN)
 
 
 def exit_report(status: int, usage: resource.struct_rusage) -> ExitReport:

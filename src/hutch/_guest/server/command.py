@@ -30,11 +30,10 @@ from hutch._wire import framing
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
     from typing import Protocol
 
     from hutch._guest.server.channel import Channel
-    from hutch._guest.server.child import ExecRequest, MainPid
+    from hutch._guest.server.child import ExecRequest, MainPid, Parent as ChildsParent
     from hutch._guest.server.limits.command_limits import WatchedSandbox
     from hutch._guest.server.limits.interfaces import ExitReport
     from hutch._guest.server.parent_death import ParentDeathPipes
@@ -42,14 +41,15 @@ if TYPE_CHECKING:
     from hutch._wire.replies import Failure
     from hutch._wire.requests import CommandNotification, Fork, Prime, Program, Start, TimeLimits
 
-    class Parent(WatchedSandbox, Protocol):
+    class Parent(WatchedSandbox, ChildsParent, Protocol):
         """What a command needs of the guest."""
 
         channel: Channel
         children: dict[int, CommandExchange]
         parent_death_pipes: ParentDeathPipes
         profile: str | None
-        confine_command: Callable[[int], None] | None
+
+        def before_fork(self) -> None: ...
 
         def kill_orphans(self) -> bool: ...
 
@@ -81,21 +81,17 @@ class CommandExchange(Exchange):
         self._started_at = self._duration = 0.0
         self.started = False
         self._fork()
-        if guest.alone:  # it costs memory, which long-lived idle sandboxes cannot spare
+        if guest.alone and not guest.forker:  # it costs memory, which lasting ones cannot spare
             guest.loop.call_later(prefault.IDLE, prefault.touch_pages)
 
     def _fork(self) -> None:
-        has_subreaper, alone = self._guest.uses_subreapers, self._guest.alone
-        self._guest.watchdog.before_fork()
-        confine = self._guest.confine_command
-        self._child = ChildProcess(
-            self._request, self._cgroup_fds, confine, has_subreaper=has_subreaper, alone=alone
-        )
+        self._guest.before_fork()
+        self._child = ChildProcess(self._request, self._cgroup_fds, self._guest)
         self.pid = self.main = self._child.pid
         self._ending = None
         if self.pid != NO_PROCESS:
             self._guest.children[self.pid] = self
-            if not has_subreaper:
+            if not self._guest.uses_subreapers:
                 self._guest.parent_death_pipes.attach(self.pid)
         self.loop.on_readable(self._child.reports, self._read_reports)
         self._report_decoder = framing.Decoder(framing.MAX_REPLY)
@@ -192,7 +188,7 @@ class CommandExchange(Exchange):
         self._ended(ending)
 
     def stopped(self, ending: ExitReport) -> None:
-        exit_code = self._child.fast_exit.exit_code() if self._child.fast_exit else None
+        exit_code = self._child.exit_code_at(ending)
         if exit_code is not None and not self.killed:
             processes.signal_all(_signal.SIGSTOP)
             self._frozen = True
@@ -372,8 +368,9 @@ class CommandExchange(Exchange):
         if self._child.terminal is not None:
             os.close(self._child.terminal)
         self._end(self._ending)
+        has_no_writer = self._request["terminal"] or self._guest.alone
         for reader in self._readers:
-            reader.close() if self._request["terminal"] else reader.resume()
+            reader.close() if has_no_writer else reader.resume()
 
     def _end(self, ending: ExitReport, write_refused: bool = False) -> None:
         if ending.get("fork_refused"):  # which was before the kernel's count for it began

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import errno
 import os
-import resource
-import time
+import select
 
 from hutch._c_modules import _signal
 from hutch._guest.server import ports
 from hutch._guest.server.channel import Channel, Exchange, PipePair
-from hutch._guest.server.child import describe_error, exit_report
+from hutch._guest.server.child import describe_error, exit_report, prepare_to_be_parent
 from hutch._guest.server.command import CommandExchange
 from hutch._guest.server.files import FileOperation
 from hutch._guest.server.limits.disk import Disk
@@ -19,7 +18,8 @@ from hutch._guest.server.limits.watched_disk import WatchedDisk
 from hutch._guest.server.loop import Loop
 from hutch._guest.server.parent_death import ParentDeathPipes
 from hutch._guest.server.unpack import UnpackExchange
-from hutch._os import libc, processes
+from hutch._os import processes
+from hutch._os.file_operations import remake_folders
 from hutch._wire import framing
 
 TYPE_CHECKING = False
@@ -28,14 +28,13 @@ if TYPE_CHECKING:
     from typing import NoReturn
 
     from hutch._c_modules import _socket
+    from hutch._guest.server.forker import Forker
+    from hutch._guest.server.limits.interfaces import ExitReport
     from hutch._wire.replies import Measured
     from hutch._wire.requests import Measure, Request
     from hutch._wire.settings import GuestSettings
 
-# The kernel drops the signals that a namespace's first process has no handler for. Blocking the
-# rest covers the handlers that Python and preloaded modules install.
-_BLOCKED = _signal.valid_signals() - {_signal.SIGCHLD}
-_EXIT_POLL_INTERVAL = 0.0005
+_EXIT_POLL_INTERVAL = 0.001
 _REFREEZE = 1.0
 
 
@@ -46,7 +45,10 @@ class Guest:
         settings: GuestSettings,
         watchdog: Callable[[Guest], Watchdog] = Watchdog,
         confine_command: Callable[[int], None] | None = None,
+        forker: Forker | None = None,
     ) -> None:
+        self.forker = forker
+        """Only a slot has one."""
         self.alone = settings["alone"]
         self.uses_subreapers = not self.alone and not settings["cgroups"]
         self.profile = settings["profile"]
@@ -58,8 +60,8 @@ class Guest:
         self.unreported: set[str] = set()
         """Limits hit by earlier commands' background processes, for the next result to report."""
         self._is_frozen = False
-        self.watchdog = watchdog(self)
-        self.disk = (Disk if settings["disk"]["in_memory"] else WatchedDisk)(settings["disk"], self)
+        self._disk_settings, self._make_watchdog = settings["disk"], watchdog
+        self._start_accounts()
 
     def serve(self) -> NoReturn:
         # No `finally` here or below: a warm child leaves through these frames to run its script.
@@ -71,36 +73,39 @@ class Guest:
             for exchange in list(self.channel.exchanges.values()):
                 if isinstance(exchange, UnpackExchange):
                     exchange.abandon()
+        except EOFError:
+            pass  # the forker was ended from outside
         except Exception as error:
             fatal_error = framing.encode({"message": describe_error(error)})
             self.channel.outbox.put(framing.FAILURE, 0, fatal_error, urgent=True)
             self.channel.flush()
         if os.getpid() != 1:  # otherwise the kernel kills them
             self.children.clear()
+            self.forker = processes.forker = None  # it is killed with the rest
             self._end_every_process()
         os._exit(0)
 
     def reap(self) -> bool:
-        """Collect the children that have ended. False once there is no child at all."""
-        ended, stopped = [], []
-        try:
-            while (waited := os.wait4(-1, os.WNOHANG | os.WUNTRACED))[0]:
-                if os.WIFSTOPPED(waited[1]):
-                    stopped.append((self.children.get(waited[0]), exit_report(*waited[1:])))
-                    continue
-                ended.append((self.children.pop(waited[0], None), exit_report(*waited[1:])))
-            remaining = True
-        except ChildProcessError:
-            remaining = processes.has_orphans()
+        """Collect the processes that have ended. False once none of the code's is left."""
+        waited = self.forker.wait() if self.forker else []  # first: its orphans come here
+        remaining = self._wait_for_children(waited) or bool(self.forker and self.forker.child)
+        ended = [(self.children.pop(pid, None), how) for pid, is_over, how in waited if is_over]
         for _, how in ended:
             self.watchdog.reaped(how)
         for command, how in ended:
             if command:
                 command.reaped(how)
-        for command, how in stopped:
-            if command:
+        for pid, is_over, how in waited:
+            if not is_over and (command := self.children.get(pid)):
                 command.stopped(how)
         return remaining
+
+    def before_fork(self) -> None:
+        while self.forker and self.forker.child:  # it has one at a time
+            processes.send_signal(self.forker.child)
+            self._await_an_exit()
+            self.reap()
+        self.watchdog.before_fork()
 
     def kill_orphans(self) -> bool:
         """Kill what belongs to no command. True once there is no such process."""
@@ -121,16 +126,32 @@ class Guest:
             processes.send_signal(-pid)  # a group signal also catches a chain of forks
         return not orphans
 
+    def _start_accounts(self) -> None:
+        self.watchdog = self._make_watchdog(self)
+        in_memory = self._disk_settings["in_memory"]
+        self.disk = (Disk if in_memory else WatchedDisk)(self._disk_settings, self)
+
+    def _wait_for_children(self, waited: list[tuple[int, bool, ExitReport]]) -> bool:
+        """Adds each that has stopped or ended. Returns whether any is left, a forker aside."""
+        try:
+            while (found := os.wait4(-1, os.WNOHANG | os.WUNTRACED))[0]:
+                waited.append((found[0], not os.WIFSTOPPED(found[1]), exit_report(*found[1:])))
+        except ChildProcessError:
+            return processes.has_orphans()
+        if self.forker and self.forker.pid:
+            return processes.children_of_thread(os.getpid()) != [self.forker.pid]
+        return True
+
     def _listen_for_children(self) -> None:
         self._wakeups, notifier = os.pipe()
         for fd in (self._wakeups, notifier):
             os.set_blocking(fd, False)
-        _signal.pthread_sigmask(_signal.SIG_SETMASK, _BLOCKED)
+        prepare_to_be_parent()
         _signal.signal(_signal.SIGCHLD, lambda *_: None)
         _signal.set_wakeup_fd(notifier, warn_on_full_buffer=False)
         self.loop.on_readable(self._wakeups, self._on_child_signal)
-        most = libc.most_open_files(resource.getrlimit(resource.RLIMIT_NOFILE)[1])
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        if self.forker:
+            self.loop.on_readable(self.forker.link.fileno(), self.reap)
 
     def _on_child_signal(self) -> None:
         os.read(self._wakeups, 4096)
@@ -153,6 +174,9 @@ class Guest:
                     Exchange(channel, number).reply(measured)
                 case "reset":
                     self._reset()
+                    Exchange(channel, number).reply()
+                case "renew":
+                    self._renew()
                     Exchange(channel, number).reply()
                 case "freeze":
                     self._schedule_freeze(request["after"])
@@ -199,10 +223,30 @@ class Guest:
         if processes.has_system_v_objects():
             raise OSError(errno.EBUSY, "System V IPC objects are left")
 
+    def _renew(self) -> None:
+        if not self.forker:
+            raise framing.ProtocolError("only a slot can be renewed")
+        self._schedule_freeze(None)
+        self._end_every_process()
+        self.unreported.clear()
+        self.watchdog.close()
+        self.disk.close()
+        if self._disk_settings["in_memory"]:
+            self.forker.renew()
+        else:
+            remake_folders(self._disk_settings["folders"])
+        self._start_accounts()
+
     def _end_every_process(self) -> None:
         while self.reap():
             processes.signal_all()
-            time.sleep(_EXIT_POLL_INTERVAL)
+            self._await_an_exit()
+
+    def _await_an_exit(self) -> None:
+        if self.forker and self.forker.child:
+            select.select([self.forker.link], [], [], _EXIT_POLL_INTERVAL)
+        else:
+            select.select([], [], [], _EXIT_POLL_INTERVAL / 2)
 
     def _started_commands(self) -> list[CommandExchange]:
         exchanges = self.channel.exchanges.values()

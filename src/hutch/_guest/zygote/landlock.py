@@ -9,14 +9,16 @@ from hutch._guest.confine import verify
 from hutch._guest.confine.sequence import confine
 from hutch._guest.seccomp_supervisor.handlers import Supervisor
 from hutch._guest.seccomp_supervisor.self_test import probe_notifications
+from hutch._guest.server import forker
 from hutch._guest.server.guest import Guest
 from hutch._guest.server.limits.shared_user import SharedUserWatchdog
 from hutch._guest.zygote import template
-from hutch._os import landlock, libc
+from hutch._os import landlock, libc, processes
 from hutch._wire import control
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import NoReturn
 
     from hutch._c_modules import _socket
@@ -44,7 +46,7 @@ class _LandlockHooks:
         if tempfile := sys.modules.get("tempfile"):
             vars(tempfile)["tempdir"] = None  # each sandbox has its own
 
-    def fork(self) -> int:
+    def fork(self, *, for_slot: bool) -> int:
         return os.fork()
 
     def confine(self, channel: _socket.socket, start: ControlMessage, trees: list[int]) -> Guest:
@@ -53,8 +55,9 @@ class _LandlockHooks:
         libc.prctl(libc.PR_SET_CHILD_SUBREAPER, 1)
         # These are opened with the caller's rights.
         granted = self._common + self._rules(start["readable"], landlock.READ)
-        granted += self._rules(start["writable"], landlock.WRITE)
-        ruleset = landlock.ruleset(self._abi, granted + self._terminals, scoped=True)
+        slot_folder = start["slot_folder"]
+        writable = self._rules([slot_folder] if slot_folder else start["writable"], landlock.WRITE)
+        ruleset = landlock.ruleset(self._abi, granted + writable + self._terminals, scoped=True)
         confine(start["plan"], ruleset=ruleset)
         supervisor = Supervisor(self._settings, start["writable"], start["shared_memory"])
 
@@ -62,14 +65,31 @@ class _LandlockHooks:
             own = self._rules(
                 [f"/proc/self/fd/{stdin}"] if os.isatty(stdin) else [], landlock.DEVICE
             )
+            own += self._rules(start["writable"], landlock.WRITE) if slot_folder else writable
             landlock.restrict_self(landlock.ruleset(self._abi, granted + own, scoped=False))
             verify.require_landlock()
             supervisor.install_filter()  # last: from here on, calls wait for the guest
             verify.require_own_filter()
 
-        guest = Guest(channel, start["settings"], SharedUserWatchdog, confine_command)
+        slots_forker = _start_forker(channel, supervisor, confine_command) if slot_folder else None
+        guest = Guest(channel, start["settings"], SharedUserWatchdog, confine_command, slots_forker)
         supervisor.serve_for(guest)
         return guest
 
     def _rules(self, paths: list[str], rights: int) -> list[tuple[int, bytes]]:
         return [landlock.rule(path, rights, self._abi) for path in paths]
+
+
+def _start_forker(
+    channel: _socket.socket, supervisor: Supervisor, confine_command: Callable[[int], None]
+) -> forker.Forker:
+    """It is the guest's child, so that the code's orphans come to the guest."""
+    guests_end, forkers_end = forker.new_link()
+    if (pid := os.fork()) == 0:
+        channel.close()
+        guests_end.close()
+        supervisor.protect_forker()
+        forker.serve(forkers_end, confine_command)
+    forkers_end.close()
+    processes.forker = pid
+    return forker.Forker(guests_end, pid)

@@ -1,11 +1,19 @@
-"""The template of `native`. Each of its forks is the first process of a PID namespace."""
+"""The template of `native`. Each guest is the first process of a PID namespace.
+
+template ── guest ── the code
+
+template ── forker ─┬─ guest           a slot
+                    └─ the code
+"""
 
 from __future__ import annotations
 
 import os
 
 from hutch._guest.confine import mounts, rootfs, sandbox_root
-from hutch._guest.confine.sequence import confine
+from hutch._guest.confine.sequence import confine, make_undumpable
+from hutch._guest.confine.slot_namespaces import SlotNamespaces
+from hutch._guest.server import forker
 from hutch._guest.server.guest import Guest
 from hutch._guest.zygote import template
 from hutch._os import namespaces
@@ -16,7 +24,7 @@ if TYPE_CHECKING:
     from typing import NoReturn
 
     from hutch._c_modules import _socket
-    from hutch._wire.control_messages import ControlMessage, TemplateStart
+    from hutch._wire.control_messages import ControlMessage, NativeStart, TemplateStart
     from hutch._wire.settings import GuestSettings
 
 
@@ -40,7 +48,9 @@ class NativeHooks:
         for folder in self._scratch:
             mounts.detach(folder)
 
-    def fork(self) -> int:
+    def fork(self, *, for_slot: bool) -> int:
+        if for_slot:
+            return os.fork()
         pid = None
         try:
             namespaces.unshare(namespaces.PID)
@@ -56,11 +66,15 @@ class NativeHooks:
         if start["type"] != "native":
             raise control.unexpected(start)
         os.close(self._own_pids)
-        root = start["root"]
+        root, link = start["root"], _become_forker(channel, start) if start["is_slot"] else None
         confine(
             start["plan"], lambda: sandbox_root.build(root, trees, self._view, self._finish_root)
         )
-        return self._first_process(channel, start["settings"])
+        if link is None:
+            return self._first_process(channel, start["settings"])
+        slots_forker = forker.Forker(link)
+        slots_forker.renew()
+        return Guest(channel, start["settings"], forker=slots_forker)
 
     def _finish_root(self) -> None:
         pass
@@ -69,3 +83,17 @@ class NativeHooks:
         self, channel: _socket.socket, settings: GuestSettings
     ) -> template.FirstProcess:
         return Guest(channel, settings)
+
+
+def _become_forker(channel: _socket.socket, start: NativeStart) -> _socket.socket:
+    """Returns only in a fork, which is to be the guest, with its end of their link."""
+    guests_end, forkers_end = forker.new_link()
+    namespaces.unshare(namespaces.PID)
+    if guest := os.fork():
+        make_undumpable()
+        slot = SlotNamespaces(start, guest)
+        channel.close()
+        guests_end.close()
+        forker.serve(forkers_end, slot.confine_child, slot.renew)
+    forkers_end.close()
+    return guests_end

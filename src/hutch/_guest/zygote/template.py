@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
         def after_preload(self) -> None: ...
 
-        def fork(self) -> int: ...
+        def fork(self, *, for_slot: bool) -> int: ...
 
         def confine(
             self, channel: _socket.socket, start: ControlMessage, trees: list[int]
@@ -68,11 +68,11 @@ def serve(
             request, channels = control.receive(caller)
         except EOFError:
             os._exit(0)
-        if request["type"] != "fork":
+        if request["type"] != "fork" and request["type"] != "fork_slot":
             raise control.unexpected(request)
         for channel in channels:  # none if this process has run out of descriptors
             try:
-                is_guest = hooks.fork() == 0
+                is_guest = hooks.fork(for_slot=request["type"] == "fork_slot") == 0
             except OSError:
                 is_guest = False  # the caller sees the channel close
             if is_guest:

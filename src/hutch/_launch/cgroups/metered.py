@@ -69,6 +69,17 @@ class MeteredLaunch(GuestLaunch):
     def _remove_emptied(self) -> None:
         self._pending_removal = [cgroup for cgroup in self._pending_removal if not cgroup.remove()]
 
+    def _renew_cgroups(self) -> bool:
+        """For a slot's next run. False if a process is left."""
+        self._remove_emptied()
+        if self._pending_removal or self._separate:
+            return False
+        if self.meter and not self.meter.renew():
+            if not self.meter.remove():
+                return False
+            self._start_metering(self._tree)
+        return True
+
     def _remove_cgroups(self) -> None:
         for cgroup in (*self._pending_removal, *self._separate, *filter(None, [self.meter])):
             cgroup.remove()

@@ -9,6 +9,7 @@ import socket
 from typing import TYPE_CHECKING, NamedTuple
 
 from hutch._host_folders.resolve import HostFolders
+from hutch._launch.forked.inspection import Inspection
 from hutch._launch.forked.template_client import Template
 from hutch._launch.local_launch import LocalLaunch
 from hutch._launch.programs.environment import thread_pools
@@ -47,6 +48,7 @@ class ForkedLaunch(LocalLaunch):
 
     refused_step: str | None = None
     """The confinement step that the kernel refused, unless for lack of resources or of a file."""
+    _has_namespaces = False
 
     def __init__(self, template: Template, key: SandboxKey, request: LaunchRequest) -> None:
         super().__init__(key)
@@ -55,9 +57,18 @@ class ForkedLaunch(LocalLaunch):
         self._request = request
         self._guest: Descriptor | None = None
         self._scratch: str | None = None
+        self.is_slot = key.reusable and template.has_slots and self._can_be_slot()
 
     async def _make_start(self) -> tuple["GuestStart", list["Source"]]:
         """The message with the plan, and the host folders that the broker is to open for it."""
+        raise NotImplementedError
+
+    def _can_be_slot(self) -> bool:
+        """Whether this backend can renew a sandbox with this key."""
+        return False
+
+    def _has_new_disk(self, guest: int) -> bool:
+        """Of a slot, since it was last asked. `guest` is a process id."""
         raise NotImplementedError
 
     def _setup_error(self, reply: "Failure") -> Exception:
@@ -75,7 +86,7 @@ class ForkedLaunch(LocalLaunch):
         """Called once the guest has exited. If it was killed, its processes may still run."""
 
     async def start(self) -> None:
-        """Raises `EOFError` if the template has gone. If cancelled, it leaves nothing."""
+        """Raises `EOFError` if another try may succeed. If cancelled, it leaves nothing."""
         self._template.sandboxes.add(self)
         try:
             async with self._template.launching:
@@ -84,6 +95,10 @@ class ForkedLaunch(LocalLaunch):
                 await event_loop.in_thread(self._environment.adopt_project, spec, self.workdir)
         except BaseException as error:
             await event_loop.uninterrupted(self._roll_back())
+            if self.is_slot and self.refused_step:
+                event_loop.log.info("each sandbox serves only one run: %s", self.refused_step)
+                self._template.has_slots = False
+                raise EOFError from None
             if isinstance(error, OSError):
                 raise resource_errors.cannot("start a sandbox", error) from error
             raise
@@ -102,7 +117,7 @@ class ForkedLaunch(LocalLaunch):
         template = self._template
         start, sources = await self._make_start()
         with self._open_channel() as theirs:
-            template.fork(theirs)
+            template.fork(theirs, for_slot=self.is_slot)
         trees = []
         if sources:
             trees = await template.ask_broker({"type": "open_trees", "sources": sources})
@@ -118,6 +133,24 @@ class ForkedLaunch(LocalLaunch):
         if not descriptors:
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         self._guest = Descriptor(descriptors[0])
+        if self.is_slot:
+            self._begin_inspections(self._guest)
+
+    def _begin_inspections(self, guest: Descriptor) -> None:
+        try:
+            self._inspection = Inspection(guest.fileno(), has_namespaces=self._has_namespaces)
+            self._has_new_disk(self._inspection.guest)
+        except (FileNotFoundError, PermissionError) as error:
+            self.refused_step = f"a slot cannot be inspected ({error})"
+            raise
+
+    def reclaim(self) -> bool:
+        inspection = self._inspection
+        try:
+            is_clean = inspection.finds_no_trace() and self._has_new_disk(inspection.guest)
+            return is_clean and self._template.usable and self._renew_cgroups()
+        except OSError:
+            return False
 
     async def _send_start(
         self, start: "GuestStart", trees: list[int]

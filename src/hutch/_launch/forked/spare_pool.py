@@ -5,7 +5,7 @@ from collections import deque
 from typing import NamedTuple
 
 from hutch._client.connection import GuestConnection
-from hutch._launch.forked import helpers
+from hutch._launch.forked import helpers, slot_pool
 from hutch._launch.forked.forked_guest import ForkedLaunch, LaunchRequest
 from hutch._launch.forked.template_client import Template
 from hutch._launch.sandbox_key import SandboxKey
@@ -52,16 +52,25 @@ async def template_for(
 async def _start_template(
     template_key: TemplateKey, launch: type[ForkedLaunch], sandbox_key: SandboxKey | None
 ) -> Template:
-    """Only a whole sandbox tests every step. Where it can become a spare, that costs no time."""
     template = await Template.start(template_key)
+    await _try_first_sandbox(template, launch, sandbox_key)
+    return template
+
+
+async def _try_first_sandbox(
+    template: Template, launch: type[ForkedLaunch], sandbox_key: SandboxKey | None
+) -> None:
+    """Only a whole sandbox tests every step. Where it can become a spare, that costs no time."""
     first = launch(template, sandbox_key or SandboxKey.of(Spec(Policy())), LaunchRequest())
     try:
         await first.start()
     except (BackendError, EOFError):
-        if first.refused_step:
+        if first.refused_step and first.is_slot:
+            await _try_first_sandbox(template, launch, sandbox_key)  # which is no slot now
+        elif first.refused_step:
             template.close()
-            raise BackendUnavailableError(template_key.explain(first.refused_step)) from None
-        return template  # a resource error or a crash, which opening retries or reports
+            raise BackendUnavailableError(template.key.explain(first.refused_step)) from None
+        return  # a resource error or a crash, which opening retries or reports
     if sandbox_key:
         _spares.value[SpareKey(template, sandbox_key, launch)] = deque(
             [event_loop.background(_connect(first))]
@@ -69,7 +78,6 @@ async def _start_template(
     else:
         first.socket.close()
         event_loop.background(first.destroy())
-    return template
 
 
 def _is_worth_retrying(task: asyncio.Task[Template]) -> bool:
@@ -141,7 +149,7 @@ def _evict_templates() -> None:
             spares = sum(
                 len(ready) for key, ready in _spares.value.items() if key.template is template
             )
-            if len(template.sandboxes) > spares:
+            if len(template.sandboxes) > spares + slot_pool.count(template):
                 continue
             template.close()
         del _templates.value[template_key]

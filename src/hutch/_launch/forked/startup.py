@@ -6,7 +6,7 @@ from hutch._client.connection import GuestConnection
 from hutch._host_folders.resolve import find_host_folders, needs_host_folders
 from hutch._launch import unsupported
 from hutch._launch.cgroups.metered import why_no_cpus
-from hutch._launch.forked import spare_pool
+from hutch._launch.forked import slot_pool, spare_pool
 from hutch._launch.forked.forked_guest import ForkedLaunch, LaunchRequest
 from hutch._launch.forked.template_client import Template
 from hutch._launch.programs.environment import cached_programs, find_programs
@@ -15,7 +15,7 @@ from hutch._launch.template_key import TemplateKey
 from hutch._model.errors import BackendError
 from hutch._model.operations import DEFAULT_WORKDIR, Spec
 from hutch._model.security import Security
-from hutch._runtime import event_loop
+from hutch._runtime import event_loop, tenancy
 
 ENDED_AT_START = "a sandbox ended as it started; the host may be out of memory or processes"
 _DEFAULT_SECURITY = Security()
@@ -63,7 +63,29 @@ async def open_sandbox(
 async def _open(template: Template, launch: type[ForkedLaunch], spec: Spec) -> GuestConnection:
     if _cannot_use_spare(spec):
         return await launch_on_demand(template, launch, spec)
-    task = spare_pool.take(spare_pool.SpareKey(template, SandboxKey.of(spec), launch))
+    spare_key, owner = spare_pool.SpareKey(template, SandboxKey.of(spec), launch), None
+    if spare_key.sandbox_key.reusable and (tenant := tenancy.current()) is not None:
+        owner = slot_pool.owner_of(template, (spare_key, spec.policy, tenant))
+    connection = (owner and await _take_slot(owner)) or await _take_spare(spare_key)
+    if owner and owner.runs > 1 and connection.is_slot:  # a policy's only run leaves nothing
+        connection.keep_slot = owner.keep
+    return connection
+
+
+async def _take_slot(owner: slot_pool.Owner) -> GuestConnection | None:
+    while renewal := owner.take():
+        try:
+            connection = renewal.result() if renewal.done() else await asyncio.shield(renewal)
+        except asyncio.CancelledError:
+            slot_pool.discard(renewal)
+            raise
+        if connection and connection.alive:
+            return connection
+    return None
+
+
+async def _take_spare(spare_key: spare_pool.SpareKey) -> GuestConnection:
+    task = spare_pool.take(spare_key)
     try:
         return task.result() if task.done() else await asyncio.shield(task)
     except asyncio.CancelledError:

@@ -19,7 +19,7 @@ from hutch._runtime.process_state import Descriptor
 from hutch._wire import control
 
 if TYPE_CHECKING:
-    from hutch._wire.control_messages import BrokerRequest, ControlMessage
+    from hutch._wire.control_messages import BrokerRequest, ControlMessage, Notice
 
 _START_TIMEOUT = 300  # a large preload on a cold disk
 _REPLY_TIMEOUT = 60
@@ -41,6 +41,7 @@ class Template:
         self.env = started.start.env
         self.cgroups, self.why_no_cgroups = started.cgroups, started.why_no_cgroups
         self.alive = True
+        self.has_slots = not helpers.caller_is_short_lived
         self._stalled = False
         self.sandboxes: set[Fork] = set()
         self.launching = asyncio.Semaphore(_LAUNCHES_AT_ONCE)
@@ -141,12 +142,13 @@ class Template:
         if reason := reply["why_cold"]:
             event_loop.log.info("every run starts an interpreter of its own: %s", reason)
 
-    def fork(self, channel: socket.socket) -> None:
+    def fork(self, channel: socket.socket, *, for_slot: bool) -> None:
         """Have a guest forked that listens on `channel`."""
         if not self.usable:
             raise EOFError
         try:
-            control.send(self._helpers.template, {"type": "fork"}, [channel.fileno()])
+            request: Notice = {"type": "fork_slot" if for_slot else "fork"}
+            control.send(self._helpers.template, request, [channel.fileno()])
         except BlockingIOError:
             self.mark_stalled()
             raise EOFError from None

@@ -29,7 +29,7 @@ _TERMINALS = 64  # all sandboxes share the host's pool of ptys
 
 
 def make_start(
-    template: Template, sandbox_key: SandboxKey, host: HostFolders, trees: list[str]
+    template: Template, sandbox_key: SandboxKey, host: HostFolders, trees: list[str], is_slot: bool
 ) -> "NativeStart":
     """`trees` are the targets of the mounts that come with the plan: the host's and hutch's."""
     assert template.settings["type"] == "native_template"
@@ -52,6 +52,7 @@ def make_start(
     check_workdir(sandbox_key.workdir, view)
     guest_filter, profile = _filters(
         security,
+        is_slot,
         host_writable=any(each.writable for each in host.shown),
         watched_disk=DISK_PLACE in trees and bool(sandbox_key.limits.disk),
         watched_memory=template.cgroups is None,
@@ -96,7 +97,7 @@ def make_start(
             "foreign": [path for path in (*foreign, *covered) if within(path, counted)],
         },
     }
-    return {"type": "native", "plan": plan, "root": root, "settings": settings}
+    return {"type": "native", "plan": plan, "root": root, "settings": settings, "is_slot": is_slot}
 
 
 def _by_outermost_folder(paths: tuple[str, ...], folders: list[str]) -> dict[str, list[str]]:
@@ -121,10 +122,10 @@ def tmpfs_options(limits: Limits, *, in_memory: bool) -> dict[str, int]:
     return {"size": size, "nr_inodes": size // _BLOCK + _SPARE_INODES}
 
 
-def _filters(security: Security, **guards: bool) -> tuple[bytes, bytes]:
+def _filters(security: Security, is_slot: bool, **guards: bool) -> tuple[bytes, bytes]:
     """The guest's filter, which all inherit, and the one that only commands get on top."""
     if security.seccomp_profile is None:
-        return filters.default_filter(**guards), b""
+        return filters.default_filter(is_slot=is_slot, **guards), b""
     guard = filters.guard_filter(**guards)
     if security.seccomp_profile == "unconfined":
         return guard, b""

@@ -1,6 +1,7 @@
 """Launching a `native` sandbox: which folders it gets as mounts."""
 
 import errno
+import os
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -24,6 +25,17 @@ class NativeLaunch(ForkedLaunch):
     _code_root = ""
     """Where the code's root lies in the sandbox's mount namespace."""
 
+    _has_namespaces = True
+    _disk = 0
+    """A slot's, by its device number."""
+
+    def _can_be_slot(self) -> bool:
+        return self._sandbox_key.fits_in_memory
+
+    def _has_new_disk(self, guest: int) -> bool:
+        last, self._disk = self._disk, os.stat(f"/proc/{guest}/root{self.workdir}").st_dev
+        return self._disk != last
+
     async def _make_start(self) -> tuple["NativeStart", list["Source"]]:
         _, host, workspace = self._request
         sources = {
@@ -36,7 +48,9 @@ class NativeLaunch(ForkedLaunch):
             if is_host_root():  # not every file system can map ids, and these folders are ours
                 await event_loop.uninterrupted(event_loop.in_thread(chown_tree, path, *NOBODY))
             sources[place] = host_source(path, True, as_owner=False)
-        make = partial(make_start, self._template, self._sandbox_key, host, list(sources))
+        make = partial(
+            make_start, self._template, self._sandbox_key, host, [*sources], self.is_slot
+        )
         start = await event_loop.in_thread(make) if self._plan_reads_user_files() else make()
         return start, [*sources.values()]
 

@@ -36,7 +36,9 @@ UNSUPPORTED = fail(95)  # EOPNOTSUPP
 _NO_SUCH_FAMILY = fail(97)  # EAFNOSUPPORT
 
 _GUEST = 1  # its process, its only thread and its process group
+_GUESTS_CPU_CLOCKS = [(~_GUEST << 3 | kind) & 0xFFFFFFFF for kind in range(3)]
 _CLONE_NEW_NAMESPACES = 0x7E020000
+_CLONE_PARENT = 0x8000  # its child would be a sibling, whom nobody waits for in a slot
 _CLONE_FILES, _CLONE_THREAD, _CLOSE_RANGE_UNSHARE = 0x400, 0x10000, 0x2
 AF_UNIX, AF_INET, AF_INET6, AF_NETLINK = 1, 2, 10, 16
 _NETLINK_ROUTE = 0
@@ -92,7 +94,9 @@ _KERNEL_SURFACE: Rules = {
     "open_by_handle_at": REFUSE,
     # Namespaces. clone3 keeps its flags in memory, where a filter cannot see them.
     "unshare setns": REFUSE,
-    "clone": if_any_bit(argument(0), _CLONE_NEW_NAMESPACES, REFUSE, _THREAD_SHARES_FILES),
+    "clone": if_any_bit(
+        argument(0), _CLONE_NEW_NAMESPACES | _CLONE_PARENT, REFUSE, _THREAD_SHARES_FILES
+    ),
     "clone3 listns": ABSENT,
     # Large subsystems that ordinary programs do without
     "add_key request_key keyctl": REFUSE,
@@ -143,6 +147,13 @@ _GUARD: Rules = {
     "setrlimit": _keep_core_limit(0),
 }
 
+# In a slot, the guest's processor time would tell of earlier runs.
+_NO_GUEST_CLOCKS: Rules = {
+    "clock_gettime clock_nanosleep timer_create": if_one_of(
+        argument(0), _GUESTS_CPU_CLOCKS, REFUSE, ALLOW
+    ),
+}
+
 
 def _plain_mode(index: int, then: Decision = ALLOW) -> Decision:
     return if_any_bit(argument(index), _S_ISUID | _S_ISGID, REFUSE, then)
@@ -184,10 +195,12 @@ def default_filter(
     host_writable: bool,
     watched_disk: bool = False,
     watched_memory: bool = False,
+    is_slot: bool = False,
     machine: str = THIS_MACHINE,
 ) -> bytes:
     """The filter for a sandbox without a profile of its own."""
-    return build(machine, _KERNEL_SURFACE, *_guards(host_writable, watched_disk, watched_memory))
+    guards = _guards(host_writable, watched_disk, watched_memory)
+    return build(machine, _KERNEL_SURFACE, *guards, _NO_GUEST_CLOCKS if is_slot else {})
 
 
 @cache

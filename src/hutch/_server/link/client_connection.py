@@ -16,7 +16,7 @@ from hutch._model.leases import Lease
 from hutch._model.operations import Spec
 from hutch._model.result import decide_status
 from hutch._model.security import Security
-from hutch._runtime import event_loop
+from hutch._runtime import event_loop, tenancy
 from hutch._sandbox.options import parse_setup
 from hutch._sandbox.ports import refuse_shared_loopback
 from hutch._server.link import commands, files, requests
@@ -49,6 +49,7 @@ class ServerLink(Link):
             self._replies.hold(transfer, self._unsent)
 
         super().__init__(counted)
+        self._tenant = tenancy.current()
         self._transfer = transfer
         self._replies = transfer.traffic.replies
         self._read_slots = asyncio.Semaphore(_MAX_PENDING_READS)
@@ -109,7 +110,8 @@ class ServerLink(Link):
         kind, number = framing.FAILURE, exchange.number
         try:
             field(request, "op", str)  # only the tag is trusted: each case validates the rest
-            reply = await self._handle(exchange, cast("messages.Request", request))
+            with tenancy.acting_for(self._tenant):
+                reply = await self._handle(exchange, cast("messages.Request", request))
             kind, payload = framing.REPLY, framing.encode(reply or {})
         except asyncio.CancelledError:
             payload = framing.encode(

@@ -1,0 +1,76 @@
+"""A `native` slot's namespaces, as its forker keeps them from one run to the next.
+
+The forker has capabilities, so it stays outside the PID and user namespaces, where the code can
+neither see nor name it. Its children are born in the first, and confine themselves in the second.
+"""
+
+from __future__ import annotations
+
+import os
+
+from hutch._guest.confine import mounts, rootfs, sandbox_root
+from hutch._guest.confine.sequence import confine
+from hutch._os import libc, namespaces, processes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from hutch._wire.confinement_plan import Plan
+    from hutch._wire.control_messages import NativeStart
+
+_SHARED = namespaces.MOUNT | namespaces.NETWORK | namespaces.UTS | namespaces.CGROUP
+_GUEST = "/proc/1"
+_GUESTS_COUNTERS = ("stat", "statm", "status", "sched", "schedstat", "oom_score")
+
+
+class SlotNamespaces:
+    def __init__(self, start: NativeStart, guest: int) -> None:
+        self._root = start["root"]
+        self._is_watched = not start["settings"]["cgroups"]
+        self._guest = libc.pidfd_open(guest)
+        self._pid_counter: namespaces.PidCounter | None = None
+        self._covered: dict[str, int] = {}
+        self._plan: Plan = {
+            **start["plan"],
+            "user_namespace": None,
+            "own_network": False,
+            "hostname": None,
+            "watch_sockets": False,
+            "first_process": False,
+        }
+
+    def renew(self) -> list[int]:
+        """The first call joins the guest, which has just confined itself.
+
+        Returns the new System V tables, if the guest's watchdog needs them.
+        """
+        if self._pid_counter:
+            sandbox_root.replace_disk(self._root, self._covered)
+        else:
+            self._pid_counter = namespaces.PidCounter()  # before /proc/sys is read-only
+            namespaces.enter(self._guest, _SHARED)
+            _freeze_guests_counters()
+        for fd in self._covered.values():
+            os.close(fd)
+        # Opened now, since the code can put something else at these paths.
+        self._covered = {path: os.open(path, os.O_PATH) for path in self._root["covered"]}
+        namespaces.unshare(namespaces.IPC)
+        self._pid_counter.rewind()
+        return processes.open_system_v_tables() if self._is_watched else []
+
+    def confine_child(self, _stdin: int) -> None:
+        namespaces.enter(self._guest, namespaces.USER)
+        confine(self._plan)
+
+
+def _freeze_guests_counters() -> None:
+    """They would tell a run how much the earlier ones had printed, forked and computed."""
+    for name in _GUESTS_COUNTERS:
+        if text := processes.read(f"{_GUEST}/{name}"):
+            rootfs.replace_file(f"{_GUEST}/{name}", text.decode())
+            if processes.read(f"{_GUEST}/{name}") != text or not _is_mount(f"{_GUEST}/{name}"):
+                raise OSError(None, f"{_GUEST}/{name} cannot be covered")
+    mounts.bind(os.fsencode(rootfs.BLANK_FOLDER), os.fsencode(f"{_GUEST}/task"))
+
+
+def _is_mount(path: str) -> bool:
+    return os.stat(path).st_dev != os.stat(_GUEST).st_dev

@@ -1,0 +1,174 @@
+"""A slot's forker: the process that each run's code is a fork of.
+
+A slot's guest outlives its runs, and their code, input, output and file names pass through its
+memory. So it forks nothing. The forker is handed descriptors and never reads them: all that it
+learns of a run is how its process ended.
+
+It has one child at a time, and each packet on its link to the guest is one JSON object:
+
+    guest                       forker
+    a `Fork`, descriptors   →   ←  "forked", from the child itself
+                                ←  "finished", if the child takes the fast exit
+                                ←  "ended"
+    a `Renew`               →   ←  "renewed", descriptors
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+
+from hutch._c_modules import _signal, _socket
+from hutch._guest.server import child
+from hutch._guest.warm.fast_exit import FastExit
+from hutch._os import processes
+from hutch._wire import control, framing
+from hutch._wire.fd_passing import receive_with_descriptors
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from typing import Literal, NoReturn, TypedDict
+
+    from hutch._guest.server.limits.interfaces import ExitReport
+    from hutch._wire.control_messages import Failure
+    from hutch._wire.requests import Fork, Renew
+
+    class _Forked(TypedDict):
+        type: Literal["forked"]
+        pid: int
+
+    class _Waited(TypedDict):
+        type: Literal["finished", "ended"]
+        how: ExitReport
+
+    class _Renewed(TypedDict):
+        type: Literal["renewed"]
+
+    _Report = _Forked | _Waited | _Renewed | Failure
+
+_MAX_PACKET = 2048
+_RENEW: Renew = {"op": "renew"}
+
+
+def new_link() -> tuple[_socket.socket, _socket.socket]:
+    return _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+
+
+class Forker:
+    """The guest's handle. Each method raises `EOFError` if the forker has gone."""
+
+    def __init__(self, link: _socket.socket, pid: int | None = None) -> None:
+        self.link = link
+        self.pid = pid
+        """None if it is outside the guest's PID namespace. Otherwise it is the guest's child."""
+        self.child: int | None = None
+
+    def fork(self, request: Fork, descriptors: list[int]) -> int:
+        """The descriptors are the child's: its cgroups, its streams, its request, its reports."""
+        _send(self.link, request, descriptors)
+        report, _ = self._receive()
+        if report["type"] != "forked":
+            raise BlockingIOError(errno.EAGAIN, "the fork was refused")
+        self.child = report["pid"]
+        return self.child
+
+    def wait(self) -> list[tuple[int, bool, ExitReport]]:
+        """What has happened to its child, without blocking: the pid, whether it has ended, how."""
+        waited = []
+        try:
+            while True:
+                report, _ = self._receive(_socket.MSG_DONTWAIT)
+                assert self.child and (report["type"] == "finished" or report["type"] == "ended")
+                waited.append((self.child, report["type"] == "ended", report["how"]))
+                if report["type"] == "ended":
+                    self.child = None
+        except BlockingIOError:
+            return waited
+
+    def renew(self) -> None:
+        """Have it replace what takes a capability. Every process of the code's must have gone."""
+        _send(self.link, _RENEW)
+        report, tables = self._receive()
+        if report["type"] == "failure":
+            raise OSError(report["errno"], report["strerror"], report["path"])
+        processes.use_system_v_tables(tables)
+
+    def _receive(self, flags: int = 0) -> tuple[_Report, list[int]]:
+        try:
+            packet, descriptors = receive_with_descriptors(self.link, _MAX_PACKET, flags)
+        except ConnectionError:
+            packet = b""
+        if not packet:
+            raise EOFError
+        return framing.decode_trusted(packet), descriptors
+
+
+def serve(
+    link: _socket.socket, confine: Callable[[int], None], renew: Callable[[], list[int]] = list
+) -> NoReturn:
+    """`confine` runs in each child. `renew` returns descriptors for the guest."""
+    _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
+    child.prepare_to_be_parent()
+    # No `finally` here or below: a warm child leaves through these frames to run its script.
+    try:
+        while True:
+            packet, descriptors = receive_with_descriptors(link, _MAX_PACKET)
+            request: Fork | Renew = framing.decode_trusted(packet)
+            if request["op"] == "command":
+                _fork_and_wait(link, request, descriptors, confine)
+            else:
+                _renew(link, renew)
+    except Exception:  # the guest has gone
+        os._exit(0)
+
+
+def _fork_and_wait(
+    link: _socket.socket, request: Fork, descriptors: list[int], confine: Callable[[int], None]
+) -> None:
+    fast_exit = FastExit() if request["warm_up"] else None
+    try:
+        pid = os.fork()
+    except OSError:
+        pid = None
+    if pid == 0:
+        _send(link, {"type": "forked", "pid": os.getpid()})  # in the guest's PID namespace
+        cgroup_count = request["cgroup_fds"]
+        *streams, request_fd, reports = descriptors[cgroup_count:]
+        ends = child.Ends(descriptors[:cgroup_count], streams, request_fd, reports)
+        child.become_command(request, ends, confine, fast_exit, has_subreaper=False, alone=True)
+    for fd in descriptors:
+        os.close(fd)
+    ending = _wait_for(link, pid, fast_exit) if pid else child.NEVER_STARTED
+    _send(link, {"type": "ended", "how": ending})
+
+
+def _wait_for(link: _socket.socket, pid: int, fast_exit: FastExit | None) -> ExitReport:
+    while True:
+        _, status, usage = os.wait4(pid, os.WUNTRACED if fast_exit else 0)
+        how = child.exit_report(status, usage)
+        if not os.WIFSTOPPED(status):
+            return how
+        if fast_exit and (exit_code := fast_exit.exit_code()) is not None:
+            _send(link, {"type": "finished", "how": how | {"exit_code": exit_code}})
+            fast_exit = None
+
+
+def _renew(link: _socket.socket, renew: Callable[[], list[int]]) -> None:
+    try:
+        descriptors = renew()
+    except OSError as error:
+        _send(link, control.failure(error))
+        raise
+    _send(link, {"type": "renewed"}, descriptors)
+    for fd in descriptors:
+        os.close(fd)
+
+
+def _send(
+    link: _socket.socket, message: Fork | Renew | _Report, descriptors: Sequence[int] = ()
+) -> None:
+    try:
+        link.sendmsg([framing.encode(message)], control.rights(descriptors), control.NO_SIGPIPE)
+    except ConnectionError:
+        raise EOFError from None
