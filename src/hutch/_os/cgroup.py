@@ -24,6 +24,9 @@ _MAX_PROCESSES = 1 << 22
 SOCKET_LIMIT = "/memory.kmem.tcp.limit_in_bytes"
 MEMORY_LIMITS_V1 = ("/memory.limit_in_bytes", "/memory.memsw.limit_in_bytes", SOCKET_LIMIT)
 
+# The kernel charges 256 KiB ahead on each CPU, so no figure is more exact than this anyway.
+_PRECHARGED = 2**19
+
 _PIDFDS_AT_ONCE = 64
 _REMOVED = (errno.ENOENT, errno.ENODEV)
 
@@ -283,6 +286,20 @@ class CgroupV1(Cgroup):
                 # Refused when an ancestor's quota is smaller, and then that one holds.
                 if error.errno != errno.EINVAL:
                     raise
+
+    def renew(self) -> bool:
+        """The counts of kills and refusals cannot be reset, nor cached files cheaply disowned."""
+        has_history = self._signalled or self.oom_kills() or self.refused_forks()
+        if has_history or self._children or self.process_count():
+            return False
+        if int(read(self._memory + "/memory.usage_in_bytes")) > _PRECHARGED:
+            return False
+        write(self._memory + "/memory.max_usage_in_bytes", b"0")
+        write(self._cpu_counter(), b"0")
+        if self._quota:
+            write(*self._quota)  # which refills it
+        self._started = False
+        return True
 
     def child(self) -> Cgroup:
         limits = self._memory_limits
