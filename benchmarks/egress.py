@@ -66,7 +66,8 @@ def benchmarks(quick):
             [Target(2, "asyncio relay")],
             rounds=1 if quick else 7,
             warm_ups=0 if quick else 1,
-            note="The client times itself. The relay has no sandbox, and reads 256 KiB at a time.",
+            note="The client times itself, but CPU times include its start. The relay has no "
+            "sandbox, and reads 256 KiB at a time.",
         )
         for name, way, title in (
             ("download", "tunnel", "in a tunnel, as HTTPS goes"),

@@ -45,7 +45,7 @@ def benchmarks(quick):
             rounds=rounds,
             calls=calls,
             warm_ups=5,
-            note="The peer keeps no sandbox open, so it makes one for each command.",
+            note="The peers keep no sandbox open, so they make one for each command.",
             once=["bubblewrap", "sandlock run"],
         ),
         Benchmark(
