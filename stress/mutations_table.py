@@ -540,6 +540,10 @@ MUTATIONS = [
     row("server: a judgement's output", "test_output_is_bounded_in_all_but_is_judged_whole",
         replace("JudgeRun.run", "keep", Code("last"))),
 
+    # Ready modules
+    row("ready modules: a seed for each run", "test_each_run_draws_its_own_random_numbers",
+        never("ImportRecorder._register_at_fork", "handlers")),
+
     # Options that were parsed before
     row("options: a changed policy file", "test_a_policy_file_is_read_each_time",
         replace("parse_setup", "names_policy_file", False)),

@@ -7,12 +7,14 @@ import sys
 from pathlib import Path
 
 import pytest
-from warm_programs import PROGRAMS
+import ready_programs
+import warm_programs
 
 import hutch
 
 pytestmark = pytest.mark.usefixtures("native")
 
+PROGRAMS = warm_programs.PROGRAMS | ready_programs.PROGRAMS
 # An editable install puts this checkout on the path. In a sandbox it is missing.
 CHECKOUT = b", %r" % str(Path(__file__).resolve().parents[2] / "src")
 # With a module preloaded the process takes another way out, so these run that way too.
@@ -27,6 +29,8 @@ ENDINGS = [
     "del_after_exit",
     "unflushed_file",
     "unflushed_file_behind_hook",
+    "extension_object_in___main__",
+    "c_exit_handler",
     "thread_outlives_main",
     "keyboard_interrupt",
     "multiprocessing_spawn",

@@ -217,6 +217,23 @@ FINALISERS = {
         out = open(1, "w", closefd=False)
         out.write("kept")
     """),
+    **{
+        f"extension_object_in_{holder}": program(f"""
+            import builtins, ctypes, os, __main__
+            api = ctypes.PyDLL(None)
+            api.PyCapsule_New.restype = ctypes.py_object
+            print("before", flush=True)
+            {holder}.kept = api.PyCapsule_New(1, None, api.abort)  # called when it is freed
+            def in_a_cycle(): pass
+        """)
+        for holder in ("__main__", "builtins", "ctypes")
+    },
+    "c_exit_handler": program("""
+        import ctypes
+        libc = ctypes.CDLL(None)
+        libc.strdup.restype = ctypes.c_void_p
+        libc["__cxa_atexit"](libc.puts, ctypes.c_void_p(libc.strdup(b"from C")), None)
+    """),
     "suspended_generator": program("""
         def g():
             try:

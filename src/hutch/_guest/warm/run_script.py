@@ -13,12 +13,12 @@ import resource
 import sys
 from _operator import call, methodcaller
 
-from hutch._guest.warm import finalize
-from hutch._guest.warm.finalize import capi
+from hutch._guest.warm import finalize, heap_holes, ready_modules
+from hutch._guest.warm.c_api import capi
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterator
     from functools import partial
     from typing import NoReturn
 else:
@@ -28,10 +28,16 @@ else:
 _CALLS_UNDER_SCRIPT = 5
 _WARM_UP_SCRIPT = b"text = str(1)\nprint(end='')\n"
 
+# Enough for the interpreter to specialise the bytecode, which each fork would otherwise do.
+_DRY_RUNS = 10
+_ENCODING = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
+
 _kept_alive: list[object] = []
 _missing_folders: list[str] = []
+_due_reseeders: dict[Callable[[], object], None] = {}
 _module_count = 0
-_warmed_up = False
+# The arguments of the C function that runs the script.
+_stream, _path = ctypes.c_void_p(), ctypes.c_char_p()
 
 
 def hide_hutch(startup_modules: set[str]) -> None:
@@ -40,12 +46,16 @@ def hide_hutch(startup_modules: set[str]) -> None:
     _hide_own_modules(startup_modules)
     _hide_own_folders()
     _record_missing_folders()
+    finalize.watch_system_exit()
+    # Its frames must outlive even a full finalisation: they hold sockets whose numbers are reused.
+    capi.Py_IncRef(ctypes.py_object(_run_script))
 
 
 def finish_template(*, preloaded: bool) -> None:
     """Uses each private name that a run will. Raises an exception if one has changed."""
     global _module_count
-    _reseed()  # for what it imports
+    ready_modules.disable()
+    _arrange_reseeding()
     compile("", "", "exec")  # its first call makes every class of `ast`, which outlasts a short run
     _module_count = len(sys.modules)
     finalize.prepare(preloaded=preloaded)
@@ -55,7 +65,11 @@ def finish_template(*, preloaded: bool) -> None:
     capi.Py_LeaveRecursiveCall.restype = None
     gc.collect()
     _check_runner()
-    _dry_run()  # flushes the streams, and fills caches that each fork would fill for itself
+    heap_holes.fill()
+    for _ in range(_DRY_RUNS):
+        _dry_run()  # flushes the streams, and fills caches that each fork would fill for itself
+    _run_script.run = _runner(finalize.stop_tracing, finalize.after_script)
+    _kept_alive.append(sys.modules["__main__"])  # freeing it would copy pages
     # `os.wait4` imports this when it is called. Each guest would search for it and load it again.
     sys.modules.setdefault("resource", resource)
     gc.freeze()
@@ -63,8 +77,6 @@ def finish_template(*, preloaded: bool) -> None:
 
 def warm_up() -> None:
     """Reseed what the template seeded, and take the run's page faults before anyone waits."""
-    global _warmed_up
-    _warmed_up = True
     _reseed()
     _dry_run()
 
@@ -78,26 +90,31 @@ def run_as_main(
     frames have unwound. Their objects stay alive. `before_exit` may get the exit code when only
     the exit itself is left.
     """
-    if not _warmed_up:
-        _reseed()
-    _hide_late_imports()
-    path = os.path.join(os.getcwd(), script)
-    stream = _open(path)
-    sys.argv[:] = sys.orig_argv[1:] = [script, *args]
-    sys.path[:] = _search_path(path, import_path)
-    sys.path_importer_cache[path] = None
-
-    run_script = _RunScript()
-    run_script.run = _runner(stream, path, finalize.stop_tracing, finalize.after_script)
-    _kept_alive.append(run_script)  # its traceback holds the callers' frames
-    gc.freeze()  # from here on, whatever the collector can see belongs to the code
-    _replace_main()
+    _reseed()
+    path = script if script[:1] == "/" else f"{os.getcwd()}/{script}"
+    _stream.value = _open(path)
+    _become_main(path, [script, *args], import_path)
     for _ in range(_CALLS_UNDER_SCRIPT):
         capi.Py_LeaveRecursiveCall()
     finalize.before_script(before_exit)
+    ready_modules.enable()
     ctypes.set_errno(0)
     gc.enable()
-    raise run_script
+    raise _run_script  # whose traceback then holds the callers' frames
+
+
+def _become_main(path: str, argv: list[str], import_path: list[str]) -> None:
+    _hide_late_imports()
+    _path.value = encoded = path.encode(*_ENCODING)
+    sys.argv[:] = sys.orig_argv[1:] = argv
+    if import_path or _missing_folders:
+        now_present = [folder for folder in _missing_folders if os.access(folder, os.F_OK)]
+        sys.path[:] = dict.fromkeys([*map(os.path.abspath, import_path), *sys.path, *now_present])
+    real_path = (capi.realpath(encoded, None) or encoded).decode(*_ENCODING)
+    sys.path.insert(0, real_path.rpartition("/")[0] or "/")
+    sys.path_importer_cache[path] = None
+    gc.freeze()  # from here on, whatever the collector can see belongs to the code
+    _replace_main()
 
 
 class _RunScript(SystemExit):
@@ -111,17 +128,16 @@ class _RunScript(SystemExit):
     code = property(methodcaller("run"))
 
 
-def _runner(
-    stream: int, path: str, between: Callable[[], object], after: Callable[[int], object]
-) -> Callable[[], object]:
+_run_script = _RunScript()
+
+
+def _runner(between: Callable[[], object], after: Callable[[int], object]) -> Callable[[], object]:
     """Return a C callable that runs the script, calls `between`, and returns `after(result)`.
 
     The function is the one behind `python SCRIPT`, so decoding, syntax errors, tracebacks and
     `sys.excepthook` behave exactly as there.
     """
-    run = partial(
-        capi.PyRun_SimpleFileExFlags, ctypes.c_void_p(stream), os.fsencode(path), True, None
-    )
+    run = partial(capi.PyRun_SimpleFileExFlags, _stream, _path, True, None)
     results = map(call, [run]), map(call, [between])
     return partial(next, map(lambda result, _: after(result), *results))
 
@@ -178,13 +194,6 @@ def _record_missing_folders() -> None:
             )
 
 
-def _search_path(script: str, import_path: list[str]) -> list[str]:
-    real_path = os.fsdecode(capi.realpath(os.fsencode(script), None) or script)
-    now_present = [folder for folder in _missing_folders if os.access(folder, os.F_OK)]
-    entries = dict.fromkeys([*map(os.path.abspath, import_path), *sys.path, *now_present])
-    return [os.path.dirname(real_path), *entries]
-
-
 def _replace_main() -> None:
     """Clearing the old `__main__` will not do: once frozen, its cycles would never be freed."""
     main = type(sys)("__main__")
@@ -196,37 +205,54 @@ def _replace_main() -> None:
         sys.modules["__mp_main__"] = main
 
 
-def _reseed() -> None:
+def _find_reseeders() -> Iterator[Callable[[], object]]:
     """`random` reseeds itself after a fork; these do not."""
     if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()
+        yield numpy_random.seed
     if torch := sys.modules.get("torch"):
-        torch.default_generator.seed()
+        yield torch.default_generator.seed
     if tempfile := sys.modules.get("tempfile"):
         # It reseeds when the process id changes, but ids repeat from one sandbox to the next.
-        vars(tempfile)["_name_sequence"] = None
+        yield partial(setattr, tempfile, "_name_sequence", None)
     if process := sys.modules.get("multiprocessing.process"):
-        process.current_process().authkey = os.urandom(32)
+        yield lambda: setattr(process.current_process(), "authkey", os.urandom(32))
+
+
+def _arrange_reseeding() -> None:
+    if reseeders := dict.fromkeys(_find_reseeders()):
+        _due_reseeders.update(reseeders)
+        _reseed()  # for what it imports
+        _due_reseeders.update(reseeders)
+        os.register_at_fork(after_in_child=partial(_due_reseeders.update, reseeders))
+
+
+def _reseed() -> None:
+    while _due_reseeders:
+        reseed, _ = _due_reseeders.popitem()
+        reseed()
+
+
+def _open_warm_up_script() -> None:
+    _stream.value = capi.fmemopen(_WARM_UP_SCRIPT, ctypes.c_size_t(len(_WARM_UP_SCRIPT)), b"rb")
 
 
 def _check_runner() -> None:
     """Only callables written in C may stand between `_RunScript` and the script."""
     callers = []
-    run_script = _RunScript()
-    stream = capi.fmemopen(_WARM_UP_SCRIPT, ctypes.c_size_t(len(_WARM_UP_SCRIPT)), b"rb")
-    run_script.run = _runner(stream, "/.", lambda: callers.append(sys._getframe(1)), int)
-    if run_script.code != 0 or callers != [sys._getframe()]:
+    _open_warm_up_script()
+    _path.value = b"/."
+    _run_script.run = _runner(lambda: callers.append(sys._getframe(1)), int)
+    if _run_script.code != 0 or callers != [sys._getframe()]:
         raise RuntimeError("a frame would lie under the script")
     callers.clear()
 
 
 def _dry_run() -> None:
     """Do the steps of a run, leaving nothing that the code could see."""
-    _hide_late_imports()
-    path = os.path.join("/", ".")
-    _search_path(path, [])
-    gc.freeze()
-    _replace_main()
-    stream = capi.fmemopen(_WARM_UP_SCRIPT, ctypes.c_size_t(len(_WARM_UP_SCRIPT)), b"rb")
-    _runner(stream, path, bool, bool)()
+    search_path = sys.path[:]
+    _open_warm_up_script()
+    _become_main("/.", [""], [])
+    _runner(bool, bool)()
     finalize.warm_up()
+    sys.path[:] = search_path
+    del sys.path_importer_cache["/."]

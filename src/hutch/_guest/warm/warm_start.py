@@ -1,7 +1,7 @@
 """Warm start: a fork of a started interpreter stands in for `python SCRIPT`.
 
 That takes CPython's private names and depends on the order in which it shuts down. All of it is in
-`run_script` and `finalize`. Where this interpreter differs, scripts start cold instead.
+this package. Where this interpreter differs, scripts start cold instead.
 """
 
 from __future__ import annotations
@@ -15,10 +15,11 @@ if TYPE_CHECKING:
 NEWEST_TESTED = (3, 15)
 
 why_cold: str | None = None
-_is_tested = divmod(sys.hexversion >> 16, 256) <= NEWEST_TESTED and "t" not in sys.abiflags
+_IS_KNOWN = divmod(sys.hexversion >> 16, 256) <= NEWEST_TESTED and "t" not in sys.abiflags
+_is_tested = _IS_KNOWN
 
 try:
-    from hutch._guest.warm import run_script
+    from hutch._guest.warm import ready_modules, run_script
 except Exception as error:
     why_cold = repr(error)
 
@@ -33,12 +34,21 @@ def self_test_if_untested(startup_modules: set[str]) -> None:
         _is_tested = True
 
 
-def prepare(startup_modules: set[str], preload: list[str]) -> None:
-    """Call it after hutch's last import. It raises only what a module of `preload` raises."""
+def prepare(
+    startup_modules: set[str], preload: list[str], *, with_ready_modules: bool = False
+) -> None:
+    """Call it after hutch's last import. It raises only what a module of `preload` raises.
+
+    Ready modules repay their loading only over several runs. No self-test covers them, so a Python
+    that hutch does not know has none.
+    """
     global why_cold
     if not _is_tested:
         why_cold = why_cold or "this Python is newer than hutch knows"
     _unless_cold(lambda: run_script.hide_hutch(startup_modules))
+    if with_ready_modules and _IS_KNOWN and not why_cold:
+        ready_modules.load()
+        ready_modules.enable()
     for name in preload:
         __import__(name)
     _unless_cold(lambda: run_script.finish_template(preloaded=bool(preload)))
