@@ -86,6 +86,7 @@ class RemoveAtExit(TypedDict):
 class NativeTemplateStart(TypedDict):
     type: Literal["native_template"]
     preload: Sequence[str]
+    ready_modules: bool
     view: View
     scratch: Sequence[str]
 
@@ -93,6 +94,7 @@ class NativeTemplateStart(TypedDict):
 class LandlockTemplateStart(TypedDict):
     type: Literal["landlock_template"]
     preload: Sequence[str]
+    ready_modules: bool
     abi: int
     readable: list[str]
     devices: list[str]

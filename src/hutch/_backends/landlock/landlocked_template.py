@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Self
 
 from hutch._backends.landlock import syscall_rules
 from hutch._backends.landlock.abi import usable_abi
-from hutch._launch.forked.helpers import is_host_root
+from hutch._launch.forked import helpers
 from hutch._launch.programs import view
 from hutch._launch.programs.environment import Programs
 from hutch._launch.seccomp.syscall_numbers import numbers
@@ -67,13 +67,14 @@ class LandlockTemplateKey(TemplateKey):
         program = syscall_rules.command_filter(
             scoped=self.abi >= landlock.SCOPED_ABI, host_network=self.host_network
         )
-        can_drop_root = is_host_root() and all(
+        can_drop_root = helpers.is_host_root() and all(
             map(_is_world_readable, [*trees, os.path.dirname(folder)])
         )
         system_files = map(os.path.realpath, [*root_view["copies"], *_existing(_ALSO_READABLE)])
         settings: LandlockTemplateStart = {
             "type": "landlock_template",
             "preload": self.preload,
+            "ready_modules": not helpers.caller_is_short_lived,
             "abi": self.abi,
             "readable": [*trees, *system_files, links, layers_dir],
             "layers_dir": layers_dir,
@@ -91,7 +92,7 @@ class LandlockTemplateKey(TemplateKey):
 
     def _provision(self, folder: str) -> str:
         """A home for the preload, and the folder of links that goes on PATH."""
-        if is_host_root():
+        if helpers.is_host_root():
             os.chmod(folder, 0o711)
         os.mkdir(f"{folder}/home", 0o700)
         os.mkdir(links := f"{folder}/bin")

@@ -56,7 +56,9 @@ def serve(
         os._exit(1)
     warm_start.self_test_if_untested(startup_modules)
     try:
-        warm_start.prepare(startup_modules, [*start["preload"]])
+        warm_start.prepare(
+            startup_modules, [*start["preload"]], with_ready_modules=start["ready_modules"]
+        )
     except BaseException as error:
         control.send(caller, control.preload_failure(error))
         os._exit(1)

@@ -1,5 +1,6 @@
 """How a `native` template starts: in a root of its own, built from the view."""
 
+from hutch._launch.forked import helpers
 from hutch._launch.namespaces import diagnosis
 from hutch._launch.programs import view
 from hutch._launch.template_key import TemplateKey, TemplateStartup
@@ -23,6 +24,7 @@ class NativeTemplateKey(TemplateKey):
             {
                 "type": "native_template",
                 "preload": self.preload,
+                "ready_modules": not helpers.caller_is_short_lived,
                 "view": root_view,
                 "scratch": SCRATCH,
             },
