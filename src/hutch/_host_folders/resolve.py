@@ -1,4 +1,7 @@
-"""The host folders mounted in a sandbox, and the paths in them to hide or make read-only."""
+"""The host folders mounted in a sandbox, and the paths in them to hide or make read-only.
+
+Every sandbox imports this, and most have no host folder. So what reads folders is imported on use.
+"""
 
 import contextlib
 import os
@@ -6,19 +9,9 @@ from collections.abc import Iterable, Iterator, Set
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from hutch._host_folders.git_format import layout
-from hutch._host_folders.git_format.layout import (
-    Configuration,
-    Repository,
-    entries,
-    is_git_dir,
-    pointer,
-)
-from hutch._host_folders.git_format.scan import scan
 from hutch._model.error_text import missing_path, quote
 from hutch._model.errors import PolicyError
 from hutch._model.operations import Spec
-from hutch._storage import data_dirs
 
 _MAX_MOUNTS = 200  # one message carries their descriptors
 _MAX_GUARDED_PATHS = 5000  # each is a mount
@@ -198,6 +191,8 @@ def _is_unreadable(path: str) -> bool:
 
 def _walk(top: str) -> Iterator[str]:
     """A folder and all those below it. An earlier sandbox may have left links, or great depth."""
+    from hutch._host_folders.git_format.layout import entries
+
     pending = [top]
     while pending:
         yield (folder := pending.pop())
@@ -208,6 +203,8 @@ def _walk(top: str) -> Iterator[str]:
 
 def _glob(top: str, pattern: str) -> set[str]:
     """The matches, and the unreadable folders that may hold one. `glob` follows links for `**`."""
+    from hutch._host_folders.git_format.layout import entries
+
     found, unreadable = {"/" if pattern.startswith("/") else top}, set()
     for part in filter(None, pattern.split("/")):
         if part == "**":
@@ -231,6 +228,10 @@ def _glob(top: str, pattern: str) -> set[str]:
 def _git_paths(tops: set[str]) -> GitPaths:
     if not tops or os.name != "posix":  # Windows is refused a writable folder later
         return GitPaths()
+    from hutch._host_folders.git_format import layout
+    from hutch._host_folders.git_format.layout import Configuration, Repository, is_git_dir
+    from hutch._host_folders.git_format.scan import scan
+
     named = {top for top in tops if os.path.basename(top) == ".git" or is_git_dir(top)}
     repositories = {each for top in tops for each in layout.repositories_around(top)}
     user = Configuration.of_user()
@@ -259,6 +260,8 @@ def _git_paths(tops: set[str]) -> GitPaths:
 
 
 def _records_if_writable(tops: set[str]) -> str | None:
+    from hutch._storage import data_dirs
+
     steps = trace(records := data_dirs.git_records())
     if not any(lies_in(step, tops) for step in steps):
         return None
@@ -277,8 +280,10 @@ def _shared_git_folders(project: str) -> list[str]:
 
     An earlier sandbox could have written the pointer, so the other side must point back.
     """
+    from hutch._host_folders.git_format.layout import GITFILE_PREFIX, pointer
+
     git = os.path.join(os.path.realpath(project), ".git")
-    if own := pointer(git, layout.GITFILE_PREFIX):
+    if own := pointer(git, GITFILE_PREFIX):
         common = os.path.dirname(os.path.dirname(own))
         points_back = (pointer(f"{own}/gitdir"), pointer(f"{own}/commondir")) == (git, common)
         if points_back and below(own, os.path.dirname(git)) is None:
