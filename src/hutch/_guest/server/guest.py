@@ -152,6 +152,7 @@ class Guest:
         self.loop.on_readable(self._wakeups, self._on_child_signal)
         if self.forker:
             self.loop.on_readable(self.forker.link.fileno(), self.reap)
+            _ignore_blocked_signals()
 
     def _on_child_signal(self) -> None:
         os.read(self._wakeups, 4096)
@@ -279,3 +280,10 @@ class Guest:
         for pid, command in self.children.items():
             if command.on_standby:  # or the next command could be given to it as it dies
                 processes.await_end(pid)
+
+
+def _ignore_blocked_signals() -> None:
+    """For a guest that forks nothing. Blocked ones stay queued, and count against later runs."""
+    for number in _signal.pthread_sigmask(_signal.SIG_BLOCK, ()):
+        _signal.signal(number, _signal.SIG_IGN)
+    _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
