@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from hutch._os.cgroup import read
 
 # Only counters that never go down, and lists of what can outlive its socket.
-_NETWORK_TABLES = ("dev", "snmp", "snmp6", "netstat", "ip6_flowlabel")
+_NETWORK_TABLES = ("dev", "snmp", "snmp6", "netstat", "rt6_stats", "ip6_flowlabel")
 
 
 class Inspection:
