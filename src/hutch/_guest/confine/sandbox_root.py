@@ -83,8 +83,10 @@ def replace_disk(plan: RootPlan, covered: dict[str, int]) -> None:
     # Only these paths lie wholly on the read-only root. What is mounted within goes with them.
     outermost = [path for path in folders if not path.startswith(tuple(f"{f}/" for f in folders))]
     old_disk = os.open(_STAGE, os.O_PATH)  # held, so that the new one gets another device number
-    for path in (*outermost, "/dev/pts", _STAGE, _STAGE):  # its share, and the whole below that
+    for path in (*outermost, "/dev/pts", _STAGE):
         mounts.detach(path)
+    if os.path.ismount(_STAGE):  # the whole, below its share, unless the root is newer than that
+        mounts.detach(_STAGE)
     _attach_with_terminals(plan, to_mount | split_disk(plan, None))
     os.close(old_disk)
 
