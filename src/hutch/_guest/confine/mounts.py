@@ -26,6 +26,7 @@ _FROM_DESCRIPTOR = 0x4
 _CLOSE_ON_EXEC = 0x1
 _SET_STRING = 1
 _CREATE = 6
+_MS_REMOUNT = 0x20
 _MS_BIND = 0x1000
 _MS_REC = 0x4000
 _MS_PRIVATE = 0x40000
@@ -115,6 +116,11 @@ def attach(mount: int, target: str) -> None:
 def bind(source: bytes, target: bytes) -> None:
     """Bind-mount `source` at `target`, keeping its flags. A single system call, for speed."""
     _mount(source, target, 0, _MS_BIND, 0)
+
+
+def drop_cached_entries(proc: bytes) -> None:
+    """A remount does that. Its flags have the same values as these attributes."""
+    _mount(0, proc, 0, _MS_REMOUNT | NO_SUID | NO_DEVICES | NO_EXEC, 0)
 
 
 def detach(path: str) -> None:

@@ -45,10 +45,13 @@ class SlotNamespaces:
         """
         if self._pid_counter:
             sandbox_root.replace_disk(self._root, self._covered)
+            _forget_times_in_proc()
         else:
             self._pid_counter = namespaces.PidCounter()  # before /proc/sys is read-only
             namespaces.enter(self._guest, _SHARED)
             _freeze_guests_counters()
+            # Code that runs as root owns the guest's settings.
+            mounts.attach(mounts.restrict(mounts.clone(_GUEST), mounts.READ_ONLY), _GUEST)
         for fd in self._covered.values():
             os.close(fd)
         # Opened now, since the code can put something else at these paths.
@@ -70,6 +73,13 @@ def _freeze_guests_counters() -> None:
             if processes.read(f"{_GUEST}/{name}") != text or not _is_mount(f"{_GUEST}/{name}"):
                 raise OSError(None, f"{_GUEST}/{name} cannot be covered")
     mounts.bind(os.fsencode(rootfs.BLANK_FOLDER), os.fsencode(f"{_GUEST}/task"))
+
+
+def _forget_times_in_proc() -> None:
+    """An entry keeps the time of its first use, or any that the code gives it."""
+    mounts.drop_cached_entries(b"/proc")
+    for link in ("/proc/self", "/proc/thread-self"):  # which are never dropped
+        os.utime(link, follow_symlinks=False)
 
 
 def _is_mount(path: str) -> bool:
