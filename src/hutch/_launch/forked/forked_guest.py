@@ -74,6 +74,8 @@ class ForkedLaunch(LocalLaunch):
     def _setup_error(self, reply: "Failure") -> Exception:
         where = f" at {quote(reply['path'])}" if reply["path"] else ""
         is_about_a_file = where and reply["errno"] in (errno.ENOENT, errno.ENOSPC)
+        if self.is_slot and reply["errno"] == errno.ENOENT:
+            is_about_a_file = False  # a kernel may lack a file in /proc that only a slot needs
         if reply["errno"] not in resource_errors.TRANSIENT_ERRNOS and not is_about_a_file:
             self.refused_step = f"{reply['strerror']}{where}"
         return BackendError(f"cannot confine a sandbox: {reply['strerror']}{where}")
