@@ -22,8 +22,8 @@ _ENOUGH_RENEWING = 2
 class Owner:
     """One policy of one tenant's, on one template."""
 
-    def __init__(self, template: Template) -> None:
-        self.template = template
+    def __init__(self, template: Template, key: Hashable) -> None:
+        self.template, self._key = template, key
         self.slots: deque[Renewal] = deque()
         self.runs = 0
         self._waits = 0
@@ -43,8 +43,9 @@ class Owner:
     def keep(self, renew: Renew) -> Renewal:
         pool = _pool.value
         renewal = event_loop.background(renew)
-        self.slots.append(renewal)
-        pool.kept[renewal] = self, pool.sweeps
+        owner = pool.owners.setdefault(self._key, self)  # a sweep during the run forgets this one
+        owner.slots.append(renewal)
+        pool.kept[renewal] = owner, pool.sweeps
         if len(pool.kept) > _MOST_KEPT:
             pool.drop(next(iter(pool.kept)))
         pool.schedule_sweep()
@@ -83,7 +84,7 @@ _pool = PerProcess(_Pool)
 def owner_of(template: Template, key: Hashable) -> Owner:
     pool = _pool.value
     if (owner := pool.owners.get(key)) is None:
-        owner = pool.owners[key] = Owner(template)
+        owner = pool.owners[key] = Owner(template, key)
         pool.schedule_sweep()
     return owner
 
