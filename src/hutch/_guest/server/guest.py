@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import gc
 import os
 import select
 
@@ -153,6 +154,7 @@ class Guest:
         if self.forker:
             self.loop.on_readable(self.forker.link.fileno(), self.reap)
             _ignore_blocked_signals()
+            gc.enable()  # each run leaves cycles, and no fork shares this guest's pages
 
     def _on_child_signal(self) -> None:
         os.read(self._wakeups, 4096)
