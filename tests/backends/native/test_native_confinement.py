@@ -314,7 +314,7 @@ def test_the_next_sandbox_finds_no_file_of_the_last():
 )
 @pytest.mark.parametrize("security", [None, UNCONFINED], ids=["default", "unconfined"])
 def test_the_guest_is_out_of_reach(statement, security):
-    assert attempt(statement, security=security) in ("EACCES", "EPERM")
+    assert attempt(statement, security=security) in ("EACCES", "EPERM", "EROFS")
 
 
 def test_signals_do_not_harm_the_guest():
