@@ -303,7 +303,7 @@ MUTATIONS = [
         skip("_drop_guest_protections", "make_first_victim")),
     row("guest: exits when its channel closes",
         "test_wrappers_conformance.py::test_conformance[bubblewrap-nothing_outlives_a_killed_caller]",
-        replace("Guest.serve", "channel.open", Code("OLD or select.select([], [], [], 30)"))),
+        replace("Guest.serve", "channel.open", Code("OLD or time.sleep(30)"))),
     row("guest: a caller's fork does not keep it",
         "test_a_forked_child_does_not_keep_a_sandbox_alive[ctypes.PyDLL(None).fork]",
         drop("_serve_requests", "pidfd_open", near="owner")),

@@ -24,12 +24,14 @@ def verify(plan: Plan, is_bounded: bool) -> None:
         require(f"a new {kind} namespace", os.readlink(f"/proc/self/ns/{kind}") != callers)
     if plan["first_process"]:
         require("the guest as the first process", os.getpid() == 1)
+    # From /proc: in a container, a custom seccomp profile may forbid `getresuid` and `capget`.
+    status = processes.read("/proc/self/status")
     if ids := plan["user"]:
-        require("the user and group", _has_ids(ids))
+        require("the user and group", _has_ids(status, ids))
     if plan["switch_user"]:
         require("leaving root and its groups", os.geteuid() != 0 and not os.getgroups())
     must_be_bounded = is_bounded or not plan["may_be_unbounded"]
-    require("dropping capabilities", _has_only(plan["capabilities"], must_be_bounded))
+    require("dropping capabilities", _has_only(status, plan["capabilities"], must_be_bounded))
     if plan["no_new_privileges"]:
         require("no_new_privs", libc.prctl(_PR_GET_NO_NEW_PRIVS) == 1)
     require("a guest that is not dumpable", not libc.prctl(libc.PR_GET_DUMPABLE))
@@ -75,15 +77,13 @@ def require_own_filter() -> None:
         require("the seccomp filter", False)
 
 
-def _has_ids(ids: Ids) -> bool:
-    """From /proc: in a container, a custom seccomp profile may forbid `getresuid`."""
-    status = processes.read("/proc/self/status")
-    rows = zip((b"Uid", b"Gid"), ids, strict=True)
-    return all(b"\n%s:\t%d\t%d\t%d\t" % (name, id, id, id) in status for name, id in rows)
+def _has_ids(status: bytes, ids: Ids) -> bool:
+    uid, gid = ids
+    has_user = b"\nUid:\t%d\t%d\t%d\t" % (uid, uid, uid) in status
+    return has_user and b"\nGid:\t%d\t%d\t%d\t" % (gid, gid, gid) in status
 
 
-def _has_only(capabilities: list[int], bounded: bool) -> bool:
-    status = processes.read("/proc/self/status")
+def _has_only(status: bytes, capabilities: list[int], bounded: bool) -> bool:
     held = sum(1 << capability for capability in capabilities)
     sets = (b"Eff", b"Prm", b"Bnd") if bounded else (b"Eff", b"Prm")
     return all(b"\nCap%s:\t%016x\n" % (name, held) in status for name in sets)

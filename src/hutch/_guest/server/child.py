@@ -14,6 +14,7 @@ from __future__ import annotations
 import errno
 import os
 import resource
+import select
 import termios
 
 from hutch._c_modules import _signal, _socket
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
 
 CANNOT_RUN = 126
 NOT_FOUND = 127
+_AT_ONCE = 1  # milliseconds
 
 NO_PROCESS = 2**22  # above any pid that the kernel assigns
 NEVER_STARTED: ExitReport = {"exit_code": CANNOT_RUN, "cpu_time": 0, "peak_memory": 0, "faults": 0}
@@ -165,7 +167,9 @@ def become_command(
         _detach_from_guest(request)
         if alone:  # nothing else runs, so this need not wait
             _drop_guest_protections()
-        if request["warm_up"]:
+        if request["warm_up"] and _is_needed_at_once(ends.request):
+            fast_exit = None  # both shorten the wait and add work, so they would slow a batch
+        elif request["warm_up"]:
             warm_start.warm_up()
         if fast_exit:
             fast_exit.set_owner()
@@ -245,6 +249,12 @@ def _detach_from_guest(request: Fork) -> None:
     _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
     if open_files := request["open_files"]:
         resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, open_files))
+
+
+def _is_needed_at_once(request_fd: int) -> bool:
+    waiting = select.poll()
+    waiting.register(request_fd, select.POLLIN)
+    return bool(waiting.poll(_AT_ONCE))
 
 
 def _drop_guest_protections() -> None:

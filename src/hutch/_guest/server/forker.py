@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     _Report = _Forked | _Waited | _Renewed | Failure
 
 _MAX_PACKET = 2048
+_FORKED = b'{"type":"forked","pid":%d}'  # the encoder would cost each run page faults
 _RENEW: Renew = {"op": "renew"}
 
 
@@ -85,6 +86,9 @@ class Forker:
                     self.child = None
         except BlockingIOError:
             return waited
+
+    def await_report(self) -> None:
+        self.link.recv(1, _socket.MSG_PEEK)
 
     def renew(self) -> None:
         """Have it replace what takes a capability. Every process of the code's must have gone."""
@@ -132,7 +136,7 @@ def _fork_and_wait(
     except OSError:
         pid = None
     if pid == 0:
-        _send(link, {"type": "forked", "pid": os.getpid()})  # in the guest's PID namespace
+        link.send(_FORKED % os.getpid())  # which is as the guest's PID namespace has it
         cgroup_count = request["cgroup_fds"]
         *streams, request_fd, reports = descriptors[cgroup_count:]
         ends = child.Ends(descriptors[:cgroup_count], streams, request_fd, reports)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import gc
 import os
-import select
+import time
 
 from hutch._c_modules import _signal
 from hutch._guest.server import ports
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from hutch._wire.requests import Measure, Request
     from hutch._wire.settings import GuestSettings
 
-_EXIT_POLL_INTERVAL = 0.001
+_EXIT_POLL_INTERVAL = 0.0005
 _REFREEZE = 1.0
 
 
@@ -89,7 +89,7 @@ class Guest:
     def reap(self) -> bool:
         """Collect the processes that have ended. False once none of the code's is left."""
         waited = self.forker.wait() if self.forker else []  # first: its orphans come here
-        remaining = self._wait_for_children(waited) or bool(self.forker and self.forker.child)
+        remaining = self._wait_for_children(waited)
         ended = [(self.children.pop(pid, None), how) for pid, is_over, how in waited if is_over]
         for _, how in ended:
             self.watchdog.reaped(how)
@@ -102,10 +102,7 @@ class Guest:
         return remaining
 
     def before_fork(self) -> None:
-        while self.forker and self.forker.child:  # it has one at a time
-            processes.send_signal(self.forker.child)
-            self._await_an_exit()
-            self.reap()
+        self._end_forkers_child()  # it has one at a time
         self.watchdog.before_fork()
 
     def kill_orphans(self) -> bool:
@@ -133,13 +130,13 @@ class Guest:
         self.disk = (Disk if in_memory else WatchedDisk)(self._disk_settings, self)
 
     def _wait_for_children(self, waited: list[tuple[int, bool, ExitReport]]) -> bool:
-        """Adds each that has stopped or ended. Returns whether any is left, a forker aside."""
+        """Adds each that has stopped or ended. Returns whether any of the code's is left."""
         try:
             while (found := os.wait4(-1, os.WNOHANG | os.WUNTRACED))[0]:
                 waited.append((found[0], not os.WIFSTOPPED(found[1]), exit_report(*found[1:])))
         except ChildProcessError:
-            return processes.has_orphans()
-        if self.forker and self.forker.pid:
+            return bool(self.forker and self.forker.child) or processes.has_orphans()
+        if self.forker and self.forker.pid and not self.forker.child:
             return processes.children_of_thread(os.getpid()) != [self.forker.pid]
         return True
 
@@ -230,6 +227,7 @@ class Guest:
         if not self.forker:
             raise framing.ProtocolError("only a slot can be renewed")
         self._schedule_freeze(None)
+        self._end_forkers_child()
         self._end_every_process()
         self.unreported.clear()
         self.watchdog.close()
@@ -240,16 +238,16 @@ class Guest:
             remake_folders(self._disk_settings["folders"])
         self._start_accounts()
 
+    def _end_forkers_child(self) -> None:
+        while self.forker and self.forker.child:
+            processes.send_signal(self.forker.child)
+            self.forker.await_report()
+            self.reap()
+
     def _end_every_process(self) -> None:
         while self.reap():
             processes.signal_all()
-            self._await_an_exit()
-
-    def _await_an_exit(self) -> None:
-        if self.forker and self.forker.child:
-            select.select([self.forker.link], [], [], _EXIT_POLL_INTERVAL)
-        else:
-            select.select([], [], [], _EXIT_POLL_INTERVAL / 2)
+            time.sleep(_EXIT_POLL_INTERVAL)
 
     def _started_commands(self) -> list[CommandExchange]:
         exchanges = self.channel.exchanges.values()
