@@ -89,6 +89,15 @@ def test_preloading_does_not_change_how_a_program_ends(name, tmp_path):
     assert warm == run_plainly(PROGRAMS[name], tmp_path)
 
 
+def test_openssl_works_when_preloaded_and_the_import_system_is_left_as_it_was(tmp_path):
+    program = warm_programs.program("""
+        import _imp, hashlib, ssl
+        print(hashlib.sha3_256(b"a").hexdigest(), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).options)
+        print(_imp.create_dynamic)
+    """)
+    assert run_warm(program, preload=["hashlib", "ssl"]) == run_plainly(program, tmp_path)
+
+
 @pytest.mark.parametrize(
     ("module", "draw"),
     [

@@ -26,8 +26,9 @@ _Function, _BuiltInFunction = type(lambda: None), type(len)
 _WEAK_TYPES = ref, ProxyType, CallableProxyType
 # By id, since hashing a class could call its metaclass.
 _FILE_TYPES = frozenset(map(id, (TextIOWrapper, BufferedReader, BufferedWriter, FileIO)))
+_MAIN_TYPES = type(sys), sys.modules["_frozen_importlib_external"].SourceFileLoader
 _INERT_TYPES = frozenset(
-    map(id, (dict, list, tuple, set, type, type(sys), _Function, BytesIO, StringIO))
+    map(id, (dict, list, tuple, set, type, _Function, BytesIO, StringIO, *_MAIN_TYPES))
 )
 # These only take an entry out of an abstract class's cache, or out of a weak collection.
 _BOOKKEEPING = {(None, "_destroy"), ("weakref", "remove"), ("_weakrefset", "_remove")}

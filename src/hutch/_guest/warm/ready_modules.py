@@ -13,7 +13,6 @@ import sys
 from _thread import _count as count_threads
 from itertools import islice
 
-from hutch._guest.warm import heap_holes
 from hutch._guest.warm.c_api import capi
 from hutch._guest.warm.dict_snapshot import DictSnapshot
 from hutch._guest.warm.import_recorder import Import, ImportRecorder
@@ -182,7 +181,6 @@ def _load() -> None:
     finally:
         recorder.undo()
     imports = recorder.imports
-    heap_holes.fill()  # so that the plans lie on few pages
     dependencies = {
         name: _Dependency(name, each.module, is_imported=False) for name, each in imports.items()
     }

@@ -1,7 +1,7 @@
 """Make a fork of a started interpreter behave as `python SCRIPT` does.
 
-The template calls `hide_hutch` and `finish_template`. The code's process calls `warm_up` while
-it waits, and then `run_as_main`. What follows the script's last line is in `finalize`.
+The template calls `hide_hutch`, `before_preload` and `finish_template`. The code's process calls
+`warm_up` if it has time, and then `run_as_main`. What follows the script is in `finalize`.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import resource
 import sys
 from _operator import call, methodcaller
 
-from hutch._guest.warm import finalize, heap_holes, ready_modules
+from hutch._guest.warm import finalize, heap_holes, openssl_exit, ready_modules
 from hutch._guest.warm.c_api import capi
 
 TYPE_CHECKING = False
@@ -51,10 +51,16 @@ def hide_hutch(startup_modules: set[str]) -> None:
     capi.Py_IncRef(ctypes.py_object(_run_script))
 
 
+def before_preload() -> None:
+    ready_modules.enable()
+    openssl_exit.watch()
+
+
 def finish_template(*, preloaded: bool) -> None:
     """Uses each private name that a run will. Raises an exception if one has changed."""
     global _module_count
     ready_modules.disable()
+    openssl_exit.stop_watching()
     _arrange_reseeding()
     compile("", "", "exec")  # its first call makes every class of `ast`, which outlasts a short run
     _module_count = len(sys.modules)
@@ -65,6 +71,10 @@ def finish_template(*, preloaded: bool) -> None:
     capi.Py_LeaveRecursiveCall.restype = None
     gc.collect()
     _check_runner()
+    try:
+        os.getcwd()  # the linker looks a C function up when it is first called
+    except OSError:
+        pass
     heap_holes.fill()
     for _ in range(_DRY_RUNS):
         _dry_run()  # flushes the streams, and fills caches that each fork would fill for itself
@@ -98,7 +108,6 @@ def run_as_main(
         capi.Py_LeaveRecursiveCall()
     finalize.before_script(before_exit)
     ready_modules.enable()
-    ctypes.set_errno(0)
     gc.enable()
     raise _run_script  # whose traceback then holds the callers' frames
 
@@ -113,6 +122,7 @@ def _become_main(path: str, argv: list[str], import_path: list[str]) -> None:
     real_path = (capi.realpath(encoded, None) or encoded).decode(*_ENCODING)
     sys.path.insert(0, real_path.rpartition("/")[0] or "/")
     sys.path_importer_cache[path] = None
+    ctypes.set_errno(0)
     gc.freeze()  # from here on, whatever the collector can see belongs to the code
     _replace_main()
 

@@ -48,7 +48,7 @@ def prepare(
     _unless_cold(lambda: run_script.hide_hutch(startup_modules))
     if with_ready_modules and _IS_KNOWN and not why_cold:
         ready_modules.load()
-        ready_modules.enable()
+    _unless_cold(lambda: run_script.before_preload())
     for name in preload:
         __import__(name)
     _unless_cold(lambda: run_script.finish_template(preloaded=bool(preload)))
