@@ -62,6 +62,14 @@ print(importlib.import_module("json"), list(sys.modules))
         "import re, helper",
         files={"helper.py": "import traceback\ntraceback.print_stack()\n1 / 0"},
     ),
+    # Before Python 3.15 these fail alike.
+    "lazy_import": with_show("lazy import random\nshow()\nrandom.seed\nshow()"),
+    "lazy_submodule": program("""
+        lazy import json.tool as tool
+        import json
+        print("tool" in vars(json), json.tool.__name__)
+    """),
+    "lazy_everything": with_show("sys.set_lazy_imports('all')\n__import__('json')\nshow()"),
     "missing_submodule": program("import json.nothing"),
     "missing_name": program("from typing import Nothing"),
     "error_in_a_ready_module": program("import json\njson.loads('{')"),
@@ -274,7 +282,7 @@ ENDINGS = {
     "del_behind_a_cache": program("""
         import typing
         class A:
-            def __del__(self): print("bye", typing.List[int])
+            def __del__(self): print("bye", typing.TYPE_CHECKING)
         typing.List[A]
         a = A()
     """),

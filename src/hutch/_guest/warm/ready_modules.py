@@ -106,6 +106,7 @@ class _ImportSystem:
         self._folders = [*sys.path]
         self._folder_finders = list(map(sys.path_importer_cache.get, sys.path))
         self._recursion_limit = sys.getrecursionlimit()
+        self._laziness = _laziness()
         classes = _external.PathFinder, _external.FileFinder, _external.SourceFileLoader
         self._snapshots = [
             DictSnapshot(vars(sys), _UNREAD["sys"]),
@@ -119,6 +120,7 @@ class _ImportSystem:
             or sys.meta_path != self._finders
             or sys.path_hooks != self._hooks
             or sys.getrecursionlimit() < self._recursion_limit
+            or _laziness() != self._laziness
         )
 
     def finds_the_same(self, sought: list[_Dependency], file_names: frozenset[str]) -> bool:
@@ -143,6 +145,12 @@ class _ImportSystem:
 
 
 _import_system: _ImportSystem
+
+
+def _laziness() -> object:
+    if sys.version_info >= (3, 15):
+        return sys.get_lazy_imports(), sys.get_lazy_imports_filter()
+    return None
 
 
 class _ReplayingSys:
