@@ -46,6 +46,10 @@ def hide_hutch(startup_modules: set[str]) -> None:
     _hide_own_modules(startup_modules)
     _hide_own_folders()
     _record_missing_folders()
+    try:
+        os.getcwd()  # the linker looks a C function up when it is first called
+    except OSError:
+        pass
     finalize.watch_system_exit()
     # Its frames must outlive even a full finalisation: they hold sockets whose numbers are reused.
     capi.Py_IncRef(ctypes.py_object(_run_script))
@@ -71,10 +75,6 @@ def finish_template(*, preloaded: bool) -> None:
     capi.Py_LeaveRecursiveCall.restype = None
     gc.collect()
     _check_runner()
-    try:
-        os.getcwd()  # the linker looks a C function up when it is first called
-    except OSError:
-        pass
     heap_holes.fill()
     for _ in range(_DRY_RUNS):
         _dry_run()  # flushes the streams, and fills caches that each fork would fill for itself
@@ -101,7 +101,8 @@ def run_as_main(
     the exit itself is left.
     """
     _reseed()
-    path = script if script[:1] == "/" else f"{os.getcwd()}/{script}"
+    folder = os.getcwd()
+    path = script if script[:1] == "/" else f"{folder}/{script}"
     _stream.value = _open(path)
     _become_main(path, [script, *args], import_path)
     for _ in range(_CALLS_UNDER_SCRIPT):
