@@ -74,6 +74,7 @@ MOUNT_FLAGS = "test_mounts_are_private_and_restricted[own-False]"
 SUBMOUNTS = "test_host_submounts_are_restricted_and_later_ones_stay_out"
 NO_PRIVILEGE = "test_the_code_is_not_root_and_has_no_privilege[own]"
 NOBODY = "test_the_code_of_a_root_caller_is_nobody_on_the_host[None]"
+SPAWNERS_SCORE = "test_the_spawner_is_not_the_first_to_go_when_memory_runs_out"
 INHERITED = "test_no_descriptor_variable_or_signal_setting_is_inherited[own-True]"
 SURFACE = "test_needless_kernel_surface_is_closed"
 ARGUMENTS = "test_needed_calls_are_closed_to_harmful_arguments"
@@ -301,6 +302,28 @@ MUTATIONS = [
     row("guest: the last to be killed for memory",
         "test_the_code_is_the_first_to_go_when_memory_runs_out[own]",
         skip("_drop_guest_protections", "make_first_victim")),
+    row("spawner: not dumpable", "test_the_code_cannot_read_its_parent[native-None]",
+        returns("SpawnersScore.open", Code("libc.set_dumpable(True)"))),
+    row("spawner: none where it would stay dumpable",
+        "test_the_code_cannot_read_its_parent[native-workstation]",
+        never("SpawnersScore.open", "PR_GET_DUMPABLE")),
+    row("spawner: its program is the first to be killed for memory", SPAWNERS_SCORE,
+        skip("SpawnersScore.__enter__")),
+    row("spawner: it is not", SPAWNERS_SCORE, skip("SpawnersScore.__exit__")),
+    row("spawner: no ignored signal", "test_a_spawned_program_ignores_no_signal[native]",
+        define("_SETSIGDEF", 0)),
+    row("spawner: replaced once changed",
+        "test_a_change_to_the_spawner_does_not_reach_the_next_command[native-priority]",
+        returns("Inheritance.of", {})),
+    row("spawner: killed once stopped",
+        "test_a_program_that_signals_the_spawner_keeps_its_own_status[native-STOP]",
+        skip("Spawner.waited", "send_signal")),
+    row("spawner: its program is found without it",
+        "test_a_spawner_that_is_killed_before_it_reports_the_pid[native]",
+        returns("Spawner.hides_program", False)),
+    row("spawner: only in a sandbox that is otherwise empty",
+        "test_a_command_starts_although_others_have_used_up_the_limit[native]",
+        replace("Spawner.claim", "children_of_thread", Code("[command.pid]"))),
     row("guest: exits when its channel closes",
         "test_wrappers_conformance.py::test_conformance[bubblewrap-nothing_outlives_a_killed_caller]",
         replace("Guest.serve", "channel.open", Code("OLD or time.sleep(30)"))),

@@ -164,7 +164,12 @@ class GuestConnection:
     def _prepare(self, command: Command, *, warm_up: bool) -> GuestProcess:
         try:
             return GuestProcess(
-                self._channel, self._launch, self._orphans, command, warm_up=warm_up
+                self._channel,
+                self._launch,
+                self._orphans,
+                command,
+                warm_up=warm_up,
+                on_standby=command is _PLAIN,
             )
         except OSError as error:
             raise resource_errors.cannot("prepare a command's cgroup", error) from error

@@ -41,6 +41,8 @@ class GuestLaunch(Protocol):
     single_use: bool
     is_slot: bool = False
     """Whether its guest can be renewed for another run."""
+    allows_spawner: bool = False
+    """Whether a standby process may start its command as a child, and stand by again."""
     passes_descriptors: bool = False
     """Whether `socket` leads straight to the guest, on this kernel."""
     has_cgroup_mount: bool = False
@@ -67,8 +69,9 @@ class GuestLaunch(Protocol):
         """How packages are mounted in this sandbox, if they can be."""
         return None
 
-    def release(self, meter: Meter) -> None:
-        """That command has ended, though what it started may run on."""
+    def release(self, meter: Meter, *, is_empty: bool = False) -> None:
+        """That command has ended. If it left nothing running, its meter may serve another."""
+        return
 
     def locate(self, program: str) -> str:
         """The path of a language's program. Raises `BackendUnavailableError` if there is none."""

@@ -43,6 +43,7 @@ class GuestProcess(ProcessControl):
         command: Command,
         *,
         warm_up: bool,
+        on_standby: bool,
     ) -> None:
         self._orphans = orphans
         self._channel = channel
@@ -58,6 +59,7 @@ class GuestProcess(ProcessControl):
             "side": command.side,
             "open_files": launch.limits.open_files,
             "warm_up": warm_up,
+            "may_spawn": on_standby and launch.allows_spawner,
         }
         self._exchange = channel.open(request, descriptors)
         self._evidence: set[Status] = set()
@@ -193,8 +195,7 @@ class GuestProcess(ProcessControl):
                 if self._killed and not meter.kill():
                     self._wait_until_cgroup_empty()
                     return
-                ended = self._metered(ended, meter)
-                self._launch.release(meter)
+                ended = self._settle_meter(ended, meter)
             self._exit.set_result(ended._replace(evidence=ended.evidence | self._evidence))
         except Exception as error:
             self._exit.set_exception(error)
@@ -227,13 +228,17 @@ class GuestProcess(ProcessControl):
         duration = time.monotonic() - self._started_at
         return Exit(_KILLED, duration, Usage(), frozenset({self._channel.error.status}))
 
-    def _metered(self, ended: Exit, meter: Meter) -> Exit:
+    def _settle_meter(self, ended: Exit, meter: Meter) -> Exit:
         usage = Usage(meter.cpu_time() - self._cpu_before, meter.peak_memory())
         counts = meter.oom_kills(), meter.refused_forks()
         self._evidence |= limits_met(*counts)
         also_met = ended.also_met | self._orphans.take_limits_met()
-        if not self._launch.single_use and meter.process_count():
-            self._orphans.add(meter, counts)
+        if not self._launch.single_use:
+            if meter.process_count():
+                self._orphans.add(meter, counts)
+            else:
+                self._meter = None  # its figures may soon be another command's
+        self._launch.release(meter, is_empty=self._meter is None)
         return ended._replace(usage=usage, also_met=also_met)
 
 

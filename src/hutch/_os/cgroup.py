@@ -112,6 +112,10 @@ class Cgroup:
         below = sum(child._own_refusals() for child in tuple(self._children))
         return self._own_refusals() + self._inherited_refusals + below
 
+    def infers_refusals(self) -> bool:
+        """Whether a refused fork is blamed on each child that ever had two processes."""
+        return False
+
     def kill(self) -> bool:
         """Send SIGKILL to everything here and below, without waiting. True once it is empty.
 
@@ -390,6 +394,9 @@ class CgroupV2(Cgroup):
             # Linux 6.11 moved the event from the cgroup that forks to the one with the limit.
             refused += max(0, self._parent._own_refusals() - self._parent_refusals_at_mark)
         return refused
+
+    def infers_refusals(self) -> bool:
+        return os.path.exists(self._path + "/pids.events.local")  # which came with that change
 
     def _has_tried_to_fork(self) -> bool:
         try:

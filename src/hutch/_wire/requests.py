@@ -22,6 +22,8 @@ class Fork(TypedDict):
     side: bool
     open_files: int | None
     warm_up: bool
+    may_spawn: bool
+    """The sandbox's cgroup has room for this process to stay beside the command."""
 
 
 class _OnPath(TypedDict):

@@ -80,9 +80,6 @@ class DockerLaunch(GuestLaunch):
     def new_meter(self, allowance: Allowance | None) -> None:
         return None
 
-    def release(self, meter: object) -> None:
-        pass
-
     def starts_warm(self, env: Mapping[str, str]) -> bool:
         return False  # the guest's interpreter is not the image's
 

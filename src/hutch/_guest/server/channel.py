@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from hutch._c_modules import _socket
+from hutch._c_modules import _socket, deque
 from hutch._wire import framing
 from hutch._wire.fd_passing import receive_with_descriptors
 
@@ -42,6 +42,8 @@ class Channel:
         self._on_request = on_request
         self._decoder = framing.Decoder(framing.MAX_REQUEST)
         self._descriptors: list[int] = []
+        self._frames: deque[tuple[int, int, bytes]] = deque()
+        self._is_held = False
         for fd in (self._ends.incoming, self._ends.outgoing):
             os.set_blocking(fd, False)
         if self._socket:
@@ -54,6 +56,14 @@ class Channel:
         if len(taken) != count:
             raise framing.ProtocolError("a request came without its descriptors")
         return taken
+
+    def hold(self) -> None:
+        """Keep the frames that come until `release`. The end of the channel is still noticed."""
+        self._is_held = True
+
+    def release(self) -> None:
+        self._is_held = False
+        self.loop.call_later(0, self._dispatch)
 
     def flush(self) -> None:
         try:
@@ -78,7 +88,12 @@ class Channel:
             data, descriptors = b"", []
         self.open = bool(data)
         self._descriptors += descriptors
-        for kind, number, payload in self._decoder.feed(data):
+        self._frames += self._decoder.feed(data)
+        self._dispatch()
+
+    def _dispatch(self) -> None:
+        while self._frames and not self._is_held:
+            kind, number, payload = self._frames.popleft()
             if kind == framing.REQUEST:
                 self._on_request(number, framing.decode_trusted(payload))
             elif exchange := self.exchanges.get(number):  # it may have just ended

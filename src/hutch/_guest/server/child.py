@@ -4,9 +4,6 @@
 
 The subreaper exists only where nothing else can attribute a process to its command. The command's
 orphans are reparented to it. In a slot, the child is a fork of the forker instead.
-
-Two pipes carry the channel's frames. The guest sends one REQUEST, an `ExecRequest`. Back come an
-ENTRY, `MainPid`, from a subreaper; then a REPLY, `ExitReport`, or a FAILURE with the reason.
 """
 
 from __future__ import annotations
@@ -18,27 +15,24 @@ import select
 import termios
 
 from hutch._c_modules import _signal, _socket
+from hutch._guest.server import spawner
+from hutch._guest.server.child_link import CANNOT_RUN, Ends, report
 from hutch._guest.server.limits import oom_order
 from hutch._guest.warm import warm_start
 from hutch._guest.warm.fast_exit import FastExit
 from hutch._os import libc, orphans
+from hutch._os.spawn import locate
 from hutch._wire import framing
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
-    from typing import NoReturn, Protocol, TypedDict
+    from typing import NoReturn, Protocol
 
+    from hutch._guest.server.child_link import ExecRequest
     from hutch._guest.server.limits.interfaces import ExitReport
     from hutch._wire.replies import Failure
-    from hutch._wire.requests import Fork, Program
-
-    class ExecRequest(Program):
-        profile: str | None
-        task_limit: int | None
-
-    class MainPid(TypedDict):
-        pid: int
+    from hutch._wire.requests import Fork
 
     class Forks(Protocol):
         def fork(self, request: Fork, descriptors: list[int]) -> int: ...
@@ -48,13 +42,13 @@ if TYPE_CHECKING:
 
         alone: bool
         uses_subreapers: bool
+        spawner: spawner.Spawner
         confine_command: Callable[[int], None] | None
 
         @property
         def forker(self) -> Forks | None: ...
 
 
-CANNOT_RUN = 126
 NOT_FOUND = 127
 _AT_ONCE = 1  # milliseconds
 
@@ -62,14 +56,7 @@ NO_PROCESS = 2**22  # above any pid that the kernel assigns
 NEVER_STARTED: ExitReport = {"exit_code": CANNOT_RUN, "cpu_time": 0, "peak_memory": 0, "faults": 0}
 _FORK_REFUSED: ExitReport = NEVER_STARTED | {"fork_refused": True}
 
-_ALL_DESCRIPTORS = _ANY_SIZE = 2**31 - 1
-
-
-class Ends:
-    """The child's own descriptors."""
-
-    def __init__(self, cgroups: list[int], streams: list[int], request: int, reports: int) -> None:
-        self.cgroups, self.streams, self.request, self.reports = cgroups, streams, request, reports
+_ALL_DESCRIPTORS = 2**31 - 1
 
 
 class ChildProcess:
@@ -97,13 +84,16 @@ class ChildProcess:
             self.side = ours.detach()
             self.outputs[framing.SIDE] = os.dup(self.side)
             streams.append(theirs.detach())
-        request_fd, self.request_fd = os.pipe()
+        if request["may_spawn"]:  # the next command's descriptors may follow the request
+            request_fd, self.request_fd = (end.detach() for end in _socket.socketpair())
+        else:
+            request_fd, self.request_fd = os.pipe()
         self.reports, reports = os.pipe()
         try:
             self.pid = self._fork(request, Ends(cgroup_fds, streams, request_fd, reports), guest)
         except BlockingIOError:  # the code has reached the process limit, so this is a result
             self.pid = NO_PROCESS
-            _report(reports, framing.REPLY, _FORK_REFUSED)
+            report(reports, framing.REPLY, _FORK_REFUSED)
         for fd in (*streams, request_fd, reports):
             os.close(fd)
         for fd in (self.stdin, self.request_fd, self.reports, *self.outputs.values()):
@@ -123,8 +113,9 @@ class ChildProcess:
 
     def _fork(self, request: Fork, ends: Ends, guest: Parent) -> int:
         if guest.forker:
-            descriptors = [*ends.cgroups, *ends.streams, ends.request, ends.reports]
-            return guest.forker.fork(request, descriptors)
+            return guest.forker.fork(request, ends.to_send())
+        if request["may_spawn"] and (standby := guest.spawner.stand_by(ends)):
+            return standby
         alone, confine = guest.alone, guest.confine_command
         self._fast_exit = FastExit() if alone and request["warm_up"] else None
         if (pid := oom_order.fork()) == 0:
@@ -150,12 +141,12 @@ def become_command(
     alone: bool,
 ) -> NoReturn:
     """In the fork."""
-    streams, reports = ends.streams, ends.reports
+    streams = ends.streams
     try:
         _signal.set_wakeup_fd(-1)
         _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
         if has_subreaper:
-            _fork_subreaper(reports)
+            _fork_subreaper(ends.reports)
         for cgroup_fd in ends.cgroups:
             os.write(cgroup_fd, b"0")
         _start_session(streams[0] if request["terminal"] else None)
@@ -163,7 +154,7 @@ def become_command(
             confine(streams[0])
         for number, fd in enumerate(streams):
             os.dup2(fd, number)
-        _close_all_but(len(streams), ends.request, reports)
+        _close_all_but(len(streams), ends.request, ends.reports)
         _detach_from_guest(request)
         if alone:  # nothing else runs, so this need not wait
             _drop_guest_protections()
@@ -173,14 +164,18 @@ def become_command(
             warm_start.warm_up()
         if fast_exit:
             fast_exit.set_owner()
-        _run(_read_exec_request(ends.request), reports, alone, fast_exit)
+        exec_request = ends.read_request()
+        if exec_request["spawn"]:
+            exec_request = spawner.serve(ends, exec_request, has_score=not confine)
+        os.close(ends.request)
+        _run(exec_request, ends.reports, alone, fast_exit)
     except (framing.ProtocolError, MemoryError):
         pass  # the guest has gone, or the code has left no memory
     except BlockingIOError:
-        _report(reports, framing.REPLY, _FORK_REFUSED)
+        report(ends.reports, framing.REPLY, _FORK_REFUSED)
     except Exception as error:
         failure: Failure = {"errno": None, "message": describe_error(error), "path": None}
-        _report(reports, framing.FAILURE, failure)
+        report(ends.reports, framing.FAILURE, failure)
     os._exit(CANNOT_RUN)
 
 
@@ -203,13 +198,6 @@ def describe_error(error: Exception) -> str:
     return f"{error!r:.300} in {' > '.join(places[-8:])}"
 
 
-def _report(reports: int, kind: int, message: MainPid | ExitReport | Failure) -> None:
-    try:
-        os.write(reports, framing.frame(kind, 0, framing.encode(message)))
-    except OSError:
-        os._exit(CANNOT_RUN)  # the guest has closed the pipe
-
-
 def _fork_subreaper(reports: int) -> None:
     """Returns in the child. The parent reaps until it has no descendants left."""
     truly_adopts = orphans.adopt()
@@ -218,11 +206,11 @@ def _fork_subreaper(reports: int) -> None:
         return
     _close_all_but(0, reports)
     try:
-        _report(reports, framing.ENTRY, {"pid": main})
+        report(reports, framing.ENTRY, {"pid": main})
         while True:
             pid, status, usage = os.wait4(-1, 0)
             if pid == main and not os.WIFSTOPPED(status):  # a traced child reports its stops too
-                _report(reports, framing.REPLY, exit_report(status, usage))
+                report(reports, framing.REPLY, exit_report(status, usage))
     except OSError:
         if not truly_adopts:
             orphans.wait_for_orphans()
@@ -263,16 +251,6 @@ def _drop_guest_protections() -> None:
     oom_order.make_first_victim()
 
 
-def _read_exec_request(request_fd: int) -> ExecRequest:
-    decoder = framing.Decoder(_ANY_SIZE)
-    while data := os.read(request_fd, max(decoder.missing, 4096)):
-        for _, _, payload in decoder.feed(data):
-            os.close(request_fd)
-            request: ExecRequest = framing.decode_trusted(payload)
-            return request
-    raise framing.ProtocolError("the guest sent no request")
-
-
 def _run(
     exec_request: ExecRequest, reports: int, alone: bool, fast_exit: FastExit | None
 ) -> NoReturn:
@@ -296,7 +274,7 @@ def _run(
     _signal.signal(_signal.SIGPIPE, _signal.SIG_DFL)
     _signal.signal(_signal.SIGXFSZ, _signal.SIG_DFL)
     argv = [os.fsencode(word) for word in exec_request["argv"]]
-    program = _locate(exec_request["argv"][0], exec_request["env"])
+    program = locate(exec_request["argv"][0], exec_request["env"])
     _finish_setup(exec_request["profile"], reports, alone)
     _execute(program, argv, exec_request["env"])
 
@@ -327,15 +305,6 @@ def _replace_environment(env: Mapping[str, str]) -> None:
 
 
 _INHERITED = dict(os.environ)  # the template's: mostly what the code gets, so little must change
-
-
-def _locate(program: str, env: Mapping[str, str]) -> str:
-    """As `os.execvpe` would, which imports a module on the way. Empty if there is none."""
-    if "/" in program:
-        return program
-    candidates = (f"{folder or '.'}/{program}" for folder in env.get("PATH", "").split(":"))
-    runnable = (path for path in candidates if os.access(path, os.X_OK))
-    return next((path for path in runnable if not os.path.isdir(path)), "")
 
 
 def _execute(program: str, argv: list[bytes], env: Mapping[str, str]) -> NoReturn:

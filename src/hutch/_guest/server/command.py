@@ -33,7 +33,8 @@ if TYPE_CHECKING:
     from typing import Protocol
 
     from hutch._guest.server.channel import Channel
-    from hutch._guest.server.child import ExecRequest, MainPid, Parent as ChildsParent
+    from hutch._guest.server.child import Parent as ChildsParent
+    from hutch._guest.server.child_link import ExecRequest, MainPid
     from hutch._guest.server.limits.command_limits import WatchedSandbox
     from hutch._guest.server.limits.interfaces import ExitReport
     from hutch._guest.server.parent_death import ParentDeathPipes
@@ -76,6 +77,7 @@ class CommandExchange(Exchange):
         self._temporary: str | None = None
         self._script_fifo: ScriptFifo | None = None
         self._ending: ExitReport | None = None
+        self._ending_once_reaped: ExitReport | None = None
         self.killed = self._frozen = False
         self._marked: set[int] = set()
         self._started_at = self._duration = 0.0
@@ -91,9 +93,11 @@ class CommandExchange(Exchange):
         self._ending = None
         if self.pid != NO_PROCESS:
             self._guest.children[self.pid] = self
-            if not self._guest.uses_subreapers:
+            if self.pid == self._guest.spawner.pid:
+                self._guest.spawner.expect_answer(self)
+            elif not self._guest.uses_subreapers:
                 self._guest.parent_death_pipes.attach(self.pid)
-        self.loop.on_readable(self._child.reports, self._read_reports)
+        self.loop.on_readable(self._child.reports, self.read_reports)
         self._report_decoder = framing.Decoder(framing.MAX_REPLY)
         self._reports_open = True
 
@@ -178,13 +182,24 @@ class CommandExchange(Exchange):
             self._end(NEVER_STARTED | {"exit_code": KILLED})
             return
         self._guest.watchdog.poll()  # the last chance to see what it has used
-        self._read_reports()
+        self.read_reports()
         for target in (-self.main, self.pid):
             processes.send_signal(target)
 
+    def set_main(self, pid: int) -> None:
+        guest, self.main = self._guest, pid
+        guest.parent_death_pipes.attach(pid)
+        guest.spawner.answered(self, pid)
+        if not guest.uses_subreapers and pid != self.pid:  # it is the guest's if the spawner dies
+            guest.children.pop(self.pid, None)
+            guest.children[pid], self.pid = self, pid
+            if self.killed:
+                processes.send_signal(-pid)
+                processes.send_signal(pid)
+
     def reaped(self, ending: ExitReport) -> None:
         """The guest's own child has ended: the command's process, or its subreaper."""
-        self._read_reports()
+        self.read_reports()
         self._ended(ending)
 
     def stopped(self, ending: ExitReport) -> None:
@@ -201,6 +216,7 @@ class CommandExchange(Exchange):
             self._refuse(_DISK_LIMIT_MESSAGE)
             return
         guest.loop.cancel(prefault.touch_pages)
+        guest.spawner.dismiss_if_unfit(self)
         guest.reap()
         script_pipe = self._open_primed(message["program"])
         # Another command may have killed it while it was on standby.
@@ -224,7 +240,11 @@ class CommandExchange(Exchange):
         watch = message["watch"]
         tally = self.limits.tally = guest.watchdog.watch(self, watch) if watch else None
         self.limits.set_deadline(message["deadline"])
-        exec_request = self._encode(message["program"], tally.task_limit if tally else None)
+        is_program = not (message["program"]["warm"] or script_pipe or guest.profile)
+        spawn = self._request["may_spawn"] and guest.spawner.claim(
+            self, self._request, self._child.request_fd, is_program=is_program
+        )
+        exec_request = self._encode(message["program"], tally.task_limit if tally else None, spawn)
         self._connect(exec_request, message["stdin"])
         if script_pipe:
             self._writers[framing.ENTRY] = script_pipe
@@ -243,8 +263,13 @@ class CommandExchange(Exchange):
                 self.limits.mark_exceeded("disk_limit")
                 self.kill()
 
-    def _encode(self, program: Program, task_limit: int | None) -> bytes:
-        request: ExecRequest = {**program, "profile": self._guest.profile, "task_limit": task_limit}
+    def _encode(self, program: Program, task_limit: int | None, spawn: bool = False) -> bytes:
+        request: ExecRequest = {
+            **program,
+            "profile": self._guest.profile,
+            "task_limit": task_limit,
+            "spawn": spawn,
+        }
         return framing.frame(framing.REQUEST, 0, framing.encode(request))
 
     def _prime(self, message: Prime) -> None:
@@ -298,7 +323,7 @@ class CommandExchange(Exchange):
         self._close_cgroup_fds()
 
     def _signal(self, number: int) -> None:
-        self._read_reports()
+        self.read_reports()
         if self._ending is not None or not self.open:
             return
         if processes.group_of(self.main) in (self.main, None):
@@ -306,7 +331,7 @@ class CommandExchange(Exchange):
         else:  # it has only just been forked, and has no group yet
             self.loop.call_later(_RETRY, lambda: self._signal(number))
 
-    def _read_reports(self) -> None:
+    def read_reports(self) -> None:
         while self._reports_open:
             try:
                 data = os.read(self._child.reports, 4096)
@@ -314,6 +339,9 @@ class CommandExchange(Exchange):
                 return
             if not data:
                 self._stop_reading_reports()
+                if self._ending_once_reaped:
+                    self._guest.children.pop(self.pid, None)
+                    self._ended(self._ending_once_reaped)
             for kind, _, payload in self._report_decoder.feed(data):
                 self._on_report(kind, payload)
 
@@ -323,8 +351,9 @@ class CommandExchange(Exchange):
             self.fail(OSError(None, f"a command could not be set up: {failure['message']}"))
         elif kind == framing.ENTRY:
             main: MainPid = framing.decode_trusted(payload)
-            self.main = main["pid"]
-            self._guest.parent_death_pipes.attach(self.main)
+            self.set_main(main["pid"])
+        elif kind == framing.END:
+            self._ending_once_reaped = framing.decode_trusted(payload)
         else:
             self._ended(framing.decode_trusted(payload))
 

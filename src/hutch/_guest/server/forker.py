@@ -20,6 +20,7 @@ import os
 
 from hutch._c_modules import _signal, _socket
 from hutch._guest.server import child
+from hutch._guest.server.child_link import Ends
 from hutch._guest.warm.fast_exit import FastExit
 from hutch._os import processes
 from hutch._wire import control, framing
@@ -137,9 +138,7 @@ def _fork_and_wait(
         pid = None
     if pid == 0:
         link.send(_FORKED % os.getpid())  # which is as the guest's PID namespace has it
-        cgroup_count = request["cgroup_fds"]
-        *streams, request_fd, reports = descriptors[cgroup_count:]
-        ends = child.Ends(descriptors[:cgroup_count], streams, request_fd, reports)
+        ends = Ends.received(descriptors, request["cgroup_fds"])
         child.become_command(request, ends, confine, fast_exit, has_subreaper=False, alone=True)
     for fd in descriptors:
         os.close(fd)

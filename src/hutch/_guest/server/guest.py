@@ -18,6 +18,7 @@ from hutch._guest.server.limits.watchdog import Watchdog
 from hutch._guest.server.limits.watched_disk import WatchedDisk
 from hutch._guest.server.loop import Loop
 from hutch._guest.server.parent_death import ParentDeathPipes
+from hutch._guest.server.spawner import Spawner
 from hutch._guest.server.unpack import UnpackExchange
 from hutch._os import processes
 from hutch._os.file_operations import remake_folders
@@ -57,6 +58,7 @@ class Guest:
         self.children: dict[int, CommandExchange] = {}
         self.loop = Loop()
         self.channel = Channel(self.loop, sock, self._on_request)
+        self.spawner = Spawner(self.channel, self.reap)
         self.parent_death_pipes = ParentDeathPipes()
         self.unreported: set[str] = set()
         """Limits hit by earlier commands' background processes, for the next result to report."""
@@ -88,8 +90,12 @@ class Guest:
 
     def reap(self) -> bool:
         """Collect the processes that have ended. False once none of the code's is left."""
+        if self.spawner.hides_program():
+            return True
         waited = self.forker.wait() if self.forker else []  # first: its orphans come here
         remaining = self._wait_for_children(waited)
+        for pid, is_over, _ in waited:
+            self.spawner.waited(pid, is_over=is_over)
         ended = [(self.children.pop(pid, None), how) for pid, is_over, how in waited if is_over]
         for _, how in ended:
             self.watchdog.reaped(how)

@@ -37,12 +37,15 @@ class MeteredLaunch(GuestLaunch):
     def __init__(self) -> None:
         self._separate: list[Cgroup] = []
         self._pending_removal: list[Cgroup] = []
+        self._spare: Cgroup | None = None  # it is removed with its parent
 
     def _start_metering(self, tree: "CgroupTree") -> None:
         self._tree = tree
         # The standby process for the next command does not count against the limit.
         processes = self.limits.processes and self.limits.processes + (not self.single_use)
         self.meter = self._new_cgroup(self.limits.memory, processes, nested=not self.single_use)
+        if not self.single_use:  # a spawner and its program would pass for a program that forks
+            self.allows_spawner = not (processes and self.meter.infers_refusals())
 
     def _new_cgroup(self, memory: int | None, processes: int | None, *, nested: bool) -> "Cgroup":
         return self._tree.create(
@@ -55,16 +58,30 @@ class MeteredLaunch(GuestLaunch):
         if allowance:
             self._separate.append(self._new_cgroup(*allowance, nested=False))
             return self._separate[-1]
-        return self.meter if self.single_use else self.meter.child()
+        if self.single_use:
+            return self.meter
+        if spare := self._spare:
+            self._spare = None
+            if spare.renew():
+                return spare
+            self._remove_soon(spare)
+        return self.meter.child()
 
-    def release(self, meter: Meter) -> None:
+    def release(self, meter: Meter, *, is_empty: bool = False) -> None:
         cgroup = cast("Cgroup", meter)
-        if cgroup is not self.meter:
-            if cgroup in self._separate:
-                self._separate.remove(cgroup)
-                cgroup.kill()  # no process may survive outside the sandbox's limits
-            self._pending_removal.append(cgroup)
-            event_loop.loop().call_later(_REMOVAL_DELAY, self._remove_emptied)
+        if cgroup in self._separate:
+            self._separate.remove(cgroup)
+            cgroup.kill()  # no process may survive outside the sandbox's limits
+        elif cgroup is self.meter:
+            return
+        elif is_empty and not self._spare:
+            self._spare = cgroup
+            return
+        self._remove_soon(cgroup)
+
+    def _remove_soon(self, cgroup: "Cgroup") -> None:
+        self._pending_removal.append(cgroup)
+        event_loop.loop().call_later(_REMOVAL_DELAY, self._remove_emptied)
 
     def _remove_emptied(self) -> None:
         self._pending_removal = [cgroup for cgroup in self._pending_removal if not cgroup.remove()]

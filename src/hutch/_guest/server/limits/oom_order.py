@@ -7,7 +7,10 @@ the forks ranked above the guest, whichever of them needs a page is a better vic
 
 from __future__ import annotations
 
+import errno
 import os
+
+from hutch._os import libc
 
 _FIRST = 1000
 
@@ -42,6 +45,34 @@ def make_first_victim() -> None:
     if (fd := _open_score()) is not None:
         os.write(fd, b"%d" % _FIRST)
         os.close(fd)
+
+
+class SpawnersScore:
+    """While entered, the spawner ranks first, for its program to inherit that."""
+
+    _fd: int | None = None
+
+    def open(self) -> None:
+        """Raises `OSError` if it had to stay dumpable, and so is unfit to outlive a command."""
+        libc.set_dumpable(True)
+        self._fd = _open_score()
+        libc.set_dumpable(False)
+        if libc.prctl(libc.PR_GET_DUMPABLE):  # a filter keeps the code visible to a watchdog
+            raise OSError(errno.EPERM, "it stays dumpable")
+        if self._fd is not None:
+            self._own = os.read(self._fd, 16)
+
+    def close(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+
+    def __enter__(self) -> None:
+        if self._fd is not None:
+            os.write(self._fd, b"%d" % _FIRST)
+
+    def __exit__(self, *_: object) -> None:
+        if self._fd is not None:
+            os.write(self._fd, self._own)
 
 
 def _open_score() -> int | None:
