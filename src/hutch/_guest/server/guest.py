@@ -121,8 +121,10 @@ class Guest:
             return not remaining
         if not self.uses_subreapers:
             return True  # each belongs to a cgroup, which the host kills
-        table = processes.scan()
         own = os.getpid()
+        if (children := processes.children_of_thread(own)) and self.children.keys() >= {*children}:
+            return True
+        table = processes.scan()
         orphans = [pid for pid in table if table[pid].parent == own and pid not in self.children]
         for pid in processes.descendants(table, orphans):
             processes.send_signal(pid)
