@@ -9,7 +9,7 @@ from hutch._guest.server.loop import Loop
 def test_tasks_are_counted_between_slow_polls_of_memory(monkeypatch):
     loop, calls, clock = Loop(), [], iter(range(0, 100, 3))
     monkeypatch.setattr(watchdog, "process_time", lambda: next(clock))
-    dog = watchdog.Watchdog(SimpleNamespace(loop=loop))
+    dog = watchdog.Watchdog(SimpleNamespace(loop=loop, code_processes=list))
     dog._tallies.append(watchdog.UsageTally(None, {"memory": 2**28, "processes": 10}, 1))
     dog.enforce = lambda: calls.append("memory")
     dog.poll = lambda: calls.append("tasks")

@@ -336,3 +336,22 @@ def test_deep_folders_count_for_their_size_and_can_be_removed(call):
             print(json.dumps([*seen, [entry.path for entry in box.files.list()]]))
     """
     assert call(program) == ["ok", True, "ok", ["a"]]
+
+
+@parametrize("landlock-ordinary", "landlock")
+def test_many_small_writes_and_short_commands_stop_at_the_limit(call):
+    program = """
+        import contextlib
+        MiB, files = 2**20, {f"old/{number}": "" for number in range(2000)}
+        with hutch.Sandbox(backend=backend, disk="64m", files=files) as box:
+            with contextlib.suppress(OSError):
+                for number in range(400):
+                    box.files.write(f"new/{number}", bytes(MiB // 4))
+            seen = [63 * MiB < box.usage().disk <= 64 * MiB]
+            box.files.remove("new", recursive=True)
+            for number in range(200):
+                if (last := box.exec(f"head -c 1M /dev/zero > {number}")).limits_hit:
+                    break
+            print(json.dumps([*seen, *last.limits_hit]))
+    """
+    assert call(program) == [True, "disk"]

@@ -22,6 +22,7 @@ _PAGE = os.sysconf("SC_PAGE_SIZE")
 _REGISTER_TIMEOUT = 1.0
 _POLL_INTERVAL = 0.001
 _KILL_ROUNDS = 20
+_PIECE = 2**14
 _PER_ITEM = 64  # the kernel's bytes for one System V message or semaphore
 _DELETED = b" (deleted)"
 _PF_EXITING, _PF_FORKNOEXEC, _PF_SIGNALED = 0x4, 0x40, 0x400
@@ -189,10 +190,18 @@ def memory_of_each(tree: list[ProcessInfo]) -> list[int]:
 def read(path: str) -> bytes:
     """Empty if the process has gone, or access is denied."""
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.readall()
+        fd = os.open(path, os.O_RDONLY)  # a file object would take three more calls
     except OSError:
         return b""
+    try:
+        pieces = []
+        while piece := os.read(fd, _PIECE):
+            pieces.append(piece)
+        return b"".join(pieces)
+    except OSError:
+        return b""
+    finally:
+        os.close(fd)
 
 
 def _numbers(folder: str) -> list[int]:
@@ -203,9 +212,9 @@ def _numbers(folder: str) -> list[int]:
 
 
 def kilobytes(table: bytes, *labels: bytes) -> int:
-    # Not `splitlines`: a process's name may hold a carriage return.
-    rows = (line.split() for line in table.split(b"\n") if line.startswith(labels))
-    return 1024 * sum(int(row[1]) for row in rows)
+    """The sum of the sizes after labels that begin any line but the first."""
+    sizes = (table.partition(b"\n" + label)[2].partition(b"kB")[0] for label in labels)
+    return 1024 * sum(int(size) for size in sizes if size)
 
 
 def number_after(table: bytes, label: bytes) -> int:
@@ -253,8 +262,11 @@ def tasks_on_machine() -> int:
     """At least as many as count toward this user's RLIMIT_NPROC."""
     if DARWIN:
         return len(libproc.all_pids())
-    with open("/proc/loadavg", "rb") as load:
-        return int(load.read().split()[3].partition(b"/")[2])
+    load = os.open("/proc/loadavg", os.O_RDONLY)
+    try:
+        return int(os.read(load, _PIECE).split()[3].partition(b"/")[2])
+    finally:
+        os.close(load)
 
 
 def children(pid: int) -> list[int]:
@@ -265,6 +277,20 @@ def children(pid: int) -> list[int]:
 def children_of_thread(pid: int) -> list[int]:
     """As `children`, but quicker, for a process that has one thread."""
     return [int(child) for child in read(f"/proc/{pid}/task/{pid}/children").split()]
+
+
+def is_childless(pid: int) -> bool:
+    """For a process that has one thread. False if the kernel does not say."""
+    return not children_of_thread(pid) and os.access(f"/proc/{pid}/task/{pid}/children", os.R_OK)
+
+
+def thread_folders(pid: int) -> list[str]:
+    return [f"/proc/{pid}/task/{thread}" for thread in _numbers(f"/proc/{pid}/task")]
+
+
+def is_asleep(thread: str) -> bool:
+    """Or stopped, or ended. Not if it waits for a device, which may be writing for it."""
+    return read(f"{thread}/stat").rpartition(b") ")[2][:1] in (b"S", b"T", b"t", b"Z")
 
 
 def find(pid: int) -> ProcessInfo | None:

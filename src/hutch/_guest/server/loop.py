@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     Callback = Callable[[], object]
+    Wait = Callable[[float], object]  # for so many milliseconds; true if a descriptor is ready
 
 _LONGEST_WAIT = 86_400.0  # poll() counts milliseconds in an int
 _FASTEST_FILL = 2**32  # bytes a second, of memory or of a disk
@@ -41,6 +42,10 @@ class Loop:
         self._readers: dict[int, Callback] = {}
         self._writers: dict[int, Callback] = {}
         self._timers: dict[Callback, float] = {}
+        self.events = 0
+        """How often a descriptor has been ready."""
+        self.waiter: Callable[[Wait, float], None] | None = None
+        """Does the waiting, until the given time at most, for checks too frequent for a timer."""
 
     def on_readable(self, fd: int, callback: Callback | None) -> None:
         self._watch(self._readers, fd, callback)
@@ -58,10 +63,13 @@ class Loop:
 
     def run_once(self) -> None:
         """Wait until something is ready or due, and run it."""
+        if self.waiter:
+            self.waiter(self._poll.poll, min(self._timers.values(), default=float("inf")))
         wait = None
         if self._timers:
             wait = 1000 * min(max(min(self._timers.values()) - monotonic(), 0), _LONGEST_WAIT)
         for fd, events in self._poll.poll(wait):
+            self.events += 1
             if events & ~POLLOUT and fd in self._readers:
                 self._readers[fd]()
             if events & ~POLLIN and fd in self._writers:

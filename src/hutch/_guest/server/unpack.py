@@ -18,9 +18,6 @@ if TYPE_CHECKING:
     from hutch._wire.requests import PassFile, Unpack
 
 
-_swept: set[tuple[str, ...]] = set()
-
-
 class UnpackExchange(Exchange):
     """Takes ENTRY frames, each file's followed by its DATA and holes, until END."""
 
@@ -61,8 +58,8 @@ class UnpackExchange(Exchange):
     def _begin(self, entry: FileEntry) -> None:
         self._writer.begin(entry)
         folder = (*self._root_path, os.path.dirname(entry["path"]))
-        if self._writer.temp and folder not in _swept:
-            _swept.add(folder)
+        if self._writer.temp and folder not in self._disk.swept:
+            self._disk.swept.add(folder)
             self._writer.temp.sweep_folder()
 
     def on_notification(self, message: PassFile) -> None:
@@ -92,7 +89,7 @@ class UnpackExchange(Exchange):
         if self._root:
             self._root.close()
         self._root = None
-        self._disk.changed()
+        self._disk.wrote()
 
     def _reserve(self, size: int) -> None:
         if self._counted:

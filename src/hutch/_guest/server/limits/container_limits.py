@@ -70,7 +70,7 @@ class ContainerWatchdog(Watchdog):
         older, self._trees = (self._trees, {each: self._full_tree(each) for each in self._tallies})
         before = {tally: _activity(tally) for tally in self._tallies}
         earlier, self._counts = self._counts, _counts()
-        super().poll(just_ended)
+        self._scan(just_ended)
         oom_kills, refused_forks = (now - then for now, then in zip(self._counts, earlier))  # noqa: B905
         if not oom_kills and not refused_forks:
             return

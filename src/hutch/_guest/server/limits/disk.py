@@ -14,14 +14,21 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Protocol
 
+    from hutch._guest.server.limits.idle import IdleWatch
     from hutch._guest.server.loop import Loop
     from hutch._os.processes import ProcessInfo
     from hutch._wire.settings import DiskSettings
+
+    class Polling(Protocol):
+        idle: IdleWatch
 
     class Writers(Protocol):
         """What the disk accounting needs to know about the sandbox's code."""
 
         loop: Loop
+
+        @property
+        def watchdog(self) -> Polling: ...
 
         def is_busy(self) -> bool:
             """Whether it has any process."""
@@ -52,6 +59,8 @@ class Disk:
         self._shared_memory = settings.get("shared_memory", SHARED_MEMORY)
         self._foreign: list[str] = settings["foreign"]  # the host's, mounted within them
         self._skip = {(status.st_dev, status.st_ino) for status in map(os.lstat, self._foreign)}
+        self.swept: set[tuple[str, ...]] = set()
+        """The folders that have been searched for stale temp files."""
 
     def used(self) -> int:
         return self.in_memory()
@@ -95,7 +104,10 @@ class Disk:
         os.close(fd)
 
     def changed(self) -> None:
-        """Something may have been written."""
+        """A command has ended, and may have written something."""
+
+    def wrote(self) -> None:
+        """The guest has written what it reserved, or less."""
 
     def admit(self) -> bool:
         """A command or a cell is starting. False if it must not."""

@@ -7,6 +7,7 @@ from typing import NotRequired, Protocol, TypedDict
 
 from hutch._guest.server.limits.disk import Disk
 from hutch._guest.server.loop import Loop
+from hutch._os.processes import ProcessInfo
 from hutch._wire.replies import CellReport
 
 
@@ -56,3 +57,4 @@ class Sandbox(Protocol):
 
     @property
     def children(self) -> Mapping[int, Command]: ...
+    def code_processes(self) -> list[ProcessInfo]: ...

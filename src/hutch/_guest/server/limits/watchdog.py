@@ -5,6 +5,7 @@ from __future__ import annotations
 from time import process_time
 
 from hutch._guest.server.limits import memory
+from hutch._guest.server.limits.idle import IdleWatch
 from hutch._guest.server.loop import poll_interval
 from hutch._os import libc, processes
 
@@ -65,16 +66,18 @@ class Watchdog:
 
     def __init__(self, guest: Sandbox) -> None:
         self._guest = guest
+        self.idle = IdleWatch(guest.loop, guest.code_processes)
         self._tallies: list[UsageTally] = []
         self._retired_cpu = 0.0
         self._memory = self._peak_memory = 0
         self._table: dict[int, ProcessInfo] = {}
-        self._non_resident = memory.NonResidentMemory()
+        self._non_resident: memory.NonResidentMemory | None = None
         self._held: tuple[object, list[int]] = (None, [])
 
     def watch(self, command: Command, limits: WatchedLimits) -> UsageTally:
         guest = self._guest
         own_tasks = 1 + (len(guest.children) + _STANDBY_TASKS if guest.uses_subreapers else 0)
+        self._non_resident = self._non_resident or memory.NonResidentMemory()
         processes.register_child(command.pid, is_subreaper=guest.uses_subreapers)
         self._tallies.append(UsageTally(command, limits, own_tasks))
         room = (limits["memory"] or float("inf")) - self._memory
@@ -90,6 +93,7 @@ class Watchdog:
 
     def close(self) -> None:
         """Release its descriptors and timers."""
+        self.idle.close()
         self._guest.loop.cancel(self._periodic_poll)
         self._guest.loop.cancel(self._count_tasks)
 
@@ -108,9 +112,22 @@ class Watchdog:
             self._tallies[-1].reaped_cpu += ending["cpu_time"]
 
     def poll(self, just_ended: Command | None = None) -> None:
-        """Bring every tally up to date."""
-        if not self._tallies:
-            return
+        """Bring every tally up to date, or at least that of a command that has just ended."""
+        if just_ended and self._has_left_nothing(just_ended):
+            for tally in self._tallies:
+                if tally.command is just_ended:
+                    tally.tree = []
+                    tally.count_cpu(processes.find(just_ended.pid))
+        elif self._tallies:
+            self._scan(just_ended)
+
+    def _has_left_nothing(self, command: Command) -> bool:
+        """Neither a process nor a failure that a refused fork could explain."""
+        if command.has_failed or not self._guest.uses_subreapers:
+            return False
+        return command.pid not in self._guest.children or processes.is_childless(command.pid)
+
+    def _scan(self, just_ended: Command | None) -> None:
         table = self._table = processes.scan()
         tasks = 1 + sum(process.threads for process in table.values())
         for tally in self._tallies[:]:
@@ -181,18 +198,23 @@ class Watchdog:
             processes.send_signal(process.pid)
 
     def _periodic_poll(self) -> None:
+        loop = self._guest.loop
+        loop.cancel(self._count_tasks)
+        if not self._tallies:
+            return
+        if self.idle.skips(self._periodic_poll, self._room(), _USUAL_INTERVAL):
+            return
         started, before = process_time(), self._memory
         self.enforce()
         if self._tallies:
-            room = min(tally.limits["memory"] or float("inf") for tally in self._tallies)
-            delay = poll_interval(
-                room - self._memory, _USUAL_INTERVAL, growing=self._memory > before
-            )
+            delay = poll_interval(self._room(), _USUAL_INTERVAL, growing=self._memory > before)
             work = process_time() - started
-            self._guest.loop.call_later(max(delay, _IDLE_PER_WORK * work), self._periodic_poll)
-            self._guest.loop.cancel(self._count_tasks)
+            loop.call_later(max(delay, _IDLE_PER_WORK * work), self._periodic_poll)
             if _IDLE_PER_WORK * work > _USUAL_INTERVAL:
-                self._guest.loop.call_later(_USUAL_INTERVAL, self._count_tasks)
+                loop.call_later(_USUAL_INTERVAL, self._count_tasks)
+
+    def _room(self) -> float:
+        return min(tally.limits["memory"] or float("inf") for tally in self._tallies) - self._memory
 
     def _count_tasks(self) -> None:
         """Between slow polls of memory, since a refused fork leaves no trace to find later."""
@@ -204,6 +226,7 @@ class Watchdog:
 
     def _measure_non_resident(self, holders: list[ProcessInfo], named: int) -> list[int]:
         """They are slow to find, and change only while the code runs."""
+        assert self._non_resident
         activity = [(each.identity, each.own_cpu, each.faults) for each in holders]
         if activity != self._held[0]:
             self._held = activity, self._non_resident.measure(holders, self._table.values(), named)
