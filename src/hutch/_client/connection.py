@@ -301,7 +301,7 @@ class GuestConnection:
 
     async def close(self) -> None:
         closed = SandboxClosedError("the sandbox was closed; start a new one")
-        if self.keep_slot and self._channel.is_idle and not (self._streams or self._layers):
+        if self.keep_slot and self._channel.is_idle and not self._streams:
             self._channel.hand_over(closed)  # so no handle on this run reaches the next
             self._ending = self.keep_slot(GuestConnection(self._launch, is_new=False)._renew())
         self._channel.end(closed)

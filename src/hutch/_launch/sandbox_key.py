@@ -42,7 +42,7 @@ def _cached_key(spec: Spec, most_open_files: int) -> SandboxKey:
 def _is_reusable(spec: Spec) -> bool:
     """Not if a run gets something that renewal would leave, or if its caller is being careful."""
     policy, security = spec.policy, spec.policy.security
-    has_more = spec.packages or spec.workspace or spec.project or policy.read or policy.write
+    has_more = spec.workspace or spec.project or policy.read or policy.write
     is_loosened = security != Security(user=security.user)
     is_careful = policy.isolation is not None  # as under `strict`
     return spec.single_use and not (has_more or policy.network or is_loosened or is_careful)

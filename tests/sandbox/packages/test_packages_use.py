@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 import support_index
+from support_slots import Caller
 from support_terminal import terminal
 
 import hutch
@@ -328,3 +329,17 @@ def test_a_backend_without_layers_refuses_before_asking_the_index(index):
             box.install("alpha")
         assert box.exec("true").ok
     assert index.requests == []
+
+
+@pytest.mark.parametrize("backend", ["native", "landlock"], indirect=True)
+def test_a_slot_keeps_its_packages_for_runs_that_ask_for_the_same(index, backend):
+    with Caller(backend) as caller:
+        _, same = caller.in_one_slot("import beta", "import beta", packages=["beta==1.0"])
+        assert same.ok, same.stderr
+        with_packages = {caller.slot}
+        for _ in range(4):
+            caller.run("import beta", packages=["beta==1.0"]).check()
+            with_packages.add(caller.slot)
+        for _ in range(4):
+            assert "ModuleNotFoundError" in caller.run("import beta").stderr
+            assert caller.slot not in with_packages

@@ -84,12 +84,19 @@ def mask_path(path: str) -> None:
     mounts.attach(mounts.restrict(mounts.clone(blank), mounts.READ_ONLY), path)
 
 
+def read_only_files(contents: list[bytes]) -> list[int]:
+    """A mount of a file with each content, not yet attached."""
+    mounts.attach(mounts.create("tmpfs", mounts.NO_DEVICES), BLANK_FOLDER)
+    files = {f"{BLANK_FOLDER}/{number}": content for number, content in enumerate(contents)}
+    _write_files(files)
+    made = [mounts.restrict(mounts.clone(path), mounts.READ_ONLY) for path in files]
+    mounts.detach(BLANK_FOLDER)
+    return made
+
+
 def replace_file(path: str, text: str) -> None:
     """Mount `text` over a read-only file, unless it is gone or its path now has a symlink."""
-    mounts.attach(mounts.create("tmpfs", mounts.NO_DEVICES), BLANK_FOLDER)
-    _write_files({(temp_file := f"{BLANK_FOLDER}/text"): text.encode()})
-    mount = mounts.restrict(mounts.clone(temp_file), mounts.READ_ONLY)
-    mounts.detach(BLANK_FOLDER)
+    (mount,) = read_only_files([text.encode()])
     try:
         os.chdir(folder := real_paths.open_real(os.path.dirname(path)))
         os.close(folder)

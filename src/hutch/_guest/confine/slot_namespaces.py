@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 
 _SHARED = namespaces.MOUNT | namespaces.NETWORK | namespaces.UTS | namespaces.CGROUP
 _GUEST = "/proc/1"
-_GUESTS_COUNTERS = ("stat", "statm", "status", "sched", "schedstat", "oom_score")
+_GUESTS_COUNTERS = [
+    f"{_GUEST}/{name}" for name in ("stat", "statm", "status", "sched", "schedstat", "oom_score")
+]
 
 
 class SlotNamespaces:
@@ -67,11 +69,9 @@ class SlotNamespaces:
 
 def _freeze_guests_counters() -> None:
     """They would tell a run how much the earlier ones had printed, forked and computed."""
-    for name in _GUESTS_COUNTERS:
-        if text := processes.read(f"{_GUEST}/{name}"):
-            rootfs.replace_file(f"{_GUEST}/{name}", text.decode())
-            if processes.read(f"{_GUEST}/{name}") != text or not _is_mount(f"{_GUEST}/{name}"):
-                raise OSError(None, f"{_GUEST}/{name} cannot be covered")
+    texts = {path: processes.read(path) for path in _GUESTS_COUNTERS if os.path.exists(path)}
+    for path, copy in zip(texts, rootfs.read_only_files([*texts.values()]), strict=True):
+        mounts.attach(copy, path)
     mounts.bind(os.fsencode(rootfs.BLANK_FOLDER), os.fsencode(f"{_GUEST}/task"))
 
 
@@ -80,7 +80,3 @@ def _forget_times_in_proc() -> None:
     mounts.drop_cached_entries(b"/proc")
     for link in ("/proc/self", "/proc/thread-self"):  # which are never dropped
         os.utime(link, follow_symlinks=False)
-
-
-def _is_mount(path: str) -> bool:
-    return os.stat(path).st_dev != os.stat(_GUEST).st_dev

@@ -57,6 +57,7 @@ class ForkedLaunch(LocalLaunch):
         self._request = request
         self._guest: Descriptor | None = None
         self._scratch: str | None = None
+        self._layers: dict[str, str] = {}
         self.is_slot = key.reusable and template.has_slots and self._can_be_slot()
 
     async def _make_start(self) -> tuple["GuestStart", list["Source"]]:
@@ -176,7 +177,13 @@ class ForkedLaunch(LocalLaunch):
     def open_layers(self) -> "Layers":
         from hutch._launch.programs.host_layers import HostLayers
 
-        return HostLayers(self._environment, self._show_layer)
+        return HostLayers(self._environment, self._show_layer_once)
+
+    async def _show_layer_once(self, layer: "Layer") -> str:
+        """A slot keeps its layers from run to run."""
+        if layer.name not in self._layers:
+            self._layers[layer.name] = await self._show_layer(layer)
+        return self._layers[layer.name]
 
     def disconnect(self) -> None:
         """Both ends see the channel close, so the guest exits and this is destroyed."""

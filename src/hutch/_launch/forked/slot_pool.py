@@ -20,7 +20,7 @@ _ENOUGH_RENEWING = 2
 
 
 class Owner:
-    """One policy of one tenant's, on one template."""
+    """One tenant's runs with one policy and one set of packages, on one template."""
 
     def __init__(self, template: Template, key: Hashable) -> None:
         self.template, self._key = template, key

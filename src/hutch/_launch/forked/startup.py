@@ -65,7 +65,7 @@ async def _open(template: Template, launch: type[ForkedLaunch], spec: Spec) -> G
         return await launch_on_demand(template, launch, spec)
     spare_key, owner = spare_pool.SpareKey(template, SandboxKey.of(spec), launch), None
     if spare_key.sandbox_key.reusable and (tenant := tenancy.current()) is not None:
-        owner = slot_pool.owner_of(template, (spare_key, spec.policy, tenant))
+        owner = slot_pool.owner_of(template, (spare_key, spec.policy, spec.packages, tenant))
     connection = (owner and await _take_slot(owner)) or await _take_spare(spare_key)
     if owner and owner.runs > 1 and connection.is_slot:  # a policy's only run leaves nothing
         connection.keep_slot = owner.keep
