@@ -4,6 +4,7 @@ It has its own HUTCH_HOME, TMPDIR, cgroups and container label, and its orphans 
 driver. So the counts are exact even on a machine where others use hutch too.
 """
 
+import asyncio
 import contextlib
 import ctypes
 import multiprocessing
@@ -19,10 +20,13 @@ from pathlib import Path
 import psutil
 
 import hutch
+from hutch._launch.forked import slot_pool
+from hutch._runtime import event_loop
 
 PATIENCE = 120
 MEMORY = ("caller KiB", "helpers KiB")
 IMAGE = "hutch-test/python"
+WITH_SLOTS = ("native", "landlock")
 
 _libc = ctypes.CDLL(None)
 _PR_SET_CHILD_SUBREAPER = 36
@@ -134,6 +138,13 @@ class Enclosure:
     def call(self, function, *args, patience=PATIENCE):
         self.begin(function, *args)
         return self.answer(patience)
+
+    def end_slots(self):
+        """Returns how many were kept. That is up to chance, so a census is exact only without."""
+        if self.name not in WITH_SLOTS:
+            return 0
+        self.census()  # the last run's is kept a moment after its result
+        return self.call(_sweep_slots)
 
     def call_on_full_disk(self, function, *args, size, spared=0):
         self.census()  # a teardown that is still under way would free room afterwards
@@ -263,6 +274,19 @@ class Enclosure:
                 os.rmdir(folder)
 
 
+def _sweep_slots(_backend):
+    """As the timer does for those that are idle."""
+
+    async def sweep():
+        pool = slot_pool._pool.value
+        kept = len(pool.kept)
+        pool._sweep()
+        pool._sweep()
+        return kept
+
+    return asyncio.run_coroutine_threadsafe(sweep(), event_loop.loop()).result()
+
+
 def workspace_name(own):
     """For the caller. By this name an enclosure finds the volumes that a failure has left."""
     return f"stress-{os.environ['STRESS_ID']}-{own}"
@@ -277,6 +301,24 @@ def generation(process, depth):
             for children in Path(f"/proc/{parent.pid}/task").glob("*/children"):
                 with contextlib.suppress(OSError, psutil.NoSuchProcess):
                     found += [psutil.Process(int(pid)) for pid in children.read_text().split()]
+    return found
+
+
+def guests_and_forkers(caller, backend):
+    """A slot's forker is its guest's parent on `native`, and its child on `landlock`."""
+    found = {"guest": [], "forker": []}
+    for depth in (_GUESTS, _GUESTS + 1):
+        for process in generation(caller, depth):
+            with contextlib.suppress(OSError):
+                status = Path(f"/proc/{process.pid}/status").read_text()
+                if backend == "native":
+                    is_guest = status.partition("NSpid:")[2].partition("\n")[0].split()[-1] == "1"
+                    is_forker = depth == _GUESTS
+                else:
+                    is_guest = depth == _GUESTS
+                    is_forker = os.getsid(process.pid) != process.pid  # as a command's would be
+                if is_guest or is_forker:
+                    found["guest" if is_guest else "forker"].append(process)
     return found
 
 

@@ -19,9 +19,9 @@ from collections import Counter
 
 import faults_work
 import psutil
-from enclosure import MEMORY, Enclosure, Failure, eventually, generation
+from enclosure import MEMORY, Enclosure, Failure, eventually, generation, guests_and_forkers
 
-_FORKED = ("broker", "template", "guest", "caller", "disk", "descriptors")
+_FORKED = ("broker", "template", "guest", "forker", "caller", "disk", "descriptors")
 FAULTS = {
     "native": _FORKED,
     "landlock": _FORKED,
@@ -57,6 +57,7 @@ def inject(enclosure, faults, times, seed):
     enclosure.call(faults_work.recover, enclosure.folder)
     _replace_caller(enclosure)  # the next finds caches filled, and holds files of theirs open
     enclosure.call(faults_work.warm_up, enclosure.folder)
+    enclosure.end_slots()
     allowed = {kind: held for kind, held in enclosure.census().items() if kind not in MEMORY}
     for fault in faults:
         print(f"{fault}, {times} times", flush=True)
@@ -67,6 +68,7 @@ def inject(enclosure, faults, times, seed):
                 _replace_caller(enclosure)
             seen += _suffer(enclosure, fault, chance)
             enclosure.call(faults_work.recover, enclosure.folder)
+            enclosure.end_slots()
             enclosure.expect_at_most(allowed)
         for outcome, count in seen.most_common():
             print(f"{count:6}  {outcome}", flush=True)
@@ -111,10 +113,13 @@ def _replace_caller(enclosure):
 
 
 def _kill_helper(enclosure, kind, chance):
-    depth = FAULTS[enclosure.name].index(kind) + 1  # they are listed from the eldest down
-    victim = chance.choice(
-        eventually(lambda: generation(enclosure.caller, depth), f"there is no {kind} to kill")
-    )
+    def candidates():
+        if kind in ("guest", "forker"):
+            return guests_and_forkers(enclosure.caller, enclosure.name)[kind]
+        depth = FAULTS[enclosure.name].index(kind) + 1  # they are listed from the eldest down
+        return generation(enclosure.caller, depth)
+
+    victim = chance.choice(eventually(candidates, f"there is no {kind} to kill"))
     with contextlib.suppress(psutil.NoSuchProcess):
         victim.kill()
         eventually(lambda: victim.status() == psutil.STATUS_ZOMBIE, f"a {kind} would not die")

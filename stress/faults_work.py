@@ -11,12 +11,22 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from enclosure import PATIENCE, expect, workspace_name
+from enclosure import PATIENCE, WITH_SLOTS, expect, workspace_name
 
 import hutch
 
 _KEPT = "what was stored before the fault"
 _OUT_OF_ROOM = (errno.ENOSPC, errno.EMFILE)
+_RUNS_IN_A_ROW = 6
+_LOOK_AND_PLANT = """
+import os, time
+found = os.listdir()
+os.mkdir("left")
+if os.fork() == 0:
+    time.sleep(60)
+    os._exit(0)
+print(found)
+"""
 
 
 def store(backend, folder):
@@ -123,13 +133,19 @@ def _echo(run, backend):
         result = run(f"setTimeout(() => console.log('{word}'), 30)", "node", timeout=PATIENCE)
     else:
         result = run(f"import time; time.sleep(0.03); print('{word}')", timeout=PATIENCE)
+    _expect_output(result, word)
+
+
+def _expect_output(result, printed):
     if result.status == "sandbox_lost":
         raise _Lost
-    expect(result.ok and result.stdout == f"{word}\n", f"a wrong result: {result.to_dict()}")
+    expect(result.ok and result.stdout == f"{printed}\n", f"a wrong result: {result.to_dict()}")
 
 
 def _run(backend, folder):
     _echo(lambda *code, **limits: hutch.run(*code, backend=backend, **limits), backend)
+    for _ in range(_RUNS_IN_A_ROW if backend in WITH_SLOTS else 0):  # a renewal follows each
+        _expect_output(hutch.run(_LOOK_AND_PLANT, backend=backend, timeout=PATIENCE), ["main.py"])
 
 
 def _open_snapshot(backend, folder):

@@ -19,7 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import soak_mix
-from enclosure import MEMORY, PATIENCE, Enclosure, Failure, expect, listing
+from enclosure import MEMORY, PATIENCE, WITH_SLOTS, Enclosure, Failure, expect, listing
 
 SIZES = {
     "native": {"runs": 20_000, "sandboxes": 2_000, "each": 40},
@@ -55,7 +55,7 @@ def main():
 def soak(enclosure, runs, sandboxes, each, rounds, threads=4, seed=1, minutes=math.inf):
     """The first round warms up. No later one may end with more held than that did."""
     began, seen, allowed, growth = time.monotonic(), Counter(), {}, None
-    nothing = enclosure.census()
+    nothing, slots = enclosure.census(), 0
     enclosure.start_caller()
     for number in range(rounds):
         seeds = [
@@ -64,6 +64,8 @@ def soak(enclosure, runs, sandboxes, each, rounds, threads=4, seed=1, minutes=ma
         ]
         patience = 3 * PATIENCE + len(seeds[0]) + each * len(seeds[1])
         seen += enclosure.call(one_round, *seeds, each, threads, patience=patience)
+        slots += enclosure.end_slots()
+        seen += enclosure.call(end_round, patience=3 * PATIENCE)
         try:
             held = enclosure.expect_at_most(allowed)
         except Failure as failure:  # the later rounds show whether it goes on growing
@@ -77,6 +79,7 @@ def soak(enclosure, runs, sandboxes, each, rounds, threads=4, seed=1, minutes=ma
     print(f"with the caller killed: {listing(enclosure.expect_at_most(nothing))}")
     print(f"results: {listing(dict(seen.most_common()))}")
     expect(not growth, growth)
+    expect(slots or not runs or enclosure.name not in WITH_SLOTS, "no slot was kept")
     expect(not seen[WRONG], f"{seen[WRONG]} steps went wrong")
     cpu = enclosure.cpu_seconds()
     print(f"passed in {time.monotonic() - began:.0f} s" + (f", {cpu:.0f} s of CPU" if cpu else ""))
@@ -87,8 +90,11 @@ def one_round(backend, run_seeds, sandbox_seeds, each, threads):
     steps += [partial(soak_mix.one_sandbox, backend, seed, each) for seed in sandbox_seeds]
     random.Random(0).shuffle(steps)
     with ThreadPoolExecutor(threads) as pool:
-        seen = sum(pool.map(_take, steps), Counter())
-    seen += _take(partial(soak_mix.everything_once, backend, "once"))
+        return sum(pool.map(_take, steps), Counter())
+
+
+def end_round(backend):
+    seen = _take(partial(soak_mix.everything_once, backend, "once"))
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # or glibc keeps freed pages, in an arena for each thread
     return seen

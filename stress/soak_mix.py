@@ -13,7 +13,8 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from enclosure import PATIENCE, eventually, expect, guest_running, workspace_name
+import soak_slots
+from enclosure import PATIENCE, WITH_SLOTS, eventually, expect, guest_running, workspace_name
 
 import hutch
 
@@ -69,6 +70,7 @@ PROGRAMS = {
 }
 _ENDLESS = Program(0, _ECHO + _SLEEP, "cancelled", None)
 _CANCELLED_SHARE = 0.03
+_SHARE_FOR_SLOTS = 0.25
 
 
 def one_run(backend, seed):
@@ -79,6 +81,8 @@ def one_run(backend, seed):
         options |= chance.choice([{"warm": False}, {"memory": "80m"}])
     if chance.random() < _CANCELLED_SHARE:
         return Counter([asyncio.run(_cancel_task(chance, hutch.arun(_SLEEP, **options)))])
+    if backend in WITH_SLOTS and chance.random() < _SHARE_FOR_SLOTS:
+        return Counter([soak_slots.plant_or_look(chance, _word(chance), options)])
     return Counter([_any_program(chance, lambda code, **own: hutch.run(code, **options | own))])
 
 
