@@ -514,11 +514,11 @@ if os.getpid() == 2:  # the kernel drops these for a namespace's first process
 else:
     targets = map(int, sys.argv[1:])
     attempts |= {
-        "kill": lambda pid: os.kill(pid, signal.SIGKILL),
-        "kill its thread": lambda pid: c(libc.tgkill, pid, pid, signal.SIGKILL),
-        "kill its group": lambda pid: os.killpg(os.getpgid(pid), signal.SIGKILL),
-        "queue": lambda pid: c(libc.sigqueue, pid, signal.SIGKILL, 0),
-        "by descriptor": lambda pid: signal.pidfd_send_signal(os.pidfd_open(pid), signal.SIGKILL),
+        "signal": lambda pid: os.kill(pid, signal.SIGCONT),
+        "signal its thread": lambda pid: c(libc.tgkill, pid, pid, signal.SIGCONT),
+        "signal its group": lambda pid: os.killpg(os.getpgid(pid), signal.SIGCONT),
+        "queue": lambda pid: c(libc.sigqueue, pid, signal.SIGCONT, 0),
+        "by descriptor": lambda pid: signal.pidfd_send_signal(os.pidfd_open(pid), signal.SIGCONT),
     }
 def works(attempt, pid):
     try:
