@@ -145,7 +145,7 @@ def test_handles_on_a_run_that_is_over_cannot_reach_the_next(slots):
                     connection.measure,
                 ):
                     try:
-                        await attempt()
+                        await asyncio.wait_for(attempt(), 5)  # its reply would go to the new run
                     except hutch.SandboxClosedError as error:
                         errors.append(error)
                 old_process.signal(9)
