@@ -70,11 +70,11 @@ def test_a_policys_only_run_leaves_no_slot(slots):
 )
 def test_different_policies_never_share_a_slot(slots, other):
     used = [set(), set()]
-    for _ in range(5):
+    for runs in (1, 2, 3):  # or each of two slots that take turns could stay with one policy
         for guests, policy in zip(used, ({}, other), strict=True):
-            guests.update(slots.call(guests_of, 1, **policy))
+            guests.update(slots.call(guests_of, runs, **policy))
     assert not used[0] & used[1]
-    assert max(map(len, used)) < 5
+    assert max(map(len, used)) < 6
 
 
 @on("native")
