@@ -19,7 +19,13 @@ from itertools import pairwise
 import environment
 
 _SAMPLES_PER_SECOND = 2000
-_ROLES = ("caller", "broker", "template", "guest", "the code")  # each is a fork of the one before
+# Each is a fork of the one before.
+_ROLES = ("caller", "broker", "template", "guest", "the code")
+_ROLES_WITH_SPAWNER = (*_ROLES[:4], "spawner", "the code")
+_ROLES_IN_A_SLOT = {
+    "native": (*_ROLES[:3], "forker", "guest", "the code"),
+    "landlock": (*_ROLES[:4], "forker", "the code"),
+}
 _KERNEL, _IDLE = "kernel's threads", "idle"
 _KERNEL_THREADS_PARENT = 2
 _SAMPLER = ("perf", "sh", "cat")
@@ -47,7 +53,7 @@ def paced(backend, runs=50):
     stages = {
         "the caller's thread wakes hutch's": (run, "parse_run"),
         "the options are checked": (Core, "prepare"),
-        "a backend is chosen, and a spare taken": (run, "make_plan"),
+        "a backend is chosen, and a slot taken": (run, "make_plan"),
         "the command is built": (Channel, "flush"),
         "guest and code: up to the script's first line": None,
         "guest and code: from there to the reply": (Exchange, "conclude"),
@@ -88,23 +94,27 @@ def paced(backend, runs=50):
 def back_to_back(backend):
     import hutch
 
-    _divide("back-to-back", lambda: hutch.run("print(1)", backend=backend).check(), 300)
+    def work():
+        for _ in range(100):
+            hutch.run("print(1)", backend=backend).check()
+
+    _divide("back-to-back", work, 4, _ROLES_IN_A_SLOT[backend], parts=100)
 
 
 def exec_true(backend):
     import hutch
 
     with hutch.Sandbox(backend=backend) as box:
-        _divide("exec", lambda: box.exec(["true"]).check(), 500)
+        _divide("exec", lambda: box.exec(["true"]).check(), 500, _ROLES_WITH_SPAWNER)
 
 
 def batch(backend):
-    import corpus
+    import graded_scripts
 
     import hutch
 
-    jobs = [hutch.Job(each.code, cases=each.cases) for each in corpus.programs(120)]
-    _divide("batch", lambda: list(hutch.run_many(jobs, backend=backend)), 1, parts=len(jobs))
+    jobs, roles = [code for code, _ in graded_scripts.scripts()], _ROLES_IN_A_SLOT[backend]
+    _divide("batch", lambda: list(hutch.run_many(jobs, backend=backend)), 2, roles, len(jobs))
 
 
 def command_line(backend):
@@ -114,14 +124,18 @@ def command_line(backend):
     _divide("command-line", lambda: peers.output_of(command), 20, ("benchmark", *_ROLES))
 
 
-def _divide(name, work, count, roles=_ROLES, parts=1):
+def _divide(name, work, count, roles, parts=1):
+    import probes
+
     work()
+    before = set(probes.family())
     with _sampling() as trace:
         start = time.monotonic()
         for _ in range(count):
             work()
         elapsed = time.monotonic() - start
-    table = tally(trace[0], os.getpid(), roles)
+    lasting = before & set(probes.family()) if roles[0] == "caller" else None
+    table = tally(trace[0], os.getpid(), roles, lasting)
     count *= parts
     print(f"{name}: {1000 * elapsed / count:.2f} ms each. Processor time for each, in ms:")
     print(" " * 18 + "".join(f"{title:>12}" for title in ("in all", *_ACTIVITIES)))
@@ -146,8 +160,11 @@ def _sampling():
         trace.append(subprocess.check_output([*show, "-F", "comm,pid,ip,sym,dso"], text=True))
 
 
-def tally(trace, top, roles):
-    """Count the samples by role and activity. Those of unrelated processes are left out."""
+def tally(trace, top, roles, lasting=None):
+    """Count the samples by role and activity. Those of unrelated processes are left out.
+
+    If `lasting` names the processes that outlived the sampling, any other has the last role.
+    """
     forks = re.findall(r"PERF_RECORD_FORK\((\d+):\d+\):\((\d+):", trace)
     parents = {int(child): int(parent) for child, parent in forks if child != parent}
 
@@ -156,9 +173,10 @@ def tally(trace, top, roles):
             return _IDLE
         if pid == -1 or parents.get(pid) == _KERNEL_THREADS_PARENT:  # -1 has been reaped already
             return _KERNEL
+        is_brief = lasting is not None and pid not in lasting
         for role in roles:
             if pid == top:
-                return role
+                return roles[-1] if is_brief else role
             pid = parents.get(pid)
         return None
 
