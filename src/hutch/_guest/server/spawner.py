@@ -171,10 +171,10 @@ def serve(ends: Ends, request: ExecRequest, *, has_score: bool) -> ExecRequest:
     """
     score = SpawnersScore()
     try:
-        os.close(libc.pidfd_open(os.getpid()))
-        spawn = PosixSpawn()
         if has_score:
             score.open()
+        os.close(libc.pidfd_open(os.getpid()))  # a probe: old kernels have none
+        spawn = PosixSpawn()
         while request["spawn"]:
             os.chdir(request["cwd"])
             with score:
