@@ -67,6 +67,7 @@ from hutch._guest.server.limits.watched_disk import WatchedDisk
 folder, closings = sys.argv[1], int(sys.argv[2])
 set_capabilities(())  # or modes would mean nothing to root
 nobody = types.SimpleNamespace(loop=None, code_processes=list)
+nobody.watchdog = types.SimpleNamespace(idle=None)
 disk = WatchedDisk({"folders": [folder], "foreign": [], "limit": 2**20}, nobody)
 undisturbed, total = disk.used(), 0
 for size in disk._sizes():

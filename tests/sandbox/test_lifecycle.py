@@ -309,3 +309,16 @@ def test_a_policy_file_that_is_slow_to_read_holds_up_no_other_run(tmp_path):
             assert threads.submit(hutch.run, "print(2)").result(30).stdout == "2\n"
             file.write("timeout = 20\n")
         assert slow.result().stdout == "1\n"
+
+
+@pytest.mark.usefixtures("native")
+def test_a_guest_does_not_grow_with_each_command():
+    with hutch.Sandbox(backend="native") as box:
+
+        def kibibytes_after(commands):
+            for _ in range(commands):
+                box.exec(["true"])
+            return int(box.exec("grep RssAnon /proc/1/status").stdout.split()[1])
+
+        before = kibibytes_after(100)
+        assert kibibytes_after(300) - before < 1000

@@ -9,6 +9,7 @@ orphans are reparented to it. In a slot, the child is a fork of the forker inste
 from __future__ import annotations
 
 import errno
+import gc
 import os
 import resource
 import select
@@ -141,6 +142,7 @@ def become_command(
     alone: bool,
 ) -> NoReturn:
     """In the fork."""
+    gc.disable()  # the guest's garbage could close descriptors whose numbers are reused here
     streams = ends.streams
     try:
         _signal.set_wakeup_fd(-1)

@@ -159,7 +159,7 @@ class Guest:
         if self.forker:
             self.loop.on_readable(self.forker.link.fileno(), self.reap)
             _ignore_blocked_signals()
-            gc.enable()  # each run leaves cycles, and no fork shares this guest's pages
+        gc.enable()  # the template had it off, but each command leaves cycles
 
     def _on_child_signal(self) -> None:
         os.read(self._wakeups, 4096)
