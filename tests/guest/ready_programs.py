@@ -304,6 +304,13 @@ ENDINGS = {
         out = open(1, "w", closefd=False)
         out.write("kept")
     """),
+    "coroutine_behind_a_cache": program("""
+        import typing
+        class A:
+            async def method(self): pass
+        typing.List[A]
+        forgotten = A().method()
+    """),
     "del_in_a_module_imported_again": with_noisy("""
         import sys, heapq
         del sys.modules["heapq"], heapq

@@ -60,6 +60,23 @@ def test_each_run_draws_its_own_random_numbers():
     assert len({hutch.run(code).check().stdout for _ in range(3)}) == 3
 
 
+@pytest.mark.parametrize(
+    "kept_by_typing",
+    [
+        "class Row:\n    def method(self): pass\ntyping.Optional[Row]",
+        "@typing.overload\ndef function(): pass",
+    ],
+)
+def test_they_do_not_keep_a_database_from_being_closed_at_exit(kept_by_typing):
+    code = f"""
+import sqlite3, typing
+{kept_by_typing}
+database = sqlite3.connect("rows.db")
+database.executescript("pragma journal_mode=wal; create table rows(id)")
+"""
+    assert list(hutch.run(code, collect=["rows.*"]).check().files) == ["rows.db"]
+
+
 def test_pythonpath_shadows_them():
     files = {"lib/bisect.py": "bisect = 'mine'"}
     code = "import random; print(random._bisect)"

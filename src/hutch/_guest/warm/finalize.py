@@ -155,6 +155,7 @@ def _set_drop_hook(status: int) -> int:
 def _skip_template_teardown(status: int) -> None:
     """Runs after threads, `atexit` and the flush whose failure makes the exit code 120."""
     flushed = _streams_are_flushed()
+    ready_modules.clear_caches()
     if flushed and len(vars(builtins)) == _builtin_count and not (gc.callbacks or _pending()):
         _free_code_modules()
         if _streams_are_flushed():

@@ -235,6 +235,18 @@ def were_assigned_to() -> bool:
     )
 
 
+def clear_caches() -> None:
+    """`typing` keeps a class that was a type argument, and through its methods its module's names.
+
+    A cold exit frees them with `typing` itself, which closes an open database, say.
+    """
+    if typing := published.get("typing"):
+        names = vars(typing)
+        names.get("_overload_registry", {}).clear()
+        for clear in names.get("_cleanups", ()):
+            clear()
+
+
 def release() -> None:
     """Hold no module any longer."""
     disable()
