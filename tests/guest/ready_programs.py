@@ -332,6 +332,11 @@ ENDINGS = {
     """),
     "import_at_exit": program("import atexit\natexit.register(lambda: print(__import__('re').I))"),
     "unflushed_file": program("import re\nout = open(1, 'w', closefd=False)\nout.write('kept')"),
+    "unflushed_detached_buffer": program("""
+        import json, sys
+        out, sys.stdout = sys.stdout.detach(), None
+        out.write(json.dumps("kept").encode())
+    """),
     "unflushed_file_in_ready_module": program("""
         import heapq
         heapq.out = open(1, "w", closefd=False)

@@ -231,6 +231,8 @@ def _finalisation_is_invisible() -> bool:
     imported = _preloaded or len(sys.modules) != harmless
     if imported or "atexit" in sys.modules or "threading" in sys.modules:
         return False
+    if any(map(finalisers.is_closed_file, map(vars(sys).get, _STREAMS))):
+        return False  # the code may hold its detached buffer, which the collector does not list
     return not finalisers.pending() and _streams_are_flushed()
 
 
