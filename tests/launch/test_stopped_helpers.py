@@ -46,7 +46,9 @@ def sends(monkeypatch):
     """The sockets on which a plan has begun to be sent. Each holds far less than a plan."""
     seen, fork = [], forked_guest.Template.fork
     monkeypatch.setattr(local_launch, "_SOCKET_BUFFER", 1)
-    monkeypatch.setattr(forked_guest.Template, "fork", lambda *args: seen.append(fork(*args)))
+    monkeypatch.setattr(
+        forked_guest.Template, "fork", lambda *args, **options: seen.append(fork(*args, **options))
+    )
     return seen
 
 
