@@ -98,6 +98,7 @@ LEAVES_ROOT = "test_root_becomes_nobody_or_says_that_it_cannot[abi-own]"
 ROOT_RIGHTS = "test_root_leaves_its_groups_and_its_bounding_set[abi-own]"
 UNHARMED = "test_the_code_cannot_harm_its_guest[abi6]"
 WRAPPED = "test_the_code_has_new_namespaces_the_filter_and_no_privilege"
+TRACING = "test_tracing_keeps_neither_a_run_from_ending_nor_its_slot_from_serving[%s-native]"
 
 # fmt: off
 SELF_CHECK = row(
@@ -653,6 +654,16 @@ MUTATIONS = [
         assign("ServerLink.__init__", "_tenant", "shared")),
     row("slot: only so many", "test_only_so_many_slots_are_kept",
         never("Owner.keep", "_MOST_KEPT")),
+    row("slot: a share of the descriptors",
+        "test_kept_slots_leave_the_caller_most_of_its_descriptors",
+        define("_OPEN_FILES_PER_SLOT", 1)),
+    row("slot: the forker's tracees are let go", TRACING % "a child inherits the tracer",
+        skip("_fork_and_wait", "_release_tracees")),
+    row("slot: a tracer does not hold up renewal", TRACING % "a child holds on to its parent",
+        skip("Guest._end_forkers_child", "signal_all")),
+    row("slot: no long wait for a renewal",
+        "test_a_run_does_not_wait_for_a_slot_whose_renewal_is_stuck",
+        define("LONGEST_WAIT", 3600)),
     row("slot: not for ever", "test_an_idle_slot_goes_away", skip("_Pool._sweep", "drop")),
     row("slot: the guest's garbage", "test_a_slot_does_not_grow[native]",
         skip("Guest._listen_for_children", "enable")),

@@ -122,7 +122,7 @@ import sys, hutch
 from hutch._launch.forked import helpers, template_client
 helpers.caller_is_short_lived = True  # so that no spares are made
 forks, fork = [], template_client.Template.fork
-template_client.Template.fork = lambda *arguments: forks.append(fork(*arguments))
+template_client.Template.fork = lambda *args, **named: forks.append(fork(*args, **named))
 hutch.run("", backend=sys.argv[1], memory="99m").check()
 print(len(forks))
 """

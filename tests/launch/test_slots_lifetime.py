@@ -476,3 +476,116 @@ def test_runs_work_where_a_slot_cannot_be_inspected(name):
     with Caller(name) as slots:
         slots.call(hide_proc)
         assert len(set(slots.call(guests_of, 4))) == 4
+
+
+TRACING = {
+    "a thread asks to be traced": """
+        import ctypes, threading
+        thread = threading.Thread(target=ctypes.CDLL(None).ptrace, args=(0, 0, 0, 0))
+        thread.start()
+        thread.join()
+    """,
+    "a child inherits the tracer": """
+        import ctypes, os, platform, time
+        libc, clone = ctypes.CDLL(None), {"x86_64": 56, "aarch64": 220}[platform.machine()]
+        libc.ptrace(0, 0, 0, 0)
+        if libc.syscall(clone, 0x2000 | 17, 0, 0, 0, 0) == 0:  # CLONE_PTRACE
+            time.sleep(60)
+        os._exit(0)
+    """,
+    "a child holds on to its parent": """
+        import ctypes, os, time
+        libc, parent, (readable, writable) = ctypes.CDLL(None), os.getpid(), os.pipe()
+        libc.prctl(0x59616D61, ctypes.c_long(-1), 0, 0, 0)  # for Yama
+        if os.fork() == 0:
+            libc.ptrace(0x4206, parent, 0, 0)  # PTRACE_SEIZE
+            os.write(writable, b"!")
+            _, status = os.waitpid(parent, 0x40000000)
+            if os.WIFSTOPPED(status):
+                libc.ptrace(7, parent, 0, os.WSTOPSIG(status))
+                time.sleep(60)
+            os._exit(0)
+        os.read(readable, 1)
+    """,
+}
+
+
+@on(*OWN)
+@pytest.mark.parametrize("case", TRACING)
+def test_tracing_keeps_neither_a_run_from_ending_nor_its_slot_from_serving(slots, case):
+    slot = slots.kept_slot()
+    eventually(lambda: is_renewed(slots, slot), "the slot was not renewed")
+    assert slots.next_in(slot, TRACING[case]).status == "ok"
+    eventually(lambda: is_renewed(slots, slot), "the slot was not renewed")
+    assert_serves_exactly(slots, slots.next_in(slot, "print('next')"))
+
+
+@pytest.mark.timeout(30)
+def test_a_run_does_not_wait_for_a_slot_whose_renewal_is_stuck(native):
+    def run_twice_with_the_forker_stopped():
+        import signal
+
+        def find_forker(_):
+            with open(f"/proc/{served[-1]}/stat") as file:
+                stopped.append(int(file.read().rpartition(")")[2].split()[1]))
+
+        stopped = []
+        hutch.run("", backend=backend)
+        real = GuestConnection._renew  # noqa: F821
+
+        def renew(connection):
+            os.kill(stopped[0], signal.SIGSTOP)
+            began.set()
+            return real(connection)
+
+        GuestConnection._renew, began = renew, threading.Event()  # noqa: F821
+        hutch.run("print(1)", backend=backend, on_stdout=find_forker)
+        began.wait()
+        return hutch.run("print('next')", backend=backend).stdout, served[-1] != served[-2]
+
+    with Caller("native") as slots:
+        assert slots.call(run_twice_with_the_forker_stopped) == ("next\n", True)
+
+
+def test_kept_slots_leave_the_caller_most_of_its_descriptors(native):
+    def run_many_policies():
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 4096))
+        for number in range(60):
+            hutch.run("", backend=backend, timeout=30 + number // 2).check()
+        return len(os.listdir("/proc/self/fd"))
+
+    with Caller("native") as slots:
+        assert slots.call(run_many_policies) < 48
+
+
+def test_slots_that_a_burst_left_over_are_not_kept_in_use(native):
+    def burst_and_trickle():
+        async def burst():
+            code = "import time; time.sleep(0.3)"
+            await asyncio.gather(*(hutch.arun(code, backend=backend) for _ in range(10)))
+
+        asyncio.run(burst())
+        for _ in range(40):
+            hutch.run("import time; time.sleep(0.02)", backend=backend)
+        return len(set(served[:10])), len(set(served[-12:]))
+
+    with Caller("native") as slots:
+        in_burst, in_trickle = slots.call(burst_and_trickle)
+        assert in_burst == 10 and in_trickle < 7
+
+
+def test_runs_that_start_together_work_where_slots_turn_out_to_be_refused(native):
+    def start_together():
+        from hutch._launch.forked import inspection
+
+        async def runs():
+            return await asyncio.gather(*(hutch.arun("", backend=backend) for _ in range(8)))
+
+        inspection.read = lambda path: open("/proc/self/absent")  # noqa: SIM115
+        with hutch.Sandbox(backend=backend):  # so that no slot is tried first
+            return [result.ok for result in asyncio.run(runs())]
+
+    with Caller("native") as slots:
+        assert slots.call(start_together) == [True] * 8

@@ -67,6 +67,9 @@ class MicroVMLaunch(NativeLaunch):
     passes_descriptors = False
     _code_root = vm_layout.EXPORT
 
+    def _can_be_slot(self) -> bool:
+        return False  # its first process is a jailer, and no guest
+
     def __init__(self, template: Template, key: SandboxKey, request: LaunchRequest) -> None:
         super().__init__(template, key, request)
         assert request.spec

@@ -17,6 +17,7 @@ from __future__ import annotations
 
 import errno
 import os
+import select
 
 from hutch._c_modules import _signal, _socket
 from hutch._guest.server import child
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
     _Report = _Forked | _Waited | _Renewed | Failure
 
 _MAX_PACKET = 2048
+_ANY_TASK, _NO_PLAIN_CHILD = 0x40000000, -0x80000000  # __WALL and __WCLONE
 _FORKED = b'{"type":"forked","pid":%d}'  # the encoder would cost each run page faults
 _RENEW: Renew = {"op": "renew"}
 
@@ -88,8 +90,10 @@ class Forker:
         except BlockingIOError:
             return waited
 
-    def await_report(self) -> None:
-        self.link.recv(1, _socket.MSG_PEEK)
+    def reports_within(self, seconds: float) -> bool:
+        waiting = select.poll()
+        waiting.register(self.link, select.POLLIN)
+        return bool(waiting.poll(1000 * seconds))
 
     def renew(self) -> None:
         """Have it replace what takes a capability. Every process of the code's must have gone."""
@@ -144,17 +148,30 @@ def _fork_and_wait(
         os.close(fd)
     ending = _wait_for(link, pid, fast_exit) if pid else child.NEVER_STARTED
     _send(link, {"type": "ended", "how": ending})
+    _release_tracees()
 
 
 def _wait_for(link: _socket.socket, pid: int, fast_exit: FastExit | None) -> ExitReport:
     while True:
-        _, status, usage = os.wait4(pid, os.WUNTRACED if fast_exit else 0)
+        # PTRACE_TRACEME makes this the tracer of its child's threads, which must be reaped first.
+        waited, status, usage = os.wait4(-1, _ANY_TASK | (os.WUNTRACED if fast_exit else 0))
+        if waited != pid:
+            continue
         how = child.exit_report(status, usage)
         if not os.WIFSTOPPED(status):
             return how
         if fast_exit and (exit_code := fast_exit.exit_code()) is not None:
             _send(link, {"type": "finished", "how": how | {"exit_code": exit_code}})
             fast_exit = None
+
+
+def _release_tracees() -> None:
+    """The guest is killing them, and cannot reap them until their tracer has."""
+    try:
+        while True:
+            os.waitpid(-1, _NO_PLAIN_CHILD)
+    except ChildProcessError:
+        pass
 
 
 def _renew(link: _socket.socket, renew: Callable[[], list[int]]) -> None:

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from hutch._wire.settings import GuestSettings
 
 _EXIT_POLL_INTERVAL = 0.0005
+_USUAL_EXIT = 0.01
 _REFREEZE = 1.0
 
 
@@ -249,7 +250,8 @@ class Guest:
     def _end_forkers_child(self) -> None:
         while self.forker and self.forker.child:
             processes.send_signal(self.forker.child)
-            self.forker.await_report()
+            if not self.forker.reports_within(_USUAL_EXIT):
+                processes.signal_all()  # one of them may be tracing it, and so keep it from ending
             self.reap()
 
     def _end_every_process(self) -> None:

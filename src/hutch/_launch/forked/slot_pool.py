@@ -2,8 +2,10 @@
 
 import asyncio
 import os
+import resource
 from collections import deque
 from collections.abc import Hashable
+from itertools import islice
 
 from hutch._client.connection import GuestConnection, Renew
 from hutch._launch.forked.template_client import Template
@@ -13,8 +15,12 @@ from hutch._runtime.process_state import PerProcess
 Renewal = asyncio.Task[GuestConnection | None]
 """Its result is None if the slot was not clean, and has been destroyed."""
 
+LONGEST_WAIT = 0.5
+"""For a renewal, which the earlier code can make slow, as by leaving many files."""
+
 _IDLE_TIMEOUT = 30.0
 _MOST_KEPT = 64 + 2 * (os.cpu_count() or 1)  # each connection to a server needs its own
+_OPEN_FILES_PER_SLOT = 8  # each takes two, so three quarters are left for the caller
 _WAITS_BEFORE_GROWING = 4
 _ENOUGH_RENEWING = 2
 
@@ -29,16 +35,19 @@ class Owner:
         self._waits = 0
 
     def take(self) -> Renewal | None:
-        """The slot that has waited longest. None if a new one would serve better."""
+        """None if a new slot would serve better. Those that a burst left over are left to idle."""
         self.runs += 1
         if not self.slots:
             return None
-        self._waits = 0 if self.slots[0].done() else self._waits + 1
+        earlier = islice(reversed(self.slots), _ENOUGH_RENEWING, None)
+        renewal = next((each for each in earlier if each.done()), self.slots[0])
+        self._waits = 0 if renewal.done() else self._waits + 1
         if self._waits > _WAITS_BEFORE_GROWING and len(self.slots) <= _ENOUGH_RENEWING:
             self._waits = 0
             return None  # one more lets the renewals overlap with the runs
-        del _pool.value.kept[self.slots[0]]
-        return self.slots.popleft()
+        del _pool.value.kept[renewal]
+        self.slots.remove(renewal)
+        return renewal
 
     def keep(self, renew: Renew) -> Renewal:
         pool = _pool.value
@@ -46,7 +55,8 @@ class Owner:
         owner = pool.owners.setdefault(self._key, self)  # a sweep during the run forgets this one
         owner.slots.append(renewal)
         pool.kept[renewal] = owner, pool.sweeps
-        if len(pool.kept) > _MOST_KEPT:
+        most_open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        if len(pool.kept) > min(_MOST_KEPT, max(most_open_files // _OPEN_FILES_PER_SLOT, 1)):
             pool.drop(next(iter(pool.kept)))
         pool.schedule_sweep()
         return renewal
@@ -60,10 +70,10 @@ class _Pool:
         self.sweeps = 0
         self._timer: asyncio.TimerHandle | None = None
 
-    def drop(self, renewal: Renewal) -> None:
+    def drop(self, renewal: Renewal) -> asyncio.Task[None]:
         owner, _ = self.kept.pop(renewal)
         owner.slots.remove(renewal)
-        discard(renewal)
+        return discard(renewal)
 
     def schedule_sweep(self) -> None:
         self._timer = self._timer or event_loop.loop().call_later(_IDLE_TIMEOUT / 2, self._sweep)
@@ -89,12 +99,19 @@ def owner_of(template: Template, key: Hashable) -> Owner:
     return owner
 
 
-def discard(renewal: Renewal) -> None:
+def discard(renewal: Renewal) -> asyncio.Task[None]:
     async def close() -> None:
         if connection := await renewal:
             await connection.close()
 
-    event_loop.background(close())
+    return event_loop.background(close())
+
+
+async def destroy_all() -> bool:
+    """To make room for a sandbox that could not start. False if none was kept."""
+    if closings := [_pool.value.drop(each) for each in list(_pool.value.kept)]:
+        await asyncio.wait(closings, timeout=LONGEST_WAIT)
+    return bool(closings)
 
 
 def count(template: Template) -> int:

@@ -129,7 +129,13 @@ def discard(task: asyncio.Task[GuestConnection]) -> None:
 
 
 async def _launch(spare_key: SpareKey) -> GuestConnection:
-    return await spare_key.launch(spare_key.template, spare_key.sandbox_key, LaunchRequest()).open()
+    launch = spare_key.launch(spare_key.template, spare_key.sandbox_key, LaunchRequest())
+    try:
+        return await launch.open()
+    except EOFError:
+        if not (launch.is_slot and launch.refused_step):
+            raise
+    return await _launch(spare_key)  # which is no slot now
 
 
 async def _connect(started: ForkedLaunch) -> GuestConnection:

@@ -16,6 +16,7 @@ from hutch._model.errors import BackendError
 from hutch._model.operations import DEFAULT_WORKDIR, Spec
 from hutch._model.security import Security
 from hutch._runtime import event_loop, tenancy
+from hutch._runtime.resource_errors import TRANSIENT_ERRNOS
 
 ENDED_AT_START = "a sandbox ended as it started; the host may be out of memory or processes"
 _DEFAULT_SECURITY = Security()
@@ -51,11 +52,16 @@ def unsupported_features(
 async def open_sandbox(
     kind: type[TemplateKey], launch: type[ForkedLaunch], spec: Spec
 ) -> GuestConnection:
-    for _ in range(2):  # no code has run yet, so a template that has died can be replaced
+    for is_last_try in (False, True):  # no code has run yet, so a dead template can be replaced
         template = await template_for(kind, launch, spec)
         try:
             return await _open(template, launch, spec)
+        except BackendError as error:
+            is_shortage = getattr(error.__cause__, "errno", None) in TRANSIENT_ERRNOS
+            if is_last_try or not is_shortage or not await slot_pool.destroy_all():
+                raise
         except EOFError:
+            await slot_pool.destroy_all()  # the fork may have been refused
             await asyncio.sleep(0.01)  # so that the loop notices if the template has died
     raise BackendError(ENDED_AT_START)
 
@@ -75,11 +81,14 @@ async def _open(template: Template, launch: type[ForkedLaunch], spec: Spec) -> G
 async def _take_slot(owner: slot_pool.Owner) -> GuestConnection | None:
     while renewal := owner.take():
         try:
-            connection = renewal.result() if renewal.done() else await asyncio.shield(renewal)
+            await event_loop.within(slot_pool.LONGEST_WAIT, renewal)
         except asyncio.CancelledError:
             slot_pool.discard(renewal)
             raise
-        if connection and connection.alive:
+        if not renewal.done():
+            slot_pool.discard(renewal)
+            break
+        if (connection := renewal.result()) and connection.alive:
             return connection
     return None
 
