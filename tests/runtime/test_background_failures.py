@@ -41,6 +41,16 @@ def failing_teardown(monkeypatch):
     monkeypatch.setattr(ForkedLaunch, "destroy", destroy_and_fail)
 
 
+NOT_KEPT = {"memory": "77m", "isolation": "process"}
+
+
+def spoil_slots():
+    """Each is destroyed, since its network was used. That must not fail the next run."""
+    code = "import socket; socket.socket(type=socket.SOCK_DGRAM).sendto(b'', ('127.0.0.1', 9))"
+    for _ in range(4):
+        hutch.run(code, memory="77m").check()
+
+
 def forget():
     hutch.Sandbox(memory="77m").start()
 
@@ -59,13 +69,14 @@ def release():
 @pytest.mark.parametrize(
     "use",
     [
-        lambda: hutch.run("", memory="77m"),
-        lambda: hutch.judge("", [hutch.Case(stdin="", expected="")], memory="77m"),
+        lambda: hutch.run("", **NOT_KEPT),
+        lambda: hutch.judge("", [hutch.Case(stdin="", expected="")], **NOT_KEPT),
+        spoil_slots,
         forget,
         expire,
         release,
     ],
-    ids=["run", "judge", "forgotten", "expired", "pooled"],
+    ids=["run", "judge", "slot", "forgotten", "expired", "pooled"],
 )
 def test_a_teardown_that_fails_in_the_background_is_a_warning(failing_teardown, warnings, use):
     _kept = use()

@@ -54,7 +54,8 @@ def _is_python_script(command: Command) -> bool:
 
 
 class GuestConnection:
-    def __init__(self, launch: GuestLaunch, *, is_new: bool = True) -> None:
+    def __init__(self, launch: GuestLaunch, last: GuestConnection | None = None) -> None:
+        """`last` is that of a slot's last run. This one is then of use only once it is renewed."""
         self._launch = launch
         self.keep_slot: Callable[[Renew], asyncio.Task[Any]] | None = None
         """If set, `close` may pass it the renewal of this slot, to be run as a task."""
@@ -66,12 +67,14 @@ class GuestConnection:
         self._variables: Mapping[str, str] = {}
         self._streams: Streams | None = None
         self._layers: Layers | None = None
-        if is_new:
+        # A slot's next run is likely to be in the language of its last.
+        self._expects_warm = last._expects_warm if last else launch.starts_warm({})
+        if last is None:
             self._prepare_first_command()
 
     def _prepare_first_command(self) -> None:
         try:
-            self._ensure_standby(warm_up=self._launch.single_use and self._launch.starts_warm({}))
+            self._ensure_standby(warm_up=self._launch.single_use and self._expects_warm)
         except BackendError as error:
             self._channel.end(error)
             raise
@@ -111,6 +114,7 @@ class GuestConnection:
             warm = _is_python_script(command) and launch.starts_warm(command.env)
             warm = warm and not (self._layers and self._layers.need_new_interpreter)
             command = command._replace(argv=self._argv(command))
+        self._expects_warm = warm
         self._allowances = {each: own for each, own in self._allowances.items() if not each.ended}
         await launch.make_room([*self._allowances.values(), *filter(None, [command.allowance])])
         if self._standby and not (command.terminal or command.side or command.allowance):
@@ -303,7 +307,7 @@ class GuestConnection:
         closed = SandboxClosedError("the sandbox was closed; start a new one")
         if self.keep_slot and self._channel.is_idle and not self._streams:
             self._channel.hand_over(closed)  # so no handle on this run reaches the next
-            self._ending = self.keep_slot(GuestConnection(self._launch, is_new=False)._renew())
+            self._ending = self.keep_slot(GuestConnection(self._launch, self)._renew())
         self._channel.end(closed)
         assert self._ending
         await asyncio.shield(self._ending)

@@ -49,9 +49,10 @@ def mounts(caller, **options):
 
 def test_every_namespace_is_new(caller):
     kinds = ["user", "mnt", "pid", "net", "ipc", "uts", "cgroup"]
-    inside = caller.sh(f"cd /proc/self/ns; readlink {' '.join(kinds)}").split()
-    assert len(inside) == len(kinds)
-    assert not {os.readlink(f"/proc/self/ns/{kind}") for kind in kinds} & set(inside)
+    for options in ({}, {"isolation": "container"}):  # in a slot, and not
+        inside = caller.sh(f"cd /proc/self/ns; readlink {' '.join(kinds)}", **options).split()
+        assert len(inside) == len(kinds)
+        assert not {os.readlink(f"/proc/self/ns/{kind}") for kind in kinds} & set(inside)
 
 
 def test_sandboxes_share_no_namespace():

@@ -99,9 +99,16 @@ def owner_of(template: Template, key: Hashable) -> Owner:
     return owner
 
 
+def ready(renewal: Renewal) -> GuestConnection | None:
+    """Of one that is done. A failure to destroy the slot is for its last run to report."""
+    connection = None if renewal.exception() else renewal.result()
+    return connection if connection and connection.alive else None
+
+
 def discard(renewal: Renewal) -> asyncio.Task[None]:
     async def close() -> None:
-        if connection := await renewal:
+        await event_loop.within(None, renewal)
+        if connection := ready(renewal):
             await connection.close()
 
     return event_loop.background(close())
@@ -117,4 +124,4 @@ async def destroy_all() -> bool:
 def count(template: Template) -> int:
     """How many of its slots are kept."""
     slots = (each for each, (owner, _) in _pool.value.kept.items() if owner.template is template)
-    return sum(not each.done() or bool((kept := each.result()) and kept.alive) for each in slots)
+    return sum(not each.done() or bool(ready(each)) for each in slots)

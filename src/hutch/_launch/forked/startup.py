@@ -88,7 +88,7 @@ async def _take_slot(owner: slot_pool.Owner) -> GuestConnection | None:
         if not renewal.done():
             slot_pool.discard(renewal)
             break
-        if (connection := renewal.result()) and connection.alive:
+        if connection := slot_pool.ready(renewal):
             return connection
     return None
 
