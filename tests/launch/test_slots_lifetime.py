@@ -199,6 +199,15 @@ def test_the_result_after_a_limit_is_exact(slots, status):
     assert slots.next_in(slots.slot, ENDINGS[status], **policy).status == status
 
 
+@on("native", "native-ordinary")
+def test_a_refused_thread_is_reported_in_a_batch_too(slots):
+    def statuses(code, **limits):
+        outcomes = hutch.run_many([code] * 30, backend=backend, concurrency=1, **limits)
+        return {outcome.result.status for outcome in outcomes}
+
+    assert slots.call(statuses, THREADS, **LIMITS) == {"process_limit"}
+
+
 @on(*EVERY)
 def test_each_run_has_the_whole_of_its_time(slots):
     burn = "import time\nwhile time.process_time() < {}: pass"

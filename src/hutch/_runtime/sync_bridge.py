@@ -50,8 +50,7 @@ class _BridgedCall(Generic[_T]):
         self.unanswered: set[asyncio.Future[Any]] = set()
         self._work = work
         self._undo = undo
-        self._task: asyncio.Task[None] | None = None
-        self._error: BaseException | None = None
+        self._task: asyncio.Task[_T] | None = None
         try:
             self._loop = event_loop.loop()
         except BaseException:
@@ -62,9 +61,10 @@ class _BridgedCall(Generic[_T]):
         self._loop.call_soon_threadsafe(self._begin, context=contextvars.Context())
 
     def result(self) -> _T:
-        if self._error is not None:
-            raise event_loop.unwrap(self._error)
-        return self._value
+        assert self._task
+        if (error := self._task.exception()) is not None:
+            raise event_loop.unwrap(error)
+        return self._task.result()
 
     def abandon(self) -> None:
         """The caller will not take the result."""
@@ -81,19 +81,12 @@ class _BridgedCall(Generic[_T]):
 
     def _begin(self) -> None:
         _current.set(self)
-        self._task = self._loop.create_task(self._run())
+        self._task = self._loop.create_task(self._work)
+        # On the loop's next turn, so after the writes that the work queued. The caller may then
+        # hold the GIL for long.
+        self._task.add_done_callback(self._finish)
 
-    async def _run(self) -> None:
-        """The task itself wakes the caller: a callback would wait for the loop's next turn."""
-        try:
-            self._value = await self._work
-        except GeneratorExit:  # it is being freed unfinished, as at exit
-            raise
-        except BaseException as error:
-            self._error = error
-        self._finish()
-
-    def _finish(self) -> None:
+    def _finish(self, _: object) -> None:
         self.finished = True
         self.post(None)
 
@@ -106,10 +99,12 @@ class _BridgedCall(Generic[_T]):
                 return
             was_running = task.cancel()
             await event_loop.within(None, task)
-            if (error := self._error) is None:
+            if task.cancelled():
+                return
+            if (error := task.exception()) is None:
                 if self._undo:
-                    await self._undo(self._value)
-            elif was_running and not isinstance(error, asyncio.CancelledError):
+                    await self._undo(task.result())
+            elif was_running:
                 event_loop.log_failure(error, "an interrupted call failed as it stopped")
         finally:
             self.cleaned_up = True
@@ -123,12 +118,10 @@ _current: contextvars.ContextVar[_BridgedCall[Any] | None] = contextvars.Context
 
 def next_from(queue: SimpleQueue[_T]) -> _T:
     """A plain `get` sleeps through a signal that comes just before, or to another thread."""
-    timeout = _SIGNAL_POLL if threading.get_ident() == threading.main_thread().ident else None
+    handles_signals = threading.current_thread() is threading.main_thread()
     while True:
-        try:
-            return queue.get(timeout=timeout)
-        except Empty:
-            continue
+        with contextlib.suppress(Empty):
+            return queue.get(timeout=_SIGNAL_POLL if handles_signals else None)
 
 
 def wait_for(work: Coroutine[Any, Any, _T], undo: Undo[_T] | None = None) -> _T:

@@ -160,10 +160,11 @@ def become_command(
         _detach_from_guest(request)
         if alone:  # nothing else runs, so this need not wait
             _drop_guest_protections()
-        if request["warm_up"] and _is_needed_at_once(ends.request):
-            fast_exit = None  # both shorten the wait and add work, so they would slow a batch
-        elif request["warm_up"]:
-            warm_start.warm_up()
+        if request["warm_up"]:  # these two shorten the wait and add work, so they slow a batch
+            if not _is_needed_at_once(ends.request):
+                warm_start.warm_up()
+            elif ends.cgroups:  # a watchdog needs the stop, to count the threads
+                fast_exit = None
         if fast_exit:
             fast_exit.set_owner()
         exec_request = ends.read_request()
