@@ -17,7 +17,7 @@ from hutch._sandbox.options import Setup
 if TYPE_CHECKING:
     from hutch._batch.workers import Worker
 
-_CPUS_PER_LOOP = 4  # the host's side is about a quarter of a short job's work
+_CPUS_PER_LOOP = 4  # the host's side is about a fifth of a short job's work
 _JOBS_BEFORE_WORKERS = 200  # jobs: one loop gets through as many while workers would be starting
 _SIZING = frozenset({"policy", "cpus", "memory"})
 
