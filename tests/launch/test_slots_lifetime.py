@@ -569,6 +569,24 @@ def test_kept_slots_leave_the_caller_most_of_its_descriptors(native):
         assert slots.call(run_many_policies) < 48
 
 
+def test_a_connection_that_is_held_does_not_hold_those_of_later_runs(native):
+    def count_connections():
+        import gc
+
+        start, held = GuestConnection.start, []  # noqa: F821
+        hutch.run("", backend=backend)
+        GuestConnection.start = lambda self, command: held.append(self) or start(self, command)  # noqa: F821
+        hutch.run("", backend=backend)
+        GuestConnection.start = start  # noqa: F821
+        for _ in range(100):
+            hutch.run("", backend=backend)
+        gc.collect()
+        return sum(type(each) is type(held[0]) for each in gc.get_objects())
+
+    with Caller("native") as slots:
+        assert slots.call(count_connections) < 15
+
+
 def test_slots_that_a_burst_left_over_are_not_kept_in_use(native):
     def burst_and_trickle():
         async def burst():

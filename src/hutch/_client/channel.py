@@ -110,6 +110,7 @@ class Channel:
     def hand_over(self, error: HutchError) -> None:
         """End an idle channel, and leave its socket open for a new one."""
         self.error = error
+        self._on_end = lambda: None  # or only the collector could free its owner
 
     def end(self, error: HutchError) -> None:
         """Close the channel, on which the guest exits, and fail all that is under way."""

@@ -308,9 +308,11 @@ class GuestConnection:
         if self.keep_slot and self._channel.is_idle and not self._streams:
             self._channel.hand_over(closed)  # so no handle on this run reaches the next
             self._ending = self.keep_slot(GuestConnection(self._launch, self)._renew())
+            # Its result is the next run's connection, which would hold the one after, and so on.
+            self._ending.add_done_callback(lambda _: setattr(self, "_ending", None))
         self._channel.end(closed)
-        assert self._ending
-        await asyncio.shield(self._ending)
+        if self._ending:
+            await asyncio.shield(self._ending)
 
     async def _renew(self) -> GuestConnection | None:
         """Returns once no process of the last run is left: ready for another, or else destroyed."""

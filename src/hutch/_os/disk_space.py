@@ -7,6 +7,7 @@ import os
 
 MARGIN = 2**18  # ext4 adds blocks of its own to a file when it writes it back, minutes later
 _LEAST_ROOM = 2**18  # a file system refuses writes a little before its last block
+_LEAST_INODES = 32  # a sandbox that ends meanwhile frees a few
 
 
 class OverLimit(OSError):
@@ -31,7 +32,7 @@ def has_no_room(folder: str) -> bool:
     except OSError:
         return False  # the code has removed it
     no_blocks = status.f_blocks > 0 and status.f_bavail * status.f_frsize < _LEAST_ROOM
-    return no_blocks or (status.f_files > 0 and status.f_favail == 0)
+    return no_blocks or (status.f_files > 0 and status.f_favail < _LEAST_INODES)
 
 
 def bytes_used(status: os.statvfs_result) -> int:
