@@ -199,7 +199,7 @@ class ForkedLaunch(LocalLaunch):
         finally:
             if self._scratch:
                 removal = event_loop.background(
-                    event_loop.in_thread(locked_dirs.remove_tree, self._scratch)
+                    event_loop.in_thread(_remove_scratch, self._scratch)
                 )
                 removal.add_done_callback(lambda _: self._template.forget(self))
             else:
@@ -219,6 +219,11 @@ class ForkedLaunch(LocalLaunch):
             await event_loop.readable(guest.fileno(), _START_TIMEOUT)
         guest.close()
         await self._after_exit(forced=not in_time)
+
+
+def _remove_scratch(folder: str) -> None:
+    with contextlib.suppress(FileNotFoundError):  # a broker that is ending removes it too
+        locked_dirs.remove_tree(folder)
 
 
 def chown_tree(folder: str, uid: int, gid: int) -> None:
