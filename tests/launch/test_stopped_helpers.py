@@ -106,6 +106,8 @@ def test_a_start_that_waits_for_a_stopped_broker_can_be_cancelled(native, sends,
 
 def test_a_template_that_stays_stopped_is_replaced(box, monkeypatch, tmp_path, caplog):
     (broker, template), own = helpers_of(box), box._core._connection._launch
+    for _ in range(3):  # which leaves slots of that template
+        hutch.run("", backend=box.backend).check()
     with stopped(template):
         spare_key = spare_pool.SpareKey(
             own._template, own._sandbox_key._replace(warm=False), type(own)

@@ -114,6 +114,13 @@ def discard(renewal: Renewal) -> asyncio.Task[None]:
     return event_loop.background(close())
 
 
+def discard_unusable() -> None:
+    """A template that has been replaced ends only once it has no sandbox."""
+    pool = _pool.value
+    for renewal in [each for each, (owner, _) in pool.kept.items() if not owner.template.usable]:
+        pool.drop(renewal)
+
+
 async def destroy_all() -> bool:
     """To make room for a sandbox that could not start. False if none was kept."""
     if closings := [_pool.value.drop(each) for each in list(_pool.value.kept)]:

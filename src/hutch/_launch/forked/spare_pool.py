@@ -144,6 +144,7 @@ async def _connect(started: ForkedLaunch) -> GuestConnection:
 
 def _evict_templates() -> None:
     """Make room by ending the least recently used that hold nothing but spares."""
+    slot_pool.discard_unusable()
     for spare_key in [each for each in _spares.value if not each.template.usable]:
         for spare in _spares.value.pop(spare_key):
             discard(spare)
