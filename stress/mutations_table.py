@@ -63,6 +63,7 @@ PARENTS = Code("{key: os.path.dirname(path) for key, path in OLD.items()}")
 NO_USER_NAMESPACE = (
     drop("confine", "ids", near="enter_user_namespace"),
     redirect("confine", "enter_user_namespace", Code("namespaces.unshare")),
+    skip("SlotNamespaces.confine_child", "enter"),
 )
 KEEP_CAPABILITIES = skip("confine", "set_capabilities")
 ANY_PARENT = never("EntryValidator._problem", "directory")
