@@ -657,7 +657,7 @@ MUTATIONS = [
         never("Owner.keep", "_MOST_KEPT")),
     row("slot: a share of the descriptors",
         "test_kept_slots_leave_the_caller_most_of_its_descriptors",
-        define("_OPEN_FILES_PER_SLOT", 1)),
+        define("_OPEN_FILES_PER_SLOT", 1), returns("destroy_all", False)),
     row("slot: the forker's tracees are let go", TRACING % "a child inherits the tracer",
         skip("_fork_and_wait", "_release_tracees")),
     row("slot: a tracer does not hold up renewal", TRACING % "a child holds on to its parent",

@@ -68,7 +68,7 @@ class GuestConnection:
         self._streams: Streams | None = None
         self._layers: Layers | None = None
         # A slot's next run is likely to be in the language of its last.
-        self._expects_warm = last._expects_warm if last else launch.starts_warm({})
+        self._expects_warm: bool = last._expects_warm if last else launch.starts_warm({})
         if last is None:
             self._prepare_first_command()
 

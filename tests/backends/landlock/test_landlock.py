@@ -147,7 +147,8 @@ def test_the_code_cannot_harm_its_guest():
         "open(f'/proc/{os.getppid()}/mem')",
         "fcntl.fcntl(0, fcntl.F_SETSIG, signal.SIGKILL)",
     ]
-    assert_refused(attempts)
+    assert_refused(attempts)  # in a slot, where its parent is the forker
+    assert_refused(attempts, isolation="process")
 
 
 def test_the_code_cannot_list_its_guests_descriptors(ordinary_user):
