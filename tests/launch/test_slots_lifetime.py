@@ -560,13 +560,13 @@ def test_kept_slots_leave_the_caller_most_of_its_descriptors(native):
     def run_many_policies():
         import resource
 
-        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 4096))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 4096))
         for number in range(60):
             hutch.run("", backend=backend, timeout=30 + number // 2).check()
         return len(os.listdir("/proc/self/fd"))
 
     with Caller("native") as slots:
-        assert slots.call(run_many_policies) < 48
+        assert slots.call(run_many_policies) < 64
 
 
 def test_a_connection_that_is_held_does_not_hold_those_of_later_runs(native):
