@@ -281,6 +281,8 @@ def children_of_thread(pid: int) -> list[int]:
 
 def is_childless(pid: int) -> bool:
     """For a process that has one thread. False if the kernel does not say."""
+    if DARWIN:
+        return False
     return not children_of_thread(pid) and os.access(f"/proc/{pid}/task/{pid}/children", os.R_OK)
 
 

@@ -20,7 +20,7 @@ from hutch._guest.server.loop import Loop
 from hutch._guest.server.parent_death import ParentDeathPipes
 from hutch._guest.server.spawner import Spawner
 from hutch._guest.server.unpack import UnpackExchange
-from hutch._os import processes
+from hutch._os import libc, processes
 from hutch._os.file_operations import remake_folders
 from hutch._wire import framing
 
@@ -123,7 +123,8 @@ class Guest:
         if not self.uses_subreapers:
             return True  # each belongs to a cgroup, which the host kills
         own = os.getpid()
-        if (children := processes.children_of_thread(own)) and self.children.keys() >= {*children}:
+        children = [] if libc.DARWIN else processes.children_of_thread(own)  # it adopts no orphan
+        if children and self.children.keys() >= {*children}:
             return True
         table = processes.scan()
         orphans = [pid for pid in table if table[pid].parent == own and pid not in self.children]
