@@ -247,7 +247,7 @@ class Guest:
         else:
             remake_folders(self._disk_settings["folders"])
         self._start_accounts()
-        gc.collect()  # or a run's cycles pile up in the oldest generation; the template's are frozen
+        gc.collect()  # or each run's cycles pile up in the oldest generation
 
     def _end_forkers_child(self) -> None:
         while self.forker and self.forker.child:
