@@ -224,6 +224,13 @@ def empty(place: PathAt, keep: Container[tuple[int, int]] = ()) -> Steps:
     return None
 
 
+def empty_folder(folder: str, keep: Container[tuple[int, int]] = ()) -> None:
+    """As `empty`, by path and in one go."""
+    with Root([folder]) as root, root.find(".") as place:
+        for _ in empty(place, keep):
+            pass
+
+
 def remake_folders(folders: list[str]) -> None:
     """Replace each with a new and private one, so that not even its times or its size are left."""
     for folder in folders:
@@ -231,9 +238,7 @@ def remake_folders(folders: list[str]) -> None:
             os.rmdir(folder)
         except OSError:
             os.chmod(folder, 0o700)
-            with Root([folder]) as root, root.find(".") as place:
-                for _ in empty(place):
-                    pass
+            empty_folder(folder)
             os.rmdir(folder)
         os.mkdir(folder, 0o700)
 

@@ -6,8 +6,7 @@ import os
 
 from hutch._guest.server.loop import poll_interval
 from hutch._os.disk_space import bytes_used, room_in
-from hutch._os.file_operations import empty
-from hutch._os.paths import Root
+from hutch._os.file_operations import empty_folder
 from hutch._wire.sandbox_layout import SHARED_MEMORY, folder_mode
 
 TYPE_CHECKING = False
@@ -143,9 +142,7 @@ class Disk:
             os.chmod(folder, folder_mode(folder))
             for name in _own_attributes(folder):
                 os.removexattr(folder, name)
-            with Root([folder]) as root, root.find(".") as place:
-                for _ in empty(place, self._skip):
-                    pass
+            empty_folder(folder, self._skip)
 
 
 def _own_attributes(folder: str) -> list[str]:
