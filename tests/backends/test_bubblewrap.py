@@ -41,11 +41,15 @@ def test_the_code_has_new_namespaces_the_filter_and_no_privilege():
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root mounts anything before bwrap starts")
 def test_no_mount_reaches_a_caller_whose_mounts_are_shared():
     code = """
-import hutch, subprocess
+import collections, hutch, os, subprocess
 subprocess.run(["mount", "--make-rshared", "/"], check=True)
-before = open("/proc/self/mounts").read()
+before = collections.Counter(open("/proc/self/mounts"))
 hutch.run("").check()
-assert open("/proc/self/mounts").read() == before
+after = collections.Counter(open("/proc/self/mounts"))
+assert not after - before, after - before
+# Removing a mount point, as Docker does for each container, unmounts it in every namespace.
+unmounted = [line for line in before - after if os.path.exists(line.split()[1])]
+assert not unmounted, unmounted
 """
     private = ["unshare", "--mount", "--propagation=private"]
     subprocess.run([*private, sys.executable, "-c", code], check=True)

@@ -22,12 +22,14 @@ START_TIME = """\
 import os
 print(int(open("/proc/self/stat").read().split()[21]) / os.sysconf("SC_CLK_TCK"))
 """
+# Where it sleeps in the kernel. One that is still starting sleeps too, on a FUSE storage driver.
+OPENING_A_FIFO = "(wait_for_partner|fifo_open)"
 
 
 def waiting_interpreters(label):
     ids = docker("ps", "--quiet", "--filter", f"label=pool={label}").split()
-    tables = [docker("top", each, "-o", "pid,state,args") for each in ids]
-    return [table for table in tables if re.search(r" S .*__main__\.py", table)]
+    tables = [docker("top", each, "-o", "pid,wchan:32,args") for each in ids]
+    return [table for table in tables if re.search(rf" {OPENING_A_FIFO} .*__main__\.py", table)]
 
 
 @pytest.fixture
