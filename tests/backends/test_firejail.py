@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 from support_wrappers import require
 
@@ -31,3 +35,35 @@ def test_nothing_runs_if_firejail_starts_the_guest_with_no_sandbox(monkeypatch):
     )
     with pytest.raises(hutch.BackendError, match="did not take effect"):
         hutch.run("", backend="firejail")
+
+
+STARTS_AMID_MOUNTS = """
+import subprocess, sys, hutch
+from hutch._backends.firejail.firejail_process import FirejailLaunch
+
+subprocess.run(["mount", "--make-rshared", "/"], check=True)
+loop = 'while [ -d /proc/$PPID ]; do mount -t tmpfs none "$0"; umount "$0"; done'
+mounter = subprocess.Popen(["sh", "-c", loop, sys.argv[1]])
+open_once, failures = FirejailLaunch.open, []
+
+async def counted(self):
+    try:
+        return await open_once(self)
+    except hutch.BackendError as error:
+        failures.append(error)
+        if len(failures) == 5:
+            mounter.kill()
+        raise
+
+FirejailLaunch.open = counted
+while len(failures) < 5:
+    assert hutch.run("print(1)", backend="firejail").stdout == "1\\n"
+"""
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can mount where firejail is set-uid")
+def test_a_start_outlasts_mounts_that_come_and_go_on_the_host(tmp_path):
+    require("firejail")
+    private = ["unshare", "--mount", "--propagation=private"]
+    command = [*private, sys.executable, "-c", STARTS_AMID_MOUNTS, tmp_path]
+    subprocess.run(command, check=True, timeout=60)

@@ -1,7 +1,7 @@
 """The `firejail` backend."""
 
-import contextlib
 import os
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -16,7 +16,10 @@ if TYPE_CHECKING:
     from hutch._host_folders.resolve import HostFolders
     from hutch._model.backend import Connection
 
-_RETRIES = 2  # it walks the host's mounts and files, which may change under it; no code has run yet
+# firejail gives up if a mount or file of the host's comes or goes while it walks them: one start
+# in five while containers are starting. No code has run by then.
+_LOST_RACE = re.compile(r"invalid [\w-]+ mount|No such file or directory")
+_RETRIES = 15
 
 
 class Firejail:
@@ -48,8 +51,11 @@ class Firejail:
         from hutch._backends.firejail.firejail_process import FirejailLaunch
 
         for _ in range(_RETRIES):
-            with contextlib.suppress(BackendError):
+            try:
                 return await FirejailLaunch(spec).open()
+            except BackendError as error:
+                if not _LOST_RACE.search(str(error)):
+                    raise
         return await FirejailLaunch(spec).open()
 
     async def _probe(self) -> None:
