@@ -60,21 +60,32 @@ def test_each_run_draws_its_own_random_numbers():
     assert len({hutch.run(code).check().stdout for _ in range(3)}) == 3
 
 
+@pytest.mark.parametrize("finaliser", ["", "log = open('log', 'w')", "import atexit, logging"])
 @pytest.mark.parametrize(
-    "kept_by_typing",
+    "keeps_it",
     [
         "class Row:\n    def method(self): pass\ntyping.Optional[Row]",
         "@typing.overload\ndef function(): pass",
+        "json.dumps = lambda value: ''",
+        "json.JSONEncoder.default = lambda self, value: ''",
+        "sys.excepthook = lambda *error: None",
+        "os.getcwd = lambda: ''",
+        "def fail(): 1 / 0\nfail()",
+        "copyreg.pickle(range, lambda value: (range, ()))",
     ],
 )
-def test_they_do_not_keep_a_database_from_being_closed_at_exit(kept_by_typing):
+def test_a_kept_function_does_not_keep_a_database_open_at_exit(keeps_it, finaliser):
     code = f"""
-import sqlite3, typing
-{kept_by_typing}
+import copyreg, json, os, sqlite3, sys, typing
+{finaliser}
 database = sqlite3.connect("rows.db")
 database.executescript("pragma journal_mode=wal; create table rows(id)")
+{keeps_it}
 """
-    assert list(hutch.run(code, collect=["rows.*"]).check().files) == ["rows.db"]
+    for script, files in (code, {}), ("import rows", {"rows.py": code}):
+        for options in {"warm": False}, {}, {"preload": ["json", "sqlite3"]}:
+            result = hutch.run(script, files=files, collect=["rows.db*"], **options)
+            assert list(result.files) == ["rows.db"], (script, options, result)
 
 
 def test_pythonpath_shadows_them():

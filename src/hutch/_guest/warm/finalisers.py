@@ -55,6 +55,12 @@ def pending() -> list[Any]:
     ]
 
 
+def has_functions_from(paths: tuple[str, ...]) -> bool:
+    """One that a patch or a cache holds keeps its module's names too: an open database, say."""
+    files = {each.__code__.co_filename for each in gc.get_objects() if type(each) is _Function}
+    return any(file.startswith(paths) for file in files)
+
+
 def is_weak_reference(candidate: object) -> bool:
     return issubclass(type(candidate), _WEAK_TYPES)
 

@@ -54,6 +54,7 @@ _held: list[object] = []
 _builtin_count = 0
 _preloaded = False
 _script_started = False
+_own_paths: tuple[str, ...] = ()
 _before_exit: Callable[[int], None] | None = None
 
 
@@ -77,10 +78,11 @@ def warm_up() -> None:
     _finalisation_is_invisible()
 
 
-def before_script(before_exit: Callable[[int], None] | None) -> None:
+def before_script(own_paths: tuple[str, ...], before_exit: Callable[[int], None] | None) -> None:
     """From now on, a SystemExit that ends the process is the code's."""
-    global _script_started, _before_exit
+    global _script_started, _own_paths, _before_exit
     _script_started = True
+    _own_paths = own_paths
     _before_exit = before_exit
 
 
@@ -158,7 +160,7 @@ def _skip_template_teardown(status: int) -> None:
     ready_modules.clear_caches()
     if flushed and len(vars(builtins)) == _builtin_count and not (gc.callbacks or _pending()):
         _free_code_modules()
-        if _streams_are_flushed():
+        if _streams_are_flushed() and not finalisers.has_functions_from(_own_paths):
             _exit_now(status)
     for name, module in _template_modules.items():
         if sys.modules.get(name) is module:
@@ -179,7 +181,8 @@ def _pending() -> list[object]:
 
 
 def _awaits_finaliser() -> bool:
-    return not all(map(finalisers.is_weak_reference, _pending()))
+    only_weak = all(map(finalisers.is_weak_reference, _pending()))
+    return not only_weak or finalisers.has_functions_from(_own_paths)
 
 
 def _free_code_modules() -> None:
