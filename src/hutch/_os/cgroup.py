@@ -10,6 +10,7 @@ import errno
 import os
 
 from hutch._c_modules import _signal as signal
+from hutch._os.kernel_files import read
 from hutch._os.locked_dirs import remove_cgroup
 
 _PERIOD = 100_000  # microseconds; the kernel's default
@@ -415,18 +416,6 @@ class CgroupV2(Cgroup):
             write(self._path + "/cgroup.kill", b"1")
         except FileNotFoundError:  # before Linux 5.14
             super()._signal_all()
-
-
-def read(path: str) -> bytes:
-    """Read the whole of a file that the kernel generates."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        content = b""
-        while chunk := os.read(descriptor, 16384):
-            content += chunk
-        return content
-    finally:
-        os.close(descriptor)
 
 
 def write(path: str, value: bytes) -> None:

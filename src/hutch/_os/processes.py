@@ -7,7 +7,7 @@ from stat import S_ISSOCK
 from time import monotonic, sleep
 
 from hutch._c_modules import _signal
-from hutch._os import orphans
+from hutch._os import kernel_files, orphans
 from hutch._os.libc import DARWIN
 
 if DARWIN:
@@ -22,7 +22,6 @@ _PAGE = os.sysconf("SC_PAGE_SIZE")
 _REGISTER_TIMEOUT = 1.0
 _POLL_INTERVAL = 0.001
 _KILL_ROUNDS = 20
-_PIECE = 2**14
 _PER_ITEM = 64  # the kernel's bytes for one System V message or semaphore
 _DELETED = b" (deleted)"
 _PF_EXITING, _PF_FORKNOEXEC, _PF_SIGNALED = 0x4, 0x40, 0x400
@@ -190,18 +189,9 @@ def memory_of_each(tree: list[ProcessInfo]) -> list[int]:
 def read(path: str) -> bytes:
     """Empty if the process has gone, or access is denied."""
     try:
-        fd = os.open(path, os.O_RDONLY)  # a file object would take three more calls
+        return kernel_files.read(path)
     except OSError:
         return b""
-    try:
-        pieces = []
-        while piece := os.read(fd, _PIECE):
-            pieces.append(piece)
-        return b"".join(pieces)
-    except OSError:
-        return b""
-    finally:
-        os.close(fd)
 
 
 def _numbers(folder: str) -> list[int]:
@@ -264,7 +254,7 @@ def tasks_on_machine() -> int:
         return len(libproc.all_pids())
     load = os.open("/proc/loadavg", os.O_RDONLY)
     try:
-        return int(os.read(load, _PIECE).split()[3].partition(b"/")[2])
+        return int(os.read(load, kernel_files.PIECE).split()[3].partition(b"/")[2])
     finally:
         os.close(load)
 

@@ -12,12 +12,11 @@ import errno
 import gc
 import os
 import resource
-import select
 import termios
 
 from hutch._c_modules import _signal, _socket
 from hutch._guest.server import spawner
-from hutch._guest.server.child_link import CANNOT_RUN, Ends, report
+from hutch._guest.server.child_link import CANNOT_RUN, Ends, first_readable, report
 from hutch._guest.server.limits import oom_order
 from hutch._guest.warm import warm_start
 from hutch._guest.warm.fast_exit import FastExit
@@ -51,7 +50,7 @@ if TYPE_CHECKING:
 
 
 NOT_FOUND = 127
-_AT_ONCE = 1  # milliseconds
+_AT_ONCE = 0.001
 
 NO_PROCESS = 2**22  # above any pid that the kernel assigns
 NEVER_STARTED: ExitReport = {"exit_code": CANNOT_RUN, "cpu_time": 0, "peak_memory": 0, "faults": 0}
@@ -161,7 +160,7 @@ def become_command(
         if alone:  # nothing else runs, so this need not wait
             _drop_guest_protections()
         if request["warm_up"]:  # these two shorten the wait and add work, so they slow a batch
-            if not _is_needed_at_once(ends.request):
+            if first_readable(ends.request, within=_AT_ONCE) is None:
                 warm_start.warm_up()
             elif ends.cgroups:  # a watchdog needs the stop, to count the threads
                 fast_exit = None
@@ -240,12 +239,6 @@ def _detach_from_guest(request: Fork) -> None:
     _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
     if open_files := request["open_files"]:
         resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, open_files))
-
-
-def _is_needed_at_once(request_fd: int) -> bool:
-    waiting = select.poll()
-    waiting.register(request_fd, select.POLLIN)
-    return bool(waiting.poll(_AT_ONCE))
 
 
 def _drop_guest_protections() -> None:

@@ -8,6 +8,7 @@ reason.
 from __future__ import annotations
 
 import os
+import select
 
 from hutch._wire import framing
 
@@ -54,6 +55,14 @@ class Ends:
                 request: ExecRequest = framing.decode_trusted(payload)
                 return request
         raise framing.ProtocolError("the guest sent no request")
+
+
+def first_readable(*descriptors: int, within: float | None = None) -> int | None:
+    waiting = select.poll()
+    for fd in descriptors:
+        waiting.register(fd, select.POLLIN)
+    ready = waiting.poll(within and 1000 * within)
+    return ready[0][0] if ready else None
 
 
 def report(reports: int, kind: int, message: MainPid | ExitReport | Failure) -> None:

@@ -17,11 +17,10 @@ from __future__ import annotations
 
 import errno
 import os
-import select
 
 from hutch._c_modules import _signal, _socket
 from hutch._guest.server import child
-from hutch._guest.server.child_link import Ends
+from hutch._guest.server.child_link import Ends, first_readable
 from hutch._guest.warm.fast_exit import FastExit
 from hutch._os import processes
 from hutch._wire import control, framing
@@ -62,10 +61,8 @@ def new_link() -> tuple[_socket.socket, _socket.socket]:
 class Forker:
     """The guest's handle. Each method raises `EOFError` if the forker has gone."""
 
-    def __init__(self, link: _socket.socket, pid: int | None = None) -> None:
+    def __init__(self, link: _socket.socket) -> None:
         self.link = link
-        self.pid = pid
-        """None if it is outside the guest's PID namespace. Otherwise it is the guest's child."""
         self.child: int | None = None
 
     def fork(self, request: Fork, descriptors: list[int]) -> int:
@@ -91,9 +88,7 @@ class Forker:
             return waited
 
     def reports_within(self, seconds: float) -> bool:
-        waiting = select.poll()
-        waiting.register(self.link, select.POLLIN)
-        return bool(waiting.poll(1000 * seconds))
+        return first_readable(self.link.fileno(), within=seconds) is not None
 
     def renew(self) -> None:
         """Have it replace what takes a capability. Every process of the code's must have gone."""

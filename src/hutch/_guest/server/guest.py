@@ -146,8 +146,8 @@ class Guest:
                 waited.append((found[0], not os.WIFSTOPPED(found[1]), exit_report(*found[1:])))
         except ChildProcessError:
             return bool(self.forker and self.forker.child) or processes.has_orphans()
-        if self.forker and self.forker.pid and not self.forker.child:
-            return processes.children_of_thread(os.getpid()) != [self.forker.pid]
+        if self.forker and processes.forker and not self.forker.child:
+            return processes.children_of_thread(os.getpid()) != [processes.forker]
         return True
 
     def _listen_for_children(self) -> None:

@@ -18,10 +18,9 @@ from __future__ import annotations
 
 import os
 import resource
-import select
 
 from hutch._c_modules import _socket
-from hutch._guest.server.child_link import CANNOT_RUN, Ends, report
+from hutch._guest.server.child_link import CANNOT_RUN, Ends, first_readable, report
 from hutch._guest.server.limits.oom_order import SpawnersScore
 from hutch._os import libc, processes
 from hutch._os.spawn import Inheritance, PosixSpawn, locate
@@ -194,9 +193,9 @@ def _see_through(pid: int, ends: Ends) -> ExecRequest:
         report(reports, framing.ENTRY, {"pid": pid})
         os.chdir("/")
         pidfd = libc.pidfd_open(pid)
-        if has_moved := _wait_for(link, pidfd) == link:
+        if has_moved := first_readable(link, pidfd) == link:
             _move_on(ends)
-            _wait_for(pidfd)
+            first_readable(pidfd)
         os.close(pidfd)
         # Reported before it is reaped, so that the status survives if this process is killed.
         report(reports, framing.END, _ending_of(pid))
@@ -207,14 +206,6 @@ def _see_through(pid: int, ends: Ends) -> ExecRequest:
         return ends.read_request()
     except Exception:  # the guest has gone, or the code has lowered a limit
         os._exit(CANNOT_RUN)
-
-
-def _wait_for(*descriptors: int) -> int:
-    """The first of them that is readable."""
-    poll = select.poll()
-    for fd in descriptors:
-        poll.register(fd, select.POLLIN)
-    return poll.poll()[0][0]
 
 
 def _move_on(ends: Ends) -> None:

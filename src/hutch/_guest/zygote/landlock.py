@@ -92,4 +92,4 @@ def _start_forker(
         forker.serve(forkers_end, confine_command)
     forkers_end.close()
     processes.forker = pid
-    return forker.Forker(guests_end, pid)
+    return forker.Forker(guests_end)

@@ -29,9 +29,9 @@ from hutch._os.cgroup import (
     CgroupV1,
     CgroupV2,
     field,
-    read,
     write,
 )
+from hutch._os.kernel_files import read
 from hutch._os.locked_dirs import create_locked, remove_cgroups, sweep
 
 _NEEDED_ON_V1 = ("pids", "memory", "cpuacct")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from hutch._os.cgroup import read
+from hutch._os.kernel_files import read
 
 UNIFIED = ""  # /proc/PID/cgroup lists no controller for the v2 hierarchy
 

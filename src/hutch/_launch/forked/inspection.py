@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 
-from hutch._os.cgroup import read
+from hutch._os.kernel_files import read
 
 # Only counters that never go down, and lists of what can outlive its socket.
 _NETWORK_TABLES = ("dev", "snmp", "snmp6", "netstat", "rt6_stats", "ip6_flowlabel")
