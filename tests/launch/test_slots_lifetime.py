@@ -404,9 +404,14 @@ def test_a_slot_does_not_grow(slots):
     def held():
         eventually(lambda: is_renewed(slots, slot), "the slot was not renewed")
         return [
-            (each.num_fds(), Path(f"/proc/{each.pid}/mountinfo").read_text().count("\n"), kib(each))
+            (each.num_fds(), own_mounts(each.pid), kib(each))
             for each in (psutil.Process(slot), slots.forker(slot))
         ]
+
+    def own_mounts(pid):
+        if os.path.samefile(f"/proc/{pid}/ns/mnt", "/proc/self/ns/mnt"):
+            return 0  # the host's, which change as containers come and go
+        return Path(f"/proc/{pid}/mountinfo").read_text().count("\n")
 
     def kib(process):
         usage = process.memory_info()
