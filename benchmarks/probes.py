@@ -19,9 +19,9 @@ def await_teardown(patience=10):
     a `perf_counter`. If they are still busy after `patience` seconds, it is the time then.
     """
     with meter.sparing_this_thread():
-        start = since = time.perf_counter()
+        start = since = now = time.perf_counter()
         last = _activity()
-        while (now := time.perf_counter()) - since < _QUIET:
+        while now - since < _QUIET:  # as of the last look, which may itself take longer than that
             if now - start > patience:
                 return now
             time.sleep(_QUIET / 10)

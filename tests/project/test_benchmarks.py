@@ -251,6 +251,18 @@ def test_cpu_time_counts_children_that_nobody_waits_for_and_not_what_is_paused()
     assert paused.cpu["tree"] < _BURN / 2 < _BURN * 0.9 < forks.cpu["tree"]
 
 
+def test_a_slow_look_at_a_busy_process_is_not_taken_for_quiet(monkeypatch):
+    looks = [None, None, None]
+
+    def slow_activity():
+        time.sleep(2 * probes._QUIET)
+        return looks.pop() if looks else {}
+
+    monkeypatch.setattr(probes, "_activity", slow_activity)
+    probes.await_teardown()
+    assert not looks
+
+
 def as_another_user():
     ordinary_user.become()
     code = "import os; print(os.getuid(), os.access('/sys/fs/cgroup/pids', os.W_OK))"
