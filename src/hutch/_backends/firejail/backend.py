@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 # in five while containers are starting. No code has run by then.
 _LOST_RACE = re.compile(r"invalid [\w-]+ mount|No such file or directory")
 _RETRIES = 15
+_RETRIES_OF_ANY_ERROR = 2  # it has other words for the rarer races
 
 
 class Firejail:
@@ -50,11 +51,11 @@ class Firejail:
     async def open(self, spec: Spec) -> "Connection":
         from hutch._backends.firejail.firejail_process import FirejailLaunch
 
-        for _ in range(_RETRIES):
+        for retries in range(_RETRIES):
             try:
                 return await FirejailLaunch(spec).open()
             except BackendError as error:
-                if not _LOST_RACE.search(str(error)):
+                if retries >= _RETRIES_OF_ANY_ERROR and not _LOST_RACE.search(str(error)):
                     raise
         return await FirejailLaunch(spec).open()
 
