@@ -71,6 +71,7 @@ def test_each_run_draws_its_own_random_numbers():
         "sys.excepthook = lambda *error: None",
         "os.getcwd = lambda: ''",
         "def fail(): 1 / 0\nfail()",
+        "import dataclasses\n@dataclasses.dataclass\nclass Row: id: int\ncopyreg.pickle(Row, str)",
         "copyreg.pickle(range, lambda value: (range, ()))",
     ],
 )
@@ -82,10 +83,21 @@ database = sqlite3.connect("rows.db")
 database.executescript("pragma journal_mode=wal; create table rows(id)")
 {keeps_it}
 """
-    for script, files in (code, {}), ("import rows", {"rows.py": code}):
+    elsewhere = """
+import shutil, sys, tempfile
+shutil.move("rows.py", folder := tempfile.mkdtemp())
+sys.path.append(folder)
+import rows
+"""
+    for script in code, "import rows", elsewhere:
         for options in {"warm": False}, {}, {"preload": ["json", "sqlite3"]}:
-            result = hutch.run(script, files=files, collect=["rows.db*"], **options)
+            result = hutch.run(script, files={"rows.py": code}, collect=["rows.db*"], **options)
             assert list(result.files) == ["rows.db"], (script, options, result)
+
+
+def test_a_file_that_the_code_hides_from_the_collector_is_flushed_at_exit():
+    code = "import gc, os; log = open('log', 'w'); log.write('hi'); os.x = lambda: 1; gc.freeze()"
+    assert hutch.run(code, collect="log").check().files == {"log": b"hi"}
 
 
 def test_pythonpath_shadows_them():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import ctypes
 import gc
+import os
 import sys
 from _weakref import CallableProxyType, ProxyType, ref
 from io import BufferedReader, BufferedWriter, BytesIO, FileIO, StringIO, TextIOWrapper
@@ -32,11 +33,21 @@ _INERT_TYPES = frozenset(
 )
 # These only take an entry out of an abstract class's cache, or out of a weak collection.
 _BOOKKEEPING = {(None, "_destroy"), ("weakref", "remove"), ("_weakrefset", "_remove")}
+_STANDARD_LIBRARY = f"{os.path.dirname(os.__file__)}/"
+
+_first_object: list[object] | None = None
+
+
+def before_script() -> None:
+    global _first_object
+    _first_object = []
 
 
 def pending() -> list[Any]:
     """Those with a finaliser still to run, and weak references with a callback."""
     objects = gc.get_objects()
+    if _first_object is not None and id(_first_object) not in map(id, objects):
+        return [_first_object]  # the code has called `gc.freeze`, so any could be hidden
     if _INERT_TYPES.issuperset(map(id, map(type, objects))):
         return []
     finalisable, weak = set(), set()
@@ -55,10 +66,23 @@ def pending() -> list[Any]:
     ]
 
 
-def has_functions_from(paths: tuple[str, ...]) -> bool:
-    """One that a patch or a cache holds keeps its module's names too: an open database, say."""
-    files = {each.__code__.co_filename for each in gc.get_objects() if type(each) is _Function}
-    return any(file.startswith(paths) for file in files)
+def has_own_functions() -> bool:
+    """One that a patch or a cache holds keeps its module's names too: an open database, say.
+
+    A library's do not count, since its extensions keep some for good.
+    """
+    objects = gc.get_objects()
+    modules = {
+        id(each.__globals__): each.__globals__ for each in objects if type(each) is _Function
+    }
+    return any(map(_is_own_module, modules.values()))
+
+
+def _is_own_module(names: dict[str, object]) -> bool:
+    file = dict.get(names, "__file__")
+    if type(file) is str:
+        return not file.startswith(_STANDARD_LIBRARY) and "-packages/" not in file
+    return dict.get(names, "__name__") == "__main__"  # which has lost its file by now
 
 
 def is_weak_reference(candidate: object) -> bool:

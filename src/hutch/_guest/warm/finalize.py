@@ -54,7 +54,6 @@ _held: list[object] = []
 _builtin_count = 0
 _preloaded = False
 _script_started = False
-_own_paths: tuple[str, ...] = ()
 _before_exit: Callable[[int], None] | None = None
 
 
@@ -78,12 +77,12 @@ def warm_up() -> None:
     _finalisation_is_invisible()
 
 
-def before_script(own_paths: tuple[str, ...], before_exit: Callable[[int], None] | None) -> None:
+def before_script(before_exit: Callable[[int], None] | None) -> None:
     """From now on, a SystemExit that ends the process is the code's."""
-    global _script_started, _own_paths, _before_exit
+    global _script_started, _before_exit
     _script_started = True
-    _own_paths = own_paths
     _before_exit = before_exit
+    finalisers.before_script()
 
 
 def after_script(result: int) -> int:
@@ -160,7 +159,7 @@ def _skip_template_teardown(status: int) -> None:
     ready_modules.clear_caches()
     if flushed and len(vars(builtins)) == _builtin_count and not (gc.callbacks or _pending()):
         _free_code_modules()
-        if _streams_are_flushed() and not finalisers.has_functions_from(_own_paths):
+        if _streams_are_flushed() and not finalisers.has_own_functions():
             _exit_now(status)
     for name, module in _template_modules.items():
         if sys.modules.get(name) is module:
@@ -182,7 +181,7 @@ def _pending() -> list[object]:
 
 def _awaits_finaliser() -> bool:
     only_weak = all(map(finalisers.is_weak_reference, _pending()))
-    return not only_weak or finalisers.has_functions_from(_own_paths)
+    return not only_weak or finalisers.has_own_functions()
 
 
 def _free_code_modules() -> None:

@@ -107,7 +107,7 @@ def run_as_main(
     _become_main(path, [script, *args], import_path)
     for _ in range(_CALLS_UNDER_SCRIPT):
         capi.Py_LeaveRecursiveCall()
-    finalize.before_script((path, f"{folder}/"), before_exit)
+    finalize.before_script(before_exit)
     ready_modules.enable()
     gc.enable()
     raise _run_script  # whose traceback then holds the callers' frames
