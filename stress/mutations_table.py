@@ -667,6 +667,8 @@ MUTATIONS = [
         define("LONGEST_WAIT", 3600)),
     row("slot: not for ever", "test_an_idle_slot_goes_away", skip("_Pool._sweep", "drop")),
     row("slot: the guest's garbage", "test_a_slot_does_not_grow[native]",
+        skip("Guest._listen_for_children", "enable"), skip("Guest._renew", "collect")),
+    row("a lasting guest's garbage", "test_a_guest_does_not_grow_with_each_command",
         skip("Guest._listen_for_children", "enable")),
 
     # The server
