@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 
-PIECE = 2**14
+_PIECE = 2**14
 
 
 def read(path: str) -> bytes:
     fd = os.open(path, os.O_RDONLY)  # a file object would take three more calls
     try:
         pieces = []
-        while piece := os.read(fd, PIECE):
+        while piece := os.read(fd, _PIECE):
             pieces.append(piece)
         return b"".join(pieces)
     finally:

@@ -252,11 +252,7 @@ def tasks_on_machine() -> int:
     """At least as many as count toward this user's RLIMIT_NPROC."""
     if DARWIN:
         return len(libproc.all_pids())
-    load = os.open("/proc/loadavg", os.O_RDONLY)
-    try:
-        return int(os.read(load, kernel_files.PIECE).split()[3].partition(b"/")[2])
-    finally:
-        os.close(load)
+    return int(kernel_files.read("/proc/loadavg").split()[3].partition(b"/")[2])
 
 
 def children(pid: int) -> list[int]:
